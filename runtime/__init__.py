@@ -1,0 +1,41 @@
+"""Runs exported models: `Session` for any ONNX file, `Generator` for language models."""
+
+from ssmrt.runtime.errors import (
+    DeviceError,
+    InferenceError,
+    InputError,
+    ModelError,
+    OverloadedError,
+    SsmrtError,
+)
+from ssmrt.runtime.library import library_path
+from ssmrt.runtime.limits import Limits, Statistics
+from ssmrt.runtime.prompts import Chat
+from ssmrt.runtime.request import Request
+from ssmrt.runtime.results import Chunk, Logprob, Reply, Result, Usage
+from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.state import State
+from ssmrt.runtime.tensors import StateSpec, TensorSpec
+
+__all__ = [
+    "Chat",
+    "Chunk",
+    "DeviceError",
+    "InferenceError",
+    "InputError",
+    "Limits",
+    "Logprob",
+    "ModelError",
+    "OverloadedError",
+    "Reply",
+    "Request",
+    "Result",
+    "Sampling",
+    "SsmrtError",
+    "State",
+    "StateSpec",
+    "Statistics",
+    "TensorSpec",
+    "Usage",
+    "library_path",
+]

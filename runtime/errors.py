@@ -1,0 +1,25 @@
+"""The errors that a user can cause. Each message is one line that gives the cause and the fix."""
+
+
+class SsmrtError(Exception):
+    """The base of every error that the runtime raises on purpose."""
+
+
+class InputError(SsmrtError, ValueError):
+    """A prompt, tensor, option or saved state that cannot be used as given."""
+
+
+class ModelError(SsmrtError):
+    """A model file that is missing, damaged, too new or of the wrong kind."""
+
+
+class DeviceError(SsmrtError):
+    """A device that was asked for and cannot be had."""
+
+
+class OverloadedError(SsmrtError):
+    """The queue is full; the same request may succeed later."""
+
+
+class InferenceError(SsmrtError):
+    """A request that was accepted and then failed, for example on logits that are not finite."""

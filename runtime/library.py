@@ -1,0 +1,68 @@
+"""Finding the native library, and asking it what it holds."""
+
+import ctypes
+import functools
+import json
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from ssmrt.runtime.errors import DeviceError
+
+_FILE_NAME = {"win32": "ssmrt.dll", "darwin": "libssmrt.dylib"}.get(sys.platform, "libssmrt.so")
+
+
+@dataclass(frozen=True)
+class LibraryInfo:
+    """What the native library was built with, and what it found on this machine."""
+
+    version: str
+    simd: str
+    cuda_built: bool
+    gpu_count: int
+    ops: Mapping[str, tuple[str, ...]]
+    """The ops that have a kernel, by execution provider."""
+
+
+def library_path() -> str:
+    """The native library, for `SessionOptions.register_custom_ops_library`.
+
+    The environment variable SSMRT_LIBRARY selects another build.
+    """
+    if override := os.environ.get("SSMRT_LIBRARY"):
+        if not Path(override).is_file():
+            raise DeviceError(f"SSMRT_LIBRARY names {override!r}, which is not a file; unset it")
+        return str(Path(override).resolve())
+    installed = resources.files("ssmrt") / "lib" / _FILE_NAME
+    if not installed.is_file():
+        raise DeviceError(
+            f"{_FILE_NAME} is missing from this install; reinstall ssmrt, or use device 'portable'"
+        )
+    return str(installed)
+
+
+def describe_library() -> LibraryInfo:
+    """Loads the native library and returns its own account of itself."""
+    return _describe(library_path())
+
+
+@functools.cache
+def _describe(path: str) -> LibraryInfo:
+    try:
+        describe = ctypes.CDLL(path).ssmrt_describe
+    except (OSError, AttributeError) as error:
+        raise DeviceError(
+            f"the native library does not load ({error}); reinstall ssmrt, or use device 'portable'"
+        ) from None
+    describe.restype = ctypes.c_char_p
+    found = json.loads(describe())
+    return LibraryInfo(
+        version=found["version"],
+        simd=found["simd"],
+        cuda_built=found["cuda_built"],
+        gpu_count=found["gpu_count"],
+        ops={provider: tuple(ops) for provider, ops in found["ops"].items()},
+    )

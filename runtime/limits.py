@@ -1,0 +1,57 @@
+"""What an engine may use, and how much of it is in use."""
+
+from dataclasses import dataclass
+
+from ssmrt.runtime.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The resources of one `Generator`."""
+
+    max_sequences: int = 64
+    """Sequences that run together; fewer if `state_bytes` cannot hold their slots."""
+    state_bytes: int | None = None
+    """Memory for slots and key/value pages. None takes a share of what the device has free."""
+    cache_bytes: int = 1 << 30
+    """Host memory for the prefix cache; 0 turns it off."""
+    step_tokens: int | None = None
+    """Most tokens in one step, which bounds how long a prompt delays running replies.
+
+    None is 512 on a CPU and 4096 on a GPU.
+    """
+    max_waiting: int | None = None
+    """Requests that may wait for a slot before `submit` raises `OverloadedError`."""
+    max_prompt_tokens: int | None = None
+    """Longer prompts are refused. The model's context limit applies as well."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 0 if name in ("cache_bytes", "max_waiting") else 1
+            if value is None and name not in ("max_sequences", "cache_bytes"):
+                continue
+            if not isinstance(value, int) or value < least:
+                raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics:
+    """An engine's load now, then its counts since it started."""
+
+    running: int
+    """Sequences that hold a slot."""
+    waiting: int
+    """Requests that wait for one."""
+    slots: int
+    pages: int
+    pages_used: int
+    cache_bytes: int
+    cache_entries: int
+
+    steps: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    cache_lookups: int
+    cache_hits: int
+    preemptions: int
