@@ -1,0 +1,46 @@
+"""The ops of the `ai.ssmrt` domain, as PyTorch functions."""
+
+from typing import Any
+
+from ssmrt.custom_ops.attention import attention
+from ssmrt.custom_ops.cached_attention import cached_attention, rotary_embedding
+from ssmrt.custom_ops.causal_conv1d import causal_conv1d
+from ssmrt.custom_ops.definition import DOMAIN, VERSION, Op, references_only
+from ssmrt.custom_ops.depthwise_conv import depthwise_conv
+from ssmrt.custom_ops.mamba3_scan import mamba3_scan
+from ssmrt.custom_ops.moe import moe
+from ssmrt.custom_ops.rms_norm import rms_norm
+from ssmrt.custom_ops.selective_scan import selective_scan
+from ssmrt.custom_ops.ssd_scan import ssd_scan
+
+_ALL: tuple[Op[..., Any], ...] = (
+    attention,
+    cached_attention,
+    causal_conv1d,
+    depthwise_conv,
+    mamba3_scan,
+    moe,
+    rms_norm,
+    selective_scan,
+    ssd_scan,
+)
+OPS = {op.op_type: op for op in _ALL}
+"""Every op, by the type of its ONNX node."""
+
+__all__ = [
+    "DOMAIN",
+    "OPS",
+    "VERSION",
+    "Op",
+    "attention",
+    "cached_attention",
+    "causal_conv1d",
+    "depthwise_conv",
+    "mamba3_scan",
+    "moe",
+    "references_only",
+    "rms_norm",
+    "rotary_embedding",
+    "selective_scan",
+    "ssd_scan",
+]

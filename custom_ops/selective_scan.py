@@ -1,0 +1,71 @@
+"""`SelectiveScan`: the Mamba-1 scan."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssmrt.custom_ops.definition import Op, widen
+from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
+
+
+def reference(
+    x: Tensor,  # (..., channels); "..." is (batch, length), or (tokens) when packed
+    dt: Tensor,  # like x
+    A: Tensor,  # (channels, d_state)
+    B: Tensor,  # (..., groups, d_state)
+    C: Tensor,  # (..., groups, d_state)
+    D: Tensor | None = None,  # (channels)
+    z: Tensor | None = None,  # like x
+    dt_bias: Tensor | None = None,  # (channels)
+    state: Tensor | None = None,  # (slots, channels, d_state)
+    offsets: Tensor | None = None,
+    slots: Tensor | None = None,
+    past_lengths: Tensor | None = None,
+    *,
+    dt_softplus: bool = True,
+    reverse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The Mamba-1 scan. Returns the output, shaped like `x`, and the new state.
+
+    With `reverse`, each sequence is read from its last token to its first.
+    """
+    channels, d_state = A.shape
+    per_group = channels // B.shape[-2]
+    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
+    delta = F.softplus(delta) if dt_softplus else delta
+
+    def dense(cut: Callable[[Tensor], Tensor], states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        (S,) = states
+        u, step = widen(cut(x), x), cut(delta)
+        outputs = []
+        for t in range(u.shape[1])[:: -1 if reverse else 1]:
+            b, c = (widen(cut(m)[:, t], x).repeat_interleave(per_group, -2) for m in (B, C))
+            S = torch.exp(step[:, t, :, None] * A) * S + (step[:, t] * u[:, t])[..., None] * b
+            outputs.append((S * c).sum(-1))
+        y = torch.stack(outputs[::-1] if reverse else outputs, dim=1)
+        if D is not None:
+            y = y + D * u
+        if z is not None:
+            y = y * F.silu(widen(cut(z), x))
+        return y, [S]
+
+    start = starting_state(x, state, offsets, channels, d_state)
+    y, (final,) = over_sequences(dense, x, [start], offsets, slots, past_lengths)
+    return y, final
+
+
+def _outputs(
+    x: Tensor, A: Tensor, state: Tensor | None, offsets: Tensor | None, **_: object
+) -> list[Tensor]:
+    return [x.new_empty(x.shape), new_state(x, state, offsets, *A.shape)]
+
+
+selective_scan = Op(
+    "SelectiveScan",
+    "selective_scan",
+    reference,
+    _outputs,
+    {"x": 1, "dt": 1, "B": 2, "C": 2, "z": 1},
+)

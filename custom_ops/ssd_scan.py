@@ -1,0 +1,65 @@
+"""`SSDScan`: the Mamba-2 scan."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssmrt.custom_ops.definition import Op, widen
+from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
+
+
+def reference(
+    x: Tensor,  # (..., heads, head_dim); "..." is (batch, length), or (tokens) when packed
+    dt: Tensor,  # (..., heads)
+    A: Tensor,  # (heads), not positive
+    B: Tensor,  # (..., groups, d_state)
+    C: Tensor,  # (..., groups, d_state)
+    D: Tensor | None = None,  # (heads) or (heads, head_dim)
+    z: Tensor | None = None,  # like x
+    dt_bias: Tensor | None = None,  # (heads)
+    state: Tensor | None = None,  # (slots, heads, head_dim, d_state)
+    offsets: Tensor | None = None,
+    slots: Tensor | None = None,
+    past_lengths: Tensor | None = None,
+    *,
+    dt_softplus: bool = True,
+    dt_min: float = 0.0,
+    dt_max: float = math.inf,
+) -> tuple[Tensor, Tensor]:
+    """The Mamba-2 scan. Returns the output, shaped like `x`, and the new state."""
+    heads, head_dim = x.shape[-2:]
+    groups, d_state = B.shape[-2:]
+    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
+    delta = (F.softplus(delta) if dt_softplus else delta).clamp(dt_min, dt_max)
+
+    def dense(cut: Callable[[Tensor], Tensor], states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        (S,) = states
+        u, step = widen(cut(x), x), cut(delta)
+        b, c = (widen(cut(m), x).repeat_interleave(heads // groups, -2) for m in (B, C))
+        decay, weighted = torch.exp(step * A), step[..., None] * u
+        outputs = []
+        for t in range(u.shape[1]):
+            S = decay[:, t, :, None, None] * S + weighted[:, t, :, :, None] * b[:, t, :, None, :]
+            outputs.append((S @ c[:, t, :, :, None]).squeeze(-1))
+        y = torch.stack(outputs, dim=1)
+        if D is not None:
+            y = y + D.reshape(heads, -1) * u
+        if z is not None:
+            y = y * F.silu(widen(cut(z), x))
+        return y, [S]
+
+    start = starting_state(x, state, offsets, heads, head_dim, d_state)
+    y, (final,) = over_sequences(dense, x, [start], offsets, slots, past_lengths)
+    return y, final
+
+
+def _outputs(
+    x: Tensor, B: Tensor, state: Tensor | None, offsets: Tensor | None, **_: object
+) -> list[Tensor]:
+    return [x.new_empty(x.shape), new_state(x, state, offsets, *x.shape[-2:], B.shape[-1])]
+
+
+ssd_scan = Op("SSDScan", "ssd_scan", reference, _outputs, {"x": 2, "dt": 1, "B": 2, "C": 2, "z": 2})
