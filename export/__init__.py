@@ -1,0 +1,5 @@
+"""PyTorch to ONNX."""
+
+from ssmrt.export.errors import ExportError
+
+__all__ = ["ExportError"]

@@ -1,0 +1,1 @@
+"""Rewrites of the traced ONNX graph, one to a file."""

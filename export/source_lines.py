@@ -1,0 +1,83 @@
+"""Finding the line of the user's model behind something that happened deep inside PyTorch."""
+
+import linecache
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType
+
+import onnx_ir as ir
+import torch
+
+_LIBRARIES = ("torch", "einops", "sympy", "onnxscript", "onnx_ir", "numpy")
+_OURS = ("ssmrt.export", "ssmrt.custom_ops")
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        code = linecache.getline(self.file, self.number).strip()
+        return f"{self.file}:{self.number}" + (f" (`{code}`)" if code else "")
+
+
+def at(line: SourceLine | None) -> str:
+    """The words that place a message, if its line is known."""
+    return f" at {line}" if line else ""
+
+
+def raising_line(error: BaseException) -> SourceLine | None:
+    """The innermost line of the model in the traceback of `error`."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return _innermost((frame.f_code.co_filename, number) for frame, number in frames)
+
+
+def running_line(entry: CodeType) -> SourceLine | None:
+    """The line of the model that is being traced now, somewhere below a call of `entry`."""
+    frames = []
+    for frame, number in traceback.walk_stack(None):
+        if frame.f_code is entry:
+            break
+        frames.append((frame.f_code.co_filename, number))
+    # While a captured graph is traced again, only the graph remembers where it came from.
+    replayed = torch.fx.traceback.get_current_meta().get("stack_trace")
+    return _innermost(reversed(frames)) or _recorded(replayed)
+
+
+def node_line(node: torch.fx.Node | ir.Node) -> SourceLine | None:
+    """The line of the model that made `node`."""
+    origin = node.meta.get("node") if isinstance(node, ir.Node) else node
+    return None if origin is None else _recorded(origin.meta.get("stack_trace"))
+
+
+def _recorded(stack: str | None) -> SourceLine | None:
+    return _innermost((file, int(number)) for file, number in _FRAME.findall(stack or ""))
+
+
+def _innermost(frames: Iterable[tuple[str, int]]) -> SourceLine | None:
+    lines = [SourceLine(file, number) for file, number in frames if _is_model_code(file)]
+    return lines[-1] if lines else None
+
+
+@cache
+def _is_model_code(file: str) -> bool:
+    path = Path(os.path.realpath(file))
+    in_standard_library = path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
+    if file.startswith("<") or (in_standard_library and "site-packages" not in path.parts):
+        return False
+    return not any(path.is_relative_to(folder) for folder in _library_folders())
+
+
+@cache
+def _library_folders() -> list[Path]:
+    specs = (find_spec(name) for name in _LIBRARIES + _OURS)
+    return [Path(spec.origin).resolve().parent for spec in specs if spec and spec.origin]

@@ -1,0 +1,189 @@
+"""From a PyTorch module to an ONNX graph in which each of our ops is one bare node."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from ssmrt.custom_ops.onnx import OPSET
+from ssmrt.export.assumptions import Assumptions, recording
+from ssmrt.export.call import Call
+from ssmrt.export.dimensions import Axis, Dimension, DynamicShapes, free_axes, resized
+from ssmrt.export.errors import ExportError
+from ssmrt.export.failures import explain
+from ssmrt.export.passes.constant_folding import fold_constants
+from ssmrt.export.passes.weight_tying import tie_weights
+from ssmrt.export.source_lines import at
+from ssmrt.export.translations import Translations, translations
+
+
+@dataclass(frozen=True)
+class Traced:
+    model: ir.Model
+    axes: tuple[Axis, ...]
+    """The axes that stayed free."""
+    assumptions: Assumptions
+
+
+def trace(
+    module: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    input_names: Sequence[str] = (),
+    output_names: Sequence[str] = (),
+    dynamic_shapes: DynamicShapes | None = None,
+) -> ir.Model:
+    """Trace `module`, with the arguments of torch.onnx.export.
+
+    The result shares its weights with `module`, and has a type and a shape for every output of
+    our nodes. It needs `attach_bodies` before it is saved.
+    """
+    call = Call(tuple(args), kwargs or {})
+    axes = free_axes(module, call, input_names, dynamic_shapes)
+    return trace_call(module, call, axes, input_names, output_names).model
+
+
+def trace_call(
+    module: nn.Module,
+    call: Call,
+    axes: Sequence[Axis],
+    input_names: Sequence[str] = (),
+    output_names: Sequence[str] = (),
+    custom_translations: Translations | None = None,
+) -> Traced:
+    """`trace`, for a caller that goes on to check the graph at other sizes."""
+    # PyTorch takes an axis of size 1 to be one that broadcasts.
+    roomy = {axis.dimension: 2 for axis in axes if axis.size({}) < 2}
+    table = translations() | (custom_translations or {})
+    with _quiet(), recording(module, axes, _convert.__code__) as assumptions:
+        model = _convert(module, resized(call, axes, roomy).copy(), axes, table)
+        free = _name_sizes(model, _still_free(model, axes, assumptions))
+        tie_weights(model)
+        fold_constants(model)
+    _name_ends(model, input_names, output_names)
+    _drop_debug_text(model)
+    return Traced(model, tuple(free), assumptions)
+
+
+def _convert(module: nn.Module, call: Call, axes: Sequence[Axis], table: Translations) -> ir.Model:
+    # Every size is AUTO, so that PyTorch records what the model assumes instead of objecting.
+    shapes = torch.export.ShapesCollection()
+    for position, tensor in enumerate(call.tensors):
+        shapes[tensor] = {a.index: torch.export.Dim.AUTO for a in axes if a.input == position}
+    kwargs = dict(call.kwargs)
+    try:
+        with torch.no_grad():
+            program = torch.onnx.export(
+                module,
+                call.args if kwargs else (*call.args, {}),  # a last dict would be taken for kwargs
+                kwargs=kwargs,
+                dynamic_shapes=shapes.dynamic_shapes(module, call.args, kwargs) if axes else None,
+                custom_translation_table=table,
+                opset_version=OPSET,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise explain(error) from error
+    assert program is not None
+    return program.model
+
+
+def _size(model: ir.Model, axis: Axis) -> int | ir.SymbolicDim:
+    shape = model.graph.inputs[axis.input].shape
+    assert shape is not None
+    return shape[axis.index]
+
+
+def _still_free(model: ir.Model, axes: Sequence[Axis], assumptions: Assumptions) -> list[Axis]:
+    pinned = {axis.dimension: axis for axis in axes if isinstance(_size(model, axis), int)}
+    for dimension, axis in pinned.items():
+        if dimension.required:
+            cause = assumptions.pinning(dimension)
+            raise ExportError(
+                f"{axis.name} cannot stay dynamic: the model fixes it at {_size(model, axis)}"
+                f"{at(cause.line if cause else None)}; keep sizes out of int(), range() and "
+                "comparisons there, or leave that axis out of dynamic_shapes"
+            )
+    return [axis for axis in axes if axis.dimension not in pinned]
+
+
+def _name_sizes(model: ir.Model, axes: Sequence[Axis]) -> list[Axis]:
+    """Replace PyTorch's symbols by the user's names. Unnamed axes found to be equal become one."""
+    names: dict[str, Axis] = {}
+    same: dict[Dimension, Dimension] = {}
+    for axis in sorted(axes, key=lambda axis: not axis.dimension.named):
+        first = names.setdefault(str(_size(model, axis)), axis)
+        if not axis.dimension.named and first.name == first.dimension.name:
+            same[axis.dimension] = first.dimension
+
+    def within_formula(match: re.Match[str]) -> str:
+        name = names[match[0]].name if match[0] in names else match[0]
+        return name if name.isidentifier() else f"({name})"
+
+    def rename(size: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(size, int) or size.value is None:
+            return size if isinstance(size, int) else None
+        if size.value in names:
+            return names[size.value].name
+        return re.sub(r"\bs\d+\b", within_formula, size.value)
+
+    for graph in model.graphs():
+        for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
+            if value.shape is not None:
+                value.shape = ir.Shape([rename(size) for size in value.shape])
+    return [replace(axis, dimension=same.get(axis.dimension, axis.dimension)) for axis in axes]
+
+
+def _name_ends(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+    graph = model.graph
+    wanted = [*input_names, *output_names]
+    if len(set(wanted)) < len(wanted):
+        raise ExportError(f"input_names and output_names repeat a name: {', '.join(wanted)}")
+    for kind, names, values in (
+        ("input", input_names, graph.inputs),
+        ("output", output_names, graph.outputs),
+    ):
+        if len(names) > len(values):
+            raise ExportError(
+                f"{kind}_names has {len(names)} names and the model has {len(values)} tensor "
+                f"{kind}s; drop the extra names"
+            )
+    taken = ir.convenience.create_value_mapping(graph)
+    for name in set(wanted) & set(taken):
+        taken[name].name = f"{name}.traced"
+    for names, values in ((input_names, graph.inputs), (output_names, graph.outputs)):
+        for name, value in zip(names, values, strict=False):
+            value.name = name
+
+
+def _drop_debug_text(model: ir.Model) -> None:
+    """Stack traces outweigh a small model's weights, and give away the exporter's paths."""
+    for graph in model.graphs():
+        graph.metadata_props.clear()
+        for node in graph:
+            node.metadata_props.clear()
+            for value in (*node.inputs, *node.outputs):
+                if value is not None:
+                    value.metadata_props.clear()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
