@@ -71,7 +71,7 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def _built_with_cuda() -> bool:
-    return bool(json.loads(_library().ssmrt_describe())["cuda"])
+    return bool(json.loads(_library().ssmrt_describe())["cuda_built"])
 
 
 def has_kernels_for(activations: Tensor) -> bool:

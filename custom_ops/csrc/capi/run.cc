@@ -1,0 +1,134 @@
+#include <atomic>
+#include <system_error>
+#include <thread>
+
+#include "capi/ssmrt.h"
+#include "cpu/kernels.h"
+#include "registry.h"
+#include "tasks.h"
+#if SSMRT_CUDA
+#include "cuda/context.h"
+#endif
+
+namespace ssmrt {
+namespace {
+
+thread_local std::string last_error;
+
+void assign(const SsmrtAttribute& given, AttributeValue& value) {
+  const bool one_integer = given.integers && given.count == 1;
+  if (std::holds_alternative<std::string>(value) && given.text) {
+    value = std::string(given.text);
+  } else if (std::holds_alternative<std::vector<int64_t>>(value) && given.integers) {
+    value = std::vector<int64_t>(given.integers, given.integers + given.count);
+  } else if (std::holds_alternative<int64_t>(value) && one_integer) {
+    value = given.integers[0];
+  } else if (std::holds_alternative<float>(value) && !given.text && !given.integers) {
+    value = given.real;
+  } else {
+    throw InvalidArgument(std::string("the attribute ") + given.name + " has the wrong type");
+  }
+}
+
+class PlainCall final : public Call {
+ public:
+  PlainCall(const Schema& schema, const SsmrtCall& call)
+      : call_(call), attributes_(schema.defaults) {
+    for (int32_t i = 0; i < call.attribute_count; ++i) {
+      const std::string name = call.attributes[i].name;
+      const auto found = std::find_if(attributes_.begin(), attributes_.end(),
+                                      [&](const Attribute& known) { return known.name == name; });
+      if (found == attributes_.end()) throw InvalidArgument("there is no attribute " + name);
+      assign(call.attributes[i], found->value);
+    }
+  }
+
+  const std::vector<Attribute>& attributes() const override { return attributes_; }
+
+  Tensor input(size_t index) override {
+    if (static_cast<int32_t>(index) >= call_.input_count) return {};
+    const SsmrtTensor& given = call_.inputs[index];
+    return {given.data, static_cast<DType>(given.element_type), Shape(given.shape, given.rank),
+            given.row_stride};
+  }
+
+  void* output(size_t index, DType type, const Shape& shape) override {
+    if (static_cast<int32_t>(index) < call_.output_count) {
+      const SsmrtTensor& given = call_.outputs[index];
+      const bool fits = static_cast<DType>(given.element_type) == type &&
+                        Shape(given.shape, given.rank) == shape && given.row_stride == 0;
+      if (fits) return given.data;
+    }
+    throw InvalidArgument(std::string(call_.op_type) + ": output " + std::to_string(index) +
+                          " is missing or has the wrong type or shape");
+  }
+
+ private:
+  const SsmrtCall& call_;
+  std::vector<Attribute> attributes_;
+};
+
+// The caller has no pool to lend, and a second standing one would fight with its own threads, so
+// helpers live for one loop.
+void run_on_new_threads(const void* threads, size_t count, void (*task)(void*, size_t),
+                        void* data) {
+  Tasks tasks(task, data);
+  std::atomic<size_t> next{0};
+  const auto work = [&] {
+    for (size_t index = next++; index < count; index = next++) Tasks::run(&tasks, index);
+  };
+  const size_t wanted = std::min<size_t>(count, *static_cast<const int*>(threads));
+  std::vector<std::thread> helpers;
+  helpers.reserve(wanted);
+  try {
+    while (helpers.size() + 1 < wanted) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // The threads that did start do all of the work.
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
+  tasks.rethrow();
+}
+
+const RegisteredOp& find_op(const std::string& type) {
+  for (const RegisteredOp& op : registered_ops()) {
+    if (op.schema.type == type) return op;
+  }
+  throw InvalidArgument("there is no op " + type);
+}
+
+void run(const SsmrtCall& given) {
+  const RegisteredOp& op = find_op(given.op_type);
+  PlainCall call(op.schema, given);
+  if (given.cuda_device < 0) {
+    const int threads = std::max(given.threads, 1);
+    return op.run_on_cpu(call, {run_on_new_threads, &threads, threads});
+  }
+#if SSMRT_CUDA
+  // Never freed: at exit the CUDA runtime may be gone first.
+  static const auto* workspaces = new std::shared_ptr(cuda::shared_workspaces());
+  const cuda::DeviceGuard guard(given.cuda_device);
+  cuda::Context context(**workspaces, given.cuda_stream);
+  op.run_on_cuda(call, context);
+#else
+  throw std::runtime_error("this build of ssmrt has no CUDA kernels");
+#endif
+}
+
+}  // namespace
+}  // namespace ssmrt
+
+SsmrtStatus ssmrt_run(const SsmrtCall* call) {
+  try {
+    ssmrt::run(*call);
+    return SSMRT_OK;
+  } catch (const ssmrt::InvalidArgument& error) {
+    ssmrt::last_error = error.what();
+    return SSMRT_INVALID_ARGUMENT;
+  } catch (const std::exception& error) {
+    ssmrt::last_error = error.what();
+    return SSMRT_FAILED;
+  }
+}
+
+const char* ssmrt_last_error(void) { return ssmrt::last_error.c_str(); }

@@ -1,0 +1,59 @@
+// libssmrt's C interface: the kernels on plain pointers, without onnxruntime. It serves the Python
+// package of the same version, and is not a stable interface.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef _WIN32
+#define SSMRT_EXPORT __declspec(dllexport)
+#else
+#define SSMRT_EXPORT __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+  void* data;
+  int32_t element_type;  // ONNX's number; 0 for an absent input
+  int32_t rank;
+  const int64_t* shape;
+  int64_t row_stride;  // elements between tokens, or 0 when contiguous
+} SsmrtTensor;
+
+// Its value is `text` if that is set, else `integers` if that is set, else `real`.
+typedef struct {
+  const char* name;
+  const char* text;
+  const int64_t* integers;
+  int64_t count;
+  float real;
+} SsmrtAttribute;
+
+// Index inputs (int32) are in host memory, and all other tensors on the device that runs the call.
+// Outputs are contiguous, and a state's output may be its input.
+typedef struct {
+  const char* op_type;
+  const SsmrtTensor* inputs;
+  const SsmrtTensor* outputs;
+  const SsmrtAttribute* attributes;
+  int32_t input_count, output_count, attribute_count;
+  int32_t threads;
+  int32_t cuda_device;  // -1 for the CPU
+  void* cuda_stream;
+} SsmrtCall;
+
+typedef enum { SSMRT_OK = 0, SSMRT_INVALID_ARGUMENT = 1, SSMRT_FAILED = 2 } SsmrtStatus;
+
+SSMRT_EXPORT SsmrtStatus ssmrt_run(const SsmrtCall* call);
+
+// Why this thread's last call failed.
+SSMRT_EXPORT const char* ssmrt_last_error(void);
+
+// JSON: version, simd, cuda_built, gpu_count, and ops (the op types for each provider).
+SSMRT_EXPORT const char* ssmrt_describe(void);
+
+#ifdef __cplusplus
+}
+#endif

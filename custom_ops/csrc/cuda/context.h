@@ -1,0 +1,70 @@
+// What a CUDA kernel gets beside its arguments: a stream, the device's limits and memory.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <mutex>
+
+#include "ops/call.h"
+
+namespace ssmrt::cuda {
+
+// Throws if `status` is an error. After a launch, pass cudaGetLastError().
+void check(cudaError_t status, const char* doing);
+
+// The number of GPUs; 0 where there is no driver.
+int device_count();
+
+struct Device {
+  int ordinal;
+  int architecture;  // 80 for sm_80
+  int multiprocessors;
+  int shared_memory;  // the most bytes that a block can opt in to
+};
+
+// Makes a GPU current for a scope.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int ordinal);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  int before_ = 0;
+};
+
+// The device memory that the calls on each stream reuse. It is freed with its last owner.
+class Workspaces;
+struct Workspace;
+std::shared_ptr<Workspaces> shared_workspaces();
+
+// One call's use of a stream on the current device. Memory is allocated only when a call needs more
+// than any before it, and unchanged indices are not sent again, so a call that has run once on a
+// stream can be captured in a CUDA graph there.
+class Context final : public DeviceMemory {
+ public:
+  Context(Workspaces& workspaces, void* stream);
+
+  cudaStream_t stream() const { return stream_; }
+  const Device& device() const;
+
+  // Uninitialised memory, aligned to 256 bytes, for this call's kernels. Each request is separate.
+  template <typename T>
+  T* scratch(int64_t count) const {
+    return static_cast<T*>(scratch_bytes(count * sizeof(T)));
+  }
+  void copy(void* to, const void* from, int64_t bytes) override;
+  const int32_t* upload(const int32_t* indices, int64_t count) override;
+
+ private:
+  void* scratch_bytes(size_t bytes) const;
+
+  cudaStream_t stream_;
+  Workspace& workspace_;
+  std::lock_guard<std::mutex> lock_;
+  mutable size_t requests_ = 0;
+};
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,28 @@
+// The CUDA kernels' entry points. Arguments arrive validated, with at least one output element, and
+// the context's device is current. A kernel only enqueues work, and throws if a launch fails.
+#pragma once
+
+#include "cuda/context.h"
+#include "ops/attention.h"
+#include "ops/cached_attention.h"
+#include "ops/causal_conv1d.h"
+#include "ops/depthwise_conv.h"
+#include "ops/mamba3_scan.h"
+#include "ops/moe.h"
+#include "ops/rms_norm.h"
+#include "ops/selective_scan.h"
+#include "ops/ssd_scan.h"
+
+namespace ssmrt::cuda {
+
+void run(const Attention& op, const Context& context);
+void run(const CachedAttention& op, const Context& context);
+void run(const CausalConv1d& op, const Context& context);
+void run(const DepthwiseConv& op, const Context& context);
+void run(const Mamba3Scan& op, const Context& context);
+void run(const Moe& op, const Context& context);
+void run(const RmsNorm& op, const Context& context);
+void run(const SelectiveScan& op, const Context& context);
+void run(const SsdScan& op, const Context& context);
+
+}  // namespace ssmrt::cuda

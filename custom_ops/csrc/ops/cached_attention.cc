@@ -1,0 +1,86 @@
+#include "ops/cached_attention.h"
+
+#include <limits>
+
+#include "ops/binder.h"
+
+namespace ssmrt {
+namespace {
+
+// Checks the pages that each sequence will use, and returns the longest context.
+int64_t check_block_table(const Binder& in, const CachedAttention& op, int64_t pages) {
+  const int64_t count = op.sequences.count;
+  const int32_t* offsets = in.data<int32_t>("offsets", {count + 1});
+  const int32_t* past_lengths = in.data<int32_t>("past_lengths", {count});
+  const int32_t* table = in.data<int32_t>("block_table", {count, op.table_width});
+  int64_t max_context = 0;
+  for (int64_t b = 0; b < count; ++b) {
+    const int64_t context = int64_t{past_lengths[b]} + offsets[b + 1] - offsets[b];
+    const int64_t used = (context + op.page_size - 1) / op.page_size;
+    in.require(context <= INT32_MAX, "a context of ", context, " tokens is too long");
+    in.require(used <= op.table_width, "sequence ", b, " needs ", used, " pages for its ", context,
+               " tokens, but block_table has room for ", op.table_width);
+    for (int64_t i = 0; i < used; ++i) {
+      const int32_t page = table[b * op.table_width + i];
+      in.require(page >= 0 && page < pages, "page ", page, " is outside the pool of ", pages);
+    }
+    max_context = std::max(max_context, context);
+  }
+  return max_context;
+}
+
+}  // namespace
+
+const Schema& CachedAttention::schema() {
+  static const Schema kSchema = {
+      "CachedAttention",
+      {{"q", Holds::kActivations},
+       {"k", Holds::kActivations},
+       {"v", Holds::kActivations},
+       {"key_pool", Holds::kActivations},
+       {"value_pool", Holds::kActivations},
+       {"offsets", Holds::kIndices},
+       {"past_lengths", Holds::kIndices},
+       {"block_table", Holds::kIndices},
+       {"frequencies", Holds::kFloat32, Presence::kOptional}},
+      {{"y", Holds::kActivations},
+       {"new_key_pool", Holds::kActivations},
+       {"new_value_pool", Holds::kActivations}},
+      {{"scale", std::numeric_limits<float>::quiet_NaN()},
+       {"window", int64_t{0}},
+       {"interleaved", int64_t{0}},
+       {"rotary_scale", 1.0f}},
+  };
+  return kSchema;
+}
+
+CachedAttention CachedAttention::bind(Binder& in) {
+  CachedAttention op{};
+  op.type = in.type();
+  op.heads = AttentionHeads::bind(in);
+  op.interleaved = in.flag("interleaved");
+  op.rotary_scale = in.real("rotary_scale");
+  const Shape tokens = in.token_axes("q", 2);
+  const int64_t pages = in.shape("key_pool", 4)[0];
+  op.page_size = in.last_sizes("key_pool", 2)[0];
+  op.table_width = in.shape("block_table", 2)[1];
+  op.pairs = in.has("frequencies") ? in.shape("frequencies", 1)[0] : 0;
+  in.require(op.pairs <= op.heads.head_dim / 2, op.pairs,
+             " frequencies are too many for a head of ", op.heads.head_dim);
+
+  op.q = in.rows("q", tokens, {op.heads.count, op.heads.head_dim});
+  op.k = in.rows("k", tokens, {op.heads.kv_count, op.heads.head_dim});
+  op.v = in.rows("v", tokens, {op.heads.kv_count, op.heads.head_dim});
+  op.frequencies = in.data<float>("frequencies", {op.pairs});
+  op.sequences = in.sequences(tokens);
+  op.max_context = check_block_table(in, op, pages);
+  op.block_table = in.upload("block_table");
+
+  const Shape pool{pages, op.heads.kv_count, op.page_size, op.heads.head_dim};
+  op.key_pool = in.updated("key_pool", 1, pool);
+  op.value_pool = in.updated("value_pool", 2, pool);
+  op.y = in.output(0, in.shape("q"));
+  return op;
+}
+
+}  // namespace ssmrt

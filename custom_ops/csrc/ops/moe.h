@@ -1,0 +1,28 @@
+// Routing and experts. The definition is the reference in moe.py.
+#pragma once
+
+#include "ops/arguments.h"
+
+namespace ssmrt {
+
+struct Moe {
+  static const Schema& schema();
+  static Moe bind(Binder& in);
+
+  static constexpr int64_t kMaxExperts = 1024;
+
+  DType type;
+  int64_t tokens, width, hidden, experts;
+  int64_t top_k, groups, top_groups;
+  const void* x;               // (tokens, width)
+  const float* router_logits;  // (tokens, experts); NaN must still choose valid experts
+  const void* w_in;            // (experts, gated ? 2 * hidden : hidden, width)
+  const void* w_out;           // (experts, width, hidden)
+  const float* score_bias;     // optional: (experts)
+  void* y;                     // (tokens, width)
+  Activation activation;
+  bool gated, sigmoid, normalize;
+  float scale;
+};
+
+}  // namespace ssmrt

@@ -1,0 +1,61 @@
+#include "ops/ssd_scan.h"
+
+#include <cmath>
+
+#include "ops/binder.h"
+
+namespace ssmrt {
+
+const Schema& SsdScan::schema() {
+  static const Schema kSchema = {
+      "SSDScan",
+      {{"x", Holds::kActivations},
+       {"dt", Holds::kActivations},
+       {"A", Holds::kFloat32},
+       {"B", Holds::kActivations},
+       {"C", Holds::kActivations},
+       {"D", Holds::kFloat32, Presence::kOptional},
+       {"z", Holds::kActivations, Presence::kOptional},
+       {"dt_bias", Holds::kFloat32, Presence::kOptional},
+       {"state", Holds::kFloat32, Presence::kOptional},
+       {"offsets", Holds::kIndices, Presence::kOptional},
+       {"slots", Holds::kIndices, Presence::kOptional},
+       {"past_lengths", Holds::kIndices, Presence::kOptional}},
+      {{"y", Holds::kActivations}, {"new_state", Holds::kFloat32}},
+      {{"dt_softplus", int64_t{1}}, {"dt_min", 0.0f}, {"dt_max", INFINITY}},
+  };
+  return kSchema;
+}
+
+SsdScan SsdScan::bind(Binder& in) {
+  SsdScan op{};
+  op.type = in.type();
+  const Shape tokens = in.token_axes("x", 2);
+  const Shape head = in.last_sizes("x", 2), group = in.last_sizes("B", 2);
+  op.heads = head[0];
+  op.head_dim = head[1];
+  op.groups = group[0];
+  op.d_state = group[1];
+  in.require(op.heads % op.groups == 0, op.groups, " groups do not divide ", op.heads, " heads");
+  op.dt_softplus = in.flag("dt_softplus");
+  op.dt_min = in.real("dt_min");
+  op.dt_max = in.real("dt_max");
+  in.require(op.dt_min <= op.dt_max, "dt_min must not exceed dt_max");
+
+  op.x = in.rows("x", tokens, head);
+  op.z = in.rows("z", tokens, head);
+  op.dt = in.rows("dt", tokens, {op.heads});
+  op.B = in.rows("B", tokens, group);
+  op.C = in.rows("C", tokens, group);
+  op.A = in.data<float>("A", {op.heads});
+  op.D_per_channel = in.shape("D").rank() == 2;
+  op.D = in.data<float>("D", op.D_per_channel ? head : Shape{op.heads});
+  op.dt_bias = in.data<float>("dt_bias", {op.heads});
+  op.sequences = in.sequences(tokens);
+
+  op.state = in.state("state", 1, op.sequences, head + Shape{op.d_state});
+  op.y = in.output(0, tokens + head);
+  return op;
+}
+
+}  // namespace ssmrt

@@ -1,0 +1,24 @@
+// Every op, with the way to run it on each device. The hosts know ops only through this table.
+#pragma once
+
+#include <vector>
+
+#include "ops/call.h"
+
+namespace ssmrt {
+namespace cpu {
+struct Context;
+}
+namespace cuda {
+class Context;
+}
+
+struct RegisteredOp {
+  const Schema& schema;
+  void (*run_on_cpu)(Call& call, const cpu::Context& context);
+  void (*run_on_cuda)(Call& call, cuda::Context& context);  // null in a build without CUDA
+};
+
+const std::vector<RegisteredOp>& registered_ops();
+
+}  // namespace ssmrt
