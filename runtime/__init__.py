@@ -14,6 +14,7 @@ from ssmrt.runtime.prompts import Chat
 from ssmrt.runtime.request import Request
 from ssmrt.runtime.results import Chunk, Logprob, Reply, Result, Usage
 from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.session import Session, Stream
 from ssmrt.runtime.state import State
 from ssmrt.runtime.tensors import StateSpec, TensorSpec
 
@@ -31,10 +32,12 @@ __all__ = [
     "Request",
     "Result",
     "Sampling",
+    "Session",
     "SsmrtError",
     "State",
     "StateSpec",
     "Statistics",
+    "Stream",
     "TensorSpec",
     "Usage",
     "library_path",

@@ -1,0 +1,196 @@
+"""Opening a model in onnxruntime on the device that was asked for, or saying why that fails."""
+
+import contextlib
+import functools
+import io
+import logging
+import re
+from dataclasses import dataclass
+
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
+
+from ssmrt.runtime import cuda_driver
+from ssmrt.runtime.errors import DeviceError, InputError, ModelError
+from ssmrt.runtime.host import default_threads
+from ssmrt.runtime.library import describe_library, library_path
+from ssmrt.runtime.model_file import ModelFile
+
+CPU_PROVIDER = "CPUExecutionProvider"
+CUDA_PROVIDER = "CUDAExecutionProvider"
+OLDEST_ONNXRUNTIME = (1, 24)
+
+# onnxruntime's exceptions share no base class below Exception.
+ORT_ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(e for e in vars(ort_state).values() if isinstance(e, type) and issubclass(e, Exception)),
+)
+
+_FATAL_ONLY = 4  # onnxruntime would also print every error that it raises
+_MAX_THREADS = 1024
+_PROVIDER_ALIASES = {"directml": "dml"}
+_log = logging.getLogger("ssmrt.runtime")
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a model runs."""
+
+    name: str
+    provider: str
+    our_kernels: bool
+    """False where the `ai.ssmrt` nodes run as their function bodies."""
+    gpu: int = 0
+    reason: str = "asked for"
+
+
+def open_model(
+    file: ModelFile, device: str, threads: int | None, *, record_placement: bool = False
+) -> tuple[ort.InferenceSession, Device]:
+    """Creates the onnxruntime session. Only "auto" ever tries a second device."""
+    _check_version()
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
+        raise InputError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
+
+    def create(chosen: Device) -> tuple[ort.InferenceSession, Device]:
+        options = _options(file, chosen, threads, record_placement)
+        return _create(file, chosen, options), chosen
+
+    if device != "auto":
+        return create(_choose(device, file))
+    has_gpu = False
+    try:
+        has_gpu = cuda_driver.gpu_count() > 0
+        _check_cuda(0, file.uses_our_ops)
+        return create(Device("cuda", CUDA_PROVIDER, True, reason="auto: a GPU works"))
+    except (DeviceError, ModelError) as error:
+        if has_gpu:
+            _log.warning("running on the CPU, because %s", error)
+        return create(Device("cpu", CPU_PROVIDER, True, reason=f"auto: {error}"))
+
+
+def one_line(error: Exception) -> str:
+    """An onnxruntime error without its status code, source location and C++ signature."""
+    text = " ".join(str(error).split())
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"Non-zero status code returned while running (\S+) node\. Name:", r"\1 ", text)
+    text = re.sub(r"/\S+\.(?:cc|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)? )?", "", text)
+    return text.replace(" Status Message:", ":")[:500]
+
+
+def _check_version() -> None:
+    found = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
+    if found < OLDEST_ONNXRUNTIME:
+        needed = ".".join(map(str, OLDEST_ONNXRUNTIME))
+        raise DeviceError(
+            f"onnxruntime {ort.__version__} is installed and ssmrt needs {needed} or later; "
+            "upgrade it with pip"
+        )
+
+
+def _choose(device: str, file: ModelFile) -> Device:
+    name = str(device).lower()
+    if name in ("cpu", "portable"):
+        return Device(name, CPU_PROVIDER, name == "cpu")
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
+        gpu = int(match[1] or 0)
+        try:
+            _check_cuda(gpu, file.uses_our_ops)
+        except DeviceError as error:
+            raise DeviceError(
+                f"device '{name}' cannot be used: {error}; fix that, or use device 'cpu'"
+            ) from None
+        return Device(name, CUDA_PROVIDER, True, gpu)
+    available = ort.get_available_providers()
+    short = name.removesuffix("executionprovider")
+    wanted = _PROVIDER_ALIASES.get(short, short) + "executionprovider"
+    for provider in available:
+        if provider.lower() == wanted:
+            return Device(provider, provider, False)
+    if any(provider.lower() == wanted for provider in ort.get_all_providers()):
+        raise DeviceError(
+            f"this build of onnxruntime lacks the provider {device!r}; install one that has it, "
+            f"or use one of {', '.join(available)}"
+        )
+    raise DeviceError(
+        f"there is no device {device!r}; use auto, cpu, cuda, cuda:N, portable or one of "
+        f"{', '.join(available)}"
+    )
+
+
+def _check_cuda(gpu: int, needs_our_kernels: bool) -> None:
+    if gpu >= (count := cuda_driver.gpu_count()):
+        raise DeviceError(f"this machine has {count} GPU(s), numbered from 0")
+    if CUDA_PROVIDER not in ort.get_available_providers():
+        raise DeviceError("the installed onnxruntime has no CUDA (onnxruntime-gpu does)")
+    if needs_our_kernels and not describe_library().cuda_built:
+        raise DeviceError("ssmrt was built without CUDA kernels (it needs nvcc on the PATH)")
+
+
+@functools.cache
+def _preload_nvidia_libraries() -> tuple[str, ...]:
+    """Loads the libraries that pip put under nvidia/, and returns the names of those missing."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls()
+    return tuple(re.findall(r"Failed to load (\S+?):? ", printed.getvalue()))
+
+
+def _options(
+    file: ModelFile, device: Device, threads: int | None, record_placement: bool
+) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads or default_threads()
+    if file.language is not None:
+        # A plan is kept for every set of input shapes, and a server meets new ones for ever.
+        options.enable_mem_pattern = False
+    if record_placement:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if device.our_kernels and file.uses_our_ops:
+        try:
+            options.register_custom_ops_library(library_path())
+        except ORT_ERRORS as error:
+            raise DeviceError(
+                f"the native library does not load ({one_line(error)}); reinstall ssmrt, "
+                "or use device 'portable'"
+            ) from None
+    return options
+
+
+def _providers(device: Device) -> list[tuple[str, dict[str, str]]]:
+    cuda = (CUDA_PROVIDER, {"device_id": str(device.gpu), "use_tf32": "0"})
+    if device.provider == CUDA_PROVIDER:
+        return [cuda]
+    if device.provider == "TensorrtExecutionProvider":
+        return [(device.provider, {}), cuda]
+    return [(device.provider, {})]
+
+
+def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort.InferenceSession:
+    on_cpu = device.provider == CPU_PROVIDER
+    no_bf16 = ModelError(
+        f"{file.path} is a bf16 model and onnxruntime's CPU provider has no bf16 arithmetic; "
+        "use device 'cuda', or export it again with --dtype fp32"
+    )
+    if on_cpu and file.language is not None and file.language.dtype == "bf16":
+        raise no_bf16
+    providers = _providers(device)
+    missing = _preload_nvidia_libraries() if providers[-1][0] == CUDA_PROVIDER else ()
+    try:
+        session = ort.InferenceSession(file.path, options, providers, enable_fallback=False)
+    except ORT_ERRORS as error:
+        if on_cpu and file.has_bf16 and isinstance(error, ort_state.NotImplemented):
+            raise no_bf16 from None
+        if not on_cpu and not isinstance(error, ort_state.InvalidGraph | ort_state.InvalidProtobuf):
+            raise _provider_error(device, missing, one_line(error)) from None
+        raise ModelError(f"onnxruntime cannot load {file.path}: {one_line(error)}") from None
+    if device.provider not in session.get_providers():
+        raise _provider_error(device, missing, "its libraries or its hardware were not found")
+    return session
+
+
+def _provider_error(device: Device, missing: tuple[str, ...], cause: str) -> DeviceError:
+    fix = "choose another device"
+    if missing:
+        fix = f"{', '.join(missing)} did not load, so try pip install 'ssmrt[cuda]'"
+    return DeviceError(f"{device.provider} cannot open the model ({cause}); {fix}")

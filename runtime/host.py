@@ -1,0 +1,43 @@
+"""The cores and memory that this process may use, container limits included."""
+
+import math
+import os
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+_ASSUMED_MEMORY = 8 << 30
+
+
+def default_threads() -> int:
+    """0, which lets onnxruntime take every physical core, unless this process is allowed fewer.
+
+    onnxruntime sees neither affinity masks nor container quotas, and its threads spin.
+    """
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    match _words(_CGROUP / "cpu.max"):
+        case [quota, period] if quota.isdecimal():
+            allowed = min(allowed, math.ceil(int(quota) / int(period)))
+    return allowed if allowed < cores else 0
+
+
+def available_memory() -> int:
+    """Bytes that can be taken without swapping."""
+    words = _words(Path("/proc/meminfo"))
+    if "MemAvailable:" in words:
+        available = int(words[words.index("MemAvailable:") + 1]) * 1024
+    elif hasattr(os, "sysconf"):
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    else:
+        available = _ASSUMED_MEMORY
+    match _words(_CGROUP / "memory.max"), _words(_CGROUP / "memory.stat"):
+        case [limit], ["anon", used, *_] if limit.isdecimal():
+            available = min(available, max(int(limit) - int(used), 0))
+    return available
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

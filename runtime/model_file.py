@@ -1,0 +1,196 @@
+"""What an ONNX file declares, read without loading its weights and without the onnx package."""
+
+import mmap
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ssmrt.runtime.errors import ModelError
+from ssmrt.runtime.metadata import MODEL_FILE, LanguageMetadata, read_metadata
+from ssmrt.runtime.tensors import Dimension, TensorSpec
+
+DOMAIN = "ai.ssmrt"
+DOMAIN_VERSION = 1
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_DTYPES: dict[int, np.dtype[Any]] = {
+    1: np.dtype(np.float32),
+    2: np.dtype(np.uint8),
+    3: np.dtype(np.int8),
+    4: np.dtype(np.uint16),
+    5: np.dtype(np.int16),
+    6: np.dtype(np.int32),
+    7: np.dtype(np.int64),
+    8: np.dtype(object),
+    9: np.dtype(np.bool_),
+    10: np.dtype(np.float16),
+    11: np.dtype(np.float64),
+    12: np.dtype(np.uint32),
+    13: np.dtype(np.uint64),
+    16: BFLOAT16,
+}
+ONNX_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
+
+# Field numbers from onnx.proto.
+_MODEL_GRAPH, _MODEL_OPSETS, _MODEL_METADATA = 7, 8, 14
+_GRAPH_NODES, _GRAPH_WEIGHTS, _GRAPH_INPUTS, _GRAPH_OUTPUTS = 1, 5, 11, 12
+_NODE_OP, _NODE_DOMAIN = 4, 7
+_WEIGHT_TYPE, _WEIGHT_NAME, _WEIGHT_EXTERNAL = 2, 8, 13
+_OPSET_DOMAIN, _OPSET_VERSION = 1, 2
+_ENTRY_KEY, _ENTRY_VALUE = 1, 2
+_VALUE_NAME, _VALUE_TYPE = 1, 2
+_TYPE_TENSOR, _TENSOR_ELEMENT, _TENSOR_SHAPE, _SHAPE_DIMS = 1, 1, 2, 1
+_DIM_SIZE, _DIM_NAME = 1, 2
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """The outline of a model."""
+
+    path: Path
+    size: int
+    """Bytes on disk, with the weights in side files."""
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    ops: Mapping[tuple[str, str], int]
+    """The main graph's nodes, counted by domain and op."""
+    uses_our_ops: bool
+    has_bf16: bool
+    language: LanguageMetadata | None
+
+
+def read_model_file(model: str | os.PathLike[str]) -> ModelFile:
+    """Reads an ONNX file, or the one in an exported folder, and checks that it is whole."""
+    path = _locate(Path(model).expanduser())
+    with path.open("rb") as file:
+        try:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _outline(path, _Message(data, 0, len(data)))
+        except (ValueError, IndexError):
+            raise ModelError(
+                f"{path} is not an ONNX file, or is truncated; give what 'ssmrt export' wrote"
+            ) from None
+
+
+def _locate(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise ModelError(f"{path} does not exist; give an ONNX file or an exported folder")
+    if (path / MODEL_FILE).is_file():
+        return path / MODEL_FILE
+    if (path / "config.json").is_file():
+        raise ModelError(f"{path} is a checkpoint; run 'ssmrt export {path} -o OUT' and use OUT")
+    raise ModelError(f"{path} holds no {MODEL_FILE}; give an ONNX file or an exported folder")
+
+
+def _outline(path: Path, model: "_Message") -> ModelFile:
+    language = read_metadata(model.entries(_MODEL_METADATA))
+    opsets = {o.text(_OPSET_DOMAIN): o.number(_OPSET_VERSION) for o in model.each(_MODEL_OPSETS)}
+    if opsets.get(DOMAIN, 0) > DOMAIN_VERSION:
+        raise ModelError(
+            f"{path} uses version {opsets[DOMAIN]} of the {DOMAIN} ops and this ssmrt has "
+            f"{DOMAIN_VERSION}; upgrade ssmrt"
+        )
+    graph = model.each(_MODEL_GRAPH)[0]
+    weights = graph.each(_GRAPH_WEIGHTS)
+    weight_names = {weight.text(_WEIGHT_NAME) for weight in weights}
+    inputs = tuple(s for s in map(_spec, graph.each(_GRAPH_INPUTS)) if s.name not in weight_names)
+    return ModelFile(
+        path=path,
+        size=path.stat().st_size + _side_file_bytes(path, weights),
+        inputs=inputs,
+        outputs=tuple(map(_spec, graph.each(_GRAPH_OUTPUTS))),
+        ops=Counter((n.text(_NODE_DOMAIN), n.text(_NODE_OP)) for n in graph.each(_GRAPH_NODES)),
+        uses_our_ops=DOMAIN in opsets,
+        has_bf16=any(weight.number(_WEIGHT_TYPE) == ONNX_TYPES[BFLOAT16] for weight in weights)
+        or any(spec.dtype == BFLOAT16 for spec in inputs),
+        language=language,
+    )
+
+
+def _side_file_bytes(path: Path, weights: list["_Message"]) -> int:
+    needed: dict[str, int] = defaultdict(int)
+    for weight in weights:
+        place = weight.entries(_WEIGHT_EXTERNAL)
+        if "location" in place:
+            end = int(place.get("offset", 0)) + int(place.get("length", 0))
+            needed[place["location"]] = max(needed[place["location"]], end)
+    for name, size in needed.items():
+        side = path.parent / name
+        if not side.is_file():
+            raise ModelError(
+                f"{side} is missing; it holds the weights, so keep it with {path.name}"
+            )
+        if side.stat().st_size < size:
+            raise ModelError(f"{side} is truncated; copy or export the model again")
+    return sum(needed.values())
+
+
+def _spec(value: "_Message") -> TensorSpec:
+    name = value.text(_VALUE_NAME)
+    tensors = [tensor for kind in value.each(_VALUE_TYPE) for tensor in kind.each(_TYPE_TENSOR)]
+    if not tensors:
+        return TensorSpec(name, None, None)
+    shapes = tensors[0].each(_TENSOR_SHAPE)
+    shape = tuple(map(_dimension, shapes[0].each(_SHAPE_DIMS))) if shapes else None
+    return TensorSpec(name, _DTYPES.get(tensors[0].number(_TENSOR_ELEMENT)), shape)
+
+
+def _dimension(dim: "_Message") -> Dimension:
+    size = dim.number(_DIM_SIZE, default=-1)
+    return size if 0 <= size < 1 << 63 else dim.text(_DIM_NAME) or None
+
+
+class _Message:
+    """One protobuf message. Nested messages and strings stay on disk until asked for."""
+
+    def __init__(self, data: mmap.mmap, start: int, end: int) -> None:
+        self._data = data
+        self._numbers: dict[int, int] = {}
+        self._spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        at = start
+        while at < end:
+            key, at = self._varint(at)
+            match key & 7:
+                case 0:
+                    self._numbers[key >> 3], at = self._varint(at)
+                case 1:
+                    at += 8
+                case 2:
+                    length, at = self._varint(at)
+                    self._spans[key >> 3].append((at, at + length))
+                    at += length
+                case 5:
+                    at += 4
+                case _:
+                    raise ValueError("unknown wire type")
+            if key < 8 or at > end:
+                raise ValueError("malformed field")
+
+    def _varint(self, at: int) -> tuple[int, int]:
+        value = 0
+        for index, byte in enumerate(self._data[at : at + 10]):
+            value |= (byte & 127) << 7 * index
+            if byte < 128:
+                return value, at + index + 1
+        raise ValueError("malformed number")
+
+    def number(self, field: int, default: int = 0) -> int:
+        return self._numbers.get(field, default)
+
+    def text(self, field: int) -> str:
+        start, end = (self._spans[field] or [(0, 0)])[-1]
+        return self._data[start:end].decode(errors="replace")
+
+    def each(self, field: int) -> list["_Message"]:
+        return [_Message(self._data, start, end) for start, end in self._spans[field]]
+
+    def entries(self, field: int) -> dict[str, str]:
+        return {entry.text(_ENTRY_KEY): entry.text(_ENTRY_VALUE) for entry in self.each(field)}

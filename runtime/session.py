@@ -1,0 +1,155 @@
+"""Running any ONNX model on named arrays, whole or as a stream."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Self, cast
+
+from numpy.typing import ArrayLike
+
+from ssmrt.runtime.backends import SessionBackend, is_url
+from ssmrt.runtime.errors import InputError
+from ssmrt.runtime.feeds import check_names, conform, find_states, list_names, zero_state
+from ssmrt.runtime.loaded_model import LoadedModel
+from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime.tensors import Array, StateSpec, TensorSpec
+
+
+class Session:
+    """One loaded model. Any number of threads may run it at once.
+
+    `model` is an ONNX file, an exported folder or `http://host:port/name`. `device` is "auto",
+    "cpu", "cuda", "cuda:N", "portable" or the name of an onnxruntime provider; one that cannot be
+    had raises `DeviceError`. `api_key` is for a server that asks for one.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        threads: int | None = None,
+        *,
+        api_key: str | None = None,
+    ) -> None:
+        if is_url(model):
+            from ssmrt.runtime.remote import RemoteSession
+
+            refuse_local_options(device=device != "auto", threads=threads is not None)
+            self._attach(RemoteSession(str(model), api_key=api_key))
+        else:
+            self._attach(LoadedModel(read_model_file(model), device, threads))
+
+    @classmethod
+    def _over(cls, backend: SessionBackend) -> Self:
+        session = cls.__new__(cls)
+        session._attach(backend)
+        return session
+
+    def _attach(self, backend: SessionBackend) -> None:
+        self._backend = backend
+        self._inputs = {spec.name: spec for spec in backend.inputs}
+        self._states = find_states(backend.inputs, backend.outputs)
+        # A language model's pools have a row for each slot, which only the caller can count.
+        self._is_packed = {"offsets", "past_lengths", "logit_rows"} <= self._inputs.keys()
+        self._optional = set() if self._is_packed else {state.past for state in self._states}
+
+    @property
+    def device(self) -> str:
+        """The device in use; never "auto"."""
+        return self._backend.device
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._backend.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._backend.outputs
+
+    @property
+    def states(self) -> tuple[StateSpec, ...]:
+        """The pairs of `past.*` input and `present.*` output."""
+        return self._states
+
+    def run(
+        self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None
+    ) -> dict[str, Array]:
+        """Computes the named outputs, or all of them.
+
+        An input may differ from the model's type in precision (float64 for float32, int64 for
+        int32) but not in kind. A streaming model's `past.*` inputs default to zero.
+        """
+        names = [outputs] if isinstance(outputs, str) else list(outputs or ())
+        check_names(names, self.outputs, "output")
+        return self._backend.run(self._feeds(inputs), names or [s.name for s in self.outputs])
+
+    def _feeds(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"inputs must be a dict with the keys {list_names([*self._inputs])}")
+        if not inputs.keys() <= self._inputs.keys():
+            check_names([*inputs], self.inputs, "input")
+        absent = [name for name in self._inputs if name not in inputs]
+        if missing := [name for name in absent if name not in self._optional]:
+            raise InputError(
+                f"missing input {list_names(missing)}; '{missing[0]}' is {self._inputs[missing[0]]}"
+            )
+        feeds = {
+            name: cast(Array, inputs[name]) if spec.dtype is None else conform(spec, inputs[name])
+            for name, spec in self._inputs.items()
+            if name in inputs
+        }
+        return feeds | {name: zero_state(self._inputs[name], self.inputs, feeds) for name in absent}
+
+    def stream(self) -> "Stream":
+        """A new stream, for a model that was exported with its state."""
+        if self._is_packed:
+            raise InputError("this is a language model; stream from it with Generator")
+        if not self._states:
+            raise InputError("the model carries no state; export it with its state to stream it")
+        return Stream(self)
+
+    def close(self) -> None:
+        """Frees the model, or the connection to its server."""
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Stream:
+    """Runs a causal model on one piece after another, with the result of running the whole."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._lock = threading.Lock()
+        self.state: dict[str, Array] = {}
+        """The `past.*` inputs of the next run; empty at the start. Copy it to fork the stream."""
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The outputs for the next piece. A failure leaves the state as it was."""
+        if not isinstance(inputs, Mapping):
+            raise InputError("inputs must be a dict of arrays by name")
+        with self._lock:
+            results = self._session.run({**self.state, **inputs})
+            self.state = {s.past: results.pop(s.present) for s in self._session.states}
+        return results
+
+    def reset(self) -> None:
+        """Starts again from zero state."""
+        with self._lock:
+            self.state = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.reset()
+
+
+def refuse_local_options(**given: bool) -> None:
+    """For a model on a server: raises if an option that only the server can set was given."""
+    if names := [name for name, is_given in given.items() if is_given]:
+        raise InputError(f"a server chooses its own {' and '.join(names)}; leave that out")
