@@ -1,0 +1,22 @@
+"""PyTorch models built on ssmrt's ops, and the reader that fills them from checkpoints."""
+
+from ssmrt.models.block import Hidden
+from ssmrt.models.checkpoint.location import locate
+from ssmrt.models.checkpoint.settings import read_json
+from ssmrt.models.config import ModelConfig
+from ssmrt.models.errors import CheckpointError
+from ssmrt.models.language_model import LanguageModel
+from ssmrt.models.loading import load
+from ssmrt.models.states import Packing, StateSpec
+
+__all__ = [
+    "CheckpointError",
+    "Hidden",
+    "LanguageModel",
+    "ModelConfig",
+    "Packing",
+    "StateSpec",
+    "load",
+    "locate",
+    "read_json",
+]

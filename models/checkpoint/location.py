@@ -1,0 +1,59 @@
+"""A checkpoint's folder: on disk already, or downloaded from the Hugging Face hub."""
+
+import os
+import re
+from pathlib import Path
+
+from ssmrt.models.errors import CheckpointError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt"]
+# In order of preference. Many repositories hold the same weights in several formats.
+_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
+
+
+def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
+    """The folder `source`, or the cached download of the hub id `source`.
+
+    A download holds the config and tokenizer files and, if `weights`, one copy of the weights.
+    """
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise CheckpointError(
+            f"{path} is a file; give the folder that holds config.json and the weights"
+        )
+    name = os.fspath(source)
+    if not _HUB_ID.fullmatch(name):
+        raise CheckpointError(
+            f"there is no folder {name!r}; give a checkpoint's folder or a hub id (owner/name)"
+        )
+    folder = _download(name, _SMALL_FILES)
+    for pattern in _WEIGHT_FILES if weights else []:
+        folder = _download(name, [pattern])
+        if any(folder.glob(pattern)):
+            break
+    return folder
+
+
+def _download(hub_id: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns="*/*"))
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{hub_id} is gated; accept its terms on the hub and set HF_TOKEN"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise CheckpointError(
+            f"{hub_id!r} is neither a folder nor a model on the hub; check the spelling, and set "
+            "HF_TOKEN if the model is private"
+        ) from error
+    except Exception as error:  # the hub's client passes on the errors of several transports
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise CheckpointError(
+            f"{hub_id!r} is not a folder and could not be downloaded from the hub ({cause}); "
+            "check the name, the network and the free space"
+        ) from error

@@ -1,0 +1,176 @@
+"""A checkpoint's tensors, memory-mapped, under names freed of the wrappers they were saved in."""
+
+import argparse
+import pickle
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ssmrt.models.checkpoint.settings import read_json
+from ssmrt.models.errors import CheckpointError
+
+_STANDARD_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+# Keys under which training loops save the state dict, beside the optimiser's and the like.
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "module")
+# What torch.compile, activation checkpointing and FSDP put into a path, at any depth.
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_LAYER = re.compile(r"((?:.*?\.)??)layers\.\d+\.")
+_EMBEDDINGS = ("embedding.weight", "embeddings.weight", "embed_tokens.weight")
+
+
+@dataclass(frozen=True)
+class StoredTensors:
+    """Names are relative to the module that holds `layers`.
+
+    The embedding is always `embedding.weight`, and the head `lm_head.weight`.
+    """
+
+    folder: Path
+    tensors: Mapping[str, Tensor]
+    root: str
+    names_on_disk: Mapping[str, str]
+
+    def name_on_disk(self, name: str) -> str:
+        """For messages: what the file calls, or would call, this tensor."""
+        return self.names_on_disk.get(name, name if name == "lm_head.weight" else self.root + name)
+
+
+def read_tensors(folder: Path) -> StoredTensors:
+    path = _weights_file(folder)
+    found = _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
+    paths = {
+        name: ".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in found
+    }
+    roots = Counter(match[1] for name in paths.values() if (match := _LAYER.match(name)))
+    root = roots.most_common(1)[0][0] if roots else ""
+    names_on_disk: dict[str, str] = {}
+    for name, unwrapped in paths.items():
+        relative = _relative(unwrapped, root)
+        if relative in names_on_disk:
+            raise CheckpointError(
+                f"{path} holds both {names_on_disk[relative]!r} and {name!r}, which name the same "
+                "weight; save one model's state dict"
+            )
+        names_on_disk[relative] = name
+    tensors = {relative: found[name] for relative, name in names_on_disk.items()}
+    return StoredTensors(folder, tensors, root, names_on_disk)
+
+
+def _relative(name: str, root: str) -> str:
+    """Drop `backbone.` or `model.`, and whatever a trainer or DataParallel put before it."""
+    outer = root[: root.rfind(".", 0, -1) + 1]
+    name = name.removeprefix(root if name.startswith(root) else outer)
+    return "embedding.weight" if name in _EMBEDDINGS else name
+
+
+def _weights_file(folder: Path) -> Path:
+    for name in _STANDARD_FILES:
+        if (folder / name).exists():
+            return folder / name
+    others = sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix in _SUFFIXES and not path.name.startswith((".", "training_args"))
+    )
+    if len(others) == 1 and "-of-" not in others[0].name:
+        return others[0]
+    has = f" (it has {', '.join(path.name for path in others[:4])})" if others else ""
+    raise CheckpointError(
+        f"found no weights to read in {folder}{has}; it needs one of {', '.join(_STANDARD_FILES)}"
+    )
+
+
+def _read_shards(index: Path) -> dict[str, Tensor]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
+        raise CheckpointError(f"{index} has no weight_map of file names; download it again")
+    tensors: dict[str, Tensor] = {}
+    for file in dict.fromkeys(weight_map.values()):
+        if Path(file).anchor or ".." in Path(file).parts:
+            raise CheckpointError(
+                f"{index} lists {file!r}, which is outside its folder; keep the shards beside it"
+            )
+        shard = index.parent / file
+        if not shard.is_file():
+            raise CheckpointError(f"{index} lists {file!r}, which is missing; download it again")
+        # Should a tensor be in several shards, the index says which copy counts.
+        tensors |= {
+            name: tensor
+            for name, tensor in _read_file(shard).items()
+            if weight_map.get(name) == file or name not in tensors
+        }
+    return tensors
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, RuntimeError) as error:
+        raise _damaged(path, error) from error
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    try:
+        # A Namespace is inert, and trainers keep their hyperparameters in one.
+        with warnings.catch_warnings(), torch.serialization.safe_globals([argparse.Namespace]):
+            warnings.simplefilter("ignore")
+            content = torch.load(
+                path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+            )
+    except pickle.UnpicklingError as error:
+        code = re.search(r"GLOBAL (\S+)", str(error))
+        if code is None:
+            raise _damaged(path, error) from error
+        raise CheckpointError(
+            f"{path} is a pickle that holds code ({code[1]}), which ssmrt never runs; save the "
+            "state dict alone, or as safetensors"
+        ) from error
+    except Exception as error:  # an unpickler fed damaged bytes may raise anything
+        raise _damaged(path, error) from error
+    while isinstance(content, Mapping):
+        inner = [content[key] for key in _CONTAINERS if isinstance(content.get(key), Mapping)]
+        if not inner or inner[0] is content:
+            break
+        content = inner[0]
+    entries = content.items() if isinstance(content, Mapping) else ()
+    tensors = {str(name): value.detach() for name, value in entries if isinstance(value, Tensor)}
+    if not tensors:
+        raise CheckpointError(f"{path} holds no state dict; save model.state_dict()")
+    return tensors
+
+
+def _damaged(path: Path, error: Exception) -> CheckpointError:
+    # torch's own text advises turning weights_only off, which is no advice to pass on.
+    hidden = "weights_only" in str(error)
+    cause = "" if hidden else re.split(r"\n|\. ", str(error))[0][:120]
+    return CheckpointError(
+        f"{path} is truncated or damaged ({cause or type(error).__name__}); download or save it "
+        "again"
+    )

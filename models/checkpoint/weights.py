@@ -1,0 +1,189 @@
+"""Filling a model's parameters from stored tensors, by a family's table of names."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ssmrt.models.checkpoint.tensors import StoredTensors
+from ssmrt.models.errors import CheckpointError
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Buffers that some versions save, though the config determines them.
+_DERIVED = re.compile(r"(.*\.)?(rotary_emb\.(original_)?inv_freq|mup_vector|b_c_rms|dt_rms)")
+# Stored with heads and their channels on one axis.
+_FLATTENED = ("mamba.D", "mamba.norm_weight")
+
+
+@dataclass(frozen=True)
+class PerExpert:
+    """Tensors stored for each expert `{e}`, to be joined row-wise and stacked."""
+
+    names: tuple[str, ...]
+
+
+Source = str | PerExpert
+Names = Mapping[str, Source | tuple[Source, ...]]
+# One factor, or runs of (rows, factor).
+Scale = float | tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a family stores each of our parameters.
+
+    Attributes:
+        names: from our name of a parameter, or of a module above it, to the stored name. The
+            longest match counts. A tuple lists alternatives, of which the first present is read.
+        scales: constant multipliers to fold into our parameters, by their full names.
+        unused: stored modules that take no part in computing the logits.
+    """
+
+    names: Names
+    scales: Mapping[str, Scale] = field(default_factory=dict)
+    unused: tuple[str, ...] = ()
+
+
+def layer_names(layers: Iterable[int], names: Names) -> dict[str, tuple[Source, ...]]:
+    """Repeat a table whose names are relative to one block and one stored layer."""
+    return {
+        f"blocks.{layer}.{ours}": tuple(_under(f"layers.{layer}.", s) for s in _options(stored))
+        for layer in layers
+        for ours, stored in names.items()
+    }
+
+
+def _options(sources: Source | tuple[Source, ...]) -> tuple[Source, ...]:
+    return sources if isinstance(sources, tuple) else (sources,)
+
+
+def _under(prefix: str, source: Source) -> Source:
+    if isinstance(source, PerExpert):
+        return PerExpert(tuple(prefix + name for name in source.names))
+    return prefix + source
+
+
+def fill(model: nn.Module, stored: StoredTensors, layout: Layout) -> None:
+    """Replace each parameter of `model`, which is on the meta device, with the stored one.
+
+    Every name and shape is checked before any weight is read. Parameters with one source become
+    one tensor.
+    """
+    targets = dict(model.named_parameters())
+    names: Names = {"embedding": "embedding.weight", "lm_head": "lm_head", **layout.names}
+    if "lm_head.weight" not in targets:
+        names = {**names, "embedding": ("embedding.weight", "lm_head.weight")}
+    plan: dict[str, tuple[str, ...]] = {}
+    claimed: set[str] = set()
+    for name, target in targets.items():
+        options = [_expand(source, target, stored) for source in _sources(name, names)]
+        plan[name] = next((o for o in options if o[0] in stored.tensors), options[0])
+        claimed.update(*options)
+        for part in plan[name]:
+            _check(stored, part, _stored_shape(name, target, plan[name]))
+    _refuse_leftovers(stored, claimed, layout.unused)
+
+    made: dict[tuple[str, ...], nn.Parameter] = {}
+    for name, parts in plan.items():
+        if parts not in made:
+            value = _convert(name, targets[name], stored, parts, layout.scales.get(name, 1.0))
+            made[parts] = nn.Parameter(value, requires_grad=False)
+        module, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(module), leaf, made[parts])
+
+
+def _sources(name: str, names: Names) -> list[Source]:
+    module = name
+    while module and module not in names:
+        module = module.rpartition(".")[0]
+    rest = name.removeprefix(module)
+    return [s + rest if isinstance(s, str) else s for s in _options(names[module])]
+
+
+def _expand(source: Source, target: Tensor, stored: StoredTensors) -> tuple[str, ...]:
+    if isinstance(source, str):
+        return (source,)
+    # A count beyond the number of stored tensors is sure to meet a missing one by then.
+    count = min(len(target), len(stored.tensors) + 1)
+    return tuple(name.format(e=e) for e in range(count) for name in source.names)
+
+
+def _stored_shape(name: str, target: Tensor, parts: tuple[str, ...]) -> tuple[int, ...]:
+    if len(parts) > 1:
+        experts, rows, columns = target.shape
+        return rows // max(len(parts) // experts, 1), columns
+    if name.endswith(_FLATTENED):
+        return (target.numel(),)
+    if name.endswith("conv1d.weight"):
+        return target.shape[0], 1, target.shape[1]
+    return tuple(target.shape)
+
+
+def _check(stored: StoredTensors, name: str, shape: tuple[int, ...]) -> None:
+    tensor = stored.tensors.get(name)
+    subject = f"tensor {stored.name_on_disk(name)!r} in {stored.folder}"
+    if tensor is None:
+        raise CheckpointError(
+            f"{subject} is missing; the weights are incomplete or config.json is another model's"
+        )
+    if tensor.dtype not in _FLOATS or tensor.layout != torch.strided or tensor.is_meta:
+        raise CheckpointError(
+            f"{subject} is not a plain floating-point tensor ({tensor.dtype}, {tensor.layout}, "
+            f"on {tensor.device}); use the fp32, fp16 or bf16 checkpoint"
+        )
+    if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+        raise CheckpointError(
+            f"{subject} has shape {tuple(tensor.shape)}, but config.json implies {shape}; use the "
+            "config that was saved with the weights"
+        )
+
+
+def _refuse_leftovers(stored: StoredTensors, claimed: set[str], unused: tuple[str, ...]) -> None:
+    leftovers = [
+        name
+        for name, tensor in stored.tensors.items()
+        if name not in claimed
+        and tensor.numel()
+        and not name.startswith(unused)
+        and not _DERIVED.fullmatch(name)
+    ]
+    if leftovers:
+        more = f" (and {len(leftovers) - 1} more)" if len(leftovers) > 1 else ""
+        raise CheckpointError(
+            f"unexpected tensor {stored.name_on_disk(leftovers[0])!r}{more} in {stored.folder}: "
+            "the model in config.json has no place for it; use the config that was saved with "
+            "the weights"
+        )
+
+
+def _convert(
+    name: str, target: Tensor, stored: StoredTensors, parts: tuple[str, ...], scale: Scale
+) -> Tensor:
+    tensors = [stored.tensors[part] for part in parts]
+    if len(tensors) > 1:
+        value = torch.empty(target.shape, dtype=target.dtype)
+        for rows, tensor in zip(value.view(len(tensors), -1), tensors, strict=True):
+            rows.copy_(tensor.reshape(-1))
+    else:
+        value = tensors[0].reshape(target.shape)
+        if name.endswith("mamba.A"):
+            value = -value.float().exp()
+        if scale != 1.0:
+            value = _scaled(value, scale)
+        value = value.to(target.dtype).contiguous()
+    narrowed = target.dtype == torch.float16 and value.data_ptr() != tensors[0].data_ptr()
+    if narrowed and any(end.isinf() for end in value.aminmax()):
+        raise CheckpointError(
+            f"tensor {stored.name_on_disk(parts[0])!r} overflows fp16; use bf16 or fp32"
+        )
+    return value
+
+
+def _scaled(value: Tensor, scale: Scale) -> Tensor:
+    value = value.to(torch.float32, copy=True)
+    runs = scale if isinstance(scale, tuple) else ((len(value), scale),)
+    for rows, (_, factor) in zip(value.split([count for count, _ in runs]), runs, strict=True):
+        rows.mul_(factor)
+    return value

@@ -1,0 +1,52 @@
+"""The checkpoint families. Each is one function, from its config to ours and a table of names."""
+
+from collections.abc import Callable, Collection
+
+from ssmrt.models.checkpoint.settings import Settings
+from ssmrt.models.checkpoint.weights import Layout
+from ssmrt.models.config import ModelConfig
+from ssmrt.models.families.bamba import bamba
+from ssmrt.models.families.falcon_h1 import falcon_h1
+from ssmrt.models.families.granitemoehybrid import granitemoehybrid
+from ssmrt.models.families.jamba import jamba
+from ssmrt.models.families.llama import llama
+from ssmrt.models.families.mamba import falcon_mamba, mamba, mamba2
+from ssmrt.models.families.mamba_ssm import mamba_ssm
+from ssmrt.models.families.nemotron_h import nemotron_h
+from ssmrt.models.families.zamba2 import zamba2
+
+__all__ = ["find_family"]
+
+# The second argument holds the names of the stored tensors.
+Family = Callable[[Settings, Collection[str]], tuple[ModelConfig, Layout]]
+
+_BY_MODEL_TYPE: dict[str, Family] = {
+    "bamba": bamba,
+    "falcon_h1": falcon_h1,
+    "falcon_mamba": falcon_mamba,
+    "granitemoehybrid": granitemoehybrid,
+    "jamba": jamba,
+    "llama": llama,
+    "mamba": mamba,
+    "mamba2": mamba2,
+    "nemotron_h": nemotron_h,
+    "zamba2": zamba2,
+}
+
+
+def find_family(settings: Settings) -> Family:
+    if settings.has("quantization_config"):
+        settings.refuse("quantization_config", "use the fp32, fp16 or bf16 checkpoint")
+    model_type = settings.values.get("model_type")
+    # mamba_ssm writes no model_type, but people add one to get a model past the hub's tools.
+    if model_type in (None, "mamba", "mamba2", "mamba3", "mamba_ssm"):
+        if settings.has("d_model") and not settings.has("hidden_size"):
+            return mamba_ssm
+        if model_type is None and (settings.has("ssm_cfg") or not settings.has("hidden_size")):
+            return mamba_ssm
+    if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
+        settings.refuse(
+            "model_type",
+            f"the supported families are {', '.join(_BY_MODEL_TYPE)}, and mamba_ssm's own layout",
+        )
+    return _BY_MODEL_TYPE[model_type]

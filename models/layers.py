@@ -1,0 +1,108 @@
+"""The small layers that mixers and blocks are built from.
+
+Parameters are left uninitialised, since a checkpoint fills them, and have the shapes and types
+that the ops take: matrices in the model's type, everything small in fp32. No layer remembers its
+type, so `.float()` and `.double()` give a wider copy of the same function.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssmrt.custom_ops import causal_conv1d, rms_norm
+from ssmrt.models.config import NormConfig
+from ssmrt.models.states import Packing, StateSpec
+
+
+def parameter(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in fp32, unless it is wider already."""
+    return x.float() if x.dtype.itemsize < 4 else x
+
+
+def split_heads(x: Tensor, *shape: int) -> Tensor:
+    """Unflatten the last axis. The target has no symbolic size, so a packed graph needs none."""
+    return x.reshape(*x.shape[:-2], -1, *shape)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.reshape(*x.shape[:-3], -1, x.shape[-2] * x.shape[-1])
+
+
+class Linear(nn.Module):
+    """`x @ weight.T + bias`, plus a low-rank term where layers share `weight` but not that."""
+
+    def __init__(
+        self, d_in: int, d_out: int, dtype: torch.dtype, bias: bool = False, adapter_rank: int = 0
+    ) -> None:
+        super().__init__()
+        self.weight = parameter(d_out, d_in, dtype=dtype)
+        self.bias = parameter(d_out, dtype=dtype) if bias else None
+        self.adapter = None
+        if adapter_rank:
+            self.adapter = nn.Sequential(
+                Linear(d_in, adapter_rank, dtype), Linear(adapter_rank, d_out, dtype)
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.linear(x, self.weight, self.bias)
+        return y if self.adapter is None else torch.add(y, self.adapter(x))
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int, config: NormConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = parameter(width) if config.weighted else None
+        self.bias = parameter(width) if config.layer_norm else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = rms_norm(
+            x, self.weight, self.bias, eps=self.config.eps, subtract_mean=self.config.layer_norm
+        )
+        return y
+
+    def after_adding(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum in fp32."""
+        if residual is None:
+            return self(x), widen(x)
+        y, total = rms_norm(
+            x,
+            self.weight,
+            self.bias,
+            residual,
+            eps=self.config.eps,
+            subtract_mean=self.config.layer_norm,
+        )
+        return y, total
+
+    def gated(self, x: Tensor, gate: Tensor, groups: int, norm_before_gate: bool) -> Tensor:
+        y: Tensor = rms_norm(
+            x,
+            self.weight,
+            gate=gate,
+            eps=self.config.eps,
+            group_size=x.shape[-1] // groups,
+            norm_before_gate=norm_before_gate,
+        )
+        return y
+
+
+class CausalConv(nn.Module):
+    def __init__(self, channels: int, taps: int, bias: bool, activation: str) -> None:
+        super().__init__()
+        self.activation = activation
+        self.weight = parameter(channels, taps)
+        self.bias = parameter(channels) if bias else None
+
+    def state_spec(self, name: str) -> StateSpec:
+        channels, taps = self.weight.shape
+        return StateSpec(name, (taps - 1, channels))
+
+    def forward(self, x: Tensor, packing: Packing, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        return causal_conv1d(
+            x, self.weight, self.bias, state, *packing.sequences, activation=self.activation
+        )
