@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+PACKAGES := cli custom_ops export models runtime server
+NATIVE := $(shell find custom_ops/csrc cmake -type f) CMakeLists.txt
+C_SOURCES := $(shell find custom_ops/csrc tests/native -regex '.*\.\(h\|cc\|cu\|cuh\)')
+
+.PHONY: setup demo test lint typecheck pytest sanitize format
+
+setup: .venv/installed
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+test: lint typecheck pytest sanitize
+
+# The checks are kept clean against this torch; the package itself takes 2.11 and later.
+.venv/tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 scikit-build-core py-rattler cmake ninja
+	touch $@
+
+.venv/installed: .venv/tools pyproject.toml $(NATIVE)
+	@echo "Installing ssmrt and building its kernels; the first time takes a few minutes."
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
+	touch $@
+
+lint: setup build/typing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	PYTHONPATH=build/typing $(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+
+typecheck: setup build/typing
+	MYPYPATH=build/typing $(BIN)/mypy -p ssmrt
+
+pytest: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+sanitize: setup
+	cmake -S . -B build/sanitize -G Ninja -DSSMRT_SANITIZE=ON -DSSMRT_TESTS=ON -DSSMRT_CUDA=OFF
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize --output-on-failure
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(C_SOURCES)
+
+# The folders as they are installed, for the tools that read the source without importing it.
+build/typing:
+	mkdir -p $@/ssmrt
+	for name in $(PACKAGES); do ln -s ../../../$$name $@/ssmrt/$$name; done

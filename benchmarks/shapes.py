@@ -1,0 +1,106 @@
+"""Checkpoints with random weights at published shapes, in mamba_ssm's layout.
+
+python -m benchmarks.shapes mamba2-130m FOLDER
+"""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+import torch
+
+SHAPES = {  # mixer, d_model, layers
+    "mamba-130m": ("Mamba1", 768, 24),
+    "mamba2-130m": ("Mamba2", 768, 24),
+    "mamba2-2.7b": ("Mamba2", 2560, 64),
+    "mamba3-130m": ("Mamba3", 768, 24),
+}
+VOCABULARY = 50277
+HEAD_DIM = 64
+
+
+def uniform(*shape):
+    return (2 * torch.rand(shape) - 1) / math.sqrt(shape[-1])
+
+
+def dt_bias(count):
+    """Steps from 0.001 to 0.1, as upstream starts them."""
+    dt = torch.exp(torch.empty(count).uniform_(math.log(1e-3), math.log(0.1)))
+    return dt.expm1().log()
+
+
+def mamba1(d):
+    inner, rank, d_state = 2 * d, math.ceil(d / 16), 16
+    return {
+        "in_proj.weight": uniform(2 * inner, d),
+        "conv1d.weight": uniform(inner, 1, 4),
+        "conv1d.bias": uniform(inner),
+        "x_proj.weight": uniform(rank + 2 * d_state, inner),
+        "dt_proj.weight": uniform(inner, rank),
+        "dt_proj.bias": dt_bias(inner),
+        "A_log": torch.arange(1.0, d_state + 1).log().repeat(inner, 1),
+        "D": torch.ones(inner),
+    }
+
+
+def mamba2(d):
+    inner, heads, d_state = 2 * d, 2 * d // HEAD_DIM, 128
+    return {
+        "in_proj.weight": uniform(2 * inner + 2 * d_state + heads, d),
+        "conv1d.weight": uniform(inner + 2 * d_state, 1, 4),
+        "conv1d.bias": uniform(inner + 2 * d_state),
+        "dt_bias": dt_bias(heads),
+        "A_log": torch.empty(heads).uniform_(1, 16).log(),
+        "D": torch.ones(heads),
+        "norm.weight": torch.ones(inner),
+    }
+
+
+def mamba3(d):
+    inner, heads, d_state = 2 * d, 2 * d // HEAD_DIM, 128
+    return {
+        "in_proj.weight": uniform(2 * inner + 2 * d_state + 3 * heads + d_state // 4, d),
+        "dt_bias": dt_bias(heads),
+        "B_bias": torch.ones(heads, 1, d_state),
+        "C_bias": torch.ones(heads, 1, d_state),
+        "B_norm.weight": torch.ones(d_state),
+        "C_norm.weight": torch.ones(d_state),
+        "D": torch.ones(heads),
+    }
+
+
+def write_checkpoint(name, folder, dtype=torch.float32):
+    """Returns the bytes of weights."""
+    mixer, d, layers = SHAPES[name]
+    draw = {"Mamba1": mamba1, "Mamba2": mamba2, "Mamba3": mamba3}[mixer]
+    multiple = 8 if mixer == "Mamba1" else 16
+    torch.manual_seed(0)
+    rows = math.ceil(VOCABULARY / multiple) * multiple
+    weights = {
+        "backbone.embedding.weight": (0.02 * torch.randn(rows, d)).to(dtype),
+        "backbone.norm_f.weight": torch.ones(d, dtype=dtype),
+    }
+    for i in range(layers):
+        layer = draw(d) | {"out_proj.weight": uniform(d, 2 * d) / math.sqrt(layers)}
+        weights |= {f"backbone.layers.{i}.mixer.{key}": w.to(dtype) for key, w in layer.items()}
+        weights[f"backbone.layers.{i}.norm.weight"] = torch.ones(d, dtype=dtype)
+    config = {
+        "d_model": d,
+        "n_layer": layers,
+        "vocab_size": VOCABULARY,
+        "pad_vocab_size_multiple": multiple,
+        "ssm_cfg": {"layer": mixer},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save(weights, folder / "pytorch_model.bin")
+    return sum(weight.nbytes for weight in weights.values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args()
+    write_checkpoint(options.shape, options.folder)

@@ -1,0 +1,80 @@
+"""`ssmrt export`."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+_EXPORT_EXTRA = ("torch", "onnx", "onnx_ir", "onnxscript", "safetensors")
+
+
+def command(
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A checkpoint's folder, a hub id, timm:NAME, or file.py:function that returns "
+            "(module, example_args)."
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A folder; for a module, also an .onnx file.")
+    ],
+    dtype: Annotated[
+        Literal["fp32", "fp16", "bf16"], typer.Option(help="The type of weights and activations.")
+    ] = "fp32",
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            help="A folder, a hub id or 'bytes'. Default: the checkpoint's own, or bytes if the "
+            "vocabulary is 256."
+        ),
+    ] = None,
+    mamba3_decay: Annotated[
+        Literal["heavy_tail", "softplus"],
+        typer.Option(
+            help="Mamba-3's A: softplus if trained with mamba_ssm 2.3.2.post1 or earlier."
+        ),
+    ] = "heavy_tail",
+) -> None:
+    """Export a model to ONNX, and check the file against PyTorch."""
+    from ssmrt.runtime import SsmrtError
+
+    if missing := [name for name in _EXPORT_EXTRA if importlib.util.find_spec(name) is None]:
+        raise SsmrtError(f"exporting needs {', '.join(missing)}; install ssmrt's [export] extra")
+
+    from ssmrt.export import ExportError, export_checkpoint
+    from ssmrt.export.sources import export_source, is_module_source
+    from ssmrt.models import CheckpointError
+
+    if is_module_source(source):
+        if tokenizer is not None:
+            raise ExportError("--tokenizer is for language-model checkpoints; leave it out")
+        typer.echo(export_source(source, output, dtype=dtype))
+        return
+    try:
+        with _progress_bar() as progress:
+            report = export_checkpoint(
+                source,
+                output,
+                dtype,
+                tokenizer=tokenizer,
+                mamba3_decay=mamba3_decay,
+                progress=progress,
+            )
+    except CheckpointError as error:
+        raise ExportError(str(error)) from error
+    typer.echo(report)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[str, float], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda stage, done: bar.update(task, description=stage, completed=done)

@@ -1,0 +1,45 @@
+"""The `ssmrt` command."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import typer
+
+from ssmrt.cli import bench, export, generate, inspect, run, serve
+
+app = typer.Typer(
+    help="Export Mamba, attention and depthwise models to ONNX, run them, and serve them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("export")(export.command)
+app.command("generate")(generate.command)
+app.command("run")(run.command)
+app.command("serve")(serve.command)
+app.command("bench")(bench.command)
+app.command("inspect")(inspect.command)
+
+
+def main() -> None:
+    # Unwind like Ctrl-C, so that nothing half-written stays behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except MemoryError:
+        _fail("out of memory; use a smaller model or input, or a narrower type")
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except Exception as error:
+        from ssmrt.runtime import SsmrtError  # not at the top, so that --help stays quick
+
+        if not isinstance(error, SsmrtError):
+            raise
+        _fail(str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"error: {' '.join(message.splitlines())}", err=True)
+    sys.exit(2)

@@ -1,0 +1,139 @@
+"""The proof that a written language model computes what PyTorch does."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ssmrt.export.checkpoint.expected import expected_logits
+from ssmrt.export.checkpoint.pieces import widened_pieces
+from ssmrt.export.checkpoint.sample import Sample
+from ssmrt.export.errors import ExportError
+from ssmrt.models import LanguageModel
+from ssmrt.runtime import DeviceError, Session
+from ssmrt.runtime.tensors import Array
+
+# Relative L2 error of the logits. Rounding leaves about 1e-6, and a wrong op 1e-2 or more; the room
+# between them is for deep models, which amplify rounding.
+_FP32_TOLERANCE = 5e-4
+# A 16-bit run may be this far from fp32, or that many times as far as PyTorch's own 16-bit run.
+_NARROW_TOLERANCE, _NARROW_FACTOR = 3e-2, 4
+# Experts whose scores tie within rounding may be chosen either way. A fault fails every sample.
+_SAMPLES_WITH_EXPERTS = 3
+
+_BOTH_SPEEDS = ("cpu", "portable")
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The worst error of the fp32 runs, and a line on each run."""
+
+    error: float
+    runs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    sample: Sample
+    logits: NDArray[np.float32]
+    """PyTorch's, computed in fp32."""
+    narrow_error: float | None
+    """How far PyTorch's 16-bit run is from them; None for an fp32 model."""
+
+
+def prepare_trials(model: LanguageModel) -> list[Trial]:
+    """PyTorch's side of the check, after which the model is no longer needed."""
+    has_experts = any(block.experts for block in model.config.blocks)
+    trials = []
+    for seed in range(_SAMPLES_WITH_EXPERTS if has_experts else 1):
+        sample = Sample.for_checking(model, seed)
+        narrow = None
+        if model.embedding.dtype != torch.float32:
+            narrow = expected_logits(model, sample, wide=False)
+        logits = expected_logits(model, sample, wide=True)
+        trials.append(Trial(sample, logits, None if narrow is None else _error(narrow, logits)))
+    return trials
+
+
+def prove(path: Path, trials: Sequence[Trial]) -> Proof:
+    """Run the file on the first trial that it passes. Raises ExportError if it passes none."""
+    for trial in trials[:-1]:
+        try:
+            return _prove(path, trial)
+        except _MismatchError:
+            continue
+    return _prove(path, trials[-1])
+
+
+class _MismatchError(ExportError):
+    pass
+
+
+def _prove(path: Path, trial: Trial) -> Proof:
+    narrow = trial.narrow_error is not None
+    pieces = widened_pieces(path) if narrow else [path]
+    how = ", block by block in fp32" if narrow else ""
+    errors = {
+        device + how: _checked_error(logits, trial, _FP32_TOLERANCE, device)
+        for device, logits in _run(pieces, _BOTH_SPEEDS, trial.sample, wide=True).items()
+    }
+    worst = max(errors.values())
+
+    tolerance = _FP32_TOLERANCE
+    if trial.narrow_error is not None:
+        tolerance = max(_NARROW_TOLERANCE, _NARROW_FACTOR * trial.narrow_error)
+        errors["PyTorch in 16 bits"] = trial.narrow_error
+    try:
+        on_gpu = _run([path], ["cuda"], trial.sample, wide=False)["cuda"]
+    except DeviceError:
+        pass  # there is no GPU that can take it
+    else:
+        errors["cuda"] = _checked_error(on_gpu, trial, tolerance, "cuda")
+    return Proof(worst, tuple(f"{run} ({error:.1e})" for run, error in errors.items()))
+
+
+def _run(
+    pieces: Iterable[Path], devices: Sequence[str], sample: Sample, *, wide: bool
+) -> dict[str, Array]:
+    """Each device's logits. A pool is read and written by one node, so it stays in its piece."""
+    values = {device: [_arrays(feeds) for feeds in sample.steps] for device in devices}
+    for piece in pieces:
+        for device in devices:
+            with Session(piece, device=device) as session:
+                names = {spec.name for spec in session.inputs}
+                pools = _arrays({k: v for k, v in sample.pools(wide=wide).items() if k in names})
+                for known in values[device]:
+                    results = session.run({k: v for k, v in known.items() if k in names} | pools)
+                    pools = {state.past: results.pop(state.present) for state in session.states}
+                    known.update(results)
+    return {d: np.concatenate([known["logits"] for known in values[d]]) for d in devices}
+
+
+def _arrays(tensors: dict[str, Tensor]) -> dict[str, Array]:
+    return {
+        name: tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        if tensor.dtype == torch.bfloat16
+        else tensor.numpy()
+        for name, tensor in tensors.items()
+    }
+
+
+def _error(actual: Array, expected: Array) -> float:
+    wide = expected.astype(np.float64)
+    return float(np.linalg.norm(actual - wide) / max(float(np.linalg.norm(wide)), 1e-30))
+
+
+def _checked_error(logits: Array, trial: Trial, tolerance: float, device: str) -> float:
+    error = _error(logits, trial.logits)
+    if not error <= tolerance:
+        raise _MismatchError(
+            f"on {device}, the exported model's logits differ from PyTorch's by {error:.1e} where "
+            f"{tolerance:.0e} is allowed, so nothing was written; please report this with the "
+            "checkpoint's config.json"
+        )
+    return error

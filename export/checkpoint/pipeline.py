@@ -1,0 +1,105 @@
+"""Read, trace, write, prove."""
+
+import gc
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ssmrt.custom_ops import DOMAIN
+from ssmrt.export.checkpoint.check import prepare_trials, prove
+from ssmrt.export.checkpoint.description import NO_TOKENIZER, DType, describe
+from ssmrt.export.checkpoint.graph import packed_graph
+from ssmrt.export.checkpoint.tokenizer import find_tokenizer
+from ssmrt.export.errors import ExportError
+from ssmrt.export.report import Report
+from ssmrt.export.saving import save
+from ssmrt.export.staging import data_path, staged_folder
+from ssmrt.models import load, locate
+from ssmrt.models.config import Mamba3Decay
+from ssmrt.runtime.metadata import MODEL_FILE, TOKENIZER_FILE, write_metadata
+
+_TORCH_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def export_checkpoint(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    dtype: DType = "fp32",
+    quantize: str | None = None,
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    mamba3_decay: Mamba3Decay = "heavy_tail",
+    progress: Callable[[str, float], None] | None = None,
+) -> Report:
+    """Export a language model to the folder `output`, and check the file against PyTorch.
+
+    Whatever goes wrong, `output` is left as it was.
+
+    Args:
+        source: a checkpoint's folder or hub id, in the layout of mamba_ssm or of transformers.
+        dtype: the type of the matrices and activations.
+        quantize: must be None; this version has no quantisation.
+        tokenizer: a folder, a tokenizer.json, a hub id or "bytes". The default is the checkpoint's
+            own, or bytes if the vocabulary is 256.
+        mamba3_decay: see `ssmrt.models.load`.
+        progress: called with the stage at hand and the share of the whole that is done.
+
+    Raises:
+        ssmrt.models.CheckpointError: the checkpoint is missing, damaged or not supported.
+        ExportError: any other cause.
+    """
+    started = time.monotonic()
+    report = progress or (lambda stage, done: None)
+    if dtype not in _TORCH_TYPES:
+        raise ExportError(f"dtype {dtype!r} is not supported; use {', '.join(_TORCH_TYPES)}")
+    if quantize is not None:
+        raise ExportError("this version of ssmrt cannot quantise; leave that option out")
+
+    report("Reading", 0)
+    model = load(source, dtype=_TORCH_TYPES[dtype], mamba3_decay=mamba3_decay)
+    checkpoint = locate(source, weights=False)
+    if Path(output).is_dir() and checkpoint.samefile(output):
+        raise ExportError(f"{output} is the checkpoint's own folder; write elsewhere")
+    text = find_tokenizer(tokenizer, checkpoint, model.config)
+    metadata = describe(model, dtype, checkpoint, text)
+
+    stale = [data_path(Path(MODEL_FILE)).name, TOKENIZER_FILE]
+    with staged_folder(output, replaces=stale) as folder:
+        report("Running PyTorch", 0.1)
+        trials = prepare_trials(model)
+
+        report("Tracing", 0.25)
+        graph = packed_graph(model)
+        graph.metadata_props.update(write_metadata(metadata))
+        node_count = len(graph.graph)
+        ops = Counter(node.op_type for node in graph.graph if node.domain == DOMAIN)
+
+        size = save(
+            graph,
+            folder / MODEL_FILE,
+            external_data=True,
+            progress=lambda done, total: report("Writing", 0.6 + 0.15 * done / max(total, 1)),
+        )
+        if text and text.backend:
+            (folder / TOKENIZER_FILE).write_text(text.backend.to_str(), encoding="utf-8")
+
+        report("Checking", 0.75)
+        del model, graph  # converted weights must not sit beside onnxruntime's copy
+        gc.collect()
+        proof = prove(folder / MODEL_FILE, trials)
+
+    report("Done", 1)
+    return Report(
+        path=Path(output),
+        size=size,
+        node_count=node_count,
+        ops=dict(ops),
+        error=proof.error,
+        checked=proof.runs,
+        notes=metadata.notes if text else (*metadata.notes, NO_TOKENIZER),
+        seconds=time.monotonic() - started,
+    )

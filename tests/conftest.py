@@ -1,0 +1,71 @@
+import os
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        from ssmrt.runtime.library import describe_library
+
+        if not describe_library().gpu_count:
+            pytest.skip("needs an NVIDIA GPU and a build with the CUDA kernels")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside data beside the checkout."""
+    if not SHARED.is_dir():
+        pytest.skip("needs the test data in ../shared, which is not part of this repository")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    """The folder of a small trained checkpoint, with upstream's results in expected.npz."""
+
+    def find(name):
+        if name == "mamba2":
+            return ROOT / "examples" / "checkpoint"
+        if not (SHARED / "checkpoints" / name).is_dir():
+            pytest.skip(f"needs ../shared/checkpoints/{name}, which is not part of this repository")
+        return SHARED / "checkpoints" / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, tmp_path_factory):
+    """The export of a `checkpoint`, made once for all workers. Tests must not change it.
+
+    SSMRT_TEST_EXPORTS names a folder that keeps the exports between runs.
+    """
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    root = Path(os.environ.get("SSMRT_TEST_EXPORTS", base / "exports"))
+    root.mkdir(parents=True, exist_ok=True)
+
+    def export(name, dtype="fp32"):
+        source, folder = checkpoint(name), root / dtype / name
+        with FileLock(root / f"{name}-{dtype}.lock"):
+            if not (folder / "model.onnx").exists():
+                from ssmrt.export import export_checkpoint
+
+                export_checkpoint(source, folder, dtype)
+        return folder
+
+    return export
