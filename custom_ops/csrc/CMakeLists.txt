@@ -1,6 +1,6 @@
 include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc ops/*.cc ort/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc ops/*.cc ort/*.cc tune/*.cc)
 add_library(ssmrt SHARED ${sources})
 # One file name on every platform.
 set_target_properties(ssmrt PROPERTIES PREFIX lib SUFFIX .so

@@ -4,8 +4,12 @@
 
 #include "cpu/kernels.h"
 #include "ops/binder.h"
+#include "tune/buckets.h"
+#include "tune/cpu_rig.h"
+#include "tune/tuner.h"
 #if SSMRT_CUDA
 #include "cuda/kernels.h"
+#include "cuda/rig.h"
 #endif
 
 namespace ssmrt {
@@ -16,20 +20,39 @@ struct HostMemory final : DeviceMemory {
   const int32_t* upload(const int32_t* indices, int64_t) override { return indices; }
 };
 
+// `launch(op, chooser)` runs a validated op on the device.
+template <typename Op, typename Launch>
+void run(Call& call, DeviceMemory& memory, tune::Rig& rig, const Launch& launch) {
+  Binder binder(Op::schema(), call, memory);
+  const Op op = Op::bind(binder);
+  if (!binder.has_work()) return;
+  tune::Tuner tuner(Op::schema(), [&op] { return tune::bucket(op); }, rig);
+  if (tune::Tuner::tunes()) {
+    tuner.tune(call, [&](Call& scratch) {
+      Binder again(Op::schema(), scratch, memory);
+      return [&launch, trial = Op::bind(again)](Chooser& chooser) { launch(trial, chooser); };
+    });
+  }
+  launch(op, tuner);
+}
+
 template <typename Op>
 RegisteredOp entry() {
   RegisteredOp registered{Op::schema(), nullptr, nullptr};
   registered.run_on_cpu = [](Call& call, const cpu::Context& context) {
     HostMemory memory;
-    Binder binder(Op::schema(), call, memory);
-    const Op op = Op::bind(binder);
-    if (binder.has_work()) cpu::run(op, context);
+    tune::CpuRig rig(context.threads);
+    run<Op>(call, memory, rig, [&](const Op& op, Chooser& chooser) {
+      cpu::run(op, {context.parallel_for, context.pool, context.threads, &chooser});
+    });
   };
 #if SSMRT_CUDA
   registered.run_on_cuda = [](Call& call, cuda::Context& context) {
-    Binder binder(Op::schema(), call, context);
-    const Op op = Op::bind(binder);
-    if (binder.has_work()) cuda::run(op, context);
+    cuda::Rig rig(context);
+    run<Op>(call, context, rig, [&](const Op& op, Chooser& chooser) {
+      context.start(chooser);
+      cuda::run(op, context);
+    });
   };
 #endif
   return registered;

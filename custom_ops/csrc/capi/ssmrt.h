@@ -54,6 +54,16 @@ SSMRT_EXPORT const char* ssmrt_last_error(void);
 // JSON: version, simd, cuda_built, gpu_count, and ops (the op types for each provider).
 SSMRT_EXPORT const char* ssmrt_describe(void);
 
+// Starts recording which kernels this thread's calls run. With `tune`, the candidates for each
+// bucket of shapes that the cache lacks are first checked and timed, and the timings are stored.
+SSMRT_EXPORT void ssmrt_begin_survey(int32_t tune);
+
+// Ends the survey. JSON: `choices` (op, bucket, kernel, tuned, candidates) and `cache_error`.
+SSMRT_EXPORT const char* ssmrt_end_survey(void);
+
+// Makes this thread run the candidate `name` wherever it takes the problem; NULL undoes that.
+SSMRT_EXPORT void ssmrt_prefer_kernel(const char* name);
+
 #ifdef __cplusplus
 }
 #endif

@@ -12,6 +12,7 @@
 #include "ops/rms_norm.h"
 #include "ops/selective_scan.h"
 #include "ops/ssd_scan.h"
+#include "tune/candidate.h"
 
 namespace ssmrt::cpu {
 
@@ -23,6 +24,7 @@ struct Context {
                        void* data);
   const void* pool;
   int threads;  // the pool's size as far as the host tells it: a hint for dividing the work
+  Chooser* chooser = nullptr;  // for run_best; the registry sets it
 };
 
 // The instruction set whose kernels run: "scalar", "avx2", "avx512" or "neon".

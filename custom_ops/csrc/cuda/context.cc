@@ -45,11 +45,16 @@ Device query_device(int ordinal) {
     check(cudaDeviceGetAttribute(&value, which, ordinal), "reading the GPU's properties");
     return value;
   };
+  const int architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                           attribute(cudaDevAttrComputeCapabilityMinor);
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, ordinal), "reading the GPU's name");
   return {ordinal,
-          10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-              attribute(cudaDevAttrComputeCapabilityMinor),
+          architecture,
           attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          properties.name,
+          architecture == 90 && runs_hopper_code()};
 }
 
 }  // namespace

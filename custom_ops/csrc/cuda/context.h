@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "ops/call.h"
+#include "tune/candidate.h"
 
 namespace ssmrt::cuda {
 
@@ -16,11 +17,16 @@ void check(cudaError_t status, const char* doing);
 // The number of GPUs; 0 where there is no driver.
 int device_count();
 
+// Whether the current GPU runs the sm_90a build. SSMRT_CUDA_ARCH=80 makes it take the sm_80 paths.
+bool runs_hopper_code();
+
 struct Device {
   int ordinal;
   int architecture;  // 80 for sm_80
   int multiprocessors;
   int shared_memory;  // the most bytes that a block can opt in to
+  std::string name;
+  bool hopper;  // kernels may use the instructions of sm_90a
 };
 
 // Makes a GPU current for a scope.
@@ -57,6 +63,14 @@ class Context final : public DeviceMemory {
   }
   void copy(void* to, const void* from, int64_t bytes) override;
   const int32_t* upload(const int32_t* indices, int64_t count) override;
+
+  // Starts a run of an op: earlier scratch memory is free again.
+  void start(Chooser& next) {
+    chooser = &next;
+    requests_ = 0;
+  }
+
+  Chooser* chooser = nullptr;  // for run_best
 
  private:
   void* scratch_bytes(size_t bytes) const;

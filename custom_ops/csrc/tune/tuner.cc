@@ -1,0 +1,121 @@
+#include "tune/tuner.h"
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <set>
+#include <utility>
+
+#include "tune/cache.h"
+
+namespace ssmrt::tune {
+namespace {
+
+// A candidate must beat the heuristic's pick by more than timings commonly scatter.
+constexpr double kMargin = 0.97;
+
+enum class Mode { kOn, kPinned, kOff };
+
+Mode read_mode() {
+  const char* given = std::getenv("SSMRT_TUNING");
+  const std::string_view name = given ? given : "";
+  if (name == "pinned") return Mode::kPinned;
+  if (name == "off") return Mode::kOff;
+  if (!name.empty() && name != "on") {
+    std::fputs("ssmrt: ignoring SSMRT_TUNING, which must be on, pinned or off\n", stderr);
+  }
+  return Mode::kOn;
+}
+
+Mode mode() {
+  static const Mode kMode = read_mode();
+  return kMode;
+}
+
+Cache& cache() {
+  // Never freed: threads may run kernels while the process exits.
+  static Cache& cache = *new Cache(mode() == Mode::kOff ? "" : Cache::default_path());
+  return cache;
+}
+
+struct ThreadState {
+  std::optional<Survey> survey;
+  std::set<std::string> tried;  // in this survey; ops with one kernel leave nothing in the cache
+  std::string preferred;
+};
+thread_local ThreadState this_thread;
+
+const Timing* timing_of(const Offer& offer, const std::vector<Timing>& timings) {
+  for (const Timing& timing : timings) {
+    if (timing.kernel == offer.name) return &timing;
+  }
+  return nullptr;
+}
+
+size_t best_offer(const Offer* offers, size_t count, const std::vector<Timing>& timings) {
+  const auto known_wrong = [&](size_t i) {
+    const Timing* timing = timing_of(offers[i], timings);
+    return timing && !timing->microseconds;
+  };
+  size_t best = 0;
+  while (best + 1 < count && (!offers[best].suits || known_wrong(best))) ++best;
+
+  // The bucket was timed on one of its problems, which the heuristic's pick may have declined.
+  const Timing* expected = timing_of(offers[best], timings);
+  if (!expected) return best;
+  double to_beat = kMargin * expected->microseconds.value_or(INFINITY);
+  for (size_t i = 0; i < count; ++i) {
+    const Timing* timing = offers[i].declined ? nullptr : timing_of(offers[i], timings);
+    if (timing && timing->microseconds && *timing->microseconds < to_beat) {
+      best = i;
+      to_beat = *timing->microseconds;
+    }
+  }
+  return best;
+}
+
+void note(Survey& survey, Choice choice) {
+  for (const Choice& known : survey.choices) {
+    if (known.op == choice.op && known.bucket == choice.bucket) return;
+  }
+  survey.choices.push_back(std::move(choice));
+}
+
+}  // namespace
+
+void begin_survey(bool tunes) {
+  this_thread.survey = Survey{tunes && mode() == Mode::kOn, {}, {}};
+  this_thread.tried.clear();
+}
+
+Survey end_survey() { return std::exchange(this_thread.survey, std::nullopt).value_or(Survey{}); }
+
+void prefer_kernel(std::string name) { this_thread.preferred = std::move(name); }
+
+bool Tuner::tunes() { return this_thread.survey && this_thread.survey->tunes; }
+
+void Tuner::tune(Call& call, const Bind& bind) {
+  const std::string name = key();
+  if (!this_thread.tried.insert(name).second || !cache().find(name).empty()) return;
+  const std::vector<Timing> timings = run_trials(schema_, call, bind, rig_);
+  if (timings.empty()) return;
+  if (std::string error = cache().store(name, timings); !error.empty()) {
+    this_thread.survey->cache_error = std::move(error);
+  }
+}
+
+size_t Tuner::choose(const Offer* offers, size_t count) {
+  std::vector<Timing> timings;
+  if (!cache().empty()) timings = cache().find(key());
+  size_t chosen = best_offer(offers, count, timings);
+  for (size_t i = 0; i < count; ++i) {
+    if (!offers[i].declined && this_thread.preferred == offers[i].name) chosen = i;
+  }
+  if (this_thread.survey) {
+    note(*this_thread.survey,
+         {schema_.type, bucket_(), offers[chosen].name, {offers, offers + count}, timings});
+  }
+  return chosen;
+}
+
+}  // namespace ssmrt::tune

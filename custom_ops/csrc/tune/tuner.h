@@ -1,0 +1,53 @@
+// Decides which candidate runs: the fastest that the cache knows, or else the op's own heuristic.
+//
+// SSMRT_TUNING=pinned uses the cache but never adds to it; SSMRT_TUNING=off uses only heuristics.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tune/trials.h"
+
+namespace ssmrt::tune {
+
+struct Choice {
+  std::string op, bucket, kernel;
+  std::vector<Offer> offers;
+  std::vector<Timing> timings;  // empty where the bucket has not been tuned
+};
+
+// What one thread's calls ran, with one choice for each op and bucket.
+struct Survey {
+  bool tunes = false;
+  std::vector<Choice> choices;
+  std::string cache_error;
+};
+
+void begin_survey(bool tunes);
+Survey end_survey();
+// Makes this thread run the named candidate wherever it takes the problem; "" undoes that.
+void prefer_kernel(std::string name);
+
+// The chooser of one call.
+class Tuner final : public Chooser {
+ public:
+  // `bucket` is asked only if there is a choice to look up.
+  Tuner(const Schema& schema, std::function<std::string()> bucket, Rig& rig)
+      : schema_(schema), bucket_(std::move(bucket)), rig_(rig) {}
+
+  // Whether this thread is in a survey that tunes. Nothing is ever timed otherwise.
+  static bool tunes();
+  // Times the candidates, unless the cache has the bucket.
+  void tune(Call& call, const Bind& bind);
+  size_t choose(const Offer* offers, size_t count) override;
+
+ private:
+  std::string key() const { return rig_.name() + ": " + schema_.type + " " + bucket_(); }
+
+  const Schema& schema_;
+  std::function<std::string()> bucket_;
+  Rig& rig_;
+};
+
+}  // namespace ssmrt::tune
