@@ -1,0 +1,59 @@
+// The host's side of a kernel: planning, choosing the activation type, and a checked launch.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <variant>
+
+#include "cuda/context.h"
+#include "cuda/elements.cuh"
+
+namespace ssmrt::cuda {
+
+// Why a candidate kernel cannot take a problem.
+enum class Declined { kType, kShape, kAlignment, kTooSmall, kTooLarge, kDevice };
+
+// What a candidate's plan() returns, before anything is allocated or launched.
+template <class Plan>
+using Planned = std::variant<Plan, Declined>;
+
+SSMRT_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+SSMRT_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Absent tensors count as aligned.
+template <class... Pointers>
+bool aligned(size_t bytes, const Pointers*... pointers) {
+  return (... && (reinterpret_cast<uintptr_t>(pointers) % bytes == 0));
+}
+
+template <class... Inputs>
+bool rows_aligned(size_t bytes, DType type, const Inputs&... rows) {
+  return (... && (aligned(bytes, rows.data) && rows.stride * size_of(type) % bytes == 0));
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared,
+            const Context& context, const Arguments&... arguments) {
+  // The limit is the kernel's, not the launch's, so threads that share it must all set the same.
+  if (shared > 48 * 1024) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    if (static_cast<size_t>(attributes.maxDynamicSharedSizeBytes) < shared) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 context.device().shared_memory - attributes.sharedSizeBytes),
+            "reserving shared memory");
+    }
+  }
+  kernel<<<grid, block, shared, context.stream()>>>(arguments...);
+  check(cudaGetLastError(), "launching a kernel");
+}
+
+// The same on a row of `blocks`, which may be empty.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, dim3 block, size_t shared,
+            const Context& context, const Arguments&... arguments) {
+  if (blocks > INT32_MAX) throw InvalidArgument("the input is too large for one call: split it");
+  if (blocks > 0) launch(kernel, dim3(blocks), block, shared, context, arguments...);
+}
+
+}  // namespace ssmrt::cuda
