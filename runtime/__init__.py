@@ -8,6 +8,7 @@ from ssmrt.runtime.errors import (
     OverloadedError,
     SsmrtError,
 )
+from ssmrt.runtime.generator import Generator
 from ssmrt.runtime.library import library_path
 from ssmrt.runtime.limits import Limits, Statistics
 from ssmrt.runtime.prompts import Chat
@@ -22,6 +23,7 @@ __all__ = [
     "Chat",
     "Chunk",
     "DeviceError",
+    "Generator",
     "InferenceError",
     "InputError",
     "Limits",

@@ -140,7 +140,9 @@ def _options(
 ) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = threads or default_threads()
+    if threads := threads or default_threads():
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("ssmrt.threads", str(threads))  # kernels cannot ask
     if file.language is not None:
         # A plan is kept for every set of input shapes, and a server meets new ones for ever.
         options.enable_mem_pattern = False

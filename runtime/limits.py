@@ -12,11 +12,11 @@ class Limits:
     max_sequences: int = 64
     """Sequences that run together; fewer if `state_bytes` cannot hold their slots."""
     state_bytes: int | None = None
-    """Memory for slots and key/value pages. None takes a share of what the device has free."""
-    cache_bytes: int = 1 << 30
-    """Host memory for the prefix cache; 0 turns it off."""
+    """Memory for slots and key/value pages. None takes up to half of what the device has free."""
+    cache_bytes: int | None = None
+    """Host memory for the prefix cache; 0 turns it off. None holds about 64 conversations."""
     step_tokens: int | None = None
-    """Most tokens in one step, which bounds how long a prompt delays running replies.
+    """Most prompt tokens in one step, which bounds how long a prompt delays running replies.
 
     None is 512 on a CPU and 4096 on a GPU.
     """
@@ -28,7 +28,7 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             least = 0 if name in ("cache_bytes", "max_waiting") else 1
-            if value is None and name not in ("max_sequences", "cache_bytes"):
+            if value is None and name != "max_sequences":
                 continue
             if not isinstance(value, int) or value < least:
                 raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")

@@ -28,6 +28,7 @@ class Request:
         self._waiter: asyncio.Future[None] | None = None
         self._error: SsmrtError | None = None
         self._done = False
+        self._finished = threading.Event()  # unlike `_changed`, wakes nobody for each token
         self._cancelled = False
         self._on_cancel: Callable[[], None] | None = None
 
@@ -53,6 +54,7 @@ class Request:
     def result(self) -> Result:
         """Waits for the end and joins the chunks not read so far."""
         with self:
+            self._finished.wait()
             return Result.from_chunks(self, self.n)
 
     async def result_async(self) -> Result:
@@ -112,6 +114,7 @@ class Producer:
         with request._changed:
             if not request._done:
                 request._done, request._error, request._on_cancel = True, error, None
+                request._finished.set()
                 self._wake_reader()
 
     def _wake_reader(self) -> None:

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import struct
-import tempfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ import numpy as np
 import pydantic
 
 from ssmrt.runtime.errors import InputError
+from ssmrt.runtime.replacing import replacing
 from ssmrt.runtime.tensors import Array
 
 # The file: magic, version, header length and CRC-32 of all that follows; a JSON header; then each
@@ -49,19 +49,15 @@ class State:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the state. A failure leaves an earlier file at `path` as it was."""
-        path = Path(path)
         layout = {name: (t.dtype.name, t.shape) for name, t in self.tensors.items()}
         header = json.dumps(vars(_Header(self.fingerprint, self.token_ids, layout))).encode()
         parts = [header, *(t.reshape(-1).view(np.uint8).data for t in self.tensors.values())]
         checksum = 0
         for part in parts:
             checksum = zlib.crc32(part, checksum)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ssmrt-") as folder:
-            draft = Path(folder, "state")
-            with draft.open("wb") as file:
-                file.write(_PREAMBLE.pack(_MAGIC, _VERSION, len(header), checksum))
-                file.writelines(parts)
-            draft.replace(path)
+        with replacing(path) as file:
+            file.write(_PREAMBLE.pack(_MAGIC, _VERSION, len(header), checksum))
+            file.writelines(parts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "State":

@@ -1,0 +1,31 @@
+"""`ssmrt run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ssmrt.cli.options import Device, Model, Threads
+
+
+def command(
+    model: Model,
+    source: Annotated[
+        Path, typer.Option("--input", "-i", help="An .npz of the inputs by name, or one .npy.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz to write.")],
+    device: Device = "auto",
+    threads: Threads = None,
+) -> None:
+    """Run a model once, from one NumPy file to another.
+
+    A language model given only input_ids writes the logits after each token.
+    """
+    from ssmrt.runtime.array_files import read_arrays, run_arrays, write_arrays
+
+    results, unused = run_arrays(model, read_arrays(source), device, threads)
+    write_arrays(output, results)
+    if unused:
+        typer.echo(f"note: the model has no use for {', '.join(map(repr, unused))}", err=True)
+    for name, array in results.items():
+        typer.echo(f"{name}: {array.dtype.name} {array.shape}")

@@ -1,0 +1,1 @@
+"""The generation engine: scheduling, state pools, the prefix cache and sampling."""

@@ -1,0 +1,103 @@
+"""One reply being written: from rows of logits to chunks."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssmrt.runtime.engine.sampler import Sampler, log_probabilities
+from ssmrt.runtime.engine.scheduler import Sequence
+from ssmrt.runtime.engine.schema import SchemaMatcher
+from ssmrt.runtime.metadata import LanguageMetadata
+from ssmrt.runtime.request import Producer
+from ssmrt.runtime.results import Chunk, FinishReason, Logprob
+from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.text.reply_text import ReplyText
+from ssmrt.runtime.text.tokenizer import Tokenizer
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    """A request, as the engine sees it: what its replies have in common."""
+
+    producer: Producer
+    prompt: "array[int]"
+    sampling: Sampling
+    max_tokens: int | None
+    """`sampling.max_tokens`, cut to the room that is left."""
+    metadata: LanguageMetadata
+    tokenizer: Tokenizer | None
+    schema: SchemaMatcher | None = None
+    is_chat: bool = False
+    keep_state: bool = False
+    all_logits: NDArray[np.float32] | None = None
+    """Filled with the logits after each prompt token but the last, if given."""
+
+    unfinished: list["Continuation"] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    cached_tokens: int | None = None
+    drawn: int = 0
+
+    def score(self, logits: NDArray[np.float32], position: int) -> None:
+        """Takes the logits that follow the prompt's tokens from `position` on."""
+        if self.all_logits is not None:
+            self.all_logits[position : position + len(logits)] = logits
+        if (top := self.sampling.prompt_logprobs) is not None:
+            following = self.prompt[position + 1 : position + 1 + len(logits)]
+            for row, token in zip(logits, following, strict=False):
+                self.prompt_logprobs.append(self.logprob(row, token, top))
+
+    def logprob(self, logits: NDArray[np.float32], token: int, top: int) -> Logprob:
+        spell = self.tokenizer.token_bytes if self.tokenizer else lambda _: b""
+        (_, own), *others = log_probabilities(logits[: self.metadata.token_count], token, top)
+        return Logprob(token, spell(token), own, tuple(Logprob(t, spell(t), v) for t, v in others))
+
+
+class Continuation(Sequence):
+    """Reply number `index` of a job."""
+
+    def __init__(self, job: Job, index: int) -> None:
+        super().__init__(tokens=job.prompt[:], reads_only=job.max_tokens == 0)
+        self.job = job
+        self.index = index
+        self._sampler = Sampler(job.sampling, job.metadata.defaults, job.prompt, index)
+        self._schema = job.schema.copy() if job.schema else None
+        starts_text = job.is_chat and job.tokenizer is not None and job.tokenizer.adds_leading_space
+        self._text = ReplyText(job.sampling.stop, drop_leading_space=starts_text)
+        ignores_ends = job.sampling.ignore_end_tokens and job.schema is None
+        self._end_tokens = () if ignores_ends else job.metadata.end_tokens
+
+    @property
+    def drawn(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    def extend(self, logits: NDArray[np.float32]) -> Chunk:
+        """Draws the next token. Raises `InferenceError` if there is none to draw."""
+        job, schema = self.job, self._schema
+        prompt_logprobs = self._prompt_logprobs()
+        real = logits[: job.metadata.token_count]
+        token = self._sampler.draw(real, schema.forbidden() if schema else None)
+        self.tokens.append(token)
+        job.drawn += 1
+
+        text, is_over = "", token in self._end_tokens
+        if not is_over:
+            if job.tokenizer is not None:
+                text = self._text.push(job.tokenizer.text_bytes(token))
+            is_over = self._text.stopped or (schema is not None and schema.accept(token))
+        reason: FinishReason | None = None
+        if is_over or self.drawn == job.max_tokens:
+            text += self._text.flush()
+            reason = "stop" if is_over or self._text.stopped else "length"
+        top = job.sampling.logprobs
+        logprobs = () if top is None else (job.logprob(logits, token, top),)
+        return Chunk(self.index, text, (token,), logprobs, prompt_logprobs, reason)
+
+    def end(self, reason: FinishReason) -> Chunk:
+        """The last chunk of a reply that ends without another token."""
+        scores = () if reason == "cancelled" else self._prompt_logprobs()
+        return Chunk(self.index, self._text.flush(), prompt_logprobs=scores, finish_reason=reason)
+
+    def _prompt_logprobs(self) -> tuple[Logprob, ...]:
+        return () if self.drawn else tuple(self.job.prompt_logprobs)

@@ -1,0 +1,168 @@
+"""The engine of a model in this process: it checks a request, makes it a job and hands it over."""
+
+import functools
+import weakref
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssmrt.runtime.engine.batching import Batcher
+from ssmrt.runtime.engine.capacity import Footprint, default_cache_bytes, plan_capacity
+from ssmrt.runtime.engine.continuation import Continuation, Job
+from ssmrt.runtime.engine.pools import row_bytes
+from ssmrt.runtime.engine.runner import make_runner, pool_gpu
+from ssmrt.runtime.engine.saved_state import from_state
+from ssmrt.runtime.engine.schema import SchemaCompiler
+from ssmrt.runtime.engine.worker import Worker
+from ssmrt.runtime.errors import InferenceError, InputError, ModelError
+from ssmrt.runtime.host import available_memory
+from ssmrt.runtime.limits import Limits, Statistics
+from ssmrt.runtime.loaded_model import LoadedModel
+from ssmrt.runtime.model_file import ModelFile
+from ssmrt.runtime.prompts import Chat, Prompt
+from ssmrt.runtime.request import Producer, Request
+from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.state import State
+from ssmrt.runtime.text.encoding import PromptEncoder
+from ssmrt.runtime.text.tokenizer import load_tokenizer
+
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 512, 4096
+_MAX_REPLIES = 4096
+
+
+class LocalEngine:
+    """The local `GeneratorBackend`."""
+
+    def __init__(self, file: ModelFile, device: str, threads: int | None, limits: Limits) -> None:
+        if file.language is None:
+            raise ModelError(
+                f"{file.path} is not an exported language model; use Session or 'ssmrt run'"
+            )
+        self.metadata = file.language
+        self.tokenizer = load_tokenizer(file.path.parent, self.metadata)
+        self.model = LoadedModel(file, device, threads)
+        self.device = self.model.device
+        assert self.model.layout is not None
+        self._layout = self.model.layout
+        self._limits = limits
+        self._encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
+        batcher = self._make_batcher()
+        self._max_length = batcher.capacity.max_length
+        self._worker = Worker(batcher, limits.max_waiting)
+        weakref.finalize(self, self._worker.retire)
+
+    def _make_batcher(self) -> Batcher:
+        layout, limits, gpu = self._layout, self._limits, pool_gpu(self.model)
+        footprint = Footprint(
+            slot_bytes=sum(map(row_bytes, layout.slot_states)),
+            page_bytes=sum(map(row_bytes, layout.paged_states)),
+            page_size=layout.page_size,
+        )
+        host_bytes = available_memory()
+        free_bytes = gpu.free_memory() if gpu else host_bytes
+        capacity = plan_capacity(footprint, limits, free_bytes, self.metadata.context_limit)
+        cache_bytes = limits.cache_bytes
+        if cache_bytes is None:
+            cache_bytes = default_cache_bytes(footprint, 4 * layout.vocabulary, host_bytes)
+        step_tokens = limits.step_tokens or (_GPU_STEP_TOKENS if gpu else _CPU_STEP_TOKENS)
+        runner = make_runner(self.model, layout, capacity, gpu)
+        return Batcher(runner, layout, capacity, cache_bytes, step_tokens)
+
+    @functools.cached_property
+    def _schemas(self) -> SchemaCompiler:
+        return SchemaCompiler(self._encoder.require_tokenizer("json_schema"), self.metadata)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        state: State | None = None,
+        keep_state: bool = False,
+    ) -> Request:
+        self._check_options(sampling)
+        tokens = self._encoder.encode(prompt, is_start=state is None)
+        origin = None
+        if state is not None:
+            if not isinstance(state, State):
+                raise InputError("state must be a State; read a saved one with State.load")
+            if isinstance(prompt, Chat):
+                raise InputError("a Chat is a whole conversation, so it cannot follow a state")
+            if state.fingerprint == self.metadata.fingerprint:
+                tokens = self._encoder.encode(state.token_ids) + tokens
+            origin = from_state(state, self._layout, self.metadata.fingerprint)
+        job = self._make_job(tokens, sampling, self._room(len(tokens), sampling.max_tokens))
+        job.is_chat, job.keep_state = isinstance(prompt, Chat), keep_state
+        if sampling.json_schema is not None:
+            job.schema = self._schemas.compile(sampling.json_schema)
+        job.unfinished = [Continuation(job, index) for index in range(sampling.n)]
+        first = job.unfinished[0]
+        first.origin, first.private = origin, origin is not None
+        first.scored = None if sampling.prompt_logprobs is None else 0
+        return self._hand_over(job)
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        tokens = self._encoder.encode(prompt)
+        self._room(len(tokens), 0)
+        # A job that only reads stops short of its last token, so give it one to spare.
+        job = self._make_job(tokens + array("i", [0]), Sampling(), max_tokens=0)
+        logits = job.all_logits = np.empty((len(tokens), self._layout.vocabulary), np.float32)
+        reader = Continuation(job, 0)
+        reader.scored, reader.private = 0, True
+        job.unfinished = [reader]
+        if self._hand_over(job).result().finish_reason == "cancelled":
+            raise InferenceError("the generator was closed before the logits were ready")
+        return logits
+
+    def _make_job(self, tokens: "array[int]", sampling: Sampling, max_tokens: int | None) -> Job:
+        return Job(
+            producer=Producer(Request(sampling.n, tuple(tokens))),
+            prompt=tokens,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            metadata=self.metadata,
+            tokenizer=self.tokenizer,
+        )
+
+    def _hand_over(self, job: Job) -> Request:
+        request = job.producer.request
+        job.producer = Producer(request, functools.partial(self._worker.cancel, job))
+        self._worker.submit(job)
+        return request
+
+    def _check_options(self, sampling: Sampling) -> None:
+        if sampling.stop:
+            self._encoder.require_tokenizer("a stop string")
+        if sampling.n > _MAX_REPLIES:
+            raise InputError(f"n must be at most {_MAX_REPLIES}, not {sampling.n}")
+        if (token := max(sampling.logit_bias, default=0)) >= self.metadata.token_count:
+            raise InputError(
+                f"logit_bias names token {token}, which is outside the vocabulary "
+                f"(0 to {self.metadata.token_count - 1})"
+            )
+
+    def _room(self, length: int, max_tokens: int | None) -> int | None:
+        """`max_tokens`, cut to what fits after a prompt of this length; refuses if nothing does."""
+        if length == 0:
+            raise InputError("the prompt is empty; give at least one token")
+        context, draws = self.metadata.context_limit, max_tokens != 0
+        for limit, reason in (
+            (self._limits.max_prompt_tokens, "the limit is {}; shorten it"),
+            (context and context - draws, "the model's context has room for {}; shorten it"),
+            (self._max_length, "the key/value pool holds {}; shorten it or raise state_bytes"),
+        ):
+            if limit is not None and length > limit:
+                raise InputError(f"the prompt has {length} tokens and {reason.format(limit)}")
+        rooms = [max_tokens]
+        if context is not None:
+            rooms.append(context - length)
+        if self._max_length is not None:
+            rooms.append(self._max_length - length + 1)  # the last token drawn is never read
+        return min((room for room in rooms if room is not None), default=None)
+
+    def statistics(self) -> Statistics:
+        return self._worker.statistics()
+
+    def close(self) -> None:
+        self._worker.close()
+        self.model.close()

@@ -1,0 +1,147 @@
+"""Running one step of the packed graph on the pools. The only file that binds buffers."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssmrt.runtime.cuda_driver import Gpu
+from ssmrt.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, ORT_ERRORS, one_line
+from ssmrt.runtime.engine.capacity import Capacity
+from ssmrt.runtime.engine.pools import GpuPool, HostPool, Pool, PoolGroup
+from ssmrt.runtime.engine.scheduler import Piece
+from ssmrt.runtime.errors import DeviceError, InferenceError
+from ssmrt.runtime.loaded_model import LoadedModel
+from ssmrt.runtime.packed import PackedLayout
+from ssmrt.runtime.tensors import Array, StateSpec
+
+Logits = NDArray[np.float32]
+
+
+class Runner(Protocol):
+    """A model with its pools."""
+
+    @property
+    def slots(self) -> PoolGroup[Pool]: ...
+
+    @property
+    def pages(self) -> PoolGroup[Pool]: ...
+
+    def run(self, pieces: Sequence[Piece]) -> Logits:
+        """Advances the pools. The logits, piece after piece, last until the next call.
+
+        After an `InferenceError` the state of these pieces' sequences is undefined.
+        """
+
+
+def pool_gpu(model: LoadedModel) -> Gpu | None:
+    """The GPU on which this model's pools belong, if they do not belong on the host."""
+    placement = model.placement
+    on_gpu = placement.provider == CUDA_PROVIDER and placement.our_kernels
+    return Gpu(placement.gpu) if on_gpu else None
+
+
+def make_runner(
+    model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | None
+) -> Runner:
+    try:
+        if gpu is not None:
+            return InPlaceRunner(model, layout, capacity, lambda s, rows: GpuPool(s, rows, gpu))
+        if model.placement.provider == CPU_PROVIDER:
+            return InPlaceRunner(model, layout, capacity, HostPool)
+        return CopyingRunner(model, layout, capacity)
+    except (MemoryError, *ORT_ERRORS) as error:
+        raise DeviceError(
+            f"the state pools cannot be allocated ({one_line(error)}); lower state_bytes"
+        ) from None
+
+
+def pack(pieces: Sequence[Piece], with_pages: bool) -> dict[str, Array]:
+    """The graph's index inputs for one step."""
+    tokens: list[int] = []
+    offsets, rows = [0], list[int]()
+    for sequence, length, wanted in pieces:
+        tokens += sequence.tokens[sequence.consumed : sequence.consumed + length]
+        offsets.append(len(tokens))
+        rows += range(len(tokens) - wanted, len(tokens))
+    feeds: dict[str, Array] = {
+        "input_ids": np.array(tokens, np.int64),
+        "offsets": np.array(offsets, np.int32),
+        "slots": np.array([piece.sequence.slot for piece in pieces], np.int32),
+        "past_lengths": np.array([piece.sequence.consumed for piece in pieces], np.int32),
+        "logit_rows": np.array(rows or [0], np.int32),  # not every provider takes empty tensors
+    }
+    if with_pages:
+        width = max(len(piece.sequence.pages) for piece in pieces)
+        table = feeds["block_table"] = np.zeros((len(pieces), width), np.int32)
+        for row, piece in zip(table, pieces, strict=True):
+            row[: len(piece.sequence.pages)] = piece.sequence.pages
+    return feeds
+
+
+class InPlaceRunner:
+    """Each pool is bound once, as both `past` and `present`, so no state is ever copied."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        layout: PackedLayout,
+        capacity: Capacity,
+        make_pool: Callable[[StateSpec, int], Pool],
+    ) -> None:
+        self.slots = PoolGroup([make_pool(spec, capacity.slots) for spec in layout.slot_states])
+        self.pages = PoolGroup([make_pool(spec, capacity.pages) for spec in layout.paged_states])
+        self._session = model.session
+        self._binding = self._session.io_binding()
+        for pool in (*self.slots.pools, *self.pages.pools):
+            self._binding.bind_ortvalue_input(pool.spec.past, pool.value)
+            self._binding.bind_ortvalue_output(pool.spec.present, pool.value)
+        self._with_pages = any(spec.name == "block_table" for spec in model.inputs)
+        self._logits = np.empty((capacity.slots, layout.vocabulary), np.float32)
+
+    def run(self, pieces: Sequence[Piece]) -> Logits:
+        feeds = pack(pieces, self._with_pages)
+        rows = len(feeds["logit_rows"])
+        logits = self._logits[:rows]
+        if len(logits) < rows:
+            logits = np.empty((rows, logits.shape[1]), np.float32)
+        try:
+            for name, array in feeds.items():
+                self._binding.bind_cpu_input(name, array)
+            self._binding.bind_output(
+                "logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data
+            )
+            self._session.run_with_iobinding(self._binding)
+        except ORT_ERRORS as error:
+            raise InferenceError(f"the model failed to run: {one_line(error)}") from None
+        return logits
+
+
+class CopyingRunner:
+    """For other providers, which may not be safe in place: a step gets a copy of its own rows."""
+
+    def __init__(self, model: LoadedModel, layout: PackedLayout, capacity: Capacity) -> None:
+        self.slots = PoolGroup([HostPool(spec, capacity.slots) for spec in layout.slot_states])
+        self.pages = PoolGroup([HostPool(spec, capacity.pages) for spec in layout.paged_states])
+        self._model = model
+        self._with_pages = any(spec.name == "block_table" for spec in model.inputs)
+
+    def run(self, pieces: Sequence[Piece]) -> Logits:
+        feeds = pack(pieces, self._with_pages)
+        slots, feeds["slots"] = feeds["slots"], np.arange(len(pieces), dtype=np.int32)
+        used = [(pool, slots) for pool in self.slots.pools]
+        if self._with_pages:
+            table = feeds["block_table"]
+            pages, places = np.unique(table, return_inverse=True)
+            feeds["block_table"] = places.reshape(table.shape).astype(np.int32)
+            used += [(pool, pages) for pool in self.pages.pools]
+        feeds |= {pool.spec.past: pool.array[rows] for pool, rows in used}
+        outputs = ["logits", *(pool.spec.present for pool, _ in used)]
+        try:
+            logits, *presents = self._model.run_unchecked(feeds, outputs)
+        except ORT_ERRORS as error:
+            raise InferenceError(f"the model failed to run: {one_line(error)}") from None
+        for (pool, rows), present in zip(used, presents, strict=True):
+            pool.array[rows] = present
+        return logits

@@ -1,0 +1,138 @@
+"""Choosing the next token from one row of logits."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssmrt.runtime.errors import InferenceError
+from ssmrt.runtime.metadata import GenerationDefaults
+from ssmrt.runtime.sampling import Sampling
+
+Floats = NDArray[np.float32]
+
+_BLOCK = 256
+_GREEDY_BELOW = 1e-6
+_LOWEST_LOGPROB = -1e30  # JSON has no infinity
+# Below this the exponential is a denormal, which is slow, and no draw could tell it from zero.
+_LOWEST_EXPONENT = -80.0
+
+
+class Sampler:
+    """One reply's options, counts and random numbers, which no other reply shares."""
+
+    def __init__(
+        self, sampling: Sampling, defaults: GenerationDefaults, prompt: Sequence[int], index: int
+    ) -> None:
+        def setting(name: str) -> float:
+            value = getattr(sampling, name)
+            return float(getattr(defaults, name) if value is None else value)
+
+        self._temperature = setting("temperature")
+        self._top_k = min(defaults.top_k if sampling.top_k is None else sampling.top_k, 1 << 31)
+        self._top_p, self._min_p = setting("top_p"), setting("min_p")
+        self._repetition = setting("repetition_penalty")
+        self._presence, self._frequency = sampling.presence_penalty, sampling.frequency_penalty
+        self._bias_tokens = np.array(list(sampling.logit_bias), np.intp)
+        self._bias = np.array([max(b, -1e38) for b in sampling.logit_bias.values()], np.float32)
+        self._bias[self._bias <= -1e38] = -np.inf
+        self._seen = set(prompt) if self._repetition != 1 else set()
+        self._counts: Counter[int] = Counter()
+        self._adjusts = bool(self._seen or self._presence or self._frequency or self._bias.size)
+        self._random: np.random.Generator | None = None
+        if self._temperature >= _GREEDY_BELOW and self._top_k != 1:
+            seed = None if sampling.seed is None else [index, int(sampling.seed) % (1 << 64)]
+            self._random = np.random.default_rng(seed)
+
+    def draw(self, logits: Floats, forbidden: NDArray[np.bool_] | None = None) -> int:
+        """`logits` is left as it was."""
+        best = int(logits.argmax())  # which is the first NaN, if there is one
+        require_finite(logits[best])
+        if self._adjusts or forbidden is not None:
+            logits = self._adjusted(logits, forbidden)
+            best = int(logits.argmax())
+            if not math.isfinite(logits[best]):
+                raise InferenceError("logit_bias and the schema leave no token to choose")
+        token = best if self._random is None else _pick(self._weights(logits, best), self._random)
+        if self._adjusts:
+            self._counts[token] += 1
+            self._seen.add(token)
+        return token
+
+    def _adjusted(self, logits: Floats, forbidden: NDArray[np.bool_] | None) -> Floats:
+        logits = logits.copy()
+        logits[self._bias_tokens] += self._bias
+        if self._repetition != 1:
+            seen = np.fromiter(self._seen, np.intp, len(self._seen))
+            seen = seen[seen < len(logits)]
+            values = logits[seen]
+            logits[seen] = np.where(
+                values > 0, values / self._repetition, values * self._repetition
+            )
+        if self._counts and (self._presence or self._frequency):
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[list(self._counts)] -= self._presence + self._frequency * counts
+        if forbidden is not None:
+            logits[forbidden] = -np.inf
+        return logits
+
+    def _weights(self, logits: Floats, best: int) -> Floats:
+        """Probabilities up to a factor, zero where cut, padded to whole blocks."""
+        padded = np.zeros(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
+        weights = padded[: len(logits)]
+        np.subtract(logits, logits[best], out=weights)
+        np.maximum(weights, _LOWEST_EXPONENT * self._temperature, out=weights)
+        weights *= 1 / self._temperature
+        np.exp(weights, out=weights)
+        weights *= weights >= max(self._cut(weights), self._min_p, math.exp(_LOWEST_EXPONENT + 1))
+        return padded
+
+    def _cut(self, weights: Floats) -> float:
+        """The least weight that top-k and top-p keep. The greatest weight is 1."""
+        kept, cut = weights, 0.0
+        if 0 < self._top_k < len(weights):
+            kept = np.partition(weights, -self._top_k)[-self._top_k :]
+            cut = float(kept[0])
+        if self._top_p < 1:
+            total = float(kept.sum())
+            # All the tokens under this floor together weigh less than what top-p drops.
+            floor = min((1 - self._top_p) * total / len(kept), 1.0)
+            ranked = np.sort(kept.compress(kept >= floor))[::-1]
+            last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), self._top_p * total))
+            cut = float(ranked[min(last, len(ranked) - 1)])
+        return cut
+
+
+def _pick(weights: Floats, random: np.random.Generator) -> int:
+    """Picks a block, then a token in it, each by a race of exponential clocks.
+
+    This takes a few hundred random numbers, the same count for every token. Unlike a search of the
+    cumulative sum, its winner almost never changes with the rounding that batching brings.
+    """
+    blocks = weights.reshape(-1, _BLOCK)
+    clocks = random.standard_exponential(len(blocks) + _BLOCK) + 1e-200
+    block = int((blocks.sum(axis=1) / clocks[_BLOCK:]).argmax())
+    return block * _BLOCK + int((blocks[block] / clocks[:_BLOCK]).argmax())
+
+
+def require_finite(largest: float | np.floating) -> None:
+    if not math.isfinite(largest):
+        raise InferenceError(
+            "the model gave logits that are not finite; if it is an fp16 export, try bf16 or fp32"
+        )
+
+
+def log_probabilities(logits: Floats, token: int, top: int) -> list[tuple[int, float]]:
+    """(token, log-probability) for `token`, then for the `top` likeliest tokens, best first."""
+    largest = logits.max()
+    require_finite(largest)
+    weights = np.maximum(logits - largest, _LOWEST_EXPONENT)
+    log_total = float(largest) + math.log(np.exp(weights, out=weights).sum())
+    tokens = [token]
+    if top := min(top, len(logits)):
+        leaders = np.flatnonzero(logits >= np.partition(logits, -top)[-top])
+        tokens += leaders[np.argsort(-logits[leaders], kind="stable")[:top]].tolist()
+    values = (float(logits[t]) - log_total if t < len(logits) else -math.inf for t in tokens)
+    return [(t, max(value, _LOWEST_LOGPROB)) for t, value in zip(tokens, values, strict=True)]

@@ -1,0 +1,208 @@
+"""Which sequences hold a slot, and which of their tokens go into the next step. Plain data."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from ssmrt.runtime.engine.capacity import Capacity, FreeRows
+from ssmrt.runtime.engine.prefix_cache import Hit, PrefixCache, Row, Snapshot, shared_length
+
+# A snapshot of mamba2-130m costs about as much as reading 5 tokens on a CPU.
+MIN_SNAPSHOT_GAIN = 16
+# A long prompt is often a document and then a question, so it is also saved this far from its end.
+_LONG_PROMPT, _QUESTION_TOKENS = 512, 64
+# Bounds the logits of one step, which are (rows, vocabulary).
+_MAX_SCORED_ROWS = 256
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """Tokens, and how far the model has read them."""
+
+    tokens: "array[int]"
+    reads_only: bool = False
+    """Stop short of the last token, since nothing is to be drawn after it."""
+    scored: int | None = None
+    """While logits are wanted for every token: how many have been delivered."""
+    origin: Snapshot | None = None
+    """A state to start from, whatever the cache holds."""
+    private: bool = False
+    """Its origin came from outside, so its state stays out of the cache."""
+    suspect: bool = False
+    """It was in a step that failed, and runs alone until it shows that it was not the cause."""
+
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    consumed: int = 0
+    marks: set[int] = field(default_factory=set)
+    """Positions at which to end a piece and take a snapshot."""
+    saved: int = 0
+    """The length of its last snapshot, whose full pages are `saved_pages`."""
+    saved_pages: tuple[Row, ...] = ()
+
+    @property
+    def goal(self) -> int:
+        return len(self.tokens) - self.reads_only
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.reads_only - self.consumed
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed."""
+        return len(self.tokens) - 1 if self.scored is None else self.scored
+
+    def key(self, length: int) -> bytes:
+        return self.tokens[:length].tobytes()
+
+
+class Piece(NamedTuple):
+    """A sequence's next `length` tokens, with logits for the last `rows` of them."""
+
+    sequence: Sequence
+    length: int
+    rows: int
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Scheduler(Generic[S]):
+    """First come, first admitted. The youngest sequence gives way when pages run out."""
+
+    def __init__(self, capacity: Capacity, cache: PrefixCache, step_tokens: int) -> None:
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []
+        self.free_slots = FreeRows(capacity.slots)
+        self.free_pages = FreeRows(capacity.pages)
+        self._footprint = capacity.footprint
+        self._cache = cache
+        self._step_tokens = step_tokens
+
+    def admit(self) -> Iterator[tuple[S, Hit | None]]:
+        """Gives slots and pages to waiting sequences. The caller loads each hit before going on."""
+        at = 0
+        while at < len(self.waiting) and self.free_slots:
+            sequence = self.waiting[at]
+            pages = self._footprint.pages_for(sequence.goal)
+            # A spare page for each running sequence keeps a newcomer from being evicted at once.
+            if pages and pages + len(self.running) > len(self.free_pages):
+                return
+            hit = self._best_start(sequence)
+            start = hit.length if hit else 0
+            if self._waits_for_shared_prefix(sequence, start):
+                at += 1
+                continue
+            del self.waiting[at]
+            self.running.append(sequence)
+            sequence.slot = self.free_slots.take()
+            sequence.pages = [self.free_pages.take() for _ in range(pages)]
+            sequence.consumed = sequence.saved = start
+            sequence.marks = self._marks(sequence)
+            yield sequence, hit
+
+    def _best_start(self, sequence: S) -> Hit | None:
+        origin, limit = sequence.origin, sequence.first_wanted
+        if origin is not None and (origin.length <= limit or origin.logits is not None):
+            return Hit(origin, origin.length)
+        if not self._cache:
+            return None
+        if sequence.scored is None and not sequence.reads_only:
+            whole = self._cache.get(sequence.key(sequence.goal))
+            if whole is not None and whole.logits is not None:
+                return Hit(whole, whole.length)
+        hit = self._cache.find(sequence.key(limit))
+        return hit if hit is not None and hit.length >= MIN_SNAPSHOT_GAIN else None
+
+    def worth_saving(self, sequence: Sequence, length: int, since: int) -> bool:
+        """Whether to cache the state at `length`, given that the one at `since` is at hand."""
+        return (
+            length - since >= MIN_SNAPSHOT_GAIN
+            and not sequence.private
+            and self._footprint.bytes_for(length) < self._cache.capacity
+        )
+
+    def _waits_for_shared_prefix(self, sequence: S, start: int) -> bool:
+        """If another sequence is about to read the same tokens, has it save its state there."""
+        if sequence.scored is not None or sequence.origin is not None:
+            return False
+        for other in self.running:
+            if other.pending < MIN_SNAPSHOT_GAIN:
+                continue
+            shared = shared_length(sequence.key(sequence.goal), other.key(other.goal))
+            if shared < other.goal or other.reads_only:  # no logits will be saved there
+                shared = min(shared, sequence.first_wanted)
+            if self.worth_saving(other, shared, max(start, other.consumed)) or (
+                shared in other.marks and shared > start
+            ):
+                other.marks.add(shared)
+                return True
+        return False
+
+    def _marks(self, sequence: S) -> set[int]:
+        """A recurrent state is of use only at a point where a later prompt will part from this."""
+        if not self._footprint.slot_bytes or sequence.scored is not None:
+            return set()
+        places = []
+        if nearest := self._cache.nearest(sequence.key(sequence.first_wanted)):
+            places.append(nearest.length)
+        if sequence.goal - max([sequence.consumed, *places]) >= _LONG_PROMPT:
+            places.append(sequence.goal - _QUESTION_TOKENS)
+        return {place for place in places if self.worth_saving(sequence, place, sequence.consumed)}
+
+    def grow(self) -> S | None:
+        """Gives each running sequence the pages that it now needs, or names one to preempt."""
+        if not self._footprint.page_bytes:
+            return None
+        for sequence in self.running:
+            while len(sequence.pages) < self._footprint.pages_for(sequence.goal):
+                if not self.free_pages:
+                    return self.running[-1]
+                sequence.pages.append(self.free_pages.take())
+        return None
+
+    def plan(self) -> list[Piece]:
+        """A token for every running reply, and up to `step_tokens` more from prompts."""
+        sequences = [s for s in self.running if s.suspect][:1] or self.running
+        lengths = {s: 1 for s in sequences if s.pending == 1}
+        wants = {s: _longest_piece(s) for s in sequences if s.pending > 1}
+        if wants:
+            # The oldest prompt is sure of half the step; then short ones go first.
+            oldest = next(iter(wants))
+            lengths[oldest] = min(wants[oldest], (self._step_tokens + 1) // 2)
+            budget = self._step_tokens - lengths[oldest]
+            for sequence in sorted(wants, key=lambda s: s.pending):
+                if more := min(wants[sequence] - lengths.get(sequence, 0), budget):
+                    lengths[sequence] = lengths.get(sequence, 0) + more
+                    budget -= more
+        return [
+            Piece(s, length, max(0, s.consumed + length - s.first_wanted))
+            for s, length in lengths.items()
+        ]
+
+    def release(self, sequence: S) -> None:
+        """Forgets a sequence, running or waiting."""
+        if sequence.slot < 0:
+            if sequence in self.waiting:
+                self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        self.free_slots.give_back(sequence.slot)
+        for page in sequence.pages:
+            self.free_pages.give_back(page)
+        sequence.slot, sequence.pages, sequence.saved_pages = -1, [], ()
+
+    def preempt(self, sequence: S) -> None:
+        """Sends it to the head of the queue, to resume from the cache or from its tokens."""
+        self.release(sequence)
+        self.waiting.appendleft(sequence)
+
+
+def _longest_piece(sequence: Sequence) -> int:
+    end = min(sequence.marks, default=sequence.goal)
+    if sequence.scored is not None:
+        end = min(end, sequence.scored + _MAX_SCORED_ROWS)
+    return end - sequence.consumed

@@ -1,0 +1,64 @@
+"""Turning any form of prompt into checked token ids."""
+
+import functools
+from array import array
+
+import numpy as np
+
+from ssmrt.runtime.errors import InputError
+from ssmrt.runtime.metadata import LanguageMetadata
+from ssmrt.runtime.prompts import Chat, Prompt, TokenIds
+from ssmrt.runtime.text.chat import ChatTemplate
+from ssmrt.runtime.text.tokenizer import Tokenizer
+
+
+class PromptEncoder:
+    """One model's tokenizer, chat template and vocabulary."""
+
+    def __init__(
+        self, metadata: LanguageMetadata, tokenizer: Tokenizer | None, vocabulary: int
+    ) -> None:
+        self._metadata = metadata
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(
+                f"{purpose} needs a tokenizer and this model has none; "
+                "export it again with --tokenizer, or work in token ids"
+            )
+        return self._tokenizer
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if self._metadata.chat_template is None:
+            raise InputError("this model has no chat template; send a plain prompt instead")
+        return ChatTemplate(self._metadata.chat_template, self._metadata.special_tokens)
+
+    def encode(self, prompt: Prompt, *, is_start: bool = True) -> "array[int]":
+        """`is_start` is False for text that follows other tokens."""
+        if isinstance(prompt, Chat):
+            # The template writes the special tokens itself.
+            prompt, is_start = self._template.render(prompt), False
+        if isinstance(prompt, str):
+            tokenizer = self.require_tokenizer("a text prompt")
+            prompt = tokenizer.encode(prompt, add_special_tokens=is_start)
+        return self._checked(prompt)
+
+    def _checked(self, token_ids: TokenIds) -> "array[int]":
+        try:
+            ids = np.asarray(token_ids)
+        except (ValueError, TypeError):
+            ids = np.asarray(None)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InputError(
+                "a prompt must be text, a Chat or a flat list of token ids "
+                f"from 0 to {self._vocabulary - 1}"
+            )
+        outside = ids[(ids < 0) | (ids >= self._vocabulary)]
+        if outside.size:
+            raise InputError(
+                f"token id {outside[0]} is outside the vocabulary (0 to {self._vocabulary - 1})"
+            )
+        return array("i", ids.astype(np.intc).tobytes())
