@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +22,8 @@ from ssmrt.export.passes.constant_folding import fold_constants
 from ssmrt.export.passes.weight_tying import tie_weights
 from ssmrt.export.source_lines import at
 from ssmrt.export.translations import Translations, translations
+
+Pass = Callable[[ir.Model], None]
 
 
 @dataclass(frozen=True)
@@ -57,23 +59,39 @@ def trace_call(
     axes: Sequence[Axis],
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
+    *,
+    passes: Sequence[Pass] = (),
     custom_translations: Translations | None = None,
+    opset: int = OPSET,
 ) -> Traced:
-    """`trace`, for a caller that goes on to check the graph at other sizes."""
+    """`trace`, with `passes` run while sizes are still formulas of PyTorch's symbols."""
     # PyTorch takes an axis of size 1 to be one that broadcasts.
     roomy = {axis.dimension: 2 for axis in axes if axis.size({}) < 2}
     table = translations() | (custom_translations or {})
-    with _quiet(), recording(module, axes, _convert.__code__) as assumptions:
-        model = _convert(module, resized(call, axes, roomy).copy(), axes, table)
-        free = _name_sizes(model, _still_free(model, axes, assumptions))
+    results: list[object] = []
+    with (
+        _quiet(),
+        recording(module, axes, _convert.__code__) as assumptions,
+        module.register_forward_hook(lambda _module, _args, result: results.append(result)),
+    ):
+        model = _convert(module, resized(call, axes, roomy).copy(), axes, table, opset)
+        free = _still_free(model, axes, assumptions)
         tie_weights(model)
         fold_constants(model)
-    _name_ends(model, input_names, output_names)
+        input_names = _completed(input_names, [v.name or "" for v in model.graph.inputs], "input")
+        defaults = _output_names(results[-1], len(model.graph.outputs), taken=input_names)
+        output_names = _completed(output_names, defaults, "output")
+        for rewrite in (*passes, fold_constants) if passes else ():
+            rewrite(model)
+    free = _name_sizes(model, free)
+    _name_ends(model.graph, input_names, output_names)
     _drop_debug_text(model)
     return Traced(model, tuple(free), assumptions)
 
 
-def _convert(module: nn.Module, call: Call, axes: Sequence[Axis], table: Translations) -> ir.Model:
+def _convert(
+    module: nn.Module, call: Call, axes: Sequence[Axis], table: Translations, opset: int
+) -> ir.Model:
     # Every size is AUTO, so that PyTorch records what the model assumes instead of objecting.
     shapes = torch.export.ShapesCollection()
     for position, tensor in enumerate(call.tensors):
@@ -87,7 +105,7 @@ def _convert(module: nn.Module, call: Call, axes: Sequence[Axis], table: Transla
                 kwargs=kwargs,
                 dynamic_shapes=shapes.dynamic_shapes(module, call.args, kwargs) if axes else None,
                 custom_translation_table=table,
-                opset_version=OPSET,
+                opset_version=opset,
                 dynamo=True,
                 optimize=False,
                 verbose=False,
@@ -144,20 +162,28 @@ def _name_sizes(model: ir.Model, axes: Sequence[Axis]) -> list[Axis]:
     return [replace(axis, dimension=same.get(axis.dimension, axis.dimension)) for axis in axes]
 
 
-def _name_ends(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
-    graph = model.graph
+def _completed(names: Sequence[str], defaults: Sequence[str], kind: str) -> list[str]:
+    if isinstance(names, str) or len(names) > len(defaults):
+        raise ExportError(
+            f"{kind}_names is {names!r} and the model has {len(defaults)} tensor {kind}s; "
+            "give a list with at most one name for each"
+        )
+    return [*names, *defaults[len(names) :]]
+
+
+def _output_names(result: object, count: int, taken: Sequence[str]) -> list[str]:
+    """The keys of a dict of tensors, or else "output", numbered if there are several."""
+    names = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+    if isinstance(result, Mapping):
+        keys = [str(key) for key, value in result.items() if isinstance(value, torch.Tensor)]
+        names = keys if len(keys) == count else names
+    return [f"{name}_out" if name in taken else name for name in names]
+
+
+def _name_ends(graph: ir.Graph, input_names: Sequence[str], output_names: Sequence[str]) -> None:
     wanted = [*input_names, *output_names]
     if len(set(wanted)) < len(wanted):
-        raise ExportError(f"input_names and output_names repeat a name: {', '.join(wanted)}")
-    for kind, names, values in (
-        ("input", input_names, graph.inputs),
-        ("output", output_names, graph.outputs),
-    ):
-        if len(names) > len(values):
-            raise ExportError(
-                f"{kind}_names has {len(names)} names and the model has {len(values)} tensor "
-                f"{kind}s; drop the extra names"
-            )
+        raise ExportError(f"inputs and outputs repeat a name in {wanted}; make them distinct")
     taken = ir.convenience.create_value_mapping(graph)
     for name in set(wanted) & set(taken):
         taken[name].name = f"{name}.traced"

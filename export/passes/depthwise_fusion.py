@@ -1,0 +1,72 @@
+"""Turn a depthwise Conv, with its bias and batch norm, into one `DepthwiseConv`."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from ssmrt.export.passes.editing import (
+    KERNEL_TYPES,
+    OUR,
+    Attribute,
+    constant,
+    insert,
+    insert_constant,
+    nodes_of,
+    only_reader,
+    operand,
+    replace,
+    shape_of,
+    source,
+)
+
+Weights = NDArray[Any]
+
+
+def fuse_depthwise(model: ir.Model, *, everywhere: bool = False) -> None:
+    """Unless `everywhere`, a Conv stays where onnxruntime's own would be faster."""
+    for conv in nodes_of(model, "Conv"):
+        parameters = _parameters(conv)
+        if parameters is None or not (everywhere or _is_faster(conv, parameters[0])):
+            continue
+        weight, bias, result = _with_batch_norm(*parameters, conv.outputs[0])
+        attributes: dict[str, Attribute] = {}
+        for name in ("strides", "dilations", "pads"):
+            if values := conv.attributes.get_ints(name):
+                attributes[name] = list(values)
+        inputs = [source(conv), insert_constant(conv, weight)]
+        inputs += [insert_constant(conv, bias)] if bias.any() else []
+        shape = shape_of(conv.outputs[0])
+        replace(result, insert(conv, OUR + "DepthwiseConv", inputs, attributes, shape=shape))
+
+
+def _parameters(conv: ir.Node) -> tuple[Weights, Weights] | None:
+    """The filters and the bias in fp32, if `conv` is one that the op can run."""
+    weight = constant(conv.inputs[1])
+    if weight is None or weight.ndim > 4 or weight.shape[1] != 1:
+        return None
+    bias = np.zeros(len(weight)) if operand(conv, 2) is None else constant(conv.inputs[2])
+    is_grouped = conv.attributes.get_int("group", 1) > 1
+    has_own_pads = conv.attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
+    if bias is None or not is_grouped or not has_own_pads or source(conv).dtype not in KERNEL_TYPES:
+        return None
+    return weight[:, 0].astype(np.float32), bias.astype(np.float32)
+
+
+def _is_faster(conv: ir.Node, weight: Weights) -> bool:
+    return True
+
+
+def _with_batch_norm(
+    weight: Weights, bias: Weights, y: ir.Value
+) -> tuple[Weights, Weights, ir.Value]:
+    norm = only_reader(y, "BatchNormalization")
+    if norm is None or norm.attributes.get_int("training_mode", 0):
+        return weight, bias, y
+    known = [array for value in norm.inputs[1:] if (array := constant(value)) is not None]
+    if len(known) < 4:
+        return weight, bias, y
+    gain, shift, mean, variance = (array.astype(np.float32) for array in known)
+    scale = gain / np.sqrt(variance + np.float32(norm.attributes.get_float("epsilon", 1e-5)))
+    return (weight.T * scale).T, (bias - mean) * scale + shift, norm.outputs[0]

@@ -1,0 +1,14 @@
+"""Replace our nodes by their bodies, for tools that know only the standard ops."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from ssmrt.custom_ops import DOMAIN
+
+
+def inline_bodies(model: ir.Model) -> None:
+    """Needs `attach_bodies` first. No function and no mention of our domain is left."""
+    ir.passes.Sequential(common.InlinePass(), common.RemoveUnusedNodesPass(), common.NameFixPass())(
+        model
+    )
+    model.opset_imports.pop(DOMAIN, None)

@@ -1,0 +1,26 @@
+"""Code that stands in for parts of a model while it is traced, and calls our ops.
+
+The check of the finished file runs the model without these, on its authors' own code.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from ssmrt.export.substitutes.attention import attention_patches, intercepting_attention
+from ssmrt.export.substitutes.mambapy_blocks import mambapy_patches
+from ssmrt.export.substitutes.patch import Patch, patched
+from ssmrt.export.substitutes.transformers_mixers import transformers_patches
+
+__all__ = ["Patch", "patched", "substituted"]
+
+
+@contextmanager
+def substituted(module: nn.Module) -> Iterator[None]:
+    """Within the block, the scans and the attention of `module` are our ops."""
+    finders = (attention_patches, mambapy_patches, transformers_patches)
+    with ExitStack() as stack:
+        stack.enter_context(patched([patch for find in finders for patch in find(module)]))
+        stack.enter_context(intercepting_attention(module))
+        yield

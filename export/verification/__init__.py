@@ -1,0 +1,1 @@
+"""Proving that an exported module computes what PyTorch computes."""

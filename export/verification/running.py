@@ -1,0 +1,71 @@
+"""The file's side of the check."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ssmrt.custom_ops import DOMAIN
+from ssmrt.export.call import Call
+from ssmrt.export.errors import ExportError, first_line
+from ssmrt.export.passes.widening import widen
+from ssmrt.export.saving import save
+from ssmrt.export.source_lines import at, node_line
+from ssmrt.export.verification.comparison import to_array
+from ssmrt.runtime.errors import ModelError
+from ssmrt.runtime.session import Session
+from ssmrt.runtime.tensors import Array
+
+
+def has_bf16(model: ir.Model) -> bool:
+    values = (value for node in model.graph.all_nodes() for value in (*node.inputs, *node.outputs))
+    return any(value is not None and value.dtype == ir.DataType.BFLOAT16 for value in values)
+
+
+@contextmanager
+def runnable(model: ir.Model, path: Path) -> Iterator[Path]:
+    """`path`, which holds `model`, or for bf16 an fp32 copy of it that a CPU can run."""
+    if not has_bf16(model):
+        yield path
+        return
+    wide = ir.load(path)
+    widen(wide)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        save(wide, Path(folder) / path.name, external_data=True)
+        yield Path(folder) / path.name
+
+
+def devices_for(model: ir.Model) -> tuple[str, ...]:
+    """The file's two speeds, which are one if it has none of our ops."""
+    has_ours = any(node.domain == DOMAIN for node in model.graph.all_nodes())
+    return ("portable", "cpu") if has_ours else ("portable",)
+
+
+def open_session(model: ir.Model, path: Path, device: str) -> Session:
+    try:
+        return Session(path, device=device)
+    except ModelError as error:
+        text = str(error)
+        nodes = (
+            node for node in model.graph if f"'{node.name}'" in text or f"({node.name})" in text
+        )
+        node = next(nodes, None)
+        what = f"{node.op_type}{at(node_line(node))}" if node else "the exported graph"
+        raise ExportError(
+            f"onnxruntime cannot load {what}: {first_line(error.__cause__ or error)}; use another "
+            "op or type there, or pass verify=False if another runtime will run the file"
+        ) from error
+
+
+def feeds_for(session: Session, call: Call) -> dict[str, Array]:
+    pairs = zip(session.inputs, call.tensors, strict=False)
+    return {spec.name: to_array(tensor) for spec, tensor in pairs}
+
+
+def run_file(session: Session, call: Call) -> Sequence[Array]:
+    """The outputs that the model itself has, without the state that streaming adds."""
+    added = len(session.inputs) - len(call.tensors)
+    outputs = list(session.run(feeds_for(session, call)).values())
+    return outputs[: len(outputs) - added]
