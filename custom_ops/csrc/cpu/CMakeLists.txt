@@ -1,0 +1,40 @@
+target_sources(ssmrt PRIVATE dispatch.cc tasks.cc)
+
+set(kernel_sources
+    causal_conv1d.cc
+    level.cc
+    mamba3_scan.cc
+    matmul.cc
+    rms_norm.cc
+    rows.cc
+    selective_scan.cc
+    ssd_core.cc
+    ssd_scan.cc
+    transpose.cc)
+
+# Builds the kernels for one Highway target as the Level `symbol`. No -m flag is passed: simd.h
+# says why. Each build is one translation unit, as Highway's headers take seconds to parse.
+function(add_level symbol highway_target)
+  set(name ssmrt_${symbol})
+  add_library(${name} OBJECT ${kernel_sources})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(${name} PRIVATE ..)
+  target_include_directories(${name} SYSTEM PRIVATE ${HIGHWAY_INCLUDE_DIR})
+  target_compile_definitions(${name} PRIVATE
+      SSMRT_LEVEL=${symbol} HWY_BASELINE_TARGETS=${highway_target}
+      HWY_COMPILE_ONLY_STATIC HWY_HEADER_ONLY HWY_DISABLE_PCLMUL_AES ${ARGN})
+  # The loops are vectorised and unrolled by hand, so -O3 only doubles the size and the build time.
+  target_compile_options(${name} PRIVATE
+      $<$<NOT:$<CONFIG:Debug>>:$<IF:$<BOOL:${SSMRT_SANITIZE}>,-Og,-O2>> -fno-math-errno)
+  target_link_libraries(ssmrt PRIVATE ${name})
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_level(kBaselineLevel HWY_SSE2)
+  add_level(kAvx2Level HWY_AVX2)
+  add_level(kAvx512Level HWY_AVX3)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_level(kBaselineLevel HWY_NEON_WITHOUT_AES)
+else()
+  add_level(kBaselineLevel HWY_EMU128 HWY_BROKEN_EMU128=0)
+endif()

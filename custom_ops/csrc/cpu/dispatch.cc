@@ -1,0 +1,79 @@
+// Chooses the widest instruction set that the processor has and SSMRT_SIMD allows, once.
+#include <cstdio>
+#include <cstdlib>
+#include <string_view>
+
+#include "cpu/kernels.h"
+#include "cpu/level.h"
+
+namespace ssmrt::cpu {
+namespace {
+
+struct Choice {
+  const char* name;
+  const Level& kernels;
+};
+
+// The width in bits that SSMRT_SIMD allows. A name from another architecture caps by its width.
+int allowed_width() {
+  const char* given = std::getenv("SSMRT_SIMD");
+  const std::string_view cap = given ? given : "";
+  if (cap == "scalar" || cap == "neon") return 128;
+  if (cap == "avx2") return 256;
+  if (!cap.empty() && cap != "avx512") {
+    std::fputs("ssmrt: ignoring SSMRT_SIMD, which must be scalar, avx2, avx512 or neon\n", stderr);
+  }
+  return 512;
+}
+
+// The baseline is whatever every processor of the architecture has: SSE2 on x86-64, NEON on Arm.
+Choice choose() {
+  [[maybe_unused]] const int width = allowed_width();
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with these also has F16C.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  if (avx512 && width >= 512) return {"avx512", kAvx512Level};
+  if (avx2 && width >= 256) return {"avx2", kAvx2Level};
+#endif
+#if defined(__aarch64__)
+  return {"neon", kBaselineLevel};
+#else
+  return {"scalar", kBaselineLevel};
+#endif
+}
+
+const Choice& chosen() {
+  static const Choice choice = choose();
+  return choice;
+}
+
+}  // namespace
+
+const char* simd_level() { return chosen().name; }
+
+void run(const Attention& op, const Context& context) { chosen().kernels.attention(op, context); }
+void run(const CachedAttention& op, const Context& context) {
+  chosen().kernels.cached_attention(op, context);
+}
+void run(const CausalConv1d& op, const Context& context) {
+  chosen().kernels.causal_conv1d(op, context);
+}
+void run(const DepthwiseConv& op, const Context& context) {
+  chosen().kernels.depthwise_conv(op, context);
+}
+void run(const Mamba3Scan& op, const Context& context) {
+  chosen().kernels.mamba3_scan(op, context);
+}
+void run(const Moe& op, const Context& context) { chosen().kernels.moe(op, context); }
+void run(const RmsNorm& op, const Context& context) { chosen().kernels.rms_norm(op, context); }
+void run(const SelectiveScan& op, const Context& context) {
+  chosen().kernels.selective_scan(op, context);
+}
+void run(const SsdScan& op, const Context& context) { chosen().kernels.ssd_scan(op, context); }
+
+}  // namespace ssmrt::cpu

@@ -1,0 +1,26 @@
+// The kernels as built for one instruction set.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace ssmrt::cpu {
+
+template <class Op>
+using Kernel = void (*)(const Op& op, const Context& context);
+
+struct Level {
+  Kernel<Attention> attention;
+  Kernel<CachedAttention> cached_attention;
+  Kernel<CausalConv1d> causal_conv1d;
+  Kernel<DepthwiseConv> depthwise_conv;
+  Kernel<Mamba3Scan> mamba3_scan;
+  Kernel<Moe> moe;
+  Kernel<RmsNorm> rms_norm;
+  Kernel<SelectiveScan> selective_scan;
+  Kernel<SsdScan> ssd_scan;
+};
+
+// Each is defined by one build of level.cc; the last two exist only on x86-64.
+extern const Level kBaselineLevel, kAvx2Level, kAvx512Level;
+
+}  // namespace ssmrt::cpu

@@ -1,0 +1,105 @@
+// Activations of any type, seen as fp32. Kernels compute in fp32 alone and convert only here.
+#pragma once
+
+#include "cpu/simd.h"
+#include "ops/arguments.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+
+// Converts `count` elements into scratch, and fills the last vector with zeros.
+void widen(DType type, const void* from, int64_t count, float* to);
+// Writes exactly `count` elements, rounding to nearest even.
+void narrow(const float* from, int64_t count, DType type, void* to);
+
+class Input {
+ public:
+  Input(DType type, Rows rows) : type_(type), rows_(rows) {}
+  Input(DType type, const void* data, int64_t stride) : Input(type, Rows{data, stride}) {}
+
+  explicit operator bool() const { return rows_.data != nullptr; }
+  bool is_fp32() const { return type_ == DType::kFloat32; }
+  int64_t stride() const { return rows_.stride; }
+  const void* address(int64_t row, int64_t column) const {
+    return static_cast<const char*>(rows_.data) + (row * rows_.stride + column) * size_of(type_);
+  }
+
+  // Copies part of a row into scratch, padded with zeros to whole vectors.
+  void read(int64_t row, int64_t column, int64_t count, float* to) const {
+    widen(type_, address(row, column), count, to);
+  }
+  void read(int64_t row, int64_t rows, int64_t column, int64_t count, const Tile& to) const {
+    for (int64_t r = 0; r < rows; ++r) read(row + r, column, count, to[r]);
+  }
+
+  // Part of a row: where it lies if it is fp32, else converted into `scratch`.
+  const float* view(int64_t row, int64_t column, int64_t count, float* scratch) const {
+    if (is_fp32()) return static_cast<const float*>(address(row, column));
+    read(row, column, count, scratch);
+    return scratch;
+  }
+
+  // Asks for part of a row that will be read soon.
+  void prefetch(int64_t row, int64_t column, int64_t count) const {
+    const char* first = static_cast<const char*>(address(row, column));
+    for (int64_t i = 0; i < count * size_of(type_); i += kLineBytes)
+      __builtin_prefetch(first + i, 0, 2);
+  }
+
+ private:
+  DType type_;
+  Rows rows_;
+};
+
+class Output {
+ public:
+  Output(DType type, void* data, int64_t stride) : type_(type), data_(data), stride_(stride) {}
+
+  void write(int64_t row, int64_t column, int64_t count, const float* from) const {
+    narrow(from, count, type_, address(row, column));
+  }
+
+  // Where to compute part of a row: in its place if it is fp32, else in `scratch`. Store exactly
+  // `count` elements there, then `commit` them.
+  float* place(int64_t row, int64_t column, float* scratch) const {
+    return type_ == DType::kFloat32 ? static_cast<float*>(address(row, column)) : scratch;
+  }
+  void commit(int64_t row, int64_t column, int64_t count, const float* place) const {
+    if (type_ != DType::kFloat32) write(row, column, count, place);
+  }
+
+  void prefetch(int64_t row, int64_t column, int64_t count) const {
+    Input(type_, data_, stride_).prefetch(row, column, count);
+  }
+
+ private:
+  void* address(int64_t row, int64_t column) const {
+    return static_cast<char*>(data_) + (row * stride_ + column) * size_of(type_);
+  }
+
+  DType type_;
+  void* data_;
+  int64_t stride_;
+};
+
+// `count` elements of an optional fp32 parameter, or `absent` in every lane.
+HWY_INLINE Vec load_or(const float* parameter, int64_t index, int64_t count, float absent) {
+  return parameter ? load(parameter + index, count) : splat(absent);
+}
+
+// An optional array from its element `index` on.
+HWY_INLINE const float* advanced(const float* optional, int64_t index) {
+  return optional ? optional + index : nullptr;
+}
+
+// Copies carried state that no token has changed. `from` is null for zeros, and may be `to`.
+HWY_INLINE void carry_over(const float* from, int64_t count, float* to) {
+  if (from == nullptr) {
+    std::fill_n(to, count, 0.0f);
+  } else if (from != to) {
+    std::copy_n(from, count, to);
+  }
+}
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

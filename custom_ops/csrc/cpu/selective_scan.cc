@@ -1,0 +1,130 @@
+// A task takes a block of one group's channels through a whole sequence, with vectors along the
+// channels. Its state and A, transposed to (d_state, channels), stay in the first-level cache. The
+// exponential for each element of the state bounds the kernel.
+#include "cpu/elementary.h"
+#include "cpu/rows.h"
+#include "cpu/tasks.h"
+#include "cpu/transpose.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+namespace {
+
+// A block's A and state, `pitch` floats to a row, and what one token brings to them.
+struct SelectiveToken {
+  int64_t d_state, pitch;
+  const float* A;
+  float* state;
+  const float *B, *C;
+  const float* step;      // in units of ln 2
+  const float* weighted;  // the step times x
+  float* y;               // added to
+};
+
+// Several vectors at once hide the exponential's latency and share the loads of B and C.
+template <int kVectors>
+HWY_INLINE void recur(const SelectiveToken token, int64_t c) {
+  Vec step[kVectors], weighted[kVectors], y[kVectors];
+  SSMRT_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    step[v] = load(token.step + c + v * kLanes);
+    weighted[v] = load(token.weighted + c + v * kLanes);
+    y[v] = load(token.y + c + v * kLanes);
+  }
+  for (int64_t n = 0, at = c; n < token.d_state; ++n, at += token.pitch) {
+    const Vec b = splat(token.B[n]), reader = splat(token.C[n]);
+    SSMRT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* state = token.state + at + v * kLanes;
+      const Vec decay = exp2(hn::Mul(step[v], load(token.A + at + v * kLanes)));
+      const Vec updated = hn::MulAdd(decay, load(state), hn::Mul(weighted[v], b));
+      store(updated, state);
+      y[v] = hn::MulAdd(updated, reader, y[v]);
+    }
+  }
+  SSMRT_UNROLL
+  for (int v = 0; v < kVectors; ++v) store(y[v], token.y + c + v * kLanes);
+}
+
+void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Range channels) {
+  const int64_t first = channels.begin, count = channels.size(), size = op.d_state;
+  const int64_t start = op.sequences.begin(sequence), length = op.sequences.length(sequence);
+  const Input x(op.type, op.x), dt(op.type, op.dt), z(op.type, op.z);
+  const Input B(op.type, op.B), C(op.type, op.C);
+  const Output y(op.type, op.y, op.channels);
+  const Tile A(size, count), state(size, count), rows(3, count), projections(2, size);
+  float *const steps = rows[0], *const weighted = rows[1], *const sums = rows[2];
+
+  transpose_padded(op.A + first * size, size, count, size, A[0], A.pitch());
+  if (const float* before = op.state.before(op.sequences, sequence)) {
+    transpose_padded(before + first * size, size, count, size, state[0], state.pitch());
+  } else {
+    fill(state[0], size * state.pitch(), 0.0f);
+  }
+
+  const auto token_at = [&](int64_t i) { return start + (op.reverse ? length - 1 - i : i); };
+  for (int64_t i = 0; i < length; ++i) {
+    const int64_t t = token_at(i), ahead = token_at(std::min(i + 2, length - 1));
+    const float* input = x.view(t, first, count, weighted);
+    const float* raw_step = dt.view(t, first, count, steps);
+    for_each_vector(count, [&](int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
+      Vec step = hn::Add(load(raw_step + c, lanes), load_or(op.dt_bias, first + c, lanes, 0.0f));
+      if (op.dt_softplus) step = softplus(step);
+      const Vec u = load(input + c, lanes);
+      store(hn::Mul(step, splat(kLog2E)), steps + c);
+      store(hn::Mul(step, u), weighted + c);
+      store(hn::Mul(load_or(op.D, first + c, lanes, 0.0f), u), sums + c);
+    });
+
+    const SelectiveToken token{size,
+                               A.pitch(),
+                               A[0],
+                               state[0],
+                               B.view(t, group * size, size, projections[0]),
+                               C.view(t, group * size, size, projections[1]),
+                               steps,
+                               weighted,
+                               sums};
+    constexpr int kTogether = kRegisters == 32 ? 4 : 2;
+    int64_t c = 0;
+    for (; c + kTogether * kLanes <= count; c += kTogether * kLanes) {
+      // A block's rows lie too far apart for the hardware to foresee.
+      x.prefetch(ahead, first + c, kTogether * kLanes);
+      dt.prefetch(ahead, first + c, kTogether * kLanes);
+      y.prefetch(ahead, first + c, kTogether * kLanes);
+      if (z) z.prefetch(ahead, first + c, kTogether * kLanes);
+      recur<kTogether>(token, c);
+    }
+    for (; c < count; c += kLanes) recur<1>(token, c);
+
+    if (z) {
+      const float* gate = z.view(t, first, count, steps);
+      for (c = 0; c < count; c += kLanes) {
+        store(hn::Mul(load(sums + c), silu(load(gate + c, count - c))), sums + c);
+      }
+    }
+    y.write(t, first, count, sums);
+  }
+  transpose(state[0], state.pitch(), size, count,
+            op.state.after(op.sequences, sequence) + first * size, size);
+}
+
+}  // namespace
+
+void selective_scan(const SelectiveScan& op, const Context& context) {
+  constexpr int64_t kUnit = 4 * kLanes, kMostStates = 3 << 10;  // 24 KB with A
+  const int64_t per_group = op.channels / op.groups;
+  const int64_t threads = useful_threads(
+      context, 12.0 * (op.sequences.tokens + op.sequences.count) * op.channels * (op.d_state + 3));
+  const Split units = split_evenly(ceil_div(per_group, kUnit), kMostStates / (op.d_state * kUnit),
+                                   full_sequences(op.sequences) * op.groups, threads);
+  parallel_for(context, threads, op.sequences.count * op.groups * units.parts, [&](int64_t task) {
+    const int64_t group = task / units.parts % op.groups, first = group * per_group;
+    const Range part = units[task % units.parts].scaled(kUnit, per_group);
+    scan_channels(op, task / units.parts / op.groups, group,
+                  {first + part.begin, first + part.end});
+  });
+}
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,81 @@
+#include "cpu/tasks.h"
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace ssmrt::cpu {
+namespace {
+
+#if defined(__x86_64__)
+constexpr uint64_t kFlushBits = 0x8040;  // FTZ and DAZ
+uint64_t read_mode() { return _mm_getcsr(); }
+void write_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushBits = 1 << 24;  // FZ
+uint64_t read_mode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void write_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+constexpr uint64_t kFlushBits = 0;
+uint64_t read_mode() { return 0; }
+void write_mode(uint64_t) {}
+#endif
+
+// A decaying state is full of denormals, and x86 takes about a hundred cycles over each. The
+// threads are the host's, so they get their mode back.
+class FlushDenormals {
+ public:
+  FlushDenormals() : saved_(read_mode()) { write_mode(saved_ | kFlushBits); }
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+  ~FlushDenormals() { write_mode(saved_); }
+
+ private:
+  uint64_t saved_;
+};
+
+}  // namespace
+
+int64_t useful_threads(const Context& context, double operations) {
+  // About 5 us of vector arithmetic, which is what handing a task to a spinning thread costs.
+  constexpr double kLeastPerThread = 1 << 17;
+  return static_cast<int64_t>(
+      std::clamp<double>(operations / kLeastPerThread, 1, std::max(context.threads, 1)));
+}
+
+Split split_evenly(int64_t units, int64_t most, int64_t repeats, int64_t threads) {
+  most = std::max<int64_t>(most, 1);
+  int64_t parts = std::max<int64_t>((units + most - 1) / most, 1);
+  // With eight tasks a thread, an uneven last round costs less than smaller tasks would.
+  while (parts < units && parts * repeats % threads != 0 && parts * repeats < 8 * threads) ++parts;
+  return {units, parts};
+}
+
+int64_t full_sequences(const Sequences& sequences) {
+  return sequences.max_length > 0 ? sequences.tokens / sequences.max_length : 1;
+}
+
+void run_tasks(const Context& context, int64_t threads, int64_t count,
+               void (*task)(const void* data, int64_t index), const void* data) {
+  if (threads == 1 || count <= 1) {
+    const FlushDenormals flush;
+    for (int64_t index = 0; index < count; ++index) task(data, index);
+    return;
+  }
+  struct Job {
+    decltype(task) function;
+    const void* data;
+  } job{task, data};
+  const auto run_one = [](void* opaque, size_t index) {
+    const FlushDenormals flush;
+    const Job& shared = *static_cast<const Job*>(opaque);
+    shared.function(shared.data, static_cast<int64_t>(index));
+  };
+  context.parallel_for(context.pool, static_cast<size_t>(count), run_one, &job);
+}
+
+}  // namespace ssmrt::cpu
