@@ -1,0 +1,5 @@
+"""The portable bodies: each op as a model-local ONNX function made of standard ops."""
+
+from ssmrt.custom_ops.onnx.functions import OPSET, attach_bodies
+
+__all__ = ["OPSET", "attach_bodies"]

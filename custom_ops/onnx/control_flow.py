@@ -1,0 +1,79 @@
+"""If and Scan, traced from Python functions, and a way to fail."""
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from ssmrt.custom_ops.onnx.scope import current_scope, new_scope
+from ssmrt.custom_ops.onnx.tensor import INT64, Tensor, node
+
+Step = Callable[..., Sequence[Tensor]]
+
+
+def branch(condition: Tensor, if_true: Step, if_false: Step) -> list[Tensor]:
+    """Run one of two functions without arguments, whose results agree in type and rank."""
+    then_graph, results = _subgraph(if_true, [])
+    else_graph, _ = _subgraph(if_false, [])
+    graphs = {"then_branch": then_graph, "else_branch": else_graph}
+    values = current_scope().add("If", [condition.value], graphs, outputs=len(results))
+    return [_like(value, result) for value, result in zip(values, results, strict=True)]
+
+
+def scan(
+    step: Step,
+    carried: Sequence[Tensor],
+    sliced: Sequence[Tensor],
+    *,
+    axis: int = 0,
+    reverse: bool = False,
+) -> list[Tensor]:
+    """Run `step(*carried, *slices) -> (*carried, *outputs)` along an axis, which is never empty.
+
+    Returns the last carried values, then the outputs stacked along that axis.
+    """
+    parameters = [(x.dtype, x.rank) for x in carried] + [(x.dtype, x.rank - 1) for x in sliced]
+    body, results = _subgraph(step, parameters)
+    stacked = len(results) - len(carried)
+    attributes: dict[str, object] = {"body": body, "num_scan_inputs": len(sliced)}
+    for side, count in (("input", len(sliced)), ("output", stacked)):
+        if axis:
+            attributes[f"scan_{side}_axes"] = [axis] * count
+        if reverse:
+            attributes[f"scan_{side}_directions"] = [1] * count
+    inputs = [x.value for x in (*carried, *sliced)]
+    values = current_scope().add("Scan", inputs, attributes, outputs=len(results))
+    return [
+        _like(value, result, extra_axes=int(place >= len(carried)))
+        for place, (value, result) in enumerate(zip(values, results, strict=True))
+    ]
+
+
+def require(faults: Tensor, checked: Tensor, rule: str) -> Tensor:
+    """`checked`, unless one of the booleans `faults` is true: then the run fails, quoting `rule`.
+
+    ONNX has no assertion. This is a Gather out of range, whose name the error message gives.
+    """
+    count = faults.to(INT64).sum(0)
+    return node("Gather", checked.unsqueeze(0), count, rank=checked.rank, name=rule)
+
+
+def _like(value: ir.Value, model: Tensor, extra_axes: int = 0) -> Tensor:
+    return Tensor(value, model.dtype, (None,) * (model.rank + extra_axes))
+
+
+def _subgraph(
+    function: Step, parameters: Sequence[tuple[ir.DataType, int]]
+) -> tuple[ir.Graph, list[Tensor]]:
+    with new_scope() as scope:
+        inputs = [
+            Tensor(ir.Value(name=scope.fresh_name()), dtype, (None,) * rank)
+            for dtype, rank in parameters
+        ]
+        returned = function(*inputs)
+        outputs = scope.as_outputs([result.value for result in returned])
+        results = [_like(value, result) for value, result in zip(outputs, returned, strict=True)]
+        # onnxruntime refuses a subgraph whose inputs and outputs have no type and rank.
+        for tensor in (*inputs, *results):
+            tensor.value.type = ir.TensorType(tensor.dtype)
+            tensor.value.shape = ir.Shape([None] * tensor.rank)
+        return scope.graph([x.value for x in inputs], outputs), results

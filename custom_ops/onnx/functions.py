@@ -1,0 +1,141 @@
+"""Turns the bodies into function overloads, and points a model's nodes at them.
+
+A function cannot ask which inputs it was given or what their types are, so a body is traced once
+for each variant of its node. A body takes the parameters of the op's reference.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from ssmrt.custom_ops import DOMAIN, OPS, VERSION
+from ssmrt.custom_ops.onnx import (
+    attention,
+    cached_attention,
+    causal_conv1d,
+    depthwise_conv,
+    mamba3_scan,
+    moe,
+    rms_norm,
+    selective_scan,
+    ssd_scan,
+)
+from ssmrt.custom_ops.onnx.scope import new_scope
+from ssmrt.custom_ops.onnx.tensor import Tensor
+
+OPSET = 20
+"""The version of the standard ops that exported graphs use."""
+
+_OLDEST_OPSET = 18  # reductions take their axes as an input
+_IR_WITH_OVERLOADS = 10
+_BODIES: dict[str, Callable[..., Sequence[Tensor]]] = {
+    "Attention": attention.body,
+    "CachedAttention": cached_attention.body,
+    "CausalConv1d": causal_conv1d.body,
+    "DepthwiseConv": depthwise_conv.body,
+    "Mamba3Scan": mamba3_scan.body,
+    "MoE": moe.body,
+    "RMSNorm": rms_norm.body,
+    "SelectiveScan": selective_scan.body,
+    "SSDScan": ssd_scan.body,
+}
+
+
+@dataclass(frozen=True)
+class _Input:
+    dtype: ir.DataType
+    shape: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    op_type: str
+    inputs: tuple[_Input | None, ...]
+    attributes: tuple[Hashable, ...]
+    opset: int
+
+
+def attach_bodies(model: ir.Model) -> None:
+    """Give every `ai.ssmrt` node of `model` a function of standard ops, in place.
+
+    The nodes' inputs must have a type and a rank. Nodes whose bodies come out the same share one
+    function. Call this last: an optimiser would inline the functions and so lose the nodes.
+    """
+    for identifier in [key for key in model.functions if key[0] == DOMAIN]:
+        del model.functions[identifier]
+    for graph in [model.graph, *(function.graph for function in model.functions.values())]:
+        for node in graph.all_nodes():
+            if node.domain != DOMAIN:
+                continue
+            function = _trace(_variant(node, model.opset_imports.setdefault("", OPSET)))
+            node.overload = function.overload
+            if node.op_identifier() not in model.functions:
+                model.functions[node.op_identifier()] = ir.serde.deserialize_function(function)
+            model.opset_imports[DOMAIN] = graph.opset_imports[DOMAIN] = VERSION
+            model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
+
+
+def _variant(node: ir.Node, opset: int) -> _Variant:
+    if node.op_type not in _BODIES:
+        raise ValueError(f"{DOMAIN} has no op {node.op_type!r}; it has {', '.join(_BODIES)}")
+    if opset < _OLDEST_OPSET:
+        raise ValueError(f"{DOMAIN} ops need opset {_OLDEST_OPSET} or later, not {opset}")
+    op = OPS[node.op_type]
+    if unknown := sorted(set(node.attributes) - set(op.attributes)):
+        raise ValueError(f"{node.op_type} has no attribute {unknown[0]!r}")
+    values = [*node.inputs, *[None] * (len(op.inputs) - len(node.inputs))]
+    return _Variant(
+        node.op_type,
+        tuple(_input(node, name, value) for name, value in zip(op.inputs, values, strict=True)),
+        tuple(_attribute(node, name) for name in op.attributes),
+        opset,
+    )
+
+
+def _input(node: ir.Node, name: str, value: ir.Value | None) -> _Input | None:
+    if value is None:
+        return None
+    stored = value.const_value
+    dtype, shape = (value.dtype, value.shape) if stored is None else (stored.dtype, stored.shape)
+    if dtype is None or shape is None:
+        raise ValueError(
+            f"input {name} of {node.op_type} node {node.name!r} has no type or no rank: "
+            "run shape inference before attaching the bodies"
+        )
+    return _Input(dtype, tuple(size if isinstance(size, int) else None for size in shape))
+
+
+def _attribute(node: ir.Node, name: str) -> Hashable:
+    if name not in node.attributes:
+        default: Hashable = OPS[node.op_type].__signature__.parameters[name].default
+        return default
+    attribute = node.attributes[name]
+    if attribute.is_ref():
+        raise ValueError(f"attribute {name} of {node.op_type} must be a value, not a reference")
+    value: Hashable = attribute.value
+    return tuple(attribute.as_ints()) if attribute.type == ir.AttributeType.INTS else value
+
+
+@functools.lru_cache(maxsize=256)
+def _trace(variant: _Variant) -> onnx.FunctionProto:
+    op = OPS[variant.op_type]
+    parameters = [ir.Value(name=name) for name in op.inputs]
+    arguments = [
+        None if given is None else Tensor(parameter, given.dtype, given.shape)
+        for parameter, given in zip(parameters, variant.inputs, strict=True)
+    ]
+    with new_scope() as scope:
+        attributes = dict(zip(op.attributes, variant.attributes, strict=True))
+        results = _BODIES[variant.op_type](*arguments, **attributes)
+        graph = scope.graph(parameters, scope.as_outputs([result.value for result in results]))
+    graph.opset_imports[""] = variant.opset
+    declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in op.attributes]
+    function = ir.serde.serialize_function(
+        ir.Function(DOMAIN, variant.op_type, graph=graph, attributes=declared)
+    )
+    function.overload = hashlib.sha256(function.SerializeToString()).hexdigest()[:12]
+    return function

@@ -1,0 +1,152 @@
+"""The functions that `attach_bodies` adds, as parts of a file."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+from onnx_ir.passes.common import InlinePass
+
+from ssmrt.custom_ops import DOMAIN, OPS
+from ssmrt.custom_ops.onnx import OPSET, attach_bodies
+from ssmrt.runtime.library import library_path
+from tests.custom_ops import problems
+from tests.custom_ops.backends import PORTABLE, check
+from tests.custom_ops.batches import cases, dense, packed
+from tests.custom_ops.calls import BF16, FP16, FP32
+from tests.custom_ops.one_node import bare_model, portable_model
+
+CALLS = {
+    "ssd_scan": lambda: problems.ssd_scan(packed(70, 1)),
+    "ssd_scan_dense": lambda: problems.ssd_scan(dense(2, 70, "none"), without=("D",)),
+    "selective_scan": lambda: problems.selective_scan(packed(9, 1)),
+    "selective_scan_dense": lambda: problems.selective_scan(dense(2, 9, "none"), reverse=True),
+    "mamba3_scan": lambda: problems.mamba3_scan(packed(9, 1)),
+    "mamba3_scan_dense": lambda: problems.mamba3_scan(dense(2, 40), rank=2, normed=True),
+    "causal_conv1d": lambda: problems.causal_conv1d(packed(9, 1)),
+    "causal_conv1d_dense": lambda: problems.causal_conv1d(dense(2, 9)),
+    "rms_norm": lambda: problems.rms_norm(3, 12, group_size=4),
+    "attention": lambda: problems.attention(packed(9, 1), causal=True),
+    "attention_dense": lambda: problems.attention(dense(2, 9), mask_shape=(2, 1, 9, 9), window=3),
+    "cached_attention": lambda: problems.cached_attention([(5, 9), (3, 1)]),
+    "moe": lambda: problems.moe((9,), groups=2),
+    "depthwise_conv": lambda: problems.depthwise_conv(4, (9,), (3,), channels_last=True),
+}
+
+
+def test_every_op_is_covered():
+    assert {make().op.op_type for make in CALLS.values()} == OPS.keys()
+
+
+def inlined_model(call):
+    model = portable_model(call)
+    InlinePass()(model)
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    assert not model.functions
+    assert all(node.domain == "" for node in model.graph.all_nodes())
+    return model
+
+
+def sizeless_model(call):
+    """Nothing is known of the inputs but their ranks, and a depthwise convolution's channels."""
+    model = bare_model(call)
+    if call.op.op_type != "DepthwiseConv":
+        for value in model.graph.inputs:
+            value.shape = ir.Shape([None] * len(value.shape))
+    attach_bodies(model)
+    return model
+
+
+@cases(**CALLS)
+def test_the_file_passes_the_checker(call):
+    for dtype in (FP32, FP16, BF16):
+        model = portable_model(call.to(dtype))
+        onnx.checker.check_model(ir.to_proto(model), full_check=True)
+        (function,) = model.functions.values()
+        assert not {node.op_type for node in function.all_nodes()} & {"Einsum", "Loop"}
+
+
+@cases(**CALLS)
+def test_the_inlined_file_runs(call):
+    check(replace(PORTABLE, model=inlined_model), call, [FP32])
+
+
+@cases(**CALLS)
+def test_a_body_needs_no_fixed_sizes(call):
+    check(replace(PORTABLE, model=sizeless_model), call, [FP32])
+
+
+@cases(**CALLS)
+def test_the_library_takes_the_node_over(call, tmp_path):
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(library_path())
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "planned.onnx")
+    model = ir.to_proto(portable_model(call)).SerializeToString()
+    ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    (node,) = onnx.load(tmp_path / "planned.onnx").graph.node
+    assert (node.domain, node.op_type) == (DOMAIN, call.op.op_type)
+
+
+@pytest.mark.parametrize("name", ["ssd_scan_dense", "selective_scan_dense", "attention_dense"])
+def test_a_body_does_not_depend_on_the_length_of_the_example(name):
+    call = CALLS[name]().replace(mask=None)
+    overloads = set()
+    for length in (1, 16, 1024):
+        model = bare_model(call)
+        for value in model.graph.inputs:
+            value.shape = ir.Shape([1, length, *value.shape[2:]])
+        attach_bodies(model)
+        overloads |= model.functions.keys()
+    assert len(overloads) == 1
+
+
+def norms():
+    """Three norms in two variants, of which one is in a subgraph and one in another function."""
+    text = f"""
+        <ir_version: 9, opset_import: ["": {OPSET}, "{DOMAIN}": 1, "local": 1]>
+        norms (float[n, 4] x, bool flag) => (float[n, 4] y) <float[n, 4] a> {{
+            a = {DOMAIN}.RMSNorm <eps = 1.0> (x)
+            y = If (flag) <
+                then_branch = yes () => (float[n, 4] b) {{ b = {DOMAIN}.RMSNorm <eps = 1.0> (a) }},
+                else_branch = no () => (float[n, 4] c) {{ c = local.Norm (a) }}
+            >
+        }}
+        <domain: "local", opset_import: ["": {OPSET}, "{DOMAIN}": 1]>
+        Norm (u) => (v) {{ v = {DOMAIN}.RMSNorm <eps = 3.0> (u) }}
+    """
+    model = ir.from_onnx_text(text)
+    (u,) = model.functions["local", "Norm", ""].inputs
+    u.type, u.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([None, 4])
+    return model
+
+
+def test_nodes_of_one_variant_share_a_function_wherever_they_are():
+    model = norms()
+    attach_bodies(model)
+    attach_bodies(model)
+    assert sum(function.domain == DOMAIN for function in model.functions.values()) == 2
+    proto = ir.to_proto(model)
+    onnx.checker.check_model(proto, full_check=True)
+    session = ort.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    for flag, eps in ((True, 1), (False, 3)):
+        (y,) = session.run(None, {"x": np.ones((1, 4), np.float32), "flag": np.array(flag)})
+        np.testing.assert_allclose(y, 0.5**0.5 / (0.5 + eps) ** 0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: setattr(model.graph.inputs[0], "shape", None), "input x .* no rank"),
+        (lambda model: setattr(model.graph[0], "op_type", "Norm"), "has no op 'Norm'"),
+        (lambda model: model.graph[0].attributes.add(ir.AttrInt64("axis", 1)), "attribute 'axis'"),
+        (lambda model: model.opset_imports.update({"": 17}), "opset 18 or later"),
+    ],
+)
+def test_a_node_that_can_have_no_body_is_refused(spoil, message):
+    model = norms()
+    spoil(model)
+    with pytest.raises(ValueError, match=message):
+        attach_bodies(model)
