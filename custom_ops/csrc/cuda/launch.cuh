@@ -1,21 +1,14 @@
-// The host's side of a kernel: planning, choosing the activation type, and a checked launch.
+// The host's side of a kernel: sizes, alignment and a checked launch.
 #pragma once
 
 #include <cstdint>
 #include <stdexcept>
-#include <variant>
 
 #include "cuda/context.h"
 #include "cuda/elements.cuh"
+#include "tune/candidate.h"
 
 namespace ssmrt::cuda {
-
-// Why a candidate kernel cannot take a problem.
-enum class Declined { kType, kShape, kAlignment, kTooSmall, kTooLarge, kDevice };
-
-// What a candidate's plan() returns, before anything is allocated or launched.
-template <class Plan>
-using Planned = std::variant<Plan, Declined>;
 
 SSMRT_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 SSMRT_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
