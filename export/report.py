@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -29,7 +29,7 @@ class Report:
     notes: tuple[str, ...]
     seconds: float
     inputs: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
-    """For a module, the shape of each input, with names for the free sizes."""
+    """The shape of each input, with names for the free sizes."""
     outputs: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
 
     @classmethod
@@ -38,7 +38,7 @@ class Report:
         graph = model.graph
         ops = Counter(node.op_type for node in graph.all_nodes() if node.domain == DOMAIN)
         inputs, outputs = _shapes(graph.inputs), _shapes(graph.outputs)
-        return cls(Path(path), size, len(graph), dict(ops), inputs, outputs, None, (), (), 0)
+        return cls(Path(path), size, len(graph), dict(ops), None, (), (), 0, inputs, outputs)
 
     def __str__(self) -> str:
         ops = ", ".join(f"{count} {op}" for op, count in self.ops.items()) or "standard ops only"
@@ -66,3 +66,12 @@ def _signature(shapes: Mapping[str, tuple[int | str, ...]]) -> str:
         f"{n} ({', '.join(map(str, shape))})" for n, shape in shapes.items() if n not in states
     ]
     return ", ".join(parts + ([f"{len(states)} states"] if states else []))
+
+
+def _shapes(values: Sequence[ir.Value]) -> dict[str, tuple[int | str, ...]]:
+    return {
+        value.name or "": tuple(
+            n if isinstance(n, int) else n.value or "?" for n in value.shape or ()
+        )
+        for value in values
+    }

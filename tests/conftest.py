@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 
+# Tests neither read nor add to the user's tuning cache.
+os.environ["SSMRT_TUNING"] = "off"
+
 settings.register_profile(
     "seeded",
     derandomize=True,

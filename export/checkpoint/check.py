@@ -14,6 +14,7 @@ from ssmrt.export.checkpoint.expected import expected_logits
 from ssmrt.export.checkpoint.pieces import widened_pieces
 from ssmrt.export.checkpoint.sample import Sample
 from ssmrt.export.errors import ExportError
+from ssmrt.export.staging import data_path
 from ssmrt.models import LanguageModel
 from ssmrt.runtime import DeviceError, Session
 from ssmrt.runtime.tensors import Array
@@ -25,6 +26,9 @@ _FP32_TOLERANCE = 5e-4
 _NARROW_TOLERANCE, _NARROW_FACTOR = 3e-2, 4
 # Experts whose scores tie within rounding may be chosen either way. A fault fails every sample.
 _SAMPLES_WITH_EXPERTS = 3
+
+# Up to this size an fp16 file is also run as it is on the CPU, which widens all of it in memory.
+_SMALL_FP16 = 512 << 20
 
 _BOTH_SPEEDS = ("cpu", "portable")
 
@@ -42,21 +46,21 @@ class Trial:
     sample: Sample
     logits: NDArray[np.float32]
     """PyTorch's, computed in fp32."""
-    narrow_error: float | None
-    """How far PyTorch's 16-bit run is from them; None for an fp32 model."""
+    dtype: torch.dtype
+    narrow_error: float
+    """How far from them PyTorch is when it computes in `dtype`."""
 
 
 def prepare_trials(model: LanguageModel) -> list[Trial]:
     """PyTorch's side of the check, after which the model is no longer needed."""
     has_experts = any(block.experts for block in model.config.blocks)
+    dtype = model.embedding.dtype
     trials = []
     for seed in range(_SAMPLES_WITH_EXPERTS if has_experts else 1):
         sample = Sample.for_checking(model, seed)
-        narrow = None
-        if model.embedding.dtype != torch.float32:
-            narrow = expected_logits(model, sample, wide=False)
-        logits = expected_logits(model, sample, wide=True)
-        trials.append(Trial(sample, logits, None if narrow is None else _error(narrow, logits)))
+        own = expected_logits(model, sample, wide=False)
+        logits = own if dtype == torch.float32 else expected_logits(model, sample, wide=True)
+        trials.append(Trial(sample, logits, dtype, _error(own, logits)))
     return trials
 
 
@@ -75,26 +79,28 @@ class _MismatchError(ExportError):
 
 
 def _prove(path: Path, trial: Trial) -> Proof:
-    narrow = trial.narrow_error is not None
-    pieces = widened_pieces(path) if narrow else [path]
-    how = ", block by block in fp32" if narrow else ""
-    errors = {
-        device + how: _checked_error(logits, trial, _FP32_TOLERANCE, device)
+    pieces = [path] if trial.dtype == torch.float32 else widened_pieces(path)
+    worst = max(
+        _checked_error(logits, trial, _FP32_TOLERANCE, device)
         for device, logits in _run(pieces, _BOTH_SPEEDS, trial.sample, wide=True).items()
-    }
-    worst = max(errors.values())
-
-    tolerance = _FP32_TOLERANCE
-    if trial.narrow_error is not None:
+    )
+    runs = [" and ".join(_BOTH_SPEEDS)]
+    devices, tolerance, remark = ["cuda"], _FP32_TOLERANCE, ""
+    if trial.dtype != torch.float32:
+        runs[0] += ", block by block in fp32"
         tolerance = max(_NARROW_TOLERANCE, _NARROW_FACTOR * trial.narrow_error)
-        errors["PyTorch in 16 bits"] = trial.narrow_error
-    try:
-        on_gpu = _run([path], ["cuda"], trial.sample, wide=False)["cuda"]
-    except DeviceError:
-        pass  # there is no GPU that can take it
-    else:
-        errors["cuda"] = _checked_error(on_gpu, trial, tolerance, "cuda")
-    return Proof(worst, tuple(f"{run} ({error:.1e})" for run, error in errors.items()))
+        remark = " in 16 bits"
+    if trial.dtype == torch.float16 and data_path(path).stat().st_size < _SMALL_FP16:
+        devices += _BOTH_SPEEDS
+    for device in devices:
+        try:
+            logits = _run([path], [device], trial.sample, wide=False)[device]
+        except DeviceError:
+            if device == "cuda":  # there is no GPU that can take it
+                continue
+            raise
+        runs.append(f"{_checked_error(logits, trial, tolerance, device):.1e} on {device}{remark}")
+    return Proof(worst, tuple(runs))
 
 
 def _run(

@@ -3,13 +3,12 @@
 import gc
 import os
 import time
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from ssmrt.custom_ops import DOMAIN
 from ssmrt.export.checkpoint.check import prepare_trials, prove
 from ssmrt.export.checkpoint.description import NO_TOKENIZER, DType, describe
 from ssmrt.export.checkpoint.graph import packed_graph
@@ -53,13 +52,13 @@ def export_checkpoint(
         ExportError: any other cause.
     """
     started = time.monotonic()
-    report = progress or (lambda stage, done: None)
+    announce = progress or (lambda stage, done: None)
     if dtype not in _TORCH_TYPES:
         raise ExportError(f"dtype {dtype!r} is not supported; use {', '.join(_TORCH_TYPES)}")
     if quantize is not None:
         raise ExportError("this version of ssmrt cannot quantise; leave that option out")
 
-    report("Reading", 0)
+    announce("Reading", 0)
     model = load(source, dtype=_TORCH_TYPES[dtype], mamba3_decay=mamba3_decay)
     checkpoint = locate(source, weights=False)
     if Path(output).is_dir() and checkpoint.samefile(output):
@@ -69,35 +68,31 @@ def export_checkpoint(
 
     stale = [data_path(Path(MODEL_FILE)).name, TOKENIZER_FILE]
     with staged_folder(output, replaces=stale) as folder:
-        report("Running PyTorch", 0.1)
+        announce("Running PyTorch", 0.1)
         trials = prepare_trials(model)
 
-        report("Tracing", 0.25)
+        announce("Tracing", 0.25)
         graph = packed_graph(model)
         graph.metadata_props.update(write_metadata(metadata))
-        node_count = len(graph.graph)
-        ops = Counter(node.op_type for node in graph.graph if node.domain == DOMAIN)
 
         size = save(
             graph,
             folder / MODEL_FILE,
             external_data=True,
-            progress=lambda done, total: report("Writing", 0.6 + 0.15 * done / max(total, 1)),
+            progress=lambda done, total: announce("Writing", 0.6 + 0.15 * done / max(total, 1)),
         )
+        unchecked = Report.of(graph, output, size)
         if text and text.backend:
             (folder / TOKENIZER_FILE).write_text(text.backend.to_str(), encoding="utf-8")
 
-        report("Checking", 0.75)
+        announce("Checking", 0.75)
         del model, graph  # converted weights must not sit beside onnxruntime's copy
         gc.collect()
         proof = prove(folder / MODEL_FILE, trials)
 
-    report("Done", 1)
-    return Report(
-        path=Path(output),
-        size=size,
-        node_count=node_count,
-        ops=dict(ops),
+    announce("Done", 1)
+    return replace(
+        unchecked,
         error=proof.error,
         checked=proof.runs,
         notes=metadata.notes if text else (*metadata.notes, NO_TOKENIZER),
