@@ -1,15 +1,24 @@
-target_sources(ssmrt PRIVATE dispatch.cc tasks.cc)
+target_sources(ssmrt PRIVATE dispatch.cc routing.cc tasks.cc)
 
 set(kernel_sources
+    activation.cc
+    attention.cc
+    attention_core.cc
+    cached_attention.cc
     causal_conv1d.cc
+    depthwise_channels.cc
+    depthwise_conv.cc
+    depthwise_space.cc
     level.cc
     mamba3_scan.cc
     matmul.cc
+    moe.cc
     rms_norm.cc
     rows.cc
     selective_scan.cc
     ssd_core.cc
     ssd_scan.cc
+    stencil.cc
     transpose.cc)
 
 # Builds the kernels for one Highway target as the Level `symbol`. No -m flag is passed: simd.h

@@ -1,25 +1,17 @@
 #include "cpu/level.h"
 
-#include <stdexcept>
-
 #include "cpu/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
 // Each is defined in the file of its name.
-void attention(const Attention&, const Context&) {
-  throw std::runtime_error("attention has no CPU kernel");
-}
-void cached_attention(const CachedAttention&, const Context&) {
-  throw std::runtime_error("cached_attention has no CPU kernel");
-}
+void attention(const Attention& op, const Context& context);
+void cached_attention(const CachedAttention& op, const Context& context);
 void causal_conv1d(const CausalConv1d& op, const Context& context);
-void depthwise_conv(const DepthwiseConv&, const Context&) {
-  throw std::runtime_error("depthwise_conv has no CPU kernel");
-}
+void depthwise_conv(const DepthwiseConv& op, const Context& context);
 void mamba3_scan(const Mamba3Scan& op, const Context& context);
-void moe(const Moe&, const Context&) { throw std::runtime_error("moe has no CPU kernel"); }
+void moe(const Moe& op, const Context& context);
 void rms_norm(const RmsNorm& op, const Context& context);
 void selective_scan(const SelectiveScan& op, const Context& context);
 void ssd_scan(const SsdScan& op, const Context& context);

@@ -223,8 +223,8 @@ class Mamba3Block {
         const int64_t head = heads_.begin + h;
         const float decay = std::exp(in.log_decay[0][h]), own = in.own[0][h];
         rotate(t, 1, h, in, k, q);
-        for (int64_t r = 0; r < rank; ++r)
-          widen(DType::kFloat32, last_k(head, r), op_.d_state, k[rank + r]);
+        widen(DType::kFloat32, last_k(head, 0), op_.heads * op_.d_state, rank, op_.d_state, k[rank],
+              k.pitch());
         const float* x = x_.view(t, head * size, size, scratch_[0]);
         spread(x, head, 1.0f, v, 0);
         spread(x, head, own, weighted, 0);

@@ -1,7 +1,5 @@
 #include "cpu/rows.h"
 
-#include <cstring>
-
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
@@ -11,9 +9,8 @@ namespace {
 constexpr bool kEmulatedHalf = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128;
 
 template <class T>
-HWY_INLINE Vec load_wide(const T* from) {
-  const auto narrow = hn::LoadU(hn::Rebind<T, Tag>(), from);
-  const Vec wide = hn::PromoteTo(kTag, narrow);
+HWY_INLINE Vec widened(hn::Vec<hn::Rebind<uint16_t, Tag>> bits) {
+  const Vec wide = hn::PromoteTo(kTag, hn::BitCast(hn::Rebind<T, Tag>(), bits));
   if constexpr (kEmulatedHalf && hwy::IsSame<T, hwy::float16_t>()) {
     const Vec special = hn::Or(wide, hn::Inf(kTag));
     return hn::IfThenElse(hn::Ge(hn::Abs(wide), splat(65536.0f)), special, wide);
@@ -22,48 +19,62 @@ HWY_INLINE Vec load_wide(const T* from) {
 }
 
 template <class T>
-HWY_INLINE void store_narrow(Vec value, T* to) {
-  const hn::Rebind<T, Tag> tag;
-  hn::StoreU(hn::DemoteTo(tag, value), tag, to);
+void widen_rows(const void* source, int64_t from_pitch, int64_t rows, int64_t count, float* target,
+                int64_t to_pitch) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const T* from = static_cast<const T*>(source) + r * from_pitch;
+    float* to = target + r * to_pitch;
+    for_each_vector(count, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
+      if constexpr (hwy::IsSame<T, float>()) {
+        store(load(from + i, lanes), to + i);
+      } else {
+        const hn::Rebind<uint16_t, Tag> bits;
+        const auto* elements = reinterpret_cast<const uint16_t*>(from + i);
+        store(widened<T>(lanes == kLanes ? hn::LoadU(bits, elements)
+                                         : hn::LoadN(bits, elements, static_cast<size_t>(lanes))),
+              to + i);
+      }
+    });
+  }
 }
 
 template <class T>
-void widen_from(const T* from, int64_t count, float* to) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(load_wide(from + i), to + i);
-  if (i == count) return;
-  T last[kLanes] = {};
-  std::memcpy(last, from + i, static_cast<size_t>(count - i) * sizeof(T));
-  store(load_wide(last), to + i);
-}
-
-template <class T>
-void narrow_to(const float* from, int64_t count, T* to) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store_narrow(load(from + i), to + i);
-  if (i == count) return;
-  T last[kLanes];
-  store_narrow(load(from + i, count - i), last);
-  std::memcpy(to + i, last, static_cast<size_t>(count - i) * sizeof(T));
+void narrow_rows(const float* source, int64_t from_pitch, int64_t rows, int64_t count, void* target,
+                 int64_t to_pitch) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const float* from = source + r * from_pitch;
+    T* to = static_cast<T*>(target) + r * to_pitch;
+    for_each_vector(count, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
+      if constexpr (hwy::IsSame<T, float>()) {
+        store(load(from + i, lanes), to + i, lanes);
+      } else {
+        const hn::Rebind<uint16_t, Tag> bits;
+        const auto value =
+            hn::BitCast(bits, hn::DemoteTo(hn::Rebind<T, Tag>(), load(from + i, lanes)));
+        auto* elements = reinterpret_cast<uint16_t*>(to + i);
+        lanes == kLanes ? hn::StoreU(value, bits, elements)
+                        : hn::StoreN(value, bits, elements, static_cast<size_t>(lanes));
+      }
+    });
+  }
 }
 
 }  // namespace
 
-void widen(DType type, const void* from, int64_t count, float* to) {
-  if (type == DType::kFloat16)
-    return widen_from(static_cast<const hwy::float16_t*>(from), count, to);
-  if (type == DType::kBFloat16)
-    return widen_from(static_cast<const hwy::bfloat16_t*>(from), count, to);
-  const float* floats = static_cast<const float*>(from);
-  for (int64_t i = 0; i < count; i += kLanes) store(load(floats + i, count - i), to + i);
+void widen(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count, float* to,
+           int64_t to_pitch) {
+  const auto convert = type == DType::kFloat32   ? widen_rows<float>
+                       : type == DType::kFloat16 ? widen_rows<hwy::float16_t>
+                                                 : widen_rows<hwy::bfloat16_t>;
+  convert(from, from_pitch, rows, count, to, to_pitch);
 }
 
-void narrow(const float* from, int64_t count, DType type, void* to) {
-  if (type == DType::kFloat16) return narrow_to(from, count, static_cast<hwy::float16_t*>(to));
-  if (type == DType::kBFloat16) return narrow_to(from, count, static_cast<hwy::bfloat16_t*>(to));
-  float* floats = static_cast<float*>(to);
-  for (int64_t i = 0; i < count; i += kLanes)
-    store(load(from + i, count - i), floats + i, count - i);
+void narrow(const float* from, int64_t from_pitch, int64_t rows, int64_t count, DType type,
+            void* to, int64_t to_pitch) {
+  const auto convert = type == DType::kFloat32   ? narrow_rows<float>
+                       : type == DType::kFloat16 ? narrow_rows<hwy::float16_t>
+                                                 : narrow_rows<hwy::bfloat16_t>;
+  convert(from, from_pitch, rows, count, to, to_pitch);
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

@@ -7,10 +7,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-// Converts `count` elements into scratch, and fills the last vector with zeros.
-void widen(DType type, const void* from, int64_t count, float* to);
-// Writes exactly `count` elements, rounding to nearest even.
-void narrow(const float* from, int64_t count, DType type, void* to);
+// Converts `rows` rows of `count` elements into scratch, filling each last vector with zeros.
+void widen(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count, float* to,
+           int64_t to_pitch);
+// Writes exactly `count` elements to each row, rounding to nearest even.
+void narrow(const float* from, int64_t from_pitch, int64_t rows, int64_t count, DType type,
+            void* to, int64_t to_pitch);
 
 class Input {
  public:
@@ -26,10 +28,14 @@ class Input {
 
   // Copies part of a row into scratch, padded with zeros to whole vectors.
   void read(int64_t row, int64_t column, int64_t count, float* to) const {
-    widen(type_, address(row, column), count, to);
+    read(row, 1, column, count, to, 0);
+  }
+  void read(int64_t row, int64_t rows, int64_t column, int64_t count, float* to,
+            int64_t pitch) const {
+    widen(type_, address(row, column), rows_.stride, rows, count, to, pitch);
   }
   void read(int64_t row, int64_t rows, int64_t column, int64_t count, const Tile& to) const {
-    for (int64_t r = 0; r < rows; ++r) read(row + r, column, count, to[r]);
+    read(row, rows, column, count, to[0], to.pitch());
   }
 
   // Part of a row: where it lies if it is fp32, else converted into `scratch`.
@@ -56,7 +62,11 @@ class Output {
   Output(DType type, void* data, int64_t stride) : type_(type), data_(data), stride_(stride) {}
 
   void write(int64_t row, int64_t column, int64_t count, const float* from) const {
-    narrow(from, count, type_, address(row, column));
+    write(row, 1, column, count, from, 0);
+  }
+  void write(int64_t row, int64_t rows, int64_t column, int64_t count, const float* from,
+             int64_t pitch) const {
+    narrow(from, pitch, rows, count, type_, address(row, column), stride_);
   }
 
   // Where to compute part of a row: in its place if it is fp32, else in `scratch`. Store exactly

@@ -123,6 +123,11 @@ class Tile {
   Buffer buffer_;
 };
 
+struct Matrix {
+  const float* data;
+  int64_t pitch;
+};
+
 // Sets `count` floats, rounded up to whole vectors.
 HWY_INLINE void fill(float* to, int64_t count, float value) {
   for (int64_t i = 0; i < count; i += kLanes) store(splat(value), to + i);
