@@ -23,6 +23,7 @@ OLDEST_ONNXRUNTIME = (1, 24)
 # onnxruntime's exceptions share no base class below Exception.
 ORT_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
+    MemoryError,
     *(e for e in vars(ort_state).values() if isinstance(e, type) and issubclass(e, Exception)),
 )
 

@@ -54,7 +54,7 @@ def conform(spec: TensorSpec, value: ArrayLike) -> Array:
         raise InputError(f"input '{spec.name}' has shape {array.shape}; the model takes {spec}")
     if array.dtype != spec.dtype:
         array = _convert(spec.name, array, spec.dtype, is_literal=not hasattr(value, "dtype"))
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 def _kind(dtype: np.dtype[Any]) -> str:

@@ -149,6 +149,10 @@ class Generator:
         """The logits after each token: (tokens, vocabulary with its padding)."""
         return self._backend.logits(prompt)
 
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The token ids that the model would be given for a prompt."""
+        return self._local("encoding").encoder.encode(prompt).tolist()
+
     @property
     def device(self) -> str:
         """The device in use; never "auto"."""

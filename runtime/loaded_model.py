@@ -45,7 +45,9 @@ class LoadedModel:
             return dict(zip(outputs, self.run_unchecked(feeds, outputs), strict=True))
         except ORT_ERRORS as error:
             reason = one_line(error)
-            if isinstance(error, ort_state.EPFail) or any(s in reason for s in _SYSTEM_FAILURES):
+            if isinstance(error, ort_state.EPFail | MemoryError) or any(
+                sign in reason for sign in _SYSTEM_FAILURES
+            ):
                 raise InferenceError(f"the model failed to run: {reason}") from None
             raise InputError(f"the model cannot run on these inputs: {reason}") from None
 

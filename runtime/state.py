@@ -51,7 +51,8 @@ class State:
         """Writes the state. A failure leaves an earlier file at `path` as it was."""
         layout = {name: (t.dtype.name, t.shape) for name, t in self.tensors.items()}
         header = json.dumps(vars(_Header(self.fingerprint, self.token_ids, layout))).encode()
-        parts = [header, *(t.reshape(-1).view(np.uint8).data for t in self.tensors.values())]
+        parts = [memoryview(header)]
+        parts += (np.ravel(tensor).view(np.uint8).data for tensor in self.tensors.values())
         checksum = 0
         for part in parts:
             checksum = zlib.crc32(part, checksum)

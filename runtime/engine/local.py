@@ -46,7 +46,7 @@ class LocalEngine:
         assert self.model.layout is not None
         self._layout = self.model.layout
         self._limits = limits
-        self._encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
+        self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
         batcher = self._make_batcher()
         self._max_length = batcher.capacity.max_length
         self._worker = Worker(batcher, limits.max_waiting)
@@ -71,7 +71,7 @@ class LocalEngine:
 
     @functools.cached_property
     def _schemas(self) -> SchemaCompiler:
-        return SchemaCompiler(self._encoder.require_tokenizer("json_schema"), self.metadata)
+        return SchemaCompiler(self.encoder.require_tokenizer("json_schema"), self.metadata)
 
     def submit(
         self,
@@ -81,7 +81,7 @@ class LocalEngine:
         keep_state: bool = False,
     ) -> Request:
         self._check_options(sampling)
-        tokens = self._encoder.encode(prompt, is_start=state is None)
+        tokens = self.encoder.encode(prompt, is_start=state is None)
         origin = None
         if state is not None:
             if not isinstance(state, State):
@@ -89,7 +89,7 @@ class LocalEngine:
             if isinstance(prompt, Chat):
                 raise InputError("a Chat is a whole conversation, so it cannot follow a state")
             if state.fingerprint == self.metadata.fingerprint:
-                tokens = self._encoder.encode(state.token_ids) + tokens
+                tokens = self.encoder.encode(state.token_ids) + tokens
             origin = from_state(state, self._layout, self.metadata.fingerprint)
         job = self._make_job(tokens, sampling, self._room(len(tokens), sampling.max_tokens))
         job.is_chat, job.keep_state = isinstance(prompt, Chat), keep_state
@@ -102,7 +102,7 @@ class LocalEngine:
         return self._hand_over(job)
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        tokens = self._encoder.encode(prompt)
+        tokens = self.encoder.encode(prompt)
         self._room(len(tokens), 0)
         # A job that only reads stops short of its last token, so give it one to spare.
         job = self._make_job(tokens + array("i", [0]), Sampling(), max_tokens=0)
@@ -132,7 +132,7 @@ class LocalEngine:
 
     def _check_options(self, sampling: Sampling) -> None:
         if sampling.stop:
-            self._encoder.require_tokenizer("a stop string")
+            self.encoder.require_tokenizer("a stop string")
         if sampling.n > _MAX_REPLIES:
             raise InputError(f"n must be at most {_MAX_REPLIES}, not {sampling.n}")
         if (token := max(sampling.logit_bias, default=0)) >= self.metadata.token_count:

@@ -51,7 +51,7 @@ def make_runner(
         if model.placement.provider == CPU_PROVIDER:
             return InPlaceRunner(model, layout, capacity, HostPool)
         return CopyingRunner(model, layout, capacity)
-    except (MemoryError, *ORT_ERRORS) as error:
+    except ORT_ERRORS as error:
         raise DeviceError(
             f"the state pools cannot be allocated ({one_line(error)}); lower state_bytes"
         ) from None

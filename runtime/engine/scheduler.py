@@ -130,7 +130,7 @@ class Scheduler(Generic[S]):
         if sequence.scored is not None or sequence.origin is not None:
             return False
         for other in self.running:
-            if other.pending < MIN_SNAPSHOT_GAIN:
+            if other.pending < MIN_SNAPSHOT_GAIN and not other.marks:
                 continue
             shared = shared_length(sequence.key(sequence.goal), other.key(other.goal))
             if shared < other.goal or other.reads_only:  # no logits will be saved there

@@ -1,0 +1,133 @@
+"""An exact stand-in for the packed graph, whose logits depend on every token that it has read.
+
+Its slot holds a running hash and its pages hold the tokens, so any slip in the engine's handling
+of state changes the reply, with no rounding to blur it.
+"""
+
+import zlib
+from array import array
+
+import numpy as np
+
+from ssmrt.runtime import InferenceError, Request, Sampling, StateSpec
+from ssmrt.runtime.engine.batching import Batcher
+from ssmrt.runtime.engine.capacity import Capacity, Footprint
+from ssmrt.runtime.engine.continuation import Continuation, Job
+from ssmrt.runtime.engine.pools import HostPool, PoolGroup, row_bytes
+from ssmrt.runtime.engine.runner import pack
+from ssmrt.runtime.metadata import LanguageMetadata
+from ssmrt.runtime.packed import PackedLayout, check_packed
+from ssmrt.runtime.request import Producer
+
+KINDS = ["recurrent", "hybrid", "attention"]
+TOKENS, VOCABULARY, PAGE_SIZE = 30, 32, 8
+CRASHES, GIVES_NAN = 30, 31
+"""Padding rows, which are never drawn; as inputs they break the step or the sequence."""
+
+METADATA = LanguageMetadata(family="toy", dtype="fp32", token_count=TOKENS, fingerprint="toy")
+_MODULUS = 1_000_003
+
+
+def _logits(kind, running_hash, tokens):
+    seed = running_hash if kind != "attention" else 0.0
+    if kind != "recurrent":
+        seed += zlib.crc32(np.asarray(tokens, np.float32).tobytes()) % _MODULUS
+    logits = np.sin(seed * np.arange(1, VOCABULARY + 1)).astype(np.float32)
+    logits[TOKENS:] = 100
+    return logits * np.nan if GIVES_NAN in tokens[-1:] else logits
+
+
+def _advance(running_hash, token):
+    return np.nan if token == GIVES_NAN else (running_hash * 31 + token + 1) % _MODULUS
+
+
+def logits_after(kind, tokens):
+    running_hash = 0.0
+    for token in tokens:
+        running_hash = _advance(running_hash, token)
+    return _logits(kind, running_hash, list(tokens))
+
+
+def greedy(kind, prompt, count):
+    """The reply to `prompt`, computed from the tokens alone."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(logits_after(kind, tokens)[:TOKENS].argmax()))
+    return tokens[len(prompt) :]
+
+
+class ToyRunner:
+    def __init__(self, kind, layout, capacity):
+        self.kind, self.layout = kind, layout
+        self.slots = PoolGroup([HostPool(spec, capacity.slots) for spec in layout.slot_states])
+        self.pages = PoolGroup([HostPool(spec, capacity.pages) for spec in layout.paged_states])
+        self.steps = []
+
+    def run(self, pieces):
+        feeds = pack(pieces, with_pages=bool(self.pages.pools))
+        pools = {pool.spec.past: pool.array for pool in (*self.slots.pools, *self.pages.pools)}
+        check_packed(self.layout, feeds | pools)
+        self.steps.append([piece.length for piece in pieces])
+        rows = {}
+        for at, (slot, past) in enumerate(zip(feeds["slots"], feeds["past_lengths"], strict=True)):
+            running_hash = float(pools["past.0.ssm"][slot, 0]) if past and self.slots.pools else 0.0
+            for position, row in enumerate(range(*feeds["offsets"][at : at + 2]), past):
+                seen = [token := int(feeds["input_ids"][row])]
+                running_hash = _advance(running_hash, token)
+                if self.pages.pools:
+                    keys, table = pools["past.1.key"], feeds["block_table"][at]
+                    keys[table[position // PAGE_SIZE], 0, position % PAGE_SIZE] = token
+                    seen = keys[table].ravel()[: position + 1].tolist()
+                if row in feeds["logit_rows"]:
+                    rows[row] = _logits(self.kind, running_hash, seen)
+            if self.slots.pools:
+                pools["past.0.ssm"][slot] = running_hash
+        if CRASHES in feeds["input_ids"]:
+            raise InferenceError("the step crashed")
+        return np.stack([rows[row] for row in feeds["logit_rows"]])
+
+
+class ToyEngine:
+    """A batcher over the toy model, stepped by the test."""
+
+    def __init__(self, kind, *, slots=4, pages=400, cache_bytes=1 << 20, step_tokens=64):
+        float32 = np.dtype(np.float32)
+        slot_states = () if kind == "attention" else (StateSpec("0.ssm", float32, (1,)),)
+        paged = () if kind == "recurrent" else (StateSpec("1.key", float32, (1, PAGE_SIZE, 1)),)
+        layout = PackedLayout(VOCABULARY, slot_states, paged, PAGE_SIZE)
+        sizes = (sum(map(row_bytes, states)) for states in (slot_states, paged))
+        capacity = Capacity(Footprint(*sizes, PAGE_SIZE), slots, pages if paged else 0)
+        self.runner = ToyRunner(kind, layout, capacity)
+        self.batcher = Batcher(self.runner, layout, capacity, cache_bytes, step_tokens)
+
+    def submit(self, prompt, max_tokens, tokenizer=None, **options):
+        sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0, **options})
+        request = Request(sampling.n)
+        job = Job(
+            producer=Producer(request, lambda: self.batcher.cancel(job)),
+            prompt=array("i", prompt),
+            sampling=sampling,
+            max_tokens=max_tokens,
+            metadata=METADATA,
+            tokenizer=tokenizer,
+        )
+        job.unfinished = [Continuation(job, index) for index in range(sampling.n)]
+        job.unfinished[0].scored = None if sampling.prompt_logprobs is None else 0
+        self.batcher.add(job)
+        return request
+
+    def drain(self):
+        for _ in range(20_000):
+            if self.batcher.is_idle:
+                return
+            self.batcher.step()
+        raise AssertionError("the engine makes no progress")
+
+    def generate(self, prompt, max_tokens, **options):
+        request = self.submit(prompt, max_tokens, **options)
+        self.drain()
+        return request.result()
+
+    @property
+    def statistics(self):
+        return self.batcher.statistics(0)
