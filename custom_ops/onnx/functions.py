@@ -6,11 +6,13 @@ for each variant of its node. A body takes the parameters of the op's reference.
 
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from ssmrt.custom_ops import DOMAIN, OPS, VERSION
 from ssmrt.custom_ops.onnx import (
@@ -67,16 +69,40 @@ def attach_bodies(model: ir.Model) -> None:
     """
     for identifier in [key for key in model.functions if key[0] == DOMAIN]:
         del model.functions[identifier]
-    for graph in [model.graph, *(function.graph for function in model.functions.values())]:
-        for node in graph.all_nodes():
-            if node.domain != DOMAIN:
-                continue
+    # onnxruntime forgets the overload of a node that is inside another function.
+    if any(node.domain == DOMAIN for f in model.functions.values() for node in f.all_nodes()):
+        InlinePass()(model)
+
+    overloads: dict[str, dict[str, onnx.FunctionProto]] = defaultdict(dict)
+    for node in model.graph.all_nodes():
+        if node.domain == DOMAIN:
             function = _trace(_variant(node, model.opset_imports.setdefault("", OPSET)))
             node.overload = function.overload
-            if node.op_identifier() not in model.functions:
-                model.functions[node.op_identifier()] = ir.serde.deserialize_function(function)
-            model.opset_imports[DOMAIN] = graph.opset_imports[DOMAIN] = VERSION
-            model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
+            overloads[node.op_type][node.overload] = function
+    for by_name in overloads.values():
+        functions = [ir.serde.deserialize_function(proto) for proto in by_name.values()]
+        if len(functions) > 1:
+            functions.append(_refusal(max(functions, key=lambda f: len(f.outputs))))
+        model.functions.update({function.identifier(): function for function in functions})
+        model.opset_imports[DOMAIN] = VERSION
+        model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
+
+
+def _refusal(like: ir.Function) -> ir.Function:
+    """An overload that no node calls, and that fails with a message if it is run anyway.
+
+    onnxruntime before 1.27 ignores overloads and gives all nodes of an op the last function of that
+    name. With this one last, it stops instead of computing something else.
+    """
+    parameters = [ir.Value(name=value.name) for value in like.inputs]
+    message = "this model needs onnxruntime 1.27 or later, or the ssmrt library"
+    with new_scope() as scope:
+        (failed,) = scope.add("Concat", parameters[:1], {"axis": 99}, name=message)
+        graph = scope.graph(parameters, scope.as_outputs([failed] * len(like.outputs)))
+    graph.opset_imports.update(like.opset_imports)
+    attributes = like.attributes.values()
+    overload = f"{like.name}_unsupported"
+    return ir.Function(DOMAIN, like.name, overload, graph=graph, attributes=attributes)
 
 
 def _variant(node: ir.Node, opset: int) -> _Variant:
@@ -137,5 +163,6 @@ def _trace(variant: _Variant) -> onnx.FunctionProto:
     function = ir.serde.serialize_function(
         ir.Function(DOMAIN, variant.op_type, graph=graph, attributes=declared)
     )
-    function.overload = hashlib.sha256(function.SerializeToString()).hexdigest()[:12]
+    digest = hashlib.sha256(function.SerializeToString()).hexdigest()
+    function.overload = f"{variant.op_type}_{digest[:12]}"
     return function

@@ -16,7 +16,6 @@ from ssmrt.custom_ops.onnx.sequences import sequences_of, slots_of
 from ssmrt.custom_ops.onnx.ssd_core import CHUNK_ROWS, ssd_core
 from ssmrt.custom_ops.onnx.tensor import (
     FLOAT,
-    KEEP,
     Tensor,
     arange,
     maximum,
@@ -86,9 +85,7 @@ def body(
 
     def as_rows(u: Tensor) -> Tensor:
         """(chunks, size, heads, rank, n) to (chunks, heads, size * rank, n)."""
-        if rank == 1:
-            return u.squeeze(3).swap(1, 2)
-        return u.swap(1, 2).reshape(KEEP, KEEP, 1, chunks.size * rank, KEEP).squeeze(2)
+        return u.swap(1, 2).reshape(theta.measure(0), heads, chunks.size * rank, u.measure(-1))
 
     delta, log_decay = biased(dt.to(FLOAT), dt_bias), A.to(FLOAT)
     if decay != "none":
@@ -116,7 +113,7 @@ def body(
     k, q = rotated(chunks.split(B), B_bias, theta), rotated(chunks.split(C), C_bias, theta)
     x_rows, k, q, a, w, g = map(as_rows, (chunks.split(v), k, q, a, w, g))
     o, final = ssd_core(chunks, initial, x_rows, k, q, a, w, g, rank)
-    o = chunks.join(o.reshape(KEEP, KEEP, chunks.size, rank, head_dim).swap(1, 2))
+    o = chunks.join(o.reshape(theta.measure(0), heads, chunks.size, rank, head_dim).swap(1, 2))
 
     if D is not None:
         o += v * D.unsqueeze(1, 2)

@@ -4,6 +4,7 @@
 GPU's. Outputs are written into NaN between guard bands, so a missed or a stray write shows.
 """
 
+import ctypes
 import functools
 import json
 import math
@@ -82,8 +83,30 @@ class Eager(Backend):
     simd: str | None = None
     dtypes = (FP32, FP16, BF16)
 
-    def ways(self, call):
-        return (False, True)
+    def runs(self, call):
+        """The results, in place and not, of every candidate kernel that takes the call."""
+        with self.selected():
+            library = native._library()
+        library.ssmrt_end_survey.restype = ctypes.c_char_p
+        for in_place in (False, True):
+            way = ", in place" if in_place else ""
+            library.ssmrt_begin_survey(0)
+            try:
+                results = self.run(call, in_place)
+            finally:
+                choices = json.loads(library.ssmrt_end_survey())["choices"]
+            chosen = [choice["kernel"] for choice in choices]
+            yield "".join([way, *(f", {name}" for name in chosen)]), results
+            offers = [offer for choice in choices for offer in choice["candidates"]]
+            for name in [
+                o["name"] for o in offers if "declined" not in o and o["name"] not in chosen
+            ]:
+                library.ssmrt_prefer_kernel(name.encode())
+                try:
+                    results = self.run(call, in_place)
+                finally:
+                    library.ssmrt_prefer_kernel(None)
+                yield f"{way}, {name}", results
 
     @contextmanager
     def bound(self, call, in_place):
@@ -129,8 +152,10 @@ class Onnxruntime(Backend):
     library: bool = True
     dtypes: tuple = (FP32, FP16, BF16)
 
-    def ways(self, call):
-        return (False, True) if call.inputs.keys() & call.output_names else (False,)
+    def runs(self, call):
+        yield "", self.run(call)
+        if call.inputs.keys() & call.output_names:
+            yield ", in place", self.run(call, in_place=True)
 
     @contextmanager
     def bound(self, call, in_place):
@@ -205,15 +230,14 @@ def check(backend, call, dtypes=None, slack=1):
     problems = []
     for dtype in dtypes or backend.dtypes:
         rounded = call.to(dtype)
-        for in_place in backend.ways(rounded):
-            way = f"{str(dtype).removeprefix('torch.')}{', in place' if in_place else ''}"
-            try:
-                results = backend.run(rounded, in_place)
-            except Exception as error:
-                error.add_note(f"{backend.name}, {way}: {call}")
-                raise
-            found = _problems(backend, rounded, results, slack)
-            problems += [f"{way}: {problem}" for problem in found if problem]
+        type_name = str(dtype).removeprefix("torch.")
+        try:
+            for way, results in backend.runs(rounded):
+                found = _problems(backend, rounded, results, slack)
+                problems += [f"{type_name}{way}: {problem}" for problem in found if problem]
+        except Exception as error:
+            error.add_note("\n  ".join([f"{backend.name}, {type_name}: {call}", *problems]))
+            raise
     if problems:
         pytest.fail("\n  ".join([f"{backend.name}: {call}", *problems]), pytrace=False)
 

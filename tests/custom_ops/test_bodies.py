@@ -8,6 +8,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from onnx_ir.passes.common import InlinePass
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from packaging.version import Version
 
 from ssmrt.custom_ops import DOMAIN, OPS
 from ssmrt.custom_ops.onnx import OPSET, attach_bodies
@@ -117,23 +119,32 @@ def norms():
         <domain: "local", opset_import: ["": {OPSET}, "{DOMAIN}": 1]>
         Norm (u) => (v) {{ v = {DOMAIN}.RMSNorm <eps = 3.0> (u) }}
     """
-    model = ir.from_onnx_text(text)
-    (u,) = model.functions["local", "Norm", ""].inputs
-    u.type, u.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([None, 4])
-    return model
+    return ir.from_onnx_text(text)
 
 
+@pytest.mark.skipif(Version(ort.__version__) < Version("1.27"), reason="it ignores overloads")
 def test_nodes_of_one_variant_share_a_function_wherever_they_are():
     model = norms()
     attach_bodies(model)
     attach_bodies(model)
-    assert sum(function.domain == DOMAIN for function in model.functions.values()) == 2
+    assert len({node.overload for node in model.graph.all_nodes() if node.domain == DOMAIN}) == 2
     proto = ir.to_proto(model)
     onnx.checker.check_model(proto, full_check=True)
     session = ort.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
     for flag, eps in ((True, 1), (False, 3)):
         (y,) = session.run(None, {"x": np.ones((1, 4), np.float32), "flag": np.array(flag)})
         np.testing.assert_allclose(y, 0.5**0.5 / (0.5 + eps) ** 0.5, rtol=1e-6)
+
+
+def test_a_runtime_that_ignores_overloads_fails_instead_of_mixing_them_up():
+    model = norms()
+    attach_bodies(model)
+    last = list(model.functions.values())[-1]
+    for node in model.graph.all_nodes():
+        node.overload = last.overload if node.domain == DOMAIN else ""
+    proto = ir.to_proto(model).SerializeToString()
+    with pytest.raises(Fail, match=r"needs onnxruntime 1\.27 or later"):
+        ort.InferenceSession(proto, providers=["CPUExecutionProvider"])
 
 
 @pytest.mark.parametrize(
