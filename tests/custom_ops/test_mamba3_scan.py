@@ -31,8 +31,8 @@ def strong_decay(*shape):
 
 
 def many_turns():
-    """The angles pass a thousand radians, where fp32 has three decimals left."""
-    call = mamba3_scan(dense(1, 400), 1, 16, 16, 1, 1, 8)
+    """The angles pass 4000 radians, where a sum that is not wrapped drifts by about 3e-3."""
+    call = mamba3_scan(dense(1, 1500), 1, 16, 16, 1, 1, 8)
     return call.replace(dt=call.inputs["dt"] + 3.5, angles=call.inputs["angles"] + 2)
 
 
@@ -65,7 +65,7 @@ def test_matches_the_reference(backend, call):
 @on_every_backend
 @cases(many_turns=many_turns)
 def test_angles_stay_accurate_over_many_turns(backend, call):
-    check(backend, call, [FP32], slack=2)
+    check(backend, call, [FP32], slack=15)  # pi in fp32 is off by 3e-8: 1e-4 over those turns
 
 
 @on_every_backend
