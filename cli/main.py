@@ -23,11 +23,22 @@ app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
 
 
+class _Interrupted(BaseException):
+    """Unwinds past every handler of errors, so that nothing half-written stays behind."""
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    raise _Interrupted(number)
+
+
 def main() -> None:
-    # Unwind like Ctrl-C, so that nothing half-written stays behind.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     try:
         app()
+    except _Interrupted as interruption:
+        _fail("interrupted", 128 + interruption.args[0])
     except MemoryError:
         _fail("out of memory; use a smaller model or input, or a narrower type")
     except OSError as error:
@@ -40,6 +51,6 @@ def main() -> None:
         _fail(str(error))
 
 
-def _fail(message: str) -> NoReturn:
+def _fail(message: str, status: int = 2) -> NoReturn:
     typer.echo(f"error: {' '.join(message.splitlines())}", err=True)
-    sys.exit(2)
+    sys.exit(status)

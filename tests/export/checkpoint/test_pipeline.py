@@ -1,0 +1,106 @@
+"""What export does with narrow types, faulty graphs and interruptions."""
+
+import errno
+import shutil
+
+import pytest
+import torch
+
+from ssmrt.export import ExportError, export_checkpoint
+from ssmrt.export.checkpoint import pieces, pipeline
+from ssmrt.runtime import Generator, ModelError
+from tests.models import tiny_mamba_ssm, tiny_transformers
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() if path.is_file() else None for path in folder.iterdir()}
+
+
+@pytest.fixture
+def one_layer(checkpoint, tmp_path):
+    """Writes the first layer of the trained Mamba-2, after `change(weights)`."""
+
+    def write(change=lambda weights: None):
+        stored = torch.load(checkpoint("mamba2") / "pytorch_model.bin", weights_only=True)
+        weights = {k: v for k, v in stored.items() if ".layers." not in k or ".layers.0." in k}
+        change(weights)
+        mixer = {"layer": "Mamba2", "d_state": 64, "headdim": 32}
+        config = {"d_model": 128, "n_layer": 1, "vocab_size": 256, "ssm_cfg": mixer}
+        return tiny_mamba_ssm.write(tmp_path / "in", config, weights)
+
+    return write
+
+
+@pytest.fixture
+def earlier(exported, tmp_path):
+    """A folder with an export that must still be there, unchanged, after the test."""
+    folder = shutil.copytree(exported("mamba2"), tmp_path / "out")
+    before = contents(folder)
+    yield folder
+    assert contents(folder) == before
+
+
+def test_bf16_is_checked_block_by_block_and_refused_by_the_cpu(tmp_path, monkeypatch):
+    tiny_transformers.save("jamba", tmp_path / "in")
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 20_000)
+    report = export_checkpoint(tmp_path / "in", tmp_path / "out", "bf16")
+    assert report.error < 1e-5
+    assert "block by block" in report.checked[0]
+    assert set(contents(tmp_path / "out")) == {"model.onnx", "model.onnx.data"}
+    assert sum(1 for _ in pieces.widened_pieces(tmp_path / "out" / "model.onnx")) > 2
+    with pytest.raises(ModelError, match="fp32"):
+        Generator(tmp_path / "out", device="cpu")
+
+
+def test_fp16_also_runs_as_it_is(one_layer, tmp_path):
+    report = export_checkpoint(one_layer(), tmp_path / "out", "fp16")
+    assert any("on portable in 16 bits" in run for run in report.checked)
+
+
+@pytest.mark.parametrize(("largest", "cause"), [(6e4, "overflows in block 0"), (1e6, "fp16")])
+def test_fp16_overflow_fails_loudly(one_layer, earlier, largest, cause):
+    def enlarge(weights):
+        weight = weights["backbone.layers.0.mixer.out_proj.weight"]
+        weight.mul_(largest / weight.abs().max())
+
+    with pytest.raises((ExportError, ValueError), match=cause):
+        export_checkpoint(one_layer(enlarge), earlier, "fp16")
+
+
+def test_weights_that_are_not_numbers_are_refused(one_layer, earlier):
+    source = one_layer(lambda weights: weights["backbone.layers.0.mixer.D"].fill_(torch.nan))
+    with pytest.raises((ExportError, ValueError), match="finite"):
+        export_checkpoint(source, earlier)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_graph_that_computes_something_else_is_not_kept(one_layer, earlier, monkeypatch, dtype):
+    right = pipeline.packed_graph
+
+    def wrong(model):
+        model.blocks[0].mamba.A.mul_(1.2)
+        return right(model)
+
+    monkeypatch.setattr(pipeline, "packed_graph", wrong)
+    with pytest.raises(ExportError, match="differ from PyTorch"):
+        export_checkpoint(one_layer(), earlier, dtype)
+
+
+@pytest.mark.parametrize(
+    ("fault", "seen"),
+    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space"), ExportError)],
+)
+def test_a_fault_while_writing_leaves_the_earlier_export(one_layer, earlier, fault, seen):
+    def progress(stage, _):
+        if stage == "Writing":
+            raise fault
+
+    with pytest.raises(seen):
+        export_checkpoint(one_layer(), earlier, progress=progress)
+
+
+def test_bad_options_are_refused_by_name(one_layer, earlier):
+    with pytest.raises(ExportError, match="'fp8' is not supported"):
+        export_checkpoint(one_layer(), earlier, "fp8")
+    with pytest.raises(ExportError, match="own folder"):
+        export_checkpoint(one_layer(), one_layer())
