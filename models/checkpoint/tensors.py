@@ -49,9 +49,14 @@ class StoredTensors:
         return self.names_on_disk.get(name, name if name == "lm_head.weight" else self.root + name)
 
 
-def read_tensors(folder: Path) -> StoredTensors:
+def read_state_dict(folder: Path) -> dict[str, Tensor]:
+    """The tensors under their names on disk."""
     path = _weights_file(folder)
-    found = _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
+    return _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
+
+
+def read_tensors(folder: Path) -> StoredTensors:
+    found = read_state_dict(folder)
     paths = {
         name: ".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in found
     }
@@ -62,8 +67,8 @@ def read_tensors(folder: Path) -> StoredTensors:
         relative = _relative(unwrapped, root)
         if relative in names_on_disk:
             raise CheckpointError(
-                f"{path} holds both {names_on_disk[relative]!r} and {name!r}, which name the same "
-                "weight; save one model's state dict"
+                f"{folder} holds both {names_on_disk[relative]!r} and {name!r}, which name the "
+                "same weight; save one model's state dict"
             )
         names_on_disk[relative] = name
     tensors = {relative: found[name] for relative, name in names_on_disk.items()}

@@ -11,8 +11,8 @@ TRAINED = ["mamba1", "mamba2", "hybrid", "mamba3_siso", "mamba3_mimo"]
 
 
 @pytest.fixture(params=TRAINED)
-def trained(request, shared):
-    folder = shared / "checkpoints" / request.param
+def trained(request, checkpoint):
+    folder = checkpoint(request.param)
     return folder, {k: torch.tensor(v) for k, v in np.load(folder / "expected.npz").items()}
 
 

@@ -1,0 +1,92 @@
+"""Letting code that assumes Triton and a CUDA device reach its own PyTorch fallback."""
+
+import builtins
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FunctionType, ModuleType
+from typing import NoReturn
+from unittest.mock import patch
+
+import torch
+
+# These ask whether Triton exists in order to use it, and remember the answer.
+_FRAMEWORKS = {
+    "accelerate",
+    "functorch",
+    "kernels",
+    "onnxruntime",
+    "timm",
+    "torch",
+    "torchao",
+    "transformers",
+}
+
+
+class _Kernel:
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise RuntimeError(
+            f"{self.__name__} is a Triton kernel of the model's own, which cannot be exported; "
+            "select the model's PyTorch path there, or call the function of mamba_ssm instead"
+        )
+
+
+class _Triton(ModuleType):
+    """Stands for any name in Triton while kernels are being defined. They cannot be launched."""
+
+    __version__ = "3.0.0"
+
+    def __getattr__(self, name: str) -> "_Triton":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Triton(f"{self.__name__}.{name}")
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if args and isinstance(args[0], FunctionType | _Kernel):  # used as a decorator
+            return _Kernel(args[0].__name__)
+        return self
+
+
+@contextmanager
+def triton_importable() -> Iterator[None]:
+    """Where Triton is not installed, give a placeholder to the model code that imports it.
+
+    It is never in `sys.modules`, where PyTorch would find it and take it for the real one.
+    """
+    real_import = builtins.__import__
+
+    def importing(
+        name: str,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        if level == 0 and name.partition(".")[0] == "triton":
+            importer = str((globals or {}).get("__name__"))
+            if importer.partition(".")[0] not in _FRAMEWORKS:
+                return _Triton(name if fromlist else "triton")
+        return real_import(name, globals, locals, fromlist or (), level)
+
+    if sys.modules.get("triton") or importlib.util.find_spec("triton"):
+        yield
+    else:
+        with patch.object(builtins, "__import__", importing):
+            yield
+
+
+@contextmanager
+def cuda_guards_accepting_cpu() -> Iterator[None]:
+    """Make `with torch.cuda.device(x.device):` do nothing for a tensor that is not on a GPU."""
+    real_init = torch.cuda.device.__init__
+
+    def init(guard: torch.cuda.device, device: object) -> None:
+        elsewhere = isinstance(device, torch.device) and device.type != "cuda"
+        real_init(guard, -1 if elsewhere else device)
+
+    with patch.object(torch.cuda.device, "__init__", init):
+        yield
