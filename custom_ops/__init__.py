@@ -9,6 +9,9 @@ from ssmrt.custom_ops.definition import DOMAIN, VERSION, Op, references_only
 from ssmrt.custom_ops.depthwise_conv import depthwise_conv
 from ssmrt.custom_ops.mamba3_scan import mamba3_scan
 from ssmrt.custom_ops.moe import moe
+from ssmrt.custom_ops.quantized_embedding import quantized_embedding
+from ssmrt.custom_ops.quantized_linear import quantized_linear
+from ssmrt.custom_ops.quantized_moe import quantized_moe
 from ssmrt.custom_ops.rms_norm import rms_norm
 from ssmrt.custom_ops.selective_scan import selective_scan
 from ssmrt.custom_ops.ssd_scan import ssd_scan
@@ -20,6 +23,9 @@ _ALL: tuple[Op[..., Any], ...] = (
     depthwise_conv,
     mamba3_scan,
     moe,
+    quantized_embedding,
+    quantized_linear,
+    quantized_moe,
     rms_norm,
     selective_scan,
     ssd_scan,
@@ -38,6 +44,9 @@ __all__ = [
     "depthwise_conv",
     "mamba3_scan",
     "moe",
+    "quantized_embedding",
+    "quantized_linear",
+    "quantized_moe",
     "references_only",
     "rms_norm",
     "rotary_embedding",

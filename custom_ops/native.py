@@ -14,6 +14,7 @@ from torch import Tensor
 # ONNX's numbers for the element types.
 _ELEMENT_TYPES = {
     torch.float32: 1,
+    torch.uint8: 2,
     torch.int32: 6,
     torch.int64: 7,
     torch.bool: 9,
@@ -21,7 +22,7 @@ _ELEMENT_TYPES = {
     torch.float64: 11,
     torch.bfloat16: 16,
 }
-_ACTIVATION_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
 _STATUS_ERRORS = {1: ValueError, 2: RuntimeError}
 
 
@@ -74,10 +75,10 @@ def _built_with_cuda() -> bool:
     return bool(json.loads(_library().ssmrt_describe())["cuda_built"])
 
 
-def has_kernels_for(activations: Tensor) -> bool:
-    if activations.dtype not in _ACTIVATION_TYPES:
+def has_kernels_for(first_input: Tensor) -> bool:
+    if first_input.dtype not in _KERNEL_TYPES:
         return False
-    return activations.is_cpu or (activations.is_cuda and _built_with_cuda())
+    return first_input.is_cpu or (first_input.is_cuda and _built_with_cuda())
 
 
 def run(

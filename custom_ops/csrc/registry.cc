@@ -62,9 +62,12 @@ RegisteredOp entry() {
 
 const std::vector<RegisteredOp>& registered_ops() {
   static const std::vector<RegisteredOp> kOps = {
-      entry<Attention>(),     entry<CachedAttention>(), entry<CausalConv1d>(),
-      entry<DepthwiseConv>(), entry<Mamba3Scan>(),      entry<Moe>(),
-      entry<RmsNorm>(),       entry<SelectiveScan>(),   entry<SsdScan>(),
+      entry<Attention>(),          entry<CachedAttention>(),
+      entry<CausalConv1d>(),       entry<DepthwiseConv>(),
+      entry<Mamba3Scan>(),         entry<Moe>(),
+      entry<QuantizedEmbedding>(), entry<QuantizedLinear>(),
+      entry<QuantizedMoe>(),       entry<RmsNorm>(),
+      entry<SelectiveScan>(),      entry<SsdScan>(),
   };
   return kOps;
 }

@@ -9,6 +9,8 @@
 #include "ops/depthwise_conv.h"
 #include "ops/mamba3_scan.h"
 #include "ops/moe.h"
+#include "ops/quantized_embedding.h"
+#include "ops/quantized_linear.h"
 #include "ops/rms_norm.h"
 #include "ops/selective_scan.h"
 #include "ops/ssd_scan.h"
@@ -21,6 +23,8 @@ void run(const CausalConv1d& op, const Context& context);
 void run(const DepthwiseConv& op, const Context& context);
 void run(const Mamba3Scan& op, const Context& context);
 void run(const Moe& op, const Context& context);
+void run(const QuantizedEmbedding& op, const Context& context);
+void run(const QuantizedLinear& op, const Context& context);
 void run(const RmsNorm& op, const Context& context);
 void run(const SelectiveScan& op, const Context& context);
 void run(const SsdScan& op, const Context& context);

@@ -21,6 +21,7 @@ struct Schema;
 enum class DType : int32_t {
   kAbsent = 0,
   kFloat32 = 1,
+  kUInt8 = 2,
   kInt32 = 6,
   kBool = 9,
   kFloat16 = 10,
@@ -28,7 +29,8 @@ enum class DType : int32_t {
 };
 
 SSMRT_INLINE constexpr int64_t size_of(DType type) {
-  return type == DType::kBool ? 1 : type == DType::kFloat16 || type == DType::kBFloat16 ? 2 : 4;
+  if (type == DType::kBool || type == DType::kUInt8) return 1;
+  return type == DType::kFloat16 || type == DType::kBFloat16 ? 2 : 4;
 }
 
 enum class Activation : int32_t { kNone, kRelu, kRelu2, kRelu6, kSilu, kGelu, kHardSwish };

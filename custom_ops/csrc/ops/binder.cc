@@ -189,6 +189,8 @@ std::string Binder::text(DType type) {
       return "bf16";
     case DType::kInt32:
       return "int32";
+    case DType::kUInt8:
+      return "uint8";
     case DType::kBool:
       return "bool";
     default:

@@ -15,7 +15,7 @@ class Binder {
  public:
   Binder(const Schema& schema, Call& call, DeviceMemory& memory);
 
-  DType type() const { return inputs_[0].type; }
+  DType type() const { return schema_.takes_activations() ? inputs_[0].type : DType::kFloat32; }
   bool has(std::string_view name) const { return input(name).type != DType::kAbsent; }
   const Shape& shape(std::string_view name) const { return input(name).shape; }
   // The shape of an input that must have `rank` axes.

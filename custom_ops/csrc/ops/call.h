@@ -65,7 +65,7 @@ struct Tensor {
 };
 
 // What an input or output holds. Indices are int32 and always in host memory.
-enum class Holds { kActivations, kFloat32, kBool, kIndices };
+enum class Holds { kActivations, kFloat32, kBool, kIndices, kBytes };
 enum class Presence { kRequired, kOptional };
 
 struct Port {
@@ -74,7 +74,8 @@ struct Port {
   Presence presence = Presence::kRequired;
 
   DType type(DType activations) const {
-    constexpr DType kFixed[] = {DType::kAbsent, DType::kFloat32, DType::kBool, DType::kInt32};
+    constexpr DType kFixed[] = {DType::kAbsent, DType::kFloat32, DType::kBool, DType::kInt32,
+                                DType::kUInt8};
     return holds == Holds::kActivations ? activations : kFixed[static_cast<int>(holds)];
   }
 };
@@ -86,12 +87,14 @@ struct Attribute {
   AttributeValue value;
 };
 
-// An op's signature. The first input sets the type of the activations.
+// An op's signature. If it takes activations, they come first and set the type of the others.
 struct Schema {
   const char* type;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<Attribute> defaults;
+
+  bool takes_activations() const { return inputs[0].holds == Holds::kActivations; }
 };
 
 class Call {

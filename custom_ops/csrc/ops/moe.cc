@@ -3,14 +3,15 @@
 #include "ops/binder.h"
 
 namespace ssmrt {
+namespace {
 
-const Schema& Moe::schema() {
-  static const Schema kSchema = {
-      "MoE",
+Schema make_schema(const char* type, Holds weights) {
+  return {
+      type,
       {{"x", Holds::kActivations},
        {"router_logits", Holds::kFloat32},
-       {"w_in", Holds::kActivations},
-       {"w_out", Holds::kActivations},
+       {"w_in", weights},
+       {"w_out", weights},
        {"score_bias", Holds::kFloat32, Presence::kOptional}},
       {{"y", Holds::kActivations}},
       {{"top_k", int64_t{1}},
@@ -21,20 +22,17 @@ const Schema& Moe::schema() {
        {"top_groups", int64_t{1}},
        {"activation", std::string("silu")}},
   };
-  return kSchema;
 }
 
-Moe Moe::bind(Binder& in) {
+// Everything but the experts' weights and the output.
+Moe bind_routing(const Binder& in) {
   Moe op{};
   op.type = in.type();
   op.width = in.last_sizes("x", 1)[0];
   const Shape whole = in.shape("x"), tokens(whole.begin(), whole.rank() - 1);
-  const Shape w_out = in.last_sizes("w_out", 3);
   op.tokens = tokens.elements();
-  op.experts = w_out[0];
-  op.hidden = w_out[2];
-  op.gated = in.shape("w_in", 3)[1] != op.hidden;
-  in.require(op.experts <= kMaxExperts, "there may be at most ", kMaxExperts,
+  op.experts = in.last_sizes("router_logits", 1)[0];
+  in.require(op.experts <= Moe::kMaxExperts, "there may be at most ", Moe::kMaxExperts,
              " experts, but there are ", op.experts);
   op.groups = in.integer("groups", 1, op.experts);
   in.require(op.experts % op.groups == 0, op.groups, " groups do not divide ", op.experts,
@@ -48,11 +46,42 @@ Moe Moe::bind(Binder& in) {
 
   op.x = in.data<void>("x", whole);
   op.router_logits = in.data<float>("router_logits", tokens + Shape{op.experts});
+  op.score_bias = in.data<float>("score_bias", {op.experts});
+  return op;
+}
+
+}  // namespace
+
+const Schema& Moe::schema() {
+  static const Schema kSchema = make_schema("MoE", Holds::kActivations);
+  return kSchema;
+}
+
+const Schema& QuantizedMoe::schema() {
+  static const Schema kSchema = make_schema("QuantizedMoE", Holds::kBytes);
+  return kSchema;
+}
+
+Moe Moe::bind(Binder& in) {
+  Moe op = bind_routing(in);
+  op.hidden = in.last_sizes("w_out", 3)[2];
+  op.gated = in.shape("w_in", 3)[1] != op.hidden;
   op.w_in = in.data<void>("w_in", {op.experts, op.gated ? 2 * op.hidden : op.hidden, op.width});
   op.w_out = in.data<void>("w_out", {op.experts, op.width, op.hidden});
-  op.score_bias = in.data<float>("score_bias", {op.experts});
+  op.y = in.output(0, in.shape("x"));
+  return op;
+}
 
-  op.y = in.output(0, whole);
+QuantizedMoe QuantizedMoe::bind(Binder& in) {
+  QuantizedMoe op{bind_routing(in)};
+  in.require(op.width % Tiles::kSide == 0, "the width must be a multiple of 32, but is ", op.width);
+  op.quantized = true;
+  op.hidden = in.last_sizes("w_out", 4)[2] * Tiles::kSide;
+  op.gated = in.shape("w_in", 4)[1] * Tiles::kSide != op.hidden;
+  op.in_tiles = Tiles::bind(in, "w_in", op.experts, op.gated ? 2 * op.hidden : op.hidden, op.width);
+  op.out_tiles = Tiles::bind(in, "w_out", op.experts, op.width, op.hidden);
+  in.require(op.in_tiles.bits == op.out_tiles.bits, "w_in and w_out must have the same bits");
+  op.y = in.output(0, in.shape("x"));
   return op;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/arguments.h"
+#include "ops/tiles.h"
 
 namespace ssmrt {
 
@@ -18,11 +19,18 @@ struct Moe {
   const float* router_logits;  // (tokens, experts); NaN must still choose valid experts
   const void* w_in;            // (experts, gated ? 2 * hidden : hidden, width)
   const void* w_out;           // (experts, width, hidden)
+  Tiles in_tiles, out_tiles;   // in place of those two when `quantized`
   const float* score_bias;     // optional: (experts)
   void* y;                     // (tokens, width)
   Activation activation;
-  bool gated, sigmoid, normalize;
+  bool quantized, gated, sigmoid, normalize;
   float scale;
+};
+
+// The same arguments from another signature, so the same kernels serve.
+struct QuantizedMoe : Moe {
+  static const Schema& schema();
+  static QuantizedMoe bind(Binder& in);
 };
 
 }  // namespace ssmrt

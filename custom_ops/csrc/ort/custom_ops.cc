@@ -83,6 +83,7 @@ OrtCustomOpDomain* make_domain() {
   Ort::CustomOpDomain domain(kDomain);
   for (const RegisteredOp& op : registered_ops()) {
     for (DType activations : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+      if (activations != DType::kFloat32 && !op.schema.takes_activations()) continue;
       domain.Add(&ops.emplace_back(op, Provider::kCpu, activations));
       if (op.run_on_cuda) domain.Add(&ops.emplace_back(op, Provider::kCuda, activations));
     }

@@ -72,7 +72,17 @@ std::string bucket(const Mamba3Scan& op) {
 std::string bucket(const Moe& op) {
   return type(op.type) + exact("width", op.width) + exact("hidden", op.hidden) +
          exact("experts", op.experts) + exact("top_k", op.top_k) + flag("gated", op.gated) +
+         (op.quantized ? exact("bits", op.in_tiles.bits) : "") + rough("tokens", op.tokens);
+}
+
+std::string bucket(const QuantizedEmbedding& op) {
+  return "fp32" + exact("bits", op.weight.bits) + exact("width", op.width) +
          rough("tokens", op.tokens);
+}
+
+std::string bucket(const QuantizedLinear& op) {
+  return type(op.type) + exact("bits", op.weight.bits) + exact("inputs", op.inputs) +
+         exact("features", op.features) + rough("tokens", op.tokens);
 }
 
 std::string bucket(const RmsNorm& op) {

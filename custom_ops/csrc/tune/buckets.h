@@ -14,6 +14,8 @@ std::string bucket(const CausalConv1d& op);
 std::string bucket(const DepthwiseConv& op);
 std::string bucket(const Mamba3Scan& op);
 std::string bucket(const Moe& op);
+std::string bucket(const QuantizedEmbedding& op);
+std::string bucket(const QuantizedLinear& op);
 std::string bucket(const RmsNorm& op);
 std::string bucket(const SelectiveScan& op);
 std::string bucket(const SsdScan& op);

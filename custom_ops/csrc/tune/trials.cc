@@ -97,7 +97,12 @@ double error(const std::vector<float>& actual, const std::vector<float>& expecte
 
 bool agree(const Schema& schema, DType type, const Values& actual, const Values& expected) {
   // Several times the rounding of the type, and far below the effect of a misplaced element.
-  const double tolerance = type == DType::kFloat32 ? 1e-4 : type == DType::kFloat16 ? 4e-3 : 2e-2;
+  // Kernels on quantised weights may round their inputs to 8 bits, which is about as coarse as
+  // bf16.
+  const bool coarse = type == DType::kBFloat16 ||
+                      std::any_of(schema.inputs.begin(), schema.inputs.end(),
+                                  [](const Port& port) { return port.holds == Holds::kBytes; });
+  const double tolerance = coarse ? 2e-2 : type == DType::kFloat16 ? 4e-3 : 1e-4;
   for (size_t i = 0; i < expected.size(); ++i) {
     const bool angles = schema.outputs[i].name == "new_angle_state";
     if (!(error(actual[i], expected[i], angles) <= tolerance)) return false;

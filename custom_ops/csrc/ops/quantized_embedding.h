@@ -1,0 +1,19 @@
+// Rows of a quantised matrix. The definition is the reference in quantized_embedding.py.
+#pragma once
+
+#include "ops/arguments.h"
+#include "ops/tiles.h"
+
+namespace ssmrt {
+
+struct QuantizedEmbedding {
+  static const Schema& schema();
+  static QuantizedEmbedding bind(Binder& in);
+
+  int64_t tokens, width;  // the width need not be whole tiles
+  Tiles weight;
+  const int32_t* ids;  // (tokens)
+  float* y;            // (tokens, width)
+};
+
+}  // namespace ssmrt

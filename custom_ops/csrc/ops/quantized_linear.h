@@ -1,0 +1,21 @@
+// A linear layer on quantised weights. The definition is the reference in quantized_linear.py.
+#pragma once
+
+#include "ops/arguments.h"
+#include "ops/tiles.h"
+
+namespace ssmrt {
+
+struct QuantizedLinear {
+  static const Schema& schema();
+  static QuantizedLinear bind(Binder& in);
+
+  DType type;
+  int64_t tokens, inputs, features;  // neither size need be whole tiles
+  Rows x;                            // (inputs)
+  Tiles weight;
+  const float* bias;  // optional: (features)
+  void* y;            // (tokens, features)
+};
+
+}  // namespace ssmrt

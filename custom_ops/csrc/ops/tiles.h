@@ -1,0 +1,28 @@
+// Quantised matrices, in the layout that tiles.py defines.
+#pragma once
+
+#include "ops/arguments.h"
+
+namespace ssmrt {
+
+struct Tiles {
+  static constexpr int64_t kSide = 32;
+  static constexpr int64_t kScaleBytes = 2 * kSide;
+
+  // Checks that the input `name` holds `matrices` of (outputs, inputs); 0 is one, with no axis.
+  static Tiles bind(const Binder& in, const char* name, int64_t matrices, int64_t outputs,
+                    int64_t inputs);
+
+  const uint8_t* data;
+  int64_t bands;   // tiles along the outputs of one matrix
+  int64_t blocks;  // tiles along its inputs
+  int bits;        // 4 or 8
+
+  SSMRT_INLINE int64_t tile_bytes() const { return kScaleBytes + kSide * kSide * bits / 8; }
+  // In a stack of matrices, matrix m starts at band m * bands.
+  SSMRT_INLINE const uint8_t* tile(int64_t band, int64_t block) const {
+    return data + (band * blocks + block) * tile_bytes();
+  }
+};
+
+}  // namespace ssmrt
