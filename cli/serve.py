@@ -1,0 +1,101 @@
+"""`ssmrt serve`."""
+
+import logging
+from typing import Annotated, Literal
+
+import typer
+
+from ssmrt.cli.options import Device, Threads
+
+_MIB = 1 << 20
+
+
+def command(
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL...",
+            help="Exported folders or ONNX files, each served under its name; or NAME=PATH.",
+        ),
+    ],
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    device: Device = "auto",
+    threads: Threads = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar="SSMRT_API_KEY", help="Needed by every route but the health checks."),
+    ] = None,
+    slots: Annotated[int, typer.Option(min=1, help="Sequences that generate together.")] = 64,
+    state_mib: Annotated[
+        int | None,
+        typer.Option(min=1, help="Memory for slots and pages. Default: a share of what is free."),
+    ] = None,
+    cache_mib: Annotated[
+        int | None, typer.Option(min=0, help="Memory for the prefix cache; 0 turns it off.")
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="Requests that may wait for each model; then 429.")
+    ] = 256,
+    max_prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="A longer prompt is refused.")
+    ] = 131072,
+    max_tensor_mib: Annotated[
+        int, typer.Option(min=1, help="A request's input tensors, and its outputs.")
+    ] = 256,
+    max_batch: Annotated[
+        int, typer.Option(min=1, help="Rows that tensor requests may share in one run.")
+    ] = 32,
+    idle_seconds: Annotated[
+        float, typer.Option(help="An unused sequence id is forgotten after this long.")
+    ] = 300,
+    drain_seconds: Annotated[
+        float, typer.Option(help="How long open requests may run on after SIGTERM.")
+    ] = 30,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], typer.Option(help="info logs each request.")
+    ] = "info",
+    ray: Annotated[bool, typer.Option("--ray", help="Run the models on Ray Serve.")] = False,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="With --ray: copies of the models. Default: 1.")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(envvar="RAY_ADDRESS", help="With --ray: a cluster. Default: a local Ray."),
+    ] = None,
+) -> None:
+    """Serve models over HTTP: OpenAI's API, the Open Inference Protocol and a playground."""
+    from ssmrt.runtime import InputError, Limits
+    from ssmrt.server import Loading, Settings, serve
+    from ssmrt.server.catalog import name_models
+
+    if replicas is not None and not ray:
+        raise InputError("--replicas needs --ray")
+    limits = Limits(
+        max_sequences=slots,
+        state_bytes=None if state_mib is None else state_mib * _MIB,
+        cache_bytes=None if cache_mib is None else cache_mib * _MIB,
+        max_waiting=max_queue,
+        max_prompt_tokens=max_prompt_tokens,
+    )
+    settings = Settings(
+        api_key=api_key,
+        max_queue=max_queue,
+        max_tensor_bytes=max_tensor_mib * _MIB,
+        max_batch=max_batch,
+        idle_seconds=idle_seconds,
+        drain_seconds=drain_seconds,
+    )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("ssmrt").setLevel(log_level.upper())
+    names = ", ".join(name_models(models))
+    serve(
+        models,
+        host=host,
+        port=port,
+        loading=Loading(device=device, threads=threads, limits=limits),
+        settings=settings,
+        replicas=(replicas or 1) if ray else None,
+        ray_address=ray_address if ray else None,
+        on_ready=lambda url: typer.echo(f"Serving {names} at {url}"),
+    )

@@ -1,0 +1,106 @@
+"""`Generator`'s own arguments and chunks as JSON, so that a remote one loses nothing."""
+
+import dataclasses
+import operator
+from typing import Annotated
+
+import pydantic
+from pydantic import BaseModel, Field
+
+from ssmrt.runtime.errors import InputError
+from ssmrt.runtime.prompts import Chat, Prompt
+from ssmrt.runtime.remote.tensor_wire import Message
+from ssmrt.runtime.results import Chunk, FinishReason, Logprob, Usage
+from ssmrt.runtime.sampling import Sampling
+
+ROUTE = "/ssmrt/v1/models"
+
+_BANNED = -1e30  # stands for a logit bias of minus infinity, which JSON cannot hold
+
+
+class ChatPrompt(Message):
+    messages: list[dict[str, object]]
+    tools: list[dict[str, object]] | None = None
+    add_generation_prompt: bool = True
+    variables: dict[str, object] = Field(default_factory=dict)
+
+
+class PromptRequest(Message):
+    prompt: str | Annotated[list[int], Field(fail_fast=True)] | ChatPrompt
+
+    def local_prompt(self) -> Prompt:
+        return Chat(**dict(self.prompt)) if isinstance(self.prompt, ChatPrompt) else self.prompt
+
+
+class GenerateRequest(PromptRequest):
+    sampling: Sampling = Sampling()
+
+
+class Token(BaseModel):
+    id: int
+    hex: str
+    logprob: float
+    top: list[tuple[int, str, float]]
+
+    @classmethod
+    def of(cls, token: Logprob) -> "Token":
+        top = [(other.token_id, other.token.hex(), other.logprob) for other in token.top]
+        return cls(id=token.token_id, hex=token.token.hex(), logprob=token.logprob, top=top)
+
+    def local(self) -> Logprob:
+        top = tuple(Logprob(token, bytes.fromhex(text), score) for token, text, score in self.top)
+        return Logprob(self.id, bytes.fromhex(self.hex), self.logprob, top)
+
+
+class Event(BaseModel):
+    """One chunk, or the error that ends a stream."""
+
+    index: int = 0
+    text: str = ""
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[Token, ...] = ()
+    prompt_logprobs: tuple[Token, ...] = ()
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "Event":
+        return cls(
+            index=chunk.index,
+            text=chunk.text,
+            token_ids=chunk.token_ids,
+            logprobs=tuple(map(Token.of, chunk.logprobs)),
+            prompt_logprobs=tuple(map(Token.of, chunk.prompt_logprobs)),
+            finish_reason=chunk.finish_reason,
+            usage=chunk.usage,
+        )
+
+    def chunk(self) -> Chunk:
+        return Chunk(
+            index=self.index,
+            text=self.text,
+            token_ids=self.token_ids,
+            logprobs=tuple(token.local() for token in self.logprobs),
+            prompt_logprobs=tuple(token.local() for token in self.prompt_logprobs),
+            finish_reason=self.finish_reason,
+            usage=self.usage,
+        )
+
+
+def encode_request(prompt: Prompt, sampling: Sampling | None = None) -> bytes:
+    """The JSON of a `GenerateRequest`, or of a `PromptRequest` when there is no `sampling`."""
+    try:
+        body: dict[str, object] = {"prompt": prompt}
+        if isinstance(prompt, Chat):
+            body["prompt"] = vars(prompt)
+        elif not isinstance(prompt, str):
+            body["prompt"] = list(map(operator.index, prompt))
+        if sampling is not None:
+            bias = {int(token): max(bias, _BANNED) for token, bias in sampling.logit_bias.items()}
+            body["sampling"] = vars(dataclasses.replace(sampling, logit_bias=bias))
+        return pydantic.TypeAdapter(object).dump_json(body, fallback=lambda scalar: scalar.item())
+    except (TypeError, ValueError, AttributeError):
+        raise InputError(
+            "a prompt must be valid Unicode text, a flat list of token ids or a Chat of JSON values"
+        ) from None

@@ -1,0 +1,92 @@
+"""A `Generator` back end that streams each request from a server."""
+
+import contextlib
+import socket
+import threading
+
+import httpx
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from ssmrt.runtime.errors import InferenceError, ModelError, SsmrtError
+from ssmrt.runtime.prompts import Prompt
+from ssmrt.runtime.remote.connection import Connection, read_tensors
+from ssmrt.runtime.remote.generation_wire import ROUTE, Event, encode_request
+from ssmrt.runtime.request import Producer, Request
+from ssmrt.runtime.results import Chunk
+from ssmrt.runtime.sampling import Sampling
+
+_JSON = {"Content-Type": "application/json"}
+
+
+class RemoteGenerator:
+    """Generates on a served language model. Safe across threads."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._connection = Connection(url, api_key)
+        if not self._connection.metadata.generates:
+            self._connection.close()
+            raise ModelError(f"{url} is not a language model; run it with Session")
+        self.device = self._connection.metadata.device
+        self._readers: dict[Request, threading.Thread] = {}
+
+    def submit(self, prompt: Prompt, sampling: Sampling) -> Request:
+        """Returns once the server has accepted the request, and raises if it refuses."""
+        # Cancelling shuts the socket, so it must never go back to the pool for another request.
+        headers = {**_JSON, "Connection": "close"}
+        body = encode_request(prompt, sampling)
+        response = self._connection.post(ROUTE, "generate", body, headers, stream=True)
+        producer = Producer(Request(sampling.n), on_cancel=lambda: _hang_up(response))
+        reader = threading.Thread(
+            target=self._read, args=(response, producer), name="ssmrt-remote", daemon=True
+        )
+        self._readers[producer.request] = reader
+        reader.start()
+        return producer.request
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        body = encode_request(prompt)
+        response = self._connection.post(ROUTE, "logits", body, _JSON, stream=False)
+        return read_tensors(response)["logits"]
+
+    def close(self) -> None:
+        for request, reader in self._readers.copy().items():
+            request.cancel()
+            if reader.is_alive():
+                reader.join()
+        self._connection.close()
+
+    def _read(self, response: httpx.Response, producer: Producer) -> None:
+        request = producer.request
+        unfinished = set(range(request.n))
+        error: SsmrtError | None = InferenceError(
+            f"the connection to {self._connection.server} broke during the reply; send it again"
+        )
+        try:
+            with contextlib.suppress(httpx.HTTPError, pydantic.ValidationError):
+                pending = b""
+                for received in response.iter_bytes():
+                    *events, pending = (pending + received).split(b"\n\n")
+                    for data in events:
+                        event = Event.model_validate_json(data.removeprefix(b"data: "))
+                        if event.error is not None:
+                            error = InferenceError(event.error)
+                            return
+                        producer.put(event.chunk())
+                        if event.finish_reason is not None:
+                            unfinished.discard(event.index)
+            if request.cancelled or not unfinished:
+                error = None
+                for index in sorted(unfinished):
+                    producer.put(Chunk(index, finish_reason="cancelled"))
+        finally:
+            producer.finish(error)
+            response.close()
+            del self._readers[request]
+
+
+def _hang_up(response: httpx.Response) -> None:
+    """Wakes the reading thread, and tells the server that nobody is listening."""
+    with contextlib.suppress(OSError):
+        response.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)

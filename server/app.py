@@ -1,0 +1,61 @@
+"""The FastAPI application."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from ssmrt.server import remote_generation, tokens
+from ssmrt.server.catalog import Catalog
+from ssmrt.server.errors import HttpError, error_response
+from ssmrt.server.gateway import Gateway, route_path
+from ssmrt.server.inference import routes as inference
+from ssmrt.server.metrics import Metrics
+from ssmrt.server.openai_api import routes as openai_api
+from ssmrt.server.playground import page
+from ssmrt.server.service import Service, server_version
+from ssmrt.server.settings import Settings
+
+
+def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
+    """An ASGI app for the catalog's models, which stay the caller's to close."""
+    service = Service(catalog, settings or Settings())
+    app = guarded_app(service.settings, service.metrics, openapi_url="/openapi.json")
+    app.state.service = service
+    for module in (openai_api, inference, tokens, remote_generation):
+        app.include_router(module.router)
+    app.add_api_route("/health", inference.server_ready, tags=["Operations"])
+
+    @app.get("/metrics", tags=["Operations"], response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> Response:
+        return page()
+
+    return app
+
+
+def guarded_app(settings: Settings, metrics: Metrics, *, openapi_url: str | None) -> FastAPI:
+    """An app with no routes yet, behind the gateway."""
+    app = FastAPI(
+        title="ssmrt",
+        version=server_version(),
+        openapi_url=openapi_url,
+        docs_url=None,  # both of these pages load their scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        # The gateway makes the spans. FastAPI's own would repeat them, and log errors' text.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    app.add_middleware(Gateway, settings=settings, metrics=metrics)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    return app
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail.lower()}; /openapi.json lists the routes"
+    response = error_response(route_path(request.scope), HttpError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response

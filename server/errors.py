@@ -1,0 +1,64 @@
+"""Errors as HTTP: the status that each one gets, and the body that each protocol expects."""
+
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from ssmrt.runtime import InputError, OverloadedError, SsmrtError
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class HttpError(SsmrtError):
+    """An error that knows its status, and perhaps the field at fault."""
+
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(BaseModel):
+    error: ErrorDetail
+
+
+class PlainError(BaseModel):
+    error: str
+
+
+def as_http(error: SsmrtError) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, OverloadedError):
+        return HttpError(429, str(error), code="queue_full")
+    return HttpError(400 if isinstance(error, InputError) else 500, str(error))
+
+
+def error_json(path: str, error: SsmrtError) -> str:
+    """The error in the format of the protocol that `path` belongs to."""
+    found = as_http(error)
+    message = str(found).encode(errors="replace").decode()
+    if path.startswith(("/v2", "/ssmrt/")):
+        return PlainError(error=message).model_dump_json()
+    kind = _TYPES.get(
+        found.status, "invalid_request_error" if found.status < 500 else "server_error"
+    )
+    detail = ErrorDetail(message=message, type=kind, param=found.param, code=found.code)
+    return OpenAIError(error=detail).model_dump_json()
+
+
+def error_response(path: str, error: SsmrtError) -> Response:
+    status = as_http(error).status
+    return Response(error_json(path, error), status, _HEADERS.get(status), "application/json")

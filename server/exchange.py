@@ -1,0 +1,35 @@
+"""One request's record: what the gateway hands to a route, and what it reports afterwards."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from starlette.types import Scope
+
+from ssmrt.runtime import Usage
+
+SCOPE_KEY = "ssmrt.exchange"
+
+
+@dataclass
+class Exchange:
+    id: str
+    started: float = field(default_factory=time.perf_counter)
+    body: bytes = field(default=b"", repr=False)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Closed when the exchange ends, however it ends."""
+    route: str | None = None
+    """The matched route's pattern. Set early only when another process does the matching."""
+    model: str | None = None
+    usage: Usage | None = None
+    status: int | None = None
+    """As sent in the response's first line."""
+    finished: bool = False
+    """Whether the whole response was sent."""
+    outcome: int | None = None
+    """The status to report, if things went wrong after `status` was sent or before it could be."""
+
+
+def exchange_of(scope: Scope) -> Exchange:
+    exchange: Exchange = scope[SCOPE_KEY]
+    return exchange

@@ -1,0 +1,105 @@
+"""One HTTP request's generation: its prompts go in together, and their chunks come out as one."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Sequence
+
+from opentelemetry import trace
+
+from ssmrt.runtime import Chat, Chunk, Generator, Request, Sampling, SsmrtError, Usage
+from ssmrt.runtime.prompts import Prompt
+from ssmrt.server.bodies import off_loop
+from ssmrt.server.errors import HttpError
+from ssmrt.server.service import Call
+
+MAX_STOP_STRINGS = 16
+MAX_STOP_LENGTH = 1024
+
+
+class Generation:
+    """Choice `i` is reply `i % n` to prompt `i // n`. The work stops when the exchange ends."""
+
+    def __init__(self, call: Call, generator: Generator, sampling: Sampling) -> None:
+        self._call, self._generator, self.sampling = call, generator, sampling
+        self.requests: list[Request] = []
+        self.usage = Usage(0, 0)
+        self._cancelled = False
+        call.exchange.cleanup.callback(self._cancel)
+
+    async def submit(self, prompts: Sequence[Prompt]) -> None:
+        """Queues every prompt, or raises."""
+        self._apply_limits(len(prompts) * self.sampling.n)
+        if self.sampling.json_schema is not None or isinstance(prompts[0], Chat):
+            await asyncio.to_thread(self._submit, prompts)  # compiling either can take long
+        else:
+            await off_loop(len(self._call.exchange.body), lambda: self._submit(prompts))
+
+    async def chunks(self) -> AsyncIterator[Chunk]:
+        """Every choice's chunks as they come, with `index` counting choices."""
+        exchange, metrics = self._call.exchange, self._call.service.metrics
+        token_latency = metrics.token_latency.labels(exchange.model)
+        latest: dict[int, float] = {}
+        async for chunk in self.requests[0] if len(self.requests) == 1 else self._merge():
+            now = time.perf_counter()
+            if not latest:
+                metrics.first_token.labels(exchange.model).observe(now - exchange.started)
+                trace.get_current_span().add_event("first token")
+            elif chunk.index in latest and chunk.token_ids:
+                token_latency.observe(now - latest[chunk.index])
+            latest[chunk.index] = now
+            if chunk.usage is not None:
+                counts = zip(*map(dataclasses.astuple, (self.usage, chunk.usage)), strict=True)
+                exchange.usage = self.usage = Usage(*map(sum, counts))
+            if chunk.finish_reason == "cancelled":
+                raise HttpError(503, "the server is stopping; send the request again")
+            yield chunk
+
+    def _apply_limits(self, choices: int) -> None:
+        settings, sampling = self._call.settings, self.sampling
+        if choices > settings.max_choices:
+            message = f"prompts times n is {choices}, over the limit of {settings.max_choices}"
+            raise HttpError(400, f"{message}; split the request", param="n")
+        most = settings.max_tokens // choices
+        if sampling.max_tokens is None:
+            self.sampling = dataclasses.replace(sampling, max_tokens=most)
+        elif sampling.max_tokens > most:
+            message = f"a request may ask for {settings.max_tokens} tokens over all its choices"
+            raise HttpError(400, f"{message}; lower max_tokens to {most}", param="max_tokens")
+        if len(sampling.stop) > MAX_STOP_STRINGS or any(
+            len(s) > MAX_STOP_LENGTH for s in sampling.stop
+        ):
+            message = f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
+            raise HttpError(400, message, param="stop")
+
+    def _submit(self, prompts: Sequence[Prompt]) -> None:
+        for prompt in prompts:
+            self.requests.append(self._generator.submit(prompt, self.sampling))
+            if self._cancelled:  # the client left while this thread was tokenizing
+                self._cancel()
+                return
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        for request in self.requests:
+            request.cancel()
+
+    async def _merge(self) -> AsyncIterator[Chunk]:
+        arrivals = asyncio.Queue[Chunk | SsmrtError | None](len(self.requests))
+
+        async def forward(request: Request, first_choice: int) -> None:
+            try:
+                async for chunk in request:
+                    await arrivals.put(dataclasses.replace(chunk, index=first_choice + chunk.index))
+                await arrivals.put(None)
+            except SsmrtError as error:
+                await arrivals.put(error)
+
+        for position, request in enumerate(self.requests):
+            task = asyncio.create_task(forward(request, position * request.n))
+            self._call.exchange.cleanup.callback(task.cancel)
+        for _ in self.requests:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, SsmrtError):
+                    raise arrival
+                yield arrival

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol (v2), with binary tensors, dynamic batching and sequences."""

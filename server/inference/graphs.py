@@ -1,0 +1,134 @@
+"""One model as the Open Inference Protocol sees it: tensors in, tensors out."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ssmrt.runtime import InputError, Session
+from ssmrt.runtime.remote.tensor_wire import DATATYPES, ModelMetadata, TensorMetadata
+from ssmrt.server.errors import HttpError
+from ssmrt.server.inference.batching import Batcher, Tensors
+from ssmrt.server.inference.requests import RequestParameters, check_size
+from ssmrt.server.inference.sequences import Sequences
+from ssmrt.server.settings import Settings
+
+VERSION = "1"
+
+
+class Graph:
+    """`packed` marks a language model, whose first axis counts tokens rather than requests."""
+
+    def __init__(self, name: str, session: Session, settings: Settings, *, packed: bool) -> None:
+        self.name, self._session, self._settings = name, session, settings
+        self.batcher = Batcher(name, session, settings, joinable=not packed)
+        self.sequences = Sequences(settings)
+        self.streams = bool(session.states) and not packed
+        self._outputs = {
+            s.name: s for s in session.outputs if s.dtype is not None and s.dtype in DATATYPES
+        }
+        pasts = {state.past for state in session.states if self.streams}
+        self.metadata = ModelMetadata(
+            name=name,
+            versions=[VERSION],
+            platform="onnx_onnxv1",
+            inputs=[TensorMetadata.of(s, optional=s.name in pasts) for s in session.inputs],
+            outputs=list(map(TensorMetadata.of, self._outputs.values())),
+            device=session.device,
+            generates=packed,
+        )
+
+    async def infer(
+        self, feeds: Tensors, outputs: Sequence[str], parameters: RequestParameters
+    ) -> Tensors:
+        """The named outputs; with none named, all but the state that a sequence leaves here."""
+        for name in outputs:
+            if name not in self._outputs:
+                raise InputError(f"there is no output {name!r:.80}; there are {self._names()}")
+        outputs = list(dict.fromkeys(outputs))
+        check_size("the outputs", self._output_bytes(feeds), self._settings)
+        if not parameters.sequence_id:
+            return await self.batcher.run(feeds, outputs or list(self._outputs))
+        if not self.streams:
+            raise InputError(f"{self.name} is not a streaming model; leave out sequence_id")
+        return await self._step(feeds, outputs, parameters)
+
+    async def _step(
+        self, feeds: Tensors, outputs: Sequence[str], parameters: RequestParameters
+    ) -> Tensors:
+        """Advances a sequence. A step that fails, or whose client leaves, changes nothing."""
+        pasts = {state.present: state.past for state in self._session.states}
+        outputs = outputs or [name for name in self._outputs if name not in pasts]
+        key = parameters.sequence_id
+        async with self.sequences.turn(key, start=parameters.sequence_start) as state:
+            self._check_rows(feeds, state)
+            results = await self.batcher.run({**state, **feeds}, sorted({*outputs, *pasts}))
+            state = {past: results[present] for present, past in pasts.items()}
+            if parameters.sequence_end:
+                self.sequences.store(key, None)
+            elif any(np.isnan(array).any() for array in state.values()):
+                raise HttpError(422, "these inputs put NaN in the state, so the step was undone")
+            else:
+                self.sequences.store(key, state)
+        return {name: results[name] for name in outputs}
+
+    def _check_rows(self, feeds: Tensors, state: Tensors) -> None:
+        """A graph may broadcast one row of state over several, which no client means."""
+        batch_axes = {
+            spec.shape[0] for spec in self._session.inputs if spec.name in state and spec.shape
+        }
+        for spec in self._session.inputs:
+            if (
+                spec.name in feeds
+                and spec.shape
+                and isinstance(spec.shape[0], str)
+                and spec.shape[0] in batch_axes
+            ):
+                rows = len(next(iter(state.values())))
+                if feeds[spec.name].shape[:1] != (rows,):
+                    raise InputError(
+                        f"the sequence started with {rows} row(s); keep that in {spec.name!r}"
+                    )
+
+    def _output_bytes(self, feeds: Tensors) -> int:
+        """The outputs' size, as far as the names of free sizes tell it before the run."""
+        sizes: dict[str | None, int] = {}
+        for spec in self._session.inputs:
+            if spec.name in feeds:
+                pairs = zip(spec.shape or (), feeds[spec.name].shape, strict=False)
+                sizes |= {name: size for name, size in pairs if isinstance(name, str)}
+        return sum(
+            spec.dtype.itemsize
+            * math.prod(d if isinstance(d, int) else sizes.get(d, 1) for d in spec.shape or ())
+            for spec in self._outputs.values()
+            if spec.dtype is not None
+        )
+
+    def _names(self) -> str:
+        names = list(self._outputs)
+        return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+
+
+class GraphMetrics(Collector):
+    def __init__(self, graphs: Mapping[str, Graph]) -> None:
+        self._graphs = graphs
+
+    def collect(self) -> Iterator[Metric]:
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        families: tuple[GaugeMetricFamily | CounterMetricFamily, ...] = (
+            gauge("ssmrt_infer_waiting", "Tensor requests that wait for a run.", labels=["model"]),
+            counter("ssmrt_infer_requests", "Tensor requests that have run.", labels=["model"]),
+            counter("ssmrt_infer_runs", "The runs that they shared.", labels=["model"]),
+            gauge("ssmrt_sequences", "Open sequence ids.", labels=["model"]),
+            gauge("ssmrt_sequence_bytes", "The size of their state.", labels=["model"]),
+            counter("ssmrt_sequences_expired", "Sequences forgotten as idle.", labels=["model"]),
+        )
+        for name, graph in self._graphs.items():
+            batcher, sequences = graph.batcher, graph.sequences
+            values = [batcher.waiting, batcher.requests, batcher.runs]
+            values += [len(sequences), sequences.nbytes, sequences.expired]
+            for family, value in zip(families, values, strict=True):
+                family.add_metric([name], value)
+        yield from families

@@ -1,0 +1,82 @@
+"""The state of a streaming model's sequences, kept between their requests."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from ssmrt.runtime import OverloadedError
+from ssmrt.server.errors import HttpError
+from ssmrt.server.inference.batching import Tensors
+from ssmrt.server.inference.requests import SequenceId
+from ssmrt.server.settings import Settings
+
+
+@dataclass
+class _Sequence:
+    state: Tensors | None = None
+    """None before the first step has succeeded, and after the last."""
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    requests: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Sequences:
+    """States by sequence id. Used only on the event loop."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._open: dict[SequenceId, _Sequence] = {}
+        self.nbytes = 0
+        self.expired = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @asynccontextmanager
+    async def turn(self, key: SequenceId, *, start: bool) -> AsyncIterator[Tensors]:
+        """Waits for the sequence's earlier requests, then gives its state: empty for a start."""
+        if start and key not in self._open and len(self) >= self._settings.max_sequence_ids:
+            raise OverloadedError(f"{len(self)} sequences are open; end one, or try again later")
+        sequence = self._open.setdefault(key, _Sequence())
+        if sequence.expiry is not None:
+            sequence.expiry.cancel()
+        sequence.requests += 1
+        try:
+            async with sequence.turn:
+                state = {} if start else sequence.state
+                if state is None:
+                    raise unknown_sequence(key, self._settings)
+                yield state
+        finally:
+            sequence.requests -= 1
+            if sequence.requests == 0 and sequence.state is None:
+                del self._open[key]
+            elif sequence.requests == 0:
+                loop = asyncio.get_running_loop()
+                sequence.expiry = loop.call_later(self._settings.idle_seconds, self._expire, key)
+
+    def store(self, key: SequenceId, state: Tensors | None) -> None:
+        """Replaces the state, or with None ends the sequence. Call it during its turn."""
+        sequence = self._open[key]
+        nbytes = self.nbytes + _nbytes(state) - _nbytes(sequence.state)
+        if nbytes > self._settings.max_sequence_bytes:
+            raise OverloadedError("the memory for sequences is full; end one, or try again later")
+        sequence.state, self.nbytes = state, nbytes
+
+    def _expire(self, key: SequenceId) -> None:
+        self.store(key, None)
+        del self._open[key]
+        self.expired += 1
+
+
+def unknown_sequence(key: SequenceId, settings: Settings) -> HttpError:
+    return HttpError(
+        400,
+        f"sequence {key!r} is not open: it never started, has ended, or was idle for "
+        f"{settings.idle_seconds:g} s; begin it with sequence_start",
+    )
+
+
+def _nbytes(state: Tensors | None) -> int:
+    return sum(array.nbytes for array in (state or {}).values())

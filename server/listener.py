@@ -1,0 +1,113 @@
+"""The socket, and uvicorn on it until a signal asks it to drain and stop."""
+
+import asyncio
+import errno
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ssmrt.runtime import InputError
+from ssmrt.server.settings import Settings
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port without listening, so that a clash shows before the models load."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+    except (socket.gaierror, UnicodeError):
+        raise InputError(
+            f"cannot resolve the host {host!r}; give an address of this machine"
+        ) from None
+    bound = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only given `protocol`
+    try:
+        if os.name == "posix":
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except OSError as error:
+        bound.close()
+        option = "--host" if error.errno == errno.EADDRNOTAVAIL else "--port"
+        raise InputError(
+            f"cannot listen on {host}:{port} ({error.strerror}); change {option}"
+        ) from None
+    return bound
+
+
+class Listener(uvicorn.Server):
+    """Serves `app` on a bound socket, and calls `on_ready` with its URL once it answers."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        bound: socket.socket,
+        settings: Settings,
+        on_ready: Callable[[str], None],
+    ) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",  # the same parser, with the same limit on headers, whatever is installed
+            ws="none",
+            loop="asyncio",
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # the gateway logs, without the client's own text
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._bound, self._settings, self._on_ready = bound, settings, on_ready
+
+    def run_until_stopped(self) -> None:
+        with _signals_end_normally():
+            self.run([self._bound])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        host, port = self._bound.getsockname()[:2]
+        self._on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log, tasks = logging.getLogger("ssmrt.server"), self.server_state.tasks
+        log.info(
+            "stopping; %d open requests have %g s to finish",
+            len(tasks),
+            self._settings.drain_seconds,
+        )
+        deadline = asyncio.get_running_loop().call_later(
+            self._settings.drain_seconds, self._hang_up
+        )
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+        self._hang_up()  # a second Ctrl-C ends the wait with requests still open
+        if tasks:
+            await asyncio.wait(tasks, timeout=1)
+
+    def _hang_up(self) -> None:
+        """To the gateway this is every client leaving, which stops their work."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+@contextmanager
+def _signals_end_normally() -> Iterator[None]:
+    """After draining, uvicorn raises its signal again, which would skip closing the models."""
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    before = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,191 @@
+"""/v1/models, /v1/completions and /v1/chat/completions."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
+
+from fastapi import APIRouter, Request, Response
+
+from ssmrt.runtime import Chunk, Generator, InputError, Logprob, Result
+from ssmrt.runtime.prompts import Prompt
+from ssmrt.server.bodies import body_schema, off_loop
+from ssmrt.server.errors import OpenAIError
+from ssmrt.server.events import EventStream
+from ssmrt.server.generation import Generation
+from ssmrt.server.openai_api.choices import ChatWriter, Echo, TextWriter
+from ssmrt.server.openai_api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from ssmrt.server.openai_api.responses import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Choice,
+    Completion,
+    Envelope,
+    ModelCard,
+    ModelList,
+    TokenUsage,
+)
+from ssmrt.server.service import Call
+
+_Choice = TypeVar("_Choice", bound=Choice)
+
+_BYTES_PER_LOGPROB = 64
+_MAY_STREAM: dict[int | str, dict[str, object]] = {200: {"content": {EventStream.media_type: {}}}}
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"], responses={"4XX": {"model": OpenAIError}})
+
+
+@router.get("/models")
+async def list_models(request: Request) -> ModelList:
+    call = Call(request)
+    return ModelList(data=[_card(call, name) for name in call.service.catalog.sessions])
+
+
+@router.get("/models/{name}")
+async def retrieve_model(name: str, request: Request) -> ModelCard:
+    call = Call(request)
+    return _card(call, call.graph(name).name)
+
+
+@router.post(
+    "/completions",
+    response_model=Completion,
+    responses=_MAY_STREAM,
+    openapi_extra=body_schema(CompletionRequest),
+)
+async def create_completion(request: Request) -> Response:
+    call = Call(request)
+    asked = await call.parse(CompletionRequest)
+    generator = call.generator(asked.model)
+    generation = Generation(call, generator, asked.sampling())
+    prompts = asked.prompts()
+    await generation.submit(prompts)
+
+    size = len(call.exchange.body)
+    writer = await off_loop(size, lambda: _text_writer(asked, generator, generation, prompts))
+    envelope = Completion(
+        id=_new_id("cmpl"), created=int(time.time()), model=call.exchange.model or "", choices=[]
+    )
+    if asked.stream:
+        return EventStream(_stream(asked, generation, envelope, writer.choice))
+    return await _whole(generation, envelope, writer.choice)
+
+
+@router.post(
+    "/chat/completions",
+    response_model=ChatCompletion,
+    responses=_MAY_STREAM,
+    openapi_extra=body_schema(ChatRequest),
+)
+async def create_chat_completion(request: Request) -> Response:
+    call = Call(request)
+    asked = await call.parse(ChatRequest)
+    generator = call.generator(asked.model)
+    default_tokens = min(
+        call.settings.default_reply_tokens, call.settings.max_tokens // (asked.n or 1)
+    )
+    generation = Generation(call, generator, asked.sampling(default_tokens))
+    await generation.submit([asked.chat()])
+
+    writer = ChatWriter(logprobs=bool(asked.logprobs), ids=bool(asked.return_token_ids))
+    name, reply_id, now = call.exchange.model or "", _new_id("chatcmpl"), int(time.time())
+    if asked.stream:
+        envelope = ChatCompletionChunk(id=reply_id, created=now, model=name, choices=[])
+        openings = list(map(writer.opening, range(generation.sampling.n)))
+        return EventStream(_stream(asked, generation, envelope, writer.delta, openings))
+    whole = ChatCompletion(id=reply_id, created=now, model=name, choices=[])
+    return await _whole(generation, whole, writer.choice)
+
+
+async def _whole(
+    generation: Generation, envelope: Envelope[_Choice], write: Callable[[Chunk], _Choice]
+) -> Response:
+    chunks = [chunk async for chunk in generation.chunks()]
+
+    def render() -> str:
+        prompt_logprobs = {c.index: c.prompt_logprobs for c in chunks if c.prompt_logprobs}
+        result = Result.from_chunks(chunks, len(generation.requests) * generation.sampling.n)
+        for index, reply in enumerate(result.replies):
+            joined = Chunk(
+                index=index,
+                text=reply.text,
+                token_ids=tuple(reply.token_ids),
+                logprobs=reply.logprobs,
+                prompt_logprobs=prompt_logprobs.get(index, ()),
+                finish_reason=reply.finish_reason,
+            )
+            envelope.choices.append(write(joined))
+        envelope.usage = TokenUsage.of(generation.usage)
+        return envelope.model_dump_json()
+
+    return Response(await off_loop(sum(map(_size, chunks)), render), media_type="application/json")
+
+
+async def _stream(
+    asked: GenerationRequest,
+    generation: Generation,
+    envelope: Envelope[_Choice],
+    write: Callable[[Chunk], _Choice],
+    openings: Sequence[_Choice] = (),
+) -> AsyncIterator[str]:
+    def event(choice: _Choice) -> str:
+        envelope.choices = [choice]
+        return envelope.model_dump_json()
+
+    for opening in openings:
+        yield event(opening)
+    async for chunk in generation.chunks():
+        if chunk.text or chunk.logprobs or chunk.finish_reason or asked.return_token_ids:
+            yield await off_loop(_size(chunk), lambda: event(write(chunk)))  # noqa: B023 - used at once
+    if asked.stream_options and asked.stream_options.include_usage:
+        envelope.choices, envelope.usage = [], TokenUsage.of(generation.usage)
+        yield envelope.model_dump_json()
+    yield "[DONE]"
+
+
+def _text_writer(
+    asked: CompletionRequest, generator: Generator, generation: Generation, prompts: list[Prompt]
+) -> TextWriter:
+    tokenizer, logprobs = generator.tokenizer, asked.logprobs is not None
+    if tokenizer is None and not (asked.return_token_ids or logprobs):
+        raise InputError(
+            "the model has no tokenizer, so it cannot write text; set return_token_ids, "
+            "or export it with --tokenizer"
+        )
+    echoes: list[Echo] = []
+    for prompt, request in zip(prompts, generation.requests, strict=True):
+        ids = request.prompt_ids
+        text = prompt if isinstance(prompt, str) else ""
+        if tokenizer and not text and (asked.echo or logprobs):
+            text = tokenizer.decode(ids)
+        first_token = Logprob(ids[0], tokenizer.token_bytes(ids[0]) if tokenizer else b"", 0.0)
+        echoes += [Echo(text, first_token)] * request.n
+    return TextWriter(
+        [len(echo.text) for echo in echoes],
+        echoes if asked.echo else None,
+        logprobs=logprobs,
+        ids=bool(asked.return_token_ids),
+    )
+
+
+def _size(chunk: Chunk) -> int:
+    """Roughly the bytes of JSON that the chunk becomes."""
+    scored = (*chunk.prompt_logprobs[:1], *chunk.logprobs)
+    alternatives = len(scored[0].top) if scored else 0
+    tokens = len(chunk.prompt_logprobs) + len(chunk.logprobs)
+    return len(chunk.text) + _BYTES_PER_LOGPROB * tokens * (1 + alternatives)
+
+
+def _card(call: Call, name: str) -> ModelCard:
+    generator = call.service.catalog.generators.get(name)
+    return ModelCard(
+        id=name,
+        created=call.service.started,
+        max_model_len=generator.metadata.context_limit if generator else None,
+        generates=generator is not None,
+        chat=generator is not None and generator.metadata.chat_template is not None,
+    )
+
+
+def _new_id(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(12)}"

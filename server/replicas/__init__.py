@@ -1,0 +1,1 @@
+"""Scale-out: copies of the app on Ray Serve, behind one front that keeps sequences in place."""

@@ -1,0 +1,59 @@
+"""What the routes of one app share."""
+
+import time
+from importlib import metadata
+from typing import TypeVar
+
+from pydantic import BaseModel
+from starlette.requests import Request
+
+from ssmrt.runtime import Generator
+from ssmrt.server.bodies import off_loop, parse_json
+from ssmrt.server.catalog import Catalog
+from ssmrt.server.exchange import exchange_of
+from ssmrt.server.inference.graphs import Graph, GraphMetrics
+from ssmrt.server.metrics import Metrics
+from ssmrt.server.settings import Settings
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def server_version() -> str:
+    try:
+        return metadata.version("ssmrt")
+    except metadata.PackageNotFoundError:  # run from a source tree
+        return "unknown"
+
+
+class Service:
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self.catalog, self.settings = catalog, settings
+        self.started = int(time.time())
+        self.metrics = Metrics(catalog.generators)
+        self.graphs = {
+            name: Graph(name, session, settings, packed=name in catalog.generators)
+            for name, session in catalog.sessions.items()
+        }
+        self.metrics.registry.register(GraphMetrics(self.graphs))
+
+
+class Call:
+    """A route's view of its request, with the service that it came to."""
+
+    def __init__(self, request: Request) -> None:
+        self.service: Service = request.app.state.service
+        self.settings = self.service.settings
+        self.exchange = exchange_of(request.scope)
+
+    async def parse(self, model: type[_Model]) -> _Model:
+        body = self.exchange.body
+        return await off_loop(len(body), lambda: parse_json(model, body, self.settings))
+
+    def generator(self, name: str | None) -> Generator:
+        self.exchange.model, generator = self.service.catalog.generator(name)
+        return generator
+
+    def graph(self, name: str) -> Graph:
+        self.service.catalog.session(name)
+        self.exchange.model = name
+        return self.service.graphs[name]

@@ -1,0 +1,104 @@
+"""Scale-out: the placement rules alone, then two real replicas on a local Ray."""
+
+import ipaddress
+
+import psutil
+import pytest
+
+from ssmrt.server.errors import HttpError
+from ssmrt.server.replicas.placement import Placement
+from tests.server.harness import FOR_EVER, eventually, launched
+
+RAY_PATIENCE = 300
+
+
+def test_requests_go_to_the_least_busy_replica_that_is_up():
+    placement = Placement(3, idle_seconds=60)
+    assert [placement.any_member().index for _ in range(4)] == [0, 1, 2, 0]
+    placement.members[1].open_requests = 1
+    placement.lose(placement.members[2])
+    assert [placement.any_member().index for _ in range(2)] == [0, 0]
+    for member in placement.members[:2]:
+        placement.lose(member)
+    with pytest.raises(HttpError, match="no replica"):
+        placement.any_member()
+
+
+def test_a_sequence_does_not_follow_its_replicas_replacement():
+    placement = Placement(2, idle_seconds=60)
+    member = placement.members[1]
+    placement.keep("s", member)
+    assert placement.home_of("s", start=False) is placement.home_of("s", start=True) is member
+    placement.lose(member)
+    member.up = True
+    with pytest.raises(HttpError, match="lost with its replica"):
+        placement.home_of("s", start=False)
+    assert placement.home_of("s", start=True) is None
+
+
+def test_idle_sequences_are_forgotten():
+    placement = Placement(1, idle_seconds=0.01)
+    placement.keep("s", placement.members[0])
+    eventually(lambda: placement.home_of("s", start=False) is None)
+
+
+@pytest.mark.slow
+def test_two_replicas_and_the_loss_of_one(toys):
+    arguments = (toys["scripted"], toys["running"], "--ray", "--replicas", "2", "--api-key", "k")
+    with launched(*arguments) as served:
+        client, family = served.client, psutil.Process(served.process.pid).children(recursive=True)
+        assert client.get("/v1/models").status_code == 401
+        client.headers["Authorization"] = "Bearer k"
+
+        def step(key, **flags):
+            response = client.infer("running", [[1]], sequence_id=key, **flags)
+            return (
+                response.json()["outputs"][0]["data"][0]
+                if response.is_success
+                else -response.status_code
+            )
+
+        def each_replica(metric):
+            return [client.metric(metric, replica=index) for index in "01"]
+
+        for process in filter(psutil.Process.is_running, family):
+            listening = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
+            addresses = (ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in listening)
+            assert all(address.is_loopback for address in addresses), process.cmdline()
+
+        assert [client.text("s") for _ in range(4)] == ["ok END!x"] * 4
+        assert each_replica("ssmrt_generated_tokens_total") == [10, 10]
+        assert client.metric("ssmrt_requests_total", route="/v1/completions") == 4
+        assert "".join(e["choices"][0]["text"] for e in client.events("s")[:-1]) == "ok END!x"
+        assert client.complete("").status_code == 400
+        assert "playground" in client.get("/").text
+
+        for stream in (False, True):
+            with client.unread({**FOR_EVER, "stream": stream}):
+                eventually(lambda: client.metric("ssmrt_slots_used") == 1)
+            eventually(lambda: client.metric("ssmrt_slots_used") == 0, patience=20)
+
+        keys = "abcd"
+        assert [step(key, sequence_start=True) for key in keys] == [1] * 4
+        assert [step(key) for key in "aaabcd"] == [2, 3, 4, 2, 2, 2]
+        assert each_replica("ssmrt_sequences") == [2, 2]
+
+        replicas = [p for p in family if p.is_running() and "ServeReplica" in " ".join(p.cmdline())]
+        assert len(replicas) == 2
+        replicas[0].kill()
+        assert [client.text("s") for _ in range(4)] == ["ok END!x"] * 4
+        assert client.get("/v2/health/ready").status_code == 200
+        after = [step(key) for key in keys]
+        assert after in ([5, -410, 3, -410], [-410, 3, -410, 3])
+        lost = keys[after.index(-410)]
+        assert (step(lost, sequence_start=True), step(lost)) == (1, 2)
+
+        eventually(lambda: each_replica("ssmrt_replica_up") == [1, 1], RAY_PATIENCE)
+        assert [client.text("s") for _ in range(4)] == ["ok END!x"] * 4
+        assert min(each_replica("ssmrt_generated_tokens_total")) >= 10
+
+        family = psutil.Process(served.process.pid).children(recursive=True)
+        served.process.terminate()
+        assert served.process.wait(RAY_PATIENCE) == 0
+        assert "Traceback" not in served.log.read_text()
+        eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
