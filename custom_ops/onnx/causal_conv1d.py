@@ -24,6 +24,8 @@ def body(
         seen = concat([tails, x.to(FLOAT)], axis=1)
         y = _convolve(seen, weight, bias).narrow(1, 0, sequences.length)
         tails = seen.narrow(1, sequences.length, None)
+    elif kept == 0:  # onnxruntime 1.24 optimises away the addition of an empty range
+        y = _convolve(x.to(FLOAT).unsqueeze(0), weight, bias).squeeze(0).narrow(0, 0, x.measure(0))
     else:
         y, tails = _packed(x.to(FLOAT), weight, bias, tails, sequences, kept)
     return [ACTIVATIONS[activation](y).to(x.dtype), pool.write(state, tails)]

@@ -1,11 +1,11 @@
-"""If and Scan, traced from Python functions, and a way to fail."""
+"""If and Loop, traced from Python functions, and a way to fail."""
 
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from ssmrt.custom_ops.onnx.scope import current_scope, new_scope
-from ssmrt.custom_ops.onnx.tensor import INT64, Tensor, node
+from ssmrt.custom_ops.onnx.tensor import BOOL, INT64, Tensor, arange, constant, node
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -27,25 +27,29 @@ def scan(
     axis: int = 0,
     reverse: bool = False,
 ) -> list[Tensor]:
-    """Run `step(*carried, *slices) -> (*carried, *outputs)` along an axis, which is never empty.
+    """Run `step(*carried, *slices) -> (*carried, *outputs)` along axis 0 or 1, not empty.
 
     Returns the last carried values, then the outputs stacked along that axis.
     """
-    parameters = [(x.dtype, x.rank) for x in carried] + [(x.dtype, x.rank - 1) for x in sliced]
-    body, results = _subgraph(step, parameters)
-    stacked = len(results) - len(carried)
-    attributes: dict[str, object] = {"body": body, "num_scan_inputs": len(sliced)}
-    for side, count in (("input", len(sliced)), ("output", stacked)):
-        if axis:
-            attributes[f"scan_{side}_axes"] = [axis] * count
+    # This is a Loop because OpenVINO's Scan cannot read values from outside its body.
+    count = sliced[0].measure(axis).squeeze(0)
+
+    def body(turn: Tensor, _: Tensor, *state: Tensor) -> list[Tensor]:
+        index = count - 1 - turn if reverse else turn
+        return [constant(True, BOOL), *step(*state, *(x.take(index, axis) for x in sliced))]
+
+    graph, (_, *results) = _subgraph(
+        body, [(INT64, 0), (BOOL, 0), *((x.dtype, x.rank) for x in carried)]
+    )
+    inputs = [x.value for x in (count, constant(True, BOOL), *carried)]
+    values = current_scope().add("Loop", inputs, {"body": graph}, outputs=len(results))
+    outputs = [_like(value, x) for value, x in zip(values, carried, strict=False)]
+    for value, result in zip(values[len(carried) :], results[len(carried) :], strict=True):
+        stacked = _like(value, result, extra_axes=1)
         if reverse:
-            attributes[f"scan_{side}_directions"] = [1] * count
-    inputs = [x.value for x in (*carried, *sliced)]
-    values = current_scope().add("Scan", inputs, attributes, outputs=len(results))
-    return [
-        _like(value, result, extra_axes=int(place >= len(carried)))
-        for place, (value, result) in enumerate(zip(values, results, strict=True))
-    ]
+            stacked = stacked.take(count - 1 - arange(sliced[0].measure(axis)))
+        outputs.append(stacked.swap(0, 1) if axis else stacked)
+    return outputs
 
 
 def require(faults: Tensor, checked: Tensor, rule: str) -> Tensor:

@@ -8,6 +8,7 @@ import math
 
 from ssmrt.custom_ops.onnx.activations import ACTIVATIONS, biased
 from ssmrt.custom_ops.onnx.chunks import packed_chunks
+from ssmrt.custom_ops.onnx.control_flow import branch, scan
 from ssmrt.custom_ops.onnx.sequences import Packed
 from ssmrt.custom_ops.onnx.tensor import (
     BOOL,
@@ -44,33 +45,38 @@ def body(
     experts, width, hidden = w_out.shape
     if experts is None or width is None or hidden is None or w_in.shape[1] is None:
         raise ValueError("MoE needs expert weights of a fixed shape")
-    logits = router_logits.reshape(-1, experts)
-    if scoring == "softmax":
-        scores = node("Softmax", logits, axis=-1)
-    else:  # onnxruntime's Sigmoid rounds small scores to zero, and they would tie.
-        scores = 1 / (node("Exp", -logits) + 1)
-    chosen = _choose(biased(scores, score_bias), experts, top_k, groups, top_groups)
-    weights = _pick(scores, chosen)
-    if normalize:
-        weights /= weights.sum(1, keep=True) + 1e-20
-
-    hits = _marks(chosen, experts)
-    loads = hits.sum(0)
-    ends = loads.cumsum(0)
-    places = _pick(hits.cumsum(0, exclusive=True) + (ends - loads), chosen)
-    pairs = Packed(ends.measure(0), ends[-1:], ends - loads, ends)
-    chunks = packed_chunks(pairs, _CHUNK, skip_empty=True)
+    gated = w_in.shape[1] != hidden
+    tokens = x.to(FLOAT).reshape(-1, width)
 
     def expert(rows: Tensor, index: Tensor) -> list[Tensor]:
         inner = node("Gemm", rows, w_in.take(index).to(FLOAT), transB=1)
-        active = ACTIVATIONS[activation](inner[..., :hidden])
-        if w_in.shape[1] != hidden:
+        active = ACTIVATIONS[activation](inner[..., :hidden] if gated else inner)
+        if gated:
             active *= inner[..., hidden:]
         return [node("Gemm", active, w_out.take(index).to(FLOAT), transB=1)]
 
-    by_expert = x.to(FLOAT).reshape(-1, width).take(inverse(places.reshape(-1)) // top_k)
-    results = chunks.map(expert, chunks.split(by_expert), chunks.owners, width=width)
-    y = (weights * scale).unsqueeze(1) @ chunks.join(results).take(places)
+    def mixture() -> list[Tensor]:
+        logits = router_logits.reshape(-1, experts)
+        if scoring == "softmax":
+            scores = node("Softmax", logits, axis=-1)
+        else:  # onnxruntime's Sigmoid rounds small scores to zero, and they would tie.
+            scores = 1 / (node("Exp", -logits) + 1)
+        chosen = _choose(biased(scores, score_bias), experts, top_k, groups, top_groups)
+        weights = _pick(scores, chosen)
+        if normalize:
+            weights /= weights.sum(1, keep=True) + 1e-20
+
+        hits = _marks(chosen, experts)
+        loads = hits.sum(0)
+        ends = loads.cumsum(0)
+        places = _pick(hits.cumsum(0, exclusive=True) + (ends - loads), chosen)
+        pairs = Packed(ends.measure(0), ends[-1:], ends - loads, ends)
+        chunks = packed_chunks(pairs, _CHUNK, skip_empty=True)
+        by_expert = tokens.take(inverse(places.reshape(-1)) // top_k)
+        (results,) = scan(expert, [], [chunks.split(by_expert), chunks.owners])
+        return [((weights * scale).unsqueeze(1) @ chunks.join(results).take(places)).squeeze(1)]
+
+    (y,) = branch(tokens.measure(0) > 0, mixture, lambda: [tokens])
     return [y.reshape_like(x).to(x.dtype)]
 
 

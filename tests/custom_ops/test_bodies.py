@@ -67,7 +67,7 @@ def test_the_file_passes_the_checker(call):
         model = portable_model(call.to(dtype))
         onnx.checker.check_model(ir.to_proto(model), full_check=True)
         (function,) = model.functions.values()
-        assert not {node.op_type for node in function.all_nodes()} & {"Einsum", "Loop"}
+        assert not {node.op_type for node in function.all_nodes()} & {"Einsum", "Scan"}
 
 
 @cases(**CALLS)
