@@ -12,15 +12,15 @@ namespace {
 
 // The angle is rounded to fp32, as in training, and only then reduced, in double.
 void rotary_factors(const CachedAttention& op, int64_t position, float* cosines, float* sines) {
-  constexpr double kTurn = 6.283185307179586;
+  constexpr double kHalfTurn = 3.141592653589793;
   fill(sines, op.pairs, 0.0f);
   for (int64_t j = 0; j < op.pairs; ++j) {
-    const double angle = static_cast<float>(position) * op.frequencies[j];
-    sines[j] = static_cast<float>(angle - kTurn * std::rint(angle / kTurn));
+    const double half_turns = static_cast<float>(position) * op.frequencies[j] / kHalfTurn;
+    sines[j] = static_cast<float>(half_turns - 2 * std::rint(half_turns / 2));
   }
   for (int64_t j = 0; j < op.pairs; j += kLanes) {
     Vec sine, cosine;
-    sin_cos(load(sines + j), sine, cosine);
+    sin_cos_half_turns(load(sines + j), sine, cosine);
     store(hn::Mul(cosine, splat(op.rotary_scale)), cosines + j);
     store(hn::Mul(sine, splat(op.rotary_scale)), sines + j);
   }

@@ -1,7 +1,7 @@
 // A task owns a rectangle of outputs and a block of channels, and goes down it row by row with
 // strips along the rows. Memory bounds small filters, and the multipliers large ones.
 #include "cpu/activation.h"
-#include "cpu/depthwise_plans.h"
+#include "cpu/depthwise_tilings.h"
 #include "cpu/rows.h"
 #include "cpu/stencil.h"
 #include "cpu/transpose.h"
@@ -111,43 +111,49 @@ void convolve_rectangle(const DepthwiseConv& op, int64_t image, Range rows, Rang
   }
 }
 
-}  // namespace
+constexpr int64_t kMostStrips = 224 / kStrip;  // of a rectangle
 
-Planned<ChannelTiling> ChannelTiling::plan(const DepthwiseConv& op, int64_t threads) {
-  const int64_t filters = op.channels * op.multiplier, taps = op.rows.taps * op.columns.taps;
-  if (!op.channels_last) return Decline::kChannelsFirst;
-  if (filters < kLanes) return Decline::kTooFewChannels;
-
-  // The rows under the filter and the weights should stay in the second-level cache.
-  constexpr int64_t kCachedFloats = 1 << 16, kMostStrips = 224 / kStrip;
-  const int64_t strips = ceil_div(op.columns.output, kStrip);
-  const int64_t pixels = std::min(op.rows.input, reach(op.rows, 1)) *
-                         std::min(op.columns.input, reach(op.columns, kMostStrips * kStrip));
-  const int64_t line = kLineFloats / kLanes;
-  const int64_t most_vectors = std::max(line, kCachedFloats / ((pixels + taps) * kLanes));
-  // A thin block of channels in place would use only a few of the cache's sets.
-  const bool thin = most_vectors < 4 * line && most_vectors < filters / kLanes;
-  const bool staged = op.type != DType::kFloat32 || op.multiplier > 1 || thin;
-  if (staged && pixels > kMostStagedFloats / (2 * kLineFloats)) return Decline::kTileTooLarge;
-
-  // Threads that share a pixel would share its cache lines, so rows are divided first.
-  const Split vectors = split_evenly(filters / kLanes, most_vectors, 1, 1);
-  const int64_t blocks = op.batch * vectors.parts;
-  const Split columns = split_evenly(strips, kMostStrips, blocks, op.rows.output > 1 ? 1 : threads);
-  const Split rows = split_evenly(op.rows.output, op.rows.output, blocks * columns.parts, threads);
-  return ChannelTiling{vectors, rows, columns, staged, threads};
+// The input pixels under one row of a rectangle's outputs.
+int64_t window_pixels(const DepthwiseConv& op) {
+  return std::min(op.rows.input, reach(op.rows, 1)) *
+         std::min(op.columns.input, reach(op.columns, kMostStrips * kStrip));
 }
 
-void ChannelTiling::run(const DepthwiseConv& op, const Context& context) const {
-  parallel_for(
-      context, threads, op.batch * rows.parts * strips.parts * vectors.parts, [&](int64_t task) {
-        const int64_t block = task % vectors.parts, rectangle = task / vectors.parts;
-        Range filters = vectors[block].scaled(kLanes, op.channels * op.multiplier);
-        if (block == vectors.parts - 1) filters.end = op.channels * op.multiplier;
-        convolve_rectangle(
-            op, rectangle / strips.parts / rows.parts, rows[rectangle / strips.parts % rows.parts],
-            strips[rectangle % strips.parts].scaled(kStrip, op.columns.output), filters, staged);
-      });
+}  // namespace
+
+std::optional<Declined> across_channels_declines(const DepthwiseConv& op, const Context&) {
+  if (!op.channels_last) return Declined::kOption;
+  if (op.channels * op.multiplier < kLanes) return Declined::kTooSmall;
+  if (window_pixels(op) > kMostStagedFloats / (2 * kLineFloats)) return Declined::kTooLarge;
+  return std::nullopt;
+}
+
+void convolve_across_channels(const DepthwiseConv& op, const Context& context) {
+  const int64_t filters = op.channels * op.multiplier, taps = op.rows.taps * op.columns.taps;
+  // A block's window and weights should stay in the second-level cache.
+  constexpr int64_t kCachedFloats = 1 << 16, kLine = kLineFloats / kLanes;
+  const int64_t most_vectors =
+      std::max(kLine, kCachedFloats / ((window_pixels(op) + taps) * kLanes));
+  // A thin block of channels, read where it lies, would use only a few of the cache's sets.
+  const bool thin = most_vectors < 4 * kLine && most_vectors < filters / kLanes;
+  const bool staged = op.type != DType::kFloat32 || op.multiplier > 1 || thin;
+
+  // Threads that share a pixel would share its cache lines, so they divide space, not channels.
+  const int64_t threads = threads_for(op, context);
+  const Split vectors = split_evenly(filters / kLanes, most_vectors, 1, 1);
+  const int64_t blocks = op.batch * vectors.parts;
+  const Split strips = split_evenly(ceil_div(op.columns.output, kStrip), kMostStrips, blocks,
+                                    op.rows.output > 1 ? 1 : threads);
+  const Split rows = split_evenly(op.rows.output, op.rows.output, blocks * strips.parts, threads);
+
+  parallel_for(context, threads, blocks * rows.parts * strips.parts, [&](int64_t task) {
+    const int64_t block = task % vectors.parts, rectangle = task / vectors.parts;
+    Range own = vectors[block].scaled(kLanes, filters);
+    if (block == vectors.parts - 1) own.end = filters;
+    convolve_rectangle(
+        op, rectangle / strips.parts / rows.parts, rows[rectangle / strips.parts % rows.parts],
+        strips[rectangle % strips.parts].scaled(kStrip, op.columns.output), own, staged);
+  });
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

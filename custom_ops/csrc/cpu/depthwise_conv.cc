@@ -1,6 +1,6 @@
 // Chooses among the depthwise kernels, and holds the direct one, which takes any problem.
 #include "cpu/activation.h"
-#include "cpu/depthwise_plans.h"
+#include "cpu/depthwise_tilings.h"
 #include "cpu/rows.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -33,10 +33,10 @@ float convolve_element(const DepthwiseConv& op, int64_t index) {
   return sum;
 }
 
-void convolve_directly(const DepthwiseConv& op, int64_t outputs, int64_t threads,
-                       const Context& context) {
+void convolve_directly(const DepthwiseConv& op, const Context& context) {
+  const int64_t outputs = output_count(op);
   constexpr int64_t kBlock = 1024;
-  parallel_for(context, threads, ceil_div(outputs, kBlock), [&](int64_t task) {
+  parallel_for(context, threads_for(op, context), ceil_div(outputs, kBlock), [&](int64_t task) {
     const Range block = Range{task, task + 1}.scaled(kBlock, outputs);
     float values[kBlock];
     for (int64_t i = 0; i < block.size(); ++i) values[i] = convolve_element(op, block.begin + i);
@@ -45,24 +45,15 @@ void convolve_directly(const DepthwiseConv& op, int64_t outputs, int64_t threads
   });
 }
 
-template <class Tiling>
-bool run_if_planned(const DepthwiseConv& op, int64_t threads, const Context& context) {
-  const Planned<Tiling> planned = Tiling::plan(op, threads);
-  const Tiling* tiling = std::get_if<Tiling>(&planned);
-  if (tiling) tiling->run(op, context);
-  return tiling != nullptr;
-}
-
 }  // namespace
 
 void depthwise_conv(const DepthwiseConv& op, const Context& context) {
-  const int64_t outputs =
-      op.batch * op.channels * op.multiplier * op.rows.output * op.columns.output;
-  const int64_t threads =
-      useful_threads(context, (12.0 + op.rows.taps * op.columns.taps) * outputs);
-  if (run_if_planned<ChannelTiling>(op, threads, context)) return;
-  if (run_if_planned<SpaceTiling>(op, threads, context)) return;
-  convolve_directly(op, outputs, threads, context);
+  static constexpr Candidate<DepthwiseConv, Context> kCandidates[] = {
+      {"across_channels", convolve_across_channels, across_channels_declines},
+      {"across_space", convolve_across_space, across_space_declines},
+      {"direct", convolve_directly},
+  };
+  run_best(kCandidates, op, context);
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

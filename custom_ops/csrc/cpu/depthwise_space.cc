@@ -2,7 +2,7 @@
 // their side padding, the columns sorted by their remainder modulo the stride, so that every tap
 // reads whole vectors. Strips run down the columns; in one dimension they run along the row.
 #include "cpu/activation.h"
-#include "cpu/depthwise_plans.h"
+#include "cpu/depthwise_tilings.h"
 #include "cpu/rows.h"
 #include "cpu/stencil.h"
 
@@ -133,36 +133,39 @@ class PlaneRectangle {
   std::vector<StencilLine> lines_;
 };
 
-}  // namespace
-
-Planned<SpaceTiling> SpaceTiling::plan(const DepthwiseConv& op, int64_t threads) {
-  // A rectangle has about 4096 outputs, so that it and its inputs stay in the first-level cache.
-  const int64_t most_columns = is_one_row(op) ? 4096 : 128;
-  const int64_t width = std::min(most_columns, op.columns.output);
-  const int64_t most_strips = std::max<int64_t>(1, 4096 / (padded(width) * kStrip));
-  const int64_t height = std::min(op.rows.input, reach(op.rows, most_strips * kStrip));
-  if (phase_width(op.columns, width) * op.columns.stride > kMostStagedFloats / height) {
-    return Decline::kTileTooLarge;
-  }
-
-  // With the channels last, an image's planes share cache lines and so stay with one thread.
-  const int64_t planes = op.batch * op.channels, whole = op.channels_last ? op.batch : planes;
-  const int64_t spare = whole >= 4 * threads ? 1 : threads;
-  const Split vectors = split_evenly(ceil_div(op.columns.output, kLanes), most_columns / kLanes,
-                                     whole, is_one_row(op) ? spare : 1);
-  const Split strips =
-      split_evenly(ceil_div(op.rows.output, kStrip), most_strips, whole * vectors.parts, spare);
-  const Split groups = split_evenly(whole, whole, vectors.parts * strips.parts, threads);
-  return SpaceTiling{groups, strips, vectors, threads};
+// A rectangle has about 4096 outputs, so that it and its inputs stay in the first-level cache.
+int64_t most_columns(const DepthwiseConv& op) {
+  return std::min<int64_t>(is_one_row(op) ? 4096 : 128, padded(op.columns.output));
+}
+int64_t most_strips(const DepthwiseConv& op) {
+  return std::max<int64_t>(1, 4096 / (most_columns(op) * kStrip));
 }
 
-void SpaceTiling::run(const DepthwiseConv& op, const Context& context) const {
-  parallel_for(context, threads, planes.parts * strips.parts * vectors.parts, [&](int64_t task) {
+}  // namespace
+
+std::optional<Declined> across_space_declines(const DepthwiseConv& op, const Context&) {
+  const int64_t width = phase_width(op.columns, most_columns(op)) * op.columns.stride;
+  const int64_t height = std::min(op.rows.input, reach(op.rows, most_strips(op) * kStrip));
+  if (width > kMostStagedFloats / height) return Declined::kTooLarge;
+  return std::nullopt;
+}
+
+void convolve_across_space(const DepthwiseConv& op, const Context& context) {
+  // With the channels last, an image's planes share cache lines and so stay with one thread.
+  const int64_t planes = op.batch * op.channels, together = op.channels_last ? op.channels : 1;
+  const int64_t sets = planes / together, threads = threads_for(op, context);
+  const int64_t sharing = sets >= 4 * threads ? 1 : threads;  // threads to a plane
+  const Split vectors = split_evenly(ceil_div(op.columns.output, kLanes), most_columns(op) / kLanes,
+                                     sets, is_one_row(op) ? sharing : 1);
+  const Split strips = split_evenly(ceil_div(op.rows.output, kStrip), most_strips(op),
+                                    sets * vectors.parts, sharing);
+  const Split groups = split_evenly(sets, sets, vectors.parts * strips.parts, threads);
+
+  parallel_for(context, threads, groups.parts * strips.parts * vectors.parts, [&](int64_t task) {
     const PlaneRectangle rectangle(
         op, strips[task / vectors.parts % strips.parts].scaled(kStrip, op.rows.output),
         vectors[task % vectors.parts].scaled(kLanes, op.columns.output));
-    const Range own = planes[task / vectors.parts / strips.parts].scaled(
-        op.channels_last ? op.channels : 1, op.batch * op.channels);
+    const Range own = groups[task / vectors.parts / strips.parts].scaled(together, planes);
     for (int64_t plane = own.begin; plane < own.end; ++plane) {
       rectangle.convolve(plane / op.channels, plane % op.channels);
     }

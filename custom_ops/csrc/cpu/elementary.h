@@ -83,26 +83,20 @@ HWY_INLINE Vec tanh(Vec x) {
   return hn::IfThenElse(hn::Lt(square, splat(0.25f)), near_zero, elsewhere);
 }
 
-// x - n pi. The first two parts of pi have so few bits that their products with n are exact.
-HWY_INLINE Vec less_half_turns(Vec x, Vec n) {
-  x = hn::NegMulAdd(n, splat(3.140625f), x);
-  x = hn::NegMulAdd(n, splat(9.67502593994140625e-4f), x);
-  return hn::NegMulAdd(n, splat(1.509957990978376432e-7f), x);
+// Angles are counted in half turns, so that reducing them is exact and pi's rounding never adds up.
+
+// The same angle in [-1, 1].
+HWY_INLINE Vec wrap_half_turns(Vec x) {
+  return hn::NegMulAdd(hn::Round(hn::Mul(x, splat(0.5f))), splat(2.0f), x);
 }
 
-// The same angle in [0, 2 pi], give or take a rounding.
-HWY_INLINE Vec wrap_angle(Vec x) {
-  const Vec turns = hn::Floor(hn::Mul(x, splat(0.5f / kPi)));
-  return less_half_turns(x, hn::Add(turns, turns));
-}
-
-// For angles of a few turns; larger ones lose absolute accuracy.
-HWY_INLINE void sin_cos(Vec x, Vec& sine, Vec& cosine) {
+// For |x| < 2^22.
+HWY_INLINE void sin_cos_half_turns(Vec x, Vec& sine, Vec& cosine) {
   const Vec shifter = splat(12582912.0f);
-  const Vec shifted = hn::MulAdd(x, splat(1.0f / kPi), shifter);
+  const Vec shifted = hn::Add(x, shifter);
   const Vec odd = hn::BitCast(
       kTag, hn::ShiftLeft<31>(hn::BitCast(hn::RebindToUnsigned<Tag>(), shifted)));  // a sign bit
-  const Vec r = less_half_turns(x, hn::Sub(shifted, shifter));
+  const Vec r = hn::Mul(hn::Sub(x, hn::Sub(shifted, shifter)), splat(kPi));
   const Vec square = hn::Mul(r, r);
   sine = hn::Mul(hn::Xor(r, odd), polynomial(square, 1.0f, -0.16666658f, 0.00833305106f,
                                              -0.000198090752f, 2.60522465e-06f));

@@ -24,7 +24,7 @@ struct Mamba3Tokens {
         own(capacity + 1, heads) {}
 
   const Tile B, C;                  // (tokens * rank, d_state)
-  const Tile rates;                 // (tokens, pairs): radians for each unit of step
+  const Tile rates;                 // (tokens, pairs): half turns for each unit of step
   const Tile step, log_decay, own;  // (tokens + 1, heads); own is the trapezoid's first weight
 };
 
@@ -48,19 +48,17 @@ class Mamba3Block {
         y_(op.type, op.y, op.heads * op.head_dim),
         scratch_(2, op.head_dim) {}
 
-  void scan() const {
+  void scan(int64_t chunk_rows) const {
     // The three small states are updated where they will stay.
     adopt(op_.angle_state, 0, op_.pairs);
     adopt(op_.x_state, 0, op_.head_dim);
     for (int64_t r = 0; r < op_.rank; ++r) adopt(op_.k_state, r * op_.heads, op_.d_state);
     if (end_ == start_) return carry_over(before_, heads_.size() * state_size_, after_);
-    end_ - start_ <= kMostSteps / 2 ? scan_by_steps() : scan_by_chunks();
+    chunk_rows == 0 || end_ - start_ <= kMostSteps / 2 ? scan_by_steps()
+                                                       : scan_by_chunks(chunk_rows);
   }
 
  private:
-  // Rows of a chunk. Each head has its own C B^T, which favours shorter chunks than Mamba-2's.
-  static constexpr int64_t kChunkRows = 16;
-
   void adopt(const State& state, int64_t first_row, int64_t size) const {
     const int64_t at = (first_row + heads_.begin) * size;
     carry_over(advanced(state.before(op_.sequences, block_.sequence), at), heads_.size() * size,
@@ -96,9 +94,7 @@ class Mamba3Block {
     if (op_.pairs == 0) return;
     Input(op_.type, op_.angles).read(first, tokens, head * op_.pairs, op_.pairs, rates);
     for (int64_t t = 0; t < tokens; ++t) {
-      for (int64_t j = 0; j < op_.pairs; j += kLanes) {
-        store(hn::Mul(splat(kPi), tanh(load(rates[t] + j))), rates[t] + j);
-      }
+      for (int64_t j = 0; j < op_.pairs; j += kLanes) store(tanh(load(rates[t] + j)), rates[t] + j);
     }
   }
 
@@ -127,17 +123,17 @@ class Mamba3Block {
     const Pairing pairing{op_.pairs, size / 2, op_.interleaved};
     for (int64_t j = 0; j < pairing.pairs; j += kLanes) {
       float* carried = angles_ + head * pairing.pairs + j;
-      Vec angle = load(carried, pairing.pairs - j);
+      Vec angle = hn::Div(load(carried, pairing.pairs - j), splat(kPi));
       for (int64_t t = 0; t < tokens; ++t) {
-        angle = wrap_angle(hn::MulAdd(load(in.rates[t] + j), splat(in.step[t][h]), angle));
+        angle = wrap_half_turns(hn::MulAdd(load(in.rates[t] + j), splat(in.step[t][h]), angle));
         Vec sine, cosine;
-        sin_cos(angle, sine, cosine);
+        sin_cos_half_turns(angle, sine, cosine);
         for (int64_t row = t * rank; row < (t + 1) * rank; ++row) {
           pairing.turn(k[row], j, cosine, sine);
           pairing.turn(q[row], j, cosine, sine);
         }
       }
-      store(angle, carried, pairing.pairs - j);
+      store(hn::Mul(angle, splat(kPi)), carried, pairing.pairs - j);
     }
   }
 
@@ -237,9 +233,9 @@ class Mamba3Block {
     }
   }
 
-  void scan_by_chunks() const {
+  void scan_by_chunks(int64_t chunk_rows) const {
     const int64_t rank = op_.rank, size = op_.head_dim;
-    const int64_t capacity = std::max<int64_t>(1, kChunkRows / rank);
+    const int64_t capacity = std::max<int64_t>(1, chunk_rows / rank);
     SsdStates states(heads_.size(), size, op_.d_state);
     SsdChunk chunk(capacity, rank, size, op_.d_state);
     const Mamba3Tokens in(op_, capacity, heads_.size());
@@ -285,10 +281,23 @@ class Mamba3Block {
   const Tile scratch_;
 };
 
+// In chunks of about kRows rows, or step by step if that is 0.
+template <int kRows>
+void run_mamba3(const Mamba3Scan& op, const Context& context) {
+  for_each_head_block(op, context,
+                      [&](const HeadBlock& block) { Mamba3Block(op, block).scan(kRows); });
+}
+
 }  // namespace
 
 void mamba3_scan(const Mamba3Scan& op, const Context& context) {
-  for_each_head_block(op, context, [&](const HeadBlock& block) { Mamba3Block(op, block).scan(); });
+  // Each head has its own C B^T, which favours shorter chunks than Mamba-2's.
+  static constexpr Candidate<Mamba3Scan, Context> kCandidates[] = {
+      {"chunks_of_16", run_mamba3<16>, declines_chunks},
+      {"chunks_of_32", run_mamba3<32>, declines_chunks},
+      {"steps", run_mamba3<0>},
+  };
+  run_best(kCandidates, op, context);
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

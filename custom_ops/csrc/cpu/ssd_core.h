@@ -13,6 +13,12 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 // Up to this many tokens, stepping through a sequence costs less than transposing its state.
 inline constexpr int64_t kMostSteps = 6;
 
+template <class Op>
+std::optional<Declined> declines_chunks(const Op& op, const Context&) {
+  if (op.sequences.max_length <= 1) return Declined::kTooSmall;
+  return std::nullopt;
+}
+
 // A task's share of a scan: consecutive heads of one group, in one sequence.
 struct HeadBlock {
   int64_t sequence, group;

@@ -30,15 +30,12 @@ class SsdBlock {
         y_(op.type, op.y, op.heads * op.head_dim),
         gate_(op.head_dim) {}
 
-  void scan() const {
+  void scan(int64_t chunk_size) const {
     if (end_ == start_) return carry_over(before_, heads_.size() * state_size_, after_);
-    end_ - start_ <= kMostSteps ? scan_by_steps() : scan_by_chunks();
+    chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps() : scan_by_chunks(chunk_size);
   }
 
  private:
-  // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.
-  static constexpr int64_t kChunk = 32;
-
   // The step of each of the block's heads at one token.
   void read_steps(int64_t token, float* steps) const {
     const int64_t count = heads_.size();
@@ -85,16 +82,16 @@ class SsdBlock {
     }
   }
 
-  void scan_by_chunks() const {
+  void scan_by_chunks(int64_t capacity) const {
     const int64_t count = heads_.size(), size = op_.head_dim;
     SsdStates states(count, size, op_.d_state);
-    SsdChunk chunk(kChunk, 1, size, op_.d_state);
-    const Tile steps_by_token(kChunk, count), steps(count, kChunk);
-    const Buffer log_decays(kChunk);
+    SsdChunk chunk(capacity, 1, size, op_.d_state);
+    const Tile steps_by_token(capacity, count), steps(count, capacity);
+    const Buffer log_decays(capacity);
 
     states.read(before_);
-    for (int64_t first = start_; first < end_; first += kChunk) {
-      const int64_t tokens = std::min(kChunk, end_ - first);
+    for (int64_t first = start_; first < end_; first += capacity) {
+      const int64_t tokens = std::min(capacity, end_ - first);
       B_.read(first, tokens, group_column_, op_.d_state, chunk.b);
       C_.read(first, tokens, group_column_, op_.d_state, chunk.c);
       chunk.correlate(tokens);
@@ -123,10 +120,24 @@ class SsdBlock {
   const Buffer gate_;
 };
 
+// In chunks of kTokens, or step by step if that is 0.
+template <int kTokens>
+void run_ssd(const SsdScan& op, const Context& context) {
+  for_each_head_block(op, context,
+                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens); });
+}
+
 }  // namespace
 
 void ssd_scan(const SsdScan& op, const Context& context) {
-  for_each_head_block(op, context, [&](const HeadBlock& block) { SsdBlock(op, block).scan(); });
+  // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.
+  static constexpr Candidate<SsdScan, Context> kCandidates[] = {
+      {"chunks_of_32", run_ssd<32>, declines_chunks},
+      {"chunks_of_16", run_ssd<16>, declines_chunks},
+      {"chunks_of_64", run_ssd<64>, declines_chunks},
+      {"steps", run_ssd<0>},
+  };
+  run_best(kCandidates, op, context);
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
