@@ -82,7 +82,8 @@ def create_block(
     dtype: torch.dtype | None = None,
 ) -> Block:
     if isinstance(d_intermediate, dict):  # 1.x had ssm_cfg in this place
-        d_intermediate, ssm_cfg = 0, d_intermediate
+        ssm_cfg = d_intermediate
+        d_intermediate = 0
     options, factory = dict(ssm_cfg or {}), Factory(device=device, dtype=dtype)
     layer = options.pop("layer", "Mamba1")
     if layer not in _MIXERS:
@@ -132,11 +133,12 @@ class MixerModel(nn.Module):
             d_intermediate, vocab_size = 0, d_intermediate
         self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
         factory = Factory(device=device, dtype=dtype)
-        mixers = ssm_cfg, attn_layer_idx, attn_cfg
         norms = norm_epsilon, rms_norm, residual_in_fp32, fused_add_norm
         self.embedding = nn.Embedding(vocab_size, d_model, **factory)
         self.layers = nn.ModuleList(
-            create_block(d_model, d_intermediate, *mixers, *norms, index, **factory)
+            create_block(
+                d_model, d_intermediate, ssm_cfg, attn_layer_idx, attn_cfg, *norms, index, **factory
+            )
             for index in range(n_layer)
         )
         self.norm_f = _norm(d_model, rms_norm, norm_epsilon, factory)

@@ -33,7 +33,8 @@ def scan_runs(
     dtype, x = common_type(*per_token), per_token[0]
     assert x is not None
     *tokens, z = (runs.pack(cast(m, dtype)) for m in per_token)
-    small = [cast(m, wide(dtype)) for m in (*parameters, *(states or [None] * 4))]
+    carried: Sequence[Tensor | None] = (None,) * 4 if states is None else states
+    small = [cast(m, wide(dtype)) for m in (*parameters, *carried)]
     inputs: list[Any] = [*tokens, *small[:3], z, *small[3:], runs.offsets]
     y, *final = mamba3_scan(*inputs, decay=decay, A_floor=A_floor, interleaved=interleaved, eps=eps)
     return cast(runs.unpack(y, x), x.dtype), *final

@@ -5,7 +5,7 @@ are swapped, wherever a name is bound to one.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -16,9 +16,10 @@ from torch import nn
 from ssmrt.export.stand_ins.packages import PACKAGES, ROOTS
 from ssmrt.export.stand_ins.without_gpu import cuda_guards_accepting_cpu
 
+Kernel = Callable[..., object]
 Namespace = dict[str, Any]
 
-_KERNELS = {
+_KERNELS: dict[tuple[str, str], Kernel] = {
     (path, name): member
     for path, members in PACKAGES.items()
     if path.startswith(("mamba_ssm.ops.", "causal_conv1d", "selective_scan_cuda"))
@@ -49,17 +50,17 @@ def rebound(module: nn.Module) -> Iterator[None]:
             namespace[name] = value
 
 
-def _stand_in(namespace: Namespace, name: str, value: object) -> object | None:
+def _stand_in(namespace: Namespace, name: str, value: object) -> Kernel | None:
     if value is None:
         is_upstream = str(namespace.get("__name__")).startswith("mamba_ssm.")
         return _OPTIONAL.get(name) if is_upstream else None
     if type(value) is partial:
         function = _kernel(value.func)
-        return function and partial(function, *value.args, **value.keywords)
+        return None if function is None else partial(function, *value.args, **value.keywords)
     return _kernel(value)
 
 
-def _kernel(value: Any) -> Any:
+def _kernel(value: Any) -> Kernel | None:
     # `type`, since isinstance would wake the lazy proxies that some packages keep as globals.
     if type(value) not in (FunctionType, BuiltinFunctionType):
         return None
