@@ -25,6 +25,9 @@ def command(
     dtype: Annotated[
         Literal["fp32", "fp16", "bf16"], typer.Option(help="The type of weights and activations.")
     ] = "fp32",
+    quantize: Annotated[
+        Literal["int8", "int4"] | None, typer.Option(help="Store the large matrices as integers.")
+    ] = None,
     tokenizer: Annotated[
         str | None,
         typer.Option(
@@ -52,7 +55,7 @@ def command(
     if is_module_source(source):
         if tokenizer is not None:
             raise ExportError("--tokenizer is for language-model checkpoints; leave it out")
-        typer.echo(export_source(source, output, dtype=dtype))
+        typer.echo(export_source(source, output, dtype=dtype, quantize=quantize))
         return
     try:
         with _progress_bar() as progress:
@@ -60,6 +63,7 @@ def command(
                 source,
                 output,
                 dtype,
+                quantize,
                 tokenizer=tokenizer,
                 mamba3_decay=mamba3_decay,
                 progress=progress,

@@ -16,7 +16,7 @@ def reference(
 ) -> Tensor:
     """`x @ weight.T + bias`, with `features` outputs.
 
-    A kernel may first round each run of 32 inputs to 8-bit integers with a scale of their own, which
+    A kernel may first round each run of 32 inputs to 8-bit integers with their own scale, which
     moves the result by about 0.5%.
     """
     matrix = widen(unpack(weight)[:features, : x.shape[-1]], x)

@@ -4,7 +4,7 @@ A matrix (outputs, inputs), padded with zeros to whole tiles, is stored as bytes
 (outputs / 32, inputs / 32, 64 + 128 * bits). A tile starts with its 32 scales in little-endian
 fp16. Its integers follow as (8 groups, 32 outputs, 4 inputs), which is the order that CPUs' and
 GPUs' 8-bit dot products read, so kernels run on the mapped file as it is. 8-bit integers are two's
-complement. 4-bit integers have 8 added, with group g in the low half of a byte and g + 4 in the high.
+complement. 4-bit integers have 8 added; a byte has group g in its low half and g + 4 in its high.
 """
 
 import torch

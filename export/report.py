@@ -31,6 +31,9 @@ class Report:
     inputs: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     """The shape of each input, with names for the free sizes."""
     outputs: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+    divergence: float | None = None
+    """How far quantising moved the outputs: the mean KL divergence in nats for a language model,
+    and the relative L2 difference for a module."""
 
     @classmethod
     def of(cls, model: ir.Model, path: str | os.PathLike[str], size: int) -> Self:

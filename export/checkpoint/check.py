@@ -1,22 +1,20 @@
 """The proof that a written language model computes what PyTorch does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ssmrt.export.checkpoint.expected import expected_logits
-from ssmrt.export.checkpoint.pieces import widened_pieces
+from ssmrt.export.checkpoint.pieces import Piece, run_pieces, widened_pieces
 from ssmrt.export.checkpoint.sample import Sample
 from ssmrt.export.errors import ExportError
 from ssmrt.export.staging import data_path
 from ssmrt.models import LanguageModel
-from ssmrt.runtime import DeviceError, Session
+from ssmrt.runtime import DeviceError
 from ssmrt.runtime.tensors import Array
 
 # Relative L2 error of the logits. Rounding leaves about 1e-6, and a wrong op 1e-2 or more; the room
@@ -60,7 +58,7 @@ def prepare_trials(model: LanguageModel) -> list[Trial]:
         sample = Sample.for_checking(model, seed)
         own = expected_logits(model, sample, wide=False)
         logits = own if dtype == torch.float32 else expected_logits(model, sample, wide=True)
-        trials.append(Trial(sample, logits, dtype, _error(own, logits)))
+        trials.append(Trial(sample, logits, dtype, relative_error(own, logits)))
     return trials
 
 
@@ -79,10 +77,10 @@ class _MismatchError(ExportError):
 
 
 def _prove(path: Path, trial: Trial) -> Proof:
-    pieces = [path] if trial.dtype == torch.float32 else widened_pieces(path)
+    pieces = [Piece(path)] if trial.dtype == torch.float32 else widened_pieces(path)
     worst = max(
         _checked_error(logits, trial, _FP32_TOLERANCE, device)
-        for device, logits in _run(pieces, _BOTH_SPEEDS, trial.sample, wide=True).items()
+        for device, logits in run_pieces(pieces, trial.sample, _BOTH_SPEEDS).items()
     )
     runs = [" and ".join(_BOTH_SPEEDS)]
     devices, tolerance, remark = ["cuda"], _FP32_TOLERANCE, ""
@@ -94,7 +92,7 @@ def _prove(path: Path, trial: Trial) -> Proof:
         devices += _BOTH_SPEEDS
     for device in devices:
         try:
-            logits = _run([path], [device], trial.sample, wide=False)[device]
+            logits = run_pieces([Piece(path)], trial.sample, [device], wide=False)[device]
         except DeviceError:
             if device == "cuda":  # there is no GPU that can take it
                 continue
@@ -103,39 +101,13 @@ def _prove(path: Path, trial: Trial) -> Proof:
     return Proof(worst, tuple(runs))
 
 
-def _run(
-    pieces: Iterable[Path], devices: Sequence[str], sample: Sample, *, wide: bool
-) -> dict[str, Array]:
-    """Each device's logits. A pool is read and written by one node, so it stays in its piece."""
-    values = {device: [_arrays(feeds) for feeds in sample.steps] for device in devices}
-    for piece in pieces:
-        for device in devices:
-            with Session(piece, device=device) as session:
-                names = {spec.name for spec in session.inputs}
-                pools = _arrays({k: v for k, v in sample.pools(wide=wide).items() if k in names})
-                for known in values[device]:
-                    results = session.run({k: v for k, v in known.items() if k in names} | pools)
-                    pools = {state.past: results.pop(state.present) for state in session.states}
-                    known.update(results)
-    return {d: np.concatenate([known["logits"] for known in values[d]]) for d in devices}
-
-
-def _arrays(tensors: dict[str, Tensor]) -> dict[str, Array]:
-    return {
-        name: tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        if tensor.dtype == torch.bfloat16
-        else tensor.numpy()
-        for name, tensor in tensors.items()
-    }
-
-
-def _error(actual: Array, expected: Array) -> float:
+def relative_error(actual: Array, expected: Array) -> float:
     wide = expected.astype(np.float64)
     return float(np.linalg.norm(actual - wide) / max(float(np.linalg.norm(wide)), 1e-30))
 
 
 def _checked_error(logits: Array, trial: Trial, tolerance: float, device: str) -> float:
-    error = _error(logits, trial.logits)
+    error = relative_error(logits, trial.logits)
     if not error <= tolerance:
         raise _MismatchError(
             f"on {device}, the exported model's logits differ from PyTorch's by {error:.1e} where "

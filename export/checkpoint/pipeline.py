@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,8 +13,10 @@ import torch
 from ssmrt.export.checkpoint.check import prepare_trials, prove
 from ssmrt.export.checkpoint.description import NO_TOKENIZER, DType, describe
 from ssmrt.export.checkpoint.graph import packed_graph
+from ssmrt.export.checkpoint.quantizing import write_quantized
 from ssmrt.export.checkpoint.tokenizer import find_tokenizer
 from ssmrt.export.errors import ExportError
+from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
 from ssmrt.export.saving import save
 from ssmrt.export.staging import data_path, staged_folder
@@ -28,7 +31,7 @@ def export_checkpoint(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
     dtype: DType = "fp32",
-    quantize: str | None = None,
+    quantize: Quantization | None = None,
     *,
     tokenizer: str | os.PathLike[str] | None = None,
     mamba3_decay: Mamba3Decay = "heavy_tail",
@@ -41,11 +44,12 @@ def export_checkpoint(
     Args:
         source: a checkpoint's folder or hub id, in the layout of mamba_ssm or of transformers.
         dtype: the type of the matrices and activations.
-        quantize: must be None; this version has no quantisation.
+        quantize: stores the large matrices as "int8" or "int4".
         tokenizer: a folder, a tokenizer.json, a hub id or "bytes". The default is the checkpoint's
             own, or bytes if the vocabulary is 256.
         mamba3_decay: see `ssmrt.models.load`.
-        progress: called with the stage at hand and the share of the whole that is done.
+        progress: called with the stage at hand and the share that is done: of the export, and
+            then of any quantising.
 
     Raises:
         ssmrt.models.CheckpointError: the checkpoint is missing, damaged or not supported.
@@ -55,8 +59,7 @@ def export_checkpoint(
     announce = progress or (lambda stage, done: None)
     if dtype not in _TORCH_TYPES:
         raise ExportError(f"dtype {dtype!r} is not supported; use {', '.join(_TORCH_TYPES)}")
-    if quantize is not None:
-        raise ExportError("this version of ssmrt cannot quantise; leave that option out")
+    bits = None if quantize is None else bits_of(quantize)
 
     announce("Reading", 0)
     model = load(source, dtype=_TORCH_TYPES[dtype], mamba3_decay=mamba3_decay)
@@ -65,6 +68,9 @@ def export_checkpoint(
         raise ExportError(f"{output} is the checkpoint's own folder; write elsewhere")
     text = find_tokenizer(tokenizer, checkpoint, model.config)
     metadata = describe(model, dtype, checkpoint, text)
+
+    specs = tuple(model.state_specs())
+    notes = metadata.notes if text else (*metadata.notes, NO_TOKENIZER)
 
     stale = [data_path(Path(MODEL_FILE)).name, TOKENIZER_FILE]
     with staged_folder(output, replaces=stale) as folder:
@@ -75,26 +81,37 @@ def export_checkpoint(
         graph = packed_graph(model)
         graph.metadata_props.update(write_metadata(metadata))
 
+        path = folder / ("unquantised.onnx" if bits else MODEL_FILE)
         size = save(
             graph,
-            folder / MODEL_FILE,
+            path,
             external_data=True,
             progress=lambda done, total: announce("Writing", 0.6 + 0.15 * done / max(total, 1)),
         )
-        unchecked = Report.of(graph, output, size)
-        if text and text.backend:
-            (folder / TOKENIZER_FILE).write_text(text.backend.to_str(), encoding="utf-8")
+        report = Report.of(graph, output, size)
 
         announce("Checking", 0.75)
         del model, graph  # converted weights must not sit beside onnxruntime's copy
         gc.collect()
-        proof = prove(folder / MODEL_FILE, trials)
+        proof = prove(path, trials)
+
+        if bits:
+            quantized = write_quantized(
+                path, folder / MODEL_FILE, bits, metadata, specs, partial(announce, "Quantising")
+            )
+            path.unlink()
+            data_path(path).unlink(missing_ok=True)
+            report = Report.of(quantized.graph, output, quantized.size)
+            report = replace(report, divergence=quantized.divergence)
+            notes += (
+                f"{quantize} makes it {quantized.size / size:.0%} of the size. On text of its own "
+                f"it diverges from the unquantised model by {quantized.divergence:.2g} nats (KL), "
+                f"with the same likeliest token {quantized.agreement:.1%} of the time. The error "
+                "above is that before quantising",
+            )
+        if text and text.backend:
+            (folder / TOKENIZER_FILE).write_text(text.backend.to_str(), encoding="utf-8")
 
     announce("Done", 1)
-    return replace(
-        unchecked,
-        error=proof.error,
-        checked=proof.runs,
-        notes=metadata.notes if text else (*metadata.notes, NO_TOKENIZER),
-        seconds=time.monotonic() - started,
-    )
+    seconds = time.monotonic() - started
+    return replace(report, error=proof.error, checked=proof.runs, notes=notes, seconds=seconds)

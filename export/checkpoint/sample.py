@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ssmrt.models import LanguageModel, StateSpec
 
+LONGEST_TEXT = 256  # what the four pages of a slot hold
+
 _SLOTS = 3
 _PAGES = 7
 _PAGES_OF_SLOT = ((5, 1, 6, 0), (0, 0, 0, 0), (3, 2, 0, 0))
@@ -33,6 +35,11 @@ class Sample:
         return cls._draw(model, [{2: 67, 0: 2}, {0: 1, 2: 5}, {2: 1}], seed)
 
     @classmethod
+    def of_texts(cls, texts: Sequence[Sequence[int]], specs: tuple[StateSpec, ...]) -> Self:
+        """One step for each text, from zero state."""
+        return cls(tuple(_feeds(torch.tensor(t), {0: len(t)}, [0], specs) for t in texts), specs)
+
+    @classmethod
     def _draw(cls, model: LanguageModel, lengths: Sequence[Mapping[int, int]], seed: int) -> Self:
         """`lengths` has, for each step, the number of new tokens in each slot."""
         random = torch.Generator().manual_seed(seed)
@@ -40,18 +47,8 @@ class Sample:
         consumed = [0] * _SLOTS
         steps = []
         for new in lengths:
-            tokens = sum(new.values())
-            indices = {
-                "offsets": [0, *accumulate(new.values())],
-                "slots": list(new),
-                "past_lengths": [consumed[slot] for slot in new],
-                "logit_rows": list(range(tokens))[::-1],
-            }
-            ids = torch.randint(model.config.token_count, (tokens,), generator=random)
-            feeds = {"input_ids": ids} | {name: _int32(values) for name, values in indices.items()}
-            if any(spec.paged for spec in specs):
-                feeds["block_table"] = _int32([_PAGES_OF_SLOT[slot] for slot in new])
-            steps.append(feeds)
+            ids = torch.randint(model.config.token_count, (sum(new.values()),), generator=random)
+            steps.append(_feeds(ids, new, consumed, specs))
             for slot, length in new.items():
                 consumed[slot] += length
         return cls(tuple(steps), specs)
@@ -69,5 +66,15 @@ class Sample:
         }
 
 
-def _int32(values: Sequence[object]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32)
+def _feeds(
+    ids: Tensor, new: Mapping[int, int], consumed: Sequence[int], specs: Sequence[StateSpec]
+) -> dict[str, Tensor]:
+    indices: dict[str, Sequence[object]] = {
+        "offsets": [0, *accumulate(new.values())],
+        "slots": list(new),
+        "past_lengths": [consumed[slot] for slot in new],
+        "logit_rows": list(range(len(ids)))[::-1],
+    }
+    if any(spec.paged for spec in specs):
+        indices["block_table"] = [_PAGES_OF_SLOT[slot] for slot in new]
+    return {"input_ids": ids} | {k: torch.tensor(v, dtype=torch.int32) for k, v in indices.items()}
