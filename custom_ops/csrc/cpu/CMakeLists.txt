@@ -13,12 +13,15 @@ set(kernel_sources
     mamba3_scan.cc
     matmul.cc
     moe.cc
+    quantized_embedding.cc
+    quantized_linear.cc
     rms_norm.cc
     rows.cc
     selective_scan.cc
     ssd_core.cc
     ssd_scan.cc
     stencil.cc
+    tile_product.cc
     transpose.cc)
 
 # Builds the kernels for one Highway target as the Level `symbol`. No -m flag is passed: simd.h

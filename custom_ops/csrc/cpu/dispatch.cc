@@ -6,12 +6,19 @@
 #include "cpu/kernels.h"
 #include "cpu/level.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace ssmrt::cpu {
 namespace {
 
 struct Choice {
   const char* name;
   const Level& kernels;
+  bool byte_dot_product;
 };
 
 // The width in bits that SSMRT_SIMD allows. A name from another architecture caps by its width.
@@ -37,13 +44,20 @@ Choice choose() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-  if (avx512 && width >= 512) return {"avx512", kAvx512Level};
-  if (avx2 && width >= 256) return {"avx2", kAvx2Level};
+  if (avx512 && width >= 512)
+    return {"avx512", kAvx512Level, __builtin_cpu_supports("avx512vnni") != 0};
+  unsigned eax, ebx, ecx, edx;
+  const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+  if (avx2 && width >= 256) return {"avx2", kAvx2Level, avx_vnni};
 #endif
-#if defined(__aarch64__)
-  return {"neon", kBaselineLevel};
+#if defined(__aarch64__) && defined(__linux__)
+  return {"neon", kBaselineLevel, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0};
+#elif defined(__aarch64__) && defined(__APPLE__)
+  return {"neon", kBaselineLevel, true};
+#elif defined(__aarch64__)
+  return {"neon", kBaselineLevel, false};
 #else
-  return {"scalar", kBaselineLevel};
+  return {"scalar", kBaselineLevel, false};
 #endif
 }
 
@@ -55,6 +69,7 @@ const Choice& chosen() {
 }  // namespace
 
 const char* simd_level() { return chosen().name; }
+bool has_byte_dot_product() { return chosen().byte_dot_product; }
 
 void run(const Attention& op, const Context& context) { chosen().kernels.attention(op, context); }
 void run(const CachedAttention& op, const Context& context) {
@@ -70,6 +85,12 @@ void run(const Mamba3Scan& op, const Context& context) {
   chosen().kernels.mamba3_scan(op, context);
 }
 void run(const Moe& op, const Context& context) { chosen().kernels.moe(op, context); }
+void run(const QuantizedEmbedding& op, const Context& context) {
+  chosen().kernels.quantized_embedding(op, context);
+}
+void run(const QuantizedLinear& op, const Context& context) {
+  chosen().kernels.quantized_linear(op, context);
+}
 void run(const RmsNorm& op, const Context& context) { chosen().kernels.rms_norm(op, context); }
 void run(const SelectiveScan& op, const Context& context) {
   chosen().kernels.selective_scan(op, context);

@@ -12,6 +12,8 @@ void causal_conv1d(const CausalConv1d& op, const Context& context);
 void depthwise_conv(const DepthwiseConv& op, const Context& context);
 void mamba3_scan(const Mamba3Scan& op, const Context& context);
 void moe(const Moe& op, const Context& context);
+void quantized_embedding(const QuantizedEmbedding& op, const Context& context);
+void quantized_linear(const QuantizedLinear& op, const Context& context);
 void rms_norm(const RmsNorm& op, const Context& context);
 void selective_scan(const SelectiveScan& op, const Context& context);
 void ssd_scan(const SsdScan& op, const Context& context);
@@ -22,9 +24,17 @@ HWY_AFTER_NAMESPACE();
 namespace ssmrt::cpu {
 
 const Level SSMRT_LEVEL = {
-    HWY_NAMESPACE::attention,      HWY_NAMESPACE::cached_attention, HWY_NAMESPACE::causal_conv1d,
-    HWY_NAMESPACE::depthwise_conv, HWY_NAMESPACE::mamba3_scan,      HWY_NAMESPACE::moe,
-    HWY_NAMESPACE::rms_norm,       HWY_NAMESPACE::selective_scan,   HWY_NAMESPACE::ssd_scan,
+    HWY_NAMESPACE::attention,
+    HWY_NAMESPACE::cached_attention,
+    HWY_NAMESPACE::causal_conv1d,
+    HWY_NAMESPACE::depthwise_conv,
+    HWY_NAMESPACE::mamba3_scan,
+    HWY_NAMESPACE::moe,
+    HWY_NAMESPACE::quantized_embedding,
+    HWY_NAMESPACE::quantized_linear,
+    HWY_NAMESPACE::rms_norm,
+    HWY_NAMESPACE::selective_scan,
+    HWY_NAMESPACE::ssd_scan,
 };
 
 }  // namespace ssmrt::cpu

@@ -15,6 +15,8 @@ struct Level {
   Kernel<DepthwiseConv> depthwise_conv;
   Kernel<Mamba3Scan> mamba3_scan;
   Kernel<Moe> moe;
+  Kernel<QuantizedEmbedding> quantized_embedding;
+  Kernel<QuantizedLinear> quantized_linear;
   Kernel<RmsNorm> rms_norm;
   Kernel<SelectiveScan> selective_scan;
   Kernel<SsdScan> ssd_scan;
@@ -22,5 +24,8 @@ struct Level {
 
 // Each is defined by one build of level.cc; the last two exist only on x86-64.
 extern const Level kBaselineLevel, kAvx2Level, kAvx512Level;
+
+// Whether the processor has VNNI, or Arm's dot product, at the width of the level in use.
+bool has_byte_dot_product();
 
 }  // namespace ssmrt::cpu

@@ -3,31 +3,38 @@
 // not depend on timing. Weights are read as they are stored, once for each batch: that bounds
 // decoding, and the multipliers bound long prompts.
 #include "cpu/activation.h"
+#include "cpu/level.h"
 #include "cpu/matmul.h"
 #include "cpu/routing.h"
 #include "cpu/rows.h"
+#include "cpu/tile_product.h"
 #include "cpu/transpose.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kSlab = 1024;        // tokens routed together, which bounds the scratch memory
-constexpr int64_t kBatch = 128;        // tokens that share one reading of an expert's weights
-constexpr int64_t kMostOutputs = 384;  // of a task
+constexpr int64_t kSlab = 1024;          // tokens routed together, which bounds the scratch memory
+constexpr int64_t kBatch = 128;          // tokens that share one reading of an expert's weights
+constexpr int64_t kMostOutputs = 384;    // of a task
+constexpr int64_t kUnit = Tiles::kSide;  // tasks take whole bands of outputs
 
-// out (tokens, outputs) = in (tokens, depth) * weights[outputs]^T.
+// out (tokens, outputs) = in (tokens, depth) * weights[outputs]^T. Absent `weights` are the
+// `tiles`.
 class Projection {
  public:
-  Projection(const Input& weights, int64_t most_tokens, int64_t most_outputs)
+  Projection(const Input& weights, const Tiles& tiles, int64_t most_tokens, int64_t most_outputs)
       : weights_(weights),
+        tiles_(tiles),
         depth_(weights.stride()),
-        converted_(weights.is_fp32() ? 0
-                                     : std::max(4 * pitch_for(depth_), kRows * pitch_for(kDepth))),
-        in_(most_tokens > kFewTokens ? std::min(depth_, kDepth) : 0, most_tokens),
-        out_(most_tokens > kFewTokens ? most_outputs : 0, most_tokens) {}
+        converted_(!weights || weights.is_fp32()
+                       ? 0
+                       : std::max(4 * pitch_for(depth_), kRows * pitch_for(kDepth))),
+        in_(weights && most_tokens > kFewTokens ? std::min(depth_, kDepth) : 0, most_tokens),
+        out_(weights && most_tokens > kFewTokens ? most_outputs : 0, most_tokens) {}
 
   void operator()(Matrix in, int64_t tokens, Range outputs, const Tile& out) const {
+    if (!weights_) return on_tiles(in, tokens, outputs, out);
     tokens <= kFewTokens ? along_depth(in, tokens, outputs, out)
                          : along_tokens(in, tokens, outputs, out);
   }
@@ -67,7 +74,21 @@ class Projection {
     transpose_padded(out_[0], out_.pitch(), outputs.size(), tokens, out[0], out.pitch());
   }
 
+  void on_tiles(Matrix in, int64_t tokens, Range outputs, const Tile& out) const {
+    const TileProduct product(tiles_, tokens,
+                              has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs);
+    for (int64_t t = 0; t < tokens; ++t) product.round(t, in.data + t * in.pitch, depth_);
+    const Buffer sums(tokens * kUnit);
+    for (int64_t o = 0; o < outputs.size(); o += kUnit) {
+      fill(sums.data(), tokens * kUnit, 0.0f);
+      for (int64_t block = 0; block < tiles_.blocks; ++block)
+        product.add((outputs.begin + o) / kUnit, block, sums.data());
+      widen(DType::kFloat32, sums.data(), kUnit, tokens, kUnit, out[0] + o, out.pitch());
+    }
+  }
+
   const Input weights_;
+  const Tiles tiles_;
   const int64_t depth_;
   const Buffer converted_;
   const Tile in_, out_;
@@ -98,14 +119,14 @@ class Slab {
     const int64_t threads = useful_threads(
         context, (1.0 * assignments_.size() + 8.0 * batches) * op_.width * op_.hidden);
     const Split units =
-        split_evenly(ceil_div(op_.hidden, kLanes), kMostOutputs / kLanes, batches, threads);
+        split_evenly(ceil_div(op_.hidden, kUnit), kMostOutputs / kUnit, batches, threads);
     parallel_for(context, threads, batches * units.parts, [&](int64_t task) {
-      expand(batches_[task / units.parts], units[task % units.parts].scaled(kLanes, op_.hidden));
+      expand(batches_[task / units.parts], units[task % units.parts].scaled(kUnit, op_.hidden));
     });
     const Split columns =
-        split_evenly(ceil_div(op_.width, kLanes), kMostOutputs / kLanes, 1, threads);
+        split_evenly(ceil_div(op_.width, kUnit), kMostOutputs / kUnit, 1, threads);
     parallel_for(context, threads, columns.parts,
-                 [&](int64_t task) { contract(columns[task].scaled(kLanes, op_.width)); });
+                 [&](int64_t task) { contract(columns[task].scaled(kUnit, op_.width)); });
   }
 
  private:
@@ -117,7 +138,7 @@ class Slab {
     for (int64_t i = 0; i < count; ++i)
       x.read(assignments_[batch.begin + i].token, 0, op_.width, in[i]);
 
-    const Projection project(Input(op_.type, op_.w_in, op_.width), count, size);
+    const Projection project(Input(op_.type, op_.w_in, op_.width), op_.in_tiles, count, size);
     const int64_t first =
         assignments_[batch.begin].expert * op_.hidden * (op_.gated ? 2 : 1) + units.begin;
     project({in[0], in.pitch()}, count, {first, first + size}, gate);
@@ -137,7 +158,8 @@ class Slab {
   void contract(Range columns) const {
     const int64_t size = columns.size();
     const Tile sums(tokens_.size(), size), result(largest_batch_, size);
-    const Projection project(Input(op_.type, op_.w_out, op_.hidden), largest_batch_, size);
+    const Projection project(Input(op_.type, op_.w_out, op_.hidden), op_.out_tiles, largest_batch_,
+                             size);
     fill(sums[0], tokens_.size() * sums.pitch(), 0.0f);
     for (const Range batch : batches_) {
       const int64_t first = assignments_[batch.begin].expert * op_.width + columns.begin;
