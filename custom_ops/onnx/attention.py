@@ -59,7 +59,7 @@ def _dense(
         k_seen, v_seen = (u.narrow(2, low, high) if sight.limits else u for u in (k, v))
         y = attend(q.narrow(2, start, start + rows), k_seen, v_seen, penalty)
         if penalty is not None:
-            y = where(penalty.max(-1, keep=True).equals(-math.inf), 0.0, y)
+            y = where((penalty > -math.inf).to(FLOAT).sum(-1, keep=True) > 0, y, 0.0)
         return [y]
 
     (y,) = scan(block, [], [(arange(padded // rows) * rows).unsqueeze(1)])

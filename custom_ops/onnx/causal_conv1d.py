@@ -45,9 +45,7 @@ def _packed(
 
 def _convolve(seen: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Every window of (batch, length, channels), and a few more so that there is always one."""
-    channels = weight.size(0)
-    if isinstance(channels, Tensor):
-        raise ValueError("CausalConv1d needs a weight whose number of channels is fixed")
+    channels = weight.fixed_size(0)
     # As an image one row high, this gets onnxruntime's depthwise kernel: 4x its 1-D Conv.
     image = seen.pad(1, 0, weight.size(1)).unsqueeze(1).permute(0, 3, 1, 2)
     y = node("Conv", image, weight.reshape(KEEP, 1, 1, -1), bias, group=channels)

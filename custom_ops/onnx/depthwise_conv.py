@@ -15,9 +15,7 @@ def body(
     channels_last: bool,
     activation: str,
 ) -> list[Tensor]:
-    channels, axes = x.shape[-1 if channels_last else 1], weight.rank - 1
-    if channels is None:
-        raise ValueError("DepthwiseConv needs an input whose number of channels is fixed")
+    channels, axes = x.fixed_size(-1 if channels_last else 1), weight.rank - 1
     strides, dilations = strides or (1,) * axes, dilations or (1,) * axes
     pads = pads or (0, 0) * axes
     image, filters, row_axis = x.to(FLOAT), weight.unsqueeze(1), 1 if channels_last else 2

@@ -37,6 +37,15 @@ class Tensor:
         known = self.shape[axis]
         return self.measure(axis) if known is None else known
 
+    def fixed_size(self, axis: int) -> int:
+        """A size that the body cannot be built without."""
+        known = self.shape[axis]
+        if known is None:
+            raise ValueError(
+                f"axis {axis % self.rank} of input {self.value.name} must have a fixed size"
+            )
+        return known
+
     def measure(self, axis: int) -> Tensor:
         """The size of an axis at run time, so that the body does not depend on an example's."""
         start = axis % self.rank

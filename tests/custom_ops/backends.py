@@ -224,8 +224,11 @@ on_each_implementation = on(EAGER_CPU, PORTABLE, EAGER_CUDA)
 on_each_host = on(EAGER_CPU, ORT_CPU, EAGER_CUDA, ORT_CUDA)
 
 
-def check(backend, call, dtypes=None, slack=1):
-    """Holds `backend` to the reference in each type, in place and not, and lists every failure."""
+def check(backend, call, dtypes=None, *, at_least=0):
+    """Holds `backend` to the reference in each type, in place and not, and lists every failure.
+
+    `at_least` widens the tolerances, where the definition or fp32 itself allows a larger error.
+    """
     __tracebackhide__ = True
     problems = []
     for dtype in dtypes or backend.dtypes:
@@ -233,7 +236,7 @@ def check(backend, call, dtypes=None, slack=1):
         type_name = str(dtype).removeprefix("torch.")
         try:
             for way, results in backend.runs(rounded):
-                found = _problems(backend, rounded, results, slack)
+                found = _problems(backend, rounded, results, at_least)
                 problems += [f"{type_name}{way}: {problem}" for problem in found if problem]
         except Exception as error:
             error.add_note("\n  ".join([f"{backend.name}, {type_name}: {call}", *problems]))
@@ -242,11 +245,11 @@ def check(backend, call, dtypes=None, slack=1):
         pytest.fail("\n  ".join([f"{backend.name}: {call}", *problems]), pytrace=False)
 
 
-def _problems(backend, call, results, slack):
+def _problems(backend, call, results, at_least):
     for name, got in results.items():
         # Tensor cores multiply in the activations' type, which limits an fp32 state too.
         dtype = call.dtype if backend.device == "cuda" and name != "sum" else got.dtype
-        yield mismatch(name, got, call.expected[name], slack * TOLERANCES[dtype])
+        yield mismatch(name, got, call.expected[name], max(at_least, TOLERANCES[dtype]))
         if "slots" in call.inputs and name in call.inputs:
             others = sorted(set(range(len(got))) - set(call.inputs["slots"].tolist()))
             yield mismatch(f"other slots of {name}", got[others], call.inputs[name][others], 0)

@@ -20,6 +20,7 @@ _OTHER_ACTIVATIONS = {
     "CachedAttention": ("key_pool", "value_pool"),
     "DepthwiseConv": ("x",),
     "MoE": ("x", "w_in", "w_out"),
+    "QuantizedMoE": ("x",),
 }
 
 
@@ -41,7 +42,8 @@ class Call:
 
     @property
     def dtype(self):
-        return self.arguments[self.op.inputs[0]].dtype
+        first = self.arguments[self.op.inputs[0]]
+        return first.dtype if first.is_floating_point() else FP32
 
     @property
     def output_names(self):

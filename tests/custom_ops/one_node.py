@@ -11,6 +11,7 @@ ELEMENT_TYPES = {
     torch.float32: ir.DataType.FLOAT,
     torch.float16: ir.DataType.FLOAT16,
     torch.bfloat16: ir.DataType.BFLOAT16,
+    torch.uint8: ir.DataType.UINT8,
     torch.int32: ir.DataType.INT32,
     torch.bool: ir.DataType.BOOL,
 }

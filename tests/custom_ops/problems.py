@@ -10,6 +10,7 @@ import torch
 from torch import randn
 
 from ssmrt import custom_ops as ops
+from ssmrt.custom_ops.tiles import TILE, pack
 from tests.custom_ops.batches import indices
 from tests.custom_ops.calls import Call
 
@@ -192,3 +193,46 @@ def depthwise_conv(channels, space, taps, *, batch=2, multiplier=1, **changes):
         "pads": (*(n // 2 for n in taps), *((n - 1) // 2 for n in taps)),
     }
     return Call(ops.depthwise_conv, arguments | changes)
+
+
+def tiles(outputs, inputs, bits):
+    """A matrix with every integer, and scales of both signs from fp16's subnormals upwards."""
+    padded = [math.ceil(size / TILE) * TILE for size in (outputs, inputs)]
+    integers = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), padded)
+    integers[outputs:], integers[:, inputs:] = 0, 0
+    scales = randn(padded[0], padded[1] // TILE) * 2.0 ** (2 - bits) / math.sqrt(inputs)
+    scales[1::5] *= 2**-8
+    return pack(integers, scales, bits)
+
+
+def whole_numbers(*shape):
+    """Inputs that lose nothing when each run of 32 is rounded to 8 bits with its own scale."""
+    x = torch.randint(-127, 128, shape).float()
+    x[..., ::TILE] = 127
+    return x * 2.0 ** -(5 + torch.arange(shape[-1]) // TILE % 3)
+
+
+@_seeded
+def quantized_linear(tokens, inputs=70, features=45, bits=8, *, exact=True, **changes):
+    arguments = {
+        "x": (whole_numbers if exact else randn)(*tokens, inputs),
+        "weight": tiles(features, inputs, bits),
+        "bias": randn(features),
+        "features": features,
+    }
+    return Call(ops.quantized_linear, arguments | changes)
+
+
+@_seeded
+def quantized_embedding(tokens, rows=45, width=70, bits=8, **changes):
+    arguments = {"weight": tiles(rows, width, bits), "ids": torch.randint(rows, tokens).int()}
+    return Call(ops.quantized_embedding, arguments | {"rows": rows, "width": width} | changes)
+
+
+@_seeded
+def quantized_moe(tokens, width=64, hidden=32, experts=6, bits=8, *, gated=True, **changes):
+    arguments = moe(tokens, width, hidden, experts, **changes).arguments
+    shapes = {"w_in": (hidden * (2 if gated else 1), width), "w_out": (width, hidden)}
+    for name, shape in shapes.items():
+        arguments[name] = torch.stack([tiles(*shape, bits) for _ in range(experts)])
+    return Call(ops.quantized_moe, arguments)

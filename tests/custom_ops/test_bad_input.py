@@ -21,6 +21,8 @@ cached_attention = partial(problems.cached_attention, [(5, 3), (0, 2)])  # 5 pag
 dense_attention = partial(problems.attention, dense(2, 3))
 rms_norm, moe = partial(problems.rms_norm, 3, 8), partial(problems.moe, (3,))
 depthwise_conv = partial(problems.depthwise_conv, 4, (5, 5), (3, 3))
+embedding = partial(problems.quantized_embedding, (2,))
+linear = partial(problems.quantized_linear, (2,))
 RECURRENT = (ssd_scan, selective_scan, mamba3_scan, causal_conv1d)
 MOST = 2**31 - 1
 ones = torch.ones
@@ -40,6 +42,10 @@ BAD_INDICES = [
         (make, {"slots": indices(1, slot)}, f"slot {slot} is outside the pool of 4")
         for make in RECURRENT
         for slot in (-1, 4, MOST)
+    ),
+    *(
+        (embedding, {"ids": indices(0, n)}, f"id {n} is outside the 45 rows")
+        for n in (-1, 45, MOST)
     ),
     (cached_attention, {"past_lengths": indices(5, -1)}, "past_lengths must not be negative"),
     (cached_attention, {"past_lengths": indices(MOST, 0)}, "too long"),
@@ -78,6 +84,8 @@ BAD_ARGUMENTS = [
     (depthwise_conv, {"weight": ones(6, 3, 3)}, "6 filters are not a multiple of 4 channels"),
     (depthwise_conv, {"dilations": (1, 0)}, "dilations must be from 1"),
     (depthwise_conv, {"pads": (0, 0, 0, 0), "weight": ones(4, 6, 1)}, "the filter spans 6"),
+    (linear, {"x": ones(2, 97)}, "weight must have shape (2, 4, 1088)"),
+    (linear, {"bias": ones(64)}, "bias must have shape (45)"),
     (mamba3_scan, {"decay": "fast"}, "decay must be one of heavy_tail, softplus, none"),
     (causal_conv1d, {"activation": "relu"}, "activation must be one of none, silu"),
 ]
@@ -103,7 +111,11 @@ def test_the_kernels_refuse(backend, make, changes, message):
 @on(PORTABLE)
 @each_of(BAD_INDICES)
 def test_the_bodies_refuse_bad_indices(backend, make, changes, message):
-    rule = "offsets must rise" if "offsets" in changes else "must not be negative|indice|index"
+    rule = (
+        "offsets must rise"
+        if "offsets" in changes
+        else "must not be negative|must be rows|indice|index"
+    )
     with pytest.raises((RuntimeError, Fail, InvalidArgument), match=rule):
         backend.run(make(**changes))
 

@@ -34,6 +34,9 @@ CALLS = {
     "attention_dense": lambda: problems.attention(dense(2, 9), mask_shape=(2, 1, 9, 9), window=3),
     "cached_attention": lambda: problems.cached_attention([(5, 9), (3, 1)]),
     "moe": lambda: problems.moe((9,), groups=2),
+    "quantized_linear": lambda: problems.quantized_linear((2, 3)),
+    "quantized_embedding": lambda: problems.quantized_embedding((2, 3), bits=4),
+    "quantized_moe": lambda: problems.quantized_moe((9,), bits=4),
     "depthwise_conv": lambda: problems.depthwise_conv(4, (9,), (3,), channels_last=True),
 }
 
@@ -158,6 +161,7 @@ def test_a_runtime_that_ignores_overloads_fails_instead_of_mixing_them_up():
 )
 def test_a_node_that_can_have_no_body_is_refused(spoil, message):
     model = norms()
+    InlinePass()(model)
     spoil(model)
     with pytest.raises(ValueError, match=message):
         attach_bodies(model)

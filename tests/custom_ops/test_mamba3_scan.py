@@ -65,7 +65,7 @@ def test_matches_the_reference(backend, call):
 @on_every_backend
 @cases(many_turns=many_turns)
 def test_angles_stay_accurate_over_many_turns(backend, call):
-    check(backend, call, [FP32], slack=15)  # pi in fp32 is off by 3e-8: 1e-4 over those turns
+    check(backend, call, [FP32], at_least=3e-4)  # pi in fp32 is off by 3e-8: 1e-4 over those turns
 
 
 @on_every_backend
