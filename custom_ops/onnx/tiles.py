@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ssmrt.custom_ops.onnx.tensor import FLOAT, INT64, Tensor, concat, constant, node
+from ssmrt.custom_ops.onnx.tensor import FLOAT, INT64, Tensor, concat, constant, elementwise, node
 from ssmrt.custom_ops.tiles import SCALE_BYTES, TILE
 
 
@@ -45,10 +45,11 @@ def unpacked(tiles: Tensor) -> Unpacked:
 
 def integers(stored: Tensor, bits: int) -> Tensor:
     """The 32 int8 of a tile's row, from its bytes on the last axis."""
-    if bits == 4:
-        high = stored // 16
-        stored = concat([stored - high * 16, high], -1) - 8
-    return stored.to(ir.DataType.INT8)
+    if bits == 8:
+        return stored.to(ir.DataType.INT8)
+    # No step rounds or overflows, which runtimes do in different ways.
+    low = elementwise("BitwiseAnd", stored, 15)
+    return concat([low, (stored - low) // 16], -1).to(ir.DataType.INT8) - 8
 
 
 def halves(pairs: Tensor) -> Tensor:

@@ -200,9 +200,12 @@ def _session(model, provider, library):
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if library:
         options.register_custom_ops_library(library_path())
-    if provider != "CPUExecutionProvider":
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    return ort.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+    settings = {}
+    if provider == "CUDAExecutionProvider":
+        settings["use_tf32"] = "0"
+        # A body's index arithmetic runs on the CPU, but one of our nodes must not.
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(library)))
+    return ort.InferenceSession(model, options, [(provider, settings)], enable_fallback=False)
 
 
 EAGER_CPU, EAGER_CUDA = Eager("eager_cpu"), Eager("eager_cuda", device="cuda")

@@ -17,7 +17,7 @@ from ssmrt.runtime.library import library_path
 from tests.custom_ops import problems
 from tests.custom_ops.backends import PORTABLE, check
 from tests.custom_ops.batches import cases, dense, packed
-from tests.custom_ops.calls import BF16, FP16, FP32
+from tests.custom_ops.calls import BF16, FP16, FP32, assert_close
 from tests.custom_ops.one_node import bare_model, portable_model
 
 CALLS = {
@@ -76,6 +76,13 @@ def test_the_file_passes_the_checker(call):
 @cases(**CALLS)
 def test_the_inlined_file_runs(call):
     check(replace(PORTABLE, model=inlined_model), call, [FP32])
+
+
+@pytest.mark.cuda
+@cases(**CALLS)
+def test_the_body_runs_on_onnxruntimes_cuda_provider(call):
+    for name, got in replace(PORTABLE, device="cuda").run(call).items():
+        assert_close(got, call.expected[name], name=name)
 
 
 @cases(**CALLS)
