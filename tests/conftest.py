@@ -10,6 +10,8 @@ SHARED = ROOT.parent / "shared"
 
 # Tests neither read nor add to the user's tuning cache.
 os.environ["SSMRT_TUNING"] = "off"
+# onnxruntime reports usage over the network unless this is set before it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(
     "seeded",
