@@ -5,19 +5,16 @@ import io
 import os
 import time
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, Literal
 
-import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from ssmrt.custom_ops import DOMAIN
 from ssmrt.custom_ops.onnx import OPSET, attach_bodies
 from ssmrt.export.call import Call
 from ssmrt.export.dimensions import DynamicAxes, DynamicShapes, free_axes
@@ -32,9 +29,12 @@ from ssmrt.export.passes.scan_fusion import fuse_into_scans
 from ssmrt.export.passes.slice_removal import remove_slices
 from ssmrt.export.passes.state_exposure import expose_state
 from ssmrt.export.passes.transpose_removal import remove_transposes
+from ssmrt.export.quantization import Quantization, bits_of
+from ssmrt.export.quantizing import divergence, quantize_matrices
 from ssmrt.export.report import Report
 from ssmrt.export.saving import save
-from ssmrt.export.staging import staged_file
+from ssmrt.export.staging import data_path, staged_file
+from ssmrt.export.stand_ins import rebound
 from ssmrt.export.substitutes import Patch, patched, substituted
 from ssmrt.export.tracing import Pass, Traced, trace_call
 from ssmrt.export.translations import Translations
@@ -84,6 +84,7 @@ def export(
     stream: bool = False,
     inline: bool = False,
     depthwise: Literal["auto", "always", "never"] = "auto",
+    quantize: Quantization | None = None,
     **torch_options: object,
 ) -> Report:
     """Write `model`, in eval mode, to the ONNX file `f`, and prove the file against PyTorch.
@@ -100,6 +101,7 @@ def export(
         inline: Write only standard ops, for tools that know no ONNX functions.
         depthwise: Which depthwise convolutions become `DepthwiseConv`. "auto" leaves those that
             onnxruntime runs faster on a CPU.
+        quantize: Store the large matrices as "int8" or "int4", after the check.
     """
     started = time.perf_counter()
     if not isinstance(f, str | os.PathLike):
@@ -107,6 +109,7 @@ def export(
     opset = max(opset_version or OPSET, _OLDEST_OPSET)
     notes = _unheeded(torch_options, opset_version)
     passes = _passes(optimize, depthwise, stream)
+    bits = None if quantize is None else bits_of(quantize)
     if isinstance(model, torch.export.ExportedProgram):
         model, args, kwargs, dynamic_shapes = _unpack(model)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
@@ -131,7 +134,7 @@ def export(
                 opset=opset,
             )
         attach_bodies(traced.model)
-        if inline:
+        if inline and not bits:
             inline_bodies(traced.model)
         traced.model.metadata_props.update(write_metadata())
         return traced
@@ -142,7 +145,7 @@ def export(
             refuse_randomness(module, call, example.expected)
         traced = build(module, output_names or ())
         size = save(traced.model, path, external_data=external_data)
-        verdict = Verdict()
+        verdict, cost = Verdict(), None
         if example:
             verdict = verify_file(
                 module,
@@ -153,17 +156,22 @@ def export(
                 tolerance=tolerance,
                 stream=stream,
             )
+        if bits:
+            quantize_matrices(traced.model, bits)
+            if inline:
+                inline_bodies(traced.model)
+            data_path(path).unlink(missing_ok=True)
+            full_size, size = size, save(traced.model, path, external_data=external_data)
+            notes.append(f"{quantize} makes it {size / full_size:.0%} of the size")
+            if example:
+                cost = divergence(traced.model, path, example)
+                notes[-1] += f" and moves the outputs by {cost:.1e}; the error above is that before"
 
-    graph = traced.model.graph
-    report = Report(
-        path=Path(f),
-        size=size,
-        node_count=len(graph),
-        ops=dict(Counter(node.op_type for node in graph.all_nodes() if node.domain == DOMAIN)),
-        inputs=_shapes(graph.inputs),
-        outputs=_shapes(graph.outputs),
+    report = replace(
+        Report.of(traced.model, f, size),
         error=verdict.error,
         checked=verdict.checked,
+        divergence=cost,
         notes=(*notes, *verdict.notes),
         seconds=time.perf_counter() - started,
     )
@@ -240,7 +248,7 @@ def _for_inference(module: nn.Module) -> Iterator[None]:
     patches = [Patch(part, "training", part.training) for part in parts]
     # transformers returns a cache object by default, which no graph can.
     patches += [Patch(c, "use_cache", False) for c in configs if getattr(c, "use_cache", 0) is True]
-    with patched(patches), ExitStack() as stack:
+    with patched(patches), rebound(module), ExitStack() as stack:
         if any(part.training for part in parts):
             with suppress(NotImplementedError):  # a captured program's mode is fixed
                 module.eval()
@@ -250,12 +258,3 @@ def _for_inference(module: nn.Module) -> Iterator[None]:
         )
         torch.backends.mha.set_fastpath_enabled(False)
         yield
-
-
-def _shapes(values: Sequence[ir.Value]) -> dict[str, tuple[int | str, ...]]:
-    return {
-        value.name or "": tuple(
-            n if isinstance(n, int) else n.value or "?" for n in value.shape or ()
-        )
-        for value in values
-    }

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ssmrt.export.passes.editing import (
     OUR,
+    Attribute,
     constant,
     insert,
     nodes_of,
@@ -23,7 +24,7 @@ def generalise_causal_convs(model: ir.Model) -> None:
         if weight is None or any(node.inputs[3:]) or readers(state) != []:
             continue
         activation = node.attributes.get_string("activation", "none")
-        attributes = {
+        attributes: dict[str, Attribute] = {
             "pads": [weight.shape[1] - 1, 0],
             "channels_last": 1,
             "activation": activation,

@@ -47,7 +47,7 @@ def _parameters(conv: ir.Node) -> tuple[Weights, Weights] | None:
     if weight is None or weight.ndim > 4 or weight.shape[1] != 1:
         return None
     bias = np.zeros(len(weight)) if operand(conv, 2) is None else constant(conv.inputs[2])
-    is_grouped = conv.attributes.get_int("group", 1) > 1
+    is_grouped = conv.attributes.get_int("group") not in (None, 1)
     has_own_pads = conv.attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
     if bias is None or not is_grouped or not has_own_pads or source(conv).dtype not in KERNEL_TYPES:
         return None

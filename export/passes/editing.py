@@ -118,7 +118,11 @@ def insert_constant(before: ir.Node, values: NDArray[Any] | Sequence[int]) -> ir
     tensor = ir.tensor(values if isinstance(values, np.ndarray) else np.array(values, np.int64))
     node = ir.node("Constant", [], {"value": tensor})
     output = node.outputs[0]
-    output.const_value, output.dtype, output.shape = tensor, tensor.dtype, ir.Shape(tensor.shape)
+    output.const_value, output.dtype, output.shape = (
+        tensor,
+        tensor.dtype,
+        ir.Shape(tensor.shape.numpy()),
+    )
     before.prepend(node)
     return output
 

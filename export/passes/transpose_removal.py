@@ -181,12 +181,10 @@ def _reshape(node: ir.Node, value: ir.Value, order: Order) -> Variant[Order] | N
     if not is_data(node, value):
         return None
     x, y = source(node), node.outputs[0]
-    if value is x:
-        x_order, y_order = order, _across_reshape(shape_of(x), shape_of(y), order)
-    else:
-        x_order, y_order = _across_reshape(shape_of(y), shape_of(x), order), order
-    if x_order is None or y_order is None:
+    across = _across_reshape(shape_of(value), shape_of(y if value is x else x), order)
+    if across is None:
         return None
+    x_order, y_order = (order, across) if value is x else (across, order)
     if node.op_type == "Reshape":
         target = integers(node.inputs[1])
         if not node.attributes.get_int("allowzero", 0) and (target is None or 0 in target):
