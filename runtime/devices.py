@@ -6,6 +6,7 @@ import io
 import logging
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
@@ -14,11 +15,12 @@ from ssmrt.runtime import cuda_driver
 from ssmrt.runtime.errors import DeviceError, InputError, ModelError
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.library import describe_library, library_path
-from ssmrt.runtime.model_file import ModelFile
+from ssmrt.runtime.model_file import ModelFile, without_overloads
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 OLDEST_ONNXRUNTIME = (1, 24)
+_FIRST_WITH_OVERLOADS = (1, 27)
 
 # onnxruntime's exceptions share no base class below Exception.
 ORT_ERRORS: tuple[type[Exception], ...] = (
@@ -79,9 +81,12 @@ def one_line(error: Exception) -> str:
     return text.replace(" Status Message:", ":")[:500]
 
 
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
+
+
 def _check_version() -> None:
-    found = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
-    if found < OLDEST_ONNXRUNTIME:
+    if _version() < OLDEST_ONNXRUNTIME:
         needed = ".".join(map(str, OLDEST_ONNXRUNTIME))
         raise DeviceError(
             f"onnxruntime {ort.__version__} is installed and ssmrt needs {needed} or later; "
@@ -169,6 +174,14 @@ def _providers(device: Device) -> list[tuple[str, dict[str, str]]]:
     return [(device.provider, {})]
 
 
+def _source(file: ModelFile, device: Device, options: ort.SessionOptions) -> Path | bytes:
+    if device.our_kernels or not file.uses_our_ops or _version() >= _FIRST_WITH_OVERLOADS:
+        return file.path
+    folder = str(file.path.absolute().parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    return without_overloads(file)
+
+
 def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort.InferenceSession:
     on_cpu = device.provider == CPU_PROVIDER
     no_bf16 = ModelError(
@@ -177,10 +190,10 @@ def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort
     )
     if on_cpu and file.language is not None and file.language.dtype == "bf16":
         raise no_bf16
-    providers = _providers(device)
+    source, providers = _source(file, device, options), _providers(device)
     missing = _preload_nvidia_libraries() if providers[-1][0] == CUDA_PROVIDER else ()
     try:
-        session = ort.InferenceSession(file.path, options, providers, enable_fallback=False)
+        session = ort.InferenceSession(source, options, providers, enable_fallback=False)
     except ORT_ERRORS as error:
         if on_cpu and file.has_bf16 and isinstance(error, ort_state.NotImplemented):
             raise no_bf16 from None

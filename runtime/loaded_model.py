@@ -16,6 +16,7 @@ from ssmrt.runtime.tensors import Array
 
 # A graph that loaded and then fails for any other reason was given inputs that it cannot take.
 _SYSTEM_FAILURES = ("allocate memory", "bad_alloc", "CUDA failure", "CUBLAS failure", "CUDNN fail")
+_RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
 class LoadedModel:
@@ -43,7 +44,7 @@ class LoadedModel:
             named_sizes(self.inputs, feeds, must_agree=True)
         try:
             return dict(zip(outputs, self.run_unchecked(feeds, outputs), strict=True))
-        except ORT_ERRORS as error:
+        except _RUN_ERRORS as error:
             reason = one_line(error)
             if isinstance(error, ort_state.EPFail | MemoryError) or any(
                 sign in reason for sign in _SYSTEM_FAILURES

@@ -40,7 +40,8 @@ ONNX_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
 # Field numbers from onnx.proto.
 _MODEL_GRAPH, _MODEL_OPSETS, _MODEL_METADATA = 7, 8, 14
 _GRAPH_NODES, _GRAPH_WEIGHTS, _GRAPH_INPUTS, _GRAPH_OUTPUTS = 1, 5, 11, 12
-_NODE_OP, _NODE_DOMAIN = 4, 7
+_NODE_OP, _NODE_DOMAIN, _NODE_OVERLOAD = 4, 7, 8
+_FUNCTION_NAME, _FUNCTION_DOMAIN, _FUNCTION_OVERLOAD = 1, 10, 13
 _WEIGHT_TYPE, _WEIGHT_NAME, _WEIGHT_EXTERNAL = 2, 8, 13
 _OPSET_DOMAIN, _OPSET_VERSION = 1, 2
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
@@ -76,6 +77,26 @@ def read_model_file(model: str | os.PathLike[str]) -> ModelFile:
             raise ModelError(
                 f"{path} is not an ONNX file, or is truncated; give what 'ssmrt export' wrote"
             ) from None
+
+
+def without_overloads(file: ModelFile) -> bytes:
+    """The file with each overload of our functions made a function of that name.
+
+    An overload is written right after its domain, and in protobuf a field's last value wins. So
+    it is enough to relabel the overload as a second name.
+    """
+
+    def tag(field: int) -> bytes:
+        return bytes([field << 3 | 2])
+
+    data = file.path.read_bytes()
+    for domain, overload, name in (
+        (_NODE_DOMAIN, _NODE_OVERLOAD, _NODE_OP),
+        (_FUNCTION_DOMAIN, _FUNCTION_OVERLOAD, _FUNCTION_NAME),
+    ):
+        ours = tag(domain) + bytes([len(DOMAIN)]) + DOMAIN.encode()
+        data = data.replace(ours + tag(overload), ours + tag(name))
+    return data
 
 
 def _locate(path: Path) -> Path:

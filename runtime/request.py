@@ -24,7 +24,7 @@ class Request:
         self.prompt_ids = prompt_ids
         """The tokenized prompt; empty when a server does the tokenizing."""
         self._chunks: deque[Chunk] = deque()
-        self._changed = threading.Condition(threading.Lock())
+        self._changed = threading.Condition()  # re-entrant: garbage collection may call `cancel`
         self._waiter: asyncio.Future[None] | None = None
         self._error: SsmrtError | None = None
         self._done = False

@@ -88,7 +88,8 @@ class Session:
             raise InputError(f"inputs must be a dict with the keys {list_names([*self._inputs])}")
         if not inputs.keys() <= self._inputs.keys():
             check_names([*inputs], self.inputs, "input")
-        absent = [name for name in self._inputs if name not in inputs]
+        # What is not a tensor may be optional, which is left to onnxruntime to judge.
+        absent = [s.name for s in self.inputs if s.name not in inputs and s.dtype is not None]
         if missing := [name for name in absent if name not in self._optional]:
             raise InputError(
                 f"missing input {list_names(missing)}; '{missing[0]}' is {self._inputs[missing[0]]}"

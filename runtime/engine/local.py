@@ -27,7 +27,9 @@ from ssmrt.runtime.state import State
 from ssmrt.runtime.text.encoding import PromptEncoder
 from ssmrt.runtime.text.tokenizer import load_tokenizer
 
-_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 512, 4096
+# On two CPU cores, pieces of 256 read mamba2-130m's prompts as fast as pieces of 512, and pieces of
+# 128 a tenth slower. The figure for a GPU is a guess.
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 4096
 _MAX_REPLIES = 4096
 
 
@@ -99,7 +101,8 @@ class LocalEngine:
         first = job.unfinished[0]
         first.origin, first.private = origin, origin is not None
         first.scored = None if sampling.prompt_logprobs is None else 0
-        return self._hand_over(job)
+        self._worker.submit(job)
+        return job.producer.request
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         tokens = self.encoder.encode(prompt)
@@ -110,25 +113,22 @@ class LocalEngine:
         reader = Continuation(job, 0)
         reader.scored, reader.private = 0, True
         job.unfinished = [reader]
-        if self._hand_over(job).result().finish_reason == "cancelled":
+        self._worker.submit(job)
+        if job.producer.request.result().finish_reason == "cancelled":
             raise InferenceError("the generator was closed before the logits were ready")
         return logits
 
     def _make_job(self, tokens: "array[int]", sampling: Sampling, max_tokens: int | None) -> Job:
-        return Job(
-            producer=Producer(Request(sampling.n, tuple(tokens))),
+        worker = self._worker
+        job: Job = Job(
+            producer=Producer(Request(sampling.n, tuple(tokens)), lambda: worker.cancel(job)),
             prompt=tokens,
             sampling=sampling,
             max_tokens=max_tokens,
             metadata=self.metadata,
             tokenizer=self.tokenizer,
         )
-
-    def _hand_over(self, job: Job) -> Request:
-        request = job.producer.request
-        job.producer = Producer(request, functools.partial(self._worker.cancel, job))
-        self._worker.submit(job)
-        return request
+        return job
 
     def _check_options(self, sampling: Sampling) -> None:
         if sampling.stop:

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from ssmrt.runtime import (
@@ -108,6 +109,13 @@ def test_16_bit_pools_work_on_a_gpu(exported, upstream, name, dtype, tmp_path):
     assert scored.logprobs[0].logprob == pytest.approx(reference, abs=0.2)
 
 
+def test_the_bodies_run_on_releases_that_ignore_overloads(exported, upstream, monkeypatch):
+    monkeypatch.setattr(ort, "__version__", "1.26.0")
+    expected = upstream("hybrid")
+    with Generator(exported("hybrid"), "portable", 1) as generator:
+        assert error(generator.logits(expected["input_ids"][:9]), expected["logits"][:9]) < 1e-4
+
+
 def test_other_providers_run_on_copies_of_the_state(exported, upstream, monkeypatch):
     monkeypatch.setattr(local, "make_runner", lambda *given: CopyingRunner(*given[:3]))
     expected = upstream("hybrid")
@@ -179,10 +187,10 @@ def test_a_saved_state_continues_and_forks_in_another_generator(exported, name, 
     assert forks[0].usage.cached_tokens == len(start) + 9
 
 
-def test_another_models_state_is_refused(generator):
+def test_another_models_state_is_refused(generator, exported):
     state = generator.prefill("import os")
     with pytest.raises(InputError, match="different model"):
-        generator.generate("", state=dataclasses.replace(state, fingerprint="other"))
+        Generator(exported("mamba3_siso"), "cpu", 1).generate("", state=state)
     with pytest.raises(InputError, match="do not fit"):
         generator.generate("", state=dataclasses.replace(state, tensors={}))
 

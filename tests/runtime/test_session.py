@@ -89,6 +89,26 @@ def test_bad_inputs_are_named(scale, inputs, message):
         Session(scale, "cpu").run(inputs)
 
 
+def test_scalars_strings_sequences_and_optional_inputs_pass_through(tmp_path):
+    graph = """odd (float s, string[n] words, seq(float[m]) parts, optional(float[1]) maybe)
+        => (float t, string[n] same, float[k] joined, bool given) {
+        t = Neg(s)
+        same = Identity(words)
+        joined = ConcatFromSequence<axis = 0>(parts)
+        given = OptionalHasElement(maybe)
+    }"""
+    session = Session(save_graph(tmp_path / "odd.onnx", graph), "cpu")
+    outputs = session.run({"s": 2.0, "words": ["é", "b"], "parts": list(X)})
+    assert {name: array.tolist() for name, array in outputs.items()} == {
+        "t": -2,
+        "same": ["é", "b"],
+        "joined": [0, 1, 2, 3, 4, 5],
+        "given": False,
+    }
+    with pytest.raises(InputError, match="parts"):
+        session.run({"s": 2.0, "words": ["a"]})
+
+
 def test_threads_can_share_a_session(scale):
     session = Session(scale, "cpu")
     with ThreadPoolExecutor(4) as pool:
