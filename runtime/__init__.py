@@ -1,5 +1,10 @@
 """Runs exported models: `Session` for any ONNX file, `Generator` for language models."""
 
+import os
+
+# onnxruntime reports usage over the network unless this is set before it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 from ssmrt.runtime.errors import (
     DeviceError,
     InferenceError,
