@@ -1,6 +1,7 @@
 """`ssmrt serve`."""
 
 import logging
+import os
 from typing import Annotated, Literal
 
 import typer
@@ -61,7 +62,7 @@ def command(
     ] = None,
     ray_address: Annotated[
         str | None,
-        typer.Option(envvar="RAY_ADDRESS", help="With --ray: a cluster. Default: a local Ray."),
+        typer.Option(help="With --ray: a cluster. Default: RAY_ADDRESS, else a local Ray."),
     ] = None,
 ) -> None:
     """Serve models over HTTP: OpenAI's API, the Open Inference Protocol and a playground."""
@@ -69,8 +70,8 @@ def command(
     from ssmrt.server import Loading, Settings, serve
     from ssmrt.server.catalog import name_models
 
-    if replicas is not None and not ray:
-        raise InputError("--replicas needs --ray")
+    if not ray and (replicas is not None or ray_address is not None):
+        raise InputError("--replicas and --ray-address need --ray")
     limits = Limits(
         max_sequences=slots,
         state_bytes=None if state_mib is None else state_mib * _MIB,
@@ -96,6 +97,6 @@ def command(
         loading=Loading(device=device, threads=threads, limits=limits),
         settings=settings,
         replicas=(replicas or 1) if ray else None,
-        ray_address=ray_address if ray else None,
+        ray_address=(ray_address or os.environ.get("RAY_ADDRESS") or None) if ray else None,
         on_ready=lambda url: typer.echo(f"Serving {names} at {url}"),
     )

@@ -15,6 +15,7 @@ from ssmrt.server.service import Call
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 1024
+_BYTES_PER_LOGPROB = 64
 
 
 class Generation:
@@ -27,13 +28,18 @@ class Generation:
         self._cancelled = False
         call.exchange.cleanup.callback(self._cancel)
 
-    async def submit(self, prompts: Sequence[Prompt]) -> None:
-        """Queues every prompt, or raises."""
-        self._apply_limits(len(prompts) * self.sampling.n)
+    async def submit(self, prompts: Sequence[Prompt], default_tokens: int | None = None) -> None:
+        """Queues every prompt, or raises. `default_tokens` stands in for no `max_tokens`."""
+        self._apply_limits(len(prompts) * self.sampling.n, default_tokens)
         if self.sampling.json_schema is not None or isinstance(prompts[0], Chat):
             await asyncio.to_thread(self._submit, prompts)  # compiling either can take long
         else:
             await off_loop(len(self._call.exchange.body), lambda: self._submit(prompts))
+        if (top := self.sampling.prompt_logprobs) is not None:
+            scored = sum(request.n * len(request.prompt_ids) for request in self.requests)
+            if scored * (1 + top) > (limit := self._call.settings.max_logprobs):
+                message = f"the prompts' log-probabilities are over the limit of {limit} values"
+                raise HttpError(400, f"{message}; ask for fewer alternatives", param="logprobs")
 
     async def chunks(self) -> AsyncIterator[Chunk]:
         """Every choice's chunks as they come, with `index` counting choices."""
@@ -55,17 +61,21 @@ class Generation:
                 raise HttpError(503, "the server is stopping; send the request again")
             yield chunk
 
-    def _apply_limits(self, choices: int) -> None:
+    def _apply_limits(self, choices: int, default_tokens: int | None) -> None:
         settings, sampling = self._call.settings, self.sampling
         if choices > settings.max_choices:
             message = f"prompts times n is {choices}, over the limit of {settings.max_choices}"
             raise HttpError(400, f"{message}; split the request", param="n")
         most = settings.max_tokens // choices
+        if sampling.logprobs is not None:
+            most = min(most, settings.max_logprobs // (choices * (1 + sampling.logprobs)))
         if sampling.max_tokens is None:
-            self.sampling = dataclasses.replace(sampling, max_tokens=most)
+            self.sampling = dataclasses.replace(
+                sampling, max_tokens=min(most, default_tokens or most)
+            )
         elif sampling.max_tokens > most:
-            message = f"a request may ask for {settings.max_tokens} tokens over all its choices"
-            raise HttpError(400, f"{message}; lower max_tokens to {most}", param="max_tokens")
+            message = f"the reply could be over the limit on its size; lower max_tokens to {most}"
+            raise HttpError(400, message, param="max_tokens")
         if len(sampling.stop) > MAX_STOP_STRINGS or any(
             len(s) > MAX_STOP_LENGTH for s in sampling.stop
         ):
@@ -103,3 +113,11 @@ class Generation:
                 if isinstance(arrival, SsmrtError):
                     raise arrival
                 yield arrival
+
+
+def json_size(chunk: Chunk) -> int:
+    """Roughly the bytes of JSON that the chunk becomes."""
+    scored = (*chunk.prompt_logprobs[:1], *chunk.logprobs)
+    alternatives = len(scored[0].top) if scored else 0
+    tokens = len(chunk.prompt_logprobs) + len(chunk.logprobs)
+    return len(chunk.text) + _BYTES_PER_LOGPROB * tokens * (1 + alternatives)

@@ -1,16 +1,18 @@
 """The routes that a remote `Generator` calls: its own arguments in, its own chunks out."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from ssmrt.runtime import Chunk
 from ssmrt.runtime.remote.generation_wire import ROUTE, Event, GenerateRequest, PromptRequest
-from ssmrt.server.bodies import body_schema
+from ssmrt.server.bodies import body_schema, off_loop
 from ssmrt.server.errors import PlainError
 from ssmrt.server.events import EventStream
-from ssmrt.server.generation import Generation
+from ssmrt.server.generation import Generation, json_size
 from ssmrt.server.inference.requests import check_size
 from ssmrt.server.inference.routes import tensor_response
 from ssmrt.server.service import Call
@@ -35,7 +37,7 @@ async def generate(name: str, request: Request) -> Response:
 
     async def events() -> AsyncIterator[str]:
         async for chunk in generation.chunks():
-            yield Event.of(chunk).model_dump_json(exclude_defaults=True)
+            yield await off_loop(json_size(chunk), functools.partial(_event, chunk))
 
     return EventStream(events())
 
@@ -56,3 +58,7 @@ async def logits(name: str, request: Request) -> Response:
     # This waits for the engine, so it stays out of the few threads that parse and tokenize.
     result = await run_in_threadpool(generator.logits, token_ids)
     return await tensor_response(name, {"logits": result}, binary=lambda _: True)
+
+
+def _event(chunk: Chunk) -> str:
+    return Event.of(chunk).model_dump_json(exclude_defaults=True)

@@ -24,6 +24,8 @@ class Settings:
     """Prompts times `n` in one request."""
     max_tokens: int = 1 << 20
     """Tokens that one request may ask for, over all its choices."""
+    max_logprobs: int = 1 << 21
+    """Log-probabilities, alternatives included, for a request's replies; likewise its prompts."""
     default_reply_tokens: int = 4096
     """Ends a chat reply that gives no `max_tokens`."""
     max_open_requests: int = 1024

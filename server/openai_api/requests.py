@@ -111,7 +111,9 @@ class GenerationRequest(Fields):
     ignore_eos: bool | None = None
     return_token_ids: bool | None = None
 
-    def _sampling(self, max_tokens: int, logprobs: int | None, *, echo: bool = False) -> Sampling:
+    def _sampling(
+        self, max_tokens: int | None, logprobs: int | None, *, echo: bool = False
+    ) -> Sampling:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return Sampling(
             max_tokens=max_tokens,
@@ -185,9 +187,9 @@ class ChatRequest(GenerationRequest):
             variables=self.chat_template_kwargs or {},
         )
 
-    def sampling(self, default_tokens: int) -> Sampling:
+    def sampling(self) -> Sampling:
         if self.top_logprobs and not self.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         asked = {self.max_tokens, self.max_completion_tokens}
-        limits = [limit for limit in asked if limit is not None] or [default_tokens]
-        return self._sampling(min(limits), (self.top_logprobs or 0) if self.logprobs else None)
+        max_tokens = min((limit for limit in asked if limit is not None), default=None)
+        return self._sampling(max_tokens, (self.top_logprobs or 0) if self.logprobs else None)

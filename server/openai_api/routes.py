@@ -1,5 +1,6 @@
 """/v1/models, /v1/completions and /v1/chat/completions."""
 
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -12,7 +13,7 @@ from ssmrt.runtime.prompts import Prompt
 from ssmrt.server.bodies import body_schema, off_loop
 from ssmrt.server.errors import OpenAIError
 from ssmrt.server.events import EventStream
-from ssmrt.server.generation import Generation
+from ssmrt.server.generation import Generation, json_size
 from ssmrt.server.openai_api.choices import ChatWriter, Echo, TextWriter
 from ssmrt.server.openai_api.requests import ChatRequest, CompletionRequest, GenerationRequest
 from ssmrt.server.openai_api.responses import (
@@ -29,7 +30,6 @@ from ssmrt.server.service import Call
 
 _Choice = TypeVar("_Choice", bound=Choice)
 
-_BYTES_PER_LOGPROB = 64
 _MAY_STREAM: dict[int | str, dict[str, object]] = {200: {"content": {EventStream.media_type: {}}}}
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"], responses={"4XX": {"model": OpenAIError}})
@@ -81,11 +81,8 @@ async def create_chat_completion(request: Request) -> Response:
     call = Call(request)
     asked = await call.parse(ChatRequest)
     generator = call.generator(asked.model)
-    default_tokens = min(
-        call.settings.default_reply_tokens, call.settings.max_tokens // (asked.n or 1)
-    )
-    generation = Generation(call, generator, asked.sampling(default_tokens))
-    await generation.submit([asked.chat()])
+    generation = Generation(call, generator, asked.sampling())
+    await generation.submit([asked.chat()], call.settings.default_reply_tokens)
 
     writer = ChatWriter(logprobs=bool(asked.logprobs), ids=bool(asked.return_token_ids))
     name, reply_id, now = call.exchange.model or "", _new_id("chatcmpl"), int(time.time())
@@ -118,7 +115,9 @@ async def _whole(
         envelope.usage = TokenUsage.of(generation.usage)
         return envelope.model_dump_json()
 
-    return Response(await off_loop(sum(map(_size, chunks)), render), media_type="application/json")
+    return Response(
+        await off_loop(sum(map(json_size, chunks)), render), media_type="application/json"
+    )
 
 
 async def _stream(
@@ -132,11 +131,14 @@ async def _stream(
         envelope.choices = [choice]
         return envelope.model_dump_json()
 
+    def chunk_event(chunk: Chunk) -> str:
+        return event(write(chunk))
+
     for opening in openings:
         yield event(opening)
     async for chunk in generation.chunks():
         if chunk.text or chunk.logprobs or chunk.finish_reason or asked.return_token_ids:
-            yield await off_loop(_size(chunk), lambda: event(write(chunk)))  # noqa: B023 - used at once
+            yield await off_loop(json_size(chunk), functools.partial(chunk_event, chunk))
     if asked.stream_options and asked.stream_options.include_usage:
         envelope.choices, envelope.usage = [], TokenUsage.of(generation.usage)
         yield envelope.model_dump_json()
@@ -166,14 +168,6 @@ def _text_writer(
         logprobs=logprobs,
         ids=bool(asked.return_token_ids),
     )
-
-
-def _size(chunk: Chunk) -> int:
-    """Roughly the bytes of JSON that the chunk becomes."""
-    scored = (*chunk.prompt_logprobs[:1], *chunk.logprobs)
-    alternatives = len(scored[0].top) if scored else 0
-    tokens = len(chunk.prompt_logprobs) + len(chunk.logprobs)
-    return len(chunk.text) + _BYTES_PER_LOGPROB * tokens * (1 + alternatives)
 
 
 def _card(call: Call, name: str) -> ModelCard:

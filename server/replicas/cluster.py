@@ -59,7 +59,8 @@ def deploy(
             max_constructor_retry_count=1,
             logging_config=quiet,
         )(Replica)
-        app = deployment.bind(models, loading, dataclasses.replace(settings, api_key=None))
+        unguarded = dataclasses.replace(settings, api_key=None)  # the front checks the key
+        app = deployment.bind(models, loading, unguarded, local=address is None)
         names = [f"{name}-{index}" for index in range(count)]
         serve.start(proxy_location="Disabled", logging_config=quiet)
         try:
@@ -97,8 +98,10 @@ def _connected(address: str | None) -> Iterator[None]:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
                 )
-    except (ConnectionError, ValueError) as error:
+    except Exception as error:  # noqa: BLE001 - Ray raises plain Exception
         reason = str(error).partition("\n")[0]
+        if address is None:
+            raise DeviceError(f"Ray did not start ({reason}); see its logs, or retry") from None
         raise DeviceError(f"cannot reach Ray ({reason}); check --ray-address") from None
     try:
         yield

@@ -1,6 +1,7 @@
 """What runs in each Ray Serve replica: the whole app, called by the front instead of a socket."""
 
 import asyncio
+import importlib
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,7 +46,11 @@ class Batch:
 
 
 class Replica:
-    def __init__(self, models: Mapping[str, Path], loading: Loading, settings: Settings) -> None:
+    def __init__(
+        self, models: Mapping[str, Path], loading: Loading, settings: Settings, local: bool
+    ) -> None:
+        if local:
+            _keep_serve_on_loopback()
         self._app = create_app(Catalog.load(models, loading), settings)
 
     async def answer(self, request: Relayed) -> AsyncIterator[Batch]:
@@ -83,3 +88,12 @@ class Replica:
 
     async def metrics(self) -> list[Metric]:
         return list(self._app.state.service.metrics.registry.collect())
+
+
+def _keep_serve_on_loopback() -> None:
+    """Once the constructor returns, Serve opens a gRPC port on every interface, which would let
+    other machines round the API key. It has no option for the address.
+    """
+    internals = vars(importlib.import_module("ray.serve._private.replica"))
+    add_port = internals["add_port_to_grpc_server"]
+    internals["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from ssmrt.runtime import Chat, Generator, Limits, Sampling
@@ -90,14 +91,21 @@ def test_a_list_of_prompts_that_is_refused_halfway_leaves_nothing_running(one_sl
 
 
 def test_a_slow_reader_holds_up_nobody_and_is_dropped_in_the_end(toys):
-    with serving({"scripted": toys["scripted"]}, stall_seconds=0.5) as server:
-        with server.unread(
-            {**FOR_EVER, "stream": True, "logprobs": 20, "echo": True, "prompt": "a" * 8000}
-        ):
+    flood = {**FOR_EVER, "prompt": "a" * 8000, "stream": True, "echo": True, "logprobs": 20}
+    with serving({"scripted": toys["scripted"]}, stall_seconds=0.5, max_logprobs=10**8) as server:
+        with server.unread(flood):
             eventually(lambda: load(server) == (1, 0))
             assert server.text("s") == "ok END!x"
             eventually(lambda: load(server) == (0, 0))
         assert server.metric("ssmrt_requests_total", status="499") == 1
+
+
+def test_a_fault_during_a_stream_does_not_pass_for_its_end(toy_server, monkeypatch):
+    monkeypatch.delattr("ssmrt.server.openai_api.choices._finish_reason")
+    with pytest.raises(httpx.RemoteProtocolError):
+        toy_server.events("s")
+    monkeypatch.undo()
+    assert toy_server.events("s")[-1] == "[DONE]"
 
 
 def test_the_start_of_a_stop_string_is_never_sent(toy_server):

@@ -185,6 +185,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
         ({"prompt": "s", "max_tokens": "5"}, "max_tokens"),
         ({"prompt": "s", "max_tokens": 10**30}, "max_tokens"),
         ({"prompt": "s", "logprobs": 21}, "logprobs"),
+        ({"prompt": "s", "logprobs": 20, "max_tokens": 100_000}, "max_tokens"),
+        ({"prompt": "s" * 800, "logprobs": 20, "echo": True, "n": 128}, "logprobs"),
         ({"prompt": "s", "n": 129}, "n"),
         ({"prompt": ["s"] * 65, "n": 2}, "n"),
         ({"prompt": "s", "stop": ["x"] * 17}, "stop"),
