@@ -182,10 +182,8 @@ struct Tiles<T, true> {
 
   template <int kPending>
   static __device__ __forceinline__ void wait(TileSums& sums) {
-    asm volatile("wgmma.wait_group.sync.aligned %32;"
-                 : SSMRT_EACH_SUM(sums)
-                 : "n"(kPending)
-                 : "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+    asm volatile("" : SSMRT_EACH_SUM(sums)::"memory");  // keeps their uses below the wait
   }
 
   template <Right kRight>

@@ -1,0 +1,77 @@
+"""The Triton kernels of mamba_ssm and fla-core, on the arguments of our ops.
+
+Each function returns a call to time. Whatever a peer needs rearranged is rearranged beforehand, and
+its autotuner starts afresh, since it would otherwise keep the first shape's choice.
+"""
+
+import gc
+import importlib
+import importlib.util
+import os
+import sys
+import types
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.gpu_timing import seconds
+
+
+def _mamba_ssm(module):
+    """Import Triton kernels without the package's models, which need its CUDA extension."""
+    if "mamba_ssm" not in sys.modules:
+        found = importlib.util.find_spec("mamba_ssm")
+        if found is None:
+            raise SystemExit("install mamba-ssm and fla-core, or pass --no-peers")
+        sys.modules["mamba_ssm"] = package = types.ModuleType("mamba_ssm")
+        package.__path__ = found.submodule_search_locations
+    return importlib.import_module(f"mamba_ssm.ops.triton.{module}")
+
+
+def _forget_tuning():
+    autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
+    for found in gc.get_objects():
+        if issubclass(type(found), autotuner):
+            found.cache.clear()
+
+
+def mamba_ssm_scan(x, dt, A, B, C, D, dt_bias):
+    """With the faster of its two usual chunk sizes."""
+    scan = _mamba_ssm("ssd_combined").mamba_chunk_scan_combined
+    _forget_tuning()
+
+    def with_chunks_of(size):
+        options = {"dt_bias": dt_bias, "dt_softplus": True, "return_final_states": True}
+        return lambda: scan(x, dt, A, B, C, size, D, **options)[0]
+
+    return min(with_chunks_of(128), with_chunks_of(256), key=seconds)
+
+
+def fla_scan(x, dt, A, B, C, D, dt_bias):
+    """It has no softplus, step or skip, so the first two are done beforehand and D must be 0."""
+    os.environ["FLA_CACHE_RESULTS"] = "0"
+    scan = importlib.import_module("fla.ops.simple_gla").chunk_simple_gla
+    _forget_tuning()
+    delta = F.softplus(dt + dt_bias)
+    q, k = (m.expand(-1, -1, x.shape[2], -1).contiguous() for m in (C, B))
+    v, g = (x * delta[..., None]).to(x.dtype), delta * A
+    return lambda: scan(q, k, v, g, scale=1.0, output_final_state=True)[0]
+
+
+def mamba_ssm_step(x, dt, A, B, C, D, dt_bias, state):
+    step = _mamba_ssm("selective_state_update").selective_state_update
+    dt, D, dt_bias = (u[..., None].expand(*u.shape, x.shape[-1]) for u in (dt[:, 0], D, dt_bias))
+    A = A[:, None, None].expand(state.shape[1:])
+    return lambda: step(state, x[:, 0], dt, A, B[:, 0], C[:, 0], D, None, dt_bias, True)
+
+
+def mamba_ssm_siso(x, dt, A, trap, angles, B, C, B_bias, C_bias, D, dt_bias, z=None):
+    scan = _mamba_ssm("mamba3.mamba3_siso_combined").mamba3_siso_combined
+    _forget_tuning()
+    delta, A = F.softplus(dt + dt_bias), A.float()
+    log_decay = -torch.where(A < 0, 1 / (1 - A), 1 + A) * delta
+    per_head = [u.mT.contiguous() for u in (log_decay, delta, trap)]
+    angles = angles.expand(-1, -1, x.shape[2], -1)
+    return lambda: scan(
+        C[:, :, 0], B[:, :, 0], x, *per_head, C_bias[:, 0], B_bias[:, 0], angles, D, z
+    )

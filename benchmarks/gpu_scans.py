@@ -1,0 +1,148 @@
+"""The CUDA scans against Triton kernels and the floor. The peers need mamba-ssm and fla-core."""
+
+from functools import partial
+
+import torch
+
+from benchmarks import gpu_scan_peers as peers
+from benchmarks.gpu_timing import Kernel, randn, run_benchmarks
+from ssmrt import custom_ops
+
+BF16 = torch.bfloat16
+HEAD_DIM, D_STATE = 64, 128
+SHAPES = [(1, 2048, 24), (1, 2048, 80), (8, 4096, 80), (1, 32768, 80)]  # batch, length, heads
+
+
+def ssd_arguments(tokens, heads, dtype=BF16):
+    return {
+        "x": randn(*tokens, heads, HEAD_DIM, dtype=dtype),
+        "dt": randn(*tokens, heads, dtype=dtype),
+        "A": -1 - 15 * torch.rand(heads, device="cuda"),
+        "B": randn(*tokens, 1, D_STATE, dtype=dtype),
+        "C": randn(*tokens, 1, D_STATE, dtype=dtype),
+        "D": torch.zeros(heads, device="cuda"),  # as costly as any other, and fla-core has none
+        "dt_bias": randn(heads) - 4,
+    }
+
+
+def mamba3_arguments(tokens, heads, rank, gated=True):
+    arguments = ssd_arguments(tokens, heads) | {
+        "A": randn(*tokens, heads, dtype=BF16),
+        "trap": randn(*tokens, heads, dtype=BF16),
+        "angles": randn(*tokens, 1, D_STATE // 4, dtype=BF16),
+        "B": randn(*tokens, rank, 1, D_STATE, dtype=BF16),
+        "C": randn(*tokens, rank, 1, D_STATE, dtype=BF16),
+        "B_bias": randn(heads, rank, D_STATE),
+        "C_bias": randn(heads, rank, D_STATE),
+    }
+    if gated:
+        arguments["z"] = randn(*tokens, heads, HEAD_DIM, dtype=BF16)
+    if rank > 1:
+        arguments |= {f"mimo_{part}": randn(heads, rank, HEAD_DIM) for part in "xzo"}
+        arguments["interleaved"] = False
+    return arguments
+
+
+def scan_flops(batch, length, heads):
+    """Reading and updating the state take a multiply-add each, for every element of it."""
+    return 4 * batch * length * heads * HEAD_DIM * D_STATE
+
+
+def ssd_scan(card):
+    for batch, length, heads in SHAPES:
+        arguments = ssd_arguments((batch, length), heads)
+        card.report(
+            f"SSD scan, batch {batch}, {length} tokens, {heads} heads",
+            Kernel(custom_ops.ssd_scan, **arguments),
+            {
+                "mamba_ssm": partial(peers.mamba_ssm_scan, **arguments),
+                "fla-core": partial(peers.fla_scan, **arguments),
+            },
+            flops=scan_flops(batch, length, heads),
+        )
+
+
+def ssd_scan_fp32(card):
+    for batch, length, heads in SHAPES[:3]:
+        kernel = Kernel(custom_ops.ssd_scan, **ssd_arguments((batch, length), heads, torch.float32))
+        card.report(f"SSD scan, fp32, batch {batch}, {length} tokens, {heads} heads", kernel)
+
+
+def ssd_step(card):
+    for batch in (1, 64, 256):
+        arguments, state = ssd_arguments((batch, 1), 80), randn(batch, 80, HEAD_DIM, D_STATE)
+        peer = partial(peers.mamba_ssm_step, **arguments, state=state.clone())
+        kernel = Kernel(custom_ops.ssd_scan, **arguments, state=state)
+        card.report(f"SSD step, batch {batch}", kernel, {"mamba_ssm": peer})
+
+
+def ssd_packed(card):
+    def packed(title, lengths):
+        offsets = torch.tensor([0, *lengths]).cumsum(0).int()
+        state = randn(len(lengths), 80, HEAD_DIM, D_STATE)
+        arguments = ssd_arguments((sum(lengths),), 80) | {"state": state, "offsets": offsets}
+        return card.report(f"SSD packed, {title}", Kernel(custom_ops.ssd_scan, **arguments))
+
+    apart = packed("one prompt of 2048", [2048]) + packed("63 steps", [1] * 63)
+    print(f"  {packed('both', [1] * 31 + [2048] + [1] * 32) / apart:.2f}x its parts")
+
+
+def mamba3_scan(card):
+    for batch, length, heads in SHAPES[1:3]:
+        shape = f"batch {batch}, {length} tokens, {heads} heads"
+        flops = scan_flops(batch, length, heads)
+        for gated in (False, True):
+            arguments = mamba3_arguments((batch, length), heads, 1, gated)
+            ssd = ssd_arguments((batch, length), heads) | {"z": arguments.get("z")}
+            title = f"{'gated' if gated else 'ungated'}, {shape}"
+            base = card.report(f"SSD scan, {title}", Kernel(custom_ops.ssd_scan, **ssd))
+            peer = {"mamba_ssm": partial(peers.mamba_ssm_siso, **arguments)}
+            siso = card.report(
+                f"Mamba-3 SISO, {title}",
+                Kernel(custom_ops.mamba3_scan, **arguments),
+                peer if gated and batch > 1 else None,
+                flops=flops,
+            )
+            print(f"  {siso / base:.2f}x the time of the SSD scan")
+        kernel = Kernel(custom_ops.mamba3_scan, **mamba3_arguments((batch, length), heads, 4))
+        mimo = card.report(f"Mamba-3 MIMO, rank 4, gated, {shape}", kernel, flops=4 * flops)
+        print(f"  {mimo / siso:.2f}x the time of SISO")
+
+
+def mamba3_step(card):
+    for batch, rank in [(1, 1), (64, 1), (64, 4)]:
+        states = {
+            "angle_state": randn(batch, 80, D_STATE // 4),
+            "state": randn(batch, 80, HEAD_DIM, D_STATE),
+            "k_state": randn(batch, rank, 80, D_STATE),
+            "x_state": randn(batch, 80, HEAD_DIM),
+        }
+        kernel = Kernel(custom_ops.mamba3_scan, **mamba3_arguments((batch, 1), 80, rank), **states)
+        card.report(f"Mamba-3 step, rank {rank}, batch {batch}", kernel)
+
+
+def selective_scan(card):
+    for batch, length, channels in [
+        (8, 4096, 1536),
+        (64, 197, 384),
+        (1, 2048, 1536),
+        (64, 1, 5120),
+    ]:
+        kernel = Kernel(
+            custom_ops.selective_scan,
+            **{name: randn(batch, length, channels, dtype=BF16) for name in ("x", "dt", "z")},
+            **{name: randn(batch, length, 1, 16, dtype=BF16) for name in "BC"},
+            A=-1 - 15 * torch.rand(channels, 16, device="cuda"),
+            D=randn(channels),
+            dt_bias=randn(channels) - 4,
+            state=randn(batch, channels, 16),
+        )
+        title = f"Selective scan, batch {batch}, {length} tokens, {channels} channels"
+        card.report(title, kernel, exponentials=16 * batch * length * channels)
+
+
+if __name__ == "__main__":
+    run_benchmarks(
+        __doc__,
+        [ssd_scan, ssd_scan_fp32, ssd_step, ssd_packed, mamba3_scan, mamba3_step, selective_scan],
+    )

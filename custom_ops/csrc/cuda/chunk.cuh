@@ -1,0 +1,273 @@
+// A chunk of the tensor-core scan: 64 rows of one head, on their way from global memory and back.
+//
+// A row is a token, or in MIMO one rank of a token; ranks are padded to 1, 2 or 4 rows. Whatever
+// lies beyond the sequence, the head or the state is zero in shared memory.
+#pragma once
+
+#include "cuda/scan_step.cuh"
+#include "cuda/segments.cuh"
+#include "cuda/tile.cuh"
+
+namespace ssmrt::cuda {
+
+inline constexpr int kChunkRows = kTileSide;
+inline constexpr int kChunkThreads = 128;
+inline constexpr int kMostChunkedRanks = 4;
+
+// log2 of the rows of a token.
+template <class Op>
+SSMRT_INLINE int rank_shift_of(const Op& op) {
+  return (rank_of(op) > 1) + (rank_of(op) > 2);
+}
+
+// The state is covered by kSlabs tiles. When the chunk is done, its output replaces x.
+template <int kSlabs>
+struct ChunkTiles {
+  char x[kTileBytes], B[kSlabs][kTileBytes], C[kSlabs][kTileBytes];
+};
+
+struct ChunkWeights {
+  float position[kChunkRows];  // log2 of the decay since the start of the chunk
+  float entering[kChunkRows];  // that decay: the weight of the state that entered
+  float own[kChunkRows];       // a row's weight in its own token's output
+  float later[kChunkRows];     // its weight in later ones, before decay
+  float leaving[kChunkRows];   // its weight in the state that leaves
+  float turn[kChunkRows];      // Mamba-3: pi delta on a token's first row
+};
+
+// What a block works on: up to 64 channels of one head, over `length` tokens.
+struct ChunkWork {
+  int head, group, channel;
+  int64_t first;
+  int length;
+  int rest;  // tokens from `first` to the end of the sequence
+};
+
+// Computes ChunkWeights in one warp, two rows to a lane, from inputs fetched some time before.
+template <class Op, class T>
+class ChunkWeigher {
+ public:
+  __device__ __forceinline__ ChunkWeigher(const Op& op, const ChunkWork& work)
+      : op_(op), work_(work), dt_bias_(dt_bias_of(op, work.head)) {
+    if constexpr (!kIsMamba3<Op>) rate_ = op.A[work.head];
+  }
+
+  // `at` is the chunk's first token within the work.
+  __device__ __forceinline__ void fetch(int at) {
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const int64_t token = work_.first + min(at + first_token() + i, work_.rest - 1);
+      dt_[i] = op_.dt.template row<T>(token)[work_.head];
+      if constexpr (kIsMamba3<Op>) {
+        trap_[i] = op_.trap.template row<T>(token)[work_.head];
+        if (i < 2) A_[i] = op_.A.template row<T>(token)[work_.head];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void weigh(int at, ChunkWeights& weights) const {
+    ScanStep steps[3] = {};
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      if (at + first_token() + i >= work_.rest) continue;
+      const float dt = to_float(dt_[i]) + dt_bias_;
+      if constexpr (kIsMamba3<Op>) {
+        steps[i] = scan_step(op_, dt, i < 2 ? to_float(A_[i]) : 0.0f, to_float(trap_[i]));
+      } else {
+        steps[i] = scan_step(op_, dt, rate_);
+      }
+    }
+
+    const int row = 2 * (threadIdx.x % 32), shift = rank_shift_of(op_);
+    float decay[2], own[2], later[2], turn[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const ScanStep step = i && !shift ? steps[1] : steps[0];
+      const ScanStep next = i && !shift ? steps[2] : steps[1];
+      const bool opens_token = ((row + i) & ((1 << shift) - 1)) == 0;
+      // Nothing survives 2^-64, and a deeper fall would cost the later sums their precision.
+      const float fall = kLog2E * step.log_decay;
+      decay[i] = opens_token ? (fall < -64.0f ? -64.0f : fall) : 0.0f;
+      own[i] = step.own;
+      later[i] = kIsMamba3<Op> ? step.own + (next.delta - next.own) : step.own;
+      turn[i] = opens_token ? kPi * step.delta : 0.0f;
+    }
+
+    const float second = running_sum(decay[0] + decay[1]), first = second - decay[1];
+    const float last = __shfl_sync(kWholeWarp, second, 31);
+    const auto put = [&](float* to, float a, float b) {
+      *reinterpret_cast<float2*>(to + row) = make_float2(a, b);
+    };
+    put(weights.position, first, second);
+    put(weights.entering, approx_exp2(first), approx_exp2(second));
+    put(weights.own, own[0], own[1]);
+    put(weights.later, later[0], later[1]);
+    put(weights.leaving, later[0] * approx_exp2(last - first),
+        later[1] * approx_exp2(last - second));
+    if constexpr (kIsMamba3<Op>) put(weights.turn, turn[0], turn[1]);
+  }
+
+ private:
+  // The trapezoid rule looks one token ahead.
+  static constexpr int kTokens = kIsMamba3<Op> ? 3 : 2;
+
+  __device__ __forceinline__ int first_token() const {
+    return 2 * (threadIdx.x % 32) >> rank_shift_of(op_);
+  }
+
+  const Op& op_;
+  const ChunkWork& work_;
+  float dt_bias_, rate_;
+  T dt_[3], trap_[3], A_[2];
+};
+
+// Moves rows. A thread owns one 16-byte piece of four consecutive rows in every tile, so it holds
+// all the ranks of its tokens, and may refill its pieces as soon as it has written them out.
+template <class Op, class T, int kSlabs>
+class ChunkMover {
+ public:
+  __device__ __forceinline__ ChunkMover(const Op& op, const ChunkWork& work)
+      : op_(op),
+        work_(work),
+        channel_(work.channel + 8 * piece()),
+        column_(work.head * static_cast<int>(op.head_dim) + channel_) {}
+
+  // Starts the copies of the chunk at token `at`.
+  template <bool kWithC>
+  __device__ __forceinline__ void fetch(int at, ChunkTiles<kSlabs>& tiles) const {
+    const int tokens = tokens_at(at), d_state = op_.d_state;
+    const int column = work_.group * d_state + 8 * piece();
+    const T* x = op_.x.template row<T>(work_.first + at) + column_;
+    const T* B = op_.B.template row<T>(work_.first + at) + column;
+    const T* C = op_.C.template row<T>(work_.first + at) + column;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int offset = piece_offset(row(i), piece());
+      const int within = rank(i) * static_cast<int>(op_.groups) * d_state;
+      const bool exists = token(i) < tokens && rank(i) < rank_of(op_);
+      copy_async(shared_address(tiles.x) + offset, x + skip(op_.x, i), exists && in_head());
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const bool valid = exists && kTileSide * slab + 8 * piece() < d_state;
+        copy_async(shared_address(tiles.B[slab]) + offset,
+                   B + (skip(op_.B, i) + within) + kTileSide * slab, valid);
+        if constexpr (kWithC) {
+          copy_async(shared_address(tiles.C[slab]) + offset,
+                     C + (skip(op_.C, i) + within) + kTileSide * slab, valid);
+        }
+      }
+    }
+    commit_copies();
+  }
+
+  // Loads run one chunk ahead, which covers the latency of L2 but not that of device memory.
+  template <bool kWithZ>
+  __device__ __forceinline__ void warm_cache(int at) const {
+    const int token = threadIdx.x % kChunkRows, column = column_ - 8 * piece();
+    if (token >= tokens_at(at)) return;
+    const auto warm = [&](const Rows& rows, int from) {
+      prefetch_to_l2(rows.row<T>(work_.first + at + token) + from);
+    };
+    if (threadIdx.x >= kChunkRows) {
+      warm(op_.x, column);
+    } else {
+      if (kWithZ && op_.z.data) warm(op_.z, column);
+      if (work_.head % 8 == 0) warm(op_.dt, work_.head);
+    }
+  }
+
+  __device__ __forceinline__ void fetch_gate(int at) {
+    const int tokens = tokens_at(at);
+    const T* z = op_.z.template row<T>(work_.first + at) + column_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      gate_[i] = {};
+      if (op_.z.data && token(i) < tokens && in_head()) gate_[i] = Piece::load(z + skip(op_.z, i));
+    }
+  }
+
+  // Finishes the output in `tile` and writes it out.
+  __device__ __forceinline__ void write(int at, const char* tile) const {
+    const int tokens = tokens_at(at), width = op_.heads * op_.head_dim;
+    T* y = static_cast<T*>(op_.y) + (work_.first + at) * width + column_;
+    bool finished = !op_.z.data;
+    if constexpr (kIsMamba3<Op>) finished &= op_.rank == 1 && !op_.norm_weight && !op_.mimo_o;
+
+    float sum[8] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Piece out = Piece::load(tile + piece_offset(row(i), piece()));
+      if (!finished) {
+        if (rank(i) >= rank_of(op_)) continue;
+        float o[8];
+        out.widen(o);
+        finish(i, o);
+#pragma unroll
+        for (int e = 0; e < 8; ++e) sum[e] = rank(i) ? sum[e] + o[e] : o[e];
+        if (rank(i) + 1 < rank_of(op_)) continue;
+        out = Piece::narrow(sum);
+      }
+      if (token(i) < tokens && in_head()) out.store(y + token(i) * width);
+    }
+  }
+
+ private:
+  using Piece = Vector<T, 8>;
+
+  static __device__ __forceinline__ int piece() { return threadIdx.x % 8; }
+  static __device__ __forceinline__ int row(int i) { return threadIdx.x / 8 * 4 + i; }
+  __device__ __forceinline__ int token(int i) const { return row(i) >> rank_shift_of(op_); }
+  __device__ __forceinline__ int rank(int i) const { return i & ((1 << rank_shift_of(op_)) - 1); }
+  __device__ __forceinline__ bool in_head() const {
+    return channel_ < static_cast<int>(op_.head_dim);
+  }
+
+  __device__ __forceinline__ int skip(const Rows& rows, int i) const {
+    return token(i) * static_cast<int>(rows.stride);
+  }
+
+  __device__ __forceinline__ int tokens_at(int at) const {
+    return min(work_.length - at, kChunkRows >> rank_shift_of(op_));
+  }
+
+  // Multiplies by this piece of row `index` of an optional (rows, head_dim) parameter.
+  __device__ __forceinline__ void scale(float (&values)[8], const float* factors, int index) const {
+    if (!factors || !in_head()) return;
+    float by[8];
+    load_floats(factors + (index * static_cast<int>(op_.head_dim) + channel_), by);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) values[e] *= by[e];
+  }
+
+  // The norm, the gate and the rank's output weight.
+  __device__ __forceinline__ void finish(int i, float (&o)[8]) const {
+    const int index = work_.head * rank_of(op_) + rank(i);
+    if constexpr (kIsMamba3<Op>) {
+      if (op_.norm_weight) {
+        float squares = 0;
+#pragma unroll
+        for (int e = 0; e < 8; ++e) squares += o[e] * o[e];
+        const float mean = warp_sum(squares, 8) * approx_reciprocal(static_cast<int>(op_.head_dim));
+        const float inverse = rsqrtf(mean + op_.eps);
+#pragma unroll
+        for (int e = 0; e < 8; ++e) o[e] *= inverse;
+        scale(o, op_.norm_weight, work_.head);
+      }
+      scale(o, op_.mimo_o, index);
+    }
+    if (op_.z.data) {
+      float z[8];
+      gate_[i].widen(z);
+      if constexpr (kIsMamba3<Op>) scale(z, op_.mimo_z, index);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) o[e] *= silu(z[e]);
+    }
+  }
+
+  const Op& op_;
+  const ChunkWork& work_;
+  int channel_, column_;  // of this thread's piece: in its head, and in a token's row
+  Piece gate_[4];
+};
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,197 @@
+// Turns a chunk's B and C into Mamba-3's keys and queries, in place in shared memory.
+//
+// Eight pairs make a unit, which is two pieces of a row. A warp takes whole units and a lane two
+// rows, so that the running sum of the angles never leaves the warp.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace ssmrt::cuda {
+
+inline constexpr int kMostRotatedState = 2 * kTileSide;
+
+template <class T>
+struct RotationMemory {
+  T bias[2][kMostChunkedRanks][kMostRotatedState];  // of B, then of C
+  float angle[kMostRotatedState / 2];               // before the next chunk
+};
+
+// Where one head's row of `angles` starts.
+template <class T>
+__device__ __forceinline__ const T* angles_of(const Mamba3Scan& op, int64_t token, int head) {
+  return op.angles.row<T>(token) + (op.angles_per_head ? head * op.pairs : 0);
+}
+
+template <class T>
+class ChunkRotator {
+ public:
+  __device__ __forceinline__ ChunkRotator(const Mamba3Scan& op, const ChunkWork& work,
+                                          RotationMemory<T>& memory)
+      : op_(op), work_(work), memory_(memory) {
+    static_assert(kChunkThreads == kMostRotatedState);
+    const int n = threadIdx.x;
+#pragma unroll
+    for (int rank = 0; rank < kMostChunkedRanks; ++rank) {
+      const bool exists = rank < op.rank && n < op.d_state;
+      const int64_t at = (work.head * op.rank + rank) * op.d_state + n;
+      memory.bias[0][rank][n] = from_float<T>(exists ? op.B_bias[at] : 0.0f);
+      memory.bias[1][rank][n] = from_float<T>(exists ? op.C_bias[at] : 0.0f);
+    }
+  }
+
+  // Fetches the angles of this warp's first unit, or of another, for the chunk at token `at`.
+  __device__ __forceinline__ void fetch(int at, int unit = threadIdx.x / 32) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = at + ((2 * (threadIdx.x % 32) + i) >> rank_shift_of(op_));
+      angles_[i] = {};
+      if (8 * unit < op_.pairs && token < work_.length && (i == 0 || op_.rank == 1)) {
+        angles_[i] = Piece::load(angles_of<T>(op_, work_.first + token, work_.head) + 8 * unit);
+      }
+    }
+  }
+
+  template <bool kWithC>
+  __device__ __forceinline__ void rotate(int at, const ChunkWeights& weights,
+                                         ChunkTiles<2>& tiles) {
+    const int lane = threadIdx.x % 32, units = op_.d_state / 16;
+#pragma unroll 1
+    for (int unit = threadIdx.x / 32; unit < units; unit += 4) {
+      const bool turns = 8 * unit < op_.pairs;
+      float angle[2][8], cosine[8], sine[8];
+      if (turns) {
+        if (unit >= 4) fetch(at, unit);
+        accumulate(unit, weights, angle);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        // Half of every eight lanes start with their odd row, which avoids bank conflicts.
+        const int odd = i ^ (lane / 4 % 2), row = 2 * lane + odd;
+        if (turns && (i == 0 || op_.rank == 1)) {
+#pragma unroll
+          for (int j = 0; j < 8; ++j) {
+            __sincosf(odd ? angle[1][j] : angle[0][j], &sine[j], &cosine[j]);
+          }
+        }
+        const int rank = row & ((1 << rank_shift_of(op_)) - 1);
+        transform(tiles.B[0], memory_.bias[0][rank], row, unit, turns, cosine, sine);
+        if constexpr (kWithC) {
+          transform(tiles.C[0], memory_.bias[1][rank], row, unit, turns, cosine, sine);
+        }
+      }
+    }
+  }
+
+ private:
+  using Piece = Vector<T, 8>;
+
+  // The angles of this lane's two rows. The last row's are kept for the next chunk.
+  __device__ __forceinline__ void accumulate(int unit, const ChunkWeights& weights,
+                                             float (&angle)[2][8]) {
+    const int lane = threadIdx.x % 32;
+    const float2 turn = *reinterpret_cast<const float2*>(weights.turn + 2 * lane);
+    float first[8], second[8], before[8];
+    angles_[0].widen(first);
+    angles_[1].widen(second);
+    load_floats(memory_.angle + 8 * unit, before);
+    if (op_.rank == 1) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) second[j] = approx_tanh(second[j]) * turn.y;
+    }
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      angle[1][j] = before[j] + running_sum(fmaf(approx_tanh(first[j]), turn.x, second[j]));
+      angle[0][j] = angle[1][j] - second[j];
+    }
+    __syncwarp();
+    if (lane == 31) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) before[j] = wrap_angle(angle[1][j]);
+      store_floats(memory_.angle + 8 * unit, before);
+    }
+  }
+
+  // Adds the bias to one unit of one row, and turns it.
+  __device__ __forceinline__ void transform(char* tiles, const T* bias, int row, int unit,
+                                            bool turns, const float (&cosine)[8],
+                                            const float (&sine)[8]) const {
+    Piece pieces[2];
+    char* homes[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned piece =
+          op_.interleaved ? 2 * unit + half : unit + half * static_cast<int>(op_.d_state / 16);
+      homes[half] = tiles + piece / 8 * kTileBytes + piece_offset(row, piece % 8);
+      pieces[half] = Piece::load(homes[half]);
+      const Piece shift = Piece::load(bias + 8 * piece);
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        pieces[half].words[w] = add_pairs<T>(pieces[half].words[w], shift.words[w]);
+      }
+    }
+    if (turns) {
+      const auto turn = [&](int j, float& u, float& v) {
+        const float turned = u * cosine[j] - v * sine[j];
+        v = u * sine[j] + v * cosine[j];
+        u = turned;
+      };
+      float e[2][8];
+      pieces[0].widen(e[0]);
+      pieces[1].widen(e[1]);
+      if (op_.interleaved) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) turn(j, e[j / 4][2 * (j % 4)], e[j / 4][2 * (j % 4) + 1]);
+      } else {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) turn(j, e[0][j], e[1][j]);
+      }
+      pieces[0] = Piece::narrow(e[0]);
+      pieces[1] = Piece::narrow(e[1]);
+    }
+    pieces[0].store(homes[0]);
+    pieces[1].store(homes[1]);
+  }
+
+  const Mamba3Scan& op_;
+  const ChunkWork& work_;
+  RotationMemory<T>& memory_;
+  Piece angles_[2];
+};
+
+// The angles that each segment adds, one block to a segment and head. Record 0 of a sequence gets
+// the angles it starts from, and record i + 1 what segment i adds.
+template <class T>
+__global__ void __launch_bounds__(256)
+    sum_angles(const __grid_constant__ Mamba3Scan op, Segmentation segments, float* records) {
+  constexpr int kLanes = 32;  // a warp to a unit
+  const int head = blockIdx.x % static_cast<unsigned>(op.heads), unit = threadIdx.x / kLanes;
+  const Segment segment =
+      segments.find(op.sequences, blockIdx.x / static_cast<unsigned>(op.heads), true);
+  if (segment.sequence < 0 || 8 * unit >= op.pairs) return;
+  const int64_t end = op.sequences.begin(segment.sequence) + segment.index * segments.length;
+  float sums[8] = {};
+  if (segment.index > 0) {
+    const float dt_bias = dt_bias_of(op, head);
+#pragma unroll 4
+    for (int back = 1 + threadIdx.x % kLanes; back <= segments.length; back += kLanes) {
+      const int64_t token = end - back;
+      const float turn = kPi * delta_of(op, to_float(op.dt.row<T>(token)[head]) + dt_bias);
+      float raw[8];
+      load_floats(angles_of<T>(op, token, head) + 8 * unit, raw);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[j] = wrap_angle(fmaf(approx_tanh(raw[j]), turn, sums[j]));
+    }
+  } else if (const float* before = op.angle_state.before(op.sequences, segment.sequence)) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      if (threadIdx.x % kLanes == 0) sums[j] = before[head * op.pairs + 8 * unit + j];
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < 8; ++j) sums[j] = warp_sum(sums[j]);
+  if (threadIdx.x % kLanes == 0) {
+    store_floats(records + (segment.record * op.heads + head) * op.pairs + 8 * unit, sums);
+  }
+}
+
+}  // namespace ssmrt::cuda

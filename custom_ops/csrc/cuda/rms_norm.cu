@@ -1,0 +1,169 @@
+// RMSNorm. A team of threads, from one lane to a whole block, owns one group of one token and keeps
+// it in registers, so that everything is read and written once. Memory bandwidth bounds it. Groups
+// that do not fit, or are not made of aligned vectors, are read again for each statistic.
+#include <algorithm>
+
+#include "cuda/elementary.cuh"
+#include "cuda/kernels.h"
+#include "cuda/lanes.cuh"
+#include "cuda/launch.cuh"
+
+namespace ssmrt::cuda {
+namespace {
+
+constexpr int kMostThreads = 1024, kVectors = 4, kWidth = 4;
+
+// The sum over a team of blockDim.x threads: part of a warp, or the whole block. `partials` holds a
+// value for each warp, and needs a barrier before it is used again.
+__device__ __forceinline__ float team_sum(float u, float* partials) {
+  u = warp_sum(u, blockDim.x);
+  if (blockDim.x <= 32) return u;
+  const int lane = threadIdx.x % 32;
+  if (lane == 0) partials[threadIdx.x / 32] = u;
+  __syncthreads();
+  return warp_sum(lane < blockDim.x / 32 ? partials[lane] : 0);
+}
+
+__global__ void __launch_bounds__(kMostThreads) general_norm(const __grid_constant__ RmsNorm op) {
+  __shared__ float partials[2][32];
+  const int64_t groups = op.width / op.group_size;
+  for (int64_t row = blockIdx.x; row < op.tokens * groups; row += gridDim.x) {
+    const int64_t token = row / groups, start = row % groups * op.group_size;
+    const auto total = [&](int64_t i) {
+      return read(op.type, op.x, token, i) + (op.residual ? op.residual[token * op.width + i] : 0);
+    };
+    const auto gate = [&](int64_t i, bool before_norm) {
+      return op.gate.data && before_norm != op.norm_before_gate
+                 ? silu(read(op.type, op.gate, token, i))
+                 : 1.0f;
+    };
+    const auto mean_of = [&](auto term, float* scratch) {
+      float sum = 0;
+#pragma unroll 1
+      for (int64_t i = start + threadIdx.x; i < start + op.group_size; i += blockDim.x) {
+        sum += term(total(i) * gate(i, true));
+      }
+      return team_sum(sum, scratch) / op.group_size;
+    };
+    const float mean = op.subtract_mean ? mean_of([](float u) { return u; }, partials[0]) : 0;
+    const float inverse =
+        rsqrtf(mean_of([&](float u) { return (u - mean) * (u - mean); }, partials[1]) + op.eps);
+#pragma unroll 1
+    for (int64_t i = start + threadIdx.x; i < start + op.group_size; i += blockDim.x) {
+      const float sum = total(i), normed = (sum * gate(i, true) - mean) * inverse;
+      const float y = fmaf(normed, op.weight ? op.weight[i] : 1, op.bias ? op.bias[i] : 0);
+      write(op.type, op.y, token * op.width + i, y * gate(i, false));
+      if (op.residual) op.sum[token * op.width + i] = sum;
+    }
+    __syncthreads();
+  }
+}
+
+struct ResidentPlan {
+  unsigned groups, rows;
+  float inverse_size;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kMostThreads)
+    resident_norm(const __grid_constant__ RmsNorm op, ResidentPlan plan) {
+  __shared__ float partials[2][32];
+  const unsigned row = blockIdx.x * blockDim.y + threadIdx.y, token = row / plan.groups;
+  const int64_t start = row % plan.groups * op.group_size, flat = row * op.group_size;
+  const int size = row < plan.rows ? op.group_size : 0;
+  // visit(v, i) for this thread's vector v, which starts at element i of the group.
+  const auto each_vector = [&](auto visit) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (const int i = (v * blockDim.x + threadIdx.x) * kWidth; i < size) visit(v, i);
+    }
+  };
+  Vector<T, kWidth> inputs[kVectors] = {}, gates[kVectors] = {};
+  float values[kVectors][kWidth] = {};
+  each_vector([&](int v, int i) {
+    inputs[v] = Vector<T, kWidth>::load(op.x.row<T>(token) + start + i);
+    if (op.residual) load_floats(op.residual + flat + i, values[v]);
+    if (op.gate.data) gates[v] = Vector<T, kWidth>::load(op.gate.row<T>(token) + start + i);
+  });
+  const auto apply_gate = [&](int v) {
+    float gate[kWidth];
+    gates[v].widen(gate);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) values[v][e] *= silu(gate[e]);
+  };
+
+  float sum = 0, squares = 0;
+  each_vector([&](int v, int i) {
+    float x[kWidth];
+    inputs[v].widen(x);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) values[v][e] += x[e];
+    if (op.residual) store_floats(op.sum + flat + i, values[v]);
+    if (op.gate.data && !op.norm_before_gate) apply_gate(v);
+#pragma unroll
+    for (float u : values[v]) sum += u;
+  });
+  const float mean = op.subtract_mean ? team_sum(sum, partials[0]) * plan.inverse_size : 0;
+  each_vector([&](int v, int) {
+#pragma unroll
+    for (float& u : values[v]) {
+      u -= mean;
+      squares = fmaf(u, u, squares);
+    }
+  });
+  const float inverse = rsqrtf(fmaf(team_sum(squares, partials[1]), plan.inverse_size, op.eps));
+
+  each_vector([&](int v, int i) {
+    float weight[kWidth] = {1, 1, 1, 1}, bias[kWidth] = {};
+    if (op.weight) load_floats(op.weight + start + i, weight);
+    if (op.bias) load_floats(op.bias + start + i, bias);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e)
+      values[v][e] = fmaf(values[v][e] * inverse, weight[e], bias[e]);
+    if (op.gate.data && op.norm_before_gate) apply_gate(v);
+    store_floats(static_cast<T*>(op.y) + flat + i, values[v]);
+  });
+}
+
+int64_t rows_of(const RmsNorm& op) { return op.tokens * (op.width / op.group_size); }
+
+std::optional<Declined> resident_declines(const RmsNorm& op, const Context&) {
+  if (op.group_size % kWidth) return Declined::kShape;
+  if (op.group_size > kMostThreads * kVectors * kWidth || rows_of(op) > INT32_MAX) {
+    return Declined::kTooLarge;
+  }
+  const size_t vector = kWidth * size_of(op.type);
+  if (!rows_aligned(vector, op.type, op.x, op.gate) || !aligned(vector, op.y) ||
+      !aligned(16, op.weight, op.bias, op.residual, op.sum)) {
+    return Declined::kAlignment;
+  }
+  return std::nullopt;
+}
+
+void run_resident(const RmsNorm& op, const Context& context) {
+  unsigned team = 1;
+  while (team * kVectors * kWidth < op.group_size) team += std::min(team, 32u);
+  const dim3 block(team, team <= 32 ? 128 / team : 1);
+  const ResidentPlan plan = {static_cast<unsigned>(op.width / op.group_size),
+                             static_cast<unsigned>(rows_of(op)), 1.0f / op.group_size};
+  with_type(op.type, [&](auto type) {
+    launch(resident_norm<decltype(type)>, ceil_div(plan.rows, block.y), block, 0, context, op,
+           plan);
+  });
+}
+
+void run_general(const RmsNorm& op, const Context& context) {
+  const int64_t threads = std::min<int64_t>(round_up(ceil_div(op.group_size, 4), 32), kMostThreads);
+  launch(general_norm, std::min<int64_t>(rows_of(op), INT32_MAX), threads, 0, context, op);
+}
+
+constexpr Candidate<RmsNorm, Context> kCandidates[] = {
+    {"resident", run_resident, resident_declines},
+    {"general", run_general},
+};
+
+}  // namespace
+
+void run(const RmsNorm& op, const Context& context) { run_best(kCandidates, op, context); }
+
+}  // namespace ssmrt::cuda
