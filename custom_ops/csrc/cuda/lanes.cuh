@@ -1,4 +1,4 @@
-// Sums over the lanes of a warp. The whole warp calls each of them.
+// Sums and maxima over the lanes of a warp. The whole warp calls each of them.
 #pragma once
 
 #include "cuda/instructions.cuh"
@@ -10,6 +10,14 @@ __device__ __forceinline__ float warp_sum(float u, int lanes = 32) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     if (distance < lanes) u += __shfl_xor_sync(kWholeWarp, u, distance);
+  }
+  return u;
+}
+
+__device__ __forceinline__ float warp_max(float u) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    u = fmaxf(u, __shfl_xor_sync(kWholeWarp, u, distance));
   }
   return u;
 }

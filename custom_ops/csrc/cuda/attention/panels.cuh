@@ -1,0 +1,122 @@
+// Moving 16-bit queries, keys, values and results through shared memory.
+//
+// A matrix is held as panels of 64 columns, each swizzled as tile.cuh describes. Heads are padded
+// with zeros to kWidth, and rows that do not exist are zeros too: a pool's unwritten rows may hold
+// NaN, which a weight of zero would not hide.
+#pragma once
+
+#include "cuda/attention/pass.cuh"
+#include "cuda/tile.cuh"
+
+namespace ssmrt::cuda::attention {
+
+// Starts copying this thread's pieces of one row of `size` elements, or zeros if `size` is 0. Eight
+// neighbouring threads copy a row.
+template <int kRows, int kWidth>
+__device__ __forceinline__ void copy_row(uint32_t to, int row, const uint16_t* from, int size) {
+  const int piece = threadIdx.x % 8;
+#pragma unroll
+  for (int panel = 0; panel < kWidth / 64; ++panel) {
+    copy_async(to + panel * kRows * 128 + piece_offset(row, piece), from + 64 * panel + 8 * piece,
+               64 * panel + 8 * piece < size);
+  }
+}
+
+// Starts copying a tile of keys or values, by 128 threads. Most runs of 64 rows are whole and in
+// one page, and need only one address.
+template <int kKeys, int kWidth>
+__device__ __forceinline__ void copy_keys(uint32_t to, const Problem& problem,
+                                          const QueryTile& tile, const Rows& source, int size,
+                                          int first_key) {
+  constexpr int kRun = kKeys < 64 ? kKeys : 64;
+  const int row = threadIdx.x % 128 / 8;
+  const auto address = [&](int key) {
+    return source.row<uint16_t>(0) + tile.key_offset(problem, source, size, key);
+  };
+#pragma unroll
+  for (int run = 0; run < kKeys; run += kRun) {
+    const int first = first_key + run;
+    if (first + kRun <= tile.keys.end && problem.evenly_spaced(first, kRun)) {
+      const uint16_t* from = address(first + row);
+#pragma unroll
+      for (int i = 0; i < kRun; i += 16, from += 16 * source.stride) {
+        copy_row<kKeys, kWidth>(to + (run + i) * 128, row, from, size);
+      }
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < kRun; i += 16) {
+        const int key = first + i + row;
+        copy_row<kKeys, kWidth>(to + (run + i) * 128, row, address(min(key, tile.keys.end - 1)),
+                                key < tile.keys.end ? size : 0);
+      }
+    }
+  }
+}
+
+template <int kWidth>
+inline constexpr int kWarpRowsBytes = 16 * kWidth * 2;
+
+// A warp's 16 queries as left operands, by way of kWarpRowsBytes of its own. It waits for all of
+// the thread's copies.
+template <int kWidth>
+__device__ __forceinline__ void load_queries(uint32_t (&queries)[kWidth / 16][4], char* own,
+                                             const Problem& problem, const QueryTile& tile,
+                                             int first_row) {
+#pragma unroll
+  for (int first = 0; first < 16; first += 4) {
+    const int row = first + threadIdx.x % 32 / 8;
+    const uint16_t* from = problem.q.row<uint16_t>(0) + tile.q_offset(problem, first_row + row);
+    copy_row<16, kWidth>(shared_address(own), row, from, problem.head_dim);
+  }
+  commit_copies();
+  wait_copies();
+  __syncwarp();
+#pragma unroll
+  for (int k = 0; k < kWidth / 16; ++k) {
+    load_matrices(queries[k], shared_address(own) + k / 4 * 2048 + block_by_columns(0, k % 4));
+  }
+  __syncwarp();
+}
+
+// Weights as left operands, one for each 16 keys.
+template <class T, int kBlocks>
+__device__ __forceinline__ void narrow_weights(uint32_t (&weights)[kBlocks / 2][4],
+                                               const float (&scores)[kBlocks][4]) {
+#pragma unroll
+  for (int j = 0; j < kBlocks; ++j) {
+    weights[j / 2][2 * (j % 2)] = pack<T>(scores[j][0], scores[j][1]);
+    weights[j / 2][2 * (j % 2) + 1] = pack<T>(scores[j][2], scores[j][3]);
+  }
+}
+
+// Writes a warp's 16 rows of y in whole pieces, by way of kWarpRowsBytes of its own.
+template <class T, int kBlocks>
+__device__ __forceinline__ void store_means(const float (&means)[kBlocks][4], char* own,
+                                            const Problem& problem, const QueryTile& tile,
+                                            int first_row) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int j = 0; j < kBlocks; ++j) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      char* piece = own + j / 8 * 2048 + piece_offset(lane / 4 + 8 * half, j % 8);
+      reinterpret_cast<uint32_t*>(piece)[lane % 4] =
+          pack<T>(means[j][2 * half], means[j][2 * half + 1]);
+    }
+  }
+  __syncwarp();
+#pragma unroll
+  for (int first = 0; first < 16; first += 4) {
+    const int row = first + lane / 8;
+    T* to = static_cast<T*>(problem.y) + tile.y_offset(problem, first_row + row);
+#pragma unroll
+    for (int panel = 0; panel < kBlocks / 8; ++panel) {
+      const int column = 64 * panel + 8 * (lane % 8);
+      if (first_row + row < tile.rows && column < problem.value_dim) {
+        Vector<T, 8>::load(own + panel * 2048 + piece_offset(row, lane % 8)).store(to + column);
+      }
+    }
+  }
+}
+
+}  // namespace ssmrt::cuda::attention
