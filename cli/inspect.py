@@ -5,29 +5,47 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ssmrt.cli.options import AsJson, Device, Model
+from ssmrt.cli.options import AsJson, Device, Model, Threads
+from ssmrt.cli.tables import print_table
 
 if TYPE_CHECKING:
     from ssmrt.runtime import StateSpec, TensorSpec
+    from ssmrt.runtime.loaded_model import LoadedModel
     from ssmrt.runtime.metadata import LanguageMetadata
+    from ssmrt.runtime.survey import Candidate, Choice
 
 
-def command(model: Model, device: Device = "auto", as_json: AsJson = False) -> None:
-    """Show a model's inputs, states and ops, and what runs each op on a device."""
-    from ssmrt.runtime import ModelError, Session
+def command(
+    model: Model,
+    device: Device = "auto",
+    threads: Threads = None,
+    batch: Annotated[int, typer.Option(min=1, help="Show the kernels for this batch size.")] = 1,
+    length: Annotated[
+        int, typer.Option(min=1, help="And for a prompt, or other free axes, of this size.")
+    ] = 256,
+    source: Annotated[
+        Path | None, typer.Option("--input", "-i", help="Or for the inputs in this .npz.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's inputs, states and ops, and which kernel or provider runs each, and why."""
+    from ssmrt.runtime import InputError, ModelError, Session
     from ssmrt.runtime.backends import is_url
     from ssmrt.runtime.feeds import find_states
     from ssmrt.runtime.inspection import OpPlacement, place_ops
+    from ssmrt.runtime.loaded_model import LoadedModel
     from ssmrt.runtime.model_file import read_model_file
 
     facts: dict[str, object] = {"model": model}
     ops: list[OpPlacement] = []
+    choices: Sequence[Choice] = ()
     if is_url(model):
-        with Session(model, device) as session:
+        with Session(model, device, threads) as session:
             inputs, outputs, facts["device"] = session.inputs, session.outputs, session.device
     else:
         file = read_model_file(model)
@@ -35,26 +53,64 @@ def command(model: Model, device: Device = "auto", as_json: AsJson = False) -> N
         facts |= {"bytes": file.size, "nodes": sum(file.ops.values())}
         facts |= _language_facts(file.language) if file.language else {}
         try:
-            chosen, ops = place_ops(file, device)
-            facts |= {"device": chosen.name, "device_reason": chosen.reason}
+            loaded = LoadedModel(file, device, threads, record_placement=True)
         except ModelError as error:
             if not (file.has_bf16 and device == "auto"):  # still worth a look where it cannot run
                 raise
             facts |= {"device": None, "device_reason": str(error)}
             ops = [OpPlacement(".".join(filter(None, k)), n, "-", "") for k, n in file.ops.items()]
+        else:
+            facts |= {"device": loaded.device, "device_reason": loaded.placement.reason}
+            ops = place_ops(loaded)
+            try:
+                choices = _choices(loaded, batch, length, source)
+            except InputError as error:
+                if source is not None:
+                    raise
+                facts["kernels_not_shown"] = f"give --length or --input, since {error}"
     states = find_states(inputs, outputs)
 
     if as_json:
         facts |= {"inputs": _records(inputs), "outputs": _records(outputs)}
         facts |= {"states": _records(states), "ops": [dataclasses.asdict(op) for op in ops]}
-        typer.echo(json.dumps(facts))
+        typer.echo(json.dumps(facts | {"kernels": [dataclasses.asdict(c) for c in choices]}))
         return
     carried = {name for state in states for name in (state.past, state.present)}
-    _table("", [(key.replace("_", " "), _readable(value)) for key, value in facts.items()])
-    _table("inputs", [(spec.name, str(spec)) for spec in inputs if spec.name not in carried])
-    _table("outputs", [(spec.name, str(spec)) for spec in outputs if spec.name not in carried])
-    _table("states (past.* in, present.* out; for each slot or page)", _state_rows(states))
-    _table("ops", [(op.op, str(op.count), op.runs_on, op.reason) for op in ops])
+    print_table("", [(key.replace("_", " "), _readable(value)) for key, value in facts.items()])
+    print_table("inputs", [(spec.name, str(spec)) for spec in inputs if spec.name not in carried])
+    print_table("outputs", [(spec.name, str(spec)) for spec in outputs if spec.name not in carried])
+    print_table("states (past.* in, present.* out; for each slot or page)", _state_rows(states))
+    print_table("ops", [(op.op, str(op.count), op.runs_on, op.reason) for op in ops])
+    for choice in choices:
+        rows = [(each.name, _verdict(each, choice)) for each in choice.candidates]
+        print_table(f"{choice.op} {choice.bucket}", rows)
+
+
+def _choices(loaded: "LoadedModel", batch: int, length: int, source: Path | None) -> list["Choice"]:
+    from ssmrt.runtime import Session, tuning
+    from ssmrt.runtime.array_files import read_arrays, select_inputs
+    from ssmrt.runtime.timing import example_inputs
+
+    if not loaded.runs_our_kernels:
+        return []
+    if source is not None:
+        return tuning.run_choices(loaded, select_inputs(Session._over(loaded), read_arrays(source)))
+    if loaded.layout is not None:
+        return tuning.step_choices(loaded, batch, length)
+    return tuning.run_choices(loaded, example_inputs(Session._over(loaded), batch, length))
+
+
+def _verdict(candidate: "Candidate", choice: "Choice") -> str:
+    if candidate.declined:
+        return f"declined: {candidate.declined}"
+    if candidate.wrong:
+        return "dropped: it failed, or differed from the general kernel"
+    time = (
+        "not timed" if candidate.nanoseconds is None else f"{candidate.nanoseconds / 1e3:,.1f} us"
+    )
+    if candidate.name != choice.kernel:
+        return time
+    return f"{time}, chosen by {'tuning' if choice.tuned else 'the heuristic'}"
 
 
 def _language_facts(language: "LanguageMetadata") -> dict[str, object]:
@@ -105,13 +161,3 @@ def _state_rows(states: Sequence["StateSpec"]) -> list[tuple[str, ...]]:
         name = f"past.{group[0].name}" if len(group) == 1 else f"past.*.{kind} x {len(group)}"
         rows.append((name, layout, f"{total:,} bytes" if len(sizes) == len(group[0].shape) else ""))
     return rows
-
-
-def _table(title: str, rows: Sequence[Sequence[str]]) -> None:
-    if title and rows:
-        typer.echo(f"\n{title}")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        printable = "".join(c if c.isprintable() else "?" for c in line.rstrip())
-        typer.echo(f"  {printable}" if title else printable)

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from ssmrt.cli import bench, export, generate, inspect, run, serve
+from ssmrt.cli import bench, export, generate, inspect, run, serve, tune
 
 app = typer.Typer(
     help="Export Mamba, attention and depthwise models to ONNX, run them, and serve them.",
@@ -21,6 +21,7 @@ app.command("run")(run.command)
 app.command("serve")(serve.command)
 app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
+app.command("tune")(tune.command)
 
 
 class _Interrupted(BaseException):

@@ -149,6 +149,13 @@ class Generator:
         """The logits after each token: (tokens, vocabulary with its padding)."""
         return self._backend.logits(prompt)
 
+    def warm_up(self, seconds: float = 2.0) -> None:
+        """Runs the commonest steps on scratch state, and tunes the kernels that are not yet tuned.
+
+        No step starts after `seconds`. The prefix cache and the statistics stay as they are.
+        """
+        self._local("warm-up").warm_up(seconds)
+
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that the model would be given for a prompt."""
         return self._local("encoding").encoder.encode(prompt).tolist()

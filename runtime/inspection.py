@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from ssmrt.runtime.devices import CPU_PROVIDER, Device, open_model
+from ssmrt.runtime.devices import CPU_PROVIDER, Device
 from ssmrt.runtime.library import describe_library
-from ssmrt.runtime.model_file import DOMAIN, ModelFile
+from ssmrt.runtime.loaded_model import LoadedModel
+from ssmrt.runtime.model_file import DOMAIN
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,15 @@ class OpPlacement:
     reason: str
 
 
-def place_ops(file: ModelFile, device: str) -> tuple[Device, list[OpPlacement]]:
-    """Opens the model and asks onnxruntime where its nodes went. Our own ops come first."""
-    session, chosen = open_model(file, device, threads=1, record_placement=True)
+def place_ops(model: LoadedModel) -> list[OpPlacement]:
+    """Where the nodes of a model opened with `record_placement` went. Our own ops come first."""
+    file, session, chosen = model.file, model.session, model.placement
     assigned: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for part in session.get_provider_graph_assignment_info():
         for node in part.get_nodes():
             assigned[node.domain, node.op_type][part.ep_name] += 1
     ops = sorted(file.ops.items(), key=lambda item: (item[0][0] != DOMAIN, -item[1], item[0]))
-    return chosen, [
+    return [
         OpPlacement(
             f"{domain}.{op}" if domain else op,
             count,

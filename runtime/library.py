@@ -43,21 +43,26 @@ def library_path() -> str:
     return str(installed)
 
 
-def describe_library() -> LibraryInfo:
-    """Loads the native library and returns its own account of itself."""
-    return _describe(library_path())
+def native_library() -> ctypes.CDLL:
+    """The library's C interface. It shares its state with the copy that onnxruntime loads."""
+    return _load(library_path())
 
 
 @functools.cache
-def _describe(path: str) -> LibraryInfo:
+def _load(path: str) -> ctypes.CDLL:
     try:
-        describe = ctypes.CDLL(path).ssmrt_describe
+        library = ctypes.CDLL(path)
+        library.ssmrt_describe.restype = library.ssmrt_end_survey.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         raise DeviceError(
             f"the native library does not load ({error}); reinstall ssmrt, or use device 'portable'"
         ) from None
-    describe.restype = ctypes.c_char_p
-    found = json.loads(describe())
+    return library
+
+
+def describe_library() -> LibraryInfo:
+    """Loads the native library and returns its own account of itself."""
+    found = json.loads(native_library().ssmrt_describe())
     return LibraryInfo(
         version=found["version"],
         simd=found["simd"],

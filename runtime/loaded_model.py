@@ -22,14 +22,22 @@ _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 class LoadedModel:
     """The local `SessionBackend`, and the weights that a `Generator` runs on."""
 
-    def __init__(self, file: ModelFile, device: str, threads: int | None) -> None:
+    def __init__(
+        self, file: ModelFile, device: str, threads: int | None, *, record_placement: bool = False
+    ) -> None:
         self.file = file
         self.inputs, self.outputs = file.inputs, file.outputs
         self.layout = None if file.language is None else PackedLayout.of(file)
-        self._session, self.placement = open_model(file, device, threads)
+        self._session, self.placement = open_model(
+            file, device, threads, record_placement=record_placement
+        )
         self.device = self.placement.name
         self._output_types = {spec.name: spec.dtype for spec in file.outputs}
         self._has_bf16_ends = any(spec.dtype == BFLOAT16 for spec in file.inputs + file.outputs)
+
+    @property
+    def runs_our_kernels(self) -> bool:
+        return self.placement.our_kernels and self.file.uses_our_ops
 
     @property
     def session(self) -> ort.InferenceSession:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.batching import Batcher
-from ssmrt.runtime.engine.capacity import Footprint, default_cache_bytes, plan_capacity
+from ssmrt.runtime.engine.capacity import default_cache_bytes, plan_capacity
 from ssmrt.runtime.engine.continuation import Continuation, Job
-from ssmrt.runtime.engine.pools import row_bytes
-from ssmrt.runtime.engine.runner import make_runner, pool_gpu
+from ssmrt.runtime.engine.pools import footprint_of
+from ssmrt.runtime.engine.runner import default_step_tokens, make_runner, pool_gpu
 from ssmrt.runtime.engine.saved_state import from_state
 from ssmrt.runtime.engine.schema import SchemaCompiler
 from ssmrt.runtime.engine.worker import Worker
@@ -26,10 +26,8 @@ from ssmrt.runtime.sampling import Sampling
 from ssmrt.runtime.state import State
 from ssmrt.runtime.text.encoding import PromptEncoder
 from ssmrt.runtime.text.tokenizer import load_tokenizer
+from ssmrt.runtime.tuning import warm_up
 
-# On two CPU cores, pieces of 256 read mamba2-130m's prompts as fast as pieces of 512, and pieces of
-# 128 a tenth slower. The figure for a GPU is a guess.
-_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 4096
 _MAX_REPLIES = 4096
 
 
@@ -48,6 +46,7 @@ class LocalEngine:
         assert self.model.layout is not None
         self._layout = self.model.layout
         self._limits = limits
+        self._step_tokens = limits.step_tokens or default_step_tokens(self.model)
         self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
         batcher = self._make_batcher()
         self._max_length = batcher.capacity.max_length
@@ -56,20 +55,15 @@ class LocalEngine:
 
     def _make_batcher(self) -> Batcher:
         layout, limits, gpu = self._layout, self._limits, pool_gpu(self.model)
-        footprint = Footprint(
-            slot_bytes=sum(map(row_bytes, layout.slot_states)),
-            page_bytes=sum(map(row_bytes, layout.paged_states)),
-            page_size=layout.page_size,
-        )
+        footprint = footprint_of(layout)
         host_bytes = available_memory()
         free_bytes = gpu.free_memory() if gpu else host_bytes
         capacity = plan_capacity(footprint, limits, free_bytes, self.metadata.context_limit)
         cache_bytes = limits.cache_bytes
         if cache_bytes is None:
             cache_bytes = default_cache_bytes(footprint, 4 * layout.vocabulary, host_bytes)
-        step_tokens = limits.step_tokens or (_GPU_STEP_TOKENS if gpu else _CPU_STEP_TOKENS)
         runner = make_runner(self.model, layout, capacity, gpu)
-        return Batcher(runner, layout, capacity, cache_bytes, step_tokens)
+        return Batcher(runner, layout, capacity, cache_bytes, self._step_tokens)
 
     @functools.cached_property
     def _schemas(self) -> SchemaCompiler:
@@ -159,6 +153,9 @@ class LocalEngine:
         if self._max_length is not None:
             rooms.append(self._max_length - length + 1)  # the last token drawn is never read
         return min((room for room in rooms if room is not None), default=None)
+
+    def warm_up(self, seconds: float) -> None:
+        warm_up(self.model, self.statistics().slots, self._step_tokens, seconds)
 
     def statistics(self) -> Statistics:
         return self._worker.statistics()

@@ -10,9 +10,11 @@ import numpy as np
 import onnxruntime as ort
 
 from ssmrt.runtime.cuda_driver import Gpu
+from ssmrt.runtime.engine.capacity import Footprint
 from ssmrt.runtime.engine.prefix_cache import Row
 from ssmrt.runtime.loaded_model import host_value
 from ssmrt.runtime.model_file import ONNX_TYPES
+from ssmrt.runtime.packed import PackedLayout
 from ssmrt.runtime.tensors import StateSpec
 
 _CACHE_LINE = 64
@@ -24,6 +26,14 @@ def row_shape(spec: StateSpec) -> tuple[int, ...]:
 
 def row_bytes(spec: StateSpec) -> int:
     return math.prod(row_shape(spec)) * spec.dtype.itemsize
+
+
+def footprint_of(layout: PackedLayout) -> Footprint:
+    return Footprint(
+        slot_bytes=sum(map(row_bytes, layout.slot_states)),
+        page_bytes=sum(map(row_bytes, layout.paged_states)),
+        page_size=layout.page_size,
+    )
 
 
 def row_spans(specs: Sequence[StateSpec]) -> list[slice]:

@@ -42,6 +42,12 @@ def pool_gpu(model: LoadedModel) -> Gpu | None:
     return Gpu(placement.gpu) if on_gpu else None
 
 
+def default_step_tokens(model: LoadedModel) -> int:
+    # On two CPU cores, pieces of 256 read mamba2-130m's prompts as fast as pieces of 512, and
+    # pieces of 128 a tenth slower. The figure for a GPU is a guess.
+    return 4096 if model.placement.provider == CUDA_PROVIDER else 256
+
+
 def make_runner(
     model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | None
 ) -> Runner:

@@ -1,4 +1,4 @@
-"""The commands that run a model: generate, run, inspect and bench."""
+"""The commands that run a model: generate, run, inspect, bench and tune."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ssmrt.cli.main import main
+from ssmrt.runtime import tuning
 from tests.runtime.variants import save_graph, with_metadata
 
 
@@ -112,6 +113,14 @@ def test_inspect_says_what_runs_each_op(ssmrt, exported, device, runs_on):
     assert scan["runs_on"].startswith(runs_on)
     assert all(word in text for word in ("input_ids", "past.", "SSDScan", runs_on))
     assert len(report["states"]) == 6
+
+
+def test_tune_says_when_there_is_nothing_to_tune(ssmrt, negate, monkeypatch):
+    monkeypatch.setattr(tuning, "tuning_switch", lambda: None)
+    status, out, _ = ssmrt("tune", negate, "--batch", 2, "--batch", 3, "--device", "cpu")
+    assert (status, out.startswith("nothing to tune")) == (0, True)
+    status, _, err = ssmrt("tune", negate, "--device", "portable")
+    assert (status, "runs none of our kernels" in err) == (2, True)
 
 
 def test_bench_reports_rates_for_a_language_model(ssmrt, exported):

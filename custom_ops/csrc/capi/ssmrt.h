@@ -58,7 +58,8 @@ SSMRT_EXPORT const char* ssmrt_describe(void);
 // bucket of shapes that the cache lacks are first checked and timed, and the timings are stored.
 SSMRT_EXPORT void ssmrt_begin_survey(int32_t tune);
 
-// Ends the survey. JSON: `choices` (op, bucket, kernel, tuned, candidates) and `cache_error`.
+// Ends the survey. JSON: `choices` (op, bucket, kernel, heuristic, tuned, candidates) and
+// `cache_error`.
 SSMRT_EXPORT const char* ssmrt_end_survey(void);
 
 // Makes this thread run the candidate `name` wherever it takes the problem; NULL undoes that.

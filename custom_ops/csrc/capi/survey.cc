@@ -53,7 +53,8 @@ std::string to_json(const tune::Choice& choice) {
     candidates += (candidates.empty() ? "" : ", ") + to_json(offer, choice.timings);
   }
   return R"({"op": )" + json_text(choice.op) + R"(, "bucket": )" + json_text(choice.bucket) +
-         R"(, "kernel": )" + json_text(choice.kernel) + R"(, "tuned": )" +
+         R"(, "kernel": )" + json_text(choice.kernel) + R"(, "heuristic": )" +
+         json_text(choice.heuristic) + R"(, "tuned": )" +
          (choice.timings.empty() ? "false" : "true") + R"(, "candidates": [)" + candidates + "]}";
 }
 

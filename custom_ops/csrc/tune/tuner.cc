@@ -112,8 +112,12 @@ size_t Tuner::choose(const Offer* offers, size_t count) {
     if (!offers[i].declined && this_thread.preferred == offers[i].name) chosen = i;
   }
   if (this_thread.survey) {
-    note(*this_thread.survey,
-         {schema_.type, bucket_(), offers[chosen].name, {offers, offers + count}, timings});
+    note(*this_thread.survey, {schema_.type,
+                               bucket_(),
+                               offers[chosen].name,
+                               offers[best_offer(offers, count, {})].name,
+                               {offers, offers + count},
+                               timings});
   }
   return chosen;
 }

@@ -13,6 +13,7 @@ namespace ssmrt::tune {
 
 struct Choice {
   std::string op, bucket, kernel;
+  std::string heuristic;  // what would run without timings
   std::vector<Offer> offers;
   std::vector<Timing> timings;  // empty where the bucket has not been tuned
 };
