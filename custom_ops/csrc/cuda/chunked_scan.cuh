@@ -176,6 +176,9 @@ class ChunkedScan {
     }
     decay_state();
     if constexpr (kOverlapped) {
+      // Waits for nothing, but keeps the decay here, where the warp would stand idle.
+#pragma unroll
+      for (TileSums& slab : state.slabs) Products::template wait<3>(slab);
       Products::template wait<1>(scores);
       store_mix(scores);
     }
