@@ -9,7 +9,7 @@ import torch
 from ssmrt.models.checkpoint.location import locate
 from ssmrt.models.checkpoint.settings import read_settings
 from ssmrt.models.checkpoint.tensors import StoredTensors, read_tensors
-from ssmrt.models.checkpoint.weights import fill
+from ssmrt.models.checkpoint.weights import fill, is_plain
 from ssmrt.models.config import Mamba3Config, Mamba3Decay, ModelConfig
 from ssmrt.models.errors import CheckpointError
 from ssmrt.models.families import find_family
@@ -62,7 +62,8 @@ def _with_stored_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfi
     embedding, head = stored.tensors.get("embedding.weight"), stored.tensors.get("lm_head.weight")
     if embedding is None or head is None:
         return config
-    tied = embedding.dtype == head.dtype and torch.equal(embedding, head)
+    comparable = is_plain(embedding) and is_plain(head) and embedding.dtype == head.dtype
+    tied = comparable and torch.equal(embedding, head)
     notes = config.notes
     if config.tie_embeddings and not tied:
         notes += ("config.json ties the embedding to the head, but they differ: both are kept",)

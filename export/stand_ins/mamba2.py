@@ -188,9 +188,25 @@ class Mamba2Simple(Mamba2):
     ) -> None:
         refuse_keywords(self, unknown)
         super().__init__(
-            *(d_model, d_state, d_conv, conv_init, expand, headdim, None, ngroups, A_init_range),
-            *(False, True, False, dt_min, dt_max, dt_init_floor, dt_limit, bias, conv_bias),
-            *(chunk_size, use_mem_eff_path, layer_idx, None, True, device, dtype),
+            d_model,
+            d_state,
+            d_conv,
+            conv_init,
+            expand,
+            headdim,
+            ngroups=ngroups,
+            A_init_range=A_init_range,
+            dt_min=dt_min,
+            dt_max=dt_max,
+            dt_init_floor=dt_init_floor,
+            dt_limit=dt_limit,
+            bias=bias,
+            conv_bias=conv_bias,
+            chunk_size=chunk_size,
+            use_mem_eff_path=use_mem_eff_path,
+            layer_idx=layer_idx,
+            device=device,
+            dtype=dtype,
         )
         self.activation, self.learnable_init_states = activation, learnable_init_states
         if not use_mem_eff_path:  # upstream's unfused path norms the whole width

@@ -210,7 +210,8 @@ class RMSNorm(nn.Module):
         prenorm: bool = False,
         residual_in_fp32: bool = False,
     ) -> Normed:
-        x = x if self.drop is None else self.drop(x)
+        if (drop := getattr(self, "drop", None)) is not None:  # one pickled by 1.x has no such name
+            x = drop(x)
         return rms_norm_fn_1x(
             x, self.weight, self.bias, residual, prenorm, residual_in_fp32, self.eps
         )

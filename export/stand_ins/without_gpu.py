@@ -48,7 +48,9 @@ class _Triton(ModuleType):
     def __call__(self, *args: object, **kwargs: object) -> object:
         if args and isinstance(args[0], FunctionType | _Kernel):  # used as a decorator
             return _Kernel(args[0].__name__)
-        return self
+        made = _Triton(self.__name__)
+        vars(made).update(kwargs)  # code reads a Config's num_warps back, to prune its list
+        return made
 
 
 @contextmanager

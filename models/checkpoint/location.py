@@ -39,9 +39,20 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
 
 def _download(hub_id: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Shows only for a download that takes a while, so not for small or cached files."""
+
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2})
 
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                hub_id, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=LateBar
+            )
+        )
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{hub_id} is gated; accept its terms on the hub and set HF_TOKEN"

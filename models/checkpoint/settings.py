@@ -99,6 +99,13 @@ class Settings:
     def size_or_auto(self, key: str, auto: int) -> int:
         return auto if self.values.get(key) == "auto" else self.size(key, default=auto)
 
+    def expanded(self, key: str, d_model: int) -> int:
+        """A mixer's inner width, from its ratio to the model's."""
+        width = self.number(key, default=2) * d_model
+        if not 1 <= width <= _MAX_SIZE:
+            self.refuse(key, f"it must give a width from 1 to {_MAX_SIZE}")
+        return int(width)
+
     def layer_count(self, *keys: str, default: int) -> int:
         return self.size(*keys, default=default, most=_MAX_LAYERS)
 

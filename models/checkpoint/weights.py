@@ -121,6 +121,10 @@ def _stored_shape(name: str, target: Tensor, parts: tuple[str, ...]) -> tuple[in
     return tuple(target.shape)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype in _FLOATS and tensor.layout == torch.strided and not tensor.is_meta
+
+
 def _check(stored: StoredTensors, name: str, shape: tuple[int, ...]) -> None:
     tensor = stored.tensors.get(name)
     subject = f"tensor {stored.name_on_disk(name)!r} in {stored.folder}"
@@ -128,7 +132,7 @@ def _check(stored: StoredTensors, name: str, shape: tuple[int, ...]) -> None:
         raise CheckpointError(
             f"{subject} is missing; the weights are incomplete or config.json is another model's"
         )
-    if tensor.dtype not in _FLOATS or tensor.layout != torch.strided or tensor.is_meta:
+    if not is_plain(tensor):
         raise CheckpointError(
             f"{subject} is not a plain floating-point tensor ({tensor.dtype}, {tensor.layout}, "
             f"on {tensor.device}); use the fp32, fp16 or bf16 checkpoint"

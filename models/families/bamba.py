@@ -13,7 +13,6 @@ from ssmrt.models.families.names import TWO_BRANCH_NAMES, mamba_names
 from ssmrt.models.families.rotary import read_rotary
 from ssmrt.models.families.shared_keys import (
     read_attention,
-    read_d_inner,
     read_gated_mlp,
     read_mamba2,
     read_model,
@@ -24,7 +23,7 @@ def bamba(settings: Settings, stored: Collection[str]) -> tuple[ModelConfig, Lay
     d_model = settings.size("hidden_size", default=4096)
     layers = range(settings.layer_count("num_hidden_layers", default=32))
     eps = settings.number("rms_norm_eps", default=1e-5)
-    mamba = read_mamba2(settings, d_ssm=read_d_inner(settings, d_model), eps=eps)
+    mamba = read_mamba2(settings, d_ssm=settings.expanded("mamba_expand", d_model), eps=eps)
     mlp = read_gated_mlp(settings, 14336)
     blocks = [BlockConfig(mamba=mamba, mlp=mlp) for _ in layers]
     for layer in settings.indices("attn_layer_indices").intersection(layers):

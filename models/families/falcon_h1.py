@@ -14,7 +14,6 @@ from ssmrt.models.families.names import TWO_BRANCH_NAMES, mamba_names
 from ssmrt.models.families.rotary import read_rotary
 from ssmrt.models.families.shared_keys import (
     read_attention,
-    read_d_inner,
     read_gated_mlp,
     read_mamba2,
     read_model,
@@ -26,7 +25,7 @@ def falcon_h1(settings: Settings, stored: Collection[str]) -> tuple[ModelConfig,
     layers = range(settings.layer_count("num_hidden_layers", default=32))
     eps = settings.number("rms_norm_eps", default=1e-5)
 
-    d_ssm = read_d_inner(settings, d_model) if settings.is_null("mamba_d_ssm") else 1024
+    d_ssm = settings.expanded("mamba_expand", d_model) if settings.is_null("mamba_d_ssm") else 1024
     mamba = read_mamba2(settings, d_ssm=settings.size("mamba_d_ssm", default=d_ssm), eps=eps)
     mamba = replace(
         mamba,

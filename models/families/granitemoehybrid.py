@@ -17,7 +17,6 @@ from ssmrt.models.families.shared_keys import (
     MIXER_KINDS,
     read_activation,
     read_attention,
-    read_d_inner,
     read_mamba2,
     read_model,
     require_layer_count,
@@ -51,7 +50,7 @@ def granitemoehybrid(settings: Settings, stored: Collection[str]) -> tuple[Model
     names, block = dict(_NAMES), _feed_forward(settings)
     blocks = {}
     if "mamba" in kinds:
-        mamba = read_mamba2(settings, d_ssm=read_d_inner(settings, d_model), eps=eps)
+        mamba = read_mamba2(settings, d_ssm=settings.expanded("mamba_expand", d_model), eps=eps)
         blocks["mamba"] = replace(block, mamba=mamba)
         names |= mamba_names("mamba", mamba)
     if "attention" in kinds:

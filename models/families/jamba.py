@@ -17,7 +17,6 @@ from ssmrt.models.config import (
 from ssmrt.models.families.names import TWO_BRANCH_NAMES, mamba_names
 from ssmrt.models.families.shared_keys import (
     read_attention,
-    read_d_inner,
     read_model,
     require_silu,
 )
@@ -43,7 +42,7 @@ def jamba(settings: Settings, stored: Collection[str]) -> tuple[ModelConfig, Lay
     layers = range(settings.layer_count("num_hidden_layers", default=32))
     eps = settings.number("rms_norm_eps", default=1e-6)
     mamba = Mamba1Config(
-        d_inner=read_d_inner(settings, d_model),
+        d_inner=settings.expanded("mamba_expand", d_model),
         d_state=settings.size("mamba_d_state", default=16),
         d_conv=settings.size("mamba_d_conv", default=4),
         dt_rank=settings.size_or_auto("mamba_dt_rank", math.ceil(d_model / 16)),

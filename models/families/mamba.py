@@ -14,7 +14,6 @@ from ssmrt.models.config import (
 )
 from ssmrt.models.families.names import mamba_names
 from ssmrt.models.families.shared_keys import (
-    read_d_inner,
     read_model,
     require_silu,
 )
@@ -51,9 +50,7 @@ def _mamba1(settings: Settings, selection_norm: NormConfig | None) -> tuple[Mode
     d_model = settings.size("hidden_size", default=768)
     mixer = Mamba1Config(
         # A saved intermediate_size overrides expand, and published configs rely on that.
-        d_inner=settings.size(
-            "intermediate_size", default=read_d_inner(settings, d_model, "expand")
-        ),
+        d_inner=settings.size("intermediate_size", default=settings.expanded("expand", d_model)),
         d_state=settings.size("state_size", default=16),
         d_conv=settings.size("conv_kernel", default=4),
         dt_rank=settings.size_or_auto("time_step_rank", math.ceil(d_model / 16)),

@@ -83,14 +83,10 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _d_inner(options: Settings, d_model: int) -> int:
-    return int(options.number("expand", default=2, positive=True) * d_model)
-
-
 def _mamba1(options: Settings, d_model: int) -> Mamba1Config:
     options.refuse_unknown(_MAMBA1_OPTIONS | _INERT)
     return Mamba1Config(
-        d_inner=_d_inner(options, d_model),
+        d_inner=options.expanded("expand", d_model),
         d_state=options.size("d_state", default=16),
         d_conv=options.size("d_conv", default=4),
         dt_rank=options.size_or_auto("dt_rank", math.ceil(d_model / 16)),
@@ -101,7 +97,7 @@ def _mamba1(options: Settings, d_model: int) -> Mamba1Config:
 
 def _mamba2(options: Settings, d_model: int) -> Mamba2Config:
     options.refuse_unknown(_MAMBA2_OPTIONS | _INERT)
-    d_inner = _d_inner(options, d_model)
+    d_inner = options.expanded("expand", d_model)
     d_ssm = options.size("d_ssm", default=d_inner, most=d_inner)
     head_dim = options.size("headdim", default=64)
     bias = options.flag("bias", default=False)
@@ -130,7 +126,9 @@ def _mamba3(options: Settings, d_model: int) -> Mamba3Config:
         options.refuse("rope_fraction", "the supported values are 0.5 and 1.0")
     is_mimo = options.flag("is_mimo", default=False)
     return Mamba3Config(
-        heads=divide(_d_inner(options, d_model), head_dim, "the mixer's width", "ssm_cfg.headdim"),
+        heads=divide(
+            options.expanded("expand", d_model), head_dim, "the mixer's width", "ssm_cfg.headdim"
+        ),
         head_dim=head_dim,
         d_state=d_state,
         groups=options.size("ngroups", default=1),

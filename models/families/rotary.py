@@ -11,9 +11,17 @@ from torch import Tensor
 
 from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.config import RotaryConfig, divide
+from ssmrt.models.errors import CheckpointError
+
+_MAX_ROTATED = 4096
 
 
 def plain_frequencies(base: float, rotated: int) -> Tensor:
+    if not 0 < rotated <= _MAX_ROTATED:
+        raise CheckpointError(
+            f"config.json rotates {rotated} elements of each attention head; the supported "
+            f"range is 2 to {_MAX_ROTATED}"
+        )
     divide(rotated, 2, "the rotary width", "the size of a rotated pair")
     return 1.0 / base ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
 
@@ -32,7 +40,7 @@ def read_rotary(settings: Settings, head_dim: int, fraction: float | None = None
             if where.number("partial_rotary_factor", default=1.0) != 1:
                 where.refuse("partial_rotary_factor", "this family supports only 1.0")
     rotated = int(head_dim * rope.number("partial_rotary_factor", default=fraction or 1.0))
-    frequencies = plain_frequencies(base, min(rotated, head_dim + 2))
+    frequencies = plain_frequencies(base, rotated)
     stretch = rope.choice("rope_type", "type", among=_STRETCHES, default="default")
     frequencies, scale = stretch(frequencies, base, rope, settings)
     return RotaryConfig(frequencies=tuple(frequencies.tolist()), scale=scale)

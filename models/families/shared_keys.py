@@ -106,10 +106,6 @@ def read_gated_mlp(settings: Settings, default_width: int) -> MLPConfig:
     )
 
 
-def read_d_inner(settings: Settings, d_model: int, key: str = "mamba_expand") -> int:
-    return int(settings.number(key, default=2, positive=True) * d_model)
-
-
 def read_mamba2(settings: Settings, *, d_ssm: int, eps: float) -> Mamba2Config:
     """From the keys that start with `mamba_`."""
     require_silu(settings)

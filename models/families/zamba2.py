@@ -20,7 +20,6 @@ from ssmrt.models.families.rotary import read_rotary
 from ssmrt.models.families.shared_keys import (
     read_activation,
     read_attention,
-    read_d_inner,
     read_model,
     require_layer_count,
 )
@@ -83,7 +82,7 @@ def _mamba(settings: Settings, d_model: int, stored: Collection[str]) -> Mamba2C
     return Mamba2Config(
         heads=heads,
         head_dim=divide(
-            read_d_inner(settings, d_model), heads, "the mixer's width", "n_mamba_heads"
+            settings.expanded("mamba_expand", d_model), heads, "the mixer's width", "n_mamba_heads"
         ),
         d_state=settings.size("mamba_d_state", default=64),
         groups=settings.size("mamba_ngroups", default=1),

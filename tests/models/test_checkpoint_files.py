@@ -178,6 +178,7 @@ def test_matrices_stay_in_the_file(writer, config, weights, tmp_path):
         ),
         (lambda w: w | {"lm_head.bias": torch.ones(112)}, ["unexpected", "lm_head.bias"]),
         (lambda w: w | {"_orig_mod." + IN_PROJ: w[IN_PROJ]}, ["same weight"]),
+        (lambda w: w | {"lm_head.weight": w["lm_head.weight"].to_sparse()}, ["lm_head", "sparse"]),
         (lambda w: list(w.values()), ["no state dict"]),
     ],
 )
@@ -255,6 +256,7 @@ def test_missing_or_wrong_files_say_what_is_needed(config, weights, tmp_path):
         ("ssm_cfg", {"layer": "Mamba4"}, ["Mamba4", "Mamba1, Mamba2, Mamba3"]),
         ("ssm_cfg", {"activation": "relu"}, ["ssm_cfg.activation"]),
         ("ssm_cfg", {"headdim": 7}, ["(64)", "headdim (7)"]),
+        ("ssm_cfg", {"expand": 1e30}, ["ssm_cfg.expand"]),
         ("ssm_cfg", {"ngroups": 3}, ["groups (3)"]),
         ("ssm_cfg", {"dt_limit": [0.5, 0.1]}, ["dt_limit"]),
         ("ssm_cfg", {"dt_limit": [0, math.nan]}, ["dt_limit"]),
@@ -281,6 +283,7 @@ def test_bad_mamba_ssm_config_is_named(section, changes, fragments, tmp_path):
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, ["longrope", "llama3", "yarn"]),
         ("llama", {"rope_scaling": {"type": "linear"}}, ["rope_scaling.factor is missing"]),
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
+        ("llama", {"head_dim": 2**24}, ["rotates 16777216"]),
         ("llama", {"is_causal": False}, ["is_causal"]),
         ("bamba", {"mamba_d_head": 3}, ["mamba_d_head", "64"]),
         ("jamba", {"num_experts_per_tok": 17}, ["17 of 16 experts"]),
@@ -329,7 +332,7 @@ def hub(config, weights, tmp_path, monkeypatch):
     (remote / "modeling.py").write_text("")
     cache.mkdir()
 
-    def snapshot_download(repo_id, **patterns):
+    def snapshot_download(repo_id, tqdm_class, **patterns):
         if repo_id != "owner/model":
             raise ConnectionError("no route\nto the hub")
         for name in filter_repo_objects([path.name for path in remote.iterdir()], **patterns):

@@ -57,8 +57,9 @@ import triton.language as tl
 from packaging import version
 
 RECENT = version.parse(triton.__version__) >= version.parse("2.2.0")
+CONFIGS = [triton.Config({"BLOCK": 32}, num_warps=warps) for warps in (4, 64)]
 
-@triton.autotune(configs=[triton.Config({"BLOCK": 32}, num_warps=4)], key=["n"])
+@triton.autotune(configs=[config for config in CONFIGS if config.num_warps <= 32], key=["n"])
 @triton.heuristics({"EVEN": lambda args: args["n"] % 2 == 0})
 @triton.jit
 def double(x, n, BLOCK: tl.constexpr):

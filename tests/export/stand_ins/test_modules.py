@@ -207,6 +207,17 @@ def test_block_of_version_1_has_the_norm_in_third_place():
     assert relative_error(y, exact) < 1e-5
 
 
+def test_block_pickled_whole_by_version_1_lacks_newer_attributes_and_still_runs():
+    from mamba_ssm.modules.mamba_simple import Block, Mamba
+    from mamba_ssm.ops.triton.layernorm import RMSNorm
+
+    block, x = Block(16, Mamba, RMSNorm), torch.randn(1, 5, 16)
+    expected = block(x)[0], block.norm(x)
+    del block.mlp, block.norm.drop
+    del block.mixer.bimamba_type, block.mixer.if_divide_out, block.mixer.init_layer_scale
+    torch.testing.assert_close((block(x)[0], block.norm(x)), expected)
+
+
 def test_fresh_layer_is_initialised_to_train_and_survives_copying():
     from mamba_ssm import Mamba
     from mamba_ssm.models.mixer_seq_simple import _init_weights
