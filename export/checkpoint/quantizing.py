@@ -27,7 +27,8 @@ from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.metadata import MODEL_FILE, LanguageMetadata, write_metadata
 
 _CALIBRATION_TEXTS = 32
-_HELD_OUT_TEXTS = 2
+_HELD_OUT_TEXTS, _HELD_OUT_LENGTH = 8, 64
+_OPENING_LENGTH = 8
 # Our kernels round activations to 8 bits and the portable bodies do not. That leaves a few percent
 # between the two after many layers, and a misread tile leaves far more.
 _KERNEL_TOLERANCE = 0.15
@@ -57,8 +58,9 @@ def write_quantized(
     if not matrices:
         raise ExportError("the model has no matrix of at least 32 x 32; export it unquantised")
     tiles = {matrix.name: _round(matrix, 8) for matrix in matrices}
-    count = _HELD_OUT_TEXTS + (_CALIBRATION_TEXTS if bits < 8 else 0)
-    texts = _write_texts(original, tiles, metadata, count)
+    lengths = [_HELD_OUT_LENGTH] * _HELD_OUT_TEXTS
+    lengths += [LONGEST_TEXT] * _CALIBRATION_TEXTS if bits < 8 else []
+    texts = _write_texts(original, tiles, metadata, lengths)
     progress(0.25)
     if bits < 8:
         tiles.clear()
@@ -79,29 +81,36 @@ def _round(matrix: Matrix, bits: int, moments: Tensor | None = None) -> Tensor:
 
 
 def _write_texts(
-    original: Path, tiles: Mapping[str, Tensor], metadata: LanguageMetadata, count: int
+    original: Path, tiles: Mapping[str, Tensor], metadata: LanguageMetadata, lengths: Sequence[int]
 ) -> list[list[int]]:
     """Samples from the 8-bit model, which is nearly the original and much quicker."""
     draft = ir.load(original)
     rewrite(draft, tiles, find_matrices(draft))
     widen(draft)
     draft.metadata_props.update(write_metadata(replace(metadata, dtype="fp32", tokenizer=None)))
-    starts = np.random.default_rng(0).integers(metadata.token_count, size=(count, 1)).tolist()
-    plain = Sampling(
-        max_tokens=min(LONGEST_TEXT, metadata.context_limit or LONGEST_TEXT) - 1,
-        temperature=1,
-        top_k=0,
-        top_p=1,
-        min_p=0,
-        repetition_penalty=1,
-        ignore_end_tokens=True,
-    )
-    limits = Limits(max_sequences=min(count, 17), cache_bytes=0)
+    random = np.random.default_rng(0)
+    limits = Limits(max_sequences=min(len(lengths), 16), cache_bytes=0)
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         save(draft, Path(folder, MODEL_FILE), external_data=True)
         with Generator(folder, device="cpu", limits=limits) as generator:
-            results = generator.generate(starts, [replace(plain, seed=n) for n in range(count)])
-    return [[*start, *result.token_ids] for start, result in zip(starts, results, strict=True)]
+            # After a token that it was never trained on, a model may never find its way to text. So
+            # the texts start from tokens that it chose itself.
+            anywhere = random.integers(metadata.token_count, size=len(lengths)).tolist()
+            openings = _continue(generator, anywhere, [_OPENING_LENGTH] * len(lengths))
+            starts = random.choice([token for text in openings for token in text[1:]], len(lengths))
+            return _continue(generator, starts.tolist(), lengths)
+
+
+def _continue(generator: Generator, starts: list[int], lengths: Sequence[int]) -> list[list[int]]:
+    plain = Sampling(
+        temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1, ignore_end_tokens=True
+    )
+    limit = generator.metadata.context_limit or LONGEST_TEXT
+    samplings = [
+        replace(plain, max_tokens=min(n, limit) - 1, seed=i) for i, n in enumerate(lengths)
+    ]
+    results = generator.generate([[start] for start in starts], samplings)
+    return [[start, *result.token_ids] for start, result in zip(starts, results, strict=True)]
 
 
 def _with_moments(
