@@ -1,9 +1,13 @@
 """What the CPU kernel benchmarks share: one-node sessions, the floor, and timing in turns."""
 
 import argparse
+import contextlib
 import math
+import os
+import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -20,6 +24,21 @@ _ELEMENT_TYPES = {
 }
 _ROUNDS = 3
 _SECONDS_PER_TURN = 0.08
+_CORES = sorted(os.sched_getaffinity(0))
+
+
+def pin_threads():
+    """Put Python's threads on one core and the pools' workers on the next ones. Linux only.
+
+    A virtual machine's scheduler may otherwise leave two spinning threads on the same core.
+    """
+    callers = {thread.native_id for thread in threading.enumerate()}
+    others = _CORES[1 : torch.get_num_threads()] or _CORES[:1]
+    ids = sorted(int(task.name) for task in Path("/proc/self/task").iterdir())
+    for index, thread in enumerate(ids):
+        with contextlib.suppress(ProcessLookupError):
+            core = _CORES[0] if thread in callers else others[index % len(others)]
+            os.sched_setaffinity(thread, {core})
 
 
 class Node:
@@ -100,6 +119,7 @@ def require_close(actual, expected):
 def best_seconds(runs):
     """The fastest call of each of `runs`. They take turns, so a slow spell falls on all."""
     best = dict.fromkeys(runs, math.inf)
+    pin_threads()
     for _ in range(_ROUNDS):
         for name, run in runs.items():
             time.sleep(0.02)  # the last contender's threads stop spinning

@@ -48,8 +48,9 @@ class Input {
   // Asks for part of a row that will be read soon.
   void prefetch(int64_t row, int64_t column, int64_t count) const {
     const char* first = static_cast<const char*>(address(row, column));
-    for (int64_t i = 0; i < count * size_of(type_); i += kLineBytes)
-      __builtin_prefetch(first + i, 0, 2);
+    const int64_t last = count * size_of(type_) - 1;
+    for (int64_t i = 0; i < last; i += kLineBytes) __builtin_prefetch(first + i, 0, 2);
+    __builtin_prefetch(first + last, 0, 2);
   }
 
  private:

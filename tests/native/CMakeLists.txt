@@ -1,0 +1,22 @@
+add_executable(native_tests
+    attention.cc call.cc convolutions.cc edges.cc experts.cc main.cc scans.cc)
+target_include_directories(native_tests PRIVATE "${PROJECT_SOURCE_DIR}/custom_ops/csrc")
+target_link_libraries(native_tests PRIVATE ssmrt)
+# What these tests wait for is the compiler, and it is the library that they examine.
+target_compile_options(native_tests PRIVATE -O0 -fno-sanitize=all)
+set_target_properties(native_tests PROPERTIES UNITY_BUILD ON)
+
+set(levels neon)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(levels scalar avx2 avx512)
+  if(LINUX)
+    add_test(NAME wide_instructions_stay_in_their_level
+             COMMAND sh "${CMAKE_CURRENT_SOURCE_DIR}/wide_instructions.sh" "${CMAKE_OBJDUMP}"
+                     $<TARGET_FILE:ssmrt>)
+  endif()
+endif()
+foreach(level IN LISTS levels)
+  add_test(NAME kernels_${level} COMMAND native_tests ${level})
+  set_tests_properties(kernels_${level} PROPERTIES
+                       ENVIRONMENT "SSMRT_SIMD=${level};SSMRT_TUNING=off" SKIP_RETURN_CODE 77)
+endforeach()

@@ -1,0 +1,23 @@
+// The tests. Those named for an op draw one problem and hold its kernels to a loop in double.
+#pragma once
+
+namespace ssmrt::testing {
+
+void ssd_scan();
+void selective_scan();
+void mamba3_scan();
+void causal_conv1d();
+void depthwise_conv();
+void rms_norm();
+void attention();
+void cached_attention();
+void moe();
+void quantized_linear();
+void quantized_embedding();
+
+void bad_indices_are_refused_before_any_write();
+void every_16_bit_value_survives_a_round_trip();
+void denormals_are_flushed_only_inside_a_call();
+void routing_on_nan_stays_among_the_experts();
+
+}  // namespace ssmrt::testing
