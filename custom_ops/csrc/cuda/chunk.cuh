@@ -43,53 +43,62 @@ struct ChunkWork {
   int rest;  // tokens from `first` to the end of the sequence
 };
 
-// Computes ChunkWeights in one warp, two rows to a lane, from inputs fetched some time before.
+// A chunk's tokens, and the one after them, to which the trapezoid rule looks ahead.
+using ChunkSteps = ScanStep[kChunkRows + 1];
+
+// Computes ChunkWeights in three stages, between which the kernel has other work to hide their
+// latency. `at` is the chunk's first token within the work.
 template <class Op, class T>
 class ChunkWeigher {
  public:
-  __device__ __forceinline__ ChunkWeigher(const Op& op, const ChunkWork& work)
-      : op_(op), work_(work), dt_bias_(dt_bias_of(op, work.head)) {
+  __device__ __forceinline__ ChunkWeigher(const Op& op, const ChunkWork& work, ChunkSteps& steps)
+      : op_(op), work_(work), steps_(steps), dt_bias_(dt_bias_of(op, work.head)) {
     if constexpr (!kIsMamba3<Op>) rate_ = op.A[work.head];
   }
 
-  // `at` is the chunk's first token within the work.
   __device__ __forceinline__ void fetch(int at) {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const int64_t token = work_.first + min(at + first_token() + i, work_.rest - 1);
+      dt_[i] = trap_ = A_ = T{};
+      if (threadIdx.x >= kThreads) continue;
+      const int64_t token = work_.first + min(at + token_of(i), work_.rest - 1);
       dt_[i] = op_.dt.template row<T>(token)[work_.head];
       if constexpr (kIsMamba3<Op>) {
-        trap_[i] = op_.trap.template row<T>(token)[work_.head];
-        if (i < 2) A_[i] = op_.A.template row<T>(token)[work_.head];
+        trap_ = op_.trap.template row<T>(token)[work_.head];
+        A_ = op_.A.template row<T>(token)[work_.head];
       }
     }
   }
 
-  __device__ __forceinline__ void weigh(int at, ChunkWeights& weights) const {
-    ScanStep steps[3] = {};
+  __device__ __forceinline__ void store_steps(int at) const {
+    if (threadIdx.x >= kThreads) return;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      if (at + first_token() + i >= work_.rest) continue;
       const float dt = to_float(dt_[i]) + dt_bias_;
+      ScanStep step;
       if constexpr (kIsMamba3<Op>) {
-        steps[i] = scan_step(op_, dt, i < 2 ? to_float(A_[i]) : 0.0f, to_float(trap_[i]));
+        step = scan_step(op_, dt, to_float(A_), to_float(trap_));
       } else {
-        steps[i] = scan_step(op_, dt, rate_);
+        step = scan_step(op_, dt, rate_);
       }
+      steps_[token_of(i)] = at + token_of(i) < work_.rest ? step : ScanStep{};
     }
+  }
 
-    const int row = 2 * (threadIdx.x % 32), shift = rank_shift_of(op_);
+  // By the first warp, two rows to a lane; in Mamba-3, after a barrier.
+  __device__ __forceinline__ void weigh(ChunkWeights& weights) const {
+    const int row = 2 * threadIdx.x, shift = rank_shift_of(op_);
     float decay[2], own[2], later[2], turn[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const ScanStep step = i && !shift ? steps[1] : steps[0];
-      const ScanStep next = i && !shift ? steps[2] : steps[1];
+      const ScanStep* token = steps_ + ((row + i) >> shift);
+      const ScanStep step = *token;
       const bool opens_token = ((row + i) & ((1 << shift) - 1)) == 0;
       // Nothing survives 2^-64, and a deeper fall would cost the later sums their precision.
       const float fall = kLog2E * step.log_decay;
       decay[i] = opens_token ? (fall < -64.0f ? -64.0f : fall) : 0.0f;
       own[i] = step.own;
-      later[i] = kIsMamba3<Op> ? step.own + (next.delta - next.own) : step.own;
+      later[i] = kIsMamba3<Op> ? step.own + (token[1].delta - token[1].own) : step.own;
       turn[i] = opens_token ? kPi * step.delta : 0.0f;
     }
 
@@ -108,17 +117,17 @@ class ChunkWeigher {
   }
 
  private:
-  // The trapezoid rule looks one token ahead.
-  static constexpr int kTokens = kIsMamba3<Op> ? 3 : 2;
+  // In Mamba-2 the lane that weighs two tokens also makes their steps, which saves a barrier.
+  static constexpr int kThreads = kIsMamba3<Op> ? kChunkRows + 1 : 32;
+  static constexpr int kTokens = kIsMamba3<Op> ? 1 : 2;  // for each of them
 
-  __device__ __forceinline__ int first_token() const {
-    return 2 * (threadIdx.x % 32) >> rank_shift_of(op_);
-  }
+  static __device__ __forceinline__ int token_of(int i) { return kTokens * threadIdx.x + i; }
 
   const Op& op_;
   const ChunkWork& work_;
+  ChunkSteps& steps_;
   float dt_bias_, rate_;
-  T dt_[3], trap_[3], A_[2];
+  T dt_[kTokens], trap_, A_;
 };
 
 // Moves rows. A thread owns one 16-byte piece of four consecutive rows in every tile, so it holds
@@ -137,23 +146,23 @@ class ChunkMover {
   __device__ __forceinline__ void fetch(int at, ChunkTiles<kSlabs>& tiles) const {
     const int tokens = tokens_at(at), d_state = op_.d_state;
     const int column = work_.group * d_state + 8 * piece();
-    const T* x = op_.x.template row<T>(work_.first + at) + column_;
-    const T* B = op_.B.template row<T>(work_.first + at) + column;
-    const T* C = op_.C.template row<T>(work_.first + at) + column;
+    const char* x = address(op_.x, at, column_);
+    const char* B = address(op_.B, at, column);
+    const char* C = address(op_.C, at, column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int offset = piece_offset(row(i), piece());
-      const int within = rank(i) * static_cast<int>(op_.groups) * d_state;
+      const unsigned within = rank(i) * static_cast<int>(op_.groups) * d_state * sizeof(T);
       const bool exists = token(i) < tokens && rank(i) < rank_of(op_);
       copy_async(shared_address(tiles.x) + offset, x + skip(op_.x, i), exists && in_head());
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const bool valid = exists && kTileSide * slab + 8 * piece() < d_state;
         copy_async(shared_address(tiles.B[slab]) + offset,
-                   B + (skip(op_.B, i) + within) + kTileSide * slab, valid);
+                   B + (skip(op_.B, i) + within) + kTileSide * sizeof(T) * slab, valid);
         if constexpr (kWithC) {
           copy_async(shared_address(tiles.C[slab]) + offset,
-                     C + (skip(op_.C, i) + within) + kTileSide * slab, valid);
+                     C + (skip(op_.C, i) + within) + kTileSide * sizeof(T) * slab, valid);
         }
       }
     }
@@ -177,19 +186,20 @@ class ChunkMover {
   }
 
   __device__ __forceinline__ void fetch_gate(int at) {
-    const int tokens = tokens_at(at);
-    const T* z = op_.z.template row<T>(work_.first + at) + column_;
+    const int tokens = op_.z.data && in_head() ? tokens_at(at) : 0;
+    const char* z = address(op_.z, at, column_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       gate_[i] = {};
-      if (op_.z.data && token(i) < tokens && in_head()) gate_[i] = Piece::load(z + skip(op_.z, i));
+      if (token(i) < tokens) gate_[i] = Piece::load(z + skip(op_.z, i));
     }
   }
 
   // Finishes the output in `tile` and writes it out.
   __device__ __forceinline__ void write(int at, const char* tile) const {
-    const int tokens = tokens_at(at), width = op_.heads * op_.head_dim;
-    T* y = static_cast<T*>(op_.y) + (work_.first + at) * width + column_;
+    const int tokens = tokens_at(at);
+    const Rows outputs = {op_.y, op_.heads * op_.head_dim};
+    char* y = const_cast<char*>(address(outputs, at, column_));
     bool finished = !op_.z.data;
     if constexpr (kIsMamba3<Op>) finished &= op_.rank == 1 && !op_.norm_weight && !op_.mimo_o;
 
@@ -207,7 +217,7 @@ class ChunkMover {
         if (rank(i) + 1 < rank_of(op_)) continue;
         out = Piece::narrow(sum);
       }
-      if (token(i) < tokens && in_head()) out.store(y + token(i) * width);
+      if (token(i) < tokens && in_head()) out.store(y + skip(outputs, i));
     }
   }
 
@@ -222,8 +232,18 @@ class ChunkMover {
     return channel_ < static_cast<int>(op_.head_dim);
   }
 
-  __device__ __forceinline__ int skip(const Rows& rows, int i) const {
-    return token(i) * static_cast<int>(rows.stride);
+  // This thread's first row of the chunk at token `at`, and the bytes from there to its ith.
+  __device__ __forceinline__ const char* address(const Rows& rows, int at, int column) const {
+    const uint64_t bytes = uint64_t{static_cast<unsigned>(at + token(0))} * row_bytes(rows);
+    return reinterpret_cast<const char*>(rows.row<T>(work_.first) + column) + bytes;
+  }
+
+  __device__ __forceinline__ unsigned skip(const Rows& rows, int i) const {
+    return (i >> rank_shift_of(op_)) * row_bytes(rows);
+  }
+
+  static __device__ __forceinline__ unsigned row_bytes(const Rows& rows) {
+    return static_cast<unsigned>(rows.stride) * unsigned{sizeof(T)};
   }
 
   __device__ __forceinline__ int tokens_at(int at) const {

@@ -54,31 +54,55 @@ class ChunkRotator {
   template <bool kWithC>
   __device__ __forceinline__ void rotate(int at, const ChunkWeights& weights,
                                          ChunkTiles<2>& tiles) {
-    const int lane = threadIdx.x % 32, units = op_.d_state / 16;
+    constexpr int kMatrices = kWithC ? 2 : 1;
+    const int units = op_.d_state / 16, rank_mask = (1 << rank_shift_of(op_)) - 1;
+    // Half of every eight lanes start with their odd row, which avoids bank conflicts.
+    const bool odd_first = threadIdx.x / 4 % 2;
+    const int row = 2 * (threadIdx.x % 32) + odd_first;
 #pragma unroll 1
     for (int unit = threadIdx.x / 32; unit < units; unit += 4) {
-      const bool turns = 8 * unit < op_.pairs;
-      float angle[2][8], cosine[8], sine[8];
-      if (turns) {
-        if (unit >= 4) fetch(at, unit);
-        accumulate(unit, weights, angle);
+      int pieces[2], offsets[2];
+#pragma unroll
+      for (unsigned half = 0; half < 2; ++half) {
+        const unsigned piece = op_.interleaved ? 2 * unit + half : unit + half * units;
+        pieces[half] = piece;
+        offsets[half] = piece / 8 * kTileBytes + piece_offset(row, piece % 8);
       }
+      Piece rows[2][kMatrices][2];
+      // visit(the piece, its home, its bias). Flipping a row's low bit also flips the swizzle's.
+      const auto each_piece = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        // Half of every eight lanes start with their odd row, which avoids bank conflicts.
-        const int odd = i ^ (lane / 4 % 2), row = 2 * lane + odd;
-        if (turns && (i == 0 || op_.rank == 1)) {
+        for (int n = 0; n < 4 * kMatrices; ++n) {
+          const int i = n % 2, half = n / 2 % 2, m = n / 4;
+          visit(rows[i][m][half], (m ? tiles.C[0] : tiles.B[0]) + (offsets[half] ^ i * (128 + 16)),
+                memory_.bias[m][(row ^ i) & rank_mask] + 8 * pieces[half]);
+        }
+      };
+      each_piece([](Piece& piece, const char* home, const T* bias) {
+        const Piece raw = Piece::load(home), shift = Piece::load(bias);
 #pragma unroll
-          for (int j = 0; j < 8; ++j) {
-            __sincosf(odd ? angle[1][j] : angle[0][j], &sine[j], &cosine[j]);
+        for (int w = 0; w < 4; ++w) piece.words[w] = add_pairs<T>(raw.words[w], shift.words[w]);
+      });
+      if (8 * unit < static_cast<int>(op_.pairs)) {
+        if (unit >= 4) fetch(at, unit);
+        float angle[2][8], cosine[8], sine[8];
+        accumulate(unit, weights, angle);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (i == 0 || rank_mask == 0) {
+#pragma unroll
+            for (int j = 0; j < 8; ++j) {
+              __sincosf(odd_first != (i == 1) ? angle[1][j] : angle[0][j], &sine[j], &cosine[j]);
+            }
+          }
+          if (op_.interleaved) {
+            turn<true>(rows[i], cosine, sine);
+          } else {
+            turn<false>(rows[i], cosine, sine);
           }
         }
-        const int rank = row & ((1 << rank_shift_of(op_)) - 1);
-        transform(tiles.B[0], memory_.bias[0][rank], row, unit, turns, cosine, sine);
-        if constexpr (kWithC) {
-          transform(tiles.C[0], memory_.bias[1][rank], row, unit, turns, cosine, sine);
-        }
       }
+      each_piece([](const Piece& piece, char* home, const T*) { piece.store(home); });
     }
   }
 
@@ -104,52 +128,31 @@ class ChunkRotator {
       angle[0][j] = angle[1][j] - second[j];
     }
     __syncwarp();
-    if (lane == 31) {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) before[j] = wrap_angle(angle[1][j]);
-      store_floats(memory_.angle + 8 * unit, before);
-    }
+    if (lane == 31) store_floats(memory_.angle + 8 * unit, angle[1]);
+    __syncwarp();
+    if (lane < 8) memory_.angle[8 * unit + lane] = wrap_angle(memory_.angle[8 * unit + lane]);
   }
 
-  // Adds the bias to one unit of one row, and turns it.
-  __device__ __forceinline__ void transform(char* tiles, const T* bias, int row, int unit,
-                                            bool turns, const float (&cosine)[8],
-                                            const float (&sine)[8]) const {
-    Piece pieces[2];
-    char* homes[2];
+  // Turns one unit of a row of B, and of C if it is there.
+  template <bool kInterleaved, int kMatrices>
+  static __device__ __forceinline__ void turn(Piece (&units)[kMatrices][2],
+                                              const float (&cosine)[8], const float (&sine)[8]) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const unsigned piece =
-          op_.interleaved ? 2 * unit + half : unit + half * static_cast<int>(op_.d_state / 16);
-      homes[half] = tiles + piece / 8 * kTileBytes + piece_offset(row, piece % 8);
-      pieces[half] = Piece::load(homes[half]);
-      const Piece shift = Piece::load(bias + 8 * piece);
+    for (auto& unit : units) {
+      float e[2][8];
+      unit[0].widen(e[0]);
+      unit[1].widen(e[1]);
 #pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        pieces[half].words[w] = add_pairs<T>(pieces[half].words[w], shift.words[w]);
-      }
-    }
-    if (turns) {
-      const auto turn = [&](int j, float& u, float& v) {
+      for (int j = 0; j < 8; ++j) {
+        float& u = kInterleaved ? e[j / 4][2 * (j % 4)] : e[0][j];
+        float& v = kInterleaved ? e[j / 4][2 * (j % 4) + 1] : e[1][j];
         const float turned = u * cosine[j] - v * sine[j];
         v = u * sine[j] + v * cosine[j];
         u = turned;
-      };
-      float e[2][8];
-      pieces[0].widen(e[0]);
-      pieces[1].widen(e[1]);
-      if (op_.interleaved) {
-#pragma unroll
-        for (int j = 0; j < 8; ++j) turn(j, e[j / 4][2 * (j % 4)], e[j / 4][2 * (j % 4) + 1]);
-      } else {
-#pragma unroll
-        for (int j = 0; j < 8; ++j) turn(j, e[0][j], e[1][j]);
       }
-      pieces[0] = Piece::narrow(e[0]);
-      pieces[1] = Piece::narrow(e[1]);
+      unit[0] = Piece::narrow(e[0]);
+      unit[1] = Piece::narrow(e[1]);
     }
-    pieces[0].store(homes[0]);
-    pieces[1].store(homes[1]);
   }
 
   const Mamba3Scan& op_;

@@ -23,6 +23,7 @@ struct ChunkMemory {
   char mix[kTileBytes];  // M
   ChunkWeights weights[2];
   RotationMemory<T> rotation;
+  ChunkSteps steps;
 };
 
 struct ChunkedPlan {
@@ -44,11 +45,11 @@ class ChunkedScan {
         work_(work),
         memory_(*reinterpret_cast<ChunkMemory<T, kSlabs>*>(shared_memory())),
         mover_(op, work),
-        weigher_(op, work),
+        weigher_(op, work, memory_.steps),
         rotator_(op, work, memory_.rotation) {
     mover_.template fetch<kOutputs>(0, memory_.tiles[0]);
     mover_.template warm_cache<kOutputs>(tokens_per_chunk());
-    if (weighs()) weigher_.fetch(0);
+    weigher_.fetch(0);
     if constexpr (kIsMamba3<Op>) rotator_.fetch(0);
     load_factors();
   }
@@ -57,9 +58,9 @@ class ChunkedScan {
 
   __device__ __forceinline__ void run() {
     const int tokens = tokens_per_chunk();
-    if (weighs()) {
-      weigher_.weigh(0, memory_.weights[0]);
-    }
+    weigher_.store_steps(0);
+    if constexpr (kIsMamba3<Op>) __syncthreads();
+    if (weighs()) weigher_.weigh(memory_.weights[0]);
     if constexpr (kOutputs) {
       for (int across = threadIdx.x / 32 + 1; across < 4; ++across) {
         Products::template store<false>(memory_.mix, threadIdx.x / 32, across, {0, 0, 0, 0});
@@ -69,18 +70,20 @@ class ChunkedScan {
       wait_copies();
       if constexpr (!kIsMamba3<Op>) Products::publish();
       __syncthreads();
+      stage_ = __shfl_sync(kWholeWarp, stage_, 0);  // lets addresses stay in uniform registers
       if (kOutputs && at > 0) mover_.write(at - tokens, memory_.tiles[stage_ ^ 1].x);
       if (at >= work_.length) return;
       if (at + tokens < work_.length) {
         mover_.template fetch<kOutputs>(at + tokens, memory_.tiles[stage_ ^ 1]);
         mover_.template warm_cache<kOutputs>(at + 2 * tokens);
       }
+      weigher_.fetch(at + tokens);
       if constexpr (kIsMamba3<Op>) {
         rotator_.template rotate<kOutputs>(at, weights(), tiles());
+        weigher_.store_steps(at + tokens);
         Products::publish();
         __syncthreads();
       }
-      if (weighs()) weigher_.fetch(at + tokens);
       if constexpr (kOutputs) {
         scan_chunk(at);
       } else {
@@ -242,8 +245,9 @@ class ChunkedScan {
   }
 
   __device__ __forceinline__ void weigh_next(int at) {
-    if (!weighs() || at + tokens_per_chunk() >= work_.length) return;
-    weigher_.weigh(at + tokens_per_chunk(), memory_.weights[stage_ ^ 1]);
+    if (!weighs()) return;
+    if constexpr (!kIsMamba3<Op>) weigher_.store_steps(at + tokens_per_chunk());
+    weigher_.weigh(memory_.weights[stage_ ^ 1]);
   }
 
   // This warp's 16 rows of M, up to the diagonal. The rest stays zero.
@@ -372,9 +376,9 @@ std::optional<Declined> chunked_scan_declines(const Op& op, const Context& conte
   if (op.type == DType::kFloat32) return Declined::kType;
   if (op.sequences.max_length < kShortestChunked) return Declined::kTooSmall;
   if (op.head_dim % 8 || op.d_state % 8) return Declined::kShape;
-  // Positions within a sequence and offsets within a chunk are 32-bit.
+  // Positions within a sequence, and the bytes between a thread's rows, are 32-bit.
   const int64_t widest = std::max({op.x.stride, op.z.stride, op.B.stride, op.C.stride});
-  if (op.d_state > kSlabs * kTileSide || widest > INT32_MAX / (2 * kChunkRows) ||
+  if (op.d_state > kSlabs * kTileSide || widest > INT32_MAX / 8 ||
       std::max(op.sequences.max_length, op.sequences.count) > INT32_MAX / 2) {
     return Declined::kTooLarge;
   }

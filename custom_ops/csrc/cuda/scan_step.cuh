@@ -33,16 +33,16 @@ __device__ __forceinline__ ScanStep scan_step(const SsdScan& op, float dt, float
 }
 
 __device__ __forceinline__ float delta_of(const Mamba3Scan& op, float dt) {
-  return op.decay == Mamba3Scan::Decay::kNone ? dt : softplus(dt);
+  const float soft = softplus(dt);
+  return op.decay == Mamba3Scan::Decay::kNone ? dt : soft;
 }
 
 __device__ __forceinline__ ScanStep scan_step(const Mamba3Scan& op, float dt, float A, float trap) {
   const float delta = delta_of(op, dt), own = sigmoid(trap) * delta;
-  if (op.decay == Mamba3Scan::Decay::kNone) return {delta, A, own};
-  const float rate = op.decay == Mamba3Scan::Decay::kSoftplus
-                         ? softplus(A)
-                         : (A >= 0 ? 1.0f + A : approx_reciprocal(1.0f - A));
-  return {delta, -(rate < op.A_floor ? op.A_floor : rate) * delta, own};
+  const float soft = softplus(A), heavy = A < 0 ? approx_reciprocal(1.0f - A) : 1.0f + A;
+  const float rate = op.decay == Mamba3Scan::Decay::kSoftplus ? soft : heavy;
+  const float log_decay = -(rate < op.A_floor ? op.A_floor : rate) * delta;
+  return {delta, op.decay == Mamba3Scan::Decay::kNone ? A : log_decay, own};
 }
 
 // The weight of x in the output of one channel.
