@@ -23,6 +23,7 @@ from ssmrt.export.source_lines import SourceLine, running_line
 class Assumption:
     condition: str
     line: SourceLine | None
+    dimensions: frozenset[Dimension]
 
 
 @dataclass
@@ -40,14 +41,17 @@ class Assumptions:
             except ZeroDivisionError:
                 holds = False
             if not holds:
-                yield Assumption(_readable(guard, names), line)
+                axes = (self.symbols[s] for s in guard.free_symbols if s in self.symbols)
+                involved = frozenset(axis.dimension for axis in axes)
+                yield Assumption(_readable(guard, names), line, involved)
 
-    def pinning(self, dimension: Dimension) -> Assumption | None:
-        """The first assumption that leaves `dimension` no size but the example's."""
-        size = dimension.example
-        others = [list(self.broken_by({dimension: n})) for n in (size + 1, 2 * size, 12 * size)]
+    def pinning(self, dimension: Dimension, traced: Mapping[Dimension, int]) -> Assumption | None:
+        """The first assumption that leaves `dimension` no size but the one it was `traced` at."""
+        size = traced.get(dimension, dimension.example)
+        sizes = (size + 1, 2 * size, 12 * size, *([size - 1] if size > 2 else []))
+        others = [list(self.broken_by({**traced, dimension: n})) for n in sizes]
         in_all = (found for found in others[0] if all(found in broken for broken in others))
-        return next(in_all, None) or next(iter(others[0]), None)
+        return next((found for found in in_all if found.dimensions == {dimension}), None)
 
 
 def _readable(guard: sympy.Basic, names: Mapping[sympy.Symbol, sympy.Symbol]) -> str:

@@ -92,7 +92,12 @@ def free_axes(
     if isinstance(dynamic_shapes, Mapping):
         pairs = _pair(known, dynamic_shapes)
     else:
-        grouped = len(dynamic_shapes) == len(arguments)
+        # PyTorch wants the entries for *args in a tuple of their own; people also list them flat.
+        grouped = len(dynamic_shapes) == len(arguments) and all(
+            isinstance(spec, list | tuple) and not any(isinstance(s, str | Dim) for s in spec)
+            for value, spec in zip(arguments.values(), dynamic_shapes, strict=False)
+            if isinstance(value, tuple) and not any(value is arg for arg in call.args)
+        )
         values = arguments.values() if grouped else (*call.args, *call.kwargs.values())
         pairs = _pair(list(values), dynamic_shapes)
 

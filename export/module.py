@@ -1,48 +1,31 @@
 """Exporting any PyTorch module."""
 
-import copy
-import io
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ssmrt.custom_ops.onnx import OPSET, attach_bodies
-from ssmrt.export.call import Call
+from ssmrt.custom_ops.onnx import OPSET
+from ssmrt.export.building import Plan, build, choose_passes
 from ssmrt.export.dimensions import DynamicAxes, DynamicShapes, free_axes
 from ssmrt.export.errors import ExportError
-from ssmrt.export.passes.activation_fusion import fuse_activations
-from ssmrt.export.passes.causal_convs import generalise_causal_convs, specialise_causal_convs
-from ssmrt.export.passes.depthwise_fusion import fuse_depthwise
-from ssmrt.export.passes.flip_removal import remove_flips
 from ssmrt.export.passes.inlining import inline_bodies
-from ssmrt.export.passes.norm_fusion import fuse_norms
-from ssmrt.export.passes.scan_fusion import fuse_into_scans
-from ssmrt.export.passes.slice_removal import remove_slices
-from ssmrt.export.passes.state_exposure import expose_state
-from ssmrt.export.passes.transpose_removal import remove_transposes
+from ssmrt.export.preparation import as_call, for_inference, on_cpu, unpack
 from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.quantizing import divergence, quantize_matrices
 from ssmrt.export.report import Report
 from ssmrt.export.saving import save
 from ssmrt.export.staging import data_path, staged_file
-from ssmrt.export.stand_ins import rebound
-from ssmrt.export.substitutes import Patch, patched, substituted
-from ssmrt.export.tracing import Pass, Traced, trace_call
 from ssmrt.export.translations import Translations
 from ssmrt.export.verification.cases import Case
 from ssmrt.export.verification.reference import refuse_randomness, run_pytorch
 from ssmrt.export.verification.verdict import Verdict
 from ssmrt.export.verification.verdict import verify as verify_file
-from ssmrt.runtime.metadata import write_metadata
 
 _OLDEST_OPSET = 18
 # The rest of torch.onnx.export's keywords, each with the value that describes what happens here.
@@ -108,54 +91,36 @@ def export(
         raise ExportError("export needs the path of the file to write as its third argument")
     opset = max(opset_version or OPSET, _OLDEST_OPSET)
     notes = _unheeded(torch_options, opset_version)
-    passes = _passes(optimize, depthwise, stream)
+    passes = choose_passes(optimize, depthwise, stream)
     bits = None if quantize is None else bits_of(quantize)
     if isinstance(model, torch.export.ExportedProgram):
-        model, args, kwargs, dynamic_shapes = _unpack(model)
+        model, args, kwargs, dynamic_shapes = unpack(model)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ExportError(f"cannot export a {type(model).__name__}; give a plain nn.Module")
     call = as_call(args, kwargs)
     outputs = set(output_names or ())
     input_axes = {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs}
     axes = free_axes(model, call, input_names or (), dynamic_shapes, input_axes)
-    module, call = _on_cpu(model), call.map(lambda tensor: tensor.detach().cpu())
+    module, call = on_cpu(model), call.map(lambda tensor: tensor.detach().cpu())
+    plan = Plan(
+        call,
+        axes,
+        passes,
+        opset,
+        input_names or (),
+        custom_translation_table or {},
+        inline and not bits,
+    )
 
-    def build(root: nn.Module, output_names: Sequence[str] = ()) -> Traced:
-        # PyTorch prints a partial graph when a trace fails.
-        with substituted(root), redirect_stderr(io.StringIO()):
-            traced = trace_call(
-                root,
-                call,
-                axes,
-                input_names or (),
-                output_names,
-                passes=passes,
-                custom_translations=custom_translation_table,
-                opset=opset,
-            )
-        attach_bodies(traced.model)
-        if inline and not bits:
-            inline_bodies(traced.model)
-        traced.model.metadata_props.update(write_metadata())
-        return traced
-
-    with staged_file(f) as path, _for_inference(module):
+    with staged_file(f) as path, for_inference(module):
         example = Case("the example", {}, call, run_pytorch(module, call)) if verify else None
         if example:
             refuse_randomness(module, call, example.expected)
-        traced = build(module, output_names or ())
+        traced = build(module, plan, output_names or ())
         size = save(traced.model, path, external_data=external_data)
         verdict, cost = Verdict(), None
         if example:
-            verdict = verify_file(
-                module,
-                example,
-                traced,
-                path,
-                build=lambda root: build(root).model,
-                tolerance=tolerance,
-                stream=stream,
-            )
+            verdict = verify_file(module, example, traced, path, plan, tolerance, stream)
         if bits:
             quantize_matrices(traced.model, bits)
             if inline:
@@ -180,19 +145,6 @@ def export(
     return report
 
 
-def _passes(optimize: bool, depthwise: str, stream: bool) -> list[Pass]:
-    if depthwise not in ("auto", "always", "never"):
-        raise ExportError(f"depthwise is {depthwise!r}; use 'auto', 'always' or 'never'")
-    passes: list[Pass] = [remove_slices]
-    if optimize:
-        if depthwise != "never":
-            passes += [partial(fuse_depthwise, everywhere=depthwise == "always")]
-        passes += [fuse_norms, generalise_causal_convs, remove_transposes, remove_flips]
-        # Activations and gates that a transpose kept apart from their op are beside it now.
-        passes += [fuse_activations, fuse_into_scans, specialise_causal_convs]
-    return [*passes, expose_state] if stream else passes
-
-
 def _unheeded(options: Mapping[str, object], opset_version: int | None) -> list[str]:
     notes = []
     for name, value in options.items():
@@ -207,54 +159,3 @@ def _unheeded(options: Mapping[str, object], opset_version: int | None) -> list[
     for note in notes:
         warnings.warn(note, stacklevel=3)
     return notes
-
-
-def as_call(args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None) -> Call:
-    """Read example arguments as torch.onnx.export does."""
-    positional = tuple(args) if isinstance(args, tuple | list) else (args,)
-    if not kwargs and positional and isinstance(positional[-1], dict):  # torch.onnx's convention
-        return Call(positional[:-1], positional[-1])
-    return Call(positional, kwargs or {})
-
-
-def _unpack(
-    program: torch.export.ExportedProgram,
-) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any], DynamicShapes]:
-    """A captured program brings its own example and free sizes."""
-    args, kwargs = program.example_inputs
-    nodes = program.graph.find_nodes(op="placeholder")
-    traced = [
-        node.meta["val"] for node in nodes if node.name in program.graph_signature.user_inputs
-    ]
-    shapes = torch.export.ShapesCollection()
-    for tensor, fake in zip(Call(args, kwargs).tensors, Call(tuple(traced)).tensors, strict=True):
-        free = [axis for axis, size in enumerate(fake.shape) if not isinstance(size, int)]
-        shapes[tensor] = dict.fromkeys(free, torch.export.Dim.AUTO)
-    return program.module(check_guards=False), args, kwargs, shapes
-
-
-def _on_cpu(module: nn.Module) -> nn.Module:
-    devices = {tensor.device.type for tensor in chain(module.parameters(), module.buffers())}
-    if "meta" in devices:
-        raise ExportError("the model has weights on the meta device; load them first")
-    return module if devices <= {"cpu"} else copy.deepcopy(module).cpu()
-
-
-@contextmanager
-def _for_inference(module: nn.Module) -> Iterator[None]:
-    """The model as both PyTorch and the tracer are to see it. Afterwards it is as it was."""
-    parts = list(module.modules())
-    configs = [vars(part)["config"] for part in parts if "config" in vars(part)]
-    patches = [Patch(part, "training", part.training) for part in parts]
-    # transformers returns a cache object by default, which no graph can.
-    patches += [Patch(c, "use_cache", False) for c in configs if getattr(c, "use_cache", 0) is True]
-    with patched(patches), rebound(module), ExitStack() as stack:
-        if any(part.training for part in parts):
-            with suppress(NotImplementedError):  # a captured program's mode is fixed
-                module.eval()
-        # The fused path of nn.TransformerEncoder zeroes padded positions, and cannot be traced.
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
-        yield

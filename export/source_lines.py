@@ -55,8 +55,12 @@ def running_line(entry: CodeType) -> SourceLine | None:
 
 def node_line(node: torch.fx.Node | ir.Node) -> SourceLine | None:
     """The line of the model that made `node`."""
-    origin = node.meta.get("node") if isinstance(node, ir.Node) else node
-    return None if origin is None else _recorded(origin.meta.get("stack_trace"))
+    return _recorded(node.meta.get("stack_trace"))
+
+
+def keep_line(node: ir.Node) -> None:
+    """Move the stack that torch.onnx would write to the file to where `node_line` reads it."""
+    node.meta.setdefault("stack_trace", node.metadata_props.get("pkg.torch.onnx.stack_trace"))
 
 
 def _recorded(stack: str | None) -> SourceLine | None:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ssmrt.export.call import Call
 from ssmrt.export.errors import ExportError, first_line
-from ssmrt.export.module import as_call, export
+from ssmrt.export.module import export
+from ssmrt.export.preparation import as_call
 from ssmrt.export.quantization import Quantization
 from ssmrt.export.report import Report
 from ssmrt.export.source_lines import at, raising_line
@@ -70,7 +71,12 @@ def _export_as_free_as_possible(
     for leading in (None, 1):
         shapes = torch.export.ShapesCollection()
         for tensor in call.tensors:
-            shapes[tensor] = dict.fromkeys(range(tensor.dim())[:leading], torch.export.Dim.AUTO)
+            free = dict.fromkeys(range(tensor.dim())[:leading], torch.export.Dim.AUTO)
+            # PyTorch is quick to fix a size of one that it is not told to keep.
+            is_lone_item = (
+                tensor.dim() > 1 and len(tensor) == 1 and call.tensors[0].shape[:1] == (1,)
+            )
+            shapes[tensor] = {**free, 0: "batch"} if is_lone_item else free
         try:
             report = _export(module, call, target, {**options, "dynamic_shapes": shapes})
             break

@@ -20,7 +20,7 @@ from ssmrt.export.errors import ExportError
 from ssmrt.export.failures import explain
 from ssmrt.export.passes.constant_folding import fold_constants
 from ssmrt.export.passes.weight_tying import tie_weights
-from ssmrt.export.source_lines import at
+from ssmrt.export.source_lines import at, keep_line
 from ssmrt.export.translations import Translations, translations
 
 Pass = Callable[[ir.Model], None]
@@ -66,7 +66,7 @@ def trace_call(
 ) -> Traced:
     """`trace`, with `passes` run while sizes are still formulas of PyTorch's symbols."""
     # PyTorch takes an axis of size 1 to be one that broadcasts.
-    roomy = {axis.dimension: 2 for axis in axes if axis.size({}) < 2}
+    roomy = {axis.dimension: 2 for axis in axes if axis.size({}) < 2 and axis.dimension.required}
     table = translations() | (custom_translations or {})
     results: list[object] = []
     with (
@@ -75,17 +75,21 @@ def trace_call(
         module.register_forward_hook(lambda _module, _args, result: results.append(result)),
     ):
         model = _convert(module, resized(call, axes, roomy).copy(), axes, table, opset)
-        free = _still_free(model, axes, assumptions)
+        pinned = _pinned(model, axes, assumptions, roomy)
+        for axis in (axis for axis in axes if axis.dimension in pinned):
+            shape = list(model.graph.inputs[axis.input].shape or ())
+            shape[axis.index] = axis.size({})
+            model.graph.inputs[axis.input].shape = ir.Shape(shape)
         tie_weights(model)
         fold_constants(model)
+        _drop_debug_text(model)
         input_names = _completed(input_names, [v.name or "" for v in model.graph.inputs], "input")
         defaults = _output_names(results[-1], len(model.graph.outputs), taken=input_names)
         output_names = _completed(output_names, defaults, "output")
         for rewrite in (*passes, fold_constants) if passes else ():
             rewrite(model)
-    free = _name_sizes(model, free)
+    free = _name_sizes(model, [axis for axis in axes if axis.dimension not in pinned])
     _name_ends(model.graph, input_names, output_names)
-    _drop_debug_text(model)
     return Traced(model, tuple(free), assumptions)
 
 
@@ -122,17 +126,22 @@ def _size(model: ir.Model, axis: Axis) -> int | ir.SymbolicDim:
     return shape[axis.index]
 
 
-def _still_free(model: ir.Model, axes: Sequence[Axis], assumptions: Assumptions) -> list[Axis]:
-    pinned = {axis.dimension: axis for axis in axes if isinstance(_size(model, axis), int)}
-    for dimension, axis in pinned.items():
-        if dimension.required:
-            cause = assumptions.pinning(dimension)
-            raise ExportError(
-                f"{axis.name} cannot stay dynamic: the model fixes it at {_size(model, axis)}"
-                f"{at(cause.line if cause else None)}; keep sizes out of int(), range() and "
-                "comparisons there, or leave that axis out of dynamic_shapes"
-            )
-    return [axis for axis in axes if axis.dimension not in pinned]
+def _pinned(
+    model: ir.Model, axes: Sequence[Axis], assumptions: Assumptions, sizes: Mapping[Dimension, int]
+) -> set[Dimension]:
+    """The dimensions that the model fixed. That is an error unless they were left to it."""
+    pinned = set()
+    for axis in axes:
+        cause = assumptions.pinning(axis.dimension, sizes)
+        if cause or isinstance(_size(model, axis), int):
+            pinned.add(axis.dimension)
+            if axis.dimension.required:
+                raise ExportError(
+                    f"{axis.name} cannot stay dynamic: the model fixes it at {axis.size(sizes)}"
+                    f"{at(cause.line if cause else None)}; keep sizes out of range(), math and "
+                    "comparisons there, or leave that axis out of dynamic_shapes"
+                )
+    return pinned
 
 
 def _name_sizes(model: ir.Model, axes: Sequence[Axis]) -> list[Axis]:
@@ -197,6 +206,7 @@ def _drop_debug_text(model: ir.Model) -> None:
     for graph in model.graphs():
         graph.metadata_props.clear()
         for node in graph:
+            keep_line(node)
             node.metadata_props.clear()
             for value in (*node.inputs, *node.outputs):
                 if value is not None:

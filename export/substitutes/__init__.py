@@ -11,9 +11,10 @@ from torch import nn
 from ssmrt.export.substitutes.attention import attention_patches, intercepting_attention
 from ssmrt.export.substitutes.mambapy_blocks import mambapy_patches
 from ssmrt.export.substitutes.patch import Patch, patched
+from ssmrt.export.substitutes.symbolic_int import int_patches
 from ssmrt.export.substitutes.transformers_mixers import transformers_patches
 
-__all__ = ["Patch", "patched", "substituted"]
+__all__ = ["Patch", "int_patches", "patched", "substituted"]
 
 
 @contextmanager

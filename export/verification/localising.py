@@ -5,17 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 from torch import Tensor, nn
 
+from ssmrt.export.building import Plan, build
 from ssmrt.export.call import Call
 from ssmrt.export.saving import save
 from ssmrt.export.verification.reference import Place, first_to_differ, intermediates, watching
 from ssmrt.export.verification.running import open_session, run_file, runnable
 from ssmrt.runtime.errors import SsmrtError
-
-Build = Callable[[nn.Module], ir.Model]
-"""Traces a module that takes the example's arguments, as the failed export did."""
 
 
 class _Exposed(nn.Module):
@@ -37,12 +34,12 @@ class _Exposed(nn.Module):
 
 
 def first_wrong_module(
-    module: nn.Module, call: Call, build: Build, device: str, tolerance: float
+    module: nn.Module, call: Call, plan: Plan, device: str, tolerance: float
 ) -> str | None:
     """None if the second export fails where the first did not."""
-    places: list[Place] = []
+    places: dict[Place, None] = {}  # in order, and once each though the trace may be retried
     try:
-        model = build(_Exposed(module, lambda place: places.append(place)))
+        model = build(_Exposed(module, lambda place: places.setdefault(place)), plan).model
         with tempfile.TemporaryDirectory() as folder:
             save(model, written := Path(folder) / "exposed.onnx")
             with runnable(model, written) as path, open_session(model, path, device) as session:

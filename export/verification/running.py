@@ -53,8 +53,9 @@ def open_session(model: ir.Model, path: Path, device: str) -> Session:
         )
         node = next(nodes, None)
         what = f"{node.op_type}{at(node_line(node))}" if node else "the exported graph"
+        reason = first_line(error).rpartition(f"{path.name}: ")[2]  # the path is a temporary one
         raise ExportError(
-            f"onnxruntime cannot load {what}: {first_line(error.__cause__ or error)}; use another "
+            f"onnxruntime cannot load {what}: {reason}; use another "
             "op or type there, or pass verify=False if another runtime will run the file"
         ) from error
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ssmrt.export.building import Plan
 from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.source_lines import at
 from ssmrt.export.tracing import Traced
 from ssmrt.export.verification.cases import Case, other_cases
 from ssmrt.export.verification.comparison import largest_distance, tolerance_for
-from ssmrt.export.verification.localising import Build, first_wrong_module
+from ssmrt.export.verification.localising import first_wrong_module
 from ssmrt.export.verification.reference import rounding_noise
 from ssmrt.export.verification.running import (
     devices_for,
@@ -52,8 +53,7 @@ def verify(
     example: Case,
     traced: Traced,
     path: Path,
-    *,
-    build: Build,
+    plan: Plan,
     tolerance: float | None,
     stream: bool,
 ) -> Verdict:
@@ -75,7 +75,7 @@ def verify(
         limit = max(limit, min(_NOISE_MULTIPLE * noise, _NOISE_LIMIT))
         notes.append(f"the model magnifies rounding: PyTorch's own outputs move by {noise:.0e}")
     if worst.error > limit:
-        raise _mismatch(module, traced, results, build, limit)
+        raise _mismatch(module, traced, results, plan, limit)
     if max(streamed, default=0) > limit:
         raise ExportError(
             "run in pieces, the model does not give what it gives for the whole: something in it "
@@ -117,16 +117,17 @@ def _gaps(traced: Traced, cases: Sequence[Case]) -> list[str]:
 
 
 def _mismatch(
-    module: nn.Module, traced: Traced, results: Sequence[_Result], build: Build, limit: float
+    module: nn.Module, traced: Traced, results: Sequence[_Result], plan: Plan, limit: float
 ) -> ExportError:
     wrong = next(result for result in results if result.error > limit)
     message = f"on {wrong.case.label}, the exported file {wrong.symptom} on device {wrong.device}"
-    if culprit := first_wrong_module(module, wrong.case.call, build, wrong.device, limit):
+    if culprit := first_wrong_module(module, wrong.case.call, plan, wrong.device, limit):
         message += f", first in {culprit}"
 
     right = [r.case for r in results if r.device == wrong.device and r.error <= limit]
+    # An assumption that a right result broke as well is the less likely cause.
     harmless = {found for case in right for found in traced.assumptions.broken_by(case.sizes)}
-    broken = [a for a in traced.assumptions.broken_by(wrong.case.sizes) if a not in harmless]
+    broken = sorted(traced.assumptions.broken_by(wrong.case.sizes), key=harmless.__contains__)
     if wrong.device == "cpu":  # the portable bodies come first, and were right
         advice = "this is a fault in ssmrt's kernels: please report it, and use inline=True"
     elif broken:
