@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).resolve().parents[1]
-PROMPT = "def __init__(self, "
+PROMPT = "class Reader:\n    def __init__(self"
 
 
 def start(*arguments: str, stdout: int | None = None) -> subprocess.Popen[str]:
@@ -33,7 +33,7 @@ def main() -> None:
             if not announcement:
                 sys.exit("the server did not start")
             url = f"{announcement.split()[-1]}/v1/completions"
-            request = {"model": "demo", "prompt": PROMPT, "max_tokens": 96, "temperature": 0}
+            request = {"model": "demo", "prompt": PROMPT, "max_tokens": 52, "temperature": 0}
             print(f"{announcement}\nPOST {url} {json.dumps(request)}", flush=True)
             response = httpx.post(url, json=request, timeout=60, trust_env=False)
             text = response.raise_for_status().json()["choices"][0]["text"]

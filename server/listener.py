@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -83,19 +84,22 @@ class Listener(uvicorn.Server):
             len(tasks),
             self._settings.drain_seconds,
         )
-        deadline = asyncio.get_running_loop().call_later(
-            self._settings.drain_seconds, self._hang_up
-        )
+        deadline = asyncio.create_task(self._hang_up_at_deadline())
         try:
             await super().shutdown(sockets)
+            if self.force_exit:  # a second Ctrl-C, on which uvicorn skips all that is left
+                await deadline
+                if tasks:
+                    await asyncio.wait(tasks, timeout=1)
+                await self.lifespan.shutdown()
         finally:
             deadline.cancel()
-        self._hang_up()  # a second Ctrl-C ends the wait with requests still open
-        if tasks:
-            await asyncio.wait(tasks, timeout=1)
 
-    def _hang_up(self) -> None:
+    async def _hang_up_at_deadline(self) -> None:
         """To the gateway this is every client leaving, which stops their work."""
+        end = time.monotonic() + self._settings.drain_seconds
+        while time.monotonic() < end and not self.force_exit:
+            await asyncio.sleep(0.05)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

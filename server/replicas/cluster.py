@@ -9,7 +9,6 @@ import importlib.util
 import logging
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,8 +68,12 @@ def deploy(
                     [serve.RunTarget(app, n, route_prefix=None) for n in names]
                 )
             except RuntimeError as error:
-                causes = re.findall(r"\w+Error: (.+)", str(error)) or str(error).splitlines()
-                raise SsmrtError(f"a replica did not start: {causes[-1]}") from None
+                reason = str(error).partition("\n")[0]
+                raise SsmrtError(f"a replica did not start ({reason}); see Ray's logs") from None
+            for handle in handles:
+                asked: Any = handle.load_error.remote()
+                if (failure := asked.result()) is not None:
+                    raise failure
             yield handles
         finally:
             if address is not None:
@@ -83,6 +86,7 @@ def _connected(address: str | None) -> Iterator[None]:
     if address is None:  # Ray reads these as it is imported
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: loopback only
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's own
     import ray
     import ray.serve
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,13 @@ from pathlib import Path
 from prometheus_client.core import Metric
 from starlette.types import Message
 
-from ssmrt.runtime import Usage
+from ssmrt.runtime import SsmrtError, Usage
 from ssmrt.server.app import create_app
 from ssmrt.server.catalog import Catalog, Loading
 from ssmrt.server.exchange import exchange_of
 from ssmrt.server.settings import Settings
+
+_RELOAD_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,20 @@ class Replica:
     ) -> None:
         if local:
             _keep_serve_on_loopback()
-        self._app = create_app(Catalog.load(models, loading), settings)
+        self._models, self._loading, self._settings = models, loading, settings
+        self._error: SsmrtError | None = None
+        self._load()
+
+    def _load(self) -> None:
+        """Keeps an error for the front, because Serve would bury it in its own tracebacks."""
+        try:
+            self._app = create_app(Catalog.load(self._models, self._loading), self._settings)
+            self._error = None
+        except SsmrtError as error:
+            self._error = error
+
+    async def load_error(self) -> SsmrtError | None:
+        return self._error
 
     async def answer(self, request: Relayed) -> AsyncIterator[Batch]:
         """Cancelling this is the client leaving."""
@@ -82,7 +98,11 @@ class Replica:
             incoming.put_nowait({"type": "http.disconnect"})
 
     async def lifeline(self) -> AsyncIterator[bool]:
-        """Yields once and never ends, so its caller learns at once when this process dies."""
+        """Yields when ready and never ends, so its caller learns at once if this process dies."""
+        while self._error is not None:  # a replacement, perhaps on a node that lacks the files
+            logging.getLogger("ssmrt.server").error("a replica cannot load: %s", self._error)
+            await asyncio.sleep(_RELOAD_SECONDS)
+            await asyncio.to_thread(self._load)
         yield True
         await asyncio.Event().wait()
 

@@ -1,13 +1,14 @@
 """Scale-out: the placement rules alone, then two real replicas on a local Ray."""
 
 import ipaddress
+import subprocess
 
 import psutil
 import pytest
 
 from ssmrt.server.errors import HttpError
 from ssmrt.server.replicas.placement import Placement
-from tests.server.harness import FOR_EVER, eventually, launched
+from tests.server.harness import FOR_EVER, eventually, launched, serve_command
 
 RAY_PATIENCE = 300
 
@@ -102,3 +103,11 @@ def test_two_replicas_and_the_loss_of_one(toys):
         assert served.process.wait(RAY_PATIENCE) == 0
         assert "Traceback" not in served.log.read_text()
         eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+
+
+@pytest.mark.slow
+def test_a_replica_that_cannot_load_says_why_in_one_line(toys):
+    arguments = serve_command(toys["affine"], "--port", "0", "--ray", "--device", "abacus")
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=RAY_PATIENCE)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: there is no device") and done.stderr.count("\n") == 1

@@ -82,6 +82,17 @@ def test_draining_has_a_deadline_and_spans_are_flushed(toys, collector):
     assert b"POST /v1/completions" in b"".join(collector[1])
 
 
+def test_a_second_ctrl_c_ends_the_drain(toys):
+    with launched(toys["scripted"], "--drain-seconds", "600") as served:
+        with served.client.unread(FOR_EVER):
+            eventually(lambda: served.client.metric("ssmrt_slots_used") == 1)
+            served.process.send_signal(signal.SIGINT)
+            eventually(lambda: refuses_connections(served.client.address))
+            served.process.send_signal(signal.SIGINT)
+            assert served.process.wait(PATIENCE) == 0
+        assert "ERROR" not in served.log.read_text()
+
+
 def test_a_start_that_fails_prints_one_line(toys):
     arguments = serve_command(toys["scripted"], "--port", "0", "--ray", prelude=WITHOUT_EXTRAS)
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=PATIENCE)
