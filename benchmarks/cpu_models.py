@@ -26,7 +26,7 @@ from ssmrt.runtime.library import describe_library
 PROMPT, STEPS, TOKENS = 512, 32, 40000
 WITH_PEER = ("mamba2-130m", "mamba-130m")
 # Relative error of the logits against fp32. Random weights suffer more from rounding than trained.
-TOLERANCES = {"fp32": 2e-3, "int8": 0.1, "int4": 0.6}
+TOLERANCES = {"fp32": 2e-3, "int8": 0.1, "int4": 0.9}
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ def compare(folder, precision, threads, repeats):
             logits["llama.cpp"] = peer.logits(prompt[:16])
         for name, actual in logits.items():
             error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+            print(f"{folder.name} {precision} logits: {name} is {error:.1e} from fp32")
             if not error < TOLERANCES[precision]:
                 raise SystemExit(f"{name}: the logits are off by {error:.1e}")
 

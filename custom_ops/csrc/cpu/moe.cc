@@ -78,13 +78,12 @@ class Projection {
     const TileProduct product(tiles_, tokens,
                               has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs);
     for (int64_t t = 0; t < tokens; ++t) product.round(t, in.data + t * in.pitch, depth_);
-    const Buffer sums(tokens * kUnit);
-    for (int64_t o = 0; o < outputs.size(); o += kUnit) {
-      fill(sums.data(), tokens * kUnit, 0.0f);
-      for (int64_t block = 0; block < tiles_.blocks; ++block)
-        product.add((outputs.begin + o) / kUnit, block, sums.data());
-      widen(DType::kFloat32, sums.data(), kUnit, tokens, kUnit, out[0] + o, out.pitch());
-    }
+    product.multiply(
+        {outputs.begin / kUnit, outputs.end / kUnit}, [](int64_t, int64_t) {},
+        [&](int64_t band, const float* sums) HWY_ATTR {
+          widen(DType::kFloat32, sums, kUnit, tokens, kUnit, out[0] + band * kUnit - outputs.begin,
+                out.pitch());
+        });
   }
 
   const Input weights_;

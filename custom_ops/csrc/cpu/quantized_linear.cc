@@ -14,28 +14,31 @@ void project_bands(const QuantizedLinear& op, ByteProduct instructions, Range to
   const int64_t count = tokens.size();
   const Input x(op.type, op.x);
   const Output y(op.type, op.y, op.features);
-  const Buffer converted(x.is_fp32() ? 0 : op.inputs), sums(count * kBand);
+  const Buffer converted(x.is_fp32() ? 0 : op.inputs);
   const TileProduct product(op.weight, count, instructions);
   for (int64_t t = 0; t < count; ++t) {
     product.round(t, x.view(tokens.begin + t, 0, op.inputs, converted.data()), op.inputs);
   }
 
-  const int64_t rows_per_block = ceil_div(count, op.weight.blocks);
-  for (int64_t band = bands.begin; band < bands.end; ++band) {
-    const int64_t first = band * kBand, features = std::min(kBand, op.features - first);
-    for (int64_t f = 0; f < kBand; f += kLanes) {
-      const Vec bias = f < features ? load_or(op.bias, first + f, features - f, 0.0f) : zeros();
-      for (int64_t t = 0; t < count; ++t) store(bias, &sums[t * kBand + f]);
+  const auto features_of = [&](int64_t band) {
+    return std::min(kBand, op.features - band * kBand);
+  };
+  // A band's outputs lie far apart, so they are fetched while it is computed.
+  const int64_t share = count > 1 ? ceil_div(count, op.weight.blocks) : 0;
+  const auto fetch_outputs = [&](int64_t band, int64_t block) SSMRT_INLINE_LAMBDA {
+    for (int64_t t = block * share; t < std::min(count, (block + 1) * share); ++t) {
+      y.prefetch(tokens.begin + t, band * kBand, features_of(band));
     }
-    for (int64_t block = 0, t = 0; block < op.weight.blocks; ++block) {
-      // A band's outputs lie far apart, so they are fetched while it is computed.
-      for (const int64_t end = std::min(count, t + rows_per_block); t < end; ++t) {
-        y.prefetch(tokens.begin + t, first, features);
-      }
-      product.add(band, block, sums.data());
+  };
+  product.multiply(bands, fetch_outputs, [&](int64_t band, float* sums) HWY_ATTR {
+    const int64_t first = band * kBand, features = features_of(band);
+    for (int64_t f = 0; op.bias && f < features; f += kLanes) {
+      const Vec bias = load(op.bias + first + f, features - f);
+      for (int64_t i = f; i < count * kBand; i += kBand)
+        store(hn::Add(load(sums + i), bias), sums + i);
     }
-    y.write(tokens.begin, count, first, features, sums.data(), kBand);
-  }
+    y.write(tokens.begin, count, first, features, sums, kBand);
+  });
 }
 
 template <ByteProduct kInstructions>

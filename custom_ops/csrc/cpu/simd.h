@@ -12,7 +12,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <new>
+#include <memory>
 
 #define SSMRT_UNROLL _Pragma("GCC unroll 32")
 #define SSMRT_INLINE_LAMBDA __attribute__((always_inline)) HWY_ATTR
@@ -94,20 +94,25 @@ HWY_INLINE void store_lane_sums(const Vec (&v)[4], float* to, int64_t count) {
 // Uninitialised scratch floats, aligned to a cache line and rounded up to whole vectors.
 class Buffer {
  public:
-  explicit Buffer(int64_t size)
-      : data_(size == 0 ? nullptr
-                        : static_cast<float*>(::operator new(
-                              static_cast<size_t>(padded(size)) * sizeof(float), kAlignment))) {}
+  // Aligned by hand: the aligned operator new bypasses malloc's quick lists, which shows in
+  // decoding.
+  explicit Buffer(int64_t size) {
+    if (size == 0) return;
+    const size_t bytes = static_cast<size_t>(padded(size)) * sizeof(float);
+    size_t room = bytes + kLineBytes - alignof(std::max_align_t);
+    void* start = memory_ = ::operator new(room);
+    data_ = static_cast<float*>(std::align(kLineBytes, bytes, start, room));
+  }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(data_, kAlignment); }
+  ~Buffer() { ::operator delete(memory_); }
 
   float* data() const { return data_; }
   float& operator[](int64_t index) const { return data_[index]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kLineBytes};
-  float* data_;
+  void* memory_ = nullptr;
+  float* data_ = nullptr;
 };
 
 // A scratch matrix whose rows may be read and written as whole vectors.

@@ -114,10 +114,11 @@ void SsdChunk::advance(float* state, const float* a, const float* w, const float
 
 namespace {
 
-// Updates four rows of the state, or the last few, and reads them with the first row of c. kTerms
-// is 0 when the count is known only at run time.
+// Updates kRows rows of the state, `apart` from each other, and reads them with the first row of c.
+// kTerms is 0 when the count is known only at run time.
 template <int kTerms, int kRows>
-HWY_INLINE void step_rows(const SsdStep& s, int64_t p, Vec decay, const float* from, float* to) {
+HWY_INLINE void step_rows(const SsdStep& s, int64_t p, int64_t apart, Vec decay, const float* from,
+                          float* to) {
   const int64_t terms = kTerms > 0 ? kTerms : s.terms, d_state = s.d_state;
   const int64_t x_pitch = s.x.pitch(), b_pitch = s.b.pitch();
   const float *x = s.x[0] + p, *b = s.b[0], *c = s.c[0];
@@ -126,24 +127,27 @@ HWY_INLINE void step_rows(const SsdStep& s, int64_t p, Vec decay, const float* f
     Vec rows[kRows];
     SSMRT_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      rows[r] = hn::Mul(decay, load(from + (p + r) * d_state + n, count));
+      rows[r] = hn::Mul(decay, load(from + (p + r * apart) * d_state + n, count));
     }
     for (int64_t i = 0; i < terms; ++i) {
       const Vec across = load(b + i * b_pitch + n);
       SSMRT_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        rows[r] = hn::MulAdd(splat(x[i * x_pitch + r]), across, rows[r]);
+        rows[r] = hn::MulAdd(splat(x[i * x_pitch + r * apart]), across, rows[r]);
       }
     }
     const Vec reader = load(c + n);
     SSMRT_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      store(rows[r], to + (p + r) * d_state + n, count);
+      store(rows[r], to + (p + r * apart) * d_state + n, count);
       sums[r] = hn::MulAdd(rows[r], reader, sums[r]);
     }
   };
   for_each_vector(d_state, update);
-  store_lane_sums(sums, s.y[0] + p, kRows);
+  float outputs[4];
+  store_lane_sums(sums, outputs, 4);
+  SSMRT_UNROLL
+  for (int r = 0; r < kRows; ++r) s.y[0][p + r * apart] = outputs[r];
 }
 
 }  // namespace
@@ -153,12 +157,14 @@ void SsdStep::operator()(float decay, const float* from, float* to) const {
     std::fill_n(to, head_dim * d_state, 0.0f);
     from = to;
   }
-  int64_t p = 0;
-  if (terms == 1) {
-    for (; p + 4 <= head_dim; p += 4) step_rows<1, 4>(*this, p, splat(decay), from, to);
+  // The state comes from memory, which gives a core more over four separate streams than over one.
+  const int64_t quarter = head_dim / 4;
+  const Vec factor = splat(decay);
+  for (int64_t p = 0; p < quarter; ++p) {
+    terms == 1 ? step_rows<1, 4>(*this, p, quarter, factor, from, to)
+               : step_rows<0, 4>(*this, p, quarter, factor, from, to);
   }
-  for (; p + 4 <= head_dim; p += 4) step_rows<0, 4>(*this, p, splat(decay), from, to);
-  for (; p < head_dim; ++p) step_rows<0, 1>(*this, p, splat(decay), from, to);
+  for (int64_t p = 4 * quarter; p < head_dim; ++p) step_rows<0, 1>(*this, p, 0, factor, from, to);
   if (rank > 1)
     dot_rows(rank - 1, head_dim, d_state, c[1], c.pitch(), to, d_state, y[1], y.pitch());
 }

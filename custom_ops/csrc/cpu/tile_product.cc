@@ -133,13 +133,6 @@ HWY_INLINE void add_tokens(const TileColumn<kBits, kProduct> (&columns)[kColumns
 
 template <int kBits, ByteProduct kProduct>
 void add_tile(const uint8_t* tile, const RoundedRun* runs, int64_t tokens, float* sums) {
-  // The hardware's prefetcher stops at the end of each page.
-  constexpr uintptr_t kTileBytes = Tiles::kScaleBytes + kSide * kSide * kBits / 8, kAhead = 4096;
-  SSMRT_UNROLL
-  for (uintptr_t i = kAhead; i < kAhead + kTileBytes; i += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(tile) + i), 0, 2);
-  }
-
   using Column = TileColumn<kBits, kProduct>;
   constexpr int kColumns = kRegisters == 32 && !Column::kSplit ? 2 : 1;
   constexpr int kTogether =
@@ -196,6 +189,14 @@ TileProduct::TileProduct(const Tiles& weight, int64_t tokens, ByteProduct produc
       add_tile_ =
           weight.bits == 4 ? add_tile<4, ByteProduct::kDot> : add_tile<8, ByteProduct::kDot>;
     }
+  }
+}
+
+// The hardware's prefetcher stops at the end of each page.
+void TileProduct::prefetch_after(const uint8_t* tile) const {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) + 4096;
+  for (int64_t i = 0; i < weight_.tile_bytes(); i += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + i), 0, 2);
   }
 }
 

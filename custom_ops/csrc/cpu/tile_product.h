@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "cpu/simd.h"
+#include "cpu/tasks.h"
 #include "ops/tiles.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -29,13 +30,33 @@ class TileProduct {
   // Takes one token's `count` inputs; the rest of the last tile is zeros.
   void round(int64_t token, const float* inputs, int64_t count) const;
 
-  // Adds one tile's share to `sums`, (tokens, 32). Going through a band's blocks in order, and then
-  // on to the next band, reads the weights as one stream.
-  void add(int64_t band, int64_t block, float* sums) const {
-    add_tile_(weight_.tile(band, block), &runs_[block * tokens_], tokens_, sums);
+  // Calls finish(band, sums) with the (tokens, 32) products of each of `bands`, in any order, and
+  // before that meanwhile(band, block) for each of its tiles.
+  template <class Meanwhile, class Finish>
+  void multiply(Range bands, const Meanwhile& meanwhile, const Finish& finish) const {
+    // A core reads four streams about 15% faster than one. That matters when memory is the bound,
+    // and otherwise one stream leaves the cache to the sums.
+    const int64_t streams = tokens_ <= 8 ? 4 : 1, length = ceil_div(bands.size(), streams);
+    const int64_t size = tokens_ * Tiles::kSide;
+    const Buffer sums(streams * size);
+    for (int64_t first = bands.begin; first < bands.begin + length; ++first) {
+      fill(sums.data(), streams * size, 0.0f);
+      for (int64_t block = 0; block < weight_.blocks; ++block) {
+        float* sum = sums.data();
+        for (int64_t band = first; band < bands.end; band += length, sum += size) {
+          if (streams == 1) prefetch_after(weight_.tile(band, block));
+          meanwhile(band, block);
+          add_tile_(weight_.tile(band, block), &runs_[block * tokens_], tokens_, sum);
+        }
+      }
+      float* sum = sums.data();
+      for (int64_t band = first; band < bands.end; band += length, sum += size) finish(band, sum);
+    }
   }
 
  private:
+  void prefetch_after(const uint8_t* tile) const;
+
   Tiles weight_;
   int64_t tokens_;
   int32_t weight_offset_;
