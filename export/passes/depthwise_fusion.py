@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ssmrt.export.passes.activations import activation_of
 from ssmrt.export.passes.editing import (
     KERNEL_TYPES,
     OUR,
@@ -22,6 +23,9 @@ from ssmrt.export.passes.editing import (
 )
 
 Weights = NDArray[Any]
+
+# Between 1x1 convolutions, ours lost at 7x7 and won at 13x13 (two AVX-512 cores).
+_MANY_TAPS = 13 * 13
 
 
 def fuse_depthwise(model: ir.Model, *, everywhere: bool = False) -> None:
@@ -55,7 +59,27 @@ def _parameters(conv: ir.Node) -> tuple[Weights, Weights] | None:
 
 
 def _is_faster(conv: ir.Node, weight: Weights) -> bool:
-    return True
+    """Whether the whole model gains, which is not the same as the node alone.
+
+    onnxruntime keeps a chain of 2-D fp32 convolutions in a blocked layout, and a node of ours
+    makes it convert out and back. That cost MobileNetV3, EfficientNet-B0 and BlazeFace 13 to 24%.
+    """
+    is_blocked = (
+        weight.ndim == 3
+        and source(conv).dtype == ir.DataType.FLOAT
+        and len(weight) == conv.attributes.get_int("group")
+        and len(weight) % 4 == 0
+    )
+    return not is_blocked or weight[0].size >= _MANY_TAPS or _is_transposed_next(conv.outputs[0])
+
+
+def _is_transposed_next(y: ir.Value) -> bool:
+    """As in ConvNeXt, where the blocked layout ends anyway and ours saves the transposes."""
+    while node := only_reader(activation_of(y)[1], "BatchNormalization", "Reshape", "Transpose"):
+        if node.op_type == "Transpose":
+            return True
+        y = node.outputs[0]
+    return False
 
 
 def _with_batch_norm(

@@ -35,3 +35,26 @@ def test_bias_and_batch_norm_are_folded_in(space, weight, attributes):
 def test_a_convolution_that_mixes_channels_stays(weight, group):
     text = f"g(float[s0,4,9] x) => (float[s0,4,7] y) {{ y = Conv<group={group}>(x, weight) }}"
     assert rewritten(parse(text, weight=random(*weight)), everywhere) == {"Conv": 1}
+
+
+@pytest.mark.parametrize(
+    ("weight", "then", "is_ours"),
+    [
+        ((8, 1, 3, 3), "Relu", False),
+        ((8, 1, 7, 7), "Relu", False),
+        ((8, 1, 7, 7), "Transpose<perm=[0,2,3,1]>", True),
+        ((8, 1, 13, 13), "Relu", True),
+        ((3, 1, 3, 3), "Relu", True),
+        ((8, 1, 3), "Relu", True),
+    ],
+)
+def test_a_convolution_that_onnxruntime_runs_blocked_stays_with_it(weight, then, is_ours):
+    channels, space = weight[0], ",".join("14" for _ in weight[2:])
+    model = parse(
+        f"""g(float[1,{channels},{space}] x) => (float[{",".join("?" for _ in weight)}] y) {{
+            c = Conv<group={channels}>(x, weight)
+            y = {then}(c)
+        }}""",
+        weight=random(*weight),
+    )
+    assert ("DepthwiseConv" in rewritten(model, fuse_depthwise)) == is_ours
