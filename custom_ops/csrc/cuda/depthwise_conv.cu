@@ -39,8 +39,8 @@ bool with_strip(const DepthwiseConv& op, Visit visit) {
     };
     return fits(op.rows) && fits(op.columns) && (visit(strip), true);
   };
-  return attempt(Strip<3, 1, 2, 7, 2, 4>()) || attempt(Strip<3, 2, 2, 4, 1, 5>()) ||
-         attempt(Strip<5, 1, 1, 7, 1, 5>()) || attempt(Strip<5, 2, 1, 7, 1, 4>()) ||
+  return attempt(Strip<3, 1, 2, 7, 2, 4>()) || attempt(Strip<3, 2, 2, 4, 1, 4>()) ||
+         attempt(Strip<5, 1, 1, 7, 1, 4>()) || attempt(Strip<5, 2, 1, 4, 1, 4>()) ||
          attempt(Strip<7, 1, 1, 7, 1, 3>());
 }
 

@@ -145,6 +145,9 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
       give_turn(other_turn);
       wait_products<1>();
       weigh(key);
+      // Waiting for keys is a loop, which keeps ptxas from moving the next line above the weighing.
+      pin(scores);
+      if (key + kKeys < tile.keys.end) keys.acquire();
       wait_products<0>();
       pin(sums);
       pin(weights);
