@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partialmethod
 from pathlib import Path
 
 from ssmrt.models.errors import CheckpointError
@@ -44,8 +45,7 @@ def _download(hub_id: str, patterns: list[str]) -> Path:
     class LateBar(tqdm):
         """Shows only for a download that takes a while, so not for small or cached files."""
 
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(*args, **kwargs | {"delay": 2})
+        __init__ = partialmethod(tqdm.__init__, delay=2)
 
     try:
         return Path(
