@@ -60,4 +60,6 @@ def _outputs(q: Tensor, v: Tensor, **_: object) -> list[Tensor]:
     return [q.new_empty((*q.shape[:-1], v.shape[-1]))]
 
 
-attention = Op("Attention", "attention", reference, _outputs, {"q": 2, "k": 2, "v": 2})
+attention = Op(
+    "Attention", "attention", reference, _outputs, {"q": 2, "k": 2, "v": 2}, also_typed=["bias"]
+)

@@ -75,5 +75,10 @@ def _outputs(q: Tensor, key_pool: Tensor, value_pool: Tensor, **_: object) -> li
 
 
 cached_attention = Op(
-    "CachedAttention", "cached_attention", reference, _outputs, {"q": 2, "k": 2, "v": 2}
+    "CachedAttention",
+    "cached_attention",
+    reference,
+    _outputs,
+    {"q": 2, "k": 2, "v": 2},
+    also_typed=["key_pool", "value_pool"],
 )

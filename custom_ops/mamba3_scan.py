@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ssmrt.custom_ops.definition import Op, widen
 from ssmrt.custom_ops.rotation import rotate
+from ssmrt.custom_ops.segments import Scan
 from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
+from ssmrt.custom_ops.ssd_core import ssd_core
 
 _DECAY_RATES: dict[str, Callable[[Tensor], Tensor]] = {
     "heavy_tail": lambda a: a.clamp(min=0) + 1 / (1 - a.clamp(max=0)),
@@ -55,13 +57,7 @@ def reference(
     """
     heads = x.shape[-2]
     rank, groups, d_state = B.shape[-3:]
-    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
-    log_decay = widen(A, x)
-    if decay != "none":
-        delta = F.softplus(delta)
-        log_decay = -_DECAY_RATES[decay](log_decay).clamp(min=A_floor) * delta
-    turn = math.pi * torch.tanh(widen(angles, x)) * delta[..., None]
-    own = torch.sigmoid(widen(trap, x)) * delta  # the trapezoid rule's weight of this token
+    delta, log_decay, turn, own = _steps(x, dt, A, trap, angles, dt_bias, decay, A_floor)
 
     def per_rank(u: Tensor, weight: Tensor | None) -> Tensor:
         """(batch, heads, head_dim) to (batch, heads, rank, head_dim)."""
@@ -106,6 +102,85 @@ def reference(
     return y, theta, S, k, last_x
 
 
+def chunked(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    trap: Tensor,
+    angles: Tensor,
+    B: Tensor,
+    C: Tensor,
+    B_bias: Tensor,
+    C_bias: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    mimo_x: Tensor | None,
+    mimo_z: Tensor | None,
+    mimo_o: Tensor | None,
+    norm_weight: Tensor | None,
+    angle_state: Tensor,
+    state: Tensor,
+    k_state: Tensor,
+    x_state: Tensor,
+    decay: str,
+    A_floor: float,
+    interleaved: bool,
+    eps: float,
+    **_: object,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The same for dense input, on the chunked core. Ranks come before heads here."""
+    heads = x.shape[-2]
+    rank, groups, d_state = B.shape[-3:]
+    delta, log_decay, turn, own = _steps(x, dt, A, trap, angles, dt_bias, decay, A_floor)
+    theta = torch.remainder(angle_state[:, None] + turn.cumsum(1), 2 * math.pi)
+    cos, sin = theta.cos()[:, :, None], theta.sin()[:, :, None]
+
+    def per_rank(u: Tensor, weight: Tensor | None) -> Tensor:
+        u = widen(u, x).unsqueeze(-3).expand(*u.shape[:-2], rank, -1, -1)
+        return u if weight is None else u * weight.transpose(0, 1)
+
+    def rotated(m: Tensor, bias: Tensor) -> Tensor:
+        m = widen(m, x).repeat_interleave(heads // groups, -2) + bias.transpose(0, 1)
+        return rotate(m, cos, sin, interleaved=interleaved, distance=d_state // 2)
+
+    # A token enters the state twice: with `own` at its step, and with the rest of the next step.
+    rest = delta - own
+    carry = own + F.pad(rest[:, 1:], (0, 0, 0, 1))
+    last = torch.einsum("brhp,brhn->bhpn", per_rank(x_state, mimo_x), k_state)
+    v, k, q = per_rank(x, mimo_x), rotated(B, B_bias), rotated(C, C_bias)
+    o, state = ssd_core(v, log_decay, carry, own, k, q, state + rest[:, 0, :, None, None] * last)
+    if D is not None:
+        o = o + D[:, None] * v
+    if norm_weight is not None:
+        o = o * torch.rsqrt(o.square().mean(-1, keepdim=True) + eps) * norm_weight
+    if z is not None:
+        o = o * F.silu(per_rank(z, mimo_z))
+    y = (o if mimo_o is None else o * mimo_o.transpose(0, 1)).sum(2)
+    return y.to(x.dtype), theta[:, -1], state, k[:, -1], widen(x[:, -1], x)
+
+
+def _steps(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    trap: Tensor,
+    angles: Tensor,
+    dt_bias: Tensor | None,
+    decay: str,
+    A_floor: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each token and head: the step, the log-decay, the turn of each pair, its own weight."""
+    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
+    log_decay = widen(A, x)
+    if decay != "none":
+        delta = F.softplus(delta)
+        log_decay = -_DECAY_RATES[decay](log_decay).clamp(min=A_floor) * delta
+    turn = math.pi * torch.tanh(widen(angles, x)) * delta[..., None]
+    own = torch.sigmoid(widen(trap, x)) * delta  # the trapezoid rule's weight of this token
+    return delta, log_decay, turn, own
+
+
 def _state_shapes(x: Tensor, angles: Tensor, B: Tensor) -> list[tuple[int, ...]]:
     heads, head_dim = x.shape[-2:]
     rank, _, d_state = B.shape[-3:]
@@ -138,4 +213,5 @@ mamba3_scan = Op(
     reference,
     _outputs,
     {"x": 2, "dt": 1, "A": 1, "trap": 1, "angles": 2, "B": 3, "C": 3, "z": 2},
+    Scan(chunked, ("angle_state", "state", "k_state", "x_state"), length=128),
 )

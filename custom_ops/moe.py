@@ -66,4 +66,4 @@ def _outputs(x: Tensor, **_: object) -> list[Tensor]:
     return [x.new_empty(x.shape)]
 
 
-moe = Op("MoE", "moe", reference, _outputs, {})
+moe = Op("MoE", "moe", reference, _outputs, {}, also_typed=["w_in", "w_out"])

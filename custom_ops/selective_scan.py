@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssmrt.custom_ops.definition import Op, widen
+from ssmrt.custom_ops.segments import Scan
 from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
 
 
@@ -56,6 +57,39 @@ def reference(
     return y, final
 
 
+def chunked(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    state: Tensor,
+    dt_softplus: bool,
+    reverse: bool,
+    **_: object,
+) -> tuple[Tensor, Tensor]:
+    """The same for a few dense tokens, with all but one operation a token done for all at once."""
+    groups = B.shape[-2]
+    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
+    delta = F.softplus(delta) if dt_softplus else delta
+    u = widen(x, x)
+    decays = torch.exp(delta[..., None] * A)
+    added = (delta * u).unflatten(-1, (groups, -1))[..., None] * widen(B, x)[..., None, :]
+    order = slice(None, None, -1 if reverse else 1)
+    states = []
+    for decay, more in zip(
+        decays.unbind(1)[order], added.flatten(2, 3).unbind(1)[order], strict=True
+    ):
+        states.append(state := torch.addcmul(more, decay, state))
+    seen = torch.stack(states[order], 1).unflatten(2, (groups, -1))
+    y = (seen @ widen(C, x)[..., None]).flatten(2)
+    y = y if D is None else torch.addcmul(y, D, u)
+    return (y if z is None else y * F.silu(widen(z, x))).to(x.dtype), state
+
+
 def _outputs(
     x: Tensor, A: Tensor, state: Tensor | None, offsets: Tensor | None, **_: object
 ) -> list[Tensor]:
@@ -68,4 +102,5 @@ selective_scan = Op(
     reference,
     _outputs,
     {"x": 1, "dt": 1, "B": 2, "C": 2, "z": 1},
+    Scan(chunked, ("state",), length=32),
 )

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssmrt.custom_ops.definition import Op, widen
+from ssmrt.custom_ops.segments import Scan
 from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
+from ssmrt.custom_ops.ssd_core import ssd_core
 
 
 def reference(
@@ -56,10 +58,41 @@ def reference(
     return y, final
 
 
+def chunked(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    state: Tensor,
+    dt_softplus: bool,
+    dt_min: float,
+    dt_max: float,
+    **_: object,
+) -> tuple[Tensor, Tensor]:
+    """The same for dense input, as matrix products over chunks of tokens."""
+    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
+    delta = (F.softplus(delta) if dt_softplus else delta).clamp(dt_min, dt_max)
+    u, b, c = (widen(m, x)[:, :, None] for m in (x, B, C))
+    y, state = ssd_core(u, delta * A, delta, delta, b, c, state)
+    y = (y if D is None else torch.addcmul(y, D.reshape(len(A), -1), u))[:, :, 0]
+    return (y if z is None else y * F.silu(widen(z, x))).to(x.dtype), state
+
+
 def _outputs(
     x: Tensor, B: Tensor, state: Tensor | None, offsets: Tensor | None, **_: object
 ) -> list[Tensor]:
     return [x.new_empty(x.shape), new_state(x, state, offsets, *x.shape[-2:], B.shape[-1])]
 
 
-ssd_scan = Op("SSDScan", "ssd_scan", reference, _outputs, {"x": 2, "dt": 1, "B": 2, "C": 2, "z": 2})
+ssd_scan = Op(
+    "SSDScan",
+    "ssd_scan",
+    reference,
+    _outputs,
+    {"x": 2, "dt": 1, "B": 2, "C": 2, "z": 2},
+    Scan(chunked, ("state",), length=256),
+)
