@@ -2,9 +2,9 @@
 
 python -m benchmarks.cpu_models FOLDER [--models NAME...] [--precisions P...] [--chart FILE.svg]
 
-FOLDER keeps the checkpoints and their conversions between runs. A name that `benchmarks.shapes`
-lacks is a checkpoint of your own in FOLDER/NAME/checkpoint. The peer needs `gguf` and a native
-build: CMAKE_ARGS=-DGGML_NATIVE=ON pip install llama-cpp-python
+FOLDER keeps the checkpoints and their conversions between runs. All weights are random but
+SmolLM2's, which are downloaded. The peer needs `gguf` and a native build:
+CMAKE_ARGS=-DGGML_NATIVE=ON pip install llama-cpp-python
 """
 
 import argparse
@@ -25,6 +25,7 @@ from ssmrt.runtime.library import describe_library
 
 PROMPT, STEPS, TOKENS = 512, 32, 40000
 WITH_PEER = ("mamba2-130m", "mamba-130m")
+MODELS = (*WITH_PEER, "mamba3-130m", "granite-4.0-h-350m", "SmolLM2-135M-Instruct")
 # Relative error of the logits against fp32. Random weights suffer more from rounding than trained.
 TOLERANCES = {"fp32": 2e-3, "int8": 0.1, "int4": 0.9}
 
@@ -35,11 +36,43 @@ class Speed:
     decode: float
 
 
+def write_hybrid(folder):
+    from transformers import GraniteMoeHybridConfig, GraniteMoeHybridForCausalLM
+
+    config = GraniteMoeHybridConfig(
+        vocab_size=100352,
+        hidden_size=768,
+        num_hidden_layers=32,
+        layer_types=["attention" if i % 8 == 5 else "mamba" for i in range(32)],
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        attention_multiplier=1 / 64,
+        shared_intermediate_size=2048,
+        num_local_experts=0,
+        mamba_n_heads=48,
+        mamba_d_head=32,
+        mamba_d_state=128,
+        tie_word_embeddings=True,
+    )
+    GraniteMoeHybridForCausalLM(config).save_pretrained(folder)
+
+
+def find_checkpoint(folder):
+    checkpoint = folder / "checkpoint"
+    if folder.name.startswith("SmolLM2"):
+        return f"HuggingFaceTB/{folder.name}"
+    if checkpoint.exists():
+        return checkpoint
+    if folder.name in SHAPES:
+        write_checkpoint(folder.name, checkpoint)
+    else:
+        write_hybrid(checkpoint)
+    return checkpoint
+
+
 def prepare(folder, precision):
     """Returns the export, and llama.cpp's file or None."""
-    checkpoint, export = folder / "checkpoint", folder / precision
-    if folder.name in SHAPES and not checkpoint.exists():
-        write_checkpoint(folder.name, checkpoint)
+    checkpoint, export = find_checkpoint(folder), folder / precision
     if not export.exists():
         export_checkpoint(checkpoint, export, quantize=None if precision == "fp32" else precision)
     if folder.name not in WITH_PEER:
@@ -132,7 +165,7 @@ def draw(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--models", nargs="+", default=[*WITH_PEER, "mamba3-130m"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)

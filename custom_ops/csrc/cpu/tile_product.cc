@@ -33,6 +33,8 @@ HWY_INLINE Integers add_dot_product(Integers sum, [[maybe_unused]] Bytes weights
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(inputs.raw));
 #elif HWY_TARGET == HWY_AVX2
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(weights.raw), "x"(inputs.raw));
+#elif HWY_ARCH_ARM_A64 && defined(__ARM_FEATURE_DOTPROD)
+  sum.raw = vdotq_s32(sum.raw, vreinterpretq_s8_u8(weights.raw), vreinterpretq_s8_s32(inputs.raw));
 #elif HWY_ARCH_ARM_A64
   asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
       : "+w"(sum.raw)
