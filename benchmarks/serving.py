@@ -30,7 +30,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     sampling = Sampling(max_tokens=options.tokens, temperature=0, ignore_end_tokens=True)
     body = {"max_tokens": options.tokens, "temperature": 0, "ignore_eos": True}
@@ -57,6 +57,7 @@ def main():
                 pool.map(over_http, range(options.clients))
             ),
         }
+        generator.warm_up()  # as the server does
         rates = {name: [] for name in runs}
         [expected] = direct()
         for _ in range(1 + options.rounds):  # in turn, so that a noisy moment hits all three

@@ -54,6 +54,8 @@ class Catalog:
                     )
                 opened.callback(loaded[name].close)
             catalog = cls(loaded)
+            for generator in catalog.generators.values():
+                generator.warm_up()
             opened.pop_all()
         return catalog
 

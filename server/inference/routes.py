@@ -93,7 +93,7 @@ async def model_config(name: str, request: Request) -> dict[str, object]:
         "output": list(map(entry, graph.metadata.outputs)),
     }
     if graph.streams:
-        idle = round(Call(request).settings.idle_seconds * 1e6)
+        idle = round(min(Call(request).settings.idle_seconds * 1e6, 2**63))
         config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
     elif graph.batcher.joins:
         config["dynamic_batching"] = {}
