@@ -15,13 +15,6 @@ FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCES = {FP32: 2e-5, FP16: 3e-3, BF16: 2e-2}
 
 STATES = ("angle_state", "state", "k_state", "x_state", "key_pool", "value_pool")
-_OTHER_ACTIVATIONS = {
-    "Attention": ("bias",),
-    "CachedAttention": ("key_pool", "value_pool"),
-    "DepthwiseConv": ("x",),
-    "MoE": ("x", "w_in", "w_out"),
-    "QuantizedMoE": ("x",),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +50,12 @@ class Call:
     def to(self, dtype):
         """The same call with its activations rounded to `dtype`."""
         if dtype not in self._conversions:
-            names = {*self.op.row_axes, *_OTHER_ACTIVATIONS.get(self.op.op_type, ())}
-            rounded = {name: x.to(dtype) for name, x in self.inputs.items() if name in names}
+            names = self.op.activations
+            rounded = {
+                name: x.to(dtype)
+                for name, x in self.inputs.items()
+                if name in names and x.is_floating_point()
+            }
             self._conversions[dtype] = self.replace(**rounded)
         return self._conversions[dtype]
 
