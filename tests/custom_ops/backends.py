@@ -162,8 +162,7 @@ class Onnxruntime(Backend):
         provider = "CUDAExecutionProvider" if self.device == "cuda" else "CPUExecutionProvider"
         if provider not in ort.get_available_providers():
             pytest.skip(f"this onnxruntime has no {provider}")
-        model = ir.to_proto(self.model(call)).SerializeToString()
-        session = _session(model, provider, self.library)
+        session = _session(_serialized(self.model, call), provider, self.library)
         outputs = _output_buffers(call, self.device, in_place)
         inputs = {
             name: outputs[name]
@@ -190,6 +189,11 @@ class Onnxruntime(Backend):
 def _location(buffer):
     x = buffer.tensor
     return x.device.type, 0, int(ELEMENT_TYPES[x.dtype]), list(x.shape), buffer.address
+
+
+@functools.lru_cache(maxsize=1)
+def _serialized(model, call):
+    return ir.to_proto(model(call)).SerializeToString()
 
 
 @functools.lru_cache(maxsize=4)
