@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.cpu_timing import pin_threads
 from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.engine.runner import InPlaceRunner
 
@@ -31,6 +32,12 @@ def prepare(folder):
         export_checkpoint(folder / "checkpoint", folder / "export")
 
 
+def open_generator(folder, threads, **limits):
+    generator = Generator(folder / "export", "cpu", threads, limits=Limits(**limits))
+    pin_threads()
+    return generator
+
+
 def anonymous_megabytes():
     memory = psutil.Process().memory_info()
     return (memory.rss - memory.shared) / 1e6
@@ -40,7 +47,7 @@ def opening(folder, threads, repeats):
     """Meaningful as the first part of a process that did not have to export."""
     size = (folder / "export" / "model.onnx.data").stat().st_size / 1e6
     before, start = anonymous_megabytes(), time.perf_counter()
-    generator = Generator(folder / "export", "cpu", threads, limits=Limits(cache_bytes=0))
+    generator = open_generator(folder, threads, cache_bytes=0)
     seconds = time.perf_counter() - start
     state = generator.prefill(list(range(512))).nbytes / 1e6
     held = anonymous_megabytes() - before
@@ -49,7 +56,7 @@ def opening(folder, threads, repeats):
 
 
 def long_prompts(folder, threads, repeats):
-    generator = Generator(folder / "export", "cpu", threads, limits=Limits(cache_bytes=0))
+    generator = open_generator(folder, threads, cache_bytes=0)
     for length in (512, 5000, 50_000):
         prompt, peak = np.random.default_rng(0).integers(TOKENS, size=length), 0
         start = time.perf_counter()
@@ -96,9 +103,12 @@ def seconds_to_read(size):
 
 
 def batching(folder, threads, repeats):
-    generator = Generator(folder / "export", "cpu", threads, limits=Limits(cache_bytes=0))
+    generator = open_generator(folder, threads, cache_bytes=0)
     peer = open_peer(folder, threads)
     prompts = np.random.default_rng(0).integers(TOKENS, size=(BATCH, PROMPT))
+    if peer:
+        peer.generate(prompts[:1, :1], 0, TOKENS)  # which starts its threads
+        pin_threads()
     expected, _ = decode(generator, prompts)
     ours, theirs = {1: [], BATCH: []}, {1: [], BATCH: []}
     for _ in range(repeats):
@@ -120,7 +130,7 @@ def batching(folder, threads, repeats):
 
 
 def prefix_cache(folder, threads, repeats):
-    generator = Generator(folder / "export", "cpu", threads)
+    generator = open_generator(folder, threads)
     random = np.random.default_rng(0)
     prefix = random.integers(TOKENS, size=PREFIX).tolist()
     questions = random.integers(TOKENS, size=(2 + repeats, QUESTION)).tolist()
@@ -135,7 +145,7 @@ def prefix_cache(folder, threads, repeats):
     first_token(random.integers(TOKENS, size=512))
     passes = [first_token(prefix + question) for question in questions]
     again = first_token(prefix + questions[-1])
-    with Generator(folder / "export", "cpu", threads, limits=Limits(cache_bytes=0)) as bare:
+    with open_generator(folder, threads, cache_bytes=0) as bare:
         uncached = first_token(prefix + questions[-1], bare)
     assert passes[-1][2] == again[2] == uncached[2]
     cold = min(passes[0], uncached)
@@ -147,7 +157,7 @@ def prefix_cache(folder, threads, repeats):
 
 def overhead(folder, threads, repeats):
     """The time of a step that is spent outside onnxruntime, which is the floor."""
-    generator = Generator(folder / "export", "cpu", threads, limits=Limits(cache_bytes=0))
+    generator = open_generator(folder, threads, cache_bytes=0)
     prompts = np.random.default_rng(0).integers(TOKENS, size=(BATCH, PROMPT))
     runner = generator._backend._worker._batcher._runner
     assert isinstance(runner, InPlaceRunner)
