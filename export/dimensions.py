@@ -91,6 +91,8 @@ def free_axes(
         known = arguments | dict(zip(input_names, tensors, strict=False))
     if isinstance(dynamic_shapes, Mapping):
         pairs = _pair(known, dynamic_shapes)
+    elif not isinstance(dynamic_shapes, Sequence):
+        raise ExportError(f"dynamic_shapes is {dynamic_shapes!r}; give a dict, a tuple or a list")
     else:
         # PyTorch wants the entries for *args in a tuple of their own; people also list them flat.
         grouped = len(dynamic_shapes) == len(arguments) and all(

@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ssmrt.custom_ops.onnx import OPSET
 from ssmrt.export.assumptions import Assumptions, recording
@@ -20,10 +21,14 @@ from ssmrt.export.errors import ExportError
 from ssmrt.export.failures import explain
 from ssmrt.export.passes.constant_folding import fold_constants
 from ssmrt.export.passes.weight_tying import tie_weights
+from ssmrt.export.recurrent_layers import recurrent_layers_as_loops
 from ssmrt.export.source_lines import at, keep_line
 from ssmrt.export.translations import Translations, translations
 
 Pass = Callable[[ir.Model], None]
+
+_INT_OF_ITSELF = re.compile(r"TruncToInt\(FloatTrueDiv\(ToFloat\((\w+)\), 1\.0\)\)")
+_NOT_OUTPUTS = (type(None), int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
@@ -69,10 +74,15 @@ def trace_call(
     roomy = {axis.dimension: 2 for axis in axes if axis.size({}) < 2 and axis.dimension.required}
     table = translations() | (custom_translations or {})
     results: list[object] = []
+
+    def keep_tensors(_module: nn.Module, _args: object, result: object) -> list[object]:
+        results.append(result)
+        return [leaf for leaf in tree_leaves(result) if not isinstance(leaf, _NOT_OUTPUTS)]
+
     with (
         _quiet(),
         recording(module, axes, _convert.__code__) as assumptions,
-        module.register_forward_hook(lambda _module, _args, result: results.append(result)),
+        module.register_forward_hook(keep_tensors),
     ):
         model = _convert(module, resized(call, axes, roomy).copy(), axes, table, opset)
         pinned = _pinned(model, axes, assumptions, roomy)
@@ -80,10 +90,10 @@ def trace_call(
             shape = list(model.graph.inputs[axis.input].shape or ())
             shape[axis.index] = axis.size({})
             model.graph.inputs[axis.input].shape = ir.Shape(shape)
+        input_names = _completed(input_names, [v.name or "" for v in model.graph.inputs], "input")
         tie_weights(model)
         fold_constants(model)
         _drop_debug_text(model)
-        input_names = _completed(input_names, [v.name or "" for v in model.graph.inputs], "input")
         defaults = _output_names(results[-1], len(model.graph.outputs), taken=input_names)
         output_names = _completed(output_names, defaults, "output")
         for rewrite in (*passes, fold_constants) if passes else ():
@@ -102,7 +112,7 @@ def _convert(
         shapes[tensor] = {a.index: torch.export.Dim.AUTO for a in axes if a.input == position}
     kwargs = dict(call.kwargs)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), recurrent_layers_as_loops(module):
             program = torch.onnx.export(
                 module,
                 call.args if kwargs else (*call.args, {}),  # a last dict would be taken for kwargs
@@ -160,9 +170,12 @@ def _name_sizes(model: ir.Model, axes: Sequence[Axis]) -> list[Axis]:
     def rename(size: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(size, int) or size.value is None:
             return size if isinstance(size, int) else None
-        if size.value in names:
-            return names[size.value].name
-        return re.sub(r"\bs\d+\b", within_formula, size.value)
+        formula = size.value
+        while (simpler := _INT_OF_ITSELF.sub(r"\1", formula)) != formula:
+            formula = simpler
+        if formula in names:
+            return names[formula].name
+        return None if "Float" in formula else re.sub(r"\bs\d+\b", within_formula, formula)
 
     for graph in model.graphs():
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):

@@ -86,7 +86,7 @@ def _with_batch_norm(
     weight: Weights, bias: Weights, y: ir.Value
 ) -> tuple[Weights, Weights, ir.Value]:
     norm = only_reader(y, "BatchNormalization")
-    if norm is None or norm.attributes.get_int("training_mode", 0):
+    if norm is None or norm.attributes.get_int("training_mode") == 1:
         return weight, bias, y
     known = [array for value in norm.inputs[1:] if (array := constant(value)) is not None]
     if len(known) < 4:

@@ -8,10 +8,7 @@ from ssmrt.custom_ops import DOMAIN
 
 def inline_bodies(model: ir.Model) -> None:
     """Needs `attach_bodies` first. No function and no mention of our domain is left."""
-    ir.passes.Sequential(
-        common.InlinePass(),
-        common.RemoveUnusedFunctionsPass(),
-        common.RemoveUnusedNodesPass(),
-        common.NameFixPass(),
-    )(model)
+    common.InlinePass()(model)
+    model.functions.clear()  # those that nothing called
+    ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.NameFixPass())(model)
     model.opset_imports.pop(DOMAIN, None)

@@ -170,8 +170,37 @@ def _matmul(node: ir.Node, value: ir.Value, order: Order) -> Variant[Order] | No
     return Variant({1: order}, {0: order}, swap)
 
 
+def _pointwise(node: ir.Node, value: ir.Value, order: Order) -> Variant[Order] | None:
+    """A 1x1 convolution on channels-first data is a linear layer on channels-last data."""
+    weight, bias, attributes = constant(node.inputs[1]), operand(node, 2), node.attributes
+    if weight is None or order != _to_channels_last(len(order)) or not is_data(node, value):
+        return None
+    ones = [*weight.shape[2:], *attributes.get_ints("strides", ()), attributes.get_int("group", 1)]
+    if any(n != 1 for n in ones) or any(attributes.get_ints("pads", ())):
+        return None
+
+    def make_linear() -> None:
+        filters = node.inputs[1]
+        operands = [source(node), insert_constant(node, weight.reshape(weight.shape[:2]).T)]
+        if bias is not None:
+            shape = _pick(shape_of(node.outputs[0]), order)
+            operands = [insert(node, "MatMul", operands, shape=shape), bias]
+        node.op_type = "MatMul" if bias is None else "Add"
+        attributes.clear()
+        node.resize_inputs(2)
+        for index, given in enumerate(operands):
+            node.replace_input_with(index, given)
+        discard(filters)
+
+    return _alike(node, order, make_linear)
+
+
+def _to_channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
 def _depthwise(node: ir.Node, value: ir.Value, order: Order) -> Variant[Order] | None:
-    to_last = (0, *range(2, len(order)), 1)
+    to_last = _to_channels_last(len(order))
     if node.attributes.get_int("channels_last", 0) or order != to_last or not is_data(node, value):
         return None
     return _alike(node, order, lambda: set_attributes(node, channels_last=1))
@@ -232,6 +261,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(("Concat", "Split"), _along_axis),
     **dict.fromkeys(("Slice", "ReduceMax", "ReduceMean", "ReduceSum"), _along_axes),
+    "Conv": _pointwise,
     "Gather": _select,
     "MatMul": _matmul,
     "Pad": _pad,

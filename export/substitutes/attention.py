@@ -110,11 +110,17 @@ def _attend(
 
 
 def attention_patches(module: nn.Module) -> Iterator[Patch]:
+    # nn.TransformerEncoder reads a mask's values to see if it is causal, which cannot be traced.
+    yield Patch(nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal)
     for layer in module.modules():
         if isinstance(layer, nn.MultiheadAttention) and layer.out_proj.weight.dtype in _TYPES:
             is_stock = getattr(layer.forward, "__func__", None) is nn.MultiheadAttention.forward
             if is_stock and layer.bias_k is None and not layer.add_zero_attn:
                 yield Patch(layer, "forward", partial(_multihead, layer))
+
+
+def _is_said_to_be_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    return is_causal is True
 
 
 def _multihead(

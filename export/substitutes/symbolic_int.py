@@ -6,6 +6,7 @@ Models derived from Swin recover their batch as `int(windows.shape[0] / count)`,
 
 import sys
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 
 from ssmrt.export.substitutes.patch import Patch
 
-_WRITTEN_FOR_TRACING = ("torch", "transformers", "ssmrt")
+_NOT_THE_MODEL = {"torch", "transformers", "ssmrt", *sys.stdlib_module_names}
 
 
 class _LikeInt(type):
@@ -32,10 +33,9 @@ class _Int(int, metaclass=_LikeInt):
 
 def int_patches(module: nn.Module) -> Iterator[Patch]:
     """Shadow the builtin in the files that define the model's classes."""
-    files = {base.__module__ for part in module.modules() for base in type(part).__mro__}
-    for file in files:
-        package = file.partition(".")[0]
-        if package in _WRITTEN_FOR_TRACING or package in sys.stdlib_module_names - {"__main__"}:
-            continue
-        if file in sys.modules and "int" not in vars(sys.modules[file]):
-            yield Patch(sys.modules[file], "int", _Int)
+    classes = {base for part in module.modules() for base in type(part).__mro__}
+    methods = (m for base in classes for m in vars(base).values() if type(m) is FunctionType)
+    for names in {id(m.__globals__): m.__globals__ for m in methods}.values():
+        package = str(names.get("__name__")).partition(".")[0]
+        if package not in _NOT_THE_MODEL and "int" not in names:
+            yield Patch(names, "int", _Int)

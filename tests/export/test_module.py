@@ -62,6 +62,13 @@ def test_a_captured_program_keeps_its_free_sizes(path):
     assert_agrees(path, module, torch.randn(5, 4))
 
 
+@pytest.mark.slow
+def test_a_recurrent_layer_keeps_its_length_free(path):
+    module = nn.LSTM(4, 4, batch_first=True)
+    export(module, torch.randn(2, 5, 4), path, dynamic_shapes=[BATCH_AND_LENGTH])
+    assert_agrees(path, module, torch.randn(3, 11, 4))
+
+
 def test_arguments_that_cannot_work_are_refused_before_tracing(path):
     module, x = nn.Linear(4, 3), torch.randn(2, 4)
     with pytest.raises(TypeError, match="dynamic_shape'"):

@@ -5,7 +5,8 @@ from tests.export.passes.graphs import SCAN, SCAN_TYPES, SCAN_WEIGHTS, parse, re
 
 def test_nothing_of_our_domain_is_left():
     model = parse(
-        f"""g(float[s0,s1,4] x, float[s0,s1,4] dt, float[s0,s1,1,3] B) => ({SCAN_TYPES}, float[s0,s1,4] back) {{
+        f"""g(float[s0,s1,4] x, float[s0,s1,4] dt, float[s0,s1,1,3] B)
+        => ({SCAN_TYPES}, float[s0,s1,4] back) {{
             {SCAN.format(1)}
             back, _ = ai.ssmrt.SelectiveScan<reverse=1>(x, dt, A, B, B)
         }}""",

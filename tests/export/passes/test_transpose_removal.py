@@ -34,6 +34,21 @@ def test_a_depthwise_convolution_takes_the_layout_of_its_neighbours():
     assert only(model, "DepthwiseConv").attributes.get_int("channels_last") == 1
 
 
+def test_1x1_convolutions_between_transposes_become_linear_layers():
+    model = parse(
+        """g(float[s0,5,6,4] x) => (float[s0,5,6,3] y) {
+            t = Transpose<perm=[0,3,1,2]>(x)
+            wide = Conv(t, up, bias)
+            narrow = Conv(wide, down)
+            y = Transpose<perm=[0,2,3,1]>(narrow)
+        }""",
+        up=random(8, 4, 1, 1),
+        bias=random(8),
+        down=random(3, 8, 1, 1),
+    )
+    assert rewritten(model, remove_transposes) == {"MatMul": 2, "Add": 1}
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_the_projection_of_mamba_ssm_loses_its_rearranges(batch):
     model = parse(

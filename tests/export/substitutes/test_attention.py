@@ -78,3 +78,14 @@ def test_an_exported_layer_is_one_node_with_no_transposes_or_unused_weights(path
     assert report.ops == {"Attention": 1}
     assert not {"Transpose", "Softmax"} & op_counts(path).keys()
     assert_agrees(path, module, (torch.randn(3, 70, 16), ~visible(3, 70)))
+
+
+def test_an_encoder_with_a_causal_mask_and_a_number_among_its_results(path):
+    def forward(self, x):
+        return self.encoder(x, nn.Transformer.generate_square_subsequent_mask(x.shape[1])), 0
+
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    module = Lambda(forward, encoder=nn.TransformerEncoder(layer, 1)).eval()
+    report = export(module, torch.randn(2, 6, 8), path, dynamic_shapes=[BATCH_AND_LENGTH])
+    assert report.ops == {"Attention": 1}
+    assert_agrees(path, module, torch.randn(3, 20, 8))
