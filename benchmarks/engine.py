@@ -74,9 +74,9 @@ def decode(generator, prompts, **options):
     """Each prompt's tokens, and the seconds from the last first token to the end."""
     sampling = Sampling(max_tokens=STEPS + 1, **{"temperature": 0, **options})
     # A step under way while the prompts are submitted makes them all start in the next one.
-    generator.submit(prompts[0], Sampling(max_tokens=1))
-    time.sleep(0.005)
-    requests = [generator.submit(prompt, sampling) for prompt in prompts]
+    with generator.submit(prompts[0], Sampling(max_tokens=1)):
+        time.sleep(0.005)
+        requests = [generator.submit(prompt, sampling) for prompt in prompts]
     firsts = [next(request).token_ids for request in requests]
     start, steps = time.perf_counter(), generator.statistics().steps
     rests = [request.result().token_ids for request in requests]
