@@ -56,6 +56,19 @@ HWY_INLINE Vec exp2(Vec x) {
 #endif
 }
 
+// Whether exp2_of_product is cheaper than exp2, which AVX-512 has instructions for.
+inline constexpr bool kExp2IsCostly = !(HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3);
+
+// 2^(a b), where |a b| <= 125, so that nothing needs bounding.
+HWY_INLINE Vec exp2_of_product(Vec a, Vec b) {
+  const hn::RebindToUnsigned<Tag> bits;
+  const Vec shifter = splat(12582912.0f);
+  const Vec shifted = hn::MulAdd(a, b, shifter);
+  const Vec power = exp2_fraction(hn::MulSub(a, b, hn::Sub(shifted, shifter)));
+  return hn::BitCast(
+      kTag, hn::Add(hn::BitCast(bits, power), hn::ShiftLeft<23>(hn::BitCast(bits, shifted))));
+}
+
 HWY_INLINE Vec exp(Vec x) { return exp2(hn::Mul(x, splat(kLog2E))); }
 
 // 1 + e^-x, the reciprocal of the logistic function.

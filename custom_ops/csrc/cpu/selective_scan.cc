@@ -22,7 +22,7 @@ struct SelectiveToken {
 };
 
 // Several vectors at once hide the exponential's latency and share the loads of B and C.
-template <int kVectors>
+template <int kVectors, bool kModerate = false>
 HWY_INLINE void recur(const SelectiveToken token, int64_t c) {
   Vec step[kVectors], weighted[kVectors], y[kVectors];
   SSMRT_UNROLL
@@ -36,7 +36,8 @@ HWY_INLINE void recur(const SelectiveToken token, int64_t c) {
     SSMRT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       float* state = token.state + at + v * kLanes;
-      const Vec decay = exp2(hn::Mul(step[v], load(token.A + at + v * kLanes)));
+      const Vec rate = load(token.A + at + v * kLanes);
+      const Vec decay = kModerate ? exp2_of_product(step[v], rate) : exp2(hn::Mul(step[v], rate));
       const Vec updated = hn::MulAdd(decay, load(state), hn::Mul(weighted[v], b));
       store(updated, state);
       y[v] = hn::MulAdd(updated, reader, y[v]);
@@ -46,16 +47,39 @@ HWY_INLINE void recur(const SelectiveToken token, int64_t c) {
   for (int v = 0; v < kVectors; ++v) store(y[v], token.y + c + v * kLanes);
 }
 
+// The greatest |A| of each channel.
+void find_strongest(const Tile& A, int64_t d_state, int64_t channels, float* strongest) {
+  for (int64_t c = 0; c < channels; c += kLanes) {
+    Vec greatest = zeros();
+    for (int64_t n = 0; n < d_state; ++n) greatest = hn::Max(greatest, hn::Abs(load(A[n] + c)));
+    store(greatest, strongest + c);
+  }
+}
+
+// Whether no decay of these channels can leave the range of normal floats.
+template <int kVectors>
+HWY_INLINE bool is_moderate(const float* steps, const float* strongest) {
+  Vec exponent = zeros();
+  SSMRT_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    exponent =
+        hn::Max(exponent, hn::Mul(hn::Abs(load(steps + v * kLanes)), load(strongest + v * kLanes)));
+  }
+  return hn::AllTrue(kTag, hn::Le(exponent, splat(125.0f)));
+}
+
 void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Range channels) {
   const int64_t first = channels.begin, count = channels.size(), size = op.d_state;
   const int64_t start = op.sequences.begin(sequence), length = op.sequences.length(sequence);
   const Input x(op.type, op.x), dt(op.type, op.dt), z(op.type, op.z);
   const Input B(op.type, op.B), C(op.type, op.C);
   const Output y(op.type, op.y, op.channels);
-  const Tile A(size, count), state(size, count), rows(3, count), projections(2, size);
-  float *const steps = rows[0], *const weighted = rows[1], *const sums = rows[2];
+  const Tile A(size, count), state(size, count), rows(4, count), projections(2, size);
+  float *const steps = rows[0], *const weighted = rows[1], *const sums = rows[2],
+               *const strongest = rows[3];
 
   transpose_padded(op.A + first * size, size, count, size, A[0], A.pitch());
+  if (kExp2IsCostly) find_strongest(A, size, count, strongest);
   if (const float* before = op.state.before(op.sequences, sequence)) {
     transpose_padded(before + first * size, size, count, size, state[0], state.pitch());
   } else {
@@ -85,7 +109,7 @@ void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Rang
                                steps,
                                weighted,
                                sums};
-    constexpr int kTogether = kRegisters == 32 ? 4 : 2;
+    constexpr int kTogether = 4;
     int64_t c = 0;
     for (; c + kTogether * kLanes <= count; c += kTogether * kLanes) {
       // A block's rows lie too far apart for the hardware to foresee.
@@ -93,7 +117,11 @@ void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Rang
       dt.prefetch(ahead, first + c, kTogether * kLanes);
       y.prefetch(ahead, first + c, kTogether * kLanes);
       if (z) z.prefetch(ahead, first + c, kTogether * kLanes);
-      recur<kTogether>(token, c);
+      if (kExp2IsCostly && is_moderate<kTogether>(steps + c, strongest + c)) {
+        recur<kTogether, true>(token, c);
+      } else {
+        recur<kTogether>(token, c);
+      }
     }
     for (; c < count; c += kLanes) recur<1>(token, c);
 
