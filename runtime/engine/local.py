@@ -87,7 +87,8 @@ class LocalEngine:
             if state.fingerprint == self.metadata.fingerprint:
                 tokens = self.encoder.encode(state.token_ids) + tokens
             origin = from_state(state, self._layout, self.metadata.fingerprint)
-        job = self._make_job(tokens, sampling, self._room(len(tokens), sampling.max_tokens))
+        room = self._room(len(tokens), sampling.max_tokens)
+        job, request = self._make_job(tokens, sampling, room)
         job.is_chat, job.keep_state = isinstance(prompt, Chat), keep_state
         if sampling.json_schema is not None:
             job.schema = self._schemas.compile(sampling.json_schema)
@@ -96,33 +97,35 @@ class LocalEngine:
         first.origin, first.private = origin, origin is not None
         first.scored = None if sampling.prompt_logprobs is None else 0
         self._worker.submit(job)
-        return job.producer.request
+        return request
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         tokens = self.encoder.encode(prompt)
         self._room(len(tokens), 0)
         # A job that only reads stops short of its last token, so give it one to spare.
-        job = self._make_job(tokens + array("i", [0]), Sampling(), max_tokens=0)
+        job, request = self._make_job(tokens + array("i", [0]), Sampling(), max_tokens=0)
         logits = job.all_logits = np.empty((len(tokens), self._layout.vocabulary), np.float32)
         reader = Continuation(job, 0)
         reader.scored, reader.private = 0, True
         job.unfinished = [reader]
         self._worker.submit(job)
-        if job.producer.request.result().finish_reason == "cancelled":
+        if request.result().finish_reason == "cancelled":
             raise InferenceError("the generator was closed before the logits were ready")
         return logits
 
-    def _make_job(self, tokens: "array[int]", sampling: Sampling, max_tokens: int | None) -> Job:
-        worker = self._worker
+    def _make_job(
+        self, tokens: "array[int]", sampling: Sampling, max_tokens: int | None
+    ) -> tuple[Job, Request]:
+        worker, request = self._worker, Request(sampling.n, tuple(tokens))
         job: Job = Job(
-            producer=Producer(Request(sampling.n, tuple(tokens)), lambda: worker.cancel(job)),
+            producer=Producer(request, lambda: worker.cancel(job)),
             prompt=tokens,
             sampling=sampling,
             max_tokens=max_tokens,
             metadata=self.metadata,
             tokenizer=self.tokenizer,
         )
-        return job
+        return job, request
 
     def _check_options(self, sampling: Sampling) -> None:
         if sampling.stop:

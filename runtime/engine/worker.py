@@ -3,6 +3,7 @@
 import atexit
 import functools
 import logging
+import os
 import queue
 import threading
 import weakref
@@ -27,6 +28,7 @@ class Worker:
         self._lock = threading.Lock()
         self._open: set[Job] = set()
         self._accepting = True
+        self._process = os.getpid()
         self._retiring = False
         self._last_statistics = batcher.statistics(0)
         batcher.on_job_end = self._forget
@@ -35,6 +37,10 @@ class Worker:
         _workers.add(self)
 
     def submit(self, job: Job) -> None:
+        if os.getpid() != self._process:
+            raise SsmrtError(
+                "the generator's thread does not survive a fork; open a Generator in each process"
+            )
         with self._lock:
             if not self._accepting:
                 raise SsmrtError("the generator has been closed; open it again")
@@ -59,6 +65,8 @@ class Worker:
 
     def close(self) -> None:
         """Cancels every job and waits for the step under way."""
+        if os.getpid() != self._process:  # the thread is gone, perhaps with the lock held
+            return
         with self._lock:
             self._accepting = False
             jobs = list(self._open)

@@ -29,7 +29,7 @@ class RemoteGenerator:
             self._connection.close()
             raise ModelError(f"{url} is not a language model; run it with Session")
         self.device = self._connection.metadata.device
-        self._readers: dict[Request, threading.Thread] = {}
+        self._readers: dict[Producer, threading.Thread] = {}
 
     def submit(self, prompt: Prompt, sampling: Sampling) -> Request:
         """Returns once the server has accepted the request, and raises if it refuses."""
@@ -37,13 +37,17 @@ class RemoteGenerator:
         headers = {**_JSON, "Connection": "close"}
         body = encode_request(prompt, sampling)
         response = self._connection.post(ROUTE, "generate", body, headers, stream=True)
-        producer = Producer(Request(sampling.n), on_cancel=lambda: _hang_up(response))
+        request = Request(sampling.n)
+        producer = Producer(request, on_cancel=lambda: _hang_up(response))
         reader = threading.Thread(
-            target=self._read, args=(response, producer), name="ssmrt-remote", daemon=True
+            target=self._read,
+            args=(response, producer, sampling.n),
+            name="ssmrt-remote",
+            daemon=True,
         )
-        self._readers[producer.request] = reader
+        self._readers[producer] = reader
         reader.start()
-        return producer.request
+        return request
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         body = encode_request(prompt)
@@ -51,39 +55,35 @@ class RemoteGenerator:
         return read_tensors(response)["logits"]
 
     def close(self) -> None:
-        for request, reader in self._readers.copy().items():
-            request.cancel()
+        for producer, reader in self._readers.copy().items():
+            producer.cancel()
             if reader.is_alive():
                 reader.join()
         self._connection.close()
 
-    def _read(self, response: httpx.Response, producer: Producer) -> None:
-        request = producer.request
-        unfinished = set(range(request.n))
+    def _read(self, response: httpx.Response, producer: Producer, n: int) -> None:
+        unfinished = set(range(n))
         error: SsmrtError | None = InferenceError(
             f"the connection to {self._connection.server} broke during the reply; send it again"
         )
         try:
             with contextlib.suppress(httpx.HTTPError, pydantic.ValidationError):
-                pending = b""
-                for received in response.iter_bytes():
-                    *events, pending = (pending + received).split(b"\n\n")
-                    for data in events:
-                        event = Event.model_validate_json(data.removeprefix(b"data: "))
-                        if event.error is not None:
-                            error = InferenceError(event.error)
-                            return
-                        producer.put(event.chunk())
-                        if event.finish_reason is not None:
-                            unfinished.discard(event.index)
-            if request.cancelled or not unfinished:
+                for line in filter(None, response.iter_lines()):
+                    event = Event.model_validate_json(line.removeprefix("data: "))
+                    if event.error is not None:
+                        error = InferenceError(event.error)
+                        return
+                    producer.put(event.chunk())
+                    if event.finish_reason is not None:
+                        unfinished.discard(event.index)
+            if producer.cancelled or not unfinished:
                 error = None
                 for index in sorted(unfinished):
                     producer.put(Chunk(index, finish_reason="cancelled"))
         finally:
             producer.finish(error)
             response.close()
-            del self._readers[request]
+            del self._readers[producer]
 
 
 def _hang_up(response: httpx.Response) -> None:

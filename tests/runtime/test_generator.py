@@ -348,6 +348,23 @@ def test_a_dropped_generator_finishes_its_requests_and_then_its_thread(exported)
         assert not thread.is_alive()
 
 
+def test_a_dropped_request_stops_and_a_result_can_be_asked_for_twice(exported):
+    with Generator(exported("mamba2"), "cpu", 1, limits=Limits(max_sequences=1)) as generator:
+        endless = generator.submit("a", ENDLESS)
+        next(endless)
+        del endless
+        request = generator.submit("a", greedy(5))
+        assert request._channel.finished.wait(60)
+        assert len(request.result().token_ids) == 5
+        assert request.result() == asyncio.run(request.result_async())
+
+
+def test_a_forked_process_is_refused_rather_than_left_waiting(generator, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: 0)
+    with pytest.raises(SsmrtError, match="open a Generator in each process"):
+        generator.generate("a")
+
+
 def test_it_needs_neither_torch_nor_onnx_and_exits_cleanly_in_mid_reply(exported):
     script = (
         "import sys; from ssmrt.runtime import *\n"

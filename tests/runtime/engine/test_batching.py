@@ -110,9 +110,9 @@ def test_a_repeated_prompt_gets_its_first_token_without_a_step(kind):
 
 def test_replies_keep_flowing_while_a_long_prompt_is_read():
     engine = ToyEngine("recurrent", step_tokens=16, cache_bytes=0)
-    engine.submit([1], 100)
+    _reply = engine.submit([1], 100)
     engine.batcher.step()
-    engine.submit(tokens(160, 0), 1)
+    _prompt = engine.submit(tokens(160, 0), 1)
     for _ in range(10):
         engine.batcher.step()
     assert engine.runner.steps[1:] == [[1, 16]] * 10

@@ -96,7 +96,7 @@ def test_a_list_longer_than_the_servers_queue_is_worked_through(url):
 
 def test_cancelling_and_closing_free_the_servers_slots(server, url):
     with Generator(url()) as remote:
-        first, _ = remote.submit("a", ENDLESS), remote.submit("a", ENDLESS)
+        first, second = remote.submit("a", ENDLESS), remote.submit("a", ENDLESS)
         eventually(lambda: running(server) == 2)
         queued = remote.submit("a", ENDLESS)
         with pytest.raises(OverloadedError):
@@ -104,6 +104,10 @@ def test_cancelling_and_closing_free_the_servers_slots(server, url):
         for request in (queued, first):
             request.cancel()
             assert request.result().finish_reason == "cancelled"
+        eventually(lambda: running(server) == 1)
+        del second
+        eventually(lambda: running(server) == 0)
+        _last = remote.submit("a", ENDLESS)
         eventually(lambda: running(server) == 1)
     eventually(lambda: running(server) == 0)
 
