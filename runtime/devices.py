@@ -166,7 +166,11 @@ def _options(
 
 
 def _providers(device: Device) -> list[tuple[str, dict[str, str]]]:
-    cuda = (CUDA_PROVIDER, {"device_id": str(device.gpu), "use_tf32": "0"})
+    # Naming a GPU makes some versions print a needless warning, so the default one goes unnamed.
+    cuda = (
+        CUDA_PROVIDER,
+        {"use_tf32": "0"} | ({"device_id": str(device.gpu)} if device.gpu else {}),
+    )
     if device.provider == CUDA_PROVIDER:
         return [cuda]
     if device.provider == "TensorrtExecutionProvider":

@@ -65,6 +65,10 @@ SSMRT_EXPORT const char* ssmrt_end_survey(void);
 // Makes this thread run the candidate `name` wherever it takes the problem; NULL undoes that.
 SSMRT_EXPORT void ssmrt_prefer_kernel(const char* name);
 
+// Makes this thread take denormal numbers for zero, and returns the mode to restore afterwards.
+SSMRT_EXPORT uint64_t ssmrt_flush_denormals(void);
+SSMRT_EXPORT void ssmrt_restore_float_mode(uint64_t mode);
+
 #ifdef __cplusplus
 }
 #endif

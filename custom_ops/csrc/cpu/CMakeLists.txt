@@ -1,4 +1,4 @@
-target_sources(ssmrt PRIVATE dispatch.cc routing.cc tasks.cc)
+target_sources(ssmrt PRIVATE dispatch.cc float_mode.cc routing.cc tasks.cc)
 
 set(kernel_sources
     activation.cc

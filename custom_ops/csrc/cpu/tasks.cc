@@ -1,38 +1,18 @@
 #include "cpu/tasks.h"
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
+#include "cpu/float_mode.h"
 
 namespace ssmrt::cpu {
 namespace {
-
-#if defined(__x86_64__)
-constexpr uint64_t kFlushBits = 0x8040;  // FTZ and DAZ
-uint64_t read_mode() { return _mm_getcsr(); }
-void write_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
-#elif defined(__aarch64__)
-constexpr uint64_t kFlushBits = 1 << 24;  // FZ
-uint64_t read_mode() {
-  uint64_t mode;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void write_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-#else
-constexpr uint64_t kFlushBits = 0;
-uint64_t read_mode() { return 0; }
-void write_mode(uint64_t) {}
-#endif
 
 // A decaying state is full of denormals, and x86 takes about a hundred cycles over each. The
 // threads are the host's, so they get their mode back.
 class FlushDenormals {
  public:
-  FlushDenormals() : saved_(read_mode()) { write_mode(saved_ | kFlushBits); }
+  FlushDenormals() : saved_(flush_denormals()) {}
   FlushDenormals(const FlushDenormals&) = delete;
   FlushDenormals& operator=(const FlushDenormals&) = delete;
-  ~FlushDenormals() { write_mode(saved_); }
+  ~FlushDenormals() { restore_float_mode(saved_); }
 
  private:
   uint64_t saved_;
