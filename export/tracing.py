@@ -80,7 +80,7 @@ def trace_call(
         return [leaf for leaf in tree_leaves(result) if not isinstance(leaf, _NOT_OUTPUTS)]
 
     with (
-        _quiet(),
+        quiet(),
         recording(module, axes, _convert.__code__) as assumptions,
         module.register_forward_hook(keep_tensors),
     ):
@@ -227,7 +227,7 @@ def _drop_debug_text(model: ir.Model) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

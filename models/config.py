@@ -9,6 +9,8 @@ from ssmrt.models.errors import CheckpointError
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 Mamba3Decay = Literal["heavy_tail", "softplus"]
 
+_MAX_HEAD_DIM = 256  # of the attention ops
+
 
 def divide(total: int, parts: int, total_name: str, parts_name: str) -> int:
     """`total / parts`, for sizes from a config that must divide evenly."""
@@ -102,6 +104,11 @@ class AttentionConfig:
 
     def __post_init__(self) -> None:
         divide(self.heads, self.kv_heads, "the number of attention heads", "the key/value heads")
+        if self.head_dim > _MAX_HEAD_DIM:
+            raise CheckpointError(
+                f"config.json has attention heads of {self.head_dim} elements, which is not "
+                f"supported; the supported sizes are 1 to {_MAX_HEAD_DIM}"
+            )
         if self.rotary and 2 * len(self.rotary.frequencies) > self.head_dim:
             raise CheckpointError(
                 f"config.json is inconsistent: it rotates {2 * len(self.rotary.frequencies)} "

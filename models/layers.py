@@ -5,16 +5,26 @@ that the ops take: matrices in the model's type, everything small in fp32. No la
 type, so `.float()` and `.double()` give a wider copy of the same function.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import causal_conv1d, rms_norm
 from ssmrt.models.config import NormConfig
+from ssmrt.models.errors import CheckpointError
 from ssmrt.models.states import Packing, StateSpec
+
+_MAX_ELEMENTS = 2**48
 
 
 def parameter(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise CheckpointError(
+            f"config.json implies a weight of shape {shape}, which is too large for any "
+            "checkpoint; use the config that was saved with the weights"
+        )
     return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 

@@ -51,6 +51,7 @@ class Trial:
 
 def prepare_trials(model: LanguageModel) -> list[Trial]:
     """PyTorch's side of the check, after which the model is no longer needed."""
+    _require_finite_weights(model)
     has_experts = any(block.experts for block in model.config.blocks)
     dtype = model.embedding.dtype
     trials = []
@@ -60,6 +61,16 @@ def prepare_trials(model: LanguageModel) -> list[Trial]:
         logits = own if dtype == torch.float32 else expected_logits(model, sample, wide=True)
         trials.append(Trial(sample, logits, dtype, relative_error(own, logits)))
     return trials
+
+
+def _require_finite_weights(model: LanguageModel) -> None:
+    """The sample meets only some of the embedding's rows, and some of the experts."""
+    for name, weight in model.named_parameters():
+        if weight.numel() and not all(end.isfinite() for end in weight.aminmax()):
+            raise ExportError(
+                f"the weight {name} has values that are not finite; the checkpoint is damaged or "
+                "its training diverged, so use another"
+            )
 
 
 def prove(path: Path, trials: Sequence[Trial]) -> Proof:
@@ -88,7 +99,8 @@ def _prove(path: Path, trial: Trial) -> Proof:
         runs[0] += ", block by block in fp32"
         tolerance = max(_NARROW_TOLERANCE, _NARROW_FACTOR * trial.narrow_error)
         remark = " in 16 bits"
-    if trial.dtype == torch.float16 and data_path(path).stat().st_size < _SMALL_FP16:
+    size = sum(file.stat().st_size for file in (path, data_path(path)) if file.exists())
+    if trial.dtype == torch.float16 and size < _SMALL_FP16:
         devices += _BOTH_SPEEDS
     for device in devices:
         try:

@@ -9,13 +9,13 @@ import torch
 
 from ssmrt.export.checkpoint.tokenizer import Tokenizer, read_optional_json
 from ssmrt.export.errors import ExportError
-from ssmrt.models import LanguageModel
+from ssmrt.models import LanguageModel, ModelConfig
 from ssmrt.runtime import InputError, Sampling
 from ssmrt.runtime.metadata import GenerationDefaults, LanguageMetadata
 
 DType = Literal["fp32", "fp16", "bf16"]
 
-NO_TOKENIZER = (
+_NO_TOKENIZER = (
     "the checkpoint has no tokenizer, so prompts must be token ids; supply one with --tokenizer "
     "(state-spaces' Mamba-1 and Mamba-2 models use EleutherAI/gpt-neox-20b)"
 )
@@ -26,7 +26,7 @@ def describe(
 ) -> LanguageMetadata:
     config = model.config
     generation = read_optional_json(checkpoint / "generation_config.json")
-    token_count = min(config.vocab_size, tokenizer.size) if tokenizer else config.token_count
+    token_count = min(config.token_count, tokenizer.size) if tokenizer else config.token_count
     stated = (
         generation
         if "eos_token_id" in generation
@@ -49,6 +49,17 @@ def describe(
     )
 
 
+def tokenizer_notes(tokenizer: Tokenizer | None, config: ModelConfig) -> tuple[str, ...]:
+    if tokenizer is None:
+        return (_NO_TOKENIZER,)
+    if tokenizer.size > config.vocab_size:
+        return (
+            f"the checkpoint's tokenizer has {tokenizer.size} tokens and the model only "
+            f"{config.vocab_size}; a prompt that holds one of the others will be refused",
+        )
+    return ()
+
+
 def _defaults(generation: dict[str, Any]) -> GenerationDefaults:
     names = [field.name for field in fields(GenerationDefaults)]
     stated = {name: generation[name] for name in names if generation.get(name) is not None}
@@ -57,7 +68,9 @@ def _defaults(generation: dict[str, Any]) -> GenerationDefaults:
     try:
         Sampling(**stated)
     except InputError as error:
-        raise ExportError(f"generation_config.json cannot be used: {error}") from error
+        raise ExportError(
+            f"generation_config.json cannot be used: {error}; correct or remove that key"
+        ) from error
     return GenerationDefaults(**stated)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ssmrt.export.checkpoint.check import prepare_trials, prove
-from ssmrt.export.checkpoint.description import NO_TOKENIZER, DType, describe
+from ssmrt.export.checkpoint.description import DType, describe, tokenizer_notes
 from ssmrt.export.checkpoint.graph import packed_graph
 from ssmrt.export.checkpoint.quantizing import write_quantized
 from ssmrt.export.checkpoint.tokenizer import find_tokenizer
@@ -70,7 +70,7 @@ def export_checkpoint(
     metadata = describe(model, dtype, checkpoint, text)
 
     specs = tuple(model.state_specs())
-    notes = metadata.notes if text else (*metadata.notes, NO_TOKENIZER)
+    notes = (*metadata.notes, *tokenizer_notes(text, model.config))
 
     stale = [data_path(Path(MODEL_FILE)).name, TOKENIZER_FILE]
     with staged_folder(output, replaces=stale) as folder:

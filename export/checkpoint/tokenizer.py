@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from ssmrt.export.errors import ExportError, first_line
+from ssmrt.export.tracing import quiet
 from ssmrt.models import ModelConfig, locate, read_json
 from ssmrt.runtime.metadata import TOKENIZER_FILE
 
@@ -90,11 +91,12 @@ def _read_file(path: Path) -> tokenizers.Tokenizer:
 
 def _convert_older_format(folder: Path) -> tokenizers.Tokenizer:
     try:
-        from transformers import AutoTokenizer
+        with quiet():
+            from transformers import AutoTokenizer
 
-        converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return tokenizers.Tokenizer.from_str(converted.backend_tokenizer.to_str())
-    except (ImportError, AttributeError, OSError, TypeError, ValueError) as error:
+    except Exception as error:  # tokenizers and sentencepiece raise nothing more specific
         raise ExportError(
             f"{folder} has no {TOKENIZER_FILE}, and converting its older tokenizer files failed "
             f"({first_line(error)}); pip install transformers sentencepiece, or pass --tokenizer"
@@ -106,18 +108,27 @@ def _with_settings(backend: tokenizers.Tokenizer, folder: Path) -> Tokenizer:
     # Left over from training, these would silently cut or pad prompts.
     backend.no_truncation()
     backend.no_padding()
-    _add_listed_tokens(backend, settings.get("added_tokens_decoder"))
+    older = read_optional_json(folder / "added_tokens.json")
+    listed = {str(index): {"content": text} for text, index in older.items()}
+    _add_listed_tokens(backend, settings.get("added_tokens_decoder") or listed)
     special_tokens = {}
     for source in (read_optional_json(folder / "special_tokens_map.json"), settings):
         for name, token in source.items():
             text = token.get("content") if isinstance(token, dict) else token
             if name.endswith("_token") and isinstance(text, str):
                 special_tokens[name] = text
+    # Tokenizer classes have defaults that they do not save, but the model beside them has the ids.
+    config = read_optional_json(folder / "config.json")
+    for name in ("bos_token", "eos_token"):
+        index = config.get(f"{name}_id")
+        token = backend.get_added_tokens_decoder().get(index) if isinstance(index, int) else None
+        if token is not None and name not in settings:
+            special_tokens.setdefault(name, token.content)
     return Tokenizer(backend, _chat_template(folder, settings), special_tokens)
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: object) -> None:
-    """Fine-tuning may add tokens to tokenizer_config.json alone, listed by consecutive ids."""
+    """Fine-tuning may add tokens beside tokenizer.json alone, listed by consecutive ids."""
     if not isinstance(listed, dict):
         return
     while isinstance(token := listed.get(str(backend.get_vocab_size())), dict):

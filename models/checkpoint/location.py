@@ -8,6 +8,8 @@ from pathlib import Path
 from ssmrt.models.errors import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# Any other name without an owner is more likely a mistyped folder, which the hub need not hear of.
+_OWNERLESS = {"gpt2": "openai-community/gpt2"}
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt"]
 # In order of preference. Many repositories hold the same weights in several formats.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
@@ -25,7 +27,7 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
         raise CheckpointError(
             f"{path} is a file; give the folder that holds config.json and the weights"
         )
-    name = os.fspath(source)
+    name = _OWNERLESS.get(os.fspath(source), os.fspath(source))
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(
             f"there is no folder {name!r}; give a checkpoint's folder or a hub id (owner/name)"

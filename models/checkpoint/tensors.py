@@ -1,6 +1,5 @@
 """A checkpoint's tensors, memory-mapped, under names freed of the wrappers they were saved in."""
 
-import argparse
 import pickle
 import re
 import warnings
@@ -29,6 +28,12 @@ _CONTAINERS = ("state_dict", "model_state_dict", "model", "module")
 # What torch.compile, activation checkpointing and FSDP put into a path, at any depth.
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _LAYER = re.compile(r"((?:.*?\.)??)layers\.\d+\.")
+# Plain data that trainers save among their hyperparameters and scores.
+_BYSTANDERS = (
+    *("argparse.Namespace", "numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{m}.multiarray.{f}" for m in ("core", "_core") for f in ("scalar", "_reconstruct")),
+    *(f"{m}.{os}Path" for m in ("pathlib", "pathlib._local") for os in ("Posix", "Windows")),
+)
 _EMBEDDINGS = ("embedding.weight", "embeddings.weight", "embed_tokens.weight")
 
 
@@ -141,10 +146,20 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         raise _damaged(path, error) from error
 
 
+class _Skipped:
+    """What a pickle gets in place of a bystander, so that not even that is built."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
 def _read_pickle(path: Path) -> dict[str, Tensor]:
+    skipping = torch.serialization.safe_globals([(_Skipped, name) for name in _BYSTANDERS])
     try:
-        # A Namespace is inert, and trainers keep their hyperparameters in one.
-        with warnings.catch_warnings(), torch.serialization.safe_globals([argparse.Namespace]):
+        with warnings.catch_warnings(), skipping:
             warnings.simplefilter("ignore")
             content = torch.load(
                 path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)

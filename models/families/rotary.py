@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from ssmrt.models.checkpoint.settings import Settings
-from ssmrt.models.config import RotaryConfig, divide
+from ssmrt.models.config import RotaryConfig
 from ssmrt.models.errors import CheckpointError
 
 _MAX_ROTATED = 4096
 
 
 def plain_frequencies(base: float, rotated: int) -> Tensor:
+    """An odd width rotates one element more, as in transformers and mamba_ssm."""
     if not 0 < rotated <= _MAX_ROTATED:
         raise CheckpointError(
             f"config.json rotates {rotated} elements of each attention head; the supported "
-            f"range is 2 to {_MAX_ROTATED}"
+            f"range is 1 to {_MAX_ROTATED}"
         )
-    divide(rotated, 2, "the rotary width", "the size of a rotated pair")
     return 1.0 / base ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
 
 

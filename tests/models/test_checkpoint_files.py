@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -77,7 +78,8 @@ STATE_DICTS = {
     "Lightning": lambda w: {
         "state_dict": renamed(w, "^", "model."),
         "epoch": 3,
-        "hyper_parameters": argparse.Namespace(lr=0.1),
+        "hyper_parameters": argparse.Namespace(lr=0.1, data=Path("data")),
+        "scores": [np.float64(0.5), np.arange(3)],
     },
     "training loop": lambda w: {"model": w, "optimizer": {"state": {}}, "loss": torch.ones(())},
     "no head": lambda w: without(w, "lm_head.weight"),
@@ -257,6 +259,7 @@ def test_missing_or_wrong_files_say_what_is_needed(config, weights, tmp_path):
         ("ssm_cfg", {"activation": "relu"}, ["ssm_cfg.activation"]),
         ("ssm_cfg", {"headdim": 7}, ["(64)", "headdim (7)"]),
         ("ssm_cfg", {"expand": 1e30}, ["ssm_cfg.expand"]),
+        ("ssm_cfg", {"headdim": 1, "expand": 2**19, "ngroups": 2**24, "d_state": 2**24}, ["large"]),
         ("ssm_cfg", {"ngroups": 3}, ["groups (3)"]),
         ("ssm_cfg", {"dt_limit": [0.5, 0.1]}, ["dt_limit"]),
         ("ssm_cfg", {"dt_limit": [0, math.nan]}, ["dt_limit"]),
@@ -265,6 +268,7 @@ def test_missing_or_wrong_files_say_what_is_needed(config, weights, tmp_path):
         ("attn_cfg", {"num_heads": None}, ["attn_cfg.num_heads"]),
         ("attn_cfg", {"num_heads_kv": 3}, ["key/value heads (3)"]),
         ("attn_cfg", {"rotary_emb_dim": 64}, ["rotary_emb_dim"]),
+        ("attn_cfg", {"head_dim": 320}, ["320", "1 to 256"]),
         ("attn_cfg", {"window_size": 4}, ["attn_cfg.window_size"]),
     ],
 )
@@ -283,7 +287,7 @@ def test_bad_mamba_ssm_config_is_named(section, changes, fragments, tmp_path):
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, ["longrope", "llama3", "yarn"]),
         ("llama", {"rope_scaling": {"type": "linear"}}, ["rope_scaling.factor is missing"]),
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
-        ("llama", {"head_dim": 2**24}, ["rotates 16777216"]),
+        ("llama", {"head_dim": 2**24}, ["16777216", "1 to 256"]),
         ("llama", {"is_causal": False}, ["is_causal"]),
         ("bamba", {"mamba_d_head": 3}, ["mamba_d_head", "64"]),
         ("jamba", {"num_experts_per_tok": 17}, ["17 of 16 experts"]),
@@ -349,3 +353,5 @@ def test_hub_id_brings_the_tokenizer_and_one_copy_of_the_weights(hub, expected):
     assert torch.equal(load("owner/model")(IDS), expected)
     assert {path.name for path in hub.iterdir()} == small | {"model.safetensors"}
     refused("owner/other", "not a folder", "no route")
+    refused("gpt2", "openai-community/gpt2", "no route")
+    refused("mistyped", "no folder")

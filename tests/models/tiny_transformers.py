@@ -131,6 +131,10 @@ VARIANTS = {
             rope_theta=500.0,
         ),
     ),
+    "bamba-odd-rotary": (
+        "bamba",
+        dict(**_ATTENTION, **_MAMBA2, attn_layer_indices=[0], hidden_size=40),
+    ),
     "granitemoehybrid": (
         "granitemoehybrid",
         dict(**_GRANITE, num_local_experts=5, position_embedding_type="nope"),

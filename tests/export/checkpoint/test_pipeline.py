@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from math import inf
 
 import pytest
 import torch
@@ -52,8 +53,14 @@ def test_bf16_is_checked_block_by_block_and_refused_by_the_cpu(tmp_path, monkeyp
         Generator(tmp_path / "out", device="cpu")
 
 
-def test_fp16_also_runs_as_it_is(one_layer, tmp_path):
-    report = export_checkpoint(one_layer(), tmp_path / "out", "fp16")
+def test_fp16_also_runs_as_it_is_even_if_too_small_for_a_side_file(tmp_path):
+    from transformers import MambaConfig, MambaForCausalLM
+
+    torch.manual_seed(0)
+    config = MambaConfig(vocab_size=16, hidden_size=4, state_size=2, num_hidden_layers=1)
+    MambaForCausalLM(config).save_pretrained(tmp_path / "in")
+    report = export_checkpoint(tmp_path / "in", tmp_path / "out", "fp16")
+    assert set(contents(tmp_path / "out")) == {"model.onnx"}
     assert any("on portable in 16 bits" in run for run in report.checked)
 
 
@@ -67,9 +74,10 @@ def test_fp16_overflow_fails_loudly(one_layer, earlier, largest, cause):
         export_checkpoint(one_layer(enlarge), earlier, "fp16")
 
 
-def test_weights_that_are_not_numbers_are_refused(one_layer, earlier):
-    source = one_layer(lambda weights: weights["backbone.layers.0.mixer.D"].fill_(torch.nan))
-    with pytest.raises((ExportError, ValueError), match="finite"):
+@pytest.mark.parametrize(("name", "value"), [("D", torch.nan), ("A_log", 100), ("dt_bias", -inf)])
+def test_weights_that_are_not_finite_are_refused(one_layer, earlier, name, value):
+    source = one_layer(lambda weights: weights[f"backbone.layers.0.mixer.{name}"][0].fill_(value))
+    with pytest.raises(ExportError, match=r"weight blocks\.0\.mamba.* not finite"):
         export_checkpoint(source, earlier)
 
 

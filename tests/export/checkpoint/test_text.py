@@ -1,14 +1,15 @@
 """The tokenizer, chat template, end tokens and generation defaults that travel with an export."""
 
 import json
+import shutil
 
 import pytest
 import tokenizers
 
 from ssmrt.export import ExportError, export_checkpoint
-from ssmrt.export.checkpoint.description import describe
+from ssmrt.export.checkpoint.description import describe, tokenizer_notes
 from ssmrt.export.checkpoint.tokenizer import find_tokenizer
-from ssmrt.models import load
+from ssmrt.models import load, read_json
 from ssmrt.runtime import Chat, Generator, Sampling
 from tests.models import tiny_transformers
 
@@ -83,6 +84,8 @@ def test_a_tokenizer_that_cannot_serve_is_refused(source, tmp_path):
     large = save_tokenizer(tmp_path / "large", [*WORDS, *map(str, range(config.vocab_size))])
     with pytest.raises(ExportError, match=f"the model only {config.vocab_size}"):
         find_tokenizer(large, source, config)
+    (note,) = tokenizer_notes(find_tokenizer(None, large, config), config)  # its own is kept
+    assert f"the model only {config.vocab_size}" in note
     with pytest.raises(ExportError, match=r"has no tokenizer\.json"):
         find_tokenizer(tmp_path, source, config)
     (large / "tokenizer.json").write_text('{"version": ')
@@ -96,3 +99,20 @@ def test_generation_defaults_are_checked_and_greedy_is_kept(source):
     save_json(source / "generation_config.json", {"top_p": "most"})
     with pytest.raises(ExportError, match=r"generation_config\.json.*top_p"):
         describe(load(source), "fp32", source, None)
+
+
+def test_tokens_that_older_releases_saved_elsewhere_are_found(source, tmp_path):
+    folder = save_tokenizer(tmp_path / "text")
+    save_json(folder / "added_tokens.json", {"<end>": 7, "<turn>": 6})
+    save_json(folder / "config.json", {"bos_token_id": 4, "eos_token_id": 7})
+    tokenizer = find_tokenizer(folder, source, load(source).config)
+    assert tokenizer.backend.encode("hello<turn>world<end>").ids == [4, 6, 5, 7]
+    assert tokenizer.special_tokens == {"eos_token": "<end>"}  # 4 is an ordinary word
+
+
+def test_padding_stays_padding_under_a_tokenizer_that_reaches_into_it(checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint("mamba2"), tmp_path / "in", copy_function=shutil.copyfile)
+    save_json(source / "config.json", read_json(source / "config.json") | {"vocab_size": 250})
+    model = load(source)
+    tokenizer = find_tokenizer("bytes", source, model.config)
+    assert describe(model, "fp32", source, tokenizer).token_count == 250
