@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ssmrt.export.call import Call
 from ssmrt.export.dimensions import DynamicShapes
 from ssmrt.export.errors import ExportError
-from ssmrt.export.stand_ins import rebound
 from ssmrt.export.substitutes import Patch, patched
+from ssmrt.export.upstream import rebound
 
 
 def as_call(args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None) -> Call:

@@ -21,7 +21,7 @@ from ssmrt.export.preparation import as_call
 from ssmrt.export.quantization import Quantization
 from ssmrt.export.report import Report
 from ssmrt.export.source_lines import at, raising_line
-from ssmrt.export.stand_ins import stand_ins
+from ssmrt.export.upstream import stand_ins
 from ssmrt.runtime.metadata import MODEL_FILE
 
 _TIMM = "timm:"

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import attention, rotary_embedding
-from ssmrt.export.stand_ins.arguments import Device, Factory, cast, refuse_keywords
-from ssmrt.export.stand_ins.caches import InferenceParams, cache_of
-from ssmrt.export.stand_ins.conv import convolve_cached
-from ssmrt.export.stand_ins.initialisation import depthwise
+from ssmrt.export.upstream.arguments import Device, Factory, cast, refuse_keywords
+from ssmrt.export.upstream.caches import InferenceParams, cache_of
+from ssmrt.export.upstream.conv import convolve_cached
+from ssmrt.export.upstream.initialisation import depthwise
 
 
 class MHA(nn.Module):

@@ -8,7 +8,7 @@ from functools import partial
 
 from torch.amp.autocast_mode import custom_bwd, custom_fwd
 
-from ssmrt.export.stand_ins import (
+from ssmrt.export.upstream import (
     blocks,
     caches,
     compiled,
@@ -27,7 +27,7 @@ from ssmrt.export.stand_ins import (
     ssd,
     ssd_minimal,
 )
-from ssmrt.export.stand_ins.arguments import refuse_tensor_parallelism
+from ssmrt.export.upstream.arguments import refuse_tensor_parallelism
 
 
 def _named(*members: object) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Stand-ins for mamba_ssm, causal_conv1d and the compiled scan modules, over ssmrt's ops."""
 
-from ssmrt.export.stand_ins.installation import stand_ins
-from ssmrt.export.stand_ins.rebinding import rebound
+from ssmrt.export.upstream.installation import stand_ins
+from ssmrt.export.upstream.rebinding import rebound
 
 __all__ = ["rebound", "stand_ins"]

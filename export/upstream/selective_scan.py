@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssmrt.custom_ops import selective_scan
-from ssmrt.export.stand_ins.arguments import cast, common_type, wide
-from ssmrt.export.stand_ins.conv import convolve
-from ssmrt.export.stand_ins.norms import normalise
+from ssmrt.export.upstream.arguments import cast, common_type, wide
+from ssmrt.export.upstream.conv import convolve
+from ssmrt.export.upstream.norms import normalise
 
 
 @dataclass(frozen=True)

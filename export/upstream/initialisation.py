@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ssmrt.export.stand_ins.arguments import Factory
+from ssmrt.export.upstream.arguments import Factory
 
 
 def undecayed(value: Tensor) -> nn.Parameter:

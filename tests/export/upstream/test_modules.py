@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
 
-from ssmrt.export.stand_ins import stand_ins
+from ssmrt.export.upstream import stand_ins
 from ssmrt.models import load
 from tests.models import formulas, tiny_mamba_ssm
 from tests.models.draws import randomise, token_ids

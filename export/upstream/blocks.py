@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssmrt.export.stand_ins.arguments import Device, cast, refuse_keywords, wide
-from ssmrt.export.stand_ins.caches import InferenceParams
-from ssmrt.export.stand_ins.norms import RMSNorm, add_and_normalise
+from ssmrt.export.upstream.arguments import Device, cast, refuse_keywords, wide
+from ssmrt.export.upstream.caches import InferenceParams
+from ssmrt.export.upstream.norms import RMSNorm, add_and_normalise
 
 Builder = Callable[[int], nn.Module]
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from ssmrt.export.stand_ins import stand_ins
+from ssmrt.export.upstream import stand_ins
 
 
 def upstream_modules():

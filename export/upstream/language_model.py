@@ -14,16 +14,16 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ssmrt.export.stand_ins.arguments import Device, Factory, refuse_keywords
-from ssmrt.export.stand_ins.blocks import Block, GatedMLP, add_then_norm
-from ssmrt.export.stand_ins.caches import InferenceParams
-from ssmrt.export.stand_ins.generation import GenerationMixin
-from ssmrt.export.stand_ins.initialisation import init_weights
-from ssmrt.export.stand_ins.mamba1 import Mamba
-from ssmrt.export.stand_ins.mamba2 import Mamba2
-from ssmrt.export.stand_ins.mamba3 import Mamba3
-from ssmrt.export.stand_ins.mha import MHA
-from ssmrt.export.stand_ins.norms import RMSNorm
+from ssmrt.export.upstream.arguments import Device, Factory, refuse_keywords
+from ssmrt.export.upstream.blocks import Block, GatedMLP, add_then_norm
+from ssmrt.export.upstream.caches import InferenceParams
+from ssmrt.export.upstream.generation import GenerationMixin
+from ssmrt.export.upstream.initialisation import init_weights
+from ssmrt.export.upstream.mamba1 import Mamba
+from ssmrt.export.upstream.mamba2 import Mamba2
+from ssmrt.export.upstream.mamba3 import Mamba3
+from ssmrt.export.upstream.mha import MHA
+from ssmrt.export.upstream.norms import RMSNorm
 from ssmrt.models import locate, read_json
 from ssmrt.models.checkpoint.tensors import read_state_dict
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ssmrt.export.stand_ins.caches import InferenceParams
+from ssmrt.export.upstream.caches import InferenceParams
 
 
 @dataclass

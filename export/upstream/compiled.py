@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssmrt.export.stand_ins.arguments import cast, wide
-from ssmrt.export.stand_ins.conv import causal_conv1d_fn, causal_conv1d_update
-from ssmrt.export.stand_ins.selective_scan import channels_first_scan
+from ssmrt.export.upstream.arguments import cast, wide
+from ssmrt.export.upstream.conv import causal_conv1d_fn, causal_conv1d_update
+from ssmrt.export.upstream.selective_scan import channels_first_scan
 
 _CHUNK = 2048
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ssmrt.export.stand_ins import stand_ins
+from ssmrt.export.upstream import stand_ins
 
 
 @pytest.fixture

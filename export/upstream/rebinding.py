@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from ssmrt.export.stand_ins.packages import PACKAGES, ROOTS
-from ssmrt.export.stand_ins.without_gpu import cuda_guards_accepting_cpu
+from ssmrt.export.upstream.packages import PACKAGES, ROOTS
+from ssmrt.export.upstream.without_gpu import cuda_guards_accepting_cpu
 
 Kernel = Callable[..., object]
 Namespace = dict[str, Any]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ssmrt.export.stand_ins.arguments import (
+from ssmrt.export.upstream.arguments import (
     Device,
     Factory,
     decay_rates,
@@ -13,12 +13,12 @@ from ssmrt.export.stand_ins.arguments import (
     refuse_tensor_parallelism,
     wide,
 )
-from ssmrt.export.stand_ins.caches import InferenceParams, Recurrent
-from ssmrt.export.stand_ins.conv import causal_conv1d_varlen_states, convolve, convolve_cached
-from ssmrt.export.stand_ins.gated_norms import RMSNorm
-from ssmrt.export.stand_ins.initialisation import depthwise, draw_dt_bias, undecayed
-from ssmrt.export.stand_ins.runs import Runs, runs_of
-from ssmrt.export.stand_ins.ssd import after_mlp, scan_runs, split_projection, split_xBC
+from ssmrt.export.upstream.caches import InferenceParams, Recurrent
+from ssmrt.export.upstream.conv import causal_conv1d_varlen_states, convolve, convolve_cached
+from ssmrt.export.upstream.gated_norms import RMSNorm
+from ssmrt.export.upstream.initialisation import depthwise, draw_dt_bias, undecayed
+from ssmrt.export.upstream.runs import Runs, runs_of
+from ssmrt.export.upstream.ssd import after_mlp, scan_runs, split_projection, split_xBC
 
 
 class Mamba2(Recurrent):

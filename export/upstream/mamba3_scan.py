@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ssmrt.custom_ops import mamba3_scan
 from ssmrt.custom_ops.rotation import rotate
-from ssmrt.export.stand_ins.arguments import cast, common_type, wide
-from ssmrt.export.stand_ins.runs import Runs, runs_of
+from ssmrt.export.upstream.arguments import cast, common_type, wide
+from ssmrt.export.upstream.runs import Runs, runs_of
 
 
 def scan_runs(

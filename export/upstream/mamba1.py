@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import depthwise_conv
-from ssmrt.export.stand_ins.arguments import (
+from ssmrt.export.upstream.arguments import (
     Device,
     Factory,
     cast,
@@ -16,10 +16,10 @@ from ssmrt.export.stand_ins.arguments import (
     refuse_keywords,
     wide,
 )
-from ssmrt.export.stand_ins.caches import InferenceParams, Recurrent
-from ssmrt.export.stand_ins.conv import convolve_cached
-from ssmrt.export.stand_ins.initialisation import depthwise, draw_dt_bias, undecayed
-from ssmrt.export.stand_ins.selective_scan import Scan
+from ssmrt.export.upstream.caches import InferenceParams, Recurrent
+from ssmrt.export.upstream.conv import convolve_cached
+from ssmrt.export.upstream.initialisation import depthwise, draw_dt_bias, undecayed
+from ssmrt.export.upstream.selective_scan import Scan
 
 
 class Mamba(Recurrent):

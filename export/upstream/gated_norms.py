@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import rms_norm
-from ssmrt.export.stand_ins.arguments import Device, cast, common_type, refuse_keywords, wide
+from ssmrt.export.upstream.arguments import Device, cast, common_type, refuse_keywords, wide
 
 
 def layernorm_fn(

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import rms_norm
-from ssmrt.export.stand_ins.arguments import Device, cast, refuse_keywords, wide
+from ssmrt.export.upstream.arguments import Device, cast, refuse_keywords, wide
 
 Normed = Tensor | tuple[Tensor | None, ...]
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import causal_conv1d
-from ssmrt.export.stand_ins.arguments import cast, wide
-from ssmrt.export.stand_ins.runs import Runs, runs_of
+from ssmrt.export.upstream.arguments import cast, wide
+from ssmrt.export.upstream.runs import Runs, runs_of
 
 _ACTIVATIONS = {None: "none", "silu": "silu", "swish": "silu"}
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssmrt.custom_ops import ssd_scan
-from ssmrt.export.stand_ins.arguments import cast, common_type, wide
-from ssmrt.export.stand_ins.conv import convolve
-from ssmrt.export.stand_ins.gated_norms import rmsnorm_fn
-from ssmrt.export.stand_ins.runs import Runs, runs_of
+from ssmrt.export.upstream.arguments import cast, common_type, wide
+from ssmrt.export.upstream.conv import convolve
+from ssmrt.export.upstream.gated_norms import rmsnorm_fn
+from ssmrt.export.upstream.runs import Runs, runs_of
 
 
 def scan_runs(

@@ -7,13 +7,13 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
-from ssmrt.export.stand_ins.arguments import Device, Factory, refuse_keywords, wide
-from ssmrt.export.stand_ins.caches import InferenceParams, Recurrent
-from ssmrt.export.stand_ins.gated_norms import RMSNorm
-from ssmrt.export.stand_ins.initialisation import draw_dt_bias, undecayed
-from ssmrt.export.stand_ins.mamba2 import Mamba2
-from ssmrt.export.stand_ins.mamba3_scan import scan_runs
-from ssmrt.export.stand_ins.runs import Runs, runs_of
+from ssmrt.export.upstream.arguments import Device, Factory, refuse_keywords, wide
+from ssmrt.export.upstream.caches import InferenceParams, Recurrent
+from ssmrt.export.upstream.gated_norms import RMSNorm
+from ssmrt.export.upstream.initialisation import draw_dt_bias, undecayed
+from ssmrt.export.upstream.mamba2 import Mamba2
+from ssmrt.export.upstream.mamba3_scan import scan_runs
+from ssmrt.export.upstream.runs import Runs, runs_of
 
 # Which of upstream's two definitions of A the layers that are being built will use.
 DECAY = ContextVar("mamba3_decay", default="heavy_tail")

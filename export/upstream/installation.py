@@ -8,9 +8,9 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import get_args
 
-from ssmrt.export.stand_ins.mamba3 import DECAY
-from ssmrt.export.stand_ins.packages import PACKAGES, ROOTS
-from ssmrt.export.stand_ins.without_gpu import cuda_guards_accepting_cpu, triton_importable
+from ssmrt.export.upstream.mamba3 import DECAY
+from ssmrt.export.upstream.packages import PACKAGES, ROOTS
+from ssmrt.export.upstream.without_gpu import cuda_guards_accepting_cpu, triton_importable
 from ssmrt.models.config import Mamba3Decay
 
 

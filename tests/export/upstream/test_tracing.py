@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from ssmrt.export.stand_ins import rebound, stand_ins
+from ssmrt.export.upstream import rebound, stand_ins
 from tests.models import formulas
 from tests.models.stepping import relative_error
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssmrt.custom_ops import mamba3_scan
-from ssmrt.export.stand_ins.arguments import cast, common_type, wide
+from ssmrt.export.upstream.arguments import cast, common_type, wide
 
 _SATURATED = 40.0  # its sigmoid is 1, even in float64
 
