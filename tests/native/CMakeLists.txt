@@ -2,9 +2,12 @@ add_executable(native_tests
     attention.cc call.cc convolutions.cc edges.cc experts.cc main.cc scans.cc)
 target_include_directories(native_tests PRIVATE "${PROJECT_SOURCE_DIR}/custom_ops/csrc")
 target_link_libraries(native_tests PRIVATE ssmrt)
-# What these tests wait for is the compiler, and it is the library that they examine.
+# These tests wait mostly for the compiler, and it is the library that they examine.
 target_compile_options(native_tests PRIVATE -O0 -fno-sanitize=all)
 set_target_properties(native_tests PROPERTIES UNITY_BUILD ON)
+if(SSMRT_SANITIZE)
+  target_compile_options(ssmrt PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+endif()
 
 set(levels neon)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
