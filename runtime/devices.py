@@ -11,7 +11,7 @@ from pathlib import Path
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
-from ssmrt.runtime import cuda_driver
+from ssmrt.runtime import cuda_driver, denormals
 from ssmrt.runtime.errors import DeviceError, InputError, ModelError
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.library import describe_library, library_path
@@ -31,6 +31,9 @@ ORT_ERRORS: tuple[type[Exception], ...] = (
 
 _FATAL_ONLY = 4  # onnxruntime would also print every error that it raises
 _MAX_THREADS = 1024
+# Long enough to bridge the gaps between a graph's nodes. By default an idle thread spins for tens
+# of milliseconds, which on a busy machine it takes from the thread that has the work.
+_SPIN_MICROSECONDS = 100
 _PROVIDER_ALIASES = {"directml": "dml"}
 _log = logging.getLogger("ssmrt.runtime")
 
@@ -46,6 +49,9 @@ class Device:
     gpu: int = 0
     reason: str = "asked for"
 
+    def flushes_denormals(self, file: ModelFile) -> bool:
+        return self.name == "cpu" and file.uses_our_ops
+
 
 def open_model(
     file: ModelFile, device: str, threads: int | None, *, record_placement: bool = False
@@ -57,7 +63,8 @@ def open_model(
 
     def create(chosen: Device) -> tuple[ort.InferenceSession, Device]:
         options = _options(file, chosen, threads, record_placement)
-        return _create(file, chosen, options), chosen
+        with denormals.flushed(chosen.flushes_denormals(file)):
+            return _create(file, chosen, options), chosen
 
     if device != "auto":
         return create(_choose(device, file))
@@ -149,9 +156,12 @@ def _options(
     if threads := threads or default_threads():
         options.intra_op_num_threads = threads
         options.add_session_config_entry("ssmrt.threads", str(threads))  # kernels cannot ask
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     if file.language is not None:
         # A plan is kept for every set of input shapes, and a server meets new ones for ever.
         options.enable_mem_pattern = False
+    if device.flushes_denormals(file):
+        options.add_session_config_entry(denormals.SESSION_KEY, "1")
     if record_placement:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if device.our_kernels and file.uses_our_ops:

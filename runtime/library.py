@@ -53,6 +53,7 @@ def _load(path: str) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(path)
         library.ssmrt_describe.restype = library.ssmrt_end_survey.restype = ctypes.c_char_p
+        library.ssmrt_flush_denormals.restype = ctypes.c_uint64
     except (OSError, AttributeError) as error:
         raise DeviceError(
             f"the native library does not load ({error}); reinstall ssmrt, or use device 'portable'"

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
+from ssmrt.runtime import denormals
 from ssmrt.runtime.devices import ORT_ERRORS, one_line, open_model
 from ssmrt.runtime.errors import InferenceError, InputError, SsmrtError
 from ssmrt.runtime.feeds import named_sizes
@@ -32,6 +33,7 @@ class LoadedModel:
             file, device, threads, record_placement=record_placement
         )
         self.device = self.placement.name
+        self.flushes_denormals = self.placement.flushes_denormals(file)
         self._output_types = {spec.name: spec.dtype for spec in file.outputs}
         self._has_bf16_ends = any(spec.dtype == BFLOAT16 for spec in file.inputs + file.outputs)
 
@@ -62,10 +64,11 @@ class LoadedModel:
 
     def run_unchecked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         """Raises onnxruntime's own errors."""
-        if not self._has_bf16_ends:
-            return list(self.session.run(list(outputs), dict(feeds)))
-        values = {name: host_value(array) for name, array in feeds.items()}
-        results = self.session.run_with_ort_values(list(outputs), values)
+        with denormals.flushed(self.flushes_denormals):
+            if not self._has_bf16_ends:
+                return list(self.session.run(list(outputs), dict(feeds)))
+            values = {name: host_value(array) for name, array in feeds.items()}
+            results = self.session.run_with_ort_values(list(outputs), values)
         return [
             _copy_bf16(result) if self._output_types[name] == BFLOAT16 else result.numpy().copy()
             for name, result in zip(outputs, results, strict=True)

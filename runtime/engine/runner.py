@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ssmrt.runtime import denormals
 from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, ORT_ERRORS, one_line
 from ssmrt.runtime.engine.capacity import Capacity
@@ -99,6 +100,7 @@ class InPlaceRunner:
         self.slots = PoolGroup([make_pool(spec, capacity.slots) for spec in layout.slot_states])
         self.pages = PoolGroup([make_pool(spec, capacity.pages) for spec in layout.paged_states])
         self._session = model.session
+        self._flushes_denormals = model.flushes_denormals
         self._binding = self._session.io_binding()
         for pool in (*self.slots.pools, *self.pages.pools):
             self._binding.bind_ortvalue_input(pool.spec.past, pool.value)
@@ -118,7 +120,8 @@ class InPlaceRunner:
             self._binding.bind_output(
                 "logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data
             )
-            self._session.run_with_iobinding(self._binding)
+            with denormals.flushed(self._flushes_denormals):
+                self._session.run_with_iobinding(self._binding)
         except ORT_ERRORS as error:
             raise InferenceError(f"the model failed to run: {one_line(error)}") from None
         return logits
