@@ -118,7 +118,7 @@ class Batcher:
             else:
                 assert logits is not None
                 self._draw(reply, logits[-1])
-        except InferenceError as error:
+        except SsmrtError as error:
             self.fail(reply.job, error)
 
     def _end_reading(self, first: Continuation) -> None:

@@ -73,7 +73,7 @@ class Continuation(Sequence):
         return len(self.tokens) - len(self.job.prompt)
 
     def extend(self, logits: NDArray[np.float32]) -> Chunk:
-        """Draws the next token. Raises `InferenceError` if there is none to draw."""
+        """Draws the next token. Raises `SsmrtError` if there is none to draw."""
         job, schema = self.job, self._schema
         prompt_logprobs = self._prompt_logprobs()
         real = logits[: job.metadata.token_count]

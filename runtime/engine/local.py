@@ -50,6 +50,8 @@ class LocalEngine:
         self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
         batcher = self._make_batcher()
         self._max_length = batcher.capacity.max_length
+        bounds = (limits.max_prompt_tokens, self.metadata.context_limit, self._max_length)
+        self._longest_prompt = min((bound for bound in bounds if bound is not None), default=None)
         self._worker = Worker(batcher, limits.max_waiting)
         weakref.finalize(self, self._worker.retire)
 
@@ -77,7 +79,7 @@ class LocalEngine:
         keep_state: bool = False,
     ) -> Request:
         self._check_options(sampling)
-        tokens = self.encoder.encode(prompt, is_start=state is None)
+        tokens = self.encoder.encode(prompt, is_start=state is None, limit=self._longest_prompt)
         origin = None
         if state is not None:
             if not isinstance(state, State):
@@ -100,7 +102,7 @@ class LocalEngine:
         return request
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        tokens = self.encoder.encode(prompt)
+        tokens = self.encoder.encode(prompt, limit=self._longest_prompt)
         self._room(len(tokens), 0)
         # A job that only reads stops short of its last token, so give it one to spare.
         job, request = self._make_job(tokens + array("i", [0]), Sampling(), max_tokens=0)
@@ -143,12 +145,13 @@ class LocalEngine:
         if length == 0:
             raise InputError("the prompt is empty; give at least one token")
         context, draws = self.metadata.context_limit, max_tokens != 0
-        for limit, reason in (
+        bounds = (
             (self._limits.max_prompt_tokens, "the limit is {}; shorten it"),
             (context and context - draws, "the model's context has room for {}; shorten it"),
             (self._max_length, "the key/value pool holds {}; shorten it or raise state_bytes"),
-        ):
-            if limit is not None and length > limit:
+        )
+        for limit, reason in sorted((most, why) for most, why in bounds if most is not None):
+            if length > limit:
                 raise InputError(f"the prompt has {length} tokens and {reason.format(limit)}")
         rooms = [max_tokens]
         if context is not None:

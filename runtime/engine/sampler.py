@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.errors import InferenceError
+from ssmrt.runtime.errors import InferenceError, InputError
 from ssmrt.runtime.metadata import GenerationDefaults
 from ssmrt.runtime.sampling import Sampling
 
@@ -54,7 +54,7 @@ class Sampler:
             logits = self._adjusted(logits, forbidden)
             best = int(logits.argmax())
             if not math.isfinite(logits[best]):
-                raise InferenceError("logit_bias and the schema leave no token to choose")
+                raise InputError("logit_bias and the schema leave no token to choose")
         token = best if self._random is None else _pick(self._weights(logits, best), self._random)
         if self._adjusts:
             self._counts[token] += 1

@@ -7,7 +7,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.errors import InferenceError, InputError
+from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.metadata import LanguageMetadata
 from ssmrt.runtime.text.tokenizer import FileTokenizer, Tokenizer
 
@@ -36,7 +36,8 @@ class SchemaMatcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InferenceError(f"the JSON schema cannot be followed: {_reason(self._matcher)}")
+            reason = _reason(self._matcher)
+            raise InputError(f"json_schema cannot be followed ({reason}); check that a value fits")
 
 
 class SchemaCompiler:
@@ -76,7 +77,9 @@ class SchemaCompiler:
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise InputError(f"json_schema cannot be used: {_reason(matcher)}")
-        return SchemaMatcher(matcher, self._token_count)
+        compiled = SchemaMatcher(matcher, self._token_count)
+        compiled.copy().forbidden()  # refuses a schema that allows no first token
+        return compiled
 
 
 class _ByteVocabulary:

@@ -11,6 +11,8 @@ from ssmrt.runtime.prompts import Chat, Prompt, TokenIds
 from ssmrt.runtime.text.chat import ChatTemplate
 from ssmrt.runtime.text.tokenizer import Tokenizer
 
+_PIECE_CHARACTERS = 1 << 15
+
 
 class PromptEncoder:
     """One model's tokenizer, chat template and vocabulary."""
@@ -36,13 +38,20 @@ class PromptEncoder:
             raise InputError("this model has no chat template; send a plain prompt instead")
         return ChatTemplate(self._metadata.chat_template, self._metadata.special_tokens)
 
-    def encode(self, prompt: Prompt, *, is_start: bool = True) -> "array[int]":
-        """`is_start` is False for text that follows other tokens."""
+    def encode(
+        self, prompt: Prompt, *, is_start: bool = True, limit: int | None = None
+    ) -> "array[int]":
+        """`is_start` is False for text that follows other tokens.
+
+        Text far over `limit` tokens is refused unread; the exact check is the caller's.
+        """
         if isinstance(prompt, Chat):
             # The template writes the special tokens itself.
             prompt, is_start = self._template.render(prompt), False
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer("a text prompt")
+            if limit is not None and _is_far_over(prompt, limit, tokenizer):
+                raise InputError(f"the prompt is far over the limit of {limit} tokens; shorten it")
             prompt = tokenizer.encode(prompt, add_special_tokens=is_start)
         return self._checked(prompt)
 
@@ -62,3 +71,17 @@ class PromptEncoder:
                 f"token id {outside[0]} is outside the vocabulary (0 to {self._vocabulary - 1})"
             )
         return array("i", ids.astype(np.intc).tobytes())
+
+
+def _is_far_over(text: str, limit: int, tokenizer: Tokenizer) -> bool:
+    """Counts piece by piece, since a megabyte at once takes a second and some 200 MB.
+
+    A cut adds a few tokens at most, which the factor of two more than covers.
+    """
+    count = 0
+    for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+        piece = text[end - _PIECE_CHARACTERS : end].encode(errors="replace").decode()
+        count += len(tokenizer.encode(piece, add_special_tokens=False))
+        if count > 2 * limit:
+            return True
+    return False

@@ -253,11 +253,30 @@ def test_replies_fit_a_json_schema(generator):
         ("a", {"logit_bias": {256: 1}}, "logit_bias names token 256"),
         ("a", {"json_schema": {"type": "colour"}}, "json_schema cannot be used"),
         ("a", {"json_schema": {"$ref": "#/absent"}}, "json_schema cannot be used"),
+        ("a", {"json_schema": {"$ref": "#"}}, "json_schema cannot be followed"),
     ],
 )
 def test_a_bad_request_is_refused_before_it_is_queued(generator, prompt, options, message):
     with pytest.raises(InputError, match=message):
         generator.stream(prompt, Sampling(**options))
+
+
+def test_options_that_leave_no_token_are_the_callers_error(generator):
+    with pytest.raises(InputError, match="no token to choose"):
+        generator.generate("a", greedy(4, json_schema={"const": 1}, logit_bias={49: -np.inf}))
+
+
+def test_a_huge_text_is_refused_after_reading_little_of_it(exported, monkeypatch):
+    with Generator(exported("mamba2"), "cpu", 1, limits=Limits(max_prompt_tokens=40_000)) as opened:
+        encode, read = opened.tokenizer.encode, []
+        monkeypatch.setattr(
+            opened.tokenizer, "encode", lambda text, **_: read.append(len(text)) or encode(text)
+        )
+        with pytest.raises(InputError, match="far over the limit of 40000 tokens"):
+            opened.submit("a" * 4_000_000)
+        assert sum(read) < 100_000
+        with opened.submit("a" * 40_000) as request:
+            assert len(request.prompt_ids) == 40_000
 
 
 def test_the_metadata_gives_defaults_end_tokens_padding_template_and_context(
