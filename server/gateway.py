@@ -142,13 +142,16 @@ class Gateway:
             """The body is in the exchange, and a disconnect cancels whoever waits here."""
             return await asyncio.Future[Message]()
 
-        route = asyncio.ensure_future(self._app(scope, never, send))
+        # HEAD runs as GET. The server reads its own scope to leave out the body, so that stays.
+        routed = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
+        route = asyncio.ensure_future(self._app(routed, never, send))
         watcher = asyncio.create_task(watch())
         try:
             await asyncio.wait([route])
         finally:
             watcher.cancel()
             route.cancel()
+            scope["route"] = routed.get("route")
         with contextlib.suppress(asyncio.CancelledError):
             route.result()
 

@@ -1,6 +1,5 @@
 """The routes that a remote `Generator` calls: its own arguments in, its own chunks out."""
 
-import asyncio
 import functools
 from collections.abc import AsyncIterator
 
@@ -53,7 +52,7 @@ async def logits(name: str, request: Request) -> Response:
     call = Call(request)
     generator = call.generator(name)
     prompt = (await call.parse(PromptRequest)).local_prompt()
-    token_ids = await asyncio.to_thread(generator.encode, prompt)
+    token_ids = await call.tokenize(lambda: generator.encode(prompt))
     check_size("the logits", len(token_ids) * generator.metadata.token_count * 4, call.settings)
     # This waits for the engine, so it stays out of the few threads that parse and tokenize.
     result = await run_in_threadpool(generator.logits, token_ids)

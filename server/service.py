@@ -1,6 +1,9 @@
 """What the routes of one app share."""
 
+import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import TypeVar
 
@@ -16,6 +19,9 @@ from ssmrt.server.metrics import Metrics
 from ssmrt.server.settings import Settings
 
 _Model = TypeVar("_Model", bound=BaseModel)
+_Result = TypeVar("_Result")
+
+_LONG_TEXT_BYTES = 1 << 16
 
 
 def server_version() -> str:
@@ -35,6 +41,7 @@ class Service:
             for name, session in catalog.sessions.items()
         }
         self.metrics.registry.register(GraphMetrics(self.graphs))
+        self.long_texts = ThreadPoolExecutor(1, "ssmrt-tokenize")
 
 
 class Call:
@@ -48,6 +55,12 @@ class Call:
     async def parse(self, model: type[_Model]) -> _Model:
         body = self.exchange.body
         return await off_loop(len(body), lambda: parse_json(model, body, self.settings))
+
+    async def tokenize(self, work: Callable[[], _Result]) -> _Result:
+        """Long texts take turns, as each megabyte takes a second and some 200 MB to tokenize."""
+        is_long = len(self.exchange.body) > _LONG_TEXT_BYTES
+        executor = self.service.long_texts if is_long else None
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     def generator(self, name: str | None) -> Generator:
         self.exchange.model, generator = self.service.catalog.generator(name)

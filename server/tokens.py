@@ -45,9 +45,8 @@ async def tokenize(request: Request) -> Tokens:
     call = Call(request)
     asked = await call.parse(TokenizeRequest)
     tokenizer = _tokenizer(call, asked.model)
-    tokens = await off_loop(
-        len(asked.prompt),
-        lambda: tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens),
+    tokens = await call.tokenize(
+        lambda: tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
     )
     return Tokens(count=len(tokens), tokens=list(tokens))
 

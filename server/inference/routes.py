@@ -108,6 +108,8 @@ async def infer(name: str, request: Request) -> Response:
     asked, feeds = await off_loop(
         len(body), lambda: parse_inference(request.headers, body, call.settings)
     )
+    if asked.model_name not in (None, name):
+        raise HttpError(400, f"model_name differs from the URL's {name!r}; leave it out")
     names = [output.name for output in asked.outputs or ()]
     results = await graph.infer(feeds, names, asked.parameters)
     return await tensor_response(name, results, asked.wants_binary, asked.id)

@@ -1,10 +1,11 @@
 """The engine's chunks as OpenAI's choices. A whole reply is written as one long chunk."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ssmrt.runtime import Chunk, Logprob
+from ssmrt.runtime.text.tokenizer import Tokenizer
 from ssmrt.server.openai_api.responses import (
     AssistantMessage,
     ChatChoice,
@@ -36,9 +37,9 @@ class _Position:
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )
 
-    def advance(self, token: Logprob) -> int:
+    def advance(self, spelled: bytes) -> int:
         start = self.characters
-        self.characters += len(self.decoder.decode(token.token))
+        self.characters += len(self.decoder.decode(spelled))
         return start
 
 
@@ -46,8 +47,15 @@ class TextWriter:
     """Writes the choices of one completion. `offsets` and `echoes` have an entry per choice."""
 
     def __init__(
-        self, offsets: Sequence[int], echoes: Sequence[Echo] | None, *, logprobs: bool, ids: bool
+        self,
+        tokenizer: Tokenizer | None,
+        offsets: Sequence[int],
+        echoes: Sequence[Echo] | None,
+        *,
+        logprobs: bool,
+        ids: bool,
     ) -> None:
+        self._text_bytes = tokenizer.text_bytes if tokenizer else lambda _: b""
         self._offsets, self._echoes, self._logprobs, self._ids = offsets, echoes, logprobs, ids
         self._positions: dict[int, _Position] = {}
 
@@ -67,18 +75,31 @@ class TextWriter:
     def _text_logprobs(self, chunk: Chunk, echo: Echo | None) -> TextLogprobs:
         prompt = [echo.first_token, *chunk.prompt_logprobs] if echo else []
         tokens = [*prompt, *chunk.logprobs]
+        position = self._positions[chunk.index]
         written = TextLogprobs(
             tokens=list(map(_spell, tokens)),
             token_logprobs=[token.logprob for token in tokens],
             top_logprobs=list(map(_alternatives, tokens)),
             text_offset=[
-                *map(_Position(0).advance, prompt),
-                *map(self._positions[chunk.index].advance, chunk.logprobs),
+                *self._prompt_offsets(prompt, echo.text if echo else ""),
+                *(position.advance(self._text_bytes(token.token_id)) for token in chunk.logprobs),
             ],
         )
         if echo:
             written.token_logprobs[0] = written.top_logprobs[0] = None
         return written
+
+    def _prompt_offsets(self, tokens: Sequence[Logprob], text: str) -> Iterator[int]:
+        """A special token or a leading space that the tokenizer added takes no room in the text."""
+        position = _Position(0)
+        for token in tokens:
+            spelled = token.token
+            if not self._text_bytes(token.token_id):
+                if not text.startswith(spelled.decode(errors="replace"), position.characters):
+                    spelled = b""
+            elif not text.startswith(" ", position.characters):
+                spelled = spelled.removeprefix(b" ")
+            yield min(position.advance(spelled), len(text))
 
 
 class ChatWriter:

@@ -15,18 +15,25 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 # Features that we lack, each with the values that ask for nothing. Clients send these by habit.
 _ASKS_NOTHING: dict[str, tuple[object, ...]] = {
     "annotations": ([],),
+    "continue_final_message": (False,),
+    "continuous_usage_stats": (False,),
+    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_obfuscation": (False,),
+    "length_penalty": (1,),
+    "min_tokens": (0,),
     "modalities": (["text"],),
     "parallel_tool_calls": (False, True),
     "reasoning_effort": ("none",),
     "service_tier": ("auto", "default"),
+    "skip_special_tokens": (True,),
     "store": (False,),
     "suffix": ("",),
     "tool_calls": ([],),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "use_beam_search": (False,),
     "verbosity": ("medium",),
 }
 
@@ -80,6 +87,7 @@ class GenerationRequest(Fields):
 
     model: str | None = None
     max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: _Share | None = None
     presence_penalty: _Penalty | None = None
@@ -112,11 +120,12 @@ class GenerationRequest(Fields):
     return_token_ids: bool | None = None
 
     def _sampling(
-        self, max_tokens: int | None, logprobs: int | None, *, echo: bool = False
+        self, default_tokens: int | None, logprobs: int | None, *, echo: bool = False
     ) -> Sampling:
+        asked = (self.max_tokens, self.max_completion_tokens)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return Sampling(
-            max_tokens=max_tokens,
+            max_tokens=min((most for most in asked if most is not None), default=default_tokens),
             temperature=self.temperature,
             top_k=None if self.top_k is None else max(self.top_k, 0),
             top_p=self.top_p,
@@ -150,8 +159,7 @@ class CompletionRequest(GenerationRequest):
     def sampling(self) -> Sampling:
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of")
-        max_tokens = _COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
-        return self._sampling(max_tokens, self.logprobs, echo=bool(self.echo))
+        return self._sampling(_COMPLETION_TOKENS, self.logprobs, echo=bool(self.echo))
 
 
 class TextPart(Fields):
@@ -163,6 +171,8 @@ class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
     name: str | None = None
+    type: Literal["text", "message"] | None = None
+    parsed: object = Field(None, description="The openai client's own reading of `content`.")
 
     def for_template(self) -> dict[str, object]:
         """Chat templates know "system" but not its newer name, and want the content as text."""
@@ -174,7 +184,6 @@ class ChatMessage(Fields):
 
 class ChatRequest(GenerationRequest):
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
-    max_completion_tokens: _Count | None = None
     logprobs: bool | None = None
     top_logprobs: _TopCount | None = None
     add_generation_prompt: bool | None = None
@@ -190,6 +199,4 @@ class ChatRequest(GenerationRequest):
     def sampling(self) -> Sampling:
         if self.top_logprobs and not self.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        asked = {self.max_tokens, self.max_completion_tokens}
-        max_tokens = min((limit for limit in asked if limit is not None), default=None)
-        return self._sampling(max_tokens, (self.top_logprobs or 0) if self.logprobs else None)
+        return self._sampling(None, (self.top_logprobs or 0) if self.logprobs else None)

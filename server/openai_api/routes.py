@@ -159,10 +159,11 @@ def _text_writer(
         ids = request.prompt_ids
         text = prompt if isinstance(prompt, str) else ""
         if tokenizer and not text and (asked.echo or logprobs):
-            text = tokenizer.decode(ids)
+            text = b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
         first_token = Logprob(ids[0], tokenizer.token_bytes(ids[0]) if tokenizer else b"", 0.0)
         echoes += [Echo(text, first_token)] * request.n
     return TextWriter(
+        tokenizer,
         [len(echo.text) for echo in echoes],
         echoes if asked.echo else None,
         logprobs=logprobs,

@@ -32,6 +32,13 @@ def raw(server, text):
         return int(connection.recv(4096).split()[1])
 
 
+def test_a_health_probe_may_use_head(toy_server):
+    for path in ("/health", "/v2/health/live", "/v2/health/ready"):
+        response = toy_server.head(path)
+        assert (response.status_code, response.content) == (200, b"")
+    assert toy_server.head("/v1/completions").status_code == 405
+
+
 def test_the_key_guards_every_route_but_health(toys):
     with serving({"scripted": toys["scripted"]}, api_key="sesame") as server:
         paths = server.get("/openapi.json", headers=KEY).json()["paths"]

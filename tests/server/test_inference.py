@@ -29,6 +29,13 @@ def inputs(binary=True, **arrays):
     ]
 
 
+@pytest.mark.parametrize(("name", "status"), [("affine", 200), ("other", 400)])
+def test_the_body_may_repeat_the_models_name_as_kserves_client_does(toy_server, name, status):
+    x = {"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}
+    body = {"id": "1", "model_name": name, "inputs": [x]}
+    assert toy_server.post("/v2/models/affine/infer", json=body).status_code == status
+
+
 def test_health_and_metadata(client, toys):
     assert client.is_server_live() and client.is_server_ready()
     assert client.is_model_ready("affine") and client.is_model_ready("affine", "1")

@@ -6,6 +6,7 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+import tokenizers
 
 from tests.server.harness import serving
 from tests.server.toy_models import write_scripted
@@ -100,6 +101,26 @@ def test_echoed_logprobs_are_upstreams(client, upstream, max_tokens):
     assert found.text_offset == list(range(100 + max_tokens))
 
 
+def test_offsets_point_into_the_text_whatever_the_tokenizer_adds(tmp_path):
+    path = str(write_scripted(tmp_path / "m") / "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<end> $A", special_tokens=[("<end>", 261)]
+    )
+    tokenizer.save(path)
+    with serving({"m": tmp_path / "m"}) as server:
+
+        def echo(prompt):
+            asked = {"echo": True, "logprobs": 0, "max_tokens": 4, "ignore_eos": True}
+            [choice] = server.complete(prompt, **asked).json()["choices"]
+            return choice["text"], choice["logprobs"]["text_offset"]
+
+        # Read as <end>, a space, x and n; the reply is the two bytes of U+0085, <end> and a.
+        assert echo("xn") == ("xn\x85a", [0, 0, 0, 1, 2, 2, 3, 3])
+        assert echo([261, 110]) == ("<end>n\x85a", [0, 5, 6, 6, 7, 7])
+
+
 def test_chat_continues_the_rendered_template(client, trained_server):
     messages = [
         {"role": "developer", "content": "Be brief."},
@@ -127,6 +148,7 @@ def test_a_reply_can_be_sent_back_as_the_client_dumps_it(client):
     assert client.chat.completions.create(messages=messages, **asked).usage.completion_tokens == 3
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client, dumping its own `parsed`
 def test_a_schema_is_followed(client):
     class Verdict(pydantic.BaseModel):
         passed: bool
@@ -134,6 +156,8 @@ def test_a_schema_is_followed(client):
     asked = {"model": "mamba2", "messages": [{"role": "user", "content": "?"}], "seed": 1}
     reply = client.chat.completions.parse(**asked, response_format=Verdict, max_tokens=200)
     assert isinstance(reply.choices[0].message.parsed, Verdict)
+    history = [*asked["messages"], reply.choices[0].message]
+    assert client.chat.completions.create(model="mamba2", messages=history, max_tokens=1).choices
     free = client.chat.completions.create(
         **asked, response_format={"type": "json_object"}, max_tokens=1
     )
@@ -165,13 +189,16 @@ def test_an_end_token_stops_unless_ignored(toy_server):
 def test_defaults_that_clients_send_by_habit_are_accepted(toy_server):
     habits = {"suffix": None, "best_of": 1, "logit_bias": {}, "stop": [], "user": "u", "n": None}
     assert toy_server.text("s", **habits, stream=False, stream_options=None) == "ok END!x"
-    chat = {"messages": [{"role": "user", "content": "s"}], "tools": [], "tool_choice": "auto"}
+    assert toy_server.text("a", max_completion_tokens=2, min_tokens=0) == "aa"
+    message = {"role": "user", "content": "s", "type": "text"}
+    chat = {"messages": [message], "tools": [], "tool_choice": "auto", "echo": False}
     chat |= {"store": False, "parallel_tool_calls": True, "response_format": {"type": "text"}}
     reply = toy_server.post("/v1/chat/completions", json=chat).json()
     assert reply["choices"][0]["message"]["content"] == "ok END!x"
 
 
 USER = {"role": "user", "content": "s"}
+UNSATISFIABLE = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}
 IMAGE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
 
 
@@ -205,6 +232,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
         ({"messages": [USER], "top_logprobs": 2}, "top_logprobs"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content.0.type"),
         ({"messages": [USER], "response_format": {"type": "json_schema"}}, "response_format"),
+        ({"messages": [USER], "response_format": UNSATISFIABLE}, None),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
