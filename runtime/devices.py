@@ -58,6 +58,8 @@ def open_model(
 ) -> tuple[ort.InferenceSession, Device]:
     """Creates the onnxruntime session. Only "auto" ever tries a second device."""
     _check_version()
+    if re.search("[\ud800-\udfff]", str(file.path)):
+        raise ModelError(f"onnxruntime needs a UTF-8 path, not {str(file.path)!a}; rename it")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
         raise InputError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
 

@@ -1,4 +1,5 @@
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -231,6 +232,14 @@ def test_what_is_not_a_whole_model_is_refused(tmp_path, scale):
     (tmp_path / "config.json").touch()
     with pytest.raises(ModelError, match="is a checkpoint; run 'ssmrt export"):
         Session(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_path_that_is_not_utf8_is_refused_by_name(tmp_path, scale):
+    latin1 = tmp_path / "caf\udce9.onnx"
+    latin1.write_bytes(scale.read_bytes())
+    with pytest.raises(ModelError, match="needs a UTF-8 path"):
+        Session(latin1, "cpu", 1)
 
 
 def test_a_truncated_or_missing_weights_file_is_named(tmp_path):
