@@ -30,7 +30,23 @@ def save(
     external_data: bool | None = None,
     progress: Progress | None = None,
 ) -> int:
-    """Write `model`, run ONNX's full check on the file, and return the bytes written.
+    """`write`, and then ONNX's full check on the file."""
+    size = write(model, path, external_data=external_data, progress=progress)
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise ExportError(f"the exported graph is not valid ONNX: {first_line(error)}") from error
+    return size
+
+
+def write(
+    model: ir.Model,
+    path: Path,
+    *,
+    external_data: bool | None = None,
+    progress: Progress | None = None,
+) -> int:
+    """Write `model`, and return the bytes written.
 
     Weights go to the side file `<name>.data` if `external_data` is true, if it is None and they
     are large, or if they do not fit in a protobuf. `model` is left as it was.
@@ -53,10 +69,6 @@ def save(
             value.const_value = tensor
     if progress is not None and not side_file:
         progress(total, total)
-    try:
-        onnx.checker.check_model(path, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise ExportError(f"the exported graph is not valid ONNX: {first_line(error)}") from error
     return path.stat().st_size + (data_path(path).stat().st_size if side_file else 0)
 
 
