@@ -29,6 +29,8 @@ class Scan:
     """The names of the state inputs, in the order of their outputs."""
     length: int
     """The tokens in a segment."""
+    native_backward: bool = False
+    """Whether a kernel takes the place of the backward pass here for CPU tensors."""
 
 
 @dataclass(frozen=True)

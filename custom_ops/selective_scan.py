@@ -102,5 +102,5 @@ selective_scan = Op(
     reference,
     _outputs,
     {"x": 1, "dt": 1, "B": 2, "C": 2, "z": 1},
-    Scan(chunked, ("state",), length=32),
+    Scan(chunked, ("state",), length=32, native_backward=True),
 )

@@ -94,5 +94,5 @@ ssd_scan = Op(
     reference,
     _outputs,
     {"x": 2, "dt": 1, "B": 2, "C": 2, "z": 2},
-    Scan(chunked, ("state",), length=256),
+    Scan(chunked, ("state",), length=256, native_backward=True),
 )

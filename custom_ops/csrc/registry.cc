@@ -58,6 +58,16 @@ RegisteredOp entry() {
   return registered;
 }
 
+template <typename Scan>
+RegisteredOp backward_entry() {
+  const auto run_on_cpu = [](Call& call, const cpu::Context& context) {
+    HostMemory memory;
+    Binder binder(Backward<Scan>::schema(), call, memory);
+    cpu::run(Backward<Scan>::bind(binder), context);
+  };
+  return {Backward<Scan>::schema(), run_on_cpu, nullptr};
+}
+
 }  // namespace
 
 const std::vector<RegisteredOp>& registered_ops() {
@@ -69,6 +79,12 @@ const std::vector<RegisteredOp>& registered_ops() {
       entry<QuantizedMoe>(),       entry<RmsNorm>(),
       entry<SelectiveScan>(),      entry<SsdScan>(),
   };
+  return kOps;
+}
+
+const std::vector<RegisteredOp>& backward_ops() {
+  static const std::vector<RegisteredOp> kOps = {backward_entry<SelectiveScan>(),
+                                                 backward_entry<SsdScan>()};
   return kOps;
 }
 

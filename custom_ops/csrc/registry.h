@@ -21,4 +21,7 @@ struct RegisteredOp {
 
 const std::vector<RegisteredOp>& registered_ops();
 
+// Backward passes. Only the C interface runs them, and `run_on_cuda` is always null.
+const std::vector<RegisteredOp>& backward_ops();
+
 }  // namespace ssmrt

@@ -1,5 +1,5 @@
 add_executable(native_tests
-    attention.cc call.cc convolutions.cc edges.cc experts.cc main.cc scans.cc)
+    attention.cc call.cc convolutions.cc edges.cc experts.cc main.cc scan_backward.cc scans.cc)
 target_include_directories(native_tests PRIVATE "${PROJECT_SOURCE_DIR}/custom_ops/csrc")
 target_link_libraries(native_tests PRIVATE ssmrt)
 # These tests wait mostly for the compiler, and it is the library that they examine.

@@ -91,8 +91,10 @@ void run_on_new_threads(const void* threads, size_t count, void (*task)(void*, s
 }
 
 const RegisteredOp& find_op(const std::string& type) {
-  for (const RegisteredOp& op : registered_ops()) {
-    if (op.schema.type == type) return op;
+  for (const auto* table : {&registered_ops(), &backward_ops()}) {
+    for (const RegisteredOp& op : *table) {
+      if (op.schema.type == type) return op;
+    }
   }
   throw InvalidArgument("there is no op " + type);
 }
@@ -105,6 +107,7 @@ void run(const SsmrtCall& given) {
     return op.run_on_cpu(call, {run_on_new_threads, &threads, threads});
   }
 #if SSMRT_CUDA
+  if (!op.run_on_cuda) throw InvalidArgument(std::string(given.op_type) + " has no CUDA kernel");
   // Never freed: at exit the CUDA runtime may be gone first.
   static const auto* workspaces = new std::shared_ptr(cuda::shared_workspaces());
   const cuda::DeviceGuard guard(given.cuda_device);

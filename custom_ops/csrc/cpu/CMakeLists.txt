@@ -18,8 +18,11 @@ set(kernel_sources
     rms_norm.cc
     rows.cc
     selective_scan.cc
+    selective_scan_backward.cc
+    ssd_chunk_backward.cc
     ssd_core.cc
     ssd_scan.cc
+    ssd_scan_backward.cc
     stencil.cc
     tile_product.cc
     transpose.cc)

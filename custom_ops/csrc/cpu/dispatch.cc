@@ -96,5 +96,11 @@ void run(const SelectiveScan& op, const Context& context) {
   chosen().kernels.selective_scan(op, context);
 }
 void run(const SsdScan& op, const Context& context) { chosen().kernels.ssd_scan(op, context); }
+void run(const Backward<SelectiveScan>& op, const Context& context) {
+  chosen().kernels.selective_scan_backward(op, context);
+}
+void run(const Backward<SsdScan>& op, const Context& context) {
+  chosen().kernels.ssd_scan_backward(op, context);
+}
 
 }  // namespace ssmrt::cpu

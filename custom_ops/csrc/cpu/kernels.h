@@ -12,6 +12,7 @@
 #include "ops/quantized_embedding.h"
 #include "ops/quantized_linear.h"
 #include "ops/rms_norm.h"
+#include "ops/scan_backward.h"
 #include "ops/selective_scan.h"
 #include "ops/ssd_scan.h"
 #include "tune/candidate.h"
@@ -43,5 +44,7 @@ void run(const QuantizedLinear& op, const Context& context);
 void run(const RmsNorm& op, const Context& context);
 void run(const SelectiveScan& op, const Context& context);
 void run(const SsdScan& op, const Context& context);
+void run(const Backward<SelectiveScan>& op, const Context& context);
+void run(const Backward<SsdScan>& op, const Context& context);
 
 }  // namespace ssmrt::cpu

@@ -17,6 +17,8 @@ void quantized_linear(const QuantizedLinear& op, const Context& context);
 void rms_norm(const RmsNorm& op, const Context& context);
 void selective_scan(const SelectiveScan& op, const Context& context);
 void ssd_scan(const SsdScan& op, const Context& context);
+void selective_scan_backward(const Backward<SelectiveScan>& op, const Context& context);
+void ssd_scan_backward(const Backward<SsdScan>& op, const Context& context);
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -35,6 +37,8 @@ const Level SSMRT_LEVEL = {
     HWY_NAMESPACE::rms_norm,
     HWY_NAMESPACE::selective_scan,
     HWY_NAMESPACE::ssd_scan,
+    HWY_NAMESPACE::selective_scan_backward,
+    HWY_NAMESPACE::ssd_scan_backward,
 };
 
 }  // namespace ssmrt::cpu

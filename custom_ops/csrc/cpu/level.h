@@ -20,6 +20,8 @@ struct Level {
   Kernel<RmsNorm> rms_norm;
   Kernel<SelectiveScan> selective_scan;
   Kernel<SsdScan> ssd_scan;
+  Kernel<Backward<SelectiveScan>> selective_scan_backward;
+  Kernel<Backward<SsdScan>> ssd_scan_backward;
 };
 
 // Each is defined by one build of level.cc; the last two exist only on x86-64.

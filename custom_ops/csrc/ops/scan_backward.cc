@@ -1,0 +1,62 @@
+#include "ops/scan_backward.h"
+
+#include <utility>
+
+#include "ops/binder.h"
+
+namespace ssmrt {
+namespace {
+
+Shape state_row(const SelectiveScan& op) { return {op.channels, op.d_state}; }
+Shape state_row(const SsdScan& op) { return {op.heads, op.head_dim, op.d_state}; }
+
+Schema backward_schema(const char* type, Schema schema) {
+  schema.type = type;
+  schema.inputs.push_back({"y_gradient", Holds::kActivations});
+  schema.inputs.push_back({"new_state_gradient", Holds::kFloat32});
+  schema.outputs = {
+      {"x", Holds::kActivations}, {"state", Holds::kFloat32}, {"dt", Holds::kActivations},
+      {"A", Holds::kFloat32},     {"B", Holds::kFloat32},     {"C", Holds::kFloat32},
+      {"D", Holds::kFloat32},     {"z", Holds::kActivations}, {"dt_bias", Holds::kFloat32}};
+  return schema;
+}
+
+}  // namespace
+
+template <class Scan>
+const Schema& Backward<Scan>::schema() {
+  static const std::string kType = Scan::schema().type + std::string("Backward");
+  static const Schema kSchema = backward_schema(kType.c_str(), Scan::schema());
+  return kSchema;
+}
+
+template <class Scan>
+Backward<Scan> Backward<Scan>::bind(Binder& in) {
+  // The gradients of x and state are shaped like the scan's outputs, so they pass its checks.
+  Backward op{Scan::bind(in), {}};
+  ScanGradients& gradients = op.gradients;
+  gradients.x = std::exchange(op.scan.y, nullptr);
+  op.scan.state = {in.data<float>("state", in.shape("state")), nullptr, op.scan.state.row_size};
+
+  const Shape row = state_row(op.scan), channels(row.begin(), row.rank() - 1);
+  gradients.y = in.rows("y_gradient", in.token_axes("x", channels.rank()), channels);
+  gradients.state = in.state("new_state_gradient", 1, op.scan.sequences, row);
+
+  const auto output = [&](size_t index) {
+    const std::string_view name = schema().outputs[index].name;
+    return in.has(name) ? in.output(index, in.shape(name)) : nullptr;
+  };
+  gradients.dt = output(2);
+  gradients.A = static_cast<float*>(output(3));
+  gradients.B = static_cast<float*>(output(4));
+  gradients.C = static_cast<float*>(output(5));
+  gradients.D = static_cast<float*>(output(6));
+  gradients.z = output(7);
+  gradients.dt_bias = static_cast<float*>(output(8));
+  return op;
+}
+
+template struct Backward<SelectiveScan>;
+template struct Backward<SsdScan>;
+
+}  // namespace ssmrt

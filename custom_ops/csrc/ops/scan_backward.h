@@ -1,0 +1,33 @@
+// The backward passes of the Mamba-1 and Mamba-2 scans. They run on the CPU, and are not ONNX ops.
+//
+// The inputs are the scan's, then y_gradient and new_state_gradient. The outputs are the gradients
+// of x, state, dt, A, B, C, D, z and dt_bias. Those of the last three are left alone when the input
+// is absent.
+#pragma once
+
+#include "ops/selective_scan.h"
+#include "ops/ssd_scan.h"
+
+namespace ssmrt {
+
+// Each has the shape of the tensor that it is named for.
+struct ScanGradients {
+  Rows y;
+  State state;       // `in` is that of the new state, for fresh sequences too
+  void *x, *dt, *z;  // in the activations' type
+  float *A, *B, *C, *D, *dt_bias;
+};
+
+template <class Scan>
+struct Backward {
+  static const Schema& schema();
+  static Backward bind(Binder& in);
+
+  Scan scan;  // without its outputs
+  ScanGradients gradients;
+};
+
+extern template struct Backward<SelectiveScan>;
+extern template struct Backward<SsdScan>;
+
+}  // namespace ssmrt
