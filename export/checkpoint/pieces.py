@@ -14,6 +14,7 @@ from torch import Tensor
 from ssmrt.custom_ops import DOMAIN, rms_norm
 from ssmrt.export.checkpoint.sample import Sample
 from ssmrt.export.passes.widening import widen
+from ssmrt.export.saving import write
 from ssmrt.runtime import Session
 from ssmrt.runtime.tensors import Array
 
@@ -80,7 +81,7 @@ def widened_pieces(path: Path, exposed: Collection[str] = ()) -> Iterator[Piece]
         )
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             file = Path(folder, "piece.onnx")
-            ir.save(piece, file, external_data="piece.onnx.data", size_threshold_bytes=1024)
+            write(piece, file, external_data=True)
             yield Piece(file, handed_on)
 
 

@@ -1,6 +1,7 @@
 """What export does with narrow types, faulty graphs and interruptions."""
 
 import errno
+import resource
 import shutil
 from math import inf
 
@@ -105,6 +106,20 @@ def test_a_fault_while_writing_leaves_the_earlier_export(one_layer, earlier, fau
 
     with pytest.raises(seen):
         export_checkpoint(one_layer(), earlier, progress=progress)
+
+
+def test_no_room_for_the_widened_pieces_is_said_plainly(one_layer, earlier):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def progress(stage, _):
+        if stage == "Checking":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+
+    try:
+        with pytest.raises(ExportError, match="free some space"):
+            export_checkpoint(one_layer(), earlier, "bf16", progress=progress)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_bad_options_are_refused_by_name(one_layer, earlier):
