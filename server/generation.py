@@ -7,7 +7,16 @@ from collections.abc import AsyncIterator, Sequence
 
 from opentelemetry import trace
 
-from ssmrt.runtime import Chat, Chunk, Generator, Request, Sampling, SsmrtError, Usage
+from ssmrt.runtime import (
+    Chat,
+    Chunk,
+    Generator,
+    OverloadedError,
+    Request,
+    Sampling,
+    SsmrtError,
+    Usage,
+)
 from ssmrt.runtime.prompts import Prompt
 from ssmrt.server.bodies import off_loop
 from ssmrt.server.errors import HttpError
@@ -84,10 +93,21 @@ class Generation:
 
     def _submit(self, prompts: Sequence[Prompt]) -> None:
         for prompt in prompts:
-            self.requests.append(self._generator.submit(prompt, self.sampling))
+            try:
+                self.requests.append(self._generator.submit(prompt, self.sampling))
+            except OverloadedError:
+                self._refuse_if_alone()
+                raise
             if self._cancelled:  # the client left while this thread was tokenizing
                 self._cancel()
                 return
+
+    def _refuse_if_alone(self) -> None:
+        """A request that fills the queue by itself would get 429 however often it was sent."""
+        load, own = self._generator.statistics(), sum(not r.done for r in self.requests)
+        if own >= load.slots and load.running + load.waiting <= own:
+            message = f"the model's queue holds {own} prompts; split the request"
+            raise HttpError(400, message, param="prompt") from None
 
     def _cancel(self) -> None:
         self._cancelled = True

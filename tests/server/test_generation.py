@@ -138,3 +138,10 @@ def test_concurrent_clients_share_steps_and_get_their_solo_replies(trained_serve
     with ThreadPoolExecutor(len(prompts)) as pool:
         assert list(pool.map(lambda p: trained_server.text(p, max_tokens=40), prompts)) == alone
     assert generator.statistics().steps - steps < 40 * len(prompts)
+
+
+def test_more_prompts_than_the_queue_holds_are_not_told_to_retry(toys):
+    with serving({"m": toys["scripted"]}, Limits(max_sequences=1, max_waiting=1)) as server:
+        response = server.complete(["a"] * 3, max_tokens=100_000)
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
+        eventually(lambda: server.metric("ssmrt_slots_used") == 0)
