@@ -73,9 +73,9 @@ def _nearest(weights: Tensor, steps: Tensor, bits: int) -> Tensor:
 def _choose_scales(weights: Tensor, bits: int, importance: Tensor) -> Tensor:
     """For each row and block, the fp16 scale (as fp32) with the least weighted squared error."""
     blocks, importance = weights.unflatten(1, (-1, TILE)), importance.view(-1, TILE)
-    largest = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
+    largest: Tensor = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
     if bits == 8:
-        return largest.abs().div(127).half().float().squeeze(-1)
+        return (largest.abs() / 127).half().float().squeeze(-1)
     best, best_gain = torch.zeros_like(largest), torch.zeros_like(largest)
     for landing in _LANDINGS:
         integers = _nearest(blocks, largest / landing, bits)
