@@ -5,6 +5,7 @@ python -m benchmarks.cpu_models FOLDER [--models NAME...] [--precisions P...] [-
 FOLDER keeps the checkpoints and their conversions between runs. All weights are random but
 SmolLM2's, which are downloaded. The peer needs `gguf` and a native build:
 CMAKE_ARGS=-DGGML_NATIVE=ON pip install llama-cpp-python
+The chart needs matplotlib.
 """
 
 import argparse
@@ -73,7 +74,7 @@ def find_checkpoint(folder):
 def prepare(folder, precision):
     """Returns the export, and llama.cpp's file or None."""
     checkpoint, export = find_checkpoint(folder), folder / precision
-    if not export.exists():
+    if not (export / "model.onnx").exists():
         export_checkpoint(checkpoint, export, quantize=None if precision == "fp32" else precision)
     if folder.name not in WITH_PEER:
         return export, None
