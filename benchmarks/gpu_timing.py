@@ -112,9 +112,10 @@ class Card:
     def measure(cls, with_peers, with_candidates):
         source, matrix = randn(2**28), randn(8192, 8192, dtype=torch.bfloat16)
         target = torch.empty_like(source)
+        # A kernel does the copying: in a graph, copy_() becomes a slower transfer by the copy engine.
         card = torch.cuda.get_device_properties()
         return cls(
-            2 * source.nbytes / seconds(lambda: target.copy_(source)),
+            2 * source.nbytes / seconds(lambda: torch.neg(source, out=target)),
             2 * 8192**3 / seconds(lambda: matrix @ matrix),
             _EXPONENTIALS_PER_CYCLE * card.multi_processor_count * card.clock_rate * 1e3,
             with_peers,

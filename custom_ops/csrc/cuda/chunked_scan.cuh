@@ -113,7 +113,7 @@ int64_t pieces_to_fill(const Op& op, const Context& context, int blocks) {
 // The first pass costs about half of the second, and a launch.
 template <class Op>
 bool splitting_suits(const Op& op, const Context& context) {
-  return pieces_to_fill(op, context, 1) >= 3;
+  return pieces_to_fill(op, context, 2) >= 3;
 }
 
 template <int kSlabs, class Op>

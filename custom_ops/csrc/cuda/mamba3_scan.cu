@@ -28,9 +28,8 @@ void run_chunked(const Mamba3Scan& op, const Context& context) {
 }
 
 constexpr Candidate<Mamba3Scan, Context> kCandidates[] = {
-    {"chunked_split", run_chunked<1>, chunked_declines, splitting_suits},
+    {"chunked_split", run_chunked<2>, chunked_declines, splitting_suits},
     {"chunked", run_chunked<0>, chunked_declines},
-    {"chunked_split_finely", run_chunked<2>, chunked_declines},
     {"recurrent", run_recurrent_scan<Mamba3Scan>},
 };
 

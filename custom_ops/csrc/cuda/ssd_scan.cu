@@ -115,9 +115,8 @@ void run_chunked(const SsdScan& op, const Context& context) {
 }
 
 constexpr Candidate<SsdScan, Context> kCandidates[] = {
-    {"chunked_split", run_chunked<1>, chunked_declines, splitting_suits},
+    {"chunked_split", run_chunked<2>, chunked_declines, splitting_suits},
     {"chunked", run_chunked<0>, chunked_declines},
-    {"chunked_split_finely", run_chunked<2>, chunked_declines},
     {"step",
      [](const SsdScan& op, const Context& context) {
        if (op.sequences.max_length >= kShortestChunked) {
