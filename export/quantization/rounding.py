@@ -65,7 +65,7 @@ def round_matrix(matrix: Tensor, bits: int, moments: Tensor | None = None) -> Te
 
 
 def _nearest(weights: Tensor, steps: Tensor, bits: int) -> Tensor:
-    ratios = (weights / steps).nan_to_num_(0, 0, 0)  # a block of zeros has a step of zero
+    ratios: Tensor = (weights / steps).nan_to_num_(0, 0, 0)  # a block of zeros has a step of zero
     half: int = 1 << (bits - 1)
     return torch.clamp_(ratios.round_(), -half, half - 1)
 
