@@ -112,7 +112,7 @@ class Card:
     def measure(cls, with_peers, with_candidates):
         source, matrix = randn(2**28), randn(8192, 8192, dtype=torch.bfloat16)
         target = torch.empty_like(source)
-        # A kernel does the copying: in a graph, copy_() becomes a slower transfer by the copy engine.
+        # A kernel does the copying: in a graph, copy_() reaches only two thirds of the bandwidth.
         card = torch.cuda.get_device_properties()
         return cls(
             2 * source.nbytes / seconds(lambda: torch.neg(source, out=target)),
