@@ -1,0 +1,36 @@
+"""Every release must open what earlier ones wrote. Never rewrite a folder of stored/; add one.
+
+Each holds exports of a transformers Bamba with random weights (one Mamba-2 layer, one attention
+layer) and their states after 16 tokens. The fp32 logits in expected.npz are transformers' own,
+and the int4 logits those of that release's portable bodies.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ssmrt.runtime import Generator, Sampling, State
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize("release", ["0.1"])
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+@pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-4), ("int4", 5e-2)])
+def test_an_earlier_export_and_its_saved_state_still_run(release, device, name, tolerance):
+    stored = np.load(STORED / release / "expected.npz")
+    tokens, expected = stored["input_ids"].tolist(), stored[name]
+    state = State.load(STORED / release / f"{name}.state")
+    with Generator(STORED / release / name, device, 1) as generator:
+        logits = generator.logits(tokens)
+        resumed = generator.generate(
+            tokens[16:18], Sampling(max_tokens=1, logprobs=64), state=state
+        )
+    assert np.linalg.norm(logits - expected) < tolerance * np.linalg.norm(expected)
+
+    assert resumed.usage.cached_tokens == 15  # a state leaves its last token unread
+    top = {each.token_id: each.logprob for each in resumed.logprobs[0].top}
+    found = np.array([top[token] for token in range(64)])
+    error = found - found.mean() - (expected[17] - expected[17].mean())
+    assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected[17])
