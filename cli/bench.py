@@ -3,11 +3,15 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ssmrt.cli.options import AsJson, Device, Model, Threads
+from ssmrt.cli.tables import print_table
+
+if TYPE_CHECKING:
+    from ssmrt.runtime.profiling import Phase
 
 _REMOTE_VOCABULARY = 128  # a server does not say how many tokens its model has
 
@@ -23,17 +27,28 @@ def command(
     source: Annotated[
         Path | None, typer.Option("--input", "-i", help="Time runs on this .npz instead.")
     ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Then show the time by op, and write a trace.")
+    ] = False,
+    trace: Annotated[
+        Path | None, typer.Option(help="Profile into this file.  [default: ssmrt-trace.json]")
+    ] = None,
     device: Device = "auto",
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a language model's tokens per second, or any other model's time per run."""
-    from ssmrt.runtime import Generator, InputError, Limits, Session, timing
+    from ssmrt.runtime import Generator, InputError, Limits, Session, profiling, timing
     from ssmrt.runtime.array_files import read_arrays, select_inputs
     from ssmrt.runtime.backends import is_url
     from ssmrt.runtime.model_file import read_model_file
 
-    language = None if is_url(model) else read_model_file(model).language
+    file = None if is_url(model) else read_model_file(model)
+    language = file.language if file else None
+    trace = trace or (Path("ssmrt-trace.json") if profile else None)
+    if trace and file is None:
+        raise InputError("a model on a server cannot be profiled; give its file or folder")
+    phases: list[Phase] = []
     if source is None and (language is not None or is_url(model)):
         limits = Limits(max_sequences=batch, cache_bytes=0) if language else None
         with Generator(model, device, threads, limits=limits) as generator:
@@ -46,6 +61,10 @@ def command(
                 batch=batch,
                 repeats=repeats,
                 vocabulary=language.token_count if language else _REMOTE_VOCABULARY,
+            )
+        if trace and file:
+            phases = profiling.profile_generation(
+                file, device, threads, trace, prompt=prompt, generate=generate, batch=batch
             )
         report = {"device": generator.device, "prompt": prompt, "generate": generate}
         report |= {"batch": batch, **dataclasses.asdict(rates)}
@@ -62,10 +81,34 @@ def command(
             else:
                 inputs = select_inputs(session, read_arrays(source))
             speed = timing.time_runs(session, inputs, repeats)
+        if trace and file:
+            phases = profiling.profile_runs(
+                file, device, threads, trace, inputs=inputs, repeats=repeats
+            )
         shapes = {name: array.shape for name, array in inputs.items()}
         report = {"device": session.device, "inputs": shapes, **dataclasses.asdict(speed)}
         text = (
             f"{session.device}, {', '.join(f'{name} {shape}' for name, shape in shapes.items())}\n"
             f"best {speed.best_ms:,.3f} ms, median {speed.median_ms:,.3f} ms of {speed.runs} runs"
         )
-    typer.echo(json.dumps({"model": model, "threads": threads, **report}) if as_json else text)
+    if trace:
+        report |= {"trace": str(trace), "profile": [dataclasses.asdict(p) for p in phases]}
+    if as_json:
+        typer.echo(json.dumps({"model": model, "threads": threads, **report}))
+        return
+    typer.echo(text)
+    for phase in phases:
+        _print_phase(phase)
+    if trace:
+        if str(report["device"]).lower().startswith("cuda"):
+            typer.echo("\nOn a GPU these are the host's times: launches and waits, not kernels.")
+        typer.echo(f"\nwrote {trace}; open it at ui.perfetto.dev")
+
+
+def _print_phase(phase: "Phase") -> None:
+    rows = [
+        (op.op, f"{op.calls or '':>7}", f"{op.ms:10,.3f}", f"{op.ms / (phase.ms or 1):6.1%}")
+        for op in phase.ops
+    ]
+    title = f"{phase.name}: {phase.ms:,.3f} ms in {phase.runs} run{'s' * (phase.runs != 1)}"
+    print_table(title, [("op", f"{'calls':>7}", f"{'ms':>10}", f"{'share':>6}"), *rows])

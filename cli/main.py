@@ -6,11 +6,10 @@ from typing import NoReturn
 
 import typer
 
-from ssmrt.cli import bench, export, generate, inspect, run, serve, tune
+from ssmrt.cli import bench, doctor, export, generate, inspect, run, serve, tune
 
 app = typer.Typer(
     help="Export Mamba, attention and depthwise models to ONNX, run them, and serve them.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -22,6 +21,7 @@ app.command("serve")(serve.command)
 app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
 app.command("tune")(tune.command)
+app.command("doctor")(doctor.command)
 
 
 class _Interrupted(BaseException):
@@ -37,7 +37,11 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
     try:
-        app()
+        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        hint = f"; see '{context.command_path} --help'" if context else ""
+        _fail(f"{error.format_message().rstrip('.?')}{hint}")
     except _Interrupted as interruption:
         _fail("interrupted", 128 + interruption.args[0])
     except MemoryError:

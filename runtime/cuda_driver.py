@@ -35,6 +35,14 @@ def gpu_count() -> int:
     return count.value
 
 
+def gpu_name(index: int) -> str:
+    device, name = c_int(), ctypes.create_string_buffer(256)
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDeviceGetName", name, len(name), device)
+    return name.value.decode(errors="replace")
+
+
 class Gpu:
     """One GPU's primary context, which onnxruntime uses too. Every call is complete on return."""
 

@@ -54,10 +54,18 @@ class Device:
 
 
 def open_model(
-    file: ModelFile, device: str, threads: int | None, *, record_placement: bool = False
+    file: ModelFile,
+    device: str,
+    threads: int | None,
+    *,
+    record_placement: bool = False,
+    trace_folder: Path | None = None,
 ) -> tuple[ort.InferenceSession, Device]:
-    """Creates the onnxruntime session. Only "auto" ever tries a second device."""
-    _check_version()
+    """Creates the onnxruntime session. Only "auto" ever tries a second device.
+
+    With `trace_folder`, onnxruntime times every node, and `end_profiling` writes a trace there.
+    """
+    check_version()
     if re.search("[\ud800-\udfff]", str(file.path)):
         raise ModelError(f"onnxruntime needs a UTF-8 path, not {str(file.path)!a}; rename it")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
@@ -65,6 +73,9 @@ def open_model(
 
     def create(chosen: Device) -> tuple[ort.InferenceSession, Device]:
         options = _options(file, chosen, threads, record_placement)
+        if trace_folder is not None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(trace_folder / "trace")
         with denormals.flushed(chosen.flushes_denormals(file)):
             return _create(file, chosen, options), chosen
 
@@ -94,7 +105,7 @@ def _version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
 
 
-def _check_version() -> None:
+def check_version() -> None:
     if _version() < OLDEST_ONNXRUNTIME:
         needed = ".".join(map(str, OLDEST_ONNXRUNTIME))
         raise DeviceError(
@@ -143,7 +154,7 @@ def _check_cuda(gpu: int, needs_our_kernels: bool) -> None:
 
 
 @functools.cache
-def _preload_nvidia_libraries() -> tuple[str, ...]:
+def preload_nvidia_libraries() -> tuple[str, ...]:
     """Loads the libraries that pip put under nvidia/, and returns the names of those missing."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         ort.preload_dlls()
@@ -207,7 +218,7 @@ def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort
     if on_cpu and file.language is not None and file.language.dtype == "bf16":
         raise no_bf16
     source, providers = _source(file, device, options), _providers(device)
-    missing = _preload_nvidia_libraries() if providers[-1][0] == CUDA_PROVIDER else ()
+    missing = preload_nvidia_libraries() if providers[-1][0] == CUDA_PROVIDER else ()
     try:
         session = ort.InferenceSession(source, options, providers, enable_fallback=False)
     except ORT_ERRORS as error:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -24,13 +25,19 @@ class LoadedModel:
     """The local `SessionBackend`, and the weights that a `Generator` runs on."""
 
     def __init__(
-        self, file: ModelFile, device: str, threads: int | None, *, record_placement: bool = False
+        self,
+        file: ModelFile,
+        device: str,
+        threads: int | None,
+        *,
+        record_placement: bool = False,
+        trace_folder: Path | None = None,
     ) -> None:
         self.file = file
         self.inputs, self.outputs = file.inputs, file.outputs
         self.layout = None if file.language is None else PackedLayout.of(file)
         self._session, self.placement = open_model(
-            file, device, threads, record_placement=record_placement
+            file, device, threads, record_placement=record_placement, trace_folder=trace_folder
         )
         self.device = self.placement.name
         self.flushes_denormals = self.placement.flushes_denormals(file)

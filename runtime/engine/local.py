@@ -3,6 +3,7 @@
 import functools
 import weakref
 from array import array
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,14 +35,22 @@ _MAX_REPLIES = 4096
 class LocalEngine:
     """The local `GeneratorBackend`."""
 
-    def __init__(self, file: ModelFile, device: str, threads: int | None, limits: Limits) -> None:
+    def __init__(
+        self,
+        file: ModelFile,
+        device: str,
+        threads: int | None,
+        limits: Limits,
+        *,
+        trace_folder: Path | None = None,
+    ) -> None:
         if file.language is None:
             raise ModelError(
                 f"{file.path} is not an exported language model; use Session or 'ssmrt run'"
             )
         self.metadata = file.language
         self.tokenizer = load_tokenizer(file.path.parent, self.metadata)
-        self.model = LoadedModel(file, device, threads)
+        self.model = LoadedModel(file, device, threads, trace_folder=trace_folder)
         self.device = self.model.device
         assert self.model.layout is not None
         self._layout = self.model.layout

@@ -1,14 +1,19 @@
-"""The commands that run a model: generate, run, inspect, bench and tune."""
+"""The commands that run a model: generate, run, inspect, bench, tune and doctor."""
 
+import dataclasses
 import json
+import re
 import signal
+import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
 
 from ssmrt.cli.main import main
-from ssmrt.runtime import tuning
+from ssmrt.runtime import diagnosis, tuning
+from ssmrt.runtime.library import describe_library
 from tests.runtime.variants import save_graph, with_metadata
 
 
@@ -141,3 +146,82 @@ def test_bench_times_runs_of_any_other_model(ssmrt, negate):
     report = json.loads(ssmrt("bench", negate, "--batch", 5, "--repeats", 1, "--json")[1])
     assert report["inputs"] == {"x": [5, 3]}
     assert 0 < report["best_ms"] <= report["median_ms"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+def test_a_profile_accounts_for_every_step_once(ssmrt, exported, tmp_path, device):
+    options = ["--prompt", 20, "--generate", 4, "--batch", 2, "--repeats", 1, "--threads", 1]
+    options += ["--device", device, "--trace", tmp_path / "t.json", "--json"]
+    prefill, decode = json.loads(ssmrt("bench", exported("mamba2"), *options)[1])["profile"]
+    ops = {op["op"]: op for op in decode["ops"]}
+    assert decode["runs"] == 4
+    assert device == "portable" or ops["SSDScan"]["calls"] == 3 * 4
+    assert min(op["ms"] for op in prefill["ops"] + decode["ops"]) >= 0
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert all(event["ph"] == "X" and {"ts", "pid", "tid"} <= event.keys() for event in events)
+    total = sum(event["dur"] for event in events if event["name"] == "model_run")
+    assert total / 1e3 == pytest.approx(prefill["ms"] + decode["ms"])
+
+
+def test_any_other_model_is_profiled_by_the_run(ssmrt, negate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, _ = ssmrt("bench", negate, "--repeats", 1, "--profile")
+    assert (status, "in 1 run\n" in out, "Neg" in out) == (0, True, True)
+    assert {path.name for path in tmp_path.iterdir()} == {"negate.onnx", "ssmrt-trace.json"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bnch"], "No such command 'bnch'"),
+        (["bench"], "Missing argument 'MODEL'; see 'ssmrt bench --help'"),
+        (["bench", "x", "--batch", "0"], "--batch"),
+        (["doctor", "--fast"], "--fast"),
+    ],
+)
+def test_a_usage_error_is_one_line_and_status_2(ssmrt, arguments, message):
+    status, out, err = ssmrt(*arguments)
+    assert (status, out, err.count("\n"), message in err) == (2, "", 1, True)
+
+
+def test_help_imports_nothing_heavy():
+    program = "from ssmrt.cli.main import main; main()"
+    command = [sys.executable, "-X", "importtime", "-c", program, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "doctor" in done.stdout
+    assert imported & {"typer", "numpy", "onnxruntime", "torch", "fastapi"} == {"typer"}
+
+
+def test_doctor_names_the_simd_level_and_the_providers(ssmrt):
+    status, out, _ = ssmrt("doctor")
+    assert status == 0
+    assert f"SIMD level {describe_library().simd}" in out
+    assert "CPUExecutionProvider" in out
+
+
+def test_doctor_fails_on_a_broken_install_and_gives_each_fix(ssmrt, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSMRT_LIBRARY", str(tmp_path / "gone.so"))
+    monkeypatch.setattr(diagnosis.ort, "__version__", "1.19.2")
+    monkeypatch.setitem(diagnosis._EXTRAS, "ray", ("serving on Ray", ("not-installed",)))
+    status, out, _ = ssmrt("doctor", "--json")
+    fixes = [json.loads(out)[subject]["fix"] for subject in ("kernels", "onnxruntime", "ray extra")]
+    assert (status, fixes) == (1, ["unset it", "upgrade it with pip", "pip install 'ssmrt[ray]'"])
+
+
+def test_doctor_says_what_keeps_a_gpu_from_being_used(ssmrt, monkeypatch):
+    cpu_only = dataclasses.replace(describe_library(), cuda_built=False)
+    monkeypatch.setattr(diagnosis, "describe_library", lambda: cpu_only)
+    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_name", lambda _: "H100")
+    monkeypatch.setattr(diagnosis.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    status, out, _ = ssmrt("doctor")
+    assert status == 0
+    assert all(part in out for part in ("cuda:0 H100", "nvcc", "pip install onnxruntime-gpu"))
+
+
+def test_doctor_looks_for_the_packages_that_the_extras_install(pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    for name, (_, packages) in diagnosis._EXTRAS.items():
+        required = project["optional-dependencies"][name]
+        assert set(packages) == {re.match(r"[\w.-]+", each)[0] for each in required}
