@@ -1,0 +1,92 @@
+"""The C++ header, built against the installed package and the wheel's onnxruntime."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from ssmrt.runtime import Generator
+from tests.runtime.variants import save_graph
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[2]
+RUNNING_SUM = """
+sum (float[batch, time, 4] x, float[batch, 1, 4] "past.0.sum")
+    => (float[batch, 1, 4] "present.0.sum", float[batch, time, 4] y) {
+  axis = Constant<value_int = 1>()
+  axes = Constant<value_ints = [1]>()
+  within = CumSum(x, axis)
+  y = Add(within, "past.0.sum")
+  total = ReduceSum(x, axes)
+  "present.0.sum" = Add(total, "past.0.sum")
+}"""
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """SSMRT_HEADERS_PREFIX in the environment saves fetching the headers."""
+    work = tmp_path_factory.mktemp("embedded")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "CCACHE_BASEDIR": str(work)}
+
+    def cmake(*arguments):
+        subprocess.run(["cmake", *map(str, arguments)], check=True, cwd=work, env=environment)
+
+    for folder in ("cmake", "custom_ops/csrc", "runtime/include"):
+        shutil.copytree(ROOT / folder, work / "src" / folder)
+    for file in ("CMakeLists.txt", "pyproject.toml"):
+        shutil.copy(ROOT / file, work / "src")
+    headers = os.environ.get("SSMRT_HEADERS_PREFIX", "")
+    cmake("-Ssrc", "-Bout", "-GNinja", "-DSSMRT_CUDA=OFF", f"-DSSMRT_HEADERS_PREFIX={headers}")
+    cmake("--build", "out", "--parallel", os.cpu_count())
+    cmake("--install", "out", "--prefix", work / "installed")
+    shutil.rmtree(work / "src")
+    (work / "out" / "libssmrt.so").unlink()
+
+    [library] = (Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so.*")
+    (work / "ort" / "lib").mkdir(parents=True)
+    for name in ("libonnxruntime.so", "libonnxruntime.so.1"):
+        (work / "ort" / "lib" / name).symlink_to(library)
+    prefixes = f"{work / 'installed'};{work / 'ort'};{headers or work / 'out' / 'headers'}"
+    cmake(f"-S{HERE}", "-Bapp", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefixes}")
+    cmake("--build", "app")
+    return work / "app"
+
+
+def pieces(programs, kind, model, ops, numbers):
+    text = " ".join(map(str, numbers))
+    command = [programs / "pieces", kind, model, ops]
+    done = subprocess.run(command, input=text, capture_output=True, text=True, check=True)
+    assert "refused" in done.stderr
+    return [np.array(line.split(), np.float32) for line in done.stdout.splitlines()]
+
+
+def test_the_example_generates_upstreams_greedy_text(programs, exported, checkpoint):
+    expected = np.load(checkpoint("mamba2") / "expected.npz")
+    prompt, reply = (bytes(expected[k][0].tolist()) for k in ("prompt_ids", "greedy_ids"))
+    command = [programs / "example" / "generate", exported("mamba2") / "model.onnx", prompt, "48"]
+    assert subprocess.check_output(command) == reply + b"\n"
+
+
+@pytest.mark.parametrize("ops", ["kernels", "portable"])
+def test_a_sequence_grows_its_pages_and_is_copied_and_reset(programs, ops):
+    folder = HERE.parent / "stored" / "0.1" / "fp32"
+    tokens = np.random.default_rng(0).integers(64, size=150).tolist()
+    with Generator(folder, "cpu", 1) as generator:
+        expected = generator.logits(tokens)[-1]
+    found = pieces(programs, "tokens", folder / "model.onnx", ops, tokens)
+    np.testing.assert_allclose(found, [expected] * 3, atol=1e-3)
+
+
+def test_a_stream_carries_its_state_and_is_copied_and_reset(programs, tmp_path):
+    model = save_graph(tmp_path / "sum.onnx", RUNNING_SUM)
+    whole = np.arange(24).reshape(6, 4).cumsum(0).ravel()
+    found = pieces(programs, "frames", model, "kernels", range(24))
+    assert [line.tolist() for line in found] == [whole[12:].tolist()] * 2 + [whole.tolist()]
