@@ -42,6 +42,16 @@ int read_threads(const OrtKernelInfo* info) {
   return std::clamp<long>(threads > 0 ? threads : std::thread::hardware_concurrency(), 1, 1024);
 }
 
+// A decode step asks this a thousand times, so it takes the one way that allocates nothing.
+Tensor describe(const OrtValue* value) {
+  ONNXTensorElementDataType type;
+  const int64_t* sizes = nullptr;
+  size_t rank = 0;
+  Ort::ThrowOnError(
+      Ort::GetApi().GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
+  return {Ort::ConstValue(value).GetTensorRawData(), static_cast<DType>(type), Shape(sizes, rank)};
+}
+
 class NodeCall final : public Call {
  public:
   NodeCall(const Schema& schema, const std::vector<Attribute>& attributes,
@@ -54,10 +64,7 @@ class NodeCall final : public Call {
     if (index >= context_.GetInputCount()) return {};
     const Ort::ConstValue value = context_.GetInput(index);
     if (!value) return {};
-    const Ort::TensorTypeAndShapeInfo info = value.GetTensorTypeAndShapeInfo();
-    const std::vector<int64_t> sizes = info.GetShape();
-    return {value.GetTensorRawData(), static_cast<DType>(info.GetElementType()),
-            Shape(sizes.data(), sizes.size())};
+    return describe(value);
   }
 
   void* output(size_t index, DType type, const Shape& shape) override {
@@ -65,7 +72,7 @@ class NodeCall final : public Call {
     if (index < context_.GetOutputCount()) {
       value = context_.GetOutput(index, shape.begin(), shape.rank());
     }
-    if (!value || static_cast<DType>(value.GetTensorTypeAndShapeInfo().GetElementType()) != type) {
+    if (!value || describe(value).type != type) {
       throw InvalidArgument(std::string(schema_.type) + ": the output " +
                             std::string(schema_.outputs[index].name) +
                             " is missing or has the wrong type");
