@@ -3,17 +3,17 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 PACKAGES := cli custom_ops export models runtime server
-NATIVE := $(shell find custom_ops/csrc cmake -type f) CMakeLists.txt
-C_SOURCES := $(shell find custom_ops/csrc tests/native -regex '.*\.\(h\|cc\|cu\|cuh\)')
+NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLists.txt
+C_SOURCES := $(shell find custom_ops/csrc runtime examples tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
-.PHONY: setup demo test lint typecheck pytest sanitize format
+.PHONY: setup demo test lint typecheck pytest sanitize embedded format
 
 setup: .venv/installed
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
-test: lint typecheck pytest sanitize
+test: lint typecheck pytest sanitize embedded
 
 # The checks are kept clean against this torch; the package itself takes 2.11 and later.
 .venv/tools:
@@ -42,6 +42,10 @@ sanitize: setup
 	cmake -S . -B build/sanitize -G Ninja -DSSMRT_SANITIZE=ON -DSSMRT_TESTS=ON -DSSMRT_CUDA=OFF
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure
+
+# Installs the CMake package, and builds and runs the C++ example against it.
+embedded: setup
+	$(BIN)/pytest -q -m slow tests/runtime/embedded
 
 format: setup
 	$(BIN)/ruff check --fix-only .
