@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,8 +26,8 @@ from ssmrt.export.passes.slice_removal import remove_slices
 from ssmrt.export.passes.state_exposure import expose_state
 from ssmrt.export.passes.transpose_removal import remove_transposes
 from ssmrt.export.slice_writes import slice_write_translations
-from ssmrt.export.substitutes import int_patches, patched, substituted
-from ssmrt.export.tracing import Pass, Traced, trace_call
+from ssmrt.export.substitutes import free_sizes, model_files, recurrence_translations, substituted
+from ssmrt.export.tracing import FixedSizeError, Pass, Traced, trace_call
 from ssmrt.export.translations import Translations
 from ssmrt.runtime.metadata import write_metadata
 
@@ -83,14 +83,21 @@ def _trace(module: nn.Module, plan: Plan, output_names: Sequence[str]) -> Traced
         plan.input_names,
         output_names,
         passes=plan.passes,
-        custom_translations=slice_write_translations() | plan.translations,
+        custom_translations=slice_write_translations()
+        | recurrence_translations()
+        | plan.translations,
         opset=plan.opset,
     )
     # PyTorch prints a partial graph when a trace fails.
     with substituted(root), redirect_stderr(io.StringIO()):
-        if plan.axes and (patches := list(int_patches(module))):
-            with suppress(ExportError), patched(patches):  # the model may need `int` as a type
-                return attempt()
+        if plan.axes and (files := model_files(module)):
+            try:
+                with free_sizes(root, files):
+                    return attempt()
+            except FixedSizeError:  # the real builtins would fix it too, and take the blame
+                raise
+            except ExportError:  # the model may need `int` as a type
+                pass
         return attempt()
 
 

@@ -78,11 +78,13 @@ def free_axes(
     dynamic_axes: DynamicAxes | None = None,
 ) -> list[Axis]:
     """The axes that `dynamic_shapes`, or else `dynamic_axes`, leaves free."""
+    # A tensor that is passed several times is several inputs, each with sizes of its own.
+    example, call = call, call.map(Tensor.detach)
     tensors = call.tensors
     arguments = _by_name(module, call)
     known = dict(zip(input_names, tensors, strict=False)) | arguments
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, call.args, dict(call.kwargs))
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, example.args, dict(example.kwargs))
     if dynamic_shapes is None:
         dynamic_shapes = {
             name: axes if isinstance(axes, Mapping) else dict.fromkeys(axes, Dim.DYNAMIC)
@@ -104,13 +106,13 @@ def free_axes(
         pairs = _pair(list(values), dynamic_shapes)
 
     labels = {id(tensor): name for name, tensor in known.items()}
+    positions = {id(tensor): position for position, tensor in enumerate(tensors)}
     axes: dict[tuple[int, int], Axis] = {}
     for tensor, index, wish in pairs:
-        # One tensor may be passed several times.
-        for position in (i for i, other in enumerate(tensors) if other is tensor):
-            label = labels.get(id(tensor), f"input_{position}")
-            if axis := _axis(position, index, tensor.shape[index], wish, f"{label}_{index}"):
-                axes[position, index] = axis
+        position = positions[id(tensor)]
+        label = labels.get(id(tensor), f"input_{position}")
+        if axis := _axis(position, index, tensor.shape[index], wish, f"{label}_{index}"):
+            axes[position, index] = axis
     return _with_distinct_names([axes[place] for place in sorted(axes)])
 
 

@@ -97,7 +97,7 @@ def export(
         model, args, kwargs, dynamic_shapes = unpack(model)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ExportError(f"cannot export a {type(model).__name__}; give a plain nn.Module")
-    call = as_call(args, kwargs)
+    call = as_call(model, args, kwargs)
     outputs = set(output_names or ())
     input_axes = {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs}
     axes = free_axes(model, call, input_names or (), dynamic_shapes, input_axes)

@@ -1,6 +1,7 @@
 """Getting a user's model and example ready to be traced, without changing either for good."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
@@ -16,12 +17,27 @@ from ssmrt.export.substitutes import Patch, patched
 from ssmrt.export.upstream import rebound
 
 
-def as_call(args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None) -> Call:
-    """Read example arguments as torch.onnx.export does."""
+def as_call(
+    module: nn.Module, args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None
+) -> Call:
+    """Read example arguments as torch.onnx.export does: a last dict holds keyword arguments.
+
+    One that `module` can take only whole, as in `forward(batch)`, is an argument itself.
+    """
     positional = tuple(args) if isinstance(args, tuple | list) else (args,)
-    if not kwargs and positional and isinstance(positional[-1], dict):  # torch.onnx's convention
-        return Call(positional[:-1], positional[-1])
-    return Call(positional, kwargs or {})
+    call = Call(positional, kwargs or {})
+    if not kwargs and positional and isinstance(positional[-1], dict):
+        spread = Call(positional[:-1], positional[-1])
+        return call if _fits(module, call) and not _fits(module, spread) else spread
+    return call
+
+
+def _fits(module: nn.Module, call: Call) -> bool:
+    try:
+        inspect.signature(module.forward).bind(*call.args, **call.kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def unpack(

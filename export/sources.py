@@ -47,7 +47,7 @@ def export_source(
         raise ExportError(f"dtype {dtype!r} is not supported; use {', '.join(_TYPES)}")
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path) / MODEL_FILE
     with _built(source) as (module, args, options):
-        call = as_call(args, options.pop("kwargs", None)).map(
+        call = as_call(module, args, options.pop("kwargs", None)).map(
             lambda tensor: tensor.to(_TYPES[dtype]) if tensor.is_floating_point() else tensor
         )
         module.to(_TYPES[dtype])

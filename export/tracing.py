@@ -31,6 +31,10 @@ _INT_OF_ITSELF = re.compile(r"TruncToInt\(FloatTrueDiv\(ToFloat\((\w+)\), 1\.0\)
 _NOT_OUTPUTS = (type(None), int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+class FixedSizeError(ExportError):
+    """The model fixes a size that was to stay free."""
+
+
 @dataclass(frozen=True)
 class Traced:
     model: ir.Model
@@ -146,7 +150,7 @@ def _pinned(
         if cause or isinstance(_size(model, axis), int):
             pinned.add(axis.dimension)
             if axis.dimension.required:
-                raise ExportError(
+                raise FixedSizeError(
                     f"{axis.name} cannot stay dynamic: the model fixes it at {axis.size(sizes)}"
                     f"{at(cause.line if cause else None)}; keep sizes out of range(), math and "
                     "comparisons there, or leave that axis out of dynamic_shapes"
@@ -175,7 +179,8 @@ def _name_sizes(model: ir.Model, axes: Sequence[Axis]) -> list[Axis]:
             formula = simpler
         if formula in names:
             return names[formula].name
-        return None if "Float" in formula else re.sub(r"\bs\d+\b", within_formula, formula)
+        is_rounded = "Float" in formula or "ToInt" in formula
+        return None if is_rounded else re.sub(r"\bs\d+\b", within_formula, formula)
 
     for graph in model.graphs():
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):

@@ -10,11 +10,22 @@ from torch import nn
 
 from ssmrt.export.substitutes.attention import attention_patches, intercepting_attention
 from ssmrt.export.substitutes.mambapy_blocks import mambapy_patches
+from ssmrt.export.substitutes.parallel_scan import (
+    parallel_scans_as_recurrences,
+    recurrence_translations,
+)
 from ssmrt.export.substitutes.patch import Patch, patched
-from ssmrt.export.substitutes.symbolic_int import int_patches
+from ssmrt.export.substitutes.symbolic_int import free_sizes, model_files
 from ssmrt.export.substitutes.transformers_mixers import transformers_patches
 
-__all__ = ["Patch", "int_patches", "patched", "substituted"]
+__all__ = [
+    "Patch",
+    "free_sizes",
+    "model_files",
+    "patched",
+    "recurrence_translations",
+    "substituted",
+]
 
 
 @contextmanager
@@ -24,4 +35,5 @@ def substituted(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patched([patch for find in finders for patch in find(module)]))
         stack.enter_context(intercepting_attention(module))
+        stack.enter_context(parallel_scans_as_recurrences())
         yield

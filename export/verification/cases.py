@@ -45,14 +45,20 @@ def other_cases(module: nn.Module, example: Call, axes: Sequence[Axis]) -> Itera
     if case := attempt({}):
         yield case
     for choose in _OTHER_SIZES:
-        sizes = {
-            d: min(max(choose(d.example, position), d.minimum), d.maximum)
-            for position, d in enumerate(dimensions)
-        }
+        sizes = {d: _allowed(d, choose(d.example, place)) for place, d in enumerate(dimensions)}
         if case := attempt(sizes):
             yield case
-        else:
-            yield from filter(None, (attempt({d: size}) for d, size in sizes.items()))
+            continue
+        alone = [case for d, size in sizes.items() if (case := attempt({d: size}))]
+        yield from alone
+        # Those that cannot move alone may be one size under two names, as a mask's length is.
+        tied = [d for d in dimensions if not any(d in case.sizes for case in alone)]
+        if case := attempt({d: _allowed(d, choose(d.example, 0)) for d in tied}):
+            yield case
+
+
+def _allowed(dimension: Dimension, size: int) -> int:
+    return min(max(size, dimension.minimum), dimension.maximum)
 
 
 def fresh_case(module: nn.Module, example: Call, axes: Sequence[Axis], sizes: Sizes) -> Case | None:

@@ -6,6 +6,8 @@ from torch.export import Dim
 from ssmrt.export import ExportError
 from ssmrt.export.call import Call
 from ssmrt.export.dimensions import free_axes, resized
+from ssmrt.export.verification.cases import other_cases
+from tests.export.agreement import Lambda
 
 
 class Net(nn.Module):
@@ -36,6 +38,20 @@ def test_every_spelling_of_dynamic_shapes_means_the_same(shapes):
 def test_dynamic_axes_go_by_input_names():
     found = described(axes={"pixels": {1: "width"}, "second": [0]})
     assert found == [(0, 1, "width"), (2, 0, "second_0")]
+
+
+def test_a_tensor_that_is_passed_twice_is_two_inputs():
+    x = torch.ones(2, 5)
+    shapes = [{1: "queries"}, [{1: "keys"}, None]]
+    found = free_axes(Net(), Call((x, [x, x])), (), shapes)
+    assert [(axis.input, axis.name) for axis in found] == [(0, "queries"), (1, "keys")]
+
+
+def test_sizes_that_can_only_move_together_are_checked_together():
+    module = Lambda(lambda _, x, mask: torch.stack([x, mask]))
+    call = Call((torch.ones(6), torch.ones(6)))
+    axes = free_axes(module, call, (), [{0: "length"}, {0: "mask_length"}])
+    assert "length=7, mask_length=7" in [case.label for case in other_cases(module, call, axes)]
 
 
 def test_one_name_for_unequal_sizes_becomes_two_names():

@@ -1,7 +1,8 @@
+import pytest
 import torch
 from torch import nn
 
-from ssmrt.export import export
+from ssmrt.export import ExportError, export
 from tests.export.agreement import assert_agrees
 
 
@@ -16,6 +17,33 @@ class Windows(nn.Module):
 class IntAsType(nn.Module):
     def forward(self, x):
         return x + torch.ones(8, dtype=int)
+
+
+class Tokens(nn.Module):
+    @torch.no_grad()  # a decorator hides the method's globals
+    def forward(self, x):
+        count, sides = x.shape[2:].numel(), x.size()[2:]
+        tokens = x.reshape(len(x), len([1, 2]), count).cumsum(-1)
+        return tokens.reshape(x.shape[:2] + sides) / sides.numel()
+
+
+class Looped(nn.Module):
+    def forward(self, x):
+        total = x.new_zeros(len(x))
+        for row in range(x.shape[0]):
+            total = total + x[row].sum()
+        return total
+
+
+def test_sizes_counted_with_len_and_numel_stay_free(path):
+    export(Tokens(), torch.randn(2, 2, 3, 4), path, dynamic_shapes=[{0: "b", 2: "h", 3: "w"}])
+    assert_agrees(path, Tokens(), torch.randn(3, 2, 7, 5), devices=["portable"])
+    assert "len" not in globals()
+
+
+def test_len_is_not_blamed_for_a_size_that_a_later_line_fixes(path):
+    with pytest.raises(ExportError, match="for row in range"):
+        export(Looped(), torch.randn(2, 4), path, dynamic_shapes=[{0: "batch"}])
 
 
 def test_a_batch_recovered_with_int_stays_free(path):
