@@ -58,7 +58,7 @@ class Kernel:
         expected = op.reference(**wide)
         expected = expected if isinstance(expected, tuple) else (expected,)
         self.expected = expected[0]
-        self.outputs = [torch.empty_like(y, dtype=torch.float32) for y in expected]
+        self.outputs = [torch.empty(y.shape, device="cuda") for y in expected]
         self.outputs[0] = torch.full_like(arguments["x"], torch.nan)
         for i, name in enumerate((name for name in op.inputs if name.endswith("state")), start=1):
             self.outputs[i] = arguments.get(name, self.outputs[i])

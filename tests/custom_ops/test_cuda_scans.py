@@ -37,6 +37,8 @@ def aligned_views(monkeypatch):
     mimo_segments=lambda: mamba3_scan(packed(170, 1, 33), 2, 64, 128, 1, 4, 32, normed=True),
     mimo_rank_3=lambda: mamba3_scan(packed(101, 2), 2, 24, 32, 2, 3, 16),
     mimo_rank_2=lambda: mamba3_scan(dense(2, 200), 1, 64, 64, 1, 2, 8),
+    siso_steps=lambda: mamba3_scan(packed(1, 0, 1, 1, 0), 2, 64, 128, 1, 1, 32),
+    mimo_steps=lambda: mamba3_scan(packed(1, 1, 0, 1), 4, 37, 20, 2, 3, 7, normed=True),
     beyond_shared_memory=lambda: mamba3_scan(packed(3, 1), 1, 5, 1300, 1, 16, 3),
     selective=lambda: selective_scan(packed(1, 50, 0, 17), 96, 16, 2, reverse=True),
     conv=lambda: causal_conv1d(packed(1, 40, 0, 2, 3, 4, 19), 136),

@@ -14,6 +14,9 @@ inline constexpr int kChunkRows = kTileSide;
 inline constexpr int kChunkThreads = 128;
 inline constexpr int kMostChunkedRanks = 4;
 
+// Each job on a chunk is done by one run of kChunkThreads threads.
+__device__ __forceinline__ unsigned chunk_thread() { return threadIdx.x % kChunkThreads; }
+
 // log2 of the rows of a token.
 template <class Op>
 SSMRT_INLINE int rank_shift_of(const Op& op) {
@@ -60,7 +63,7 @@ class ChunkWeigher {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       dt_[i] = trap_ = A_ = T{};
-      if (threadIdx.x >= kThreads) continue;
+      if (chunk_thread() >= kThreads) continue;
       const int64_t token = work_.first + min(at + token_of(i), work_.rest - 1);
       dt_[i] = op_.dt.template row<T>(token)[work_.head];
       if constexpr (kIsMamba3<Op>) {
@@ -71,7 +74,7 @@ class ChunkWeigher {
   }
 
   __device__ __forceinline__ void store_steps(int at) const {
-    if (threadIdx.x >= kThreads) return;
+    if (chunk_thread() >= kThreads) return;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       const float dt = to_float(dt_[i]) + dt_bias_;
@@ -87,7 +90,7 @@ class ChunkWeigher {
 
   // By the first warp, two rows to a lane; in Mamba-3, after a barrier.
   __device__ __forceinline__ void weigh(ChunkWeights& weights) const {
-    const int row = 2 * threadIdx.x, shift = rank_shift_of(op_);
+    const int row = 2 * chunk_thread(), shift = rank_shift_of(op_);
     float decay[2], own[2], later[2], turn[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -121,13 +124,18 @@ class ChunkWeigher {
   static constexpr int kThreads = kIsMamba3<Op> ? kChunkRows + 1 : 32;
   static constexpr int kTokens = kIsMamba3<Op> ? 1 : 2;  // for each of them
 
-  static __device__ __forceinline__ int token_of(int i) { return kTokens * threadIdx.x + i; }
+  static __device__ __forceinline__ int token_of(int i) { return kTokens * chunk_thread() + i; }
 
   const Op& op_;
   const ChunkWork& work_;
   ChunkSteps& steps_;
   float dt_bias_, rate_;
   T dt_[kTokens], trap_, A_;
+};
+
+// Mamba-3's factors for each rank and channel of the output: inside the gate, and after the norm.
+struct OutputFactors {
+  float gate[kMostChunkedRanks][kTileSide], output[kMostChunkedRanks][kTileSide];
 };
 
 // Moves rows. A thread owns one 16-byte piece of four consecutive rows in every tile, so it holds
@@ -141,12 +149,22 @@ class ChunkMover {
         channel_(work.channel + 8 * piece()),
         column_(work.head * static_cast<int>(op.head_dim) + channel_) {}
 
-  // Starts the copies of the chunk at token `at`.
+  // These two start the copies of the chunk at token `at`.
+  __device__ __forceinline__ void fetch_x(int at, ChunkTiles<kSlabs>& tiles) const {
+    const int tokens = in_head() ? tokens_at(at) : 0;
+    const char* x = address(op_.x, at, column_);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      copy_async(shared_address(tiles.x) + piece_offset(row(i), piece()), x + skip(op_.x, i),
+                 token(i) < tokens && rank(i) < rank_of(op_));
+    }
+    commit_copies();
+  }
+
   template <bool kWithC>
-  __device__ __forceinline__ void fetch(int at, ChunkTiles<kSlabs>& tiles) const {
+  __device__ __forceinline__ void fetch_projections(int at, ChunkTiles<kSlabs>& tiles) const {
     const int tokens = tokens_at(at), d_state = op_.d_state;
     const int column = work_.group * d_state + 8 * piece();
-    const char* x = address(op_.x, at, column_);
     const char* B = address(op_.B, at, column);
     const char* C = address(op_.C, at, column);
 #pragma unroll
@@ -154,7 +172,6 @@ class ChunkMover {
       const int offset = piece_offset(row(i), piece());
       const unsigned within = rank(i) * static_cast<int>(op_.groups) * d_state * sizeof(T);
       const bool exists = token(i) < tokens && rank(i) < rank_of(op_);
-      copy_async(shared_address(tiles.x) + offset, x + skip(op_.x, i), exists && in_head());
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const bool valid = exists && kTileSide * slab + 8 * piece() < d_state;
@@ -169,15 +186,30 @@ class ChunkMover {
     commit_copies();
   }
 
+  // A barrier must follow before write().
+  __device__ __forceinline__ void load_factors(OutputFactors& factors) const {
+    if constexpr (kIsMamba3<Op>) {
+      const int p = chunk_thread() % kTileSide;
+      const int channel = min(p, static_cast<int>(op_.head_dim) - 1);
+      const float weight =
+          op_.norm_weight ? op_.norm_weight[work_.head * op_.head_dim + channel] : 1;
+#pragma unroll 1
+      for (int r = chunk_thread() / kTileSide; r < op_.rank; r += kChunkThreads / kTileSide) {
+        factors.gate[r][p] = mimo_factor(op_, op_.mimo_z, work_.head, r, channel);
+        factors.output[r][p] = mimo_factor(op_, op_.mimo_o, work_.head, r, channel) * weight;
+      }
+    }
+  }
+
   // Loads run one chunk ahead, which covers the latency of L2 but not that of device memory.
   template <bool kWithZ>
   __device__ __forceinline__ void warm_cache(int at) const {
-    const int token = threadIdx.x % kChunkRows, column = column_ - 8 * piece();
+    const int token = chunk_thread() % kChunkRows, column = column_ - 8 * piece();
     if (token >= tokens_at(at)) return;
     const auto warm = [&](const Rows& rows, int from) {
       prefetch_to_l2(rows.row<T>(work_.first + at + token) + from);
     };
-    if (threadIdx.x >= kChunkRows) {
+    if (chunk_thread() >= kChunkRows) {
       warm(op_.x, column);
     } else {
       if (kWithZ && op_.z.data) warm(op_.z, column);
@@ -196,7 +228,8 @@ class ChunkMover {
   }
 
   // Finishes the output in `tile` and writes it out.
-  __device__ __forceinline__ void write(int at, const char* tile) const {
+  __device__ __forceinline__ void write(int at, const char* tile,
+                                        const OutputFactors& factors) const {
     const int tokens = tokens_at(at);
     const Rows outputs = {op_.y, op_.heads * op_.head_dim};
     char* y = const_cast<char*>(address(outputs, at, column_));
@@ -211,7 +244,7 @@ class ChunkMover {
         if (rank(i) >= rank_of(op_)) continue;
         float o[8];
         out.widen(o);
-        finish(i, o);
+        finish(i, factors, o);
 #pragma unroll
         for (int e = 0; e < 8; ++e) sum[e] = rank(i) ? sum[e] + o[e] : o[e];
         if (rank(i) + 1 < rank_of(op_)) continue;
@@ -224,8 +257,8 @@ class ChunkMover {
  private:
   using Piece = Vector<T, 8>;
 
-  static __device__ __forceinline__ int piece() { return threadIdx.x % 8; }
-  static __device__ __forceinline__ int row(int i) { return threadIdx.x / 8 * 4 + i; }
+  static __device__ __forceinline__ int piece() { return chunk_thread() % 8; }
+  static __device__ __forceinline__ int row(int i) { return chunk_thread() / 8 * 4 + i; }
   __device__ __forceinline__ int token(int i) const { return row(i) >> rank_shift_of(op_); }
   __device__ __forceinline__ int rank(int i) const { return i & ((1 << rank_shift_of(op_)) - 1); }
   __device__ __forceinline__ bool in_head() const {
@@ -250,18 +283,15 @@ class ChunkMover {
     return min(work_.length - at, kChunkRows >> rank_shift_of(op_));
   }
 
-  // Multiplies by this piece of row `index` of an optional (rows, head_dim) parameter.
-  __device__ __forceinline__ void scale(float (&values)[8], const float* factors, int index) const {
-    if (!factors || !in_head()) return;
+  static __device__ __forceinline__ void scale(float (&values)[8], const float* factors) {
     float by[8];
-    load_floats(factors + (index * static_cast<int>(op_.head_dim) + channel_), by);
+    load_floats(factors + 8 * piece(), by);
 #pragma unroll
     for (int e = 0; e < 8; ++e) values[e] *= by[e];
   }
 
   // The norm, the gate and the rank's output weight.
-  __device__ __forceinline__ void finish(int i, float (&o)[8]) const {
-    const int index = work_.head * rank_of(op_) + rank(i);
+  __device__ __forceinline__ void finish(int i, const OutputFactors& factors, float (&o)[8]) const {
     if constexpr (kIsMamba3<Op>) {
       if (op_.norm_weight) {
         float squares = 0;
@@ -271,14 +301,15 @@ class ChunkMover {
         const float inverse = rsqrtf(mean + op_.eps);
 #pragma unroll
         for (int e = 0; e < 8; ++e) o[e] *= inverse;
-        scale(o, op_.norm_weight, work_.head);
       }
-      scale(o, op_.mimo_o, index);
+      if (op_.norm_weight || op_.mimo_o) scale(o, factors.output[rank(i)]);
     }
     if (op_.z.data) {
       float z[8];
       gate_[i].widen(z);
-      if constexpr (kIsMamba3<Op>) scale(z, op_.mimo_z, index);
+      if constexpr (kIsMamba3<Op>) {
+        if (op_.mimo_z) scale(z, factors.gate[rank(i)]);
+      }
 #pragma unroll
       for (int e = 0; e < 8; ++e) o[e] *= silu(z[e]);
     }

@@ -27,20 +27,25 @@ class ChunkRotator {
  public:
   __device__ __forceinline__ ChunkRotator(const Mamba3Scan& op, const ChunkWork& work,
                                           RotationMemory<T>& memory)
-      : op_(op), work_(work), memory_(memory) {
+      : op_(op), work_(work), memory_(memory), first_(chunk_thread() / 32) {}
+
+  // A barrier must follow before rotate().
+  __device__ __forceinline__ void load_biases() {
     static_assert(kChunkThreads == kMostRotatedState);
-    const int n = threadIdx.x;
+    const int n = chunk_thread();
 #pragma unroll
     for (int rank = 0; rank < kMostChunkedRanks; ++rank) {
-      const bool exists = rank < op.rank && n < op.d_state;
-      const int64_t at = (work.head * op.rank + rank) * op.d_state + n;
-      memory.bias[0][rank][n] = from_float<T>(exists ? op.B_bias[at] : 0.0f);
-      memory.bias[1][rank][n] = from_float<T>(exists ? op.C_bias[at] : 0.0f);
+      const bool exists = rank < op_.rank && n < op_.d_state;
+      const int64_t at = (work_.head * op_.rank + rank) * op_.d_state + n;
+      memory_.bias[0][rank][n] = from_float<T>(exists ? op_.B_bias[at] : 0.0f);
+      memory_.bias[1][rank][n] = from_float<T>(exists ? op_.C_bias[at] : 0.0f);
     }
   }
 
   // Fetches the angles of this warp's first unit, or of another, for the chunk at token `at`.
-  __device__ __forceinline__ void fetch(int at, int unit = threadIdx.x / 32) {
+  __device__ __forceinline__ void fetch(int at) { fetch(at, first_); }
+
+  __device__ __forceinline__ void fetch(int at, int unit) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = at + ((2 * (threadIdx.x % 32) + i) >> rank_shift_of(op_));
@@ -60,7 +65,7 @@ class ChunkRotator {
     const bool odd_first = threadIdx.x / 4 % 2;
     const int row = 2 * (threadIdx.x % 32) + odd_first;
 #pragma unroll 1
-    for (int unit = threadIdx.x / 32; unit < units; unit += 4) {
+    for (int unit = first_; unit < min(units, kMostRotatedState / 16); unit += 4) {
       int pieces[2], offsets[2];
 #pragma unroll
       for (unsigned half = 0; half < 2; ++half) {
@@ -68,27 +73,30 @@ class ChunkRotator {
         pieces[half] = piece;
         offsets[half] = piece / 8 * kTileBytes + piece_offset(row, piece % 8);
       }
-      Piece rows[2][kMatrices][2];
-      // visit(the piece, its home, its bias). Flipping a row's low bit also flips the swizzle's.
-      const auto each_piece = [&](auto visit) {
-#pragma unroll
-        for (int n = 0; n < 4 * kMatrices; ++n) {
-          const int i = n % 2, half = n / 2 % 2, m = n / 4;
-          visit(rows[i][m][half], (m ? tiles.C[0] : tiles.B[0]) + (offsets[half] ^ i * (128 + 16)),
-                memory_.bias[m][(row ^ i) & rank_mask] + 8 * pieces[half]);
-        }
-      };
-      each_piece([](Piece& piece, const char* home, const T* bias) {
-        const Piece raw = Piece::load(home), shift = Piece::load(bias);
-#pragma unroll
-        for (int w = 0; w < 4; ++w) piece.words[w] = add_pairs<T>(raw.words[w], shift.words[w]);
-      });
-      if (8 * unit < static_cast<int>(op_.pairs)) {
-        if (unit >= 4) fetch(at, unit);
-        float angle[2][8], cosine[8], sine[8];
+      const bool turns = 8 * unit < static_cast<int>(op_.pairs);
+      float angle[2][8] = {}, cosine[8] = {}, sine[8] = {};
+      if (turns) {
+        if (unit > first_) fetch(at, unit);
         accumulate(unit, weights, angle);
+      }
+#pragma unroll 1
+      for (int i = 0; i < 2; ++i) {
+        // Flipping a row's low bit also flips the swizzle's.
+        const auto home = [&](int m, int half) {
+          return (m ? tiles.C[0] : tiles.B[0]) + (offsets[half] ^ i * (128 + 16));
+        };
+        Piece biased[kMatrices][2];
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
+        for (int n = 0; n < 2 * kMatrices; ++n) {
+          const Piece raw = Piece::load(home(n / 2, n % 2));
+          const Piece bias =
+              Piece::load(memory_.bias[n / 2][(row ^ i) & rank_mask] + 8 * pieces[n % 2]);
+#pragma unroll
+          for (int w = 0; w < 4; ++w) {
+            biased[n / 2][n % 2].words[w] = add_pairs<T>(raw.words[w], bias.words[w]);
+          }
+        }
+        if (turns) {
           if (i == 0 || rank_mask == 0) {
 #pragma unroll
             for (int j = 0; j < 8; ++j) {
@@ -96,13 +104,34 @@ class ChunkRotator {
             }
           }
           if (op_.interleaved) {
-            turn<true>(rows[i], cosine, sine);
+            turn<true>(biased, cosine, sine);
           } else {
-            turn<false>(rows[i], cosine, sine);
+            turn<false>(biased, cosine, sine);
           }
         }
+#pragma unroll
+        for (int n = 0; n < 2 * kMatrices; ++n) biased[n / 2][n % 2].store(home(n / 2, n % 2));
       }
-      each_piece([](const Piece& piece, char* home, const T*) { piece.store(home); });
+    }
+  }
+
+  // The three states that Mamba-3 carries besides S, once `last`, the last chunk, is rotated.
+  __device__ __forceinline__ void store_carried(int64_t sequence, const ChunkTiles<2>& last) const {
+    const int n = chunk_thread(), head = work_.head;
+    const int row = ((work_.length - 1) << rank_shift_of(op_)) % kChunkRows;
+    if (n < op_.pairs) {
+      op_.angle_state.after(op_.sequences, sequence)[head * op_.pairs + n] = memory_.angle[n];
+    }
+    if (n < op_.head_dim) {
+      const int64_t column = head * op_.head_dim + n;
+      op_.x_state.after(op_.sequences, sequence)[column] =
+          to_float(op_.x.row<T>(work_.first + work_.length - 1)[column]);
+    }
+    float* keys = op_.k_state.after(op_.sequences, sequence);
+    for (int rank = 0; rank < op_.rank && n < op_.d_state; ++rank) {
+      const char* piece = last.B[n / kTileSide] + piece_offset(row + rank, n / 8 % 8);
+      keys[(rank * op_.heads + head) * op_.d_state + n] =
+          to_float(reinterpret_cast<const T*>(piece)[n % 8]);
     }
   }
 
@@ -158,6 +187,7 @@ class ChunkRotator {
   const Mamba3Scan& op_;
   const ChunkWork& work_;
   RotationMemory<T>& memory_;
+  int first_;  // this warp's first unit
   Piece angles_[2];
 };
 

@@ -1,81 +1,10 @@
-// The kernels and launches around the tensor-core scan of chunk_loop.cuh. A whole sequence takes
-// one pass. A split one takes two: the first leaves what each segment adds to the state, and the
-// second folds those into the state that enters its segment and computes the outputs.
+// Whether and how the tensor-core scan runs: its candidates' conditions, and their launches.
 #pragma once
 
 #include "cuda/chunk_loop.cuh"
+#include "cuda/chunk_pipeline.cuh"
 
 namespace ssmrt::cuda {
-
-struct ChunkedPlan {
-  Segmentation segments;
-  int slices;  // blocks across a head
-  void* state_records = nullptr;
-  float* angle_records = nullptr;
-};
-
-// Scans one segment. In the first pass, the block of segment i writes record i: it scans segment
-// i - 1 from zero.
-template <class Op, class T, int kSlabs, bool kHopper, bool kOutputs>
-__device__ __forceinline__ void scan_segment(const Op& op, const ChunkedPlan& plan,
-                                             const Segment& segment, int column) {
-  const int width = op.heads * plan.slices;
-  const int back = !kOutputs && segment.index > 0;
-  ChunkWork work;
-  work.head = column / plan.slices;
-  work.group = work.head / (static_cast<int>(op.heads) / static_cast<int>(op.groups));
-  work.channel = column % plan.slices * kTileSide;
-  const int skipped = (segment.index - back) * plan.segments.length;
-  work.first = op.sequences.begin(segment.sequence) + skipped;
-  work.rest = __shfl_sync(kWholeWarp, int(op.sequences.length(segment.sequence)), 0) - skipped;
-  work.length = kOutputs || back ? min(work.rest, plan.segments.length) : 0;
-  ChunkedScan<Op, T, kSlabs, kHopper, kOutputs> scan(op, work);
-
-  auto* records = static_cast<StateRecord<kSlabs>*>(plan.state_records) + column;
-  const int first_record = segment.record - segment.index;
-  if (kOutputs && segment.count > 1) {
-    for (int i = first_record; i <= segment.record; ++i) scan.state.fold(records[i * width]);
-  } else if (!back) {
-    scan.state.load(op, work, op.state.before(op.sequences, segment.sequence));
-    if constexpr (kIsMamba3<Op>) scan.state.template settle<T>(op, work, segment.sequence);
-  }
-  if constexpr (kIsMamba3<Op>) {
-    if (const int j = threadIdx.x; j < op.pairs) {
-      float angle = 0;
-      if (segment.count > 1) {
-        for (int i = first_record; i <= segment.record - back; ++i) {
-          angle = wrap_angle(angle + plan.angle_records[(i * width + column) * op.pairs + j]);
-        }
-      } else if (const float* before = op.angle_state.before(op.sequences, segment.sequence)) {
-        angle = before[work.head * op.pairs + j];
-      }
-      scan.angles()[j] = angle;
-    }
-  }
-
-  scan.run();
-
-  if constexpr (!kOutputs) {
-    scan.state.record(records[segment.record * width], approx_exp2(scan.log2_decay));
-  } else if (segment.index + 1 == segment.count) {
-    scan.state.store(op, work, op.state.after(op.sequences, segment.sequence));
-    if constexpr (kIsMamba3<Op>) scan.store_carried(segment.sequence);
-  }
-}
-
-template <class Op, class T, int kSlabs, bool kHopper, bool kOutputs>
-__global__ void __launch_bounds__(kChunkThreads, 2)
-    chunked_scan(const __grid_constant__ Op op, const __grid_constant__ ChunkedPlan plan) {
-  if constexpr (!kHopper || kCompilingForHopper) {
-    const unsigned width = op.heads * plan.slices;
-    for (unsigned number = blockIdx.x / width;; number += gridDim.x / width) {
-      const Segment segment = plan.segments.find(op.sequences, number, !kOutputs);
-      if (segment.sequence < 0) return;
-      scan_segment<Op, T, kSlabs, kHopper, kOutputs>(op, plan, segment, blockIdx.x % width);
-      __syncthreads();
-    }
-  }
-}
 
 // The chunked scan takes the sequences of kShortestChunked tokens or more.
 template <int kSlabs, class Op>
@@ -93,7 +22,8 @@ std::optional<Declined> chunked_scan_declines(const Op& op, const Context& conte
       !aligned(16, op.y, op.state.in, op.state.out)) {
     return Declined::kAlignment;
   }
-  if (sizeof(ChunkMemory<__half, kSlabs>) > static_cast<size_t>(context.device().shared_memory)) {
+  if (sizeof(ChunkMemory<__half, kSlabs, 2>) >
+      static_cast<size_t>(context.device().shared_memory)) {
     return Declined::kArchitecture;
   }
   return std::nullopt;
@@ -111,13 +41,13 @@ int64_t pieces_to_fill(const Op& op, const Context& context, int blocks) {
 }
 
 // The first pass costs about half of the second, and a launch.
-template <class Op>
+template <int kBlocks, class Op>
 bool splitting_suits(const Op& op, const Context& context) {
-  return pieces_to_fill(op, context, 2) >= 3;
+  return pieces_to_fill(op, context, kBlocks) >= 3;
 }
 
 template <int kSlabs, class Op>
-void run_chunked_scan(const Op& op, int64_t pieces, const Context& context) {
+void run_chunked_scan(const Op& op, bool pipelined, int64_t pieces, const Context& context) {
   ChunkedPlan plan = {segment(op.sequences, kChunkRows >> rank_shift_of(op), pieces),
                       static_cast<int>(ceil_div(op.head_dim, kTileSide))};
   const int64_t width = op.heads * plan.slices, records = plan.segments.records * width;
@@ -125,7 +55,7 @@ void run_chunked_scan(const Op& op, int64_t pieces, const Context& context) {
   const bool hopper = context.device().hopper;
   with_16_bit_type(op.type, [&](auto type) {
     using T = decltype(type);
-    constexpr size_t kShared = sizeof(ChunkMemory<T, kSlabs>);
+    constexpr size_t kShared = sizeof(ChunkMemory<T, kSlabs, 2>);
     if (records > 0) {
       plan.state_records = context.scratch<StateRecord<kSlabs>>(records);
       if constexpr (kIsMamba3<Op>) {
@@ -137,6 +67,12 @@ void run_chunked_scan(const Op& op, int64_t pieces, const Context& context) {
       launch(hopper ? chunked_scan<Op, T, kSlabs, true, false>
                     : chunked_scan<Op, T, kSlabs, false, false>,
              records, kChunkThreads, kShared, context, op, plan);
+    }
+    if constexpr (!kIsMamba3<Op>) {
+      if (pipelined) {
+        return launch(pipelined_scan<T>, blocks, ChunkPipeline<T>::kThreads,
+                      sizeof(typename ChunkPipeline<T>::Memory), context, op, plan);
+      }
     }
     launch(
         hopper ? chunked_scan<Op, T, kSlabs, true, true> : chunked_scan<Op, T, kSlabs, false, true>,

@@ -20,6 +20,11 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// A barrier among `threads` of the block. Number 0 is that of __syncthreads().
+__device__ __forceinline__ void synchronize(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Relative error 2^-22. Results below 2^-126 are 0.
 __device__ __forceinline__ float approx_exp2(float u) {
   float result;

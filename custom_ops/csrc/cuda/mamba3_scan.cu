@@ -1,7 +1,8 @@
-// Mamba3Scan. The chunked scan takes the sequences of two or more tokens; the recurrent scan takes
-// single tokens, and whatever the chunked scan declines.
+// Mamba3Scan. Single tokens go to the step kernel, and longer sequences to the chunked scan; the
+// recurrent scan takes whatever either declines.
 #include "cuda/chunked_scan.cuh"
 #include "cuda/kernels.h"
+#include "cuda/mamba3_step.cuh"
 #include "cuda/recurrent_scan.cuh"
 
 namespace ssmrt::cuda {
@@ -9,12 +10,31 @@ namespace {
 
 constexpr int kSlabs = kMostRotatedState / kTileSide;
 
+std::optional<Declined> step_declines(const Mamba3Scan& op, const Context&) {
+  if (!may_have_steps(op.sequences) || op.head_dim > kStepHeadDim || op.d_state > kStepState ||
+      op.rank > kStepRanks || op.sequences.count * op.heads > INT32_MAX / kStepRanks) {
+    return Declined::kTooLarge;
+  }
+  if (op.d_state % 4) return Declined::kShape;
+  if (!aligned(16, op.state.in, op.state.out)) return Declined::kAlignment;
+  return std::nullopt;
+}
+
+void run_steps(const Mamba3Scan& op, const Context& context) {
+  if (!may_have_steps(op.sequences)) return;
+  if (step_declines(op, context)) return run_recurrent_scan(op, 0, kShortestChunked - 1, context);
+  with_type(op.type, [&](auto type) {
+    launch(mamba3_step<decltype(type)>, op.sequences.count * op.heads, kMamba3StepThreads, 0,
+           context, op);
+  });
+}
+
 std::optional<Declined> chunked_declines(const Mamba3Scan& op, const Context& context) {
   if (const auto declined = chunked_scan_declines<kSlabs>(op, context)) return declined;
   // The norm and the carried states need a whole head in one block.
   if (op.head_dim > kTileSide || op.rank > kMostChunkedRanks) return Declined::kTooLarge;
   if (op.d_state % 16 || op.pairs % 8) return Declined::kShape;
-  if (!rows_aligned(16, op.type, op.angles) || !aligned(16, op.mimo_z, op.mimo_o, op.norm_weight)) {
+  if (!rows_aligned(16, op.type, op.angles)) {
     return Declined::kAlignment;
   }
   return std::nullopt;
@@ -23,13 +43,21 @@ std::optional<Declined> chunked_declines(const Mamba3Scan& op, const Context& co
 // Splits sequences until each multiprocessor has kBlocks blocks; 0 leaves them whole.
 template <int kBlocks>
 void run_chunked(const Mamba3Scan& op, const Context& context) {
-  run_chunked_scan<kSlabs>(op, pieces_to_fill(op, context, kBlocks), context);
-  if (may_have_steps(op.sequences)) run_recurrent_scan(op, 0, kShortestChunked - 1, context);
+  run_chunked_scan<kSlabs>(op, /*pipelined=*/false, pieces_to_fill(op, context, kBlocks), context);
+  run_steps(op, context);
 }
 
 constexpr Candidate<Mamba3Scan, Context> kCandidates[] = {
-    {"chunked_split", run_chunked<2>, chunked_declines, splitting_suits},
+    {"chunked_split", run_chunked<2>, chunked_declines, splitting_suits<2>},
     {"chunked", run_chunked<0>, chunked_declines},
+    {"step",
+     [](const Mamba3Scan& op, const Context& context) {
+       if (op.sequences.max_length >= kShortestChunked) {
+         run_recurrent_scan(op, kShortestChunked, op.sequences.max_length, context);
+       }
+       run_steps(op, context);
+     },
+     step_declines},
     {"recurrent", run_recurrent_scan<Mamba3Scan>},
 };
 

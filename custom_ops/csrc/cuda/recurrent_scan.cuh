@@ -41,6 +41,7 @@ class RecurrentScan {
     do {  // once even without tokens, to write the state
       tokens_ = min(end - first_, int64_t{plan_.stretch});
       stage();
+      warm_cache(end);
       __syncthreads();
       if constexpr (kIsMamba3<Op>) rotate();
       for (int p = 0; p < channels_; p += kThreads / 4) {
@@ -66,7 +67,7 @@ class RecurrentScan {
   template <int kAcross, class Adjust>
   __device__ __forceinline__ void widen(const Rows& rows, int64_t start, int width, float* to,
                                         int pitch, int padded, Adjust adjust) const {
-    constexpr int kDown = kThreads / kAcross, kBatch = 8;
+    constexpr int kDown = kThreads / kAcross, kBatch = kAcross == 128 && !kIsMamba3<Op> ? 16 : 8;
     for (int column = threadIdx.x % kAcross; column < padded; column += kAcross) {
       const float2 by = column < width ? adjust(column) : make_float2(0, 0);
 #pragma unroll 1
@@ -93,7 +94,6 @@ class RecurrentScan {
 
   __device__ __forceinline__ void stage() {
     const int rank = rank_of(op_), columns = plan_.columns, channels = plan_.channels;
-    const int group = head_ / (static_cast<int>(op_.heads) / static_cast<int>(op_.groups));
     const int64_t x_start = head_ * op_.head_dim + channel_;
     const auto as_is = [](int) { return make_float2(1, 0); };
     if (const int t = threadIdx.x; t < tokens_) {
@@ -112,7 +112,7 @@ class RecurrentScan {
     for (int i = 0; i < 2 * rank; ++i) {
       const int r = i / 2;
       const bool query = i % 2;
-      widen<128>(query ? op_.C : op_.B, (r * op_.groups + group) * op_.d_state, op_.d_state,
+      widen<128>(query ? op_.C : op_.B, (r * op_.groups + group()) * op_.d_state, op_.d_state,
                  (query ? area_.q : area_.k + rank * columns) + r * columns, rank * columns,
                  columns, [&](int n) {
                    float bias = 0;
@@ -138,6 +138,29 @@ class RecurrentScan {
       widen<32>(op_.angles, op_.angles_per_head ? head_ * op_.pairs : 0, op_.pairs,
                 area_.angles + op_.pairs, op_.pairs, op_.pairs, as_is);
     }
+  }
+
+  // Brings the next stretch to L2 while this one runs: a lane to a token, a warp to a line.
+  __device__ __forceinline__ void warm_cache(int64_t end) const {
+    const int64_t token = first_ + tokens_ + threadIdx.x % 32, size = size_of(op_.type);
+    if (token >= end || threadIdx.x % 32 >= tokens_) return;
+    const auto warm = [&](const Rows& rows, int64_t start, int64_t width) {
+      const char* row = static_cast<const char*>(rows.data) + (token * rows.stride + start) * size;
+#pragma unroll 1
+      for (int64_t at = threadIdx.x / 32 * 128; rows.data && at < width * size;
+           at += 4 * kThreads) {
+        prefetch_to_l2(row + at);
+      }
+    };
+    warm(op_.x, head_ * op_.head_dim + channel_, channels_);
+    warm(op_.z, head_ * op_.head_dim + channel_, channels_);
+    warm(op_.dt, head_, 1);
+    warm(op_.B, group() * op_.d_state, op_.d_state);
+    warm(op_.C, group() * op_.d_state, op_.d_state);
+  }
+
+  __device__ __forceinline__ int group() const {
+    return head_ / (static_cast<int>(op_.heads) / static_cast<int>(op_.groups));
   }
 
   __device__ __forceinline__ void rotate() {
@@ -204,8 +227,8 @@ class RecurrentScan {
           [](const float* at, float& s) { s = *at; });
     }
     const auto add_token = [&](int t, float weight) {
-#pragma unroll 1
-      for (int row = t * rank; row < (t + 1) * rank; ++row) {
+      for (int r = 0; r < rank; ++r) {
+        const int row = t * rank + r;
         float key[2][4], value[4];
         load_floats(k + row * columns, key[0]);
         load_floats(k + row * columns + 64, key[1]);
@@ -217,7 +240,7 @@ class RecurrentScan {
         }
       }
     };
-#pragma unroll(kIsMamba3<Op> ? 1 : 2)
+#pragma unroll(kIsMamba3<Op> ? 1 : 4)
     for (int t = 0; t < tokens_; ++t) {
       const float4 step = area_.steps[t];
       if constexpr (kIsMamba3<Op>) add_token(t, step.z);
@@ -227,8 +250,8 @@ class RecurrentScan {
         s = fmaf(step.x, s, s);
       }
       add_token(t + 1, step.y);
-#pragma unroll 1
-      for (int row = t * rank; row < (t + 1) * rank; ++row) {
+      for (int r = 0; r < rank; ++r) {
+        const int row = t * rank + r;
         float query[2][4], sums[4] = {};
         load_floats(q + row * columns, query[0]);
         load_floats(q + row * columns + 64, query[1]);

@@ -68,60 +68,83 @@ template <class T>
 __global__ void __launch_bounds__(kMostThreads)
     resident_norm(const __grid_constant__ RmsNorm op, ResidentPlan plan) {
   __shared__ float partials[2][32];
-  const unsigned row = blockIdx.x * blockDim.y + threadIdx.y, token = row / plan.groups;
+  // Threads past the end read the last row or vector again, so that no branch separates the loads.
+  const unsigned own_row = blockIdx.x * blockDim.y + threadIdx.y, row = min(own_row, plan.rows - 1);
+  const unsigned token = row / plan.groups, size = op.group_size;
   const int64_t start = row % plan.groups * op.group_size, flat = row * op.group_size;
-  const int size = row < plan.rows ? op.group_size : 0;
-  // visit(v, i) for this thread's vector v, which starts at element i of the group.
+  // visit(v, i, real) for this thread's vector v, which starts at element i of the group.
   const auto each_vector = [&](auto visit) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (const int i = (v * blockDim.x + threadIdx.x) * kWidth; i < size) visit(v, i);
+      const unsigned i = (v * blockDim.x + threadIdx.x) * kWidth;
+      visit(v, min(i, size - kWidth), i < size && own_row == row);
     }
   };
-  Vector<T, kWidth> inputs[kVectors] = {}, gates[kVectors] = {};
-  float values[kVectors][kWidth] = {};
-  each_vector([&](int v, int i) {
-    inputs[v] = Vector<T, kWidth>::load(op.x.row<T>(token) + start + i);
-    if (op.residual) load_floats(op.residual + flat + i, values[v]);
-    if (op.gate.data) gates[v] = Vector<T, kWidth>::load(op.gate.row<T>(token) + start + i);
-  });
-  const auto apply_gate = [&](int v) {
+  Vector<T, kWidth> inputs[kVectors], gates[kVectors] = {};
+  float values[kVectors][kWidth];
+  const auto fetch = [&](auto& vectors, const Rows& rows) {
+    const T* from = rows.row<T>(token) + start;
+    each_vector([&](int v, unsigned i, bool) { vectors[v] = Vector<T, kWidth>::load(from + i); });
+  };
+  // values = combine(values, these floats).
+  const auto merge = [&](const float* floats, auto combine) {
+    each_vector([&](int v, unsigned i, bool) {
+      float other[kWidth];
+      load_floats(floats + i, other);
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) values[v][e] = combine(values[v][e], other[e]);
+    });
+  };
+  const auto apply_gate = [&](int v, unsigned, bool) {
     float gate[kWidth];
     gates[v].widen(gate);
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) values[v][e] *= silu(gate[e]);
   };
+  const auto mean_of = [&](auto term, float* scratch) {
+    float sum = 0;
+    each_vector([&](int v, unsigned, bool real) {
+      float part = 0;
+#pragma unroll
+      for (float u : values[v]) part += term(u);
+      if (real) sum += part;
+    });
+    return team_sum(sum, scratch) * plan.inverse_size;
+  };
 
-  float sum = 0, squares = 0;
-  each_vector([&](int v, int i) {
-    float x[kWidth];
-    inputs[v].widen(x);
+  fetch(inputs, op.x);
+  if (op.gate.data) fetch(gates, op.gate);
+  if (op.residual) {
+    each_vector([&](int v, unsigned i, bool) { load_floats(op.residual + flat + i, values[v]); });
+    each_vector([&](int v, unsigned i, bool real) {
+      float x[kWidth];
+      inputs[v].widen(x);
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[v][e] += x[e];
-    if (op.residual) store_floats(op.sum + flat + i, values[v]);
-    if (op.gate.data && !op.norm_before_gate) apply_gate(v);
+      for (int e = 0; e < kWidth; ++e) values[v][e] += x[e];
+      if (real) store_floats(op.sum + flat + i, values[v]);
+    });
+  } else {
+    each_vector([&](int v, unsigned, bool) { inputs[v].widen(values[v]); });
+  }
+  if (op.gate.data && !op.norm_before_gate) each_vector(apply_gate);
+  if (op.subtract_mean) {
+    const float mean = mean_of([](float u) { return u; }, partials[0]);
+    each_vector([&](int v, unsigned, bool) {
 #pragma unroll
-    for (float u : values[v]) sum += u;
+      for (float& u : values[v]) u -= mean;
+    });
+  }
+  const float inverse = rsqrtf(mean_of([](float u) { return u * u; }, partials[1]) + op.eps);
+  each_vector([&](int v, unsigned, bool) {
+#pragma unroll
+    for (float& u : values[v]) u *= inverse;
   });
-  const float mean = op.subtract_mean ? team_sum(sum, partials[0]) * plan.inverse_size : 0;
-  each_vector([&](int v, int) {
-#pragma unroll
-    for (float& u : values[v]) {
-      u -= mean;
-      squares = fmaf(u, u, squares);
-    }
-  });
-  const float inverse = rsqrtf(fmaf(team_sum(squares, partials[1]), plan.inverse_size, op.eps));
-
-  each_vector([&](int v, int i) {
-    float weight[kWidth] = {1, 1, 1, 1}, bias[kWidth] = {};
-    if (op.weight) load_floats(op.weight + start + i, weight);
-    if (op.bias) load_floats(op.bias + start + i, bias);
-#pragma unroll
-    for (int e = 0; e < kWidth; ++e)
-      values[v][e] = fmaf(values[v][e] * inverse, weight[e], bias[e]);
-    if (op.gate.data && op.norm_before_gate) apply_gate(v);
-    store_floats(static_cast<T*>(op.y) + flat + i, values[v]);
+  if (op.weight) merge(op.weight + start, [](float u, float weight) { return u * weight; });
+  if (op.bias) merge(op.bias + start, [](float u, float bias) { return u + bias; });
+  if (op.gate.data && op.norm_before_gate) each_vector(apply_gate);
+  T* y = static_cast<T*>(op.y) + flat;
+  each_vector([&](int v, unsigned i, bool real) {
+    if (real) store_floats(y + i, values[v]);
   });
 }
 

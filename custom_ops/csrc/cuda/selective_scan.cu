@@ -72,9 +72,10 @@ __device__ __forceinline__ void recur(Staged& staged, int tokens, const float (&
 }
 
 // kSmall: the state takes one pass, and lengths and strides fit in 32 bits.
+// `vectors`: A and the state can move 16 bytes at a time.
 template <class T, bool kSmall>
 __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
-    selective_scan(const __grid_constant__ SelectiveScan op, unsigned per_group) {
+    selective_scan(const __grid_constant__ SelectiveScan op, unsigned per_group, bool vectors) {
   using Index = std::conditional_t<kSmall, int, int64_t>;
   __shared__ Staged staged;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, d_state = op.d_state;
@@ -114,6 +115,13 @@ __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
 
   float S[4], rate[4];
   const auto load_state = [&](const float* state, int n) {
+    if (vectors && exists && n < d_state && state) {
+      load_floats(op.A + channel * d_state + n, rate);
+      load_floats(state + channel * d_state + n, S);
+#pragma unroll
+      for (float& r : rate) r *= kLog2E;
+      return;
+    }
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
       const bool wanted = exists && n + e < d_state;
@@ -123,6 +131,7 @@ __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
   };
   const auto store_state = [&](int n) {
     float* state = op.state.after(op.sequences, sequence);
+    if (vectors && exists && n < d_state) return store_floats(state + channel * d_state + n, S);
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
       if (exists && n + e < d_state) state[channel * d_state + n + e] = S[e];
@@ -206,7 +215,8 @@ void run_scan(const SelectiveScan& op, const Context& context) {
   with_type(op.type, [&](auto type) {
     launch(selective_scan<decltype(type), kSmall>,
            op.sequences.count * op.groups * ceil_div(per_group, 32), 32 * kWarps, 0, context, op,
-           static_cast<unsigned>(per_group));
+           static_cast<unsigned>(per_group),
+           op.d_state % 4 == 0 && aligned(16, op.A, op.state.in, op.state.out));
   });
 }
 
