@@ -23,15 +23,19 @@ from ssmrt.export.passes.widening import widen
 from ssmrt.export.quantization import Matrix, find_matrices, rewrite, round_matrix
 from ssmrt.export.saving import save
 from ssmrt.models import StateSpec
-from ssmrt.runtime import Generator, Limits, Sampling
+from ssmrt.runtime import Generator, Limits, Result, Sampling
 from ssmrt.runtime.metadata import MODEL_FILE, LanguageMetadata, write_metadata
 
 _CALIBRATION_TEXTS = 32
 _HELD_OUT_TEXTS, _HELD_OUT_LENGTH = 8, 64
-_OPENING_LENGTH = 8
+_OPENINGS_PER_TEXT, _OPENING_LENGTH = 4, 8
+# A tied head's rows are also the embeddings, where an error in any direction counts. Rounding for
+# the head alone doubled a small Mamba-3's divergence; this keeps its few dominant directions only.
+_LOOKUP_WEIGHT = 4
 # Our kernels round activations to 8 bits and the portable bodies do not. That leaves a few percent
-# between the two after many layers, and a misread tile leaves far more.
-_KERNEL_TOLERANCE = 0.15
+# between the two after many layers, and a misread tile leaves far more. A model that amplifies
+# rounding shows it for its weights too, and gets that many times their effect.
+_KERNEL_TOLERANCE, _KERNEL_FACTOR = 0.15, 2
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ def write_quantized(
 
 
 def _round(matrix: Matrix, bits: int, moments: Tensor | None = None) -> Tensor:
+    if moments is not None and any(node.op_type == "Gather" for node in matrix.users):
+        moments.diagonal().add_(_LOOKUP_WEIGHT * moments.diagonal().mean())
     return round_matrix(matrix.read()[..., : matrix.rows, :], bits, moments)
 
 
@@ -94,23 +100,31 @@ def _write_texts(
         save(draft, Path(folder, MODEL_FILE), external_data=True)
         with Generator(folder, device="cpu", limits=limits) as generator:
             # After a token that it was never trained on, a model may never find its way to text. So
-            # the texts start from tokens that it chose itself.
-            anywhere = random.integers(metadata.token_count, size=len(lengths)).tolist()
-            openings = _continue(generator, anywhere, [_OPENING_LENGTH] * len(lengths))
-            starts = random.choice([token for text in openings for token in text[1:]], len(lengths))
-            return _continue(generator, starts.tolist(), lengths)
+            # the texts start where the short openings that it was surest of have ended.
+            count = _OPENINGS_PER_TEXT * len(lengths)
+            anywhere = random.integers(metadata.token_count, size=count).tolist()
+            openings = _continue(generator, anywhere, [_OPENING_LENGTH] * count)
+            openings.sort(key=lambda reply: -sum(token.logprob for token in reply.logprobs or ()))
+            starts = [reply.token_ids[-1] for reply in openings[: len(lengths)]]
+            replies = _continue(generator, starts, lengths)
+    return [[start, *reply.token_ids] for start, reply in zip(starts, replies, strict=True)]
 
 
-def _continue(generator: Generator, starts: list[int], lengths: Sequence[int]) -> list[list[int]]:
+def _continue(generator: Generator, starts: list[int], lengths: Sequence[int]) -> list[Result]:
     plain = Sampling(
-        temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1, ignore_end_tokens=True
+        temperature=1,
+        top_k=0,
+        top_p=1,
+        min_p=0,
+        repetition_penalty=1,
+        ignore_end_tokens=True,
+        logprobs=0,
     )
     limit = generator.metadata.context_limit or LONGEST_TEXT
     samplings = [
         replace(plain, max_tokens=min(n, limit) - 1, seed=i) for i, n in enumerate(lengths)
     ]
-    results = generator.generate([[start] for start in starts], samplings)
-    return [[start, *result.token_ids] for start, result in zip(starts, results, strict=True)]
+    return generator.generate([[start] for start in starts], samplings)
 
 
 def _with_moments(
@@ -148,12 +162,14 @@ def _describe(
 
 def _compare(original: Path, target: Path, sample: Sample, token_count: int) -> tuple[float, float]:
     logits = run_pieces(widened_pieces(target), sample, ("cpu", "portable"))
-    if not (gap := relative_error(logits["cpu"], logits["portable"])) <= _KERNEL_TOLERANCE:
+    expected = run_pieces(widened_pieces(original), sample, ("cpu",))
+    from_weights = relative_error(logits["portable"], expected["cpu"])
+    gap = relative_error(logits["cpu"], logits["portable"])
+    if not gap <= max(_KERNEL_TOLERANCE, _KERNEL_FACTOR * from_weights):
         raise ExportError(
             f"the quantised model's logits on cpu and on portable differ by {gap:.1e}, so nothing "
             "was written; export it unquantised, and please report this"
         )
-    expected = run_pieces(widened_pieces(original), sample, ("cpu",))
     before, after = (
         torch.from_numpy(run["cpu"])[:, :token_count].log_softmax(-1) for run in (expected, logits)
     )

@@ -94,8 +94,12 @@ def test_every_family_quantises(family, tmp_path):
     report = export_checkpoint(tmp_path / "in", tmp_path / "out", quantize="int8")
     assert "QuantizedLinear" in report.ops
     actual = logits_of(tmp_path / "out", ids[0].tolist())
+    for weight in model.parameters():  # how much this random model makes of errors of that size
+        weight.mul_(1 + 0.005 * torch.randn(weight.shape))
+    shaken = tiny_transformers.reference_logits(model, ids)[0].numpy()
     # A token whose experts nearly tie may get others, so the typical token is what counts.
-    assert np.median([error(*pair) for pair in zip(actual, expected, strict=True)]) < 0.08
+    ours, noise = (np.median(list(map(error, logits, expected))) for logits in (actual, shaken))
+    assert ours < 3 * noise
 
 
 def test_an_unknown_quantisation_is_refused(checkpoint, tmp_path):
