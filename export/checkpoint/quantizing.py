@@ -29,9 +29,6 @@ from ssmrt.runtime.metadata import MODEL_FILE, LanguageMetadata, write_metadata
 _CALIBRATION_TEXTS = 32
 _HELD_OUT_TEXTS, _HELD_OUT_LENGTH = 8, 64
 _OPENINGS_PER_TEXT, _OPENING_LENGTH = 4, 8
-# A tied head's rows are also the embeddings, where an error in any direction counts. Rounding for
-# the head alone doubled a small Mamba-3's divergence; this keeps its few dominant directions only.
-_LOOKUP_WEIGHT = 4
 # Our kernels round activations to 8 bits and the portable bodies do not. That leaves a few percent
 # between the two after many layers, and a misread tile leaves far more. A model that amplifies
 # rounding shows it for its weights too, and gets that many times their effect.
@@ -82,7 +79,9 @@ def write_quantized(
 
 def _round(matrix: Matrix, bits: int, moments: Tensor | None = None) -> Tensor:
     if moments is not None and any(node.op_type == "Gather" for node in matrix.users):
-        moments.diagonal().add_(_LOOKUP_WEIGHT * moments.diagonal().mean())
+        # A tied head's rows are also the embeddings, where an error in any direction counts, so the
+        # two uses get equal weight. Rounding for the head alone can be worse than rounding blindly.
+        moments.diagonal().add_(moments.diagonal().mean())
     return round_matrix(matrix.read()[..., : matrix.rows, :], bits, moments)
 
 
