@@ -45,7 +45,7 @@ def checkpoint():
 
     def find(name):
         if name == "mamba2":
-            return ROOT / "examples" / "checkpoint"
+            return ROOT / "tests" / "checkpoints" / name
         if not (SHARED / "checkpoints" / name).is_dir():
             pytest.skip(f"needs ../shared/checkpoints/{name}, which is not part of this repository")
         return SHARED / "checkpoints" / name
