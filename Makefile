@@ -7,6 +7,7 @@ NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLi
 C_SOURCES := $(shell find custom_ops/csrc runtime examples tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded format
+.PHONY: dist distcheck
 
 setup: .venv/installed
 
@@ -46,6 +47,27 @@ sanitize: setup
 # Installs the CMake package, and builds and runs the C++ example against it.
 embedded: setup
 	$(BIN)/pytest -q -m slow tests/runtime/embedded
+
+# An sdist, and from it a wheel for any Linux with glibc 2.28, whose libstdc++ is too old to share.
+MACHINE := $(shell uname -m)
+WHEEL_CXX := $(CURDIR)/build/dist-tools/gcc/bin/$(MACHINE)-conda-linux-gnu-g++
+dist: export PATH := $(CURDIR)/build/dist-tools/bin:$(PATH)
+dist: build/dist-tools/installed
+	rm -rf dist build/dist
+	CXX="$(WHEEL_CXX)" CUDAHOSTCXX="$(WHEEL_CXX)" LDFLAGS="-static-libstdc++ -Wl,-z,defs" \
+	  pyproject-build --outdir build/dist
+	auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat --wheel-dir dist build/dist/*.whl
+	mv build/dist/*.tar.gz dist
+
+# Installs the wheel, the sdist and the last commit outside the checkout, and uses each.
+distcheck: setup dist
+	$(BIN)/pytest -v -m slow tests/install
+
+build/dist-tools/installed: cmake/fetch_toolchain.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet auditwheel build patchelf py-rattler
+	$(@D)/bin/python cmake/fetch_toolchain.py $(@D)/gcc
+	touch $@
 
 format: setup
 	$(BIN)/ruff check --fix-only .

@@ -3,6 +3,9 @@
 set(SSMRT_WITH_CUDA ${SSMRT_CUDA})
 if(SSMRT_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)  # nvcc may have been installed since the last look
+  endif()
   check_language(CUDA)
   find_package(CUDAToolkit 12.0 QUIET)
   set(SSMRT_WITH_CUDA OFF)
