@@ -6,13 +6,12 @@ block ends without an error. Until then, and after any failure, earlier output i
 
 import errno
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ssmrt.export.errors import ExportError
+from ssmrt.export.workspace import unwinding_on_sigterm, workspace_in
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -42,17 +41,25 @@ def staged_folder(
     that must not outlive it, even if the new one has no file of that name.
     """
     folder = Path(target)
+    if folder.exists() and not folder.is_dir():
+        raise ExportError(f"{folder} is a file, not a folder; remove it or write elsewhere")
+    with unwinding_on_sigterm(), _undone_on_failure(folder), ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            workspace = stack.enter_context(workspace_in(folder))
+        except OSError as error:
+            message = f"cannot write to {folder}: {error.strerror}; write elsewhere"
+            raise ExportError(message) from error
+        yield workspace.new
+        _swap(workspace.new, folder, workspace.old, replaces)
+
+
+@contextmanager
+def _undone_on_failure(folder: Path) -> Iterator[None]:
+    """A failure removes the folders that the block made on the way to `folder`."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        workspace = _make_workspace(folder)
-        try:
-            new, old = workspace / "new", workspace / "old"
-            new.mkdir()
-            old.mkdir()
-            yield new
-            _swap(new, folder, old, replaces)
-        finally:
-            shutil.rmtree(workspace, ignore_errors=True)
+        yield
     except BaseException as error:
         for path in missing:
             with suppress(OSError):
@@ -62,16 +69,6 @@ def staged_folder(
                 f"cannot write to {folder}: {error.strerror}; free some space or write elsewhere"
             ) from error
         raise
-
-
-def _make_workspace(folder: Path) -> Path:
-    if folder.exists() and not folder.is_dir():
-        raise ExportError(f"{folder} is a file, not a folder; remove it or write elsewhere")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=".ssmrt-export-", dir=folder))
-    except OSError as error:
-        raise ExportError(f"cannot write to {folder}: {error.strerror}; write elsewhere") from error
 
 
 def _swap(new: Path, folder: Path, old: Path, replaces: Iterable[str]) -> None:

@@ -1,4 +1,6 @@
 import errno
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -68,6 +70,57 @@ def test_an_interrupt_between_renames_is_undone(tmp_path, earlier, monkeypatch, 
         path.write_text("graph")
         data_path(path).write_text("weights")
     assert contents(tmp_path) == earlier
+
+
+def killed_while_writing(target, number, between_renames=False):
+    """Stages `target` in a child that gets the signal, and returns the child's exit code."""
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with staged_file(target) as path:
+            path.write_text("half")
+            if between_renames:
+                rename = Path.rename
+                Path.rename = lambda *ends: (rename(*ends), signal.raise_signal(number))
+            else:
+                signal.raise_signal(number)
+    finally:
+        os._exit(0)
+
+
+def test_sigterm_cleans_up_and_then_ends_the_process(tmp_path, earlier):
+    for target in (tmp_path / "net.onnx", tmp_path / "a" / "net.onnx"):
+        assert killed_while_writing(target, signal.SIGTERM) == -signal.SIGTERM
+        assert contents(tmp_path) == earlier
+
+
+@pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN, print])
+def test_the_programs_own_handling_of_sigterm_is_kept(tmp_path, handler):
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        with staged_folder(tmp_path):
+            assert handler is signal.SIG_DFL or signal.getsignal(signal.SIGTERM) is handler
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_the_next_export_clears_up_after_a_killed_one_but_not_a_running_one(tmp_path, earlier):
+    with staged_file(tmp_path / "running.onnx") as running:
+        running.write_text("first")
+        killed_while_writing(tmp_path / "net.onnx", signal.SIGKILL)
+        assert len(list(tmp_path.glob(".ssmrt-export-*"))) == 2
+        with staged_file(tmp_path / "next.onnx") as path:
+            path.write_text("second")
+    assert contents(tmp_path) == earlier | {"running.onnx": "first", "next.onnx": "second"}
+
+
+def test_earlier_output_that_a_killed_export_had_moved_aside_is_kept(tmp_path, earlier):
+    killed_while_writing(tmp_path / "net.onnx", signal.SIGKILL, between_renames=True)
+    with staged_folder(tmp_path):
+        pass
+    assert [path.read_text() for path in tmp_path.glob(".*/old/*")] == ["old graph"]
 
 
 def test_a_failure_leaves_no_new_folders(tmp_path):
