@@ -33,7 +33,8 @@ def explain(error: BaseException) -> ExportError:
         )
     return ExportError(
         f"cannot trace the model{at(line)}: {first_line(root)}; the model must compute with "
-        "PyTorch ops alone, and take and return tensors in tuples, lists or dicts"
+        "PyTorch ops alone, take tensors in tuples, lists or dicts, and return them in those or in "
+        "dataclasses"
     )
 
 

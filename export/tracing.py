@@ -11,11 +11,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from ssmrt.custom_ops.onnx import OPSET
 from ssmrt.export.assumptions import Assumptions, recording
-from ssmrt.export.call import Call
+from ssmrt.export.call import Call, as_fields, result_leaves
 from ssmrt.export.dimensions import Axis, Dimension, DynamicShapes, free_axes, resized
 from ssmrt.export.errors import ExportError
 from ssmrt.export.failures import explain
@@ -80,8 +79,8 @@ def trace_call(
     results: list[object] = []
 
     def keep_tensors(_module: nn.Module, _args: object, result: object) -> list[object]:
-        results.append(result)
-        return [leaf for leaf in tree_leaves(result) if not isinstance(leaf, _NOT_OUTPUTS)]
+        results.append(as_fields(result))
+        return [leaf for leaf in result_leaves(result) if not isinstance(leaf, _NOT_OUTPUTS)]
 
     with (
         quiet(),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import references_only
-from ssmrt.export.call import Call, tensors_in
+from ssmrt.export.call import Call, result_leaves, tensors_in
 from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.source_lines import at, raising_line
 from ssmrt.export.verification.comparison import distance, largest_distance, to_array
@@ -36,7 +36,7 @@ def run_pytorch(module: nn.Module, call: Call, seed: int = 0) -> list[Array]:
                 f"the model fails in PyTorch{at(raising_line(error))}: {first_line(error)}; "
                 "give example arguments that it accepts"
             ) from error
-    return [to_array(tensor) for tensor in tensors_in(result)]
+    return [to_array(tensor) for tensor in tensors_in(result_leaves(result))]
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def watching(module: nn.Module, see: Callable[[Place, Tensor], None]) -> Iterato
     calls: Counter[str] = Counter()
 
     def hook(name: str, _module: nn.Module, _args: object, result: object) -> None:
-        for index, tensor in enumerate(tensors_in(result)):
+        for index, tensor in enumerate(tensors_in(result_leaves(result))):
             see((name, calls[name], index), tensor)
         calls[name] += 1
 

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import numpy as np
 import onnx
 import pytest
@@ -53,6 +55,29 @@ def test_it_takes_what_torch_onnx_export_takes_and_changes_nothing(path, capfd):
     actual = Session(path).run({name: tensor.numpy() for name, tensor in feeds.items()})
     expected = module.eval()(feeds.pop("x"), 2, **feeds)["y"].detach().numpy()
     assert relative_error(actual["y"], expected) < 1e-5
+
+
+@dataclass
+class Prediction:
+    scores: torch.Tensor
+    extra: object
+    label: str = "tag"
+
+
+@pytest.mark.parametrize(
+    ("wrap", "names"),
+    [
+        (lambda y: Prediction(y, -y), ["scores", "extra"]),
+        (lambda y: (Prediction(y, {"inner": Prediction(-y, None)}),), ["output_0", "output_1"]),
+    ],
+)
+def test_a_returned_dataclass_gives_an_output_for_each_tensor(path, wrap, names):
+    module = Lambda(lambda self, x: wrap(self.linear(x)), linear=nn.Linear(4, 3))
+    export(module, torch.randn(2, 4), path, input_names=["x"], dynamic_axes={"x": [0]})
+    x = torch.randn(5, 4)
+    actual, y = Session(path).run({"x": x.numpy()}), module.linear(x).detach().numpy()
+    assert list(actual) == names
+    assert relative_error(np.stack(list(actual.values())), np.stack([y, -y])) < 1e-5
 
 
 def test_a_captured_program_keeps_its_free_sizes(path):
