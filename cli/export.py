@@ -1,12 +1,12 @@
 """`ssmrt export`."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from ssmrt.cli.progress import progress_bar
 
 _EXPORT_EXTRA = ("torch", "onnx", "onnx_ir", "onnxscript", "safetensors")
 
@@ -58,7 +58,7 @@ def command(
         typer.echo(export_source(source, output, dtype=dtype, quantize=quantize))
         return
     try:
-        with _progress_bar() as progress:
+        with progress_bar() as progress:
             report = export_checkpoint(
                 source,
                 output,
@@ -71,14 +71,3 @@ def command(
     except CheckpointError as error:
         raise ExportError(str(error)) from error
     typer.echo(report)
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[str, float], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda stage, done: bar.update(task, description=stage, completed=done)

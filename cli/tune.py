@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ssmrt.cli.options import AsJson, Device, Model, Threads
+from ssmrt.cli.progress import progress_bar
 from ssmrt.cli.tables import print_table
 
 if TYPE_CHECKING:
@@ -38,9 +39,6 @@ def command(
     --length tokens (default 4096). Any other is tuned for just those sizes (default 1 and 256).
     Give the --device and --threads that the model will run with.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
     from ssmrt.runtime import InputError, Limits, Session, tuning
     from ssmrt.runtime.array_files import read_arrays, select_inputs
     from ssmrt.runtime.backends import is_url
@@ -51,12 +49,12 @@ def command(
     if is_url(model):
         raise InputError("timings hold for one machine; run 'ssmrt tune' where the server runs")
     loaded = LoadedModel(read_model_file(model), device, threads)
-    session, console = Session._over(loaded), Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("tuning", total=None)
+    session = Session._over(loaded)
+    with progress_bar() as show:
+        show("Tuning", 0)
 
         def progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
+            show("Tuning", done / total)
 
         if source is not None:
             runs = [select_inputs(session, read_arrays(source))]

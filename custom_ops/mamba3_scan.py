@@ -12,6 +12,7 @@ from ssmrt.custom_ops.rotation import rotate
 from ssmrt.custom_ops.segments import Scan
 from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
 from ssmrt.custom_ops.ssd_core import ssd_core
+from ssmrt.custom_ops.step_size import step_size
 
 _DECAY_RATES: dict[str, Callable[[Tensor], Tensor]] = {
     "heavy_tail": lambda a: a.clamp(min=0) + 1 / (1 - a.clamp(max=0)),
@@ -171,10 +172,9 @@ def _steps(
     A_floor: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each token and head: the step, the log-decay, the turn of each pair, its own weight."""
-    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
+    delta = step_size(x, dt, dt_bias, softplus=decay != "none")
     log_decay = widen(A, x)
     if decay != "none":
-        delta = F.softplus(delta)
         log_decay = -_DECAY_RATES[decay](log_decay).clamp(min=A_floor) * delta
     turn = math.pi * torch.tanh(widen(angles, x)) * delta[..., None]
     own = torch.sigmoid(widen(trap, x)) * delta  # the trapezoid rule's weight of this token

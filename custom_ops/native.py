@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,8 +64,10 @@ class _Call(ctypes.Structure):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    """The file that `ssmrt.runtime.library_path` names; neither package may import the other."""
     installed = resources.files("ssmrt") / "lib" / "libssmrt.so"
-    library = ctypes.CDLL(os.environ.get("SSMRT_LIBRARY") or str(installed))
+    path = Path(os.environ.get("SSMRT_LIBRARY") or str(installed))
+    library = ctypes.CDLL(str(path.resolve()))
     library.ssmrt_describe.restype = ctypes.c_char_p
     library.ssmrt_last_error.restype = ctypes.c_char_p
     return library

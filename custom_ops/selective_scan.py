@@ -9,6 +9,7 @@ from torch import Tensor
 from ssmrt.custom_ops.definition import Op, widen
 from ssmrt.custom_ops.segments import Scan
 from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
+from ssmrt.custom_ops.step_size import step_size
 
 
 def reference(
@@ -34,8 +35,7 @@ def reference(
     """
     channels, d_state = A.shape
     per_group = channels // B.shape[-2]
-    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
-    delta = F.softplus(delta) if dt_softplus else delta
+    delta = step_size(x, dt, dt_bias, dt_softplus)
 
     def dense(cut: Callable[[Tensor], Tensor], states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         (S,) = states
@@ -73,8 +73,7 @@ def chunked(
 ) -> tuple[Tensor, Tensor]:
     """The same for a few dense tokens, with all but one operation a token done for all at once."""
     groups = B.shape[-2]
-    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
-    delta = F.softplus(delta) if dt_softplus else delta
+    delta = step_size(x, dt, dt_bias, dt_softplus)
     u = widen(x, x)
     decays = torch.exp(delta[..., None] * A)
     added = (delta * u).unflatten(-1, (groups, -1))[..., None] * widen(B, x)[..., None, :]

@@ -11,6 +11,7 @@ from ssmrt.custom_ops.definition import Op, widen
 from ssmrt.custom_ops.segments import Scan
 from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
 from ssmrt.custom_ops.ssd_core import ssd_core
+from ssmrt.custom_ops.step_size import step_size
 
 
 def reference(
@@ -34,8 +35,7 @@ def reference(
     """The Mamba-2 scan. Returns the output, shaped like `x`, and the new state."""
     heads, head_dim = x.shape[-2:]
     groups, d_state = B.shape[-2:]
-    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
-    delta = (F.softplus(delta) if dt_softplus else delta).clamp(dt_min, dt_max)
+    delta = step_size(x, dt, dt_bias, dt_softplus).clamp(dt_min, dt_max)
 
     def dense(cut: Callable[[Tensor], Tensor], states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         (S,) = states
@@ -74,8 +74,7 @@ def chunked(
     **_: object,
 ) -> tuple[Tensor, Tensor]:
     """The same for dense input, as matrix products over chunks of tokens."""
-    delta = widen(dt, x) if dt_bias is None else widen(dt, x) + dt_bias
-    delta = (F.softplus(delta) if dt_softplus else delta).clamp(dt_min, dt_max)
+    delta = step_size(x, dt, dt_bias, dt_softplus).clamp(dt_min, dt_max)
     u, b, c = (widen(m, x)[:, :, None] for m in (x, B, C))
     y, state = ssd_core(u, delta * A, delta, delta, b, c, state)
     y = (y if D is None else torch.addcmul(y, D.reshape(len(A), -1), u))[:, :, 0]

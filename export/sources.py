@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ssmrt.export.call import Call
+from ssmrt.export.dtypes import DType, torch_type
 from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.module import export
 from ssmrt.export.preparation import as_call
@@ -26,7 +27,6 @@ from ssmrt.runtime.metadata import MODEL_FILE
 
 _TIMM = "timm:"
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<name>\w*))?")
-_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def is_module_source(source: str) -> bool:
@@ -39,18 +39,17 @@ def export_source(
     source: str,
     path: str | os.PathLike[str],
     *,
-    dtype: str = "fp32",
+    dtype: DType = "fp32",
     quantize: Quantization | None = None,
 ) -> Report:
     """Export to `path` if it ends in .onnx, and otherwise to model.onnx in the folder `path`."""
-    if dtype not in _TYPES:
-        raise ExportError(f"dtype {dtype!r} is not supported; use {', '.join(_TYPES)}")
+    element_type = torch_type(dtype)
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path) / MODEL_FILE
     with _built(source) as (module, args, options):
         call = as_call(module, args, options.pop("kwargs", None)).map(
-            lambda tensor: tensor.to(_TYPES[dtype]) if tensor.is_floating_point() else tensor
+            lambda tensor: tensor.to(element_type) if tensor.is_floating_point() else tensor
         )
-        module.to(_TYPES[dtype])
+        module.to(element_type)
         if quantize is not None:
             options["quantize"] = quantize
         if {"dynamic_shapes", "dynamic_axes"} & options.keys():

@@ -3,17 +3,16 @@
 import hashlib
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ssmrt.export.checkpoint.tokenizer import Tokenizer, read_optional_json
+from ssmrt.export.dtypes import DType
 from ssmrt.export.errors import ExportError
 from ssmrt.models import LanguageModel, ModelConfig
 from ssmrt.runtime import InputError, Sampling
 from ssmrt.runtime.metadata import GenerationDefaults, LanguageMetadata
-
-DType = Literal["fp32", "fp16", "bf16"]
 
 _NO_TOKENIZER = (
     "the checkpoint has no tokenizer, so prompts must be token ids; supply one with --tokenizer "

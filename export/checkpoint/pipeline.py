@@ -8,13 +8,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from ssmrt.export.checkpoint.check import prepare_trials, prove
-from ssmrt.export.checkpoint.description import DType, describe, tokenizer_notes
+from ssmrt.export.checkpoint.description import describe, tokenizer_notes
 from ssmrt.export.checkpoint.graph import packed_graph
 from ssmrt.export.checkpoint.quantizing import write_quantized
 from ssmrt.export.checkpoint.tokenizer import find_tokenizer
+from ssmrt.export.dtypes import DType, torch_type
 from ssmrt.export.errors import ExportError
 from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
@@ -23,8 +22,6 @@ from ssmrt.export.staging import data_path, staged_folder
 from ssmrt.models import load, locate
 from ssmrt.models.config import Mamba3Decay
 from ssmrt.runtime.metadata import MODEL_FILE, TOKENIZER_FILE, write_metadata
-
-_TORCH_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def export_checkpoint(
@@ -57,12 +54,11 @@ def export_checkpoint(
     """
     started = time.monotonic()
     announce = progress or (lambda stage, done: None)
-    if dtype not in _TORCH_TYPES:
-        raise ExportError(f"dtype {dtype!r} is not supported; use {', '.join(_TORCH_TYPES)}")
+    element_type = torch_type(dtype)
     bits = None if quantize is None else bits_of(quantize)
 
     announce("Reading", 0)
-    model = load(source, dtype=_TORCH_TYPES[dtype], mamba3_decay=mamba3_decay)
+    model = load(source, dtype=element_type, mamba3_decay=mamba3_decay)
     checkpoint = locate(source, weights=False)
     if Path(output).is_dir() and checkpoint.samefile(output):
         raise ExportError(f"{output} is the checkpoint's own folder; write elsewhere")

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ssmrt.runtime import InputError, Session
+from ssmrt.runtime.feeds import list_names
 from ssmrt.runtime.remote.tensor_wire import DATATYPES, ModelMetadata, TensorMetadata
 from ssmrt.server.errors import HttpError
 from ssmrt.server.inference.batching import Batcher, Tensors
@@ -46,7 +47,8 @@ class Graph:
         """The named outputs; with none named, all but the state that a sequence leaves here."""
         for name in outputs:
             if name not in self._outputs:
-                raise InputError(f"there is no output {name!r:.80}; there are {self._names()}")
+                known = list_names(list(self._outputs))
+                raise InputError(f"there is no output {name!r:.80}; there are {known}")
         outputs = list(dict.fromkeys(outputs))
         check_size("the outputs", self._output_bytes(feeds), self._settings)
         if not parameters.sequence_id:
@@ -105,10 +107,6 @@ class Graph:
             for spec in self._outputs.values()
             if spec.dtype is not None
         )
-
-    def _names(self) -> str:
-        names = list(self._outputs)
-        return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
 
 
 class GraphMetrics(Collector):
