@@ -46,11 +46,10 @@ class Input {
   }
 
   // Asks for part of a row that will be read soon.
-  void prefetch(int64_t row, int64_t column, int64_t count) const {
-    const char* first = static_cast<const char*>(address(row, column));
-    const int64_t last = count * size_of(type_) - 1;
-    for (int64_t i = 0; i < last; i += kLineBytes) __builtin_prefetch(first + i, 0, 2);
-    __builtin_prefetch(first + last, 0, 2);
+  HWY_INLINE void prefetch(int64_t row, int64_t column, int64_t count) const {
+    const auto first = reinterpret_cast<uintptr_t>(address(row, column));
+    const uintptr_t end = first + count * size_of(type_);
+    for (uintptr_t line = first & -kLineBytes; line < end; line += kLineBytes) prefetch_line(line);
   }
 
  private:
@@ -79,7 +78,7 @@ class Output {
     if (type_ != DType::kFloat32) write(row, column, count, place);
   }
 
-  void prefetch(int64_t row, int64_t column, int64_t count) const {
+  HWY_INLINE void prefetch(int64_t row, int64_t column, int64_t count) const {
     Input(type_, data_, stride_).prefetch(row, column, count);
   }
 
@@ -96,6 +95,12 @@ class Output {
 // `count` elements of an optional fp32 parameter, or `absent` in every lane.
 HWY_INLINE Vec load_or(const float* parameter, int64_t index, int64_t count, float absent) {
   return parameter ? load(parameter + index, count) : splat(absent);
+}
+
+template <int kCount>
+HWY_INLINE Bundle<kCount> load_or(const float* parameter, int64_t index, int64_t count,
+                                  float absent) {
+  return parameter ? load<kCount>(parameter + index, count) : SSMRT_EACH(splat(absent));
 }
 
 // An optional array from its element `index` on.

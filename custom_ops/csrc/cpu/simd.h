@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 
 #define SSMRT_UNROLL _Pragma("GCC unroll 32")
 #define SSMRT_INLINE_LAMBDA __attribute__((always_inline)) HWY_ATTR
@@ -69,6 +70,63 @@ HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
   int64_t index = 0;
   for (; index + kLanes <= count; index += kLanes) body(index, kLanes);
   if (index < count) body(index, count - index);
+}
+
+// Vectors that take each step of a long calculation together. A processor looks too few
+// instructions ahead to overlap such calculations when they come one after another.
+template <int kCount>
+struct Bundle {
+  Vec vectors[kCount];
+
+  HWY_INLINE const Vec& operator[](int i) const { return vectors[i]; }
+};
+
+inline constexpr int kBundle = 4;  // vectors; more would not fit in sixteen registers
+
+// The bundle of vector(0) to vector(kCount - 1).
+template <int kCount, class Function>
+HWY_INLINE Bundle<kCount> bundle(const Function& vector) {
+  Bundle<kCount> result;
+  SSMRT_UNROLL
+  for (int i = 0; i < kCount; ++i) result.vectors[i] = vector(i);
+  return result;
+}
+
+// The bundle of kCount vectors, of which `expression` is number i.
+#define SSMRT_EACH(expression) \
+  bundle<kCount>([&]([[maybe_unused]] int i) SSMRT_INLINE_LAMBDA { return expression; })
+
+// `count` floats, of which only those in the last vector may be missing.
+template <int kCount>
+HWY_INLINE Bundle<kCount> load(const float* from, int64_t count = kCount * kLanes) {
+  return SSMRT_EACH(load(from + i * kLanes, i + 1 < kCount ? kLanes : count - i * kLanes));
+}
+
+template <int kCount>
+HWY_INLINE void store(const Bundle<kCount>& values, float* to, int64_t count = kCount * kLanes) {
+  SSMRT_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    store(values[i], to + i * kLanes, i + 1 < kCount ? kLanes : count - i * kLanes);
+  }
+}
+
+// Calls body(vectors, index, count) for bundles of kBundle whole vectors, and then for single
+// vectors, over `total` elements. `vectors` is a constant; `count` is the bundle's elements.
+template <class Body>
+HWY_INLINE void for_each_bundle(int64_t total, const Body& body) {
+  int64_t index = 0;
+  for (; index + kBundle * kLanes <= total; index += kBundle * kLanes) {
+    body(std::integral_constant<int, kBundle>(), index, kBundle * kLanes);
+  }
+  for (; index < total; index += kLanes) {
+    body(std::integral_constant<int, 1>(), index, std::min(kLanes, total - index));
+  }
+}
+
+// Asks for the cache line at `address`, which need not be valid.
+HWY_INLINE void prefetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  asm volatile("");  // or GCC takes a function that only prefetches for dead code
 }
 
 // Adds up the 128-bit blocks of a vector.

@@ -1,5 +1,4 @@
-// A tile's weights stay in registers while the tokens pass, with a lane for each output, so one
-// kernel serves decoding, which memory bounds, and prompts, which the multipliers bound.
+// Each output has a lane. Memory bounds decoding, and the multipliers bound prompts.
 //
 // x86 multiplies unsigned bytes by signed ones, so weights carry an offset, which each integer sum
 // starts by taking away. It also starts with the bits of the float 1.5 * 2^23, which makes the
@@ -14,6 +13,9 @@ namespace {
 
 constexpr hn::RebindToSigned<Tag> kIntegers;
 constexpr hn::Repartition<uint8_t, Tag> kBytes;
+constexpr hn::Repartition<int8_t, Tag> kSigned;
+constexpr hn::Repartition<int16_t, Tag> kShorts;
+using Shorts = hn::Vec<decltype(kShorts)>;
 using Integers = hn::Vec<decltype(kIntegers)>;
 using Bytes = hn::Vec<decltype(kBytes)>;
 
@@ -49,106 +51,216 @@ HWY_INLINE Integers group_of(const RoundedRun& run, int group) {
   return hn::Set(kIntegers, four);
 }
 
+// Keeps the compiler from regrouping a chain of sums, which makes it spill their terms.
+template <class V>
+HWY_INLINE V in_order(V sum) {
+#if HWY_ARCH_X86
+  auto raw = sum.raw;
+  asm("" : "+v"(raw));
+  sum.raw = raw;
+#endif
+  return sum;
+}
+
 HWY_INLINE Bytes low_nibbles(Bytes bytes) { return hn::And(bytes, hn::Set(kBytes, 15)); }
 HWY_INLINE Bytes high_nibbles(Bytes bytes) { return hn::ShiftRight<4>(bytes); }
 
-// A vector's worth of a tile's outputs.
-template <int kBits, ByteProduct kProduct>
-struct TileColumn {
-  // Sums of pairs of whole bytes would saturate, so there 8-bit weights go as two nibbles.
-  static constexpr bool kSplit = kBits == 8 && kProduct == ByteProduct::kPairs;
-  Bytes low[kGroups], high[kSplit ? kGroups : 1];
-  Vec scales;
-
-  HWY_INLINE void read(const uint8_t* tile, int64_t output) {
-    const hn::Rebind<hwy::float16_t, Tag> halves;
-    const auto bits = hn::LoadU(hn::Repartition<uint8_t, decltype(halves)>(), tile + 2 * output);
-    scales = hn::PromoteTo(kTag, hn::BitCast(halves, bits));
-    SSMRT_UNROLL
-    for (int g = 0; g < kBits; ++g) {
-      const Bytes stored = hn::LoadU(kBytes, tile + Tiles::kScaleBytes + 4 * (g * kSide + output));
-      if constexpr (kBits == 4) {
-        low[g] = low_nibbles(stored);
-        low[g + 4] = high_nibbles(stored);
-      } else {
-        low[g] = hn::Xor(stored, hn::Set(kBytes, weight_offset(kBits, kProduct)));
-        if constexpr (kSplit) {
-          high[g] = high_nibbles(low[g]);
-          low[g] = low_nibbles(low[g]);
-        }
-      }
-    }
-  }
-};
-
-// `factor` times the products with nibbles, whose 16-bit sums reach at most 16 * 15 * 127.
-HWY_INLINE Integers nibble_products(const Bytes (&nibbles)[kGroups], const RoundedRun& run,
-                                    int16_t factor) {
-  const hn::Repartition<int16_t, Tag> shorts;
-  auto sum = hn::Zero(shorts);
-  SSMRT_UNROLL
-  for (int g = 0; g < kGroups; ++g) {
-    const auto inputs = hn::BitCast(hn::Repartition<int8_t, Tag>(), group_of(run, g));
-    sum = hn::Add(sum, hn::SatWidenMulPairwiseAdd(shorts, nibbles[g], inputs));
-  }
-  return hn::WidenMulPairwiseAdd(kIntegers, sum, hn::Set(shorts, factor));
+// The sums of neighbouring products of unsigned weights and signed inputs.
+template <class Inputs>
+HWY_INLINE Shorts pair_products(Bytes weights, Inputs inputs) {
+  return hn::SatWidenMulPairwiseAdd(kShorts, weights, hn::BitCast(kSigned, inputs));
 }
 
-template <int kTokens, int kColumns, int kBits, ByteProduct kProduct>
-HWY_INLINE void add_tokens(const TileColumn<kBits, kProduct> (&columns)[kColumns],
-                           const RoundedRun* runs, float* sums) {
+HWY_INLINE Integers widened_sums(Shorts pairs, int16_t factor) {
+  return hn::WidenMulPairwiseAdd(kIntegers, pairs, hn::Set(kShorts, factor));
+}
+
+HWY_INLINE Vec scales_of(const uint8_t* tile, int64_t output) {
+  const hn::Rebind<hwy::float16_t, Tag> halves;
+  const auto bits = hn::LoadU(hn::Repartition<uint8_t, decltype(halves)>(), tile + 2 * output);
+  return hn::PromoteTo(kTag, hn::BitCast(halves, bits));
+}
+
+HWY_INLINE Bytes stored_group(const uint8_t* tile, int group, int64_t output) {
+  return hn::LoadU(kBytes, tile + Tiles::kScaleBytes + 4 * (group * kSide + output));
+}
+
+HWY_INLINE void add_scaled(Integers total, Vec scale, Vec shift, Vec weight_scales, float* sum) {
+  const Vec biased = hn::BitCast(kTag, total);
+  const Vec product = HWY_NATIVE_FMA ? hn::MulAdd(biased, scale, shift)
+                                     : hn::Mul(hn::Sub(biased, splat(kMagic)), scale);
+  store(hn::MulAdd(product, weight_scales, load(sum)), sum);
+}
+
+// The weights of one group and one vector of outputs, as bytes with their offset.
+template <int kBits, ByteProduct kProduct>
+HWY_INLINE Bytes group_weights(const uint8_t* tile, int group, int64_t output) {
+  const Bytes stored = stored_group(tile, group % kBits, output);
+  if constexpr (kBits == 4) return group < 4 ? low_nibbles(stored) : high_nibbles(stored);
+  return hn::Xor(stored, hn::Set(kBytes, weight_offset(kBits, kProduct)));
+}
+
+template <int kTokens, int kColumns>
+HWY_INLINE void add_dot_products(const Bytes (&weights)[kColumns][kGroups],
+                                 const Vec (&scales)[kColumns], const RoundedRun* runs,
+                                 float* sums) {
   Integers totals[kTokens][kColumns];
   SSMRT_UNROLL
   for (int i = 0; i < kTokens * kColumns; ++i) {
-    const int t = i / kColumns, c = i % kColumns;
-    Integers total = hn::Set(kIntegers, runs[t].start);
-    if constexpr (kProduct == ByteProduct::kPairs) {
-      total = hn::Add(total, nibble_products(columns[c].low, runs[t], 1));
-      if constexpr (kBits == 8)
-        total = hn::Add(total, nibble_products(columns[c].high, runs[t], 16));
-    }
-    totals[t][c] = total;
+    totals[i / kColumns][i % kColumns] = hn::Set(kIntegers, runs[i / kColumns].start);
   }
-  if constexpr (kProduct == ByteProduct::kDot) {
+  SSMRT_UNROLL
+  for (int i = 0; i < kGroups * kTokens; ++i) {
+    const int g = i / kTokens, t = i % kTokens;
+    const Integers inputs = group_of(runs[t], g);
     SSMRT_UNROLL
-    for (int i = 0; i < kGroups * kTokens; ++i) {
-      const int g = i / kTokens, t = i % kTokens;
-      const Integers inputs = group_of(runs[t], g);
-      SSMRT_UNROLL
-      for (int c = 0; c < kColumns; ++c)
-        totals[t][c] = add_dot_product(totals[t][c], columns[c].low[g], inputs);
-    }
+    for (int c = 0; c < kColumns; ++c)
+      totals[t][c] = add_dot_product(totals[t][c], weights[c][g], inputs);
   }
   SSMRT_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     const Vec scale = splat(runs[t].scale), shift = splat(runs[t].shift);
     SSMRT_UNROLL
     for (int c = 0; c < kColumns; ++c) {
-      const Vec total = hn::BitCast(kTag, totals[t][c]);
-      const Vec product = HWY_NATIVE_FMA ? hn::MulAdd(total, scale, shift)
-                                         : hn::Mul(hn::Sub(total, splat(kMagic)), scale);
-      float* sum = sums + t * kSide + c * kLanes;
-      store(hn::MulAdd(product, columns[c].scales, load(sum)), sum);
+      add_scaled(totals[t][c], scale, shift, scales[c], sums + t * kSide + c * kLanes);
     }
   }
 }
 
-template <int kBits, ByteProduct kProduct>
-void add_tile(const uint8_t* tile, const RoundedRun* runs, int64_t tokens, float* sums) {
-  using Column = TileColumn<kBits, kProduct>;
-  constexpr int kColumns = kRegisters == 32 && !Column::kSplit ? 2 : 1;
-  constexpr int kTogether =
-      kProduct == ByteProduct::kDot ? 4 : 1;  // hides the dot product's latency
+// The weights stay in registers while the tokens pass.
+template <int kBits>
+void add_tile_by_dots(const uint8_t* tile, const RoundedRun* runs, int64_t tokens, float* sums) {
+  constexpr int kColumns = kRegisters == 32 ? 2 : 1;
+  constexpr int kTogether = 4;  // hides the dot product's latency
   for (int64_t output = 0; output < kSide; output += kColumns * kLanes) {
-    Column columns[kColumns];
+    Bytes weights[kColumns][kGroups];
+    Vec scales[kColumns];
     SSMRT_UNROLL
-    for (int c = 0; c < kColumns; ++c) columns[c].read(tile, output + c * kLanes);
-    int64_t t = 0;
-    for (; kTogether > 1 && t + kTogether <= tokens; t += kTogether) {
-      add_tokens<kTogether>(columns, runs + t, sums + t * kSide + output);
+    for (int c = 0; c < kColumns; ++c) {
+      scales[c] = scales_of(tile, output + c * kLanes);
+      SSMRT_UNROLL
+      for (int g = 0; g < kGroups; ++g) {
+        weights[c][g] = group_weights<kBits, ByteProduct::kDot>(tile, g, output + c * kLanes);
+      }
     }
-    for (; t < tokens; ++t) add_tokens<1>(columns, runs + t, sums + t * kSide + output);
+    int64_t t = 0;
+    for (; t + kTogether <= tokens; t += kTogether) {
+      add_dot_products<kTogether>(weights, scales, runs + t, sums + t * kSide + output);
+    }
+    for (; t < tokens; ++t)
+      add_dot_products<1>(weights, scales, runs + t, sums + t * kSide + output);
   }
+}
+
+// A tile as nibbles, whose 16-bit sums reach at most 16 * 15 * 127. Sums of pairs of whole bytes
+// would saturate, so an 8-bit weight is two nibbles.
+template <int kBits>
+struct Nibbles {
+  static constexpr int kPlanes = kBits / 4;
+  Bytes weights[kSide / kLanes][kGroups][kPlanes];
+  Vec scales[kSide / kLanes];
+};
+
+template <int kTokens, int kColumns, int kBits>
+HWY_INLINE void add_pair_products(const Nibbles<kBits>& tile, int column, const RoundedRun* runs,
+                                  float* sums) {
+  constexpr int kPlanes = kBits / 4, kWidth = kColumns * kPlanes;
+  Shorts totals[kTokens][kWidth];
+  SSMRT_UNROLL
+  for (int g = 0; g < kGroups; ++g) {
+    Integers inputs[kTokens];
+    SSMRT_UNROLL
+    for (int t = 0; t < kTokens; ++t) inputs[t] = group_of(runs[t], g);
+    SSMRT_UNROLL
+    for (int i = 0; i < kWidth * kTokens; ++i) {
+      const int w = i / kTokens, t = i % kTokens;
+      const Shorts pairs =
+          pair_products(tile.weights[column + w / kPlanes][g][w % kPlanes], inputs[t]);
+      totals[t][w] = in_order(g == 0 ? pairs : hn::Add(totals[t][w], pairs));
+    }
+  }
+  SSMRT_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    const Vec scale = splat(runs[t].scale), shift = splat(runs[t].shift);
+    const Integers start = hn::Set(kIntegers, runs[t].start);
+    SSMRT_UNROLL
+    for (int c = 0; c < kColumns; ++c) {
+      Integers total = hn::Add(start, widened_sums(totals[t][c * kPlanes], 1));
+      if constexpr (kPlanes == 2) total = hn::Add(total, widened_sums(totals[t][2 * c + 1], 16));
+      add_scaled(total, scale, shift, tile.scales[column + c],
+                 sums + t * kSide + (column + c) * kLanes);
+    }
+  }
+}
+
+template <int kBits>
+void add_tile_by_pairs(const uint8_t* stored, const RoundedRun* runs, int64_t tokens, float* sums) {
+  constexpr int kVectors = kSide / kLanes, kColumns = std::min(kVectors, 16 / kBits);
+  Nibbles<kBits> tile;
+  for (int c = 0; c < kVectors; ++c) {
+    tile.scales[c] = scales_of(stored, c * kLanes);
+    SSMRT_UNROLL
+    for (int g = 0; g < kGroups; ++g) {
+      const Bytes weights = group_weights<kBits, ByteProduct::kPairs>(stored, g, c * kLanes);
+      tile.weights[c][g][0] = kBits == 4 ? weights : low_nibbles(weights);
+      if constexpr (kBits == 8) tile.weights[c][g][1] = high_nibbles(weights);
+    }
+  }
+  int64_t t = 0;
+  for (; t + 2 <= tokens; t += 2) {
+    for (int c = 0; c < kVectors; c += kColumns) {
+      asm volatile("" : : "r"(&tile) : "memory");  // or the tile is copied into spilled registers
+      add_pair_products<2, kColumns>(tile, c, runs + t, sums + t * kSide);
+    }
+  }
+  for (int c = 0; t < tokens && c < kVectors; c += kColumns) {
+    add_pair_products<1, kColumns>(tile, c, runs + t, sums + t * kSide);
+  }
+}
+
+// With no dot product, unpacking a tile costs more than one token's use of it. This reads the
+// bytes in order and multiplies them as they come; 8-bit weights hand their signs to the inputs.
+template <int kBits>
+void add_tile_as_read(const uint8_t* tile, const RoundedRun* run, int64_t /*tokens*/, float* sums) {
+  constexpr int kColumns = kSide / kLanes;
+  // The sums have 32 bits for 8-bit weights, and 16 for nibbles.
+  using Sums = std::conditional_t<kBits == 8, Integers, Shorts>;
+  Sums totals[kColumns];
+  SSMRT_UNROLL
+  for (int i = 0; i < kBits * kColumns; ++i) {
+    const int g = i / kColumns, c = i % kColumns;
+    const Bytes stored = stored_group(tile, g, c * kLanes);
+    const auto inputs = hn::BitCast(kSigned, group_of(*run, g));
+    Sums products;
+    if constexpr (kBits == 8) {
+      const auto weights = hn::BitCast(kSigned, stored);
+      const auto signs = hn::IfNegativeThenNegOrUndefIfZero(weights, inputs);
+      products = widened_sums(pair_products(hn::BitCast(kBytes, hn::Abs(weights)), signs), 1);
+    } else {
+      products = hn::Add(pair_products(low_nibbles(stored), inputs),
+                         pair_products(high_nibbles(stored), group_of(*run, g + 4)));
+    }
+    totals[c] = g == 0 ? products : in_order(hn::Add(totals[c], products));
+  }
+  const Vec scale = splat(run->scale), shift = splat(run->shift);
+  SSMRT_UNROLL
+  for (int c = 0; c < kColumns; ++c) {
+    Integers total;
+    if constexpr (kBits == 8) {
+      total = hn::Add(totals[c], hn::Set(kIntegers, kMagicBits));
+    } else {
+      total = hn::Add(widened_sums(totals[c], 1), hn::Set(kIntegers, run->start));
+    }
+    add_scaled(total, scale, shift, scales_of(tile, c * kLanes), sums + c * kLanes);
+  }
+}
+
+template <int kBits>
+auto tile_kernel([[maybe_unused]] ByteProduct product, int64_t tokens) {
+  if constexpr (HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && kLanes > 4)) {
+    if (product == ByteProduct::kDot) return add_tile_by_dots<kBits>;
+  }
+  return tokens == 1 ? &add_tile_as_read<kBits> : &add_tile_by_pairs<kBits>;
 }
 
 void round_run(const float* inputs, int32_t weight_offset, RoundedRun& run) {
@@ -183,23 +295,14 @@ TileProduct::TileProduct(const Tiles& weight, int64_t tokens, ByteProduct produc
     : weight_(weight),
       tokens_(tokens),
       weight_offset_(weight_offset(weight.bits, product)),
-      add_tile_(weight.bits == 4 ? add_tile<4, ByteProduct::kPairs>
-                                 : add_tile<8, ByteProduct::kPairs>),
-      runs_(new RoundedRun[weight.blocks * tokens]) {
-  if constexpr (HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && kLanes > 4)) {
-    if (product == ByteProduct::kDot) {
-      add_tile_ =
-          weight.bits == 4 ? add_tile<4, ByteProduct::kDot> : add_tile<8, ByteProduct::kDot>;
-    }
-  }
-}
+      add_tile_(weight.bits == 4 ? tile_kernel<4>(product, tokens)
+                                 : tile_kernel<8>(product, tokens)),
+      runs_(new RoundedRun[weight.blocks * tokens]) {}
 
 // The hardware's prefetcher stops at the end of each page.
 void TileProduct::prefetch_after(const uint8_t* tile) const {
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) + 4096;
-  for (int64_t i = 0; i < weight_.tile_bytes(); i += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + i), 0, 2);
-  }
+  for (int64_t i = 0; i < weight_.tile_bytes(); i += kLineBytes) prefetch_line(ahead + i);
 }
 
 void TileProduct::round(int64_t token, const float* inputs, int64_t count) const {
