@@ -30,6 +30,7 @@ SHAPES = {
     "audio_causal": ((96, (260,), (4,)), {"pads": (3, 0), "activation": "silu"}),
     "audio_conformer": ((48, (129,), (31,)), {"activation": "relu2"}),
     "audio_dilated": ((7, (100,), (5,)), {"dilations": (8,), "strides": (2,), "multiplier": 2}),
+    "audio_long_dilated": ((3, (4300,), (15,)), {"dilations": (2,), "multiplier": 2, "batch": 1}),
 }
 
 

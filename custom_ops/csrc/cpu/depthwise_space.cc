@@ -14,6 +14,14 @@ bool is_one_row(const DepthwiseConv& op) {
   return op.rows.input == 1 && op.rows.output == 1 && op.rows.taps == 1 && op.rows.pad == 0;
 }
 
+// Along a row, taps that lie a vector apart read the same inputs for neighbouring outputs. The
+// whole filter is then one line of the stencil; otherwise each tap is a line.
+bool shares_loads(const DepthwiseConv& op) {
+  const DepthwiseConv::Axis& axis = op.columns;
+  return is_one_row(op) && axis.stride == 1 && kLanes % axis.dilation == 0 &&
+         2 * axis.taps * axis.dilation > 3 * kLanes;
+}
+
 // Staged columns of one remainder.
 int64_t phase_width(const DepthwiseConv::Axis& columns, int64_t outputs) {
   return padded(ceil_div(reach(columns, padded(outputs)), columns.stride));
@@ -32,11 +40,11 @@ class PlaneRectangle {
         sorted_(op.columns.stride > 1 ? input_rows_.size() : 0,
                 phase_width_ * op.columns.stride + kLanes),
         out_(rows.size(), columns.size()),
-        stencil_(is_one_row(op) ? along_row(ceil_div(columns.size(), kLanes))
+        stencil_(is_one_row(op) ? along_row(op, ceil_div(columns.size(), kLanes))
                                 : Stencil(op.rows, rows.begin, rows.size(), input_rows_.begin,
                                           padded_.pitch(), op.columns.taps)) {
     fill(padded_[0], input_rows_.size() * padded_.pitch(), 0.0f);
-    for (int64_t tap = 0; tap < op.columns.taps; ++tap) {
+    for (int64_t tap = 0; tap < (shares_loads(op) ? 1 : op.columns.taps); ++tap) {
       const int64_t shift = tap * op.columns.dilation;
       lines_.push_back({shift % op.columns.stride * phase_width_ + shift / op.columns.stride, tap});
     }
@@ -51,10 +59,11 @@ class PlaneRectangle {
       const int64_t across = is_one_row(op_) ? 1 : columns_.size();
       for (int64_t strip = 0; strip < stencil_.strips(); ++strip) {
         for (int64_t c = 0; c < across; c += kLanes) {
-          stencil_.apply_shared(strip,
-                                {input + c, weights, lines_.data(), op_.columns.taps,
-                                 out_[0] + strip * kStrip * out_pitch + c, out_pitch},
-                                advanced(op_.bias, f));
+          stencil_.apply_shared(
+              strip,
+              {input + c, weights, lines_.data(), static_cast<int64_t>(lines_.size()),
+               out_[0] + strip * kStrip * out_pitch + c, out_pitch},
+              advanced(op_.bias, f));
         }
       }
       activate(op_.activation, out_[0], out_.pitch(), rows_.size(), padded(columns_.size()));
@@ -63,7 +72,12 @@ class PlaneRectangle {
   }
 
  private:
-  static Stencil along_row(int64_t vectors) {
+  static Stencil along_row(const DepthwiseConv& op, int64_t vectors) {
+    if (shares_loads(op)) {
+      const DepthwiseConv::Axis floats{INT64_MAX,           vectors, op.columns.taps, kLanes,
+                                       op.columns.dilation, 0};
+      return Stencil(floats, 0, vectors, 0, 1, 1);
+    }
     return Stencil({vectors, vectors, 1, 1, 1, 0}, 0, vectors, 0, kLanes, 0);
   }
 
