@@ -36,14 +36,16 @@ void convolve_token(const float* const* window, const Tile& taps, int64_t width,
                     bool with_silu, int64_t count, float* out) {
   const float* const weights = taps[0];
   const int64_t pitch = taps.pitch();
-  const auto convolve = [&](int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
-    Vec sum = load_or(bias, c, lanes, 0.0f);
+  for_each_bundle(count, [&](auto vectors, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
+    constexpr int kCount = vectors;
+    auto sum = load_or<kCount>(bias, c, lanes, 0.0f);
     for (int64_t k = 0; k < (kWidth > 0 ? kWidth : width); ++k) {
-      sum = hn::MulAdd(load(weights + k * pitch + c), load(window[k] + c, lanes), sum);
+      const auto input = load<kCount>(window[k] + c, lanes);
+      sum = SSMRT_EACH(hn::MulAdd(load(weights + k * pitch + c + i * kLanes), input[i], sum[i]));
     }
-    store(with_silu ? silu(sum) : sum, out + c, lanes);
-  };
-  for_each_vector(count, convolve);
+    if (with_silu) sum = silu(sum);
+    store(sum, out + c, lanes);
+  });
 }
 
 void convolve_block(const CausalConv1d& op, const ConvBlock& block) {

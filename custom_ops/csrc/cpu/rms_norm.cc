@@ -48,27 +48,31 @@ void normalise_tokens(const RmsNorm op, Range tokens) {
       const float* in = x.view(t, first, size, values);
       const float* z = gate ? gate.view(t, first, size, scratch[1]) : nullptr;
       const int64_t at = t * op.width + first;
-      for (int64_t i = 0; i < size; i += kLanes) {
-        Vec value = load(in + i, size - i);
+      for_each_bundle(size, [&](auto vectors, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
+        constexpr int kCount = vectors;
+        auto value = load<kCount>(in + c, lanes);
         if (op.residual) {
-          value = hn::Add(value, load(op.residual + at + i, size - i));
-          store(value, op.sum + at + i, size - i);
+          const auto residual = load<kCount>(op.residual + at + c, lanes);
+          value = SSMRT_EACH(hn::Add(value[i], residual[i]));
+          store(value, op.sum + at + c, lanes);
         }
-        if (gate_first) value = hn::Mul(value, silu(load(z + i, size - i)));
-        store(value, values + i);
-      }
+        if (gate_first) value = gated(value, z + c, lanes);
+        store(value, values + c);
+      });
 
       if (op.subtract_mean) subtract_mean(values, size);
       const Vec scale = splat(1.0f / std::sqrt(mean_square(values, size) + op.eps));
 
       float* out = y.place(t, first, values);
-      for (int64_t i = 0; i < size; i += kLanes) {
-        Vec value = hn::MulAdd(hn::Mul(load(values + i), scale),
-                               load_or(op.weight, first + i, size - i, 1.0f),
-                               load_or(op.bias, first + i, size - i, 0.0f));
-        if (gate_last) value = hn::Mul(value, silu(load(z + i, size - i)));
-        store(value, out + i, size - i);
-      }
+      for_each_bundle(size, [&](auto vectors, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
+        constexpr int kCount = vectors;
+        const auto weight = load_or<kCount>(op.weight, first + c, lanes, 1.0f);
+        const auto bias = load_or<kCount>(op.bias, first + c, lanes, 0.0f);
+        auto value = SSMRT_EACH(
+            hn::MulAdd(hn::Mul(load(values + c + i * kLanes), scale), weight[i], bias[i]));
+        if (gate_last) value = gated(value, z + c, lanes);
+        store(value, out + c, lanes);
+      });
       y.commit(t, first, size, out);
     }
   }

@@ -22,29 +22,21 @@ struct SelectiveToken {
 };
 
 // Several vectors at once hide the exponential's latency and share the loads of B and C.
-template <int kVectors, bool kModerate = false>
+template <int kCount, bool kModerate = false>
 HWY_INLINE void recur(const SelectiveToken token, int64_t c) {
-  Vec step[kVectors], weighted[kVectors], y[kVectors];
-  SSMRT_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    step[v] = load(token.step + c + v * kLanes);
-    weighted[v] = load(token.weighted + c + v * kLanes);
-    y[v] = load(token.y + c + v * kLanes);
-  }
+  const auto step = load<kCount>(token.step + c);
+  auto y = load<kCount>(token.y + c);
   for (int64_t n = 0, at = c; n < token.d_state; ++n, at += token.pitch) {
+    const auto rate = load<kCount>(token.A + at);
+    const auto decay =
+        kModerate ? exp2_of_product(step, rate) : exp2(SSMRT_EACH(hn::Mul(step[i], rate[i])));
     const Vec b = splat(token.B[n]), reader = splat(token.C[n]);
-    SSMRT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      float* state = token.state + at + v * kLanes;
-      const Vec rate = load(token.A + at + v * kLanes);
-      const Vec decay = kModerate ? exp2_of_product(step[v], rate) : exp2(hn::Mul(step[v], rate));
-      const Vec updated = hn::MulAdd(decay, load(state), hn::Mul(weighted[v], b));
-      store(updated, state);
-      y[v] = hn::MulAdd(updated, reader, y[v]);
-    }
+    const auto updated = SSMRT_EACH(hn::MulAdd(decay[i], load(token.state + at + i * kLanes),
+                                               hn::Mul(load(token.weighted + c + i * kLanes), b)));
+    store(updated, token.state + at);
+    y = SSMRT_EACH(hn::MulAdd(updated[i], reader, y[i]));
   }
-  SSMRT_UNROLL
-  for (int v = 0; v < kVectors; ++v) store(y[v], token.y + c + v * kLanes);
+  store(y, token.y + c);
 }
 
 // The greatest |A| of each channel.
@@ -74,9 +66,13 @@ void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Rang
   const Input x(op.type, op.x), dt(op.type, op.dt), z(op.type, op.z);
   const Input B(op.type, op.B), C(op.type, op.C);
   const Output y(op.type, op.y, op.channels);
-  const Tile A(size, count), state(size, count), rows(4, count), projections(2, size);
+  const Tile A(size, count), state(size, count), rows(6, count), projections(2, size);
   float *const steps = rows[0], *const weighted = rows[1], *const sums = rows[2],
-               *const strongest = rows[3];
+               *const strongest = rows[3], *const bias = rows[4], *const skip = rows[5];
+  for (int64_t c = 0; c < count; c += kLanes) {
+    store(load_or(op.dt_bias, first + c, count - c, 0.0f), bias + c);
+    store(load_or(op.D, first + c, count - c, 0.0f), skip + c);
+  }
 
   transpose_padded(op.A + first * size, size, count, size, A[0], A.pitch());
   if (kExp2IsCostly) find_strongest(A, size, count, strongest);
@@ -91,13 +87,15 @@ void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Rang
     const int64_t t = token_at(i), ahead = token_at(std::min(i + 2, length - 1));
     const float* input = x.view(t, first, count, weighted);
     const float* raw_step = dt.view(t, first, count, steps);
-    for_each_vector(count, [&](int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
-      Vec step = hn::Add(load(raw_step + c, lanes), load_or(op.dt_bias, first + c, lanes, 0.0f));
+    for_each_bundle(count, [&](auto vectors, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
+      constexpr int kCount = vectors;
+      const auto raw = load<kCount>(raw_step + c, lanes);
+      auto step = SSMRT_EACH(hn::Add(raw[i], load(bias + c + i * kLanes)));
       if (op.dt_softplus) step = softplus(step);
-      const Vec u = load(input + c, lanes);
-      store(hn::Mul(step, splat(kLog2E)), steps + c);
-      store(hn::Mul(step, u), weighted + c);
-      store(hn::Mul(load_or(op.D, first + c, lanes, 0.0f), u), sums + c);
+      const auto u = load<kCount>(input + c, lanes);
+      store(SSMRT_EACH(hn::Mul(step[i], splat(kLog2E))), steps + c);
+      store(SSMRT_EACH(hn::Mul(step[i], u[i])), weighted + c);
+      store(SSMRT_EACH(hn::Mul(load(skip + c + i * kLanes), u[i])), sums + c);
     });
 
     const SelectiveToken token{size,
@@ -109,29 +107,31 @@ void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Rang
                                steps,
                                weighted,
                                sums};
-    constexpr int kTogether = 4;
     int64_t c = 0;
-    for (; c + kTogether * kLanes <= count; c += kTogether * kLanes) {
+    for (; c + kBundle * kLanes <= count; c += kBundle * kLanes) {
       // A block's rows lie too far apart for the hardware to foresee.
-      x.prefetch(ahead, first + c, kTogether * kLanes);
-      dt.prefetch(ahead, first + c, kTogether * kLanes);
-      y.prefetch(ahead, first + c, kTogether * kLanes);
-      if (z) z.prefetch(ahead, first + c, kTogether * kLanes);
-      if (kExp2IsCostly && is_moderate<kTogether>(steps + c, strongest + c)) {
-        recur<kTogether, true>(token, c);
+      x.prefetch(ahead, first + c, kBundle * kLanes);
+      dt.prefetch(ahead, first + c, kBundle * kLanes);
+      y.prefetch(ahead, first + c, kBundle * kLanes);
+      if (z) z.prefetch(ahead, first + c, kBundle * kLanes);
+      if (kExp2IsCostly && is_moderate<kBundle>(steps + c, strongest + c)) {
+        recur<kBundle, true>(token, c);
       } else {
-        recur<kTogether>(token, c);
+        recur<kBundle>(token, c);
       }
     }
     for (; c < count; c += kLanes) recur<1>(token, c);
 
     if (z) {
       const float* gate = z.view(t, first, count, steps);
-      for (c = 0; c < count; c += kLanes) {
-        store(hn::Mul(load(sums + c), silu(load(gate + c, count - c))), sums + c);
-      }
+      float* out = y.place(t, first, sums);
+      for_each_bundle(count, [&](auto vectors, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
+        store(gated(load<vectors>(sums + c), gate + c, lanes), out + c, lanes);
+      });
+      y.commit(t, first, count, out);
+    } else {
+      y.write(t, first, count, sums);
     }
-    y.write(t, first, count, sums);
   }
   transpose(state[0], state.pitch(), size, count,
             op.state.after(op.sequences, sequence) + first * size, size);
@@ -140,7 +140,7 @@ void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Rang
 }  // namespace
 
 void selective_scan(const SelectiveScan& op, const Context& context) {
-  constexpr int64_t kUnit = 4 * kLanes, kMostStates = 3 << 10;  // 24 KB with A
+  constexpr int64_t kUnit = kBundle * kLanes, kMostStates = 3 << 10;  // 24 KB with A
   const int64_t per_group = op.channels / op.groups;
   const int64_t threads = useful_threads(
       context, 12.0 * (op.sequences.tokens + op.sequences.count) * op.channels * (op.d_state + 3));
