@@ -6,13 +6,16 @@ set(kernel_sources
     attention_core.cc
     cached_attention.cc
     causal_conv1d.cc
+    dense_product.cc
     depthwise_channels.cc
     depthwise_conv.cc
     depthwise_space.cc
     level.cc
+    linear.cc
     mamba3_scan.cc
     matmul.cc
     moe.cc
+    pointwise.cc
     quantized_embedding.cc
     quantized_linear.cc
     rms_norm.cc

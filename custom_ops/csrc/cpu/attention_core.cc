@@ -147,11 +147,20 @@ class ManyQueries {
     const Vec top = hn::Max(hn::Max(tops[0], tops[1]), hn::Max(tops[2], tops[3]));
 
     Vec sum = zeros();
-    for (j = 0; j < keys; ++j) {
-      const Vec weight = exp(hn::Sub(load(scores + j * kPitch), top));
-      store(weight, scores + j * kPitch);
-      sum = hn::Add(sum, weight);
-    }
+    const auto weigh_keys = [&](auto count) SSMRT_INLINE_LAMBDA {
+      constexpr int kCount = count;
+      for (; j + kCount <= keys; j += kCount) {
+        const auto weights = exp(SSMRT_EACH(hn::Sub(load(scores + (j + i) * kPitch), top)));
+        SSMRT_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          store(weights[i], scores + (j + i) * kPitch);
+          sum = hn::Add(sum, weights[i]);
+        }
+      }
+    };
+    j = 0;
+    weigh_keys(std::integral_constant<int, kBundle>());
+    weigh_keys(std::integral_constant<int, 1>());
     const Vec rescale = exp(hn::Sub(before, top));
     store(top, greatest);
     store(hn::MulAdd(load(sums), rescale, sum), sums);

@@ -81,10 +81,12 @@ void run(const CausalConv1d& op, const Context& context) {
 void run(const DepthwiseConv& op, const Context& context) {
   chosen().kernels.depthwise_conv(op, context);
 }
+void run(const Linear& layer, const Context& context) { chosen().kernels.linear(layer, context); }
 void run(const Mamba3Scan& op, const Context& context) {
   chosen().kernels.mamba3_scan(op, context);
 }
 void run(const Moe& op, const Context& context) { chosen().kernels.moe(op, context); }
+void run(const Pointwise& map, const Context& context) { chosen().kernels.pointwise(map, context); }
 void run(const QuantizedEmbedding& op, const Context& context) {
   chosen().kernels.quantized_embedding(op, context);
 }

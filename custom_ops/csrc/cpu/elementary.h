@@ -98,6 +98,11 @@ HWY_INLINE Bundle<kCount> exp2_of_product(const Bundle<kCount>& a, const Bundle<
 #endif
 }
 
+template <int kCount>
+HWY_INLINE Bundle<kCount> exp(const Bundle<kCount>& x) {
+  return exp2(SSMRT_EACH(hn::Mul(x[i], splat(kLog2E))));
+}
+
 // 1 + e^-x, the reciprocal of the logistic function.
 template <int kCount>
 HWY_INLINE Bundle<kCount> inverse_sigmoid(const Bundle<kCount>& x) {
@@ -129,7 +134,7 @@ HWY_INLINE Bundle<kCount> softplus(const Bundle<kCount>& x) {
 }
 
 HWY_INLINE Vec exp2(Vec x) { return exp2(Bundle<1>{x})[0]; }
-HWY_INLINE Vec exp(Vec x) { return exp2(hn::Mul(x, splat(kLog2E))); }
+HWY_INLINE Vec exp(Vec x) { return exp(Bundle<1>{x})[0]; }
 HWY_INLINE Vec sigmoid(Vec x) { return hn::Div(splat(1.0f), inverse_sigmoid(Bundle<1>{x})[0]); }
 HWY_INLINE Vec silu(Vec x) { return silu(Bundle<1>{x})[0]; }
 HWY_INLINE Vec softplus(Vec x) { return softplus(Bundle<1>{x})[0]; }

@@ -10,8 +10,10 @@ void attention(const Attention& op, const Context& context);
 void cached_attention(const CachedAttention& op, const Context& context);
 void causal_conv1d(const CausalConv1d& op, const Context& context);
 void depthwise_conv(const DepthwiseConv& op, const Context& context);
+void linear(const Linear& layer, const Context& context);
 void mamba3_scan(const Mamba3Scan& op, const Context& context);
 void moe(const Moe& op, const Context& context);
+void pointwise(const Pointwise& map, const Context& context);
 void quantized_embedding(const QuantizedEmbedding& op, const Context& context);
 void quantized_linear(const QuantizedLinear& op, const Context& context);
 void rms_norm(const RmsNorm& op, const Context& context);
@@ -30,8 +32,10 @@ const Level SSMRT_LEVEL = {
     HWY_NAMESPACE::cached_attention,
     HWY_NAMESPACE::causal_conv1d,
     HWY_NAMESPACE::depthwise_conv,
+    HWY_NAMESPACE::linear,
     HWY_NAMESPACE::mamba3_scan,
     HWY_NAMESPACE::moe,
+    HWY_NAMESPACE::pointwise,
     HWY_NAMESPACE::quantized_embedding,
     HWY_NAMESPACE::quantized_linear,
     HWY_NAMESPACE::rms_norm,

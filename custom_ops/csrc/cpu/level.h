@@ -13,8 +13,10 @@ struct Level {
   Kernel<CachedAttention> cached_attention;
   Kernel<CausalConv1d> causal_conv1d;
   Kernel<DepthwiseConv> depthwise_conv;
+  Kernel<Linear> linear;
   Kernel<Mamba3Scan> mamba3_scan;
   Kernel<Moe> moe;
+  Kernel<Pointwise> pointwise;
   Kernel<QuantizedEmbedding> quantized_embedding;
   Kernel<QuantizedLinear> quantized_linear;
   Kernel<RmsNorm> rms_norm;

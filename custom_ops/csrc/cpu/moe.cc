@@ -3,94 +3,56 @@
 // not depend on timing. Weights are read as they are stored, once for each batch: that bounds
 // decoding, and the multipliers bound long prompts.
 #include "cpu/activation.h"
+#include "cpu/dense_product.h"
 #include "cpu/level.h"
-#include "cpu/matmul.h"
 #include "cpu/routing.h"
 #include "cpu/rows.h"
 #include "cpu/tile_product.h"
-#include "cpu/transpose.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kSlab = 1024;          // tokens routed together, which bounds the scratch memory
-constexpr int64_t kBatch = 128;          // tokens that share one reading of an expert's weights
-constexpr int64_t kMostOutputs = 384;    // of a task
-constexpr int64_t kUnit = Tiles::kSide;  // tasks take whole bands of outputs
+constexpr int64_t kSlab = 1024;  // tokens routed together, which bounds the scratch memory
+constexpr int64_t kBatch = DenseProduct::kMostTokens;         // share one reading of the weights
+constexpr int64_t kMostOutputs = DenseProduct::kMostOutputs;  // of a task
+constexpr int64_t kUnit = Tiles::kSide;                       // tasks take whole bands of outputs
 
 // out (tokens, outputs) = in (tokens, depth) * weights[outputs]^T. Absent `weights` are the
 // `tiles`.
 class Projection {
  public:
-  Projection(const Input& weights, const Tiles& tiles, int64_t most_tokens, int64_t most_outputs)
-      : weights_(weights),
-        tiles_(tiles),
-        depth_(weights.stride()),
-        converted_(!weights || weights.is_fp32()
-                       ? 0
-                       : std::max(4 * pitch_for(depth_), kRows * pitch_for(kDepth))),
-        in_(weights && most_tokens > kFewTokens ? std::min(depth_, kDepth) : 0, most_tokens),
-        out_(weights && most_tokens > kFewTokens ? most_outputs : 0, most_tokens) {}
-
-  void operator()(Matrix in, int64_t tokens, Range outputs, const Tile& out) const {
-    if (!weights_) return on_tiles(in, tokens, outputs, out);
-    tokens <= kFewTokens ? along_depth(in, tokens, outputs, out)
-                         : along_tokens(in, tokens, outputs, out);
+  Projection(DType type, const void* weights, const Tiles& tiles, int64_t depth,
+             int64_t most_tokens, int64_t most_outputs)
+      : weights_(weights), tiles_(tiles), depth_(depth) {
+    if (weights) dense_.emplace(type, depth, most_tokens, most_outputs);
   }
 
- private:
-  static constexpr int64_t kFewTokens = std::max<int64_t>(4, kLanes / 2);
-  static constexpr int64_t kDepth = 512, kRows = 24;  // a block of weights
-
-  Matrix block(int64_t row, int64_t rows, int64_t column, int64_t count) const {
-    if (weights_.is_fp32()) return {weights_.view(row, column, count, nullptr), depth_};
-    const int64_t pitch = pitch_for(count);
-    weights_.read(row, rows, column, count, converted_.data(), pitch);
-    return {converted_.data(), pitch};
+  void take(Matrix in, int64_t tokens) {
+    tokens_ = tokens;
+    if (dense_) return dense_->take(in, tokens);
+    tiled_.emplace(tiles_, tokens,
+                   has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs);
+    for (int64_t t = 0; t < tokens; ++t) tiled_->round(t, in.data + t * in.pitch, depth_);
   }
 
-  void along_depth(Matrix in, int64_t tokens, Range outputs, const Tile& out) const {
-    for (int64_t o = 0; o < outputs.size(); o += 4) {
-      const int64_t rows = std::min<int64_t>(4, outputs.size() - o);
-      const Matrix weights = block(outputs.begin + o, rows, 0, depth_);
-      dot_rows(tokens, rows, depth_, in.data, in.pitch, weights.data, weights.pitch, out[0] + o,
-               out.pitch());
-    }
-  }
-
-  // Transposes the tokens, which are few, rather than the weights.
-  void along_tokens(Matrix in, int64_t tokens, Range outputs, const Tile& out) const {
-    for (int64_t k = 0; k < depth_; k += kDepth) {
-      const int64_t depth = std::min(kDepth, depth_ - k);
-      transpose_padded(in.data + k, in.pitch, tokens, depth, in_[0], in_.pitch());
-      for (int64_t o = 0; o < outputs.size(); o += kRows) {
-        const int64_t rows = std::min(kRows, outputs.size() - o);
-        const Matrix weights = block(outputs.begin + o, rows, k, depth);
-        multiply(rows, tokens, depth, as_is(weights.data, weights.pitch), in_[0], in_.pitch(),
-                 out_[o], out_.pitch(), {k == 0 ? Onto::kNothing : Onto::kOld});
-      }
-    }
-    transpose_padded(out_[0], out_.pitch(), outputs.size(), tokens, out[0], out.pitch());
-  }
-
-  void on_tiles(Matrix in, int64_t tokens, Range outputs, const Tile& out) const {
-    const TileProduct product(tiles_, tokens,
-                              has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs);
-    for (int64_t t = 0; t < tokens; ++t) product.round(t, in.data + t * in.pitch, depth_);
-    product.multiply(
+  void operator()(Range outputs, const Tile& out) const {
+    if (dense_) return dense_->project(weights_, outputs, out);
+    tiled_->multiply(
         {outputs.begin / kUnit, outputs.end / kUnit}, [](int64_t, int64_t) {},
         [&](int64_t band, const float* sums) HWY_ATTR {
-          widen(DType::kFloat32, sums, kUnit, tokens, kUnit, out[0] + band * kUnit - outputs.begin,
+          widen(DType::kFloat32, sums, kUnit, tokens_, kUnit, out[0] + band * kUnit - outputs.begin,
                 out.pitch());
         });
   }
 
-  const Input weights_;
+ private:
+  const void* const weights_;
   const Tiles tiles_;
   const int64_t depth_;
-  const Buffer converted_;
-  const Tile in_, out_;
+  int64_t tokens_ = 0;
+  std::optional<DenseProduct> dense_;
+  std::optional<TileProduct> tiled_;
 };
 
 class Slab {
@@ -137,12 +99,12 @@ class Slab {
     for (int64_t i = 0; i < count; ++i)
       x.read(assignments_[batch.begin + i].token, 0, op_.width, in[i]);
 
-    const Projection project(Input(op_.type, op_.w_in, op_.width), op_.in_tiles, count, size);
+    Projection project(op_.type, op_.w_in, op_.in_tiles, op_.width, count, size);
+    project.take({in[0], in.pitch()}, count);
     const int64_t first =
         assignments_[batch.begin].expert * op_.hidden * (op_.gated ? 2 : 1) + units.begin;
-    project({in[0], in.pitch()}, count, {first, first + size}, gate);
-    if (op_.gated)
-      project({in[0], in.pitch()}, count, {first + op_.hidden, first + op_.hidden + size}, up);
+    project({first, first + size}, gate);
+    if (op_.gated) project({first + op_.hidden, first + op_.hidden + size}, up);
     activate(op_.activation, gate[0], gate.pitch(), count, size);
     for (int64_t i = 0; i < count; ++i) {
       for (int64_t u = 0; u < size; u += kLanes) {
@@ -157,12 +119,12 @@ class Slab {
   void contract(Range columns) const {
     const int64_t size = columns.size();
     const Tile sums(tokens_.size(), size), result(largest_batch_, size);
-    const Projection project(Input(op_.type, op_.w_out, op_.hidden), op_.out_tiles, largest_batch_,
-                             size);
+    Projection project(op_.type, op_.w_out, op_.out_tiles, op_.hidden, largest_batch_, size);
     fill(sums[0], tokens_.size() * sums.pitch(), 0.0f);
     for (const Range batch : batches_) {
       const int64_t first = assignments_[batch.begin].expert * op_.width + columns.begin;
-      project({hidden_[batch.begin], hidden_.pitch()}, batch.size(), {first, first + size}, result);
+      project.take({hidden_[batch.begin], hidden_.pitch()}, batch.size());
+      project({first, first + size}, result);
       for (int64_t i = 0; i < batch.size(); ++i) {
         const Assignment assignment = assignments_[batch.begin + i];
         float* sum = sums[assignment.token - tokens_.begin];

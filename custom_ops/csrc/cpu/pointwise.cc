@@ -1,0 +1,74 @@
+// A task owns whole rows, and takes each through the first-level cache in pieces.
+#include "cpu/activation.h"
+#include "cpu/elementary.h"
+#include "cpu/formula.h"
+#include "cpu/rows.h"
+#include "cpu/tasks.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+namespace {
+
+HWY_INLINE Vec gelu_tanh(Vec x) {
+  return hn::Mul(x, sigmoid(hn::Mul(x, polynomial(hn::Mul(x, x), 1.59576912f, 0.0713548163f))));
+}
+
+void apply_function(Function function, float* values, int64_t count) {
+  const auto named = [&](Activation activation) { activate(activation, values, 0, 1, count); };
+  switch (function) {
+    case Function::kNone:
+      return;
+    case Function::kSilu:
+      return named(Activation::kSilu);
+    case Function::kRelu:
+      return named(Activation::kRelu);
+    case Function::kRelu2:
+      return named(Activation::kRelu2);
+    case Function::kGelu:
+      return named(Activation::kGelu);
+    case Function::kSigmoid:
+    case Function::kGeluTanh:
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Vec x = load(values + i, count - i);
+        store(function == Function::kSigmoid ? sigmoid(x) : gelu_tanh(x), values + i);
+      }
+  }
+}
+
+void map_rows(const Pointwise& map, Range rows) {
+  constexpr int64_t kPiece = 1024;
+  HWY_ALIGN float values[kPiece], others[kPiece];
+  const Input x(map.x.type, map.x.data, map.x.stride);
+  const Input other(map.other.type, map.other.data, map.other.stride);
+  const Output y(map.y.type, map.y.data, map.y.stride);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t first = 0; first < map.width; first += kPiece) {
+      const int64_t count = std::min(kPiece, map.width - first);
+      x.read(map.x_rows ? map.x_rows[row] : row, first, count, values);
+      evaluate(map.formula, values, other ? other.view(row, first, count, others) : nullptr, count);
+      y.write(row, first, count, values);
+    }
+  }
+}
+
+}  // namespace
+
+void evaluate(const Formula& formula, float* values, const float* other, int64_t count) {
+  apply_function(formula.function, values, count);
+  if (formula.scale != 1) scale(values, count, formula.scale, values);
+  if (formula.combine == Combine::kNone) return;
+  const bool adds = formula.combine == Combine::kAdd;
+  for_each_vector(count, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
+    const Vec a = load(values + i, lanes), b = load(other + i, lanes);
+    store(adds ? hn::Add(a, b) : hn::Mul(a, b), values + i);
+  });
+}
+
+void pointwise(const Pointwise& map, const Context& context) {
+  const int64_t threads = useful_threads(context, 12.0 * map.rows * map.width);
+  const Split rows = split_evenly(map.rows, map.rows, 1, threads);
+  parallel_for(context, threads, rows.parts, [&](int64_t task) { map_rows(map, rows[task]); });
+}
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
