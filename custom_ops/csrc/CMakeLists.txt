@@ -2,6 +2,10 @@ include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc ops/*.cc ort/*.cc tune/*.cc)
 add_library(ssmrt SHARED ${sources})
+# onnxruntime's headers take seconds to parse, so the files that need them are built as one.
+file(GLOB ort_sources CONFIGURE_DEPENDS ort/*.cc)
+set_source_files_properties(${ort_sources} PROPERTIES UNITY_GROUP ort)
+set_target_properties(ssmrt PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 # One file name on every platform.
 set_target_properties(ssmrt PROPERTIES PREFIX lib SUFFIX .so
                       LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}")
@@ -19,6 +23,7 @@ if(LINUX)
 endif()
 
 add_subdirectory(cpu)
+add_subdirectory(graph)
 if(SSMRT_WITH_CUDA)
   add_subdirectory(cuda)
 endif()

@@ -37,8 +37,19 @@ void run(Call& call, DeviceMemory& memory, tune::Rig& rig, const Launch& launch)
 }
 
 template <typename Op>
+BoundKernel bind_call(Call& call, DeviceMemory& memory) {
+  Binder binder(Op::schema(), call, memory);
+  const Op op = Op::bind(binder);
+  return [op, has_work = binder.has_work()](const cpu::Context& context) {
+    tune::CpuRig rig(context.threads);
+    tune::Tuner tuner(Op::schema(), [&op] { return tune::bucket(op); }, rig);
+    if (has_work) cpu::run(op, {context.parallel_for, context.pool, context.threads, &tuner});
+  };
+}
+
+template <typename Op>
 RegisteredOp entry() {
-  RegisteredOp registered{Op::schema(), nullptr, nullptr};
+  RegisteredOp registered{Op::schema(), nullptr, nullptr, bind_call<Op>};
   registered.run_on_cpu = [](Call& call, const cpu::Context& context) {
     HostMemory memory;
     tune::CpuRig rig(context.threads);

@@ -65,6 +65,17 @@ SSMRT_EXPORT const char* ssmrt_end_survey(void);
 // Makes this thread run the candidate `name` wherever it takes the problem; NULL undoes that.
 SSMRT_EXPORT void ssmrt_prefer_kernel(const char* name);
 
+// Why SsmrtExecutionProvider left the graph of the session that this thread last made, or "".
+// Asking clears it.
+SSMRT_EXPORT const char* ssmrt_take_refusal(void);
+
+// JSON on the graph that the provider last compiled on this thread: weight_bytes, and the steps and
+// fusions for many_tokens and few_tokens.
+SSMRT_EXPORT const char* ssmrt_last_compiled(void);
+
+// JSON on its last run on this thread: few_tokens, replayed and arena_bytes.
+SSMRT_EXPORT const char* ssmrt_last_run(void);
+
 // Makes this thread take denormal numbers for zero, and returns the mode to restore afterwards.
 SSMRT_EXPORT uint64_t ssmrt_flush_denormals(void);
 SSMRT_EXPORT void ssmrt_restore_float_mode(uint64_t mode);

@@ -43,6 +43,7 @@ class Binder {
   void* updated(std::string_view name, size_t index, const Shape& shape);
   // Whether any output has an element.
   bool has_work() const { return has_work_; }
+  bool may_be_replayed() const { return call_.may_be_replayed(); }
 
   template <typename T>
   const T& attribute(std::string_view name) const {

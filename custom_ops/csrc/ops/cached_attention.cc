@@ -74,6 +74,7 @@ CachedAttention CachedAttention::bind(Binder& in) {
   op.frequencies = in.data<float>("frequencies", {op.pairs});
   op.sequences = in.sequences(tokens);
   op.max_context = check_block_table(in, op, pages);
+  if (in.may_be_replayed()) op.max_context = op.table_width * op.page_size;
   op.block_table = in.upload("block_table");
 
   const Shape pool{pages, op.heads.kv_count, op.page_size, op.heads.head_dim};

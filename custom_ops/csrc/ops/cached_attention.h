@@ -15,7 +15,7 @@ struct CachedAttention {
   AttentionHeads heads;  // value_dim is head_dim
   int64_t page_size;
   int64_t table_width;          // entries in a row of block_table
-  int64_t max_context;          // the most past and new tokens of any sequence
+  int64_t max_context;          // no sequence has more past and new tokens
   int64_t pairs;                // rotated pairs of each head; 0 without a rotary embedding
   Rows q;                       // (heads.count, head_dim)
   Rows k, v;                    // (heads.kv_count, head_dim)

@@ -106,6 +106,9 @@ class Call {
   virtual Tensor input(size_t index) = 0;
   // The memory of a contiguous output.
   virtual void* output(size_t index, DType type, const Shape& shape) = 0;
+  // Whether the kernels may run again with these arguments, on indices that have changed in all but
+  // the offsets.
+  virtual bool may_be_replayed() const { return false; }
 };
 
 // What validation needs from the device that will run the kernel.

@@ -1,9 +1,8 @@
 // RegisterCustomOps: one concrete op for each of our ops, providers and activation types.
 #include <deque>
-#include <string>
 
 #include "capi/ssmrt.h"
-#include "ort/api.h"
+#include "ort/host.h"
 #include "ort/kernel.h"
 #include "registry.h"
 
@@ -91,22 +90,15 @@ OrtCustomOpDomain* make_domain() {
   return domain.release();
 }
 
-OrtStatus* too_old(const OrtApiBase& base) {
-  const std::string message = "ssmrt needs onnxruntime 1." + std::to_string(ORT_API_VERSION) +
-                              " or later, but this is " + base.GetVersionString();
-  return base.GetApi(1)->CreateStatus(ORT_FAIL, message.c_str());
-}
-
 }  // namespace
 }  // namespace ssmrt::ort
 
 extern "C" SSMRT_EXPORT OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionOptions* options,
                                                                   const OrtApiBase* base) {
   using namespace ssmrt::ort;
-  const OrtApi* api = base->GetApi(ORT_API_VERSION);
-  if (!api) return too_old(*base);
+  if (OrtStatus* too_old = connect(*base)) return too_old;
   return to_status([&] {
-    static OrtCustomOpDomain* const kOps = (Ort::InitApi(api), make_domain());
-    Ort::ThrowOnError(api->AddCustomOpDomain(options, kOps));
+    static OrtCustomOpDomain* const kOps = make_domain();
+    Ort::ThrowOnError(Ort::GetApi().AddCustomOpDomain(options, kOps));
   });
 }

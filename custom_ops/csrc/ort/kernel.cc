@@ -1,20 +1,15 @@
 #include "ort/kernel.h"
 
-#include <cstdlib>
-#include <thread>
 #include <type_traits>
 
 #include "cpu/kernels.h"
-#include "tasks.h"
+#include "ort/host.h"
 #if SSMRT_CUDA
 #include "cuda/context.h"
 #endif
 
 namespace ssmrt::ort {
 namespace {
-
-// A kernel cannot ask for the size of the pool, so a session may state it in this entry.
-constexpr const char* kThreadsKey = "ssmrt.threads";
 
 // Replaces `value` with the node's attribute, if it has one of that name and type.
 template <typename T>
@@ -33,23 +28,6 @@ void read_attribute(const OrtKernelInfo* info, const char* name, T& value) {
   } else if (found(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &size)) && size) {
     value = Ort::ConstKernelInfo(info).GetAttributes<int64_t>(name);
   }
-}
-
-int read_threads(const OrtKernelInfo* info) {
-  const Ort::KeyValuePairs entries = Ort::ConstKernelInfo(info).GetConfigEntries();
-  const char* stated = entries.GetValue(kThreadsKey);
-  const long threads = stated ? std::strtol(stated, nullptr, 10) : 0;
-  return std::clamp<long>(threads > 0 ? threads : std::thread::hardware_concurrency(), 1, 1024);
-}
-
-// A decode step asks this a thousand times, so it takes the one way that allocates nothing.
-Tensor describe(const OrtValue* value) {
-  ONNXTensorElementDataType type;
-  const int64_t* sizes = nullptr;
-  size_t rank = 0;
-  Ort::ThrowOnError(
-      Ort::GetApi().GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
-  return {Ort::ConstValue(value).GetTensorRawData(), static_cast<DType>(type), Shape(sizes, rank)};
 }
 
 class NodeCall final : public Call {
@@ -86,19 +64,13 @@ class NodeCall final : public Call {
   Ort::KernelContext context_;
 };
 
-void run_on_session_pool(const void* context, size_t count, void (*task)(void*, size_t),
-                         void* data) {
-  Tasks tasks(task, data);
-  Ort::ThrowOnError(Ort::GetApi().KernelContext_ParallelFor(
-      static_cast<const OrtKernelContext*>(context), Tasks::run, count, 0, &tasks));
-  tasks.rethrow();
-}
-
 }  // namespace
 
 Kernel::Kernel(const RegisteredOp& op, [[maybe_unused]] Provider provider,
                const OrtKernelInfo* info)
-    : op_(op), attributes_(op.schema.defaults), threads_(read_threads(info)) {
+    : op_(op),
+      attributes_(op.schema.defaults),
+      threads_(stated_threads(Ort::ConstKernelInfo(info).GetConfigEntries())) {
   for (Attribute& attribute : attributes_) {
     std::visit([&](auto& value) { read_attribute(info, attribute.name, value); }, attribute.value);
   }

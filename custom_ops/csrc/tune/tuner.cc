@@ -94,6 +94,8 @@ void prefer_kernel(std::string name) { this_thread.preferred = std::move(name); 
 
 bool Tuner::tunes() { return this_thread.survey && this_thread.survey->tunes; }
 
+bool Tuner::surveys() { return this_thread.survey.has_value(); }
+
 void Tuner::tune(Call& call, const Bind& bind) {
   const std::string name = key();
   if (!this_thread.tried.insert(name).second || !cache().find(name).empty()) return;

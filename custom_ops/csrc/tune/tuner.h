@@ -39,6 +39,7 @@ class Tuner final : public Chooser {
 
   // Whether this thread is in a survey that tunes. Nothing is ever timed otherwise.
   static bool tunes();
+  static bool surveys();
   // Times the candidates, unless the cache has the bucket.
   void tune(Call& call, const Bind& bind);
   size_t choose(const Offer* offers, size_t count) override;

@@ -1,0 +1,103 @@
+// All that running a program needs of a device.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "graph/kernels.h"
+#include "registry.h"
+
+namespace ssmrt::graph {
+
+struct OutOfMemory : std::runtime_error {
+  OutOfMemory(const std::string& purpose, double bytes);
+};
+
+// Host indices, and where kernels find the same ones.
+struct Mirror {
+  const int32_t* host = nullptr;
+  const int32_t* device = nullptr;
+  int64_t count = 0;
+
+  const int32_t* on_device(const int32_t* indices) const { return device + (indices - host); }
+};
+
+// The kernels of a step, with every argument fixed. What the arguments point to may change.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+};
+
+// One session's work on a device, in order. Work may be enqueued and not yet done on return.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  // Starts a run on this thread, and borrows the host's thread pool for it.
+  virtual void begin(const cpu::Context& threads) = 0;
+  // Both throw if any work failed.
+  virtual void wait() = 0;
+  virtual void end() = 0;
+  // Ends a run in which something threw, once the device has stopped.
+  virtual void abandon() noexcept = 0;
+
+  // In either direction. Host memory must be from `allocate_staging`.
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  virtual void run(const RegisteredOp& op, Call& call, const Mirror& indices) = 0;
+  virtual void run(const Linear& layer) = 0;
+  virtual void run(const Pointwise& map) = 0;
+
+  // Keeps what `enqueue` gives to this queue, without running it. The same has just run.
+  virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;
+  // False, with nothing run, if memory of the queue's own has moved since the recording.
+  virtual bool replay(const Recording& recording) = 0;
+};
+
+// Its methods may be called from any thread, and are complete on return.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Both are aligned to kAlignment, and null if there is no room. Staging memory is the host's.
+  virtual void* allocate(int64_t bytes) = 0;
+  virtual void* allocate_staging(int64_t bytes) = 0;
+  virtual void free(void* memory) noexcept = 0;
+  virtual void free_staging(void* memory) noexcept = 0;
+  // From any memory to any other.
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+
+  // Products of up to `few_tokens` rows go to our matrix-vector kernel.
+  virtual std::unique_ptr<Queue> make_queue(int64_t few_tokens) = 0;
+};
+
+// Memory that only grows, and loses its contents when it does.
+class Block {
+ public:
+  enum Side { kDevice, kStaging };
+
+  Block(Device& device, Side side, const char* purpose)
+      : device_(device), side_(side), purpose_(purpose) {}
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block() { release(); }
+
+  // After an OutOfMemory the block is empty, and can be used again.
+  char* reserve(int64_t bytes);
+  char* data() const { return data_; }
+
+ private:
+  void release();
+
+  Device& device_;
+  Side side_;
+  const char* purpose_;
+  char* data_ = nullptr;
+  int64_t bytes_ = 0;
+};
+
+// The processor as a device, with memory from malloc.
+std::unique_ptr<Device> make_host_device();
+
+}  // namespace ssmrt::graph

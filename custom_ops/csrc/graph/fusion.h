@@ -1,0 +1,25 @@
+// Named rules that merge steps. The result is the same, apart from the roundings that are left out.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "graph/program.h"
+
+namespace ssmrt::graph {
+
+// With few tokens a step costs its launch, so work moves into our matrix-vector kernel. With many,
+// products go to a library, which takes them only plain.
+enum class Tokens { kAny, kFew };
+
+using RuleCounts = std::map<std::string, int>;
+
+std::vector<std::string> rule_names();
+
+// Applies the rules for `tokens`, other than those in `without`, and adds their matches to
+// `counts`.
+void fuse(Program& program, Tokens tokens, const std::set<std::string>& without,
+          RuleCounts& counts);
+
+}  // namespace ssmrt::graph

@@ -1,0 +1,85 @@
+// The processor, behaving as a GPU does wherever the compiler could tell: a recording keeps each
+// kernel's arguments as they were bound, and its kernels read the mirror of the indices.
+#include <cstring>
+#include <new>
+#include <utility>
+
+#include "graph/arena.h"
+#include "graph/device.h"
+#include "graph/host_kernels.h"
+
+namespace ssmrt::graph {
+namespace {
+
+struct HostRecording final : Recording {
+  std::vector<BoundKernel> kernels;
+};
+
+class HostQueue final : public Queue, DeviceMemory {
+ public:
+  void begin(const cpu::Context& threads) override { threads_ = &threads; }
+  void wait() override {}
+  void end() override {}
+  void abandon() noexcept override { recording_ = nullptr; }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    enqueue([=](const cpu::Context&) { std::memcpy(to, from, bytes); });
+  }
+
+  void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
+    if (!recording_) return op.run_on_cpu(call, *threads_);
+    indices_ = indices;
+    enqueue(op.bind(call, *this));
+  }
+  void run(const Linear& layer) override {
+    enqueue([layer](const cpu::Context& threads) { run_on_host(layer, threads); });
+  }
+  void run(const Pointwise& map) override {
+    enqueue([map](const cpu::Context& threads) { run_on_host(map, threads); });
+  }
+
+  std::unique_ptr<Recording> record(const std::function<void()>& enqueue_all) override {
+    recording_ = std::make_unique<HostRecording>();
+    enqueue_all();
+    return std::move(recording_);
+  }
+
+  bool replay(const Recording& recording) override {
+    for (const BoundKernel& kernel : static_cast<const HostRecording&>(recording).kernels) {
+      kernel(*threads_);
+    }
+    return true;
+  }
+
+ private:
+  const int32_t* upload(const int32_t* indices, int64_t) override {
+    return indices_.on_device(indices);
+  }
+
+  void enqueue(BoundKernel kernel) {
+    recording_ ? recording_->kernels.push_back(std::move(kernel)) : kernel(*threads_);
+  }
+
+  const cpu::Context* threads_ = nullptr;
+  Mirror indices_;
+  std::unique_ptr<HostRecording> recording_;
+};
+
+class HostDevice final : public Device {
+ public:
+  void* allocate(int64_t bytes) override { return operator new(bytes, kAligned, std::nothrow); }
+  void* allocate_staging(int64_t bytes) override { return allocate(bytes); }
+  void free(void* memory) noexcept override { operator delete(memory, kAligned); }
+  void free_staging(void* memory) noexcept override { free(memory); }
+  void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+  std::unique_ptr<Queue> make_queue(int64_t) override { return std::make_unique<HostQueue>(); }
+
+ private:
+  static constexpr std::align_val_t kAligned{kAlignment};
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_host_device() { return std::make_unique<HostDevice>(); }
+
+}  // namespace ssmrt::graph

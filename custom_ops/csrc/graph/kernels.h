@@ -1,0 +1,69 @@
+// The arguments of the two kernels that stand in for a graph's standard nodes. Both compute in fp32
+// and round once, as they store.
+#pragma once
+
+#include "ops/arguments.h"
+
+namespace ssmrt::graph {
+
+// A matrix of activations whose rows are contiguous. An absent one has no data.
+struct Operand {
+  void* data = nullptr;
+  DType type = DType::kAbsent;
+  int64_t stride = 0;  // elements from one row to the next; 0 repeats the first
+};
+
+enum class Function : int32_t { kNone, kSigmoid, kSilu, kRelu, kRelu2, kGelu, kGeluTanh };
+enum class Combine : int32_t { kNone, kAdd, kMultiply };
+
+// What becomes of a value u, in this order: function(u), times scale, combined with another value.
+struct Formula {
+  Function function = Function::kNone;
+  float scale = 1;
+  Combine combine = Combine::kNone;
+
+  SSMRT_INLINE bool is_identity() const {
+    return function == Function::kNone && scale == 1 && combine == Combine::kNone;
+  }
+};
+
+// y = formula(x, other). It serves for copies, casts and gathers too.
+struct Pointwise {
+  int64_t rows, width;
+  Operand x, other, y;
+  const int32_t* x_rows;  // optional: the row of x for each row of y
+  Formula formula;
+};
+
+// A matrix and its optional bias, both of the type of the layer's input.
+struct Projection {
+  const void* weight = nullptr;  // (features, inputs)
+  const void* bias = nullptr;    // (features)
+};
+
+// RMSNorm over whole rows, of (x + residual) * silu(gate).
+struct InputNorm {
+  bool present = false;
+  float eps = 0;
+  const float* weight = nullptr;    // optional: (inputs)
+  const float* residual = nullptr;  // optional: (rows, inputs)
+  float* sum = nullptr;             // with a residual: x + residual
+  Operand gate;                     // optional, of x's type
+};
+
+// y = formula(projection(norm(x)), other), where a second projection may take the place of `other`.
+struct Linear {
+  int64_t rows, inputs, features;
+  Operand x, other, y;
+  InputNorm norm;
+  Projection projection, second;
+  Formula formula;
+
+  // Whether a library's matrix product can do all of it.
+  bool is_plain() const {
+    const bool storable = y.type == x.type || (y.type == DType::kFloat32 && !projection.bias);
+    return storable && !norm.present && formula.is_identity();
+  }
+};
+
+}  // namespace ssmrt::graph

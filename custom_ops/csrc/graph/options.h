@@ -1,0 +1,20 @@
+// The provider's options. docs/provider.md lists them.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+
+namespace ssmrt::graph {
+
+struct Options {
+  std::set<std::string> without;  // fusion rules
+  // A guess, from when reading staged inputs would outlast reading the weights on an H100.
+  int64_t few_tokens = 4;
+  bool replay = true;
+
+  // Throws InvalidArgument for a key or value that it does not know.
+  void set(const std::string& key, const std::string& value);
+};
+
+}  // namespace ssmrt::graph

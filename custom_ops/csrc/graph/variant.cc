@@ -1,0 +1,81 @@
+#include "graph/variant.h"
+
+namespace ssmrt::graph {
+namespace {
+
+// What a step's check of its indices depends on, apart from the sizes of a run. Empty without any.
+std::vector<int64_t> kind_of_check(const Program& program, const Step& step, size_t at) {
+  std::vector<int64_t> kind;
+  for_each_view(step, [&](const View& view, bool) {
+    if (program[view].place == Place::kIndices) kind.push_back(view.buffer);
+  });
+  if (kind.empty()) return kind;
+  const auto* call = std::get_if<OpStep>(&step);
+  if (!call || !call->input("offsets")) return {-1, static_cast<int64_t>(at)};  // a lookup
+  kind.insert(kind.begin(),
+              {call->op - registered_ops().data(), program[call->inputs[0]].counted_by});
+  for (size_t port = 0; port < call->outputs.size(); ++port) {
+    const Shape row = call->pool_of(port).shape;
+    kind.insert(kind.end(), row.begin(), row.end());
+  }
+  return kind;
+}
+
+bool have_equal_pools(const Frame& frame, const Step& a, const Step& b) {
+  const std::vector<View>&first = std::get<OpStep>(a).outputs,
+        &second = std::get<OpStep>(b).outputs;
+  return std::equal(first.begin(), first.end(), second.begin(),
+                    [&](const View& x, const View& y) { return frame.rows(x) == frame.rows(y); });
+}
+
+}  // namespace
+
+Variant::Variant(Program given, RuleCounts given_matches)
+    : program(std::move(given)), matches(std::move(given_matches)) {
+  for (size_t at = 0; at < program.steps.size(); ++at) {
+    const Step& step = program.steps[at];
+    const auto* call = std::get_if<OpStep>(&step);
+    for_each_view(step, [&](const View& view, bool is_written) {
+      const bool is_pool = call && is_written && call->pool_of(&view - call->outputs.data());
+      if (is_written && !is_pool) counters_.insert(program[view].counted_by);
+    });
+    if (call && call->input("offsets")) offsets_.insert(program[call->input("offsets")].port);
+    const std::vector<int64_t> kind = kind_of_check(program, step, at);
+    if (!kind.empty()) checks_[kind].push_back(&step);
+  }
+}
+
+const Layout& Variant::layout(const std::vector<Tensor>& inputs) {
+  std::vector<int64_t> rows(inputs.size());
+  for (int port : counters_) rows[port] = bucket_of(inputs[port].shape[0]);
+  const auto found = layouts_.find(rows);
+  return found != layouts_.end() ? found->second : layouts_[rows] = plan_arena(program, rows);
+}
+
+int64_t Variant::most_rows(const std::vector<Tensor>& inputs) const {
+  int64_t most = 0;
+  for (int port : counters_) most = std::max(most, inputs[port].shape[0]);
+  return most;
+}
+
+bool Variant::decodes(const std::vector<Tensor>& staged_inputs) const {
+  for (int port : offsets_) {
+    const Tensor& offsets = staged_inputs[port];
+    for (int64_t b = 0; b < offsets.shape.elements(); ++b) {
+      if (static_cast<const int32_t*>(offsets.data)[b] != b) return false;
+    }
+  }
+  return true;
+}
+
+void Variant::check(const Frame& frame, const std::vector<std::string>& input_names) const {
+  for (const auto& [kind, steps] : checks_) {
+    for (const Step* step : steps) {
+      if (step == steps[0] || !have_equal_pools(frame, *step, *steps[0])) {
+        frame.check(*step, input_names);
+      }
+    }
+  }
+}
+
+}  // namespace ssmrt::graph

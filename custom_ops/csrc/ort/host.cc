@@ -1,0 +1,46 @@
+#include "ort/host.h"
+
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "tasks.h"
+
+namespace ssmrt::ort {
+
+OrtStatus* connect(const OrtApiBase& base) {
+  if (const OrtApi* api = base.GetApi(ORT_API_VERSION)) {
+    static std::once_flag once;
+    std::call_once(once, [api] { Ort::InitApi(api); });
+    return nullptr;
+  }
+  const std::string message = "ssmrt needs onnxruntime 1." + std::to_string(ORT_API_VERSION) +
+                              " or later, but this is " + base.GetVersionString();
+  return base.GetApi(1)->CreateStatus(ORT_FAIL, message.c_str());
+}
+
+int stated_threads(const Ort::KeyValuePairs& entries) {
+  const char* stated = entries.GetValue("ssmrt.threads");
+  const long threads = stated ? std::strtol(stated, nullptr, 10) : 0;
+  return std::clamp<long>(threads > 0 ? threads : std::thread::hardware_concurrency(), 1, 1024);
+}
+
+void run_on_session_pool(const void* context, size_t count, void (*task)(void*, size_t),
+                         void* data) {
+  Tasks tasks(task, data);
+  Ort::ThrowOnError(Ort::GetApi().KernelContext_ParallelFor(
+      static_cast<const OrtKernelContext*>(context), Tasks::run, count, 0, &tasks));
+  tasks.rethrow();
+}
+
+// A decode step asks this a thousand times, so it takes the one way that allocates nothing.
+Tensor describe(const OrtValue* value) {
+  ONNXTensorElementDataType type;
+  const int64_t* sizes = nullptr;
+  size_t rank = 0;
+  Ort::ThrowOnError(
+      Ort::GetApi().GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
+  return {Ort::ConstValue(value).GetTensorRawData(), static_cast<DType>(type), Shape(sizes, rank)};
+}
+
+}  // namespace ssmrt::ort

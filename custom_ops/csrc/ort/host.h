@@ -1,0 +1,20 @@
+// What the custom ops and the provider both ask of onnxruntime.
+#pragma once
+
+#include "ort/api.h"
+
+namespace ssmrt::ort {
+
+// Takes the host's function table. The result is null, or says that onnxruntime is too old.
+OrtStatus* connect(const OrtApiBase& base);
+
+// A kernel cannot ask for the size of the thread pool, so a session may state it in an entry.
+int stated_threads(const Ort::KeyValuePairs& entries);
+
+// For cpu::Context, whose pool is an OrtKernelContext.
+void run_on_session_pool(const void* context, size_t count, void (*task)(void*, size_t),
+                         void* data);
+
+Tensor describe(const OrtValue* value);
+
+}  // namespace ssmrt::ort

@@ -1,0 +1,122 @@
+#include "ort/provider.h"
+
+#include "cpu/kernels.h"
+#include "graph/executor.h"
+#include "graph/lowering.h"
+#include "graph/report.h"
+#include "ort/host.h"
+#include "ort/provider_graph.h"
+
+namespace ssmrt::ort {
+namespace {
+
+// onnxruntime keeps a plugin's options among the session's entries, under this prefix.
+constexpr std::string_view kOptionPrefix = "ep.ssmrtexecutionprovider.";
+
+Ort::KeyValuePairs entries_of(const OrtSessionOptions* session) {
+  OrtKeyValuePairs* entries = nullptr;
+  Ort::ThrowOnError(Ort::GetApi().GetSessionOptionsConfigEntries(session, &entries));
+  return Ort::KeyValuePairs(entries);
+}
+
+// An allocator that has no room gives onnxruntime a null pointer, which it passes on.
+Tensor allocated(const OrtValue* value) {
+  const Tensor tensor = describe(value);
+  if (tensor.data || tensor.shape.elements() == 0) return tensor;
+  throw graph::OutOfMemory("an input or output",
+                           1.0 * tensor.shape.elements() * size_of(tensor.type));
+}
+
+// The node that replaces the graph.
+class CompiledNode : public OrtNodeComputeInfo {
+ public:
+  CompiledNode(const graph::Source& source, const graph::Options& options, graph::Device& device,
+               int threads)
+      : OrtNodeComputeInfo{}, executor_(source, options, device), threads_(threads) {
+    ort_version_supported = ORT_API_VERSION;
+    CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
+      *state = nullptr;
+      return nullptr;
+    };
+    Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
+      return to_status([&] { static_cast<CompiledNode*>(self)->run(context); });
+    };
+    ReleaseState = [](OrtNodeComputeInfo*, void*) {};
+    graph::note_compiled(executor_);
+  }
+
+ private:
+  void run(OrtKernelContext* context) {
+    const Ort::KernelContext node(context);
+    std::vector<Tensor> inputs(node.GetInputCount());
+    for (size_t port = 0; port < inputs.size(); ++port)
+      inputs[port] = allocated(node.GetInput(port));
+    const auto make_output = [&](size_t port, const Shape& shape) {
+      return const_cast<void*>(allocated(node.GetOutput(port, shape.begin(), shape.rank())).data);
+    };
+    graph::note_run(
+        executor_.run(std::move(inputs), make_output, {run_on_session_pool, context, threads_}));
+  }
+
+  graph::Executor executor_;
+  int threads_;
+};
+
+}  // namespace
+
+ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOptions* session,
+                                     const OrtLogger* logger)
+    : OrtEp{}, device_(device), logger_(logger) {
+  const Ort::KeyValuePairs entries = entries_of(session);
+  threads_ = stated_threads(entries);
+  for (const auto& [key, value] : entries.GetKeyValuePairs()) {
+    if (key.rfind(kOptionPrefix, 0) == 0) options_.set(key.substr(kOptionPrefix.size()), value);
+  }
+
+  ort_version_supported = ORT_API_VERSION;
+  GetName = [](const OrtEp*) noexcept { return kProviderName; };
+  GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
+    return to_status([&] { static_cast<ExecutionProvider*>(self)->claim(graph, support); });
+  };
+  Compile = [](OrtEp* self, const OrtGraph** graphs, const OrtNode** fused, size_t count,
+               OrtNodeComputeInfo** nodes, OrtNode**) noexcept {
+    return to_status([&] {
+      if (count != 1) throw std::logic_error("onnxruntime divided a graph that was claimed whole");
+      nodes[0] = static_cast<ExecutionProvider*>(self)->compile(graphs[0], fused[0]);
+    });
+  };
+  ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** nodes, size_t count) noexcept {
+    for (size_t i = 0; i < count; ++i) delete static_cast<CompiledNode*>(nodes[i]);
+  };
+}
+
+// onnxruntime asks several times, and after a refusal inlines our functions. The first reason is
+// the one that speaks of the file's own nodes.
+void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* support) {
+  const Ort::ConstGraph whole(given);
+  if (whole.GetParentNode()) return;
+  try {
+    graph::lower(read_graph(given));
+  } catch (const graph::Refusal& refusal) {
+    if (!refusal_.empty()) return;
+    refusal_ = refusal.what();
+    graph::note_refusal(refusal_);
+    const std::string message = std::string(kProviderName) + " leaves the graph, as " + refusal_;
+    const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
+        logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str(), ORT_FILE, __LINE__, __func__));
+    return;
+  }
+  std::vector<const OrtNode*> nodes;
+  for (const Ort::ConstNode& node : whole.GetNodes()) nodes.push_back(node);
+  const OrtNodeFusionOptions fusion{ORT_API_VERSION, /*drop_constant_initializers=*/true};
+  Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(),
+                                                                      nodes.size(), &fusion));
+}
+
+OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtNode* fused) const {
+  graph::Source source = read_graph(given);
+  order_like(fused, source);
+  return new CompiledNode(source, options_, device_, threads_);
+}
+
+}  // namespace ssmrt::ort

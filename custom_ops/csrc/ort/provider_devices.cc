@@ -1,0 +1,101 @@
+#include "ort/provider_devices.h"
+
+#include "ort/provider.h"
+
+namespace ssmrt::ort {
+
+OfferedDevice::OfferedDevice(std::string name, uint32_t vendor, int ordinal,
+                             std::unique_ptr<graph::Device> device)
+    : OrtAllocator{},
+      name_(std::move(name)),
+      device_(std::move(device)),
+      memory_(kProviderName, OrtMemoryInfoDeviceType_GPU, vendor, ordinal,
+              OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator) {
+  // onnxruntime's own list of hardware often lacks the GPUs of a container.
+  const bool is_gpu = vendor == kNvidia;
+  Ort::ThrowOnError(Ort::GetEpApi().CreateHardwareDevice(
+      is_gpu ? OrtHardwareDeviceType_GPU : OrtHardwareDeviceType_CPU, vendor, ordinal,
+      is_gpu ? "NVIDIA" : "ssmrt", nullptr, &hardware_));
+
+  version = ORT_API_VERSION;
+  Alloc = Reserve = [](OrtAllocator* self, size_t bytes) noexcept -> void* {
+    try {
+      return static_cast<OfferedDevice*>(self)->device_.allocate(
+          std::min<size_t>(bytes, INT64_MAX / 2));
+    } catch (const std::exception&) {
+      return nullptr;  // the only failure that the interface has
+    }
+  };
+  Free = [](OrtAllocator* self, void* memory) {
+    if (memory) static_cast<OfferedDevice*>(self)->device_.free(memory);
+  };
+  Info = [](const OrtAllocator* self) -> const OrtMemoryInfo* {
+    return static_cast<const OfferedDevice*>(self)->memory_;
+  };
+}
+
+OfferedDevice::~OfferedDevice() { Ort::GetEpApi().ReleaseHardwareDevice(hardware_); }
+
+OrtEpDevice* OfferedDevice::offer(OrtEpFactory* factory) const {
+  Ort::KeyValuePairs metadata;
+  metadata.Add("device", name_.c_str());
+  OrtEpDevice* offered = nullptr;
+  Ort::ThrowOnError(
+      Ort::GetEpApi().CreateEpDevice(factory, hardware_, metadata, nullptr, &offered));
+  Ort::ThrowOnError(Ort::GetEpApi().EpDevice_AddAllocatorInfo(offered, memory_));
+  return offered;
+}
+
+bool OfferedDevice::holds(const OrtMemoryDevice* memory) const {
+  const OrtEpApi& api = Ort::GetEpApi();
+  return api.MemoryDevice_AreEqual(memory, api.MemoryInfo_GetMemoryDevice(memory_));
+}
+
+OfferedDevices::OfferedDevices() : OrtDataTransferImpl{} {
+  all.emplace_back("host", kOurVendor, 0, graph::make_host_device());
+
+  ort_version_supported = ORT_API_VERSION;
+  Release = [](OrtDataTransferImpl*) noexcept {};  // the factory owns it
+  CanCopy = [](const OrtDataTransferImpl* self, const OrtMemoryDevice* from,
+               const OrtMemoryDevice* to) noexcept {
+    auto* devices = static_cast<OfferedDevices*>(const_cast<OrtDataTransferImpl*>(self));
+    return devices->between(from, to) != nullptr;
+  };
+  CopyTensors = [](OrtDataTransferImpl* self, const OrtValue** from, OrtValue** to, OrtSyncStream**,
+                   size_t count) noexcept {
+    return to_status([&] {
+      for (size_t i = 0; i < count; ++i) static_cast<OfferedDevices*>(self)->copy(from[i], to[i]);
+    });
+  };
+}
+
+OfferedDevice* OfferedDevices::holding(const OrtMemoryDevice* memory) {
+  for (OfferedDevice& device : all) {
+    if (device.holds(memory)) return &device;
+  }
+  return nullptr;
+}
+
+OfferedDevice* OfferedDevices::between(const OrtMemoryDevice* from, const OrtMemoryDevice* to) {
+  const auto is_host = [](const OrtMemoryDevice* memory) {
+    return Ort::GetEpApi().MemoryDevice_GetDeviceType(memory) == OrtMemoryInfoDeviceType_CPU;
+  };
+  if (is_host(from)) return holding(to);
+  return is_host(to) || holding(to) == holding(from) ? holding(from) : nullptr;
+}
+
+void OfferedDevices::copy(const OrtValue* from, OrtValue* to) {
+  const OrtEpApi& api = Ort::GetEpApi();
+  const size_t bytes = Ort::ConstValue(from).GetTensorSizeInBytes();
+  if (bytes == 0) return;
+  const void* source = Ort::ConstValue(from).GetTensorRawData();
+  void* target = Ort::UnownedValue(to).GetTensorMutableRawData();
+  if (!source || !target)
+    throw graph::OutOfMemory("an input or output", static_cast<double>(bytes));
+  if (source == target) return;
+  between(api.Value_GetMemoryDevice(from), api.Value_GetMemoryDevice(to))
+      ->device()
+      .copy(target, source, bytes);
+}
+
+}  // namespace ssmrt::ort

@@ -1,0 +1,89 @@
+#include "ort/provider_graph.h"
+
+namespace ssmrt::ort {
+namespace {
+
+std::vector<std::string> names_of(const std::vector<Ort::ConstValueInfo>& values) {
+  std::vector<std::string> names;
+  for (const Ort::ConstValueInfo& value : values) names.push_back(value ? value.GetName() : "");
+  return names;
+}
+
+graph::SourceTensor read_input(const Ort::ConstValueInfo& value) {
+  graph::SourceTensor input{value.GetName(), DType::kAbsent, {}, nullptr};
+  const Ort::ConstTypeInfo type = value.TypeInfo();
+  if (type.GetONNXType() != ONNX_TYPE_TENSOR) return input;
+  const Ort::ConstTensorTypeAndShapeInfo tensor = type.GetTensorTypeAndShapeInfo();
+  if (!tensor.HasShape()) return input;
+  input.type = static_cast<DType>(tensor.GetElementType());
+  input.shape = tensor.GetShape();
+  return input;
+}
+
+graph::SourceTensor read_constant(const Ort::ConstValueInfo& value) {
+  const OrtValue* tensor = nullptr;
+  Ort::ThrowOnError(Ort::GetApi().ValueInfo_GetInitializerValue(value, &tensor));
+  const Ort::ConstValue constant(tensor);
+  const Ort::TensorTypeAndShapeInfo info = constant.GetTensorTypeAndShapeInfo();
+  return {value.GetName(), static_cast<DType>(info.GetElementType()), info.GetShape(),
+          constant.GetTensorRawData()};
+}
+
+template <typename T>
+AttributeValue read_value(const Ort::ConstOpAttr& attribute) {
+  T value{};
+  if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+    Ort::ThrowOnError(attribute.GetValueArray(value));
+  } else {
+    Ort::ThrowOnError(attribute.GetValue(value));
+  }
+  return value;
+}
+
+// No node that the compiler takes has attributes of other types than these.
+graph::SourceNode read_node(const Ort::ConstNode& given) {
+  graph::SourceNode node{given.GetName(),
+                         given.GetDomain(),
+                         given.GetOperatorType(),
+                         names_of(given.GetInputs()),
+                         names_of(given.GetOutputs()),
+                         {}};
+  for (const Ort::ConstOpAttr& attribute : given.GetAttributes()) {
+    const auto keep = [&](const AttributeValue& value) {
+      node.attributes[attribute.GetName()] = value;
+    };
+    OrtOpAttrType type = ORT_OP_ATTR_UNDEFINED;
+    if (!Ort::Status(Ort::GetApi().OpAttr_GetType(attribute, &type)).IsOK()) continue;
+    if (type == ORT_OP_ATTR_INT) keep(read_value<int64_t>(attribute));
+    if (type == ORT_OP_ATTR_FLOAT) keep(read_value<float>(attribute));
+    if (type == ORT_OP_ATTR_STRING) keep(read_value<std::string>(attribute));
+    if (type == ORT_OP_ATTR_INTS) keep(read_value<std::vector<int64_t>>(attribute));
+  }
+  return node;
+}
+
+}  // namespace
+
+graph::Source read_graph(const OrtGraph* given) {
+  const Ort::ConstGraph whole(given);
+  graph::Source source;
+  for (const Ort::ConstNode& node : whole.GetNodes()) source.nodes.push_back(read_node(node));
+  for (const Ort::ConstValueInfo& value : whole.GetInitializers()) {
+    if (value.IsConstantInitializer()) source.constants.push_back(read_constant(value));
+  }
+  for (const Ort::ConstValueInfo& value : whole.GetInputs()) {
+    if (!value.IsConstantInitializer()) source.inputs.push_back(read_input(value));
+  }
+  source.outputs = names_of(whole.GetOutputs());
+  return source;
+}
+
+void order_like(const OrtNode* fused, graph::Source& source) {
+  const Ort::ConstNode node(fused);
+  source.inputs.clear();
+  for (const Ort::ConstValueInfo& value : node.GetInputs())
+    source.inputs.push_back(read_input(value));
+  source.outputs = names_of(node.GetOutputs());
+}
+
+}  // namespace ssmrt::ort
