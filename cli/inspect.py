@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ssmrt.runtime import StateSpec, TensorSpec
     from ssmrt.runtime.loaded_model import LoadedModel
     from ssmrt.runtime.metadata import LanguageMetadata
+    from ssmrt.runtime.provider import Compiled
     from ssmrt.runtime.survey import Candidate, Choice
 
 
@@ -40,10 +41,12 @@ def command(
     from ssmrt.runtime.inspection import OpPlacement, place_ops
     from ssmrt.runtime.loaded_model import LoadedModel
     from ssmrt.runtime.model_file import read_model_file
+    from ssmrt.runtime.provider import GraphNotTakenError
 
     facts: dict[str, object] = {"model": model}
     ops: list[OpPlacement] = []
     choices: Sequence[Choice] = ()
+    compiled: Compiled | None = None
     if is_url(model):
         with Session(model, device, threads) as session:
             inputs, outputs, facts["device"] = session.inputs, session.outputs, session.device
@@ -54,14 +57,14 @@ def command(
         facts |= _language_facts(file.language) if file.language else {}
         try:
             loaded = LoadedModel(file, device, threads, record_placement=True)
-        except ModelError as error:
-            if not (file.has_bf16 and device == "auto"):  # still worth a look where it cannot run
+        except (ModelError, GraphNotTakenError) as error:  # still worth a look where it cannot run
+            if isinstance(error, ModelError) and not (file.has_bf16 and device == "auto"):
                 raise
             facts |= {"device": None, "device_reason": str(error)}
             ops = [OpPlacement(".".join(filter(None, k)), n, "-", "") for k, n in file.ops.items()]
         else:
             facts |= {"device": loaded.device, "device_reason": loaded.placement.reason}
-            ops = place_ops(loaded)
+            ops, compiled = place_ops(loaded), loaded.compiled
             try:
                 choices = _choices(loaded, batch, length, source)
             except InputError as error:
@@ -73,6 +76,7 @@ def command(
     if as_json:
         facts |= {"inputs": _records(inputs), "outputs": _records(outputs)}
         facts |= {"states": _records(states), "ops": [dataclasses.asdict(op) for op in ops]}
+        facts |= {"compiled": dataclasses.asdict(compiled)} if compiled else {}
         typer.echo(json.dumps(facts | {"kernels": [dataclasses.asdict(c) for c in choices]}))
         return
     carried = {name for state in states for name in (state.past, state.present)}
@@ -81,6 +85,8 @@ def command(
     print_table("outputs", [(spec.name, str(spec)) for spec in outputs if spec.name not in carried])
     print_table("states (past.* in, present.* out; for each slot or page)", _state_rows(states))
     print_table("ops", [(op.op, str(op.count), op.runs_on, op.reason) for op in ops])
+    if compiled:
+        print_table("compiled", _compiled_rows(compiled))
     for choice in choices:
         rows = [(each.name, _verdict(each, choice)) for each in choice.candidates]
         print_table(f"{choice.op} {choice.bucket}", rows)
@@ -98,6 +104,14 @@ def _choices(loaded: "LoadedModel", batch: int, length: int, source: Path | None
     if loaded.layout is not None:
         return tuning.step_choices(loaded, batch, length)
     return tuning.run_choices(loaded, example_inputs(Session._over(loaded), batch, length))
+
+
+def _compiled_rows(compiled: "Compiled") -> list[tuple[str, str]]:
+    rows = [("weights", f"{compiled.weight_bytes:,} bytes")]
+    for tokens, program in (("many", compiled.many_tokens), ("few", compiled.few_tokens)):
+        rows.append((f"steps for {tokens} tokens", _readable(program.steps)))
+        rows.append((f"fusions for {tokens} tokens", _readable(program.fusions or None)))
+    return rows
 
 
 def _verdict(candidate: "Candidate", choice: "Choice") -> str:

@@ -11,11 +11,12 @@ from pathlib import Path
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
-from ssmrt.runtime import cuda_driver, denormals
+from ssmrt.runtime import cuda_driver, denormals, provider
 from ssmrt.runtime.errors import DeviceError, InputError, ModelError
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.library import describe_library, library_path
 from ssmrt.runtime.model_file import ModelFile, without_overloads
+from ssmrt.runtime.provider import Target
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -48,6 +49,12 @@ class Device:
     """False where the `ai.ssmrt` nodes run as their function bodies."""
     gpu: int = 0
     reason: str = "asked for"
+    target: Target | None = None
+    """Only with our own provider."""
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.target.gpu is not None if self.target else self.provider == CUDA_PROVIDER
 
     def flushes_denormals(self, file: ModelFile) -> bool:
         return self.name == "cpu" and file.uses_our_ops
@@ -115,6 +122,8 @@ def check_version() -> None:
 
 
 def _choose(device: str, file: ModelFile) -> Device:
+    if ours := _choose_our_provider(str(device)):
+        return ours
     name = str(device).lower()
     if name in ("cpu", "portable"):
         return Device(name, CPU_PROVIDER, name == "cpu")
@@ -130,18 +139,30 @@ def _choose(device: str, file: ModelFile) -> Device:
     available = ort.get_available_providers()
     short = name.removesuffix("executionprovider")
     wanted = _PROVIDER_ALIASES.get(short, short) + "executionprovider"
-    for provider in available:
-        if provider.lower() == wanted:
-            return Device(provider, provider, False)
-    if any(provider.lower() == wanted for provider in ort.get_all_providers()):
+    for known in available:
+        if known.lower() == wanted:
+            return Device(known, known, False)
+    if any(known.lower() == wanted for known in ort.get_all_providers()):
         raise DeviceError(
             f"this build of onnxruntime lacks the provider {device!r}; install one that has it, "
             f"or use one of {', '.join(available)}"
         )
     raise DeviceError(
-        f"there is no device {device!r}; use auto, cpu, cuda, cuda:N, portable or one of "
+        f"there is no device {device!r}; use auto, cpu, cuda, cuda:N, ssmrt, portable or one of "
         f"{', '.join(available)}"
     )
+
+
+def _choose_our_provider(device: str) -> Device | None:
+    try:
+        target = provider.find_target(device)
+    except ORT_ERRORS as error:
+        raise DeviceError(f"{provider.PROVIDER} does not load ({one_line(error)})") from None
+    if target is None:
+        return None
+    name = re.sub("^[^:,]*", provider.PROVIDER, device)
+    reason = f"asked for; it runs on {target.place}"
+    return Device(name, provider.PROVIDER, True, target.gpu or 0, reason, target)
 
 
 def _check_cuda(gpu: int, needs_our_kernels: bool) -> None:
@@ -210,6 +231,8 @@ def _source(file: ModelFile, device: Device, options: ort.SessionOptions) -> Pat
 
 
 def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort.InferenceSession:
+    if device.target is not None:
+        return _create_on_our_provider(file, device.target, options)
     on_cpu = device.provider == CPU_PROVIDER
     no_bf16 = ModelError(
         f"{file.path} is a bf16 model and onnxruntime's CPU provider has no bf16 arithmetic; "
@@ -230,6 +253,26 @@ def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort
     if device.provider not in session.get_providers():
         raise _provider_error(device, missing, "its libraries or its hardware were not found")
     return session
+
+
+def _create_on_our_provider(
+    file: ModelFile, target: Target, options: ort.SessionOptions
+) -> ort.InferenceSession:
+    # The provider does its own rewriting, and a refusal should speak of the file's nodes.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if target.gpu is not None:
+        preload_nvidia_libraries()
+    provider.take_refusal()
+    try:
+        provider.add_provider(options, target)
+        return ort.InferenceSession(file.path, options, enable_fallback=False)
+    except ORT_ERRORS as error:
+        if reason := provider.take_refusal():
+            raise provider.GraphNotTakenError(reason) from None
+        if isinstance(error, ort_state.InvalidGraph | ort_state.InvalidProtobuf):
+            raise ModelError(f"onnxruntime cannot load {file.path}: {one_line(error)}") from None
+        raise DeviceError(f"{provider.PROVIDER} cannot open the model: {one_line(error)}") from None
 
 
 def _provider_error(device: Device, missing: tuple[str, ...], cause: str) -> DeviceError:

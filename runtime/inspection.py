@@ -25,12 +25,14 @@ def place_ops(model: LoadedModel) -> list[OpPlacement]:
         for node in part.get_nodes():
             assigned[node.domain, node.op_type][part.ep_name] += 1
     ops = sorted(file.ops.items(), key=lambda item: (item[0][0] != DOMAIN, -item[1], item[0]))
+
+    def place(domain: str, op: str) -> tuple[str, str]:
+        if chosen.target is not None:
+            return f"{chosen.provider} ({chosen.target.place})", "it takes the graph whole"
+        return (_place_ours if domain == DOMAIN else _place_stock)(assigned[domain, op], chosen)
+
     return [
-        OpPlacement(
-            f"{domain}.{op}" if domain else op,
-            count,
-            *(_place_ours if domain == DOMAIN else _place_stock)(assigned[domain, op], chosen),
-        )
+        OpPlacement(f"{domain}.{op}" if domain else op, count, *place(domain, op))
         for (domain, op), count in ops
     ]
 

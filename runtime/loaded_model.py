@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
-from ssmrt.runtime import denormals
+from ssmrt.runtime import denormals, provider
 from ssmrt.runtime.devices import ORT_ERRORS, one_line, open_model
 from ssmrt.runtime.errors import InferenceError, InputError, SsmrtError
 from ssmrt.runtime.feeds import named_sizes
@@ -17,7 +17,14 @@ from ssmrt.runtime.packed import PackedLayout, check_packed
 from ssmrt.runtime.tensors import Array
 
 # A graph that loaded and then fails for any other reason was given inputs that it cannot take.
-_SYSTEM_FAILURES = ("allocate memory", "bad_alloc", "CUDA failure", "CUBLAS failure", "CUDNN fail")
+_SYSTEM_FAILURES = (
+    "allocate memory",
+    "bad_alloc",
+    "CUDA failure",
+    "CUDA, ",
+    "CUBLAS failure",
+    "CUDNN fail",
+)
 _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
@@ -39,6 +46,8 @@ class LoadedModel:
         self._session, self.placement = open_model(
             file, device, threads, record_placement=record_placement, trace_folder=trace_folder
         )
+        self.compiled = provider.last_compiled() if self.placement.target else None
+        """What our own provider made of the graph."""
         self.device = self.placement.name
         self.flushes_denormals = self.placement.flushes_denormals(file)
         self._output_types = {spec.name: spec.dtype for spec in file.outputs}

@@ -15,6 +15,7 @@ from ssmrt.runtime.engine.prefix_cache import Row
 from ssmrt.runtime.loaded_model import host_value
 from ssmrt.runtime.model_file import ONNX_TYPES
 from ssmrt.runtime.packed import PackedLayout
+from ssmrt.runtime.provider import HostMemory
 from ssmrt.runtime.tensors import StateSpec
 
 _CACHE_LINE = 64
@@ -79,14 +80,16 @@ class HostPool(Pool):
 class GpuPool(Pool):
     """Neighbouring rows cross the bus in one copy."""
 
-    def __init__(self, spec: StateSpec, count: int, gpu: Gpu) -> None:
+    def __init__(self, spec: StateSpec, count: int, gpu: Gpu | HostMemory) -> None:
         self.spec = spec
         self.value = ort.OrtValue.ortvalue_from_shape_and_type(
-            [count, *row_shape(spec)], ONNX_TYPES[spec.dtype], "cuda", gpu.index
+            [count, *row_shape(spec)], ONNX_TYPES[spec.dtype], *gpu.location
         )
         self._gpu = gpu
         self._row_bytes = row_bytes(spec)
         self._address: int = self.value.data_ptr()
+        if not self._address and count * self._row_bytes:  # how a plugin's allocator fails
+            raise MemoryError(f"there is no room for {spec.past}")
         gpu.zero(self._address, count * self._row_bytes)
 
     def read(self, rows: Sequence[int], targets: Sequence[Row]) -> None:

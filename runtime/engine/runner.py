@@ -15,6 +15,7 @@ from ssmrt.runtime.engine.scheduler import Piece
 from ssmrt.runtime.errors import DeviceError, InferenceError
 from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.packed import PackedLayout
+from ssmrt.runtime.provider import HostMemory, memory_of
 from ssmrt.runtime.tensors import Array, StateSpec
 
 Logits = NDArray[np.float32]
@@ -36,9 +37,11 @@ class Runner(Protocol):
         """
 
 
-def pool_gpu(model: LoadedModel) -> Gpu | None:
+def pool_gpu(model: LoadedModel) -> Gpu | HostMemory | None:
     """The GPU on which this model's pools belong, if they do not belong on the host."""
     placement = model.placement
+    if placement.target is not None:
+        return memory_of(placement.target)
     on_gpu = placement.provider == CUDA_PROVIDER and placement.our_kernels
     return Gpu(placement.gpu) if on_gpu else None
 
@@ -46,11 +49,11 @@ def pool_gpu(model: LoadedModel) -> Gpu | None:
 def default_step_tokens(model: LoadedModel) -> int:
     # On two CPU cores, pieces of 256 read mamba2-130m's prompts as fast as pieces of 512, and
     # pieces of 128 a tenth slower. The figure for a GPU is a guess.
-    return 4096 if model.placement.provider == CUDA_PROVIDER else 256
+    return 4096 if model.placement.on_cuda else 256
 
 
 def make_runner(
-    model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | None
+    model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | HostMemory | None
 ) -> Runner:
     try:
         if gpu is not None:

@@ -18,7 +18,7 @@ SPECS = [
 class HostMemoryAsGpu:
     """Checks the addresses that `GpuPool` computes, where there is no GPU."""
 
-    index = 0
+    location = ("cpu", 0)
 
     def zero(self, address, size):
         ctypes.memset(address, 0, size)
