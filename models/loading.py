@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import get_args
 
 import torch
@@ -45,16 +46,21 @@ def load(
         raise CheckpointError(
             f"mamba3_decay {mamba3_decay!r} is not known; use one of {get_args(Mamba3Decay)}"
         )
-    # The config is judged first, so that nobody downloads weights that we would refuse.
-    settings = read_settings(locate(source, weights=False))
+    folder = checkpoint_folder(source)
+    settings = read_settings(folder)
     describe = find_family(settings)
-    stored = read_tensors(locate(source))
+    stored = read_tensors(folder)
     config, layout = describe(settings, stored.tensors.keys())
     config = _with_decay(_with_stored_tying(config, stored), mamba3_decay)
     with torch.device("meta"):
         model = LanguageModel(config, dtype)
     fill(model, stored, layout)
     return model.eval()
+
+
+def checkpoint_folder(source: str | os.PathLike[str]) -> Path:
+    """The folder that `load` reads. The hub's weights come only if their family is supported."""
+    return locate(source, check=lambda folder: find_family(read_settings(folder)))
 
 
 def _with_stored_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfig:

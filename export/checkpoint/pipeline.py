@@ -19,8 +19,8 @@ from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
 from ssmrt.export.saving import save
 from ssmrt.export.staging import data_path, staged_folder
-from ssmrt.models import load, locate
 from ssmrt.models.config import Mamba3Decay
+from ssmrt.models.loading import checkpoint_folder, load
 from ssmrt.runtime.metadata import MODEL_FILE, TOKENIZER_FILE, write_metadata
 
 
@@ -58,10 +58,10 @@ def export_checkpoint(
     bits = None if quantize is None else bits_of(quantize)
 
     announce("Reading", 0)
-    model = load(source, dtype=element_type, mamba3_decay=mamba3_decay)
-    checkpoint = locate(source, weights=False)
+    checkpoint = checkpoint_folder(source)
     if Path(output).is_dir() and checkpoint.samefile(output):
         raise ExportError(f"{output} is the checkpoint's own folder; write elsewhere")
+    model = load(checkpoint, dtype=element_type, mamba3_decay=mamba3_decay)
     text = find_tokenizer(tokenizer, checkpoint, model.config)
     metadata = describe(model, dtype, checkpoint, text)
 

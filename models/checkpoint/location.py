@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from functools import partialmethod
 from pathlib import Path
 
@@ -15,10 +16,16 @@ _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
 
 
-def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
+def locate(
+    source: str | os.PathLike[str],
+    *,
+    weights: bool = True,
+    check: Callable[[Path], object] = lambda folder: None,
+) -> Path:
     """The folder `source`, or the cached download of the hub id `source`.
 
     A download holds the config and tokenizer files and, if `weights`, one copy of the weights.
+    `check` sees it before the weights come, and may raise.
     """
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
     if path.is_dir():
@@ -33,6 +40,7 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
             f"there is no folder {name!r}; give a checkpoint's folder or a hub id (owner/name)"
         )
     folder = _download(name, _SMALL_FILES)
+    check(folder)
     for pattern in _WEIGHT_FILES if weights else []:
         folder = _download(name, [pattern])
         if any(folder.glob(pattern)):

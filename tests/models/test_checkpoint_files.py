@@ -355,3 +355,9 @@ def test_hub_id_brings_the_tokenizer_and_one_copy_of_the_weights(hub, expected):
     refused("owner/other", "not a folder", "no route")
     refused("gpt2", "openai-community/gpt2", "no route")
     refused("mistyped", "no folder")
+
+
+def test_no_weights_are_downloaded_for_a_family_that_is_refused(hub):
+    (hub.parent / "remote" / "config.json").write_text('{"model_type": "bert"}')
+    refused("owner/model", "bert")
+    assert {path.name for path in hub.iterdir()} == {"config.json", "tokenizer.json"}
