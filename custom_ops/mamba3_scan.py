@@ -8,16 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssmrt.custom_ops.definition import Op, widen
+from ssmrt.custom_ops.mamba3_backward import THROUGH_SSD
+from ssmrt.custom_ops.mamba3_steps import steps
 from ssmrt.custom_ops.rotation import rotate
 from ssmrt.custom_ops.segments import Scan
 from ssmrt.custom_ops.sequences import new_state, over_sequences, starting_state
 from ssmrt.custom_ops.ssd_core import ssd_core
-from ssmrt.custom_ops.step_size import step_size
-
-_DECAY_RATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "heavy_tail": lambda a: a.clamp(min=0) + 1 / (1 - a.clamp(max=0)),
-    "softplus": F.softplus,
-}
 
 
 def reference(
@@ -58,7 +54,7 @@ def reference(
     """
     heads = x.shape[-2]
     rank, groups, d_state = B.shape[-3:]
-    delta, log_decay, turn, own = _steps(x, dt, A, trap, angles, dt_bias, decay, A_floor)
+    delta, log_decay, turn, own = steps(x, dt, A, trap, angles, dt_bias, decay, A_floor)
 
     def per_rank(u: Tensor, weight: Tensor | None) -> Tensor:
         """(batch, heads, head_dim) to (batch, heads, rank, head_dim)."""
@@ -133,7 +129,7 @@ def chunked(
     """The same for dense input, on the chunked core. Ranks come before heads here."""
     heads = x.shape[-2]
     rank, groups, d_state = B.shape[-3:]
-    delta, log_decay, turn, own = _steps(x, dt, A, trap, angles, dt_bias, decay, A_floor)
+    delta, log_decay, turn, own = steps(x, dt, A, trap, angles, dt_bias, decay, A_floor)
     theta = torch.remainder(angle_state[:, None] + turn.cumsum(1), 2 * math.pi)
     cos, sin = theta.cos()[:, :, None], theta.sin()[:, :, None]
 
@@ -159,26 +155,6 @@ def chunked(
         o = o * F.silu(per_rank(z, mimo_z))
     y = (o if mimo_o is None else o * mimo_o.transpose(0, 1)).sum(2)
     return y.to(x.dtype), theta[:, -1], state, k[:, -1], widen(x[:, -1], x)
-
-
-def _steps(
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    trap: Tensor,
-    angles: Tensor,
-    dt_bias: Tensor | None,
-    decay: str,
-    A_floor: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each token and head: the step, the log-decay, the turn of each pair, its own weight."""
-    delta = step_size(x, dt, dt_bias, softplus=decay != "none")
-    log_decay = widen(A, x)
-    if decay != "none":
-        log_decay = -_DECAY_RATES[decay](log_decay).clamp(min=A_floor) * delta
-    turn = math.pi * torch.tanh(widen(angles, x)) * delta[..., None]
-    own = torch.sigmoid(widen(trap, x)) * delta  # the trapezoid rule's weight of this token
-    return delta, log_decay, turn, own
 
 
 def _state_shapes(x: Tensor, angles: Tensor, B: Tensor) -> list[tuple[int, ...]]:
@@ -213,5 +189,5 @@ mamba3_scan = Op(
     reference,
     _outputs,
     {"x": 2, "dt": 1, "A": 1, "trap": 1, "angles": 2, "B": 3, "C": 3, "z": 2},
-    Scan(chunked, ("angle_state", "state", "k_state", "x_state"), length=128),
+    Scan(chunked, ("angle_state", "state", "k_state", "x_state"), length=128, shortcut=THROUGH_SSD),
 )

@@ -7,6 +7,7 @@ and handing the state's gradient on. So its memory is that of one segment, whate
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,8 +16,20 @@ from torch import Tensor
 
 Arguments = Mapping[str, Any]
 Span = tuple[slice | None, slice]  # cuts (batch, length, ...) out of a per-token tensor
+Gradients = Callable[[Arguments, Sequence[Tensor]], dict[str, Tensor]]
 
 _PACKING = ("offsets", "slots", "past_lengths")
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A quicker way than autograd to the gradients of one segment, for some arguments."""
+
+    takes: Callable[[Arguments], bool]
+    gradients: Gradients
+    """Those of every real input, given the segment's arguments and its outputs' gradients."""
+    length: int
+    """The tokens in its segments."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Scan:
     """The tokens in a segment."""
     native_backward: bool = False
     """Whether a kernel takes the place of the backward pass here for CPU tensors."""
+    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,7 @@ class Segments:
         for name, pool in zip(self._scan.states, pools, strict=True):
             if self._arguments[name] is not None:
                 pool.copy_(self._arguments[name])
-        for sequence in self._sequences():
+        for sequence in self._sequences(self._scan.length):
             states = self._start(sequence, pools)
             for span in sequence.spans:
                 y[span], *states = self._scan.segment(**self._cut(span, states))
@@ -69,19 +83,20 @@ class Segments:
         states = self._scan.states
         gradients = {name: self._zeros(name) for name in wanted if name not in states}
         gradients |= {name: g.clone() for name, g in zip(states, pool_gradients, strict=True)}
-        for sequence in self._sequences():
+        differentiate: Gradients = partial(pull_back, self._scan.segment, wanted=list(gradients))
+        length, shortcut = self._scan.length, self._scan.shortcut
+        if shortcut and shortcut.takes(self._arguments):
+            differentiate, length = shortcut.gradients, shortcut.length
+        for sequence in self._sequences(length):
             entering = [self._start(sequence, pool_gradients)]
             for span in sequence.spans[:-1]:
                 entering.append(list(run(**self._cut(span, entering[-1]))[1:]))
             leaving = [gradient[sequence.rows] for gradient in pool_gradients]
             for span in reversed(sequence.spans):
-                arguments = self._cut(span, entering.pop())
-                found = pull_back(
-                    self._scan.segment, arguments, [y_gradient[span], *leaving], list(gradients)
-                )
+                found = differentiate(self._cut(span, entering.pop()), [y_gradient[span], *leaving])
                 leaving = [found.pop(name) for name in states]
-                for name, gradient in found.items():
-                    gradients[name][span if name in self._per_token else ...] += gradient
+                for name in found.keys() & gradients.keys():
+                    gradients[name][span if name in self._per_token else ...].add_(found[name])
             for name, gradient in zip(states, leaving, strict=True):
                 gradients[name][sequence.rows] = 0 if sequence.fresh else gradient
         return [gradients[name].to(self._arguments[name].dtype) for name in wanted]
@@ -89,19 +104,19 @@ class Segments:
     def _zeros(self, name: str) -> Tensor:
         return torch.zeros_like(self._arguments[name], memory_format=torch.contiguous_format)
 
-    def _sequences(self) -> Iterator[_Sequence]:
+    def _sequences(self, length: int) -> Iterator[_Sequence]:
         offsets, slots, past_lengths = (self._arguments[name] for name in _PACKING)
         if offsets is None:
-            length = self._arguments[self._per_token[0]].shape[1]
-            yield _Sequence(self._spans(slice(None), 0, length), slice(None), fresh=False)
+            end = self._arguments[self._per_token[0]].shape[1]
+            yield _Sequence(self._spans(slice(None), 0, end, length), slice(None), fresh=False)
             return
         for b, (begin, end) in enumerate(pairwise(offsets.tolist())):
             slot = b if slots is None else int(slots[b])
             fresh = past_lengths is not None and int(past_lengths[b]) == 0
-            yield _Sequence(self._spans(None, begin, end), slice(slot, slot + 1), fresh)
+            yield _Sequence(self._spans(None, begin, end, length), slice(slot, slot + 1), fresh)
 
-    def _spans(self, batch: slice | None, begin: int, end: int) -> list[Span]:
-        borders = pairwise([*range(begin, end, self._scan.length), end])
+    def _spans(self, batch: slice | None, begin: int, end: int, length: int) -> list[Span]:
+        borders = pairwise([*range(begin, end, length), end])
         spans = [(batch, slice(*border)) for border in borders]
         return spans[::-1] if self._arguments.get("reverse") else spans
 
