@@ -82,6 +82,13 @@ class Attention(nn.Module):
                 )
                 for x in (q, k)
             )
+        if self.training and q.requires_grad:
+            # The op's backward pass holds the scores of every pair of tokens, and torch's does not.
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            y = F.scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=self.config.scale, enable_gqa=True
+            )
+            return y.transpose(1, 2)
         return attention(q, k, v, scale=self.config.scale, causal=True)
 
     def _attend_cached(

@@ -5,13 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.models.block import Block, Hidden
+from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.config import ModelConfig
 from ssmrt.models.layers import Linear, Norm, parameter, widen
 from ssmrt.models.states import Packing, States, StateSpec
 
 
 class LanguageModel(nn.Module):
-    """Made by `load`. Call it on whole sequences, or `step` it through packed ones with state."""
+    """Made by `load` or `create`. Call it on whole sequences, or `step` it through packed ones."""
+
+    settings: Settings  # the config.json that it was made from, which `save` writes back
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()

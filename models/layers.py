@@ -1,6 +1,6 @@
 """The small layers that mixers and blocks are built from.
 
-Parameters are left uninitialised, since a checkpoint fills them, and have the shapes and types
+Parameters are left uninitialised, for `load` or `create` to fill, and have the shapes and types
 that the ops take: matrices in the model's type, everything small in fp32. No layer remembers its
 type, so `.float()` and `.double()` give a wider copy of the same function.
 """
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import causal_conv1d, rms_norm
+from ssmrt.custom_ops.activations import ACTIVATIONS
 from ssmrt.models.config import NormConfig
 from ssmrt.models.errors import CheckpointError
 from ssmrt.models.states import Packing, StateSpec
@@ -113,6 +114,17 @@ class CausalConv(nn.Module):
         return StateSpec(name, (taps - 1, channels))
 
     def forward(self, x: Tensor, packing: Packing, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self.training and x.requires_grad and packing.offsets is None and state is None:
+            return self._through_torch(x)
         return causal_conv1d(
             x, self.weight, self.bias, state, *packing.sequences, activation=self.activation
         )
+
+    def _through_torch(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """torch's channels-last convolution has a backward kernel, which the op lacks."""
+        channels, taps = self.weight.shape
+        seen = F.pad(widen(x), (0, 0, taps - 1, 0))
+        image = seen[:, None].permute(0, 3, 1, 2)
+        y = F.conv2d(image, self.weight[:, None, None], self.bias, groups=channels)
+        y = ACTIVATIONS[self.activation](y.permute(0, 2, 3, 1).squeeze(1))
+        return y.to(x.dtype), seen[:, x.shape[1] :]

@@ -55,6 +55,7 @@ def load(
     with torch.device("meta"):
         model = LanguageModel(config, dtype)
     fill(model, stored, layout)
+    model.settings = settings
     return model.eval()
 
 

@@ -1,11 +1,10 @@
-"""The initial values of parameters, drawn as mamba_ssm draws them."""
-
-import math
+"""`ssmrt.models.initialisation` for torch's own layers, with mamba_ssm's marks and options."""
 
 import torch
 from torch import Tensor, nn
 
 from ssmrt.export.upstream.arguments import Factory
+from ssmrt.models.initialisation import EMBEDDING_STD, draw_residual_projection, dt_bias_from
 
 
 def undecayed(value: Tensor) -> nn.Parameter:
@@ -16,9 +15,7 @@ def undecayed(value: Tensor) -> nn.Parameter:
 
 
 def draw_dt_bias(count: int, low: float, high: float, floor: float, factory: Factory) -> Tensor:
-    """Biases whose softplus is log-uniform from `low` to `high`."""
-    dt = (low * (high / low) ** torch.rand(count, **factory)).clamp(min=floor)
-    return dt + (-(-dt).expm1()).log()
+    return dt_bias_from(torch.rand(count, **factory), low, high, floor)
 
 
 def depthwise(channels: int, taps: int, bias: bool, factory: Factory) -> nn.Conv1d:
@@ -30,11 +27,11 @@ def depthwise(channels: int, taps: int, bias: bool, factory: Factory) -> nn.Conv
 def init_weights(
     module: nn.Module,
     n_layer: int,
-    initializer_range: float = 0.02,
+    initializer_range: float = EMBEDDING_STD,
     rescale_prenorm_residual: bool = True,
     n_residuals_per_layer: int = 1,
 ) -> None:
-    """For `Module.apply`. Projections onto the residual shrink with the depth, as in GPT-2."""
+    """For `Module.apply`."""
     if isinstance(module, nn.Embedding):
         nn.init.normal_(module.weight, std=initializer_range)
     bias = module.bias if isinstance(module, nn.Linear) else None
@@ -42,5 +39,4 @@ def init_weights(
         nn.init.zeros_(bias)
     for name, child in module.named_children() if rescale_prenorm_residual else ():
         if name in ("out_proj", "fc2") and isinstance(child, nn.Linear):
-            bound = 1 / math.sqrt(child.in_features * n_residuals_per_layer * n_layer)
-            nn.init.uniform_(child.weight, -bound, bound)
+            draw_residual_projection(child.weight, n_residuals_per_layer * n_layer)

@@ -20,6 +20,7 @@ from ssmrt.export.upstream.caches import InferenceParams, Recurrent
 from ssmrt.export.upstream.conv import convolve_cached
 from ssmrt.export.upstream.initialisation import depthwise, draw_dt_bias, undecayed
 from ssmrt.export.upstream.selective_scan import Scan
+from ssmrt.models.initialisation import draw_dt_projection, mamba1_rates
 
 
 class Mamba(Recurrent):
@@ -72,23 +73,22 @@ class Mamba(Recurrent):
 
         factory = Factory(device=device, dtype=dtype)
         d_selection = self.dt_rank + 2 * d_state
-        A_log = torch.arange(1, d_state + 1, dtype=torch.float32, device=device).log()
+        A_log = mamba1_rates(d_inner, d_state, device).log()
         if init_layer_scale is not None:
             self.gamma = nn.Parameter(torch.full((d_model,), float(init_layer_scale), **factory))
         self.in_proj = nn.Linear(d_model, 2 * d_inner, bias, **factory)
         self.conv1d = depthwise(d_inner, d_conv, conv_bias, factory)
         self.x_proj = nn.Linear(d_inner, d_selection, False, **factory)
         self.dt_proj = nn.Linear(self.dt_rank, d_inner, **factory)
-        bound = dt_scale / math.sqrt(self.dt_rank)
-        nn.init.uniform_(self.dt_proj.weight, -bound if dt_init == "random" else bound, bound)
+        draw_dt_projection(self.dt_proj.weight, dt_scale, constant=dt_init == "constant")
         self.dt_proj.bias = nn.Parameter(
             draw_dt_bias(d_inner, dt_min, dt_max, dt_init_floor, factory)
         )
         vars(self.dt_proj.bias)["_no_reinit"] = True
-        self.A_log = undecayed(A_log.repeat(d_inner, 1))
+        self.A_log = undecayed(A_log)
         self.D = undecayed(torch.ones(d_inner, device=device))
         if bimamba_type in ("v1", "v2"):
-            self.A_b_log = undecayed(A_log.repeat(d_inner, 1))
+            self.A_b_log = undecayed(A_log.clone())
         if bimamba_type == "v2":
             self.conv1d_b = depthwise(d_inner, d_conv, conv_bias, factory)
             self.x_proj_b = nn.Linear(d_inner, d_selection, False, **factory)

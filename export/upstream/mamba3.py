@@ -14,6 +14,7 @@ from ssmrt.export.upstream.initialisation import draw_dt_bias, undecayed
 from ssmrt.export.upstream.mamba2 import Mamba2
 from ssmrt.export.upstream.mamba3_scan import scan_runs
 from ssmrt.export.upstream.runs import Runs, runs_of
+from ssmrt.models.initialisation import mimo_values
 
 # Which of upstream's two definitions of A the layers that are being built will use.
 DECAY = ContextVar("mamba3_decay", default="heavy_tail")
@@ -73,7 +74,7 @@ class Mamba3(Recurrent):
         if is_mimo:
             self.mimo_x, self.mimo_z, self.mimo_o = (
                 nn.Parameter(torch.full((heads, rank, headdim), value, **fp32))
-                for value in (1 / rank, 1.0, 1 / rank)
+                for value in mimo_values(rank)
             )
         self.D = undecayed(torch.ones(heads, **fp32))
         if is_outproj_norm:

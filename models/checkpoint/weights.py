@@ -1,4 +1,4 @@
-"""Filling a model's parameters from stored tensors, by a family's table of names."""
+"""From stored tensors to a model's parameters and back, by a family's table of names."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,6 +15,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DERIVED = re.compile(r"(.*\.)?(rotary_emb\.(original_)?inv_freq|mup_vector|b_c_rms|dt_rms)")
 # Stored with heads and their channels on one axis.
 _FLATTENED = ("mamba.D", "mamba.norm_weight")
+_ENDS = {"embedding": "embedding.weight", "lm_head": "lm_head"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def fill(model: nn.Module, stored: StoredTensors, layout: Layout) -> None:
     one tensor.
     """
     targets = dict(model.named_parameters())
-    names: Names = {"embedding": "embedding.weight", "lm_head": "lm_head", **layout.names}
+    names: Names = {**_ENDS, **layout.names}
     if "lm_head.weight" not in targets:
         names = {**names, "embedding": ("embedding.weight", "lm_head.weight")}
     plan: dict[str, tuple[str, ...]] = {}
@@ -92,6 +93,17 @@ def fill(model: nn.Module, stored: StoredTensors, layout: Layout) -> None:
             made[parts] = nn.Parameter(value, requires_grad=False)
         module, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(module), leaf, made[parts])
+
+
+def as_stored(parameters: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """Copies under the names and in the shapes that `fill` reads, for a family without experts."""
+    tensors = {}
+    for name, value in parameters.items():
+        source = _sources(name, {**_ENDS, **layout.names})[0]
+        assert isinstance(source, str)
+        shape = _stored_shape(name, value, (source,))
+        tensors[source] = value.detach().to("cpu", copy=True).reshape(shape)
+    return tensors
 
 
 def _sources(name: str, names: Names) -> list[Source]:
