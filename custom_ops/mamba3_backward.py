@@ -24,6 +24,7 @@ from ssmrt.custom_ops.segments import Arguments, Shortcut
 from ssmrt.custom_ops.ssd_scan import ssd_scan
 
 _LEAST_STEP = 1e-12  # decays nothing in fp32, and can be divided by twice
+_SEGMENT_ELEMENTS = 2**22  # of x, k and q; a guess, which gives 546 tokens of one 130m sequence
 _SSD_ATTRIBUTES: Arguments = {"dt_softplus": False, "dt_min": 0.0, "dt_max": math.inf}
 
 
@@ -37,6 +38,14 @@ def _takes(given: Arguments) -> bool:
         and d_state % 2 == 0
         and given["decay"] != "none"
     )
+
+
+def _length(given: Arguments) -> int:
+    """Each segment but the last costs one more forward pass, so they are as long as fits."""
+    *tokens, heads, head_dim = given["x"].shape
+    per_token = math.prod(tokens[:-1]) * heads * (head_dim + 2 * given["B"].shape[-1])
+    fitting: int = _SEGMENT_ELEMENTS // max(per_token, 1)
+    return min(max(fitting, 128), 2048)
 
 
 def _gradients(given: Arguments, upstream: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -144,5 +153,4 @@ def _through_norm_and_gate(
     return gradient, found
 
 
-# Each segment but the last costs one more forward pass, so they are long.
-THROUGH_SSD = Shortcut(_takes, _gradients, length=2048)
+THROUGH_SSD = Shortcut(_takes, _gradients, _length)

@@ -28,7 +28,7 @@ class Shortcut:
     takes: Callable[[Arguments], bool]
     gradients: Gradients
     """Those of every real input, given the segment's arguments and its outputs' gradients."""
-    length: int
+    length: Callable[[Arguments], int]
     """The tokens in its segments."""
 
 
@@ -86,7 +86,7 @@ class Segments:
         differentiate: Gradients = partial(pull_back, self._scan.segment, wanted=list(gradients))
         length, shortcut = self._scan.length, self._scan.shortcut
         if shortcut and shortcut.takes(self._arguments):
-            differentiate, length = shortcut.gradients, shortcut.length
+            differentiate, length = shortcut.gradients, shortcut.length(self._arguments)
         for sequence in self._sequences(length):
             entering = [self._start(sequence, pool_gradients)]
             for span in sequence.spans[:-1]:

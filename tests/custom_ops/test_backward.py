@@ -135,7 +135,8 @@ def case(request, monkeypatch):
     op, arguments = CASES[request.param]()
     monkeypatch.setattr("ssmrt.custom_ops.ssd_core._CHUNK_ROWS", 4)
     if op._scan:
-        monkeypatch.setattr(op, "_scan", replace(op._scan, length=5))
+        shortcut = op._scan.shortcut and replace(op._scan.shortcut, length=lambda _: 5)
+        monkeypatch.setattr(op, "_scan", replace(op._scan, length=5, shortcut=shortcut))
     return op, arguments
 
 

@@ -43,7 +43,7 @@ def problem(seed, length=None):
 @pytest.fixture
 def only_the_shortcut(monkeypatch):
     scan = mamba3_scan._scan
-    shortcut = replace(scan.shortcut, length=40)
+    shortcut = replace(scan.shortcut, length=lambda _: 40)
     monkeypatch.setattr(mamba3_scan, "_scan", replace(scan, segment=lambda: 0, shortcut=shortcut))
 
 
