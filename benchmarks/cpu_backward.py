@@ -14,7 +14,8 @@ from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
 from benchmarks.cpu_timing import best_seconds, require_close
 from benchmarks.shapes import dt_bias
-from ssmrt.custom_ops import selective_scan, ssd_scan
+from ssmrt.custom_ops import mamba3_scan, selective_scan, ssd_scan
+from ssmrt.custom_ops.mamba3_scan import chunked as chunked_mamba3
 from ssmrt.custom_ops.ssd_scan import chunked
 
 HEADS, HEAD_DIM, D_STATE = 24, 64, 128
@@ -28,6 +29,18 @@ def ssd_inputs(length):
         "A": -torch.empty(HEADS).uniform_(1, 16),
         "B": torch.randn(1, length, 1, D_STATE),
         "C": torch.randn(1, length, 1, D_STATE),
+        "D": torch.ones(HEADS),
+        "dt_bias": dt_bias(HEADS),
+    }
+
+
+def mamba3_inputs(length):
+    return {
+        **{name: torch.randn(1, length, HEADS, HEAD_DIM) for name in ("x", "z")},
+        **{name: torch.randn(1, length, HEADS) for name in ("dt", "A", "trap")},
+        **{name: torch.randn(1, length, 1, 1, D_STATE) for name in ("B", "C")},
+        **{name: torch.ones(HEADS, 1, D_STATE) for name in ("B_bias", "C_bias")},
+        "angles": torch.randn(1, length, 1, D_STATE // 4),
         "D": torch.ones(HEADS),
         "dt_bias": dt_bias(HEADS),
     }
@@ -56,9 +69,25 @@ def ours_ssd(**inputs):
     return ssd_scan(**inputs)[0]
 
 
+def ours_mamba3(**inputs):
+    return mamba3_scan(**inputs)[0]
+
+
 def whole_chunked(**inputs):
     start = torch.zeros(1, HEADS, HEAD_DIM, D_STATE)
     return chunked(**inputs, z=None, state=start, dt_softplus=True, dt_min=0, dt_max=torch.inf)[0]
+
+
+def whole_chunked_mamba3(**inputs):
+    arguments = mamba3_scan.__signature__.bind(**inputs)
+    arguments.apply_defaults()
+    starts = {
+        "angle_state": torch.zeros(1, HEADS, D_STATE // 4),
+        "state": torch.zeros(1, HEADS, HEAD_DIM, D_STATE),
+        "k_state": torch.zeros(1, 1, HEADS, D_STATE),
+        "x_state": torch.zeros(1, HEADS, HEAD_DIM),
+    }
+    return chunked_mamba3(**arguments.arguments | starts)[0]
 
 
 def transformers_ssd(chunk_size):
@@ -105,6 +134,15 @@ def saved_bytes(function, inputs):
     return sum(tensor.nbytes for tensor in saved)
 
 
+def compare_memory(title, inputs, function, chunked_form):
+    ours, plain = (peak_bytes(training_step(f, inputs)) for f in (function, chunked_form))
+    share = saved_bytes(function, inputs) / sum(tensor.nbytes for tensor in inputs.values())
+    print(
+        f"{title} at 4096: saves {share:.2f}x its inputs; peak {ours / 1e6:.0f} MB, against "
+        f"{plain / 1e6:.0f} MB for autograd through the chunked form; {plain / ours:.1f}x"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=512, help="for the timings")
@@ -121,13 +159,11 @@ def main():
         lambda **inputs: selective_scan(**inputs)[0],
         {"mambapy": mambapy_scan},
     )
-    inputs = ssd_inputs(4096)
-    ours, plain = (peak_bytes(training_step(f, inputs)) for f in (ours_ssd, whole_chunked))
-    share = saved_bytes(ours_ssd, inputs) / sum(tensor.nbytes for tensor in inputs.values())
-    print(
-        f"SSD at 4096: saves {share:.2f}x its inputs; peak {ours / 1e6:.0f} MB, against "
-        f"{plain / 1e6:.0f} MB for autograd through the chunked form; {plain / ours:.1f}x"
+    compare_time(
+        "Mamba-3 SISO", mamba3_inputs(length), ours_mamba3, {"autograd": whole_chunked_mamba3}
     )
+    compare_memory("SSD", ssd_inputs(4096), ours_ssd, whole_chunked)
+    compare_memory("Mamba-3 SISO", mamba3_inputs(4096), ours_mamba3, whole_chunked_mamba3)
 
 
 if __name__ == "__main__":
