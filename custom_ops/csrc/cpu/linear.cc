@@ -15,9 +15,7 @@ void project_features(const Linear& layer, Range tokens, Range features) {
   const Input other(layer.other.type, layer.other.data, layer.other.stride);
   const Output y(layer.y.type, layer.y.data, layer.y.stride);
   const int64_t count = tokens.size();
-  // One token's sums are small, and longer runs of rows are read faster.
-  const int64_t most =
-      std::min(features.size(), DenseProduct::kMostOutputs * (count == 1 ? 16 : 1));
+  const int64_t most = std::min(features.size(), DenseProduct::kMostOutputs);
   const Tile converted(x.is_fp32() ? 0 : count, layer.inputs), scratch(1, most);
   const Tile first(count, most), second(layer.second.weight ? count : 0, most);
 
@@ -60,7 +58,9 @@ void project_all(const Linear& layer, const Context& context) {
   const Split panels =
       split_evenly(ceil_div(layer.rows, kPanel), DenseProduct::kMostTokens / kPanel, 1, 1);
   const int64_t units = ceil_div(layer.features, kUnit);
-  const Split features = split_evenly(units, units, panels.parts, threads);
+  // Few tokens cost nothing to take again, and with small tasks a faster core does more of them.
+  const int64_t most_units = layer.rows <= 4 ? (1 << 17) / (kUnit * layer.inputs) : units;
+  const Split features = split_evenly(units, most_units, panels.parts, threads);
   parallel_for(context, threads, panels.parts * features.parts, [&](int64_t task) {
     project_features(layer, panels[task / features.parts].scaled(kPanel, layer.rows),
                      features[task % features.parts].scaled(kUnit, layer.features));

@@ -30,28 +30,45 @@ class TileProduct {
   // Takes one token's `count` inputs; the rest of the last tile is zeros.
   void round(int64_t token, const float* inputs, int64_t count) const;
 
+  // A core reads four streams up to 40% faster than one. That matters while memory is the bound,
+  // which is up to kFewTokens; with more, one stream leaves the cache to the sums.
+  static constexpr int64_t kStreams = 4, kFewTokens = 8;
+
   // Calls finish(band, sums) with the (tokens, 32) products of each of `bands`, in any order, and
-  // before that meanwhile(band, block) for each of its tiles.
+  // before that meanwhile(band, block) for each of its tiles, unless the tokens are few.
   template <class Meanwhile, class Finish>
   void multiply(Range bands, const Meanwhile& meanwhile, const Finish& finish) const {
-    // A core reads four streams about 15% faster than one. That matters when memory is the bound,
-    // and otherwise one stream leaves the cache to the sums.
-    const int64_t streams = tokens_ <= 8 ? 4 : 1, length = ceil_div(bands.size(), streams);
-    const int64_t size = tokens_ * Tiles::kSide;
-    const Buffer sums(streams * size);
-    for (int64_t first = bands.begin; first < bands.begin + length; ++first) {
-      fill(sums.data(), streams * size, 0.0f);
-      for (int64_t block = 0; block < weight_.blocks; ++block) {
-        float* sum = sums.data();
-        for (int64_t band = first; band < bands.end; band += length, sum += size) {
-          if (streams == 1) prefetch_after(weight_.tile(band, block));
-          meanwhile(band, block);
-          add_tile_(weight_.tile(band, block), &runs_[block * tokens_], tokens_, sum);
-        }
-      }
-      float* sum = sums.data();
-      for (int64_t band = first; band < bands.end; band += length, sum += size) finish(band, sum);
+    if (tokens_ <= kFewTokens) {
+      const int64_t apart = ceil_div(bands.size(), kStreams);
+      for (int64_t i = 0; i < apart; ++i) multiply_few({bands.begin + i, bands.end}, apart, finish);
+      return;
     }
+    const Buffer sums(tokens_ * Tiles::kSide);
+    for (int64_t band = bands.begin; band < bands.end; ++band) {
+      fill(sums.data(), tokens_ * Tiles::kSide, 0.0f);
+      for (int64_t block = 0; block < weight_.blocks; ++block) {
+        prefetch_after(weight_.tile(band, block));
+        meanwhile(band, block);
+        add_tile_(weight_.tile(band, block), &runs_[block * tokens_], tokens_, sums.data());
+      }
+      finish(band, sums.data());
+    }
+  }
+
+  // The same for few tokens and the first of `bands`, with those a multiple of `apart` after it:
+  // at most kStreams in all.
+  template <class Finish>
+  void multiply_few(Range bands, int64_t apart, const Finish& finish) const {
+    HWY_ALIGN float sums[kStreams][kFewTokens * Tiles::kSide];
+    const int64_t count = ceil_div(bands.size(), apart), size = weight_.tile_bytes();
+    const int64_t stride = apart * weight_.blocks * size;
+    for (int64_t i = 0; i < count; ++i) fill(sums[i], tokens_ * Tiles::kSide, 0.0f);
+    const uint8_t* tile = weight_.tile(bands.begin, 0);
+    for (int64_t block = 0; block < weight_.blocks; ++block, tile += size) {
+      const RoundedRun* runs = &runs_[block * tokens_];
+      for (int64_t i = 0; i < count; ++i) add_tile_(tile + i * stride, runs, tokens_, sums[i]);
+    }
+    for (int64_t i = 0; i < count; ++i) finish(bands.begin + i * apart, sums[i]);
   }
 
  private:
