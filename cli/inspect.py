@@ -107,7 +107,7 @@ def _choices(loaded: "LoadedModel", batch: int, length: int, source: Path | None
 
 
 def _compiled_rows(compiled: "Compiled") -> list[tuple[str, str]]:
-    rows = [("weights", f"{compiled.weight_bytes:,} bytes")]
+    rows = [("weights copied", f"{compiled.packed_bytes:,} bytes")]
     for tokens, program in (("many", compiled.many_tokens), ("few", compiled.few_tokens)):
         rows.append((f"steps for {tokens} tokens", _readable(program.steps)))
         rows.append((f"fusions for {tokens} tokens", _readable(program.fusions or None)))

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import io
 import logging
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnxruntime as ort
@@ -16,12 +17,16 @@ from ssmrt.runtime.errors import DeviceError, InputError, ModelError
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.library import describe_library, library_path
 from ssmrt.runtime.model_file import ModelFile, without_overloads
-from ssmrt.runtime.provider import Target
+from ssmrt.runtime.provider import HOST, Target
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 OLDEST_ONNXRUNTIME = (1, 24)
 _FIRST_WITH_OVERLOADS = (1, 27)
+
+# How device "cpu" runs a language model, unless SSMRT_CPU says otherwise: "compiled" by our
+# provider, or as "nodes" of onnxruntime's.
+_CPU_MODE = "nodes"
 
 # onnxruntime's exceptions share no base class below Exception.
 ORT_ERRORS: tuple[type[Exception], ...] = (
@@ -83,11 +88,25 @@ def open_model(
         if trace_folder is not None:
             options.enable_profiling = True
             options.profile_file_prefix = str(trace_folder / "trace")
+            if target := chosen.target:
+                traced = {**target.options, "trace": str(trace_folder / "steps")}
+                chosen = replace(chosen, target=replace(target, options=traced))
         with denormals.flushed(chosen.flushes_denormals(file)):
             return _create(file, chosen, options), chosen
 
+    def create_on_cpu(chosen: Device) -> tuple[ort.InferenceSession, Device]:
+        if not _compiles_on_cpu(file):
+            return create(chosen)
+        try:
+            return create(replace(chosen, provider=provider.PROVIDER, target=Target(HOST, {})))
+        except provider.GraphNotTakenError as error:
+            return create(
+                replace(chosen, reason=f"{chosen.reason}; not compiled, as {error.reason}")
+            )
+
     if device != "auto":
-        return create(_choose(device, file))
+        chosen = _choose(device, file)
+        return create_on_cpu(chosen) if chosen.name == "cpu" else create(chosen)
     has_gpu = False
     try:
         has_gpu = cuda_driver.gpu_count() > 0
@@ -96,15 +115,23 @@ def open_model(
     except (DeviceError, ModelError) as error:
         if has_gpu:
             _log.warning("running on the CPU, because %s", error)
-        return create(Device("cpu", CPU_PROVIDER, True, reason=f"auto: {error}"))
+        return create_on_cpu(Device("cpu", CPU_PROVIDER, True, reason=f"auto: {error}"))
+
+
+def _compiles_on_cpu(file: ModelFile) -> bool:
+    mode = os.environ.get("SSMRT_CPU") or _CPU_MODE
+    if mode not in ("compiled", "nodes"):
+        raise DeviceError(f"SSMRT_CPU must be compiled or nodes, not {mode!r}")
+    return mode == "compiled" and file.language is not None
 
 
 def one_line(error: Exception) -> str:
     """An onnxruntime error without its status code, source location and C++ signature."""
     text = " ".join(str(error).split())
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"^(\[ONNXRuntimeError\] : \d+ : \w+ : )+", "", text)
     text = re.sub(r"Non-zero status code returned while running (\S+) node\. Name:", r"\1 ", text)
     text = re.sub(r"/\S+\.(?:cc|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)? )?", "", text)
+    text = re.sub(rf"{provider.PROVIDER}_\S+ '\S+' Status Message: ", "", text)  # its one node
     return text.replace(" Status Message:", ":")[:500]
 
 
@@ -232,7 +259,7 @@ def _source(file: ModelFile, device: Device, options: ort.SessionOptions) -> Pat
 
 def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort.InferenceSession:
     if device.target is not None:
-        return _create_on_our_provider(file, device.target, options)
+        return _create_on_our_provider(file, device, options)
     on_cpu = device.provider == CPU_PROVIDER
     no_bf16 = ModelError(
         f"{file.path} is a bf16 model and onnxruntime's CPU provider has no bf16 arithmetic; "
@@ -256,21 +283,21 @@ def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort
 
 
 def _create_on_our_provider(
-    file: ModelFile, target: Target, options: ort.SessionOptions
+    file: ModelFile, device: Device, options: ort.SessionOptions
 ) -> ort.InferenceSession:
+    assert device.target is not None
     # The provider does its own rewriting, and a refusal should speak of the file's nodes.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    if target.gpu is not None:
-        preload_nvidia_libraries()
     provider.take_refusal()
     try:
-        provider.add_provider(options, target)
+        provider.add_provider(options, device.target)
         return ort.InferenceSession(file.path, options, enable_fallback=False)
     except ORT_ERRORS as error:
         if reason := provider.take_refusal():
             raise provider.GraphNotTakenError(reason) from None
-        if isinstance(error, ort_state.InvalidGraph | ort_state.InvalidProtobuf):
+        damaged = isinstance(error, ort_state.InvalidGraph | ort_state.InvalidProtobuf)
+        if damaged or device.name == "cpu":
             raise ModelError(f"onnxruntime cannot load {file.path}: {one_line(error)}") from None
         raise DeviceError(f"{provider.PROVIDER} cannot open the model: {one_line(error)}") from None
 

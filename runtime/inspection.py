@@ -28,7 +28,9 @@ def place_ops(model: LoadedModel) -> list[OpPlacement]:
 
     def place(domain: str, op: str) -> tuple[str, str]:
         if chosen.target is not None:
-            return f"{chosen.provider} ({chosen.target.place})", "it takes the graph whole"
+            kernel = "CUDA kernel" if chosen.on_cuda else f"CPU kernel ({describe_library().simd})"
+            runs_on = f"ssmrt {kernel}" if domain == DOMAIN else chosen.provider
+            return runs_on, "the graph is compiled whole"
         return (_place_ours if domain == DOMAIN else _place_stock)(assigned[domain, op], chosen)
 
     return [

@@ -99,8 +99,12 @@ def _collect(model: LoadedModel, trace: Path) -> list[list[_Event]]:
         raise InputError("that is too long to profile; lower --prompt, --generate or --repeats")
     runs: list[list[_Event]] = []
     nodes: list[_Event] = []
+    target = model.placement.target
+    steps = iter(Path(target.options["trace"]).read_text().splitlines() if target else ())
     for event in events:  # in the order in which they ended
-        if event["cat"] == "Node":
+        if event["cat"] == "Node" and target:
+            nodes += _steps_within(event, json.loads(next(steps)))
+        elif event["cat"] == "Node":
             nodes.append(_named_by_op(event))
         elif event["name"] == "model_run":
             runs.append([event, *nodes])
@@ -108,6 +112,20 @@ def _collect(model: LoadedModel, trace: Path) -> list[list[_Event]]:
     with replacing(trace) as file:
         file.write(json.dumps({"traceEvents": [e for run in runs[1:] for e in run]}).encode())
     return runs[1:]
+
+
+def _steps_within(node: _Event, steps: Sequence[tuple[str, int, int]]) -> list[_Event]:
+    """Our provider is one node to onnxruntime, and times its own steps, in nanoseconds."""
+    return [
+        node
+        | {
+            "name": op,
+            "ts": node["ts"] + begin / 1e3,
+            "dur": (end - begin) / 1e3,
+            "args": {"step": at},
+        }
+        for at, (op, begin, end) in enumerate(steps)
+    ]
 
 
 def _named_by_op(event: _Event) -> _Event:

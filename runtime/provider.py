@@ -1,12 +1,15 @@
 """`SsmrtExecutionProvider`: naming it as a device, adding it to a session, and its own reports."""
 
+import contextlib
 import ctypes
 import functools
+import importlib.util
 import json
 import re
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,14 +42,14 @@ class GraphNotTakenError(DeviceError):
 
 @dataclass(frozen=True)
 class Target:
-    """One of the provider's devices, "host" or "cuda:N", and the provider's options."""
+    """One of the provider's devices, "host", "mock" or "cuda:N", and the provider's options."""
 
     place: str
     options: Mapping[str, str]
 
     @property
     def gpu(self) -> int | None:
-        return None if self.place == HOST else int(self.place.removeprefix("cuda:"))
+        return int(self.place.removeprefix("cuda:")) if self.place.startswith("cuda:") else None
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Program:
 
 @dataclass(frozen=True)
 class Compiled:
-    weight_bytes: int
+    packed_bytes: int
+    """Of the weights that were copied. The host reads the others where they lie."""
     many_tokens: Program
     few_tokens: Program
 
@@ -75,11 +79,10 @@ def find_target(device: str) -> Target | None:
     """Reads `ssmrt[:PLACE][,OPTION=VALUE...]`. The default place is the first GPU, or the host."""
     if not (match := _NAME.fullmatch(device)):
         return None
-    places = list(_offers())
-    place = (match[1] or places[0]).lower()
+    place = (match[1] or ("cuda" if "cuda:0" in _offers() else HOST)).lower()
     place = "cuda:0" if place == "cuda" else place
-    if place not in places:
-        raise DeviceError(f"{PROVIDER} has no device {place!r} here; use {' or '.join(places)}")
+    if place not in _offers(place):
+        raise DeviceError(f"{PROVIDER} has no device {place!r} here; use {', '.join(_offers())}")
     pairs = [option.partition("=") for option in match[2].split(",")[1:]]
     if not all(re.fullmatch(r"\w+=[\w+]+", "".join(pair), re.ASCII) for pair in pairs):
         raise DeviceError(f"the options in {device!r} must each be written as ,name=value")
@@ -87,7 +90,9 @@ def find_target(device: str) -> Target | None:
 
 
 def add_provider(options: ort.SessionOptions, target: Target) -> None:
-    options.add_provider_for_devices([_offers()[target.place]], dict(target.options))
+    if target.gpu is not None:
+        _preload_cublas()
+    options.add_provider_for_devices([_offers(target.place)[target.place]], dict(target.options))
 
 
 def take_refusal() -> str:
@@ -110,24 +115,37 @@ def _ask(name: str) -> str:
     return str(function().decode(errors="replace"))
 
 
-def _offers() -> dict[str, Any]:
-    """onnxruntime's handle for each of the provider's devices, GPUs first."""
+@functools.cache
+def _preload_cublas() -> None:
+    """The provider opens it by name, and pip puts it where the system's loader does not look."""
+    package = importlib.util.find_spec("nvidia")
+    for folder in (package and package.submodule_search_locations) or ():
+        for pattern in ("*/lib/libcublasLt.so.1[23]", "*/bin/**/cublasLt64_1[23].dll"):
+            for path in Path(folder).glob(pattern):
+                with contextlib.suppress(OSError):
+                    ctypes.CDLL(str(path))
+
+
+def _offers(wanted: str = "") -> dict[str, Any]:
+    """onnxruntime's handle for each of the provider's devices. The host alone starts no CUDA."""
     with _registering:
-        return _register()
+        return _register(wanted == HOST)
 
 
 @functools.cache
-def _register() -> dict[str, Any]:
+def _register(host_only: bool) -> dict[str, Any]:
     def offers() -> dict[str, Any]:
         return {d.ep_metadata["device"]: d for d in ort.get_ep_devices() if d.ep_name == PROVIDER}
 
-    if not offers():  # the application may have registered it
-        ort.register_execution_provider_library(PROVIDER, library_path())
+    known = offers().keys()  # the application may have registered it
+    if HOST not in known if host_only else not known - {HOST}:
+        name = f"{PROVIDER}.{HOST}" if host_only else PROVIDER
+        ort.register_execution_provider_library(name, library_path())
     return offers()
 
 
-class HostMemory:
-    """The host device's memory, with the methods of a `Gpu`."""
+class MockGpu:
+    """The memory of the provider's mock device, which is the host's."""
 
     def __init__(self, location: tuple[str, int, int]) -> None:
         self.location = location
@@ -147,7 +165,9 @@ class HostMemory:
         ctypes.memmove(address, source.ctypes.data, source.nbytes)
 
 
-def memory_of(target: Target) -> Gpu | HostMemory:
-    """Where tensors must be for the provider to work on them in place."""
+def memory_of(target: Target) -> Gpu | MockGpu | None:
+    """Where tensors must be for the provider to work on them in place, unless in host memory."""
+    if target.place == HOST:
+        return None
     location = ("gpu", target.gpu or 0, int(_offers()[target.place].device.vendor_id))
-    return HostMemory(location) if target.gpu is None else Gpu(target.gpu, location)
+    return MockGpu(location) if target.gpu is None else Gpu(target.gpu, location)

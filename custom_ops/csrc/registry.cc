@@ -36,15 +36,39 @@ void run(Call& call, DeviceMemory& memory, tune::Rig& rig, const Launch& launch)
   launch(op, tuner);
 }
 
+// Asks the tuner the first time only.
+template <typename Op>
+class BoundOp final : Chooser {
+ public:
+  explicit BoundOp(const Op& op) : op_(op) {}
+
+  void operator()(const cpu::Context& context) {
+    threads_ = context.threads;
+    cpu::run(op_, {context.parallel_for, context.pool, context.threads, this});
+  }
+
+ private:
+  size_t choose(const Offer* offers, size_t count) override {
+    if (!chosen_) {
+      tune::CpuRig rig(threads_);
+      chosen_ = tune::Tuner(
+                    Op::schema(), [this] { return tune::bucket(op_); }, rig)
+                    .choose(offers, count);
+    }
+    return *chosen_;
+  }
+
+  Op op_;
+  int threads_ = 1;
+  std::optional<size_t> chosen_;
+};
+
 template <typename Op>
 BoundKernel bind_call(Call& call, DeviceMemory& memory) {
   Binder binder(Op::schema(), call, memory);
   const Op op = Op::bind(binder);
-  return [op, has_work = binder.has_work()](const cpu::Context& context) {
-    tune::CpuRig rig(context.threads);
-    tune::Tuner tuner(Op::schema(), [&op] { return tune::bucket(op); }, rig);
-    if (has_work) cpu::run(op, {context.parallel_for, context.pool, context.threads, &tuner});
-  };
+  if (!binder.has_work()) return [](const cpu::Context&) {};
+  return BoundOp<Op>(op);
 }
 
 template <typename Op>

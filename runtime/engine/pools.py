@@ -15,7 +15,7 @@ from ssmrt.runtime.engine.prefix_cache import Row
 from ssmrt.runtime.loaded_model import host_value
 from ssmrt.runtime.model_file import ONNX_TYPES
 from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.provider import HostMemory
+from ssmrt.runtime.provider import MockGpu
 from ssmrt.runtime.tensors import StateSpec
 
 _CACHE_LINE = 64
@@ -80,7 +80,7 @@ class HostPool(Pool):
 class GpuPool(Pool):
     """Neighbouring rows cross the bus in one copy."""
 
-    def __init__(self, spec: StateSpec, count: int, gpu: Gpu | HostMemory) -> None:
+    def __init__(self, spec: StateSpec, count: int, gpu: Gpu | MockGpu) -> None:
         self.spec = spec
         self.value = ort.OrtValue.ortvalue_from_shape_and_type(
             [count, *row_shape(spec)], ONNX_TYPES[spec.dtype], *gpu.location

@@ -15,7 +15,7 @@ from ssmrt.runtime.engine.scheduler import Piece
 from ssmrt.runtime.errors import DeviceError, InferenceError
 from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.provider import HostMemory, memory_of
+from ssmrt.runtime.provider import MockGpu, memory_of
 from ssmrt.runtime.tensors import Array, StateSpec
 
 Logits = NDArray[np.float32]
@@ -37,7 +37,7 @@ class Runner(Protocol):
         """
 
 
-def pool_gpu(model: LoadedModel) -> Gpu | HostMemory | None:
+def pool_gpu(model: LoadedModel) -> Gpu | MockGpu | None:
     """The GPU on which this model's pools belong, if they do not belong on the host."""
     placement = model.placement
     if placement.target is not None:
@@ -53,12 +53,12 @@ def default_step_tokens(model: LoadedModel) -> int:
 
 
 def make_runner(
-    model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | HostMemory | None
+    model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | MockGpu | None
 ) -> Runner:
     try:
         if gpu is not None:
             return InPlaceRunner(model, layout, capacity, lambda s, rows: GpuPool(s, rows, gpu))
-        if model.placement.provider == CPU_PROVIDER:
+        if model.placement.provider == CPU_PROVIDER or model.placement.target:
             return InPlaceRunner(model, layout, capacity, HostPool)
         return CopyingRunner(model, layout, capacity)
     except ORT_ERRORS as error:

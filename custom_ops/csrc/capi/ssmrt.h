@@ -69,7 +69,7 @@ SSMRT_EXPORT void ssmrt_prefer_kernel(const char* name);
 // Asking clears it.
 SSMRT_EXPORT const char* ssmrt_take_refusal(void);
 
-// JSON on the graph that the provider last compiled on this thread: weight_bytes, and the steps and
+// JSON on the graph that the provider last compiled on this thread: packed_bytes, and the steps and
 // fusions for many_tokens and few_tokens.
 SSMRT_EXPORT const char* ssmrt_last_compiled(void);
 

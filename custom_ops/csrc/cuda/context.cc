@@ -25,6 +25,7 @@ class Buffer {
     return data_.get();
   }
   void* data() const { return data_.get(); }
+  bool has_room(size_t bytes) const { return bytes <= capacity_; }
 
  private:
   struct Free {
@@ -66,6 +67,7 @@ struct Workspace {
   std::mutex mutex;
   std::vector<Buffer> scratch;  // a call's nth request gets the nth buffer
   std::list<Upload> uploads;    // most recently used first
+  int64_t scratch_version = 0;
 };
 
 class Workspaces {
@@ -91,6 +93,8 @@ std::shared_ptr<Workspaces> shared_workspaces() {
   return workspaces;
 }
 
+std::shared_ptr<Workspaces> make_workspaces() { return std::make_shared<Workspaces>(); }
+
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would be blamed for it
@@ -111,10 +115,11 @@ DeviceGuard::DeviceGuard(int ordinal) {
 
 DeviceGuard::~DeviceGuard() { cudaSetDevice(before_); }
 
-Context::Context(Workspaces& workspaces, void* stream)
+Context::Context(Workspaces& workspaces, void* stream, const Mirror& sent)
     : stream_(static_cast<cudaStream_t>(stream)),
       workspace_(workspaces.of(stream_)),
-      lock_(workspace_.mutex) {
+      lock_(workspace_.mutex),
+      sent_(sent) {
   if (device().architecture < 80) {
     throw std::runtime_error("ssmrt's CUDA kernels need compute capability 8.0 (Ampere) or later");
   }
@@ -124,8 +129,12 @@ const Device& Context::device() const { return workspace_.device; }
 
 void* Context::scratch_bytes(size_t bytes) const {
   if (requests_ == workspace_.scratch.size()) workspace_.scratch.emplace_back();
-  return workspace_.scratch[requests_++].reserve(bytes);
+  Buffer& buffer = workspace_.scratch[requests_++];
+  workspace_.scratch_version += !buffer.has_room(bytes);
+  return buffer.reserve(bytes);
 }
+
+int64_t Context::scratch_version() const { return workspace_.scratch_version; }
 
 void Context::copy(void* to, const void* from, int64_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_), "copying a pool");
@@ -134,6 +143,7 @@ void Context::copy(void* to, const void* from, int64_t bytes) {
 // Every layer of a step has the same indices, so only the first one sends them.
 const int32_t* Context::upload(const int32_t* indices, int64_t count) {
   if (count == 0) return nullptr;
+  if (sent_.holds(indices)) return sent_.on_device(indices);
   std::list<Upload>& uploads = workspace_.uploads;
   auto found = std::find_if(uploads.begin(), uploads.end(), [&](const Upload& upload) {
     return std::equal(indices, indices + count, upload.values.begin(), upload.values.end());

@@ -45,13 +45,15 @@ class DeviceGuard {
 class Workspaces;
 struct Workspace;
 std::shared_ptr<Workspaces> shared_workspaces();
+std::shared_ptr<Workspaces> make_workspaces();
 
 // One call's use of a stream on the current device. Memory is allocated only when a call needs more
 // than any before it, and unchanged indices are not sent again, so a call that has run once on a
 // stream can be captured in a CUDA graph there.
 class Context final : public DeviceMemory {
  public:
-  Context(Workspaces& workspaces, void* stream);
+  // Indices that lie in `sent` are not sent again.
+  Context(Workspaces& workspaces, void* stream, const Mirror& sent = {});
 
   cudaStream_t stream() const { return stream_; }
   const Device& device() const;
@@ -61,6 +63,8 @@ class Context final : public DeviceMemory {
   T* scratch(int64_t count) const {
     return static_cast<T*>(scratch_bytes(count * sizeof(T)));
   }
+  // Changes whenever scratch memory moves, which outdates the graphs captured on this stream.
+  int64_t scratch_version() const;
   void copy(void* to, const void* from, int64_t bytes) override;
   const int32_t* upload(const int32_t* indices, int64_t count) override;
 
@@ -78,6 +82,7 @@ class Context final : public DeviceMemory {
   cudaStream_t stream_;
   Workspace& workspace_;
   std::lock_guard<std::mutex> lock_;
+  Mirror sent_;
   mutable size_t requests_ = 0;
 };
 

@@ -6,22 +6,13 @@
 #include <stdexcept>
 #include <string>
 
-#include "graph/kernels.h"
+#include "ops/fused.h"
 #include "registry.h"
 
 namespace ssmrt::graph {
 
 struct OutOfMemory : std::runtime_error {
   OutOfMemory(const std::string& purpose, double bytes);
-};
-
-// Host indices, and where kernels find the same ones.
-struct Mirror {
-  const int32_t* host = nullptr;
-  const int32_t* device = nullptr;
-  int64_t count = 0;
-
-  const int32_t* on_device(const int32_t* indices) const { return device + (indices - host); }
 };
 
 // The kernels of a step, with every argument fixed. What the arguments point to may change.
@@ -50,6 +41,7 @@ class Queue {
   virtual void run(const Pointwise& map) = 0;
 
   // Keeps what `enqueue` gives to this queue, without running it. The same has just run.
+  // Null if that failed for a passing reason.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;
   // False, with nothing run, if memory of the queue's own has moved since the recording.
   virtual bool replay(const Recording& recording) = 0;
@@ -59,6 +51,9 @@ class Queue {
 class Device {
  public:
   virtual ~Device() = default;
+
+  // Whether its kernels work on the host's own tensors and constants, where they lie.
+  virtual bool is_in_host_memory() const { return false; }
 
   // Both are aligned to kAlignment, and null if there is no room. Staging memory is the host's.
   virtual void* allocate(int64_t bytes) = 0;
@@ -97,7 +92,9 @@ class Block {
   int64_t bytes_ = 0;
 };
 
-// The processor as a device, with memory from malloc.
 std::unique_ptr<Device> make_host_device();
+// The same kernels on memory of their own, as a GPU has, so that its paths can be tested without
+// one.
+std::unique_ptr<Device> make_mock_gpu();
 
 }  // namespace ssmrt::graph

@@ -1,58 +1,39 @@
 // A graph compiled for one device, ready to run.
 #pragma once
 
-#include <functional>
-#include <list>
 #include <mutex>
 
-#include "graph/indices.h"
-#include "graph/options.h"
-#include "graph/source.h"
-#include "graph/variant.h"
+#include "graph/lane.h"
 
 namespace ssmrt::graph {
 
-struct RunReport {
-  bool few_tokens = false, replayed = false;
-  int64_t arena_bytes = 0;  // that its plan needs
-};
-
 class Executor {
  public:
-  using MakeOutput = std::function<void*(size_t port, const Shape& shape)>;
-
   // Throws a Refusal or OutOfMemory. Nothing of `source` is needed afterwards.
   Executor(const Source& source, const Options& options, Device& device);
 
-  // The tensors are on the device and of the source's types and fixed sizes. An output may be the
-  // pool that it replaces. Bad indices change no state. Calls from several threads take turns.
+  // On a device in host memory, this must come before the first run. The constants must then last.
+  void borrow_constants(const Weights::FindConstant& find) { compiled_.weights.borrow(find); }
+
+  // The tensors are on the device, and of the source's types and fixed sizes. An output may be the
+  // pool that it replaces. Bad indices change no state. Any number of threads may run at once.
   RunReport run(std::vector<Tensor> inputs, const MakeOutput& make_output,
                 const cpu::Context& threads);
 
-  const Variant& for_many_tokens() const { return many_; }
-  const Variant& for_few_tokens() const { return few_; }
-  int64_t weight_bytes() const { return weights_.bytes(); }
+  const Compiled& compiled() const { return compiled_; }
 
  private:
-  // A decoding step that has run, by all its sizes and addresses.
-  struct Seen {
-    std::vector<int64_t> key;
-    std::unique_ptr<Recording> recording;  // from the second time on
+  struct KeptLane {
+    std::unique_ptr<Lane> lane;
+    std::mutex busy;
   };
 
-  RunReport enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output);
-  bool replay_or_launch(const Frame& frame);
-  void launch(const Frame& frame);
+  std::pair<Lane*, std::unique_lock<std::mutex>> take_lane();
 
-  const Options options_;
-  std::vector<std::string> input_names_;
-  Variant many_, few_;
-  Weights weights_;
-  Block arena_;
-  Indices indices_;
-  std::unique_ptr<Queue> queue_;
-  std::list<Seen> seen_;  // the latest first
+  Device& device_;
+  Compiled compiled_;
   std::mutex mutex_;
+  std::list<KeptLane> lanes_;  // as many as have ever been busy at once
 };
 
 }  // namespace ssmrt::graph

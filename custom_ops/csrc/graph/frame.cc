@@ -87,7 +87,7 @@ Operand Frame::operand(const View& view) const {
   return {address(view), buffer.type, buffer.place == Place::kWeight ? 0 : buffer.width};
 }
 
-void Frame::check(const Step& step, const std::vector<std::string>& input_names) const {
+void Frame::check(const Step& step, const std::vector<SourceTensor>& declared) const {
   if (const auto* op_step = std::get_if<OpStep>(&step)) {
     StepCall call(*this, *op_step);
     UntouchedMemory memory;
@@ -99,7 +99,7 @@ void Frame::check(const Step& step, const std::vector<std::string>& input_names)
   const int64_t size = tensor(gather.x).shape[0];
   for (int64_t i = 0; i < rows(gather.y); ++i) {
     if (chosen[i] >= 0 && chosen[i] < size) continue;
-    throw InvalidArgument(input_names[program[gather.x_rows].port] + " holds " +
+    throw InvalidArgument(declared[program[gather.x_rows].port].name + " holds " +
                           std::to_string(chosen[i]) + ", which is outside the " +
                           std::to_string(size) + " rows that it selects from");
   }

@@ -20,7 +20,7 @@ struct Frame {
   bool may_be_replayed;
 
   // Throws InvalidArgument if a step would refuse its indices, or read outside a table.
-  void check(const Step& step, const std::vector<std::string>& input_names) const;
+  void check(const Step& step, const std::vector<SourceTensor>& declared) const;
   void enqueue(const Step& step, Queue& queue) const;
 
   int64_t rows(const View& view) const { return inputs[program[view].counted_by].shape[0]; }

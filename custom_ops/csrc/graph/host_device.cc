@@ -1,12 +1,12 @@
-// The processor, behaving as a GPU does wherever the compiler could tell: a recording keeps each
-// kernel's arguments as they were bound, and its kernels read the mirror of the indices.
+// The processor. A recording keeps each kernel's arguments as they were bound, as a CUDA graph
+// does, so a replayed step neither validates nor chooses kernels again.
 #include <cstring>
 #include <new>
 #include <utility>
 
+#include "cpu/kernels.h"
 #include "graph/arena.h"
 #include "graph/device.h"
-#include "graph/host_kernels.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -32,10 +32,10 @@ class HostQueue final : public Queue, DeviceMemory {
     enqueue(op.bind(call, *this));
   }
   void run(const Linear& layer) override {
-    enqueue([layer](const cpu::Context& threads) { run_on_host(layer, threads); });
+    enqueue([layer](const cpu::Context& threads) { cpu::run(layer, threads); });
   }
   void run(const Pointwise& map) override {
-    enqueue([map](const cpu::Context& threads) { run_on_host(map, threads); });
+    enqueue([map](const cpu::Context& threads) { cpu::run(map, threads); });
   }
 
   std::unique_ptr<Recording> record(const std::function<void()>& enqueue_all) override {
@@ -67,6 +67,9 @@ class HostQueue final : public Queue, DeviceMemory {
 
 class HostDevice final : public Device {
  public:
+  explicit HostDevice(bool is_mock) : is_mock_(is_mock) {}
+
+  bool is_in_host_memory() const override { return !is_mock_; }
   void* allocate(int64_t bytes) override { return operator new(bytes, kAligned, std::nothrow); }
   void* allocate_staging(int64_t bytes) override { return allocate(bytes); }
   void free(void* memory) noexcept override { operator delete(memory, kAligned); }
@@ -76,10 +79,12 @@ class HostDevice final : public Device {
 
  private:
   static constexpr std::align_val_t kAligned{kAlignment};
+  bool is_mock_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> make_host_device() { return std::make_unique<HostDevice>(); }
+std::unique_ptr<Device> make_host_device() { return std::make_unique<HostDevice>(false); }
+std::unique_ptr<Device> make_mock_gpu() { return std::make_unique<HostDevice>(true); }
 
 }  // namespace ssmrt::graph

@@ -41,7 +41,7 @@ View NodeReader::any(size_t input) const {
     refuse("reads '" + name + "', which is neither computed nor a weight");
   }
   const Shape shape = checked_shape(given->shape.data(), given->shape.size(), "'" + name + "'");
-  const View view = add_weight(program, given->type, shape, {given->data, shape.elements()});
+  const View view = add_weight(program, given->type, shape, {given, shape.elements()});
   return scope_.views[name] = view;
 }
 
@@ -69,7 +69,7 @@ View NodeReader::matrix(size_t input, bool transposed) const {
   if (!transposed) return any(input);
   View& view = scope_.transposes[given->name];
   if (!view) {
-    view = add_weight(program, given->type, {columns, rows}, {given->data, rows * columns, rows});
+    view = add_weight(program, given->type, {columns, rows}, {given, rows * columns, true});
   }
   return view;
 }

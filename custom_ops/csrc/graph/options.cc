@@ -44,8 +44,11 @@ void Options::set(const std::string& key, const std::string& value) {
     few_tokens = read_number(key, value, 1024);
   } else if (key == "replay") {
     replay = read_number(key, value, 1) != 0;
+  } else if (key == "trace") {
+    trace = value;
   } else {
-    throw InvalidArgument("there is no option '" + key + "'; use without, few_tokens or replay");
+    throw InvalidArgument("there is no option '" + key +
+                          "'; use without, few_tokens, replay or trace");
   }
 }
 

@@ -12,6 +12,7 @@ struct Options {
   // A guess, from when reading staged inputs would outlast reading the weights on an H100.
   int64_t few_tokens = 4;
   bool replay = true;
+  std::string trace;  // a file that each run appends the times of its steps to
 
   // Throws InvalidArgument for a key or value that it does not know.
   void set(const std::string& key, const std::string& value);

@@ -8,8 +8,8 @@
 #include <variant>
 #include <vector>
 
-#include "graph/kernels.h"
-#include "ops/call.h"
+#include "graph/source.h"
+#include "ops/fused.h"
 #include "registry.h"
 
 namespace ssmrt::graph {
@@ -22,11 +22,11 @@ enum class Place {
   kOutput,
 };
 
-// Part of a weight, in the memory of the source.
+// Part of a weight. It points into the source, so it serves only until the weights are packed.
 struct Piece {
-  const void* data;
+  const SourceTensor* constant;
   int64_t elements;
-  int64_t transposed_rows = 0;  // unless 0, it is a matrix of so many rows, to be transposed
+  bool transposed = false;
 };
 
 struct Buffer {
@@ -67,7 +67,7 @@ struct OpStep {
   bool takes_strided(size_t port, const View& view) const;
 };
 
-// The members of these two are those of their kernels' arguments, in kernels.h.
+// The members of these two are those of their kernels' arguments, in ops/fused.h.
 struct PointwiseStep {
   View x, x_rows, other, y;
   Formula formula;

@@ -36,11 +36,11 @@ const char* answer(std::string text) { return (notes.answer = std::move(text)).c
 
 void note_refusal(const std::string& reason) { notes.refusal = reason; }
 
-void note_compiled(const Executor& executor) {
+void note_compiled(const Compiled& compiled) {
   notes.refusal.clear();
-  notes.compiled = R"({"weight_bytes": )" + std::to_string(executor.weight_bytes()) +
-                   R"(, "many_tokens": )" + json_of(executor.for_many_tokens()) +
-                   R"(, "few_tokens": )" + json_of(executor.for_few_tokens()) + "}";
+  notes.compiled = R"({"packed_bytes": )" + std::to_string(compiled.weights.packed_bytes()) +
+                   R"(, "many_tokens": )" + json_of(compiled.many) + R"(, "few_tokens": )" +
+                   json_of(compiled.few) + "}";
 }
 
 void note_run(const RunReport& run) { notes.run = run; }

@@ -4,12 +4,12 @@
 
 #include <string>
 
-#include "graph/executor.h"
+#include "graph/lane.h"
 
 namespace ssmrt::graph {
 
 void note_refusal(const std::string& reason);
-void note_compiled(const Executor& executor);
+void note_compiled(const Compiled& compiled);
 void note_run(const RunReport& run);
 
 }  // namespace ssmrt::graph

@@ -1,6 +1,6 @@
 // Standard nodes become views, which cost nothing, or Linear and Pointwise steps.
-#include "graph/floats.h"
 #include "graph/node_reader.h"
+#include "ops/floats.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -120,6 +120,11 @@ void lower_gelu(const NodeReader& in) {
   is_exact ? lower_function<Function::kGelu>(in) : lower_function<Function::kGeluTanh>(in);
 }
 
+float scalar_of(const SourceTensor& constant) {
+  if (constant.type == DType::kFloat32) return *static_cast<const float*>(constant.data);
+  return widen_bits(*static_cast<const uint16_t*>(constant.data), constant.type);
+}
+
 // Whether a constant repeats unchanged over rows of this shape.
 bool is_one_row(const Shape& constant, const Shape& row) {
   return constant == row || constant == Shape{1} + row;
@@ -134,7 +139,7 @@ void lower_binary(const NodeReader& in) {
   in.require(in.program[other].type == type, "has operands of different types");
   if (constant && kCombine == Combine::kMultiply && other.width() == 1 &&
       other.shape.rank() <= x.shape.rank() + 1) {
-    return add_pointwise(in, x, {Function::kNone, read_float(type, constant->data, 0)}, type);
+    return add_pointwise(in, x, {Function::kNone, scalar_of(*constant)}, type);
   }
   if (!constant) in.require_same_rows(x, other);
   in.require(constant ? is_one_row(other.shape, x.shape) : other.shape == x.shape,

@@ -45,11 +45,10 @@ Variant::Variant(Program given, RuleCounts given_matches)
   }
 }
 
-const Layout& Variant::layout(const std::vector<Tensor>& inputs) {
+std::vector<int64_t> Variant::bucket(const std::vector<Tensor>& inputs) const {
   std::vector<int64_t> rows(inputs.size());
   for (int port : counters_) rows[port] = bucket_of(inputs[port].shape[0]);
-  const auto found = layouts_.find(rows);
-  return found != layouts_.end() ? found->second : layouts_[rows] = plan_arena(program, rows);
+  return rows;
 }
 
 int64_t Variant::most_rows(const std::vector<Tensor>& inputs) const {
@@ -68,11 +67,11 @@ bool Variant::decodes(const std::vector<Tensor>& staged_inputs) const {
   return true;
 }
 
-void Variant::check(const Frame& frame, const std::vector<std::string>& input_names) const {
+void Variant::check(const Frame& frame, const std::vector<SourceTensor>& declared) const {
   for (const auto& [kind, steps] : checks_) {
     for (const Step* step : steps) {
       if (step == steps[0] || !have_equal_pools(frame, *step, *steps[0])) {
-        frame.check(*step, input_names);
+        frame.check(*step, declared);
       }
     }
   }

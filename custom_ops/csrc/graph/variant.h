@@ -1,4 +1,4 @@
-// One fusion of a graph, with what its runs share: the arena's layouts and the list of checks.
+// One fusion of a graph, with what its runs share: the sizes that matter, and the list of checks.
 #pragma once
 
 #include <map>
@@ -14,14 +14,14 @@ class Variant {
   Variant(Program program, RuleCounts matches);
   Variant(const Variant&) = delete;
 
-  // Planned once for each bucket of the counts that the arena depends on.
-  const Layout& layout(const std::vector<Tensor>& inputs);
+  // For each input, the rows that the arena is planned for; 0 if it plays no part.
+  std::vector<int64_t> bucket(const std::vector<Tensor>& inputs) const;
   // The most rows of any activations.
   int64_t most_rows(const std::vector<Tensor>& inputs) const;
   // Whether every sequence has one token. Kernels then launch alike whatever the indices hold.
   bool decodes(const std::vector<Tensor>& staged_inputs) const;
   // Checks all indices before any state changes, as the first step of each kind would.
-  void check(const Frame& frame, const std::vector<std::string>& input_names) const;
+  void check(const Frame& frame, const std::vector<SourceTensor>& declared) const;
 
   const Program program;
   const RuleCounts matches;
@@ -32,7 +32,6 @@ class Variant {
 
   std::set<int> counters_, offsets_;  // inputs
   std::map<std::vector<int64_t>, Alike> checks_;
-  std::map<std::vector<int64_t>, Layout> layouts_;
 };
 
 }  // namespace ssmrt::graph

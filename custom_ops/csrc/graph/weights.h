@@ -1,6 +1,7 @@
-// The weights of a compiled graph, in one block on the device.
+// The weights of a compiled graph: packed into one block on the device, or read where they lie.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "graph/device.h"
@@ -10,15 +11,21 @@ namespace ssmrt::graph {
 
 class Weights {
  public:
-  // Packs what the programs read, once. They must number their buffers alike.
+  using FindConstant = std::function<const void*(const std::string& name)>;
+
+  // Packs what the programs read, once. They must number their buffers alike. A device in host
+  // memory packs only what has to be joined or transposed, and leaves the rest to `borrow`.
   Weights(Device& device, std::initializer_list<const Program*> programs);
 
-  char* address(int buffer) const { return block_.data() + offsets_[buffer]; }
-  int64_t bytes() const { return bytes_; }
+  void borrow(const FindConstant& find);
+
+  const void* address(int buffer) const { return addresses_[buffer]; }
+  int64_t packed_bytes() const { return bytes_; }
 
  private:
   Block block_;
-  std::vector<int64_t> offsets_;  // negative for what is not packed
+  std::vector<const void*> addresses_;
+  std::map<int, std::string> borrowed_;  // by buffer
   int64_t bytes_ = 0;
 };
 

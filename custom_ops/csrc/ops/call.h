@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
@@ -109,6 +110,18 @@ class Call {
   // Whether the kernels may run again with these arguments, on indices that have changed in all but
   // the offsets.
   virtual bool may_be_replayed() const { return false; }
+};
+
+// Indices in host memory, and a copy of them that is already on the device.
+struct Mirror {
+  const int32_t* host = nullptr;
+  const int32_t* device = nullptr;
+  int64_t count = 0;
+
+  bool holds(const int32_t* indices) const {
+    return !std::less<>()(indices, host) && std::less<>()(indices, host + count);
+  }
+  const int32_t* on_device(const int32_t* indices) const { return device + (indices - host); }
 };
 
 // What validation needs from the device that will run the kernel.

@@ -30,9 +30,12 @@ Tensor allocated(const OrtValue* value) {
 // The node that replaces the graph.
 class CompiledNode : public OrtNodeComputeInfo {
  public:
-  CompiledNode(const graph::Source& source, const graph::Options& options, graph::Device& device,
-               int threads)
-      : OrtNodeComputeInfo{}, executor_(source, options, device), threads_(threads) {
+  CompiledNode(const graph::Source& source, Ports ports, const graph::Options& options,
+               graph::Device& device, int threads)
+      : OrtNodeComputeInfo{},
+        executor_(source, options, device),
+        ports_(std::move(ports)),
+        threads_(threads) {
     ort_version_supported = ORT_API_VERSION;
     CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
       *state = nullptr;
@@ -42,15 +45,21 @@ class CompiledNode : public OrtNodeComputeInfo {
       return to_status([&] { static_cast<CompiledNode*>(self)->run(context); });
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
-    graph::note_compiled(executor_);
+    graph::note_compiled(executor_.compiled());
   }
 
  private:
   void run(OrtKernelContext* context) {
     const Ort::KernelContext node(context);
-    std::vector<Tensor> inputs(node.GetInputCount());
-    for (size_t port = 0; port < inputs.size(); ++port)
-      inputs[port] = allocated(node.GetInput(port));
+    // The graph's own pointers end with the session's making. These last as long as the session.
+    std::call_once(borrowed_, [&] {
+      executor_.borrow_constants([&](const std::string& name) {
+        return node.GetInput(ports_.constants.at(name)).GetTensorRawData();
+      });
+    });
+    std::vector<Tensor> inputs;
+    inputs.reserve(ports_.inputs.size());
+    for (size_t port : ports_.inputs) inputs.push_back(allocated(node.GetInput(port)));
     const auto make_output = [&](size_t port, const Shape& shape) {
       return const_cast<void*>(allocated(node.GetOutput(port, shape.begin(), shape.rank())).data);
     };
@@ -59,7 +68,9 @@ class CompiledNode : public OrtNodeComputeInfo {
   }
 
   graph::Executor executor_;
+  Ports ports_;
   int threads_;
+  std::once_flag borrowed_;
 };
 
 }  // namespace
@@ -108,15 +119,17 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
   }
   std::vector<const OrtNode*> nodes;
   for (const Ort::ConstNode& node : whole.GetNodes()) nodes.push_back(node);
-  const OrtNodeFusionOptions fusion{ORT_API_VERSION, /*drop_constant_initializers=*/true};
+  OrtNodeFusionOptions fusion{};
+  fusion.ort_version_supported = ORT_API_VERSION;
+  fusion.drop_constant_initializers = !device_.is_in_host_memory();
   Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(),
                                                                       nodes.size(), &fusion));
 }
 
 OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtNode* fused) const {
   graph::Source source = read_graph(given);
-  order_like(fused, source);
-  return new CompiledNode(source, options_, device_, threads_);
+  Ports ports = order_like(fused, source);
+  return new CompiledNode(source, std::move(ports), options_, device_, threads_);
 }
 
 }  // namespace ssmrt::ort

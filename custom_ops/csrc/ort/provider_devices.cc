@@ -1,6 +1,11 @@
 #include "ort/provider_devices.h"
 
+#include "graph/recycler.h"
 #include "ort/provider.h"
+#if SSMRT_CUDA
+#include "cuda/context.h"
+#include "cuda/provider/device.h"
+#endif
 
 namespace ssmrt::ort {
 
@@ -20,14 +25,14 @@ OfferedDevice::OfferedDevice(std::string name, uint32_t vendor, int ordinal,
   version = ORT_API_VERSION;
   Alloc = Reserve = [](OrtAllocator* self, size_t bytes) noexcept -> void* {
     try {
-      return static_cast<OfferedDevice*>(self)->device_.allocate(
+      return static_cast<OfferedDevice*>(self)->device_->allocate(
           std::min<size_t>(bytes, INT64_MAX / 2));
     } catch (const std::exception&) {
       return nullptr;  // the only failure that the interface has
     }
   };
   Free = [](OrtAllocator* self, void* memory) {
-    if (memory) static_cast<OfferedDevice*>(self)->device_.free(memory);
+    if (memory) static_cast<OfferedDevice*>(self)->device_->free(memory);
   };
   Info = [](const OrtAllocator* self) -> const OrtMemoryInfo* {
     return static_cast<const OfferedDevice*>(self)->memory_;
@@ -42,17 +47,30 @@ OrtEpDevice* OfferedDevice::offer(OrtEpFactory* factory) const {
   OrtEpDevice* offered = nullptr;
   Ort::ThrowOnError(
       Ort::GetEpApi().CreateEpDevice(factory, hardware_, metadata, nullptr, &offered));
-  Ort::ThrowOnError(Ort::GetEpApi().EpDevice_AddAllocatorInfo(offered, memory_));
+  if (!device_->is_in_host_memory()) {
+    Ort::ThrowOnError(Ort::GetEpApi().EpDevice_AddAllocatorInfo(offered, memory_));
+  }
   return offered;
 }
 
 bool OfferedDevice::holds(const OrtMemoryDevice* memory) const {
   const OrtEpApi& api = Ort::GetEpApi();
-  return api.MemoryDevice_AreEqual(memory, api.MemoryInfo_GetMemoryDevice(memory_));
+  return !device_->is_in_host_memory() &&
+         api.MemoryDevice_AreEqual(memory, api.MemoryInfo_GetMemoryDevice(memory_));
 }
 
-OfferedDevices::OfferedDevices() : OrtDataTransferImpl{} {
+OfferedDevices::OfferedDevices(bool host_only) : OrtDataTransferImpl{} {
+  const auto recycled = [](auto device) {
+    return std::make_unique<graph::Recycler>(std::move(device));
+  };
+#if SSMRT_CUDA
+  // onnxruntime has room for eight devices of one provider.
+  for (int gpu = 0; !host_only && gpu < std::min(cuda::device_count(), 8); ++gpu) {
+    all.emplace_back("cuda:" + std::to_string(gpu), kNvidia, gpu, recycled(cuda::make_device(gpu)));
+  }
+#endif
   all.emplace_back("host", kOurVendor, 0, graph::make_host_device());
+  if (!host_only) all.emplace_back("mock", kOurVendor, 0, recycled(graph::make_mock_gpu()));
 
   ort_version_supported = ORT_API_VERSION;
   Release = [](OrtDataTransferImpl*) noexcept {};  // the factory owns it

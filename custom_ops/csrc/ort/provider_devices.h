@@ -5,13 +5,13 @@
 #include <memory>
 #include <string>
 
-#include "graph/recycler.h"
+#include "graph/device.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {
 
-// The host device's memory is declared as a GPU's too, of a vendor of our own, so that onnxruntime
-// treats it exactly as it treats a real one's.
+// The mock's memory is declared as a GPU's, of a vendor of our own, so that onnxruntime treats it
+// exactly as it treats a real one's.
 inline constexpr uint32_t kOurVendor = 0x5353, kNvidia = 0x10de;
 
 class OfferedDevice : public OrtAllocator {
@@ -25,19 +25,19 @@ class OfferedDevice : public OrtAllocator {
   OrtEpDevice* offer(OrtEpFactory* factory) const;
   bool is(const OrtHardwareDevice* hardware) const { return hardware == hardware_; }
   bool holds(const OrtMemoryDevice* memory) const;
-  graph::Device& device() { return device_; }
+  graph::Device& device() { return *device_; }
 
  private:
   std::string name_;
-  graph::Recycler device_;
+  std::unique_ptr<graph::Device> device_;
   Ort::MemoryInfo memory_;
   OrtHardwareDevice* hardware_ = nullptr;
 };
 
-// Every GPU, and then the host. Copies between each of them and host memory are complete on return.
+// Every GPU, the host and the mock. Copies to and from host memory are complete on return.
 class OfferedDevices : public OrtDataTransferImpl {
  public:
-  OfferedDevices();
+  explicit OfferedDevices(bool host_only);
 
   // Null if the memory is not one of theirs.
   OfferedDevice* holding(const OrtMemoryDevice* memory);

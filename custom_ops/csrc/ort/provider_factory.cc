@@ -11,7 +11,7 @@ namespace {
 // no streams for onnxruntime to order either: a run and a copy are complete when they return.
 class Factory : public OrtEpFactory {
  public:
-  Factory() : OrtEpFactory{} {
+  explicit Factory(bool host_only) : OrtEpFactory{}, devices_(host_only) {
     ort_version_supported = ORT_API_VERSION;
     describe_provider();
     serve_sessions();
@@ -73,20 +73,27 @@ class Factory : public OrtEpFactory {
   OfferedDevices devices_;
 };
 
+// Never freed: tensors may outlive the registration, and at exit the CUDA runtime may be gone
+// first.
+template <bool kHostOnly>
+Factory* factory() {
+  static Factory* const kFactory = new Factory(kHostOnly);
+  return kFactory;
+}
+
 }  // namespace
 }  // namespace ssmrt::ort
 
-// The factory is never freed: tensors may outlive the registration, and at exit the CUDA runtime
-// may be gone first.
-extern "C" SSMRT_EXPORT OrtStatus* CreateEpFactories(const char*, const OrtApiBase* base,
+// Under the name SsmrtExecutionProvider.host it offers only the host, and leaves CUDA unstarted.
+extern "C" SSMRT_EXPORT OrtStatus* CreateEpFactories(const char* name, const OrtApiBase* base,
                                                      const OrtLogger*, OrtEpFactory** factories,
                                                      size_t room, size_t* count) {
   using namespace ssmrt::ort;
   if (OrtStatus* too_old = connect(*base)) return too_old;
   return to_status([&] {
-    static Factory* const kFactory = new Factory;
+    const bool host_only = name == kProviderName + std::string(".host");
     *count = std::min<size_t>(room, 1);
-    if (*count) factories[0] = kFactory;
+    if (*count) factories[0] = host_only ? factory<true>() : factory<false>();
   });
 }
 

@@ -1,5 +1,7 @@
 #include "ort/provider_graph.h"
 
+#include <set>
+
 namespace ssmrt::ort {
 namespace {
 
@@ -78,12 +80,23 @@ graph::Source read_graph(const OrtGraph* given) {
   return source;
 }
 
-void order_like(const OrtNode* fused, graph::Source& source) {
+Ports order_like(const OrtNode* fused, graph::Source& source) {
   const Ort::ConstNode node(fused);
+  const std::vector<Ort::ConstValueInfo> values = node.GetInputs();
+  std::set<std::string> constants;
+  for (const graph::SourceTensor& constant : source.constants) constants.insert(constant.name);
+  Ports ports;
   source.inputs.clear();
-  for (const Ort::ConstValueInfo& value : node.GetInputs())
-    source.inputs.push_back(read_input(value));
+  for (size_t port = 0; port < values.size(); ++port) {
+    if (const std::string name = values[port].GetName(); constants.count(name)) {
+      ports.constants[name] = port;
+    } else {
+      ports.inputs.push_back(port);
+      source.inputs.push_back(read_input(values[port]));
+    }
+  }
   source.outputs = names_of(node.GetOutputs());
+  return ports;
 }
 
 }  // namespace ssmrt::ort

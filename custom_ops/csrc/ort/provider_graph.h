@@ -9,7 +9,13 @@ namespace ssmrt::ort {
 // The result points into the graph's initializers.
 graph::Source read_graph(const OrtGraph* given);
 
-// Orders the inputs and outputs as the node that will replace the graph has them.
-void order_like(const OrtNode* fused, graph::Source& source);
+// Where the node that replaces a graph has its inputs, and the constants that it keeps.
+struct Ports {
+  std::vector<size_t> inputs;
+  std::map<std::string, size_t> constants;
+};
+
+// Orders the inputs and outputs of `source` as that node has them.
+Ports order_like(const OrtNode* fused, graph::Source& source);
 
 }  // namespace ssmrt::ort

@@ -1,7 +1,8 @@
 #include "tune/trials.h"
 
 #include <cmath>
-#include <cstring>
+
+#include "ops/floats.h"
 
 namespace ssmrt::tune {
 namespace {
@@ -12,20 +13,6 @@ constexpr double kSecondsPerRound = 1e-3;
 constexpr int kMostRepeats = 50;
 // A candidate this much slower than the best after one round is not timed again.
 constexpr double kHopeless = 2;
-
-float widen(uint16_t bits, DType type) {
-  if (type == DType::kBFloat16) {
-    const uint32_t wide = uint32_t{bits} << 16;
-    float value;
-    std::memcpy(&value, &wide, sizeof value);
-    return value;
-  }
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
-                     : exponent == 0 ? std::ldexp(static_cast<float>(fraction), -24)
-                                     : std::ldexp(1024.0f + fraction, exponent - 25);
-  return bits >> 15 ? -size : size;
-}
 
 using Values = std::vector<std::vector<float>>;  // of each output
 
@@ -53,7 +40,7 @@ class ScratchCall final : public Call {
       }
       std::vector<uint16_t> bits(output.count);
       rig_.read(bits.data(), output.memory.get(), 2 * output.count);
-      for (int64_t i = 0; i < output.count; ++i) values[i] = widen(bits[i], output.type);
+      for (int64_t i = 0; i < output.count; ++i) values[i] = widen_bits(bits[i], output.type);
     }
     return all;
   }

@@ -1,0 +1,159 @@
+// A session has one stream. A recording is a CUDA graph captured from it.
+#include "cuda/provider/device.h"
+
+#include <optional>
+
+#include "cuda/provider/cublas.h"
+#include "cuda/provider/kernels.h"
+
+namespace ssmrt::cuda {
+namespace {
+
+template <class Handle, cudaError_t (*kDestroy)(Handle)>
+struct Destroy {
+  void operator()(Handle handle) const { kDestroy(handle); }
+};
+template <class Handle, cudaError_t (*kDestroy)(Handle)>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, kDestroy>>;
+
+struct CapturedGraph final : graph::Recording {
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph;
+  int64_t scratch_version;
+};
+
+// Needs its GPU to be current while it is made.
+class Stream final : public graph::Queue {
+ public:
+  Stream(int ordinal, int64_t few_tokens)
+      : ordinal_(ordinal), few_tokens_(few_tokens), workspaces_(make_workspaces()) {
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+    stream_.reset(stream);
+    const Context refuses_an_old_gpu(*workspaces_, stream);
+  }
+
+  void begin(const cpu::Context&) override { guard_.emplace(ordinal_); }
+  void wait() override { check(cudaStreamSynchronize(stream_.get()), "running a step"); }
+  void end() override {
+    wait();
+    guard_.reset();
+  }
+  void abandon() noexcept override {
+    cudaStreamSynchronize(stream_.get());
+    cudaGetLastError();
+    guard_.reset();
+  }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "moving indices");
+  }
+
+  void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
+    Context context(*workspaces_, stream_.get(), indices);
+    op.run_on_cuda(call, context);
+  }
+  void run(const Linear& layer) override {
+    if (layer.rows > few_tokens_ && layer.is_plain() && cublas_.multiply(layer, stream_.get()))
+      return;
+    cuda::run(layer, Context(*workspaces_, stream_.get()));
+  }
+  void run(const Pointwise& map) override { cuda::run(map, Context(*workspaces_, stream_.get())); }
+
+  // Another thread can spoil a capture, by waiting for the whole GPU. The step itself has run, so
+  // that is no error unless it keeps happening.
+  std::unique_ptr<graph::Recording> record(const std::function<void()>& enqueue) override {
+    constexpr int kMostFailures = 3;
+    try {
+      auto captured = capture(enqueue);
+      failures_ = 0;
+      return captured;
+    } catch (const std::runtime_error& error) {
+      if (++failures_ < kMostFailures) return nullptr;
+      throw std::runtime_error(error.what() + std::string("; the option replay=0 avoids graphs"));
+    }
+  }
+
+  bool replay(const graph::Recording& recording) override {
+    const auto& captured = static_cast<const CapturedGraph&>(recording);
+    if (captured.scratch_version != scratch_version()) return false;
+    check(cudaGraphLaunch(captured.graph.get(), stream_.get()), "replaying a step");
+    return true;
+  }
+
+ private:
+  int64_t scratch_version() { return Context(*workspaces_, stream_.get()).scratch_version(); }
+
+  Owned<cudaGraph_t, cudaGraphDestroy> end_capture(cudaError_t& status) {
+    cudaGraph_t graph = nullptr;
+    status = cudaStreamEndCapture(stream_.get(), &graph);
+    cudaGetLastError();
+    return Owned<cudaGraph_t, cudaGraphDestroy>(graph);
+  }
+
+  std::unique_ptr<CapturedGraph> capture(const std::function<void()>& enqueue) {
+    auto captured = std::make_unique<CapturedGraph>();
+    captured->scratch_version = scratch_version();
+    cudaError_t status = cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal);
+    check(status, "starting to record a step");
+    try {
+      enqueue();
+    } catch (...) {
+      end_capture(status);
+      throw;
+    }
+    const auto graph = end_capture(status);
+    check(status, "recording a step");
+    cudaGraphExec_t ready = nullptr;
+    check(cudaGraphInstantiate(&ready, graph.get(), 0), "preparing a recorded step");
+    captured->graph.reset(ready);
+    return captured;
+  }
+
+  int ordinal_;
+  int64_t few_tokens_;
+  std::shared_ptr<Workspaces> workspaces_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Cublas cublas_;
+  std::optional<DeviceGuard> guard_;
+  int failures_ = 0;
+};
+
+class Gpu final : public graph::Device {
+ public:
+  explicit Gpu(int ordinal) : ordinal_(ordinal) {}
+
+  void* allocate(int64_t bytes) override { return obtain(cudaMalloc, bytes); }
+  void* allocate_staging(int64_t bytes) override { return obtain(cudaMallocHost, bytes); }
+  void free(void* memory) noexcept override { cudaFree(memory); }
+  void free_staging(void* memory) noexcept override { cudaFreeHost(memory); }
+
+  // A plain cudaMemcpy from pageable memory may return before the bytes have arrived.
+  void copy(void* to, const void* from, int64_t bytes) override {
+    const DeviceGuard guard(ordinal_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying");
+    check(cudaStreamSynchronize(cudaStreamPerThread), "copying");
+  }
+
+  std::unique_ptr<graph::Queue> make_queue(int64_t few_tokens) override {
+    const DeviceGuard guard(ordinal_);
+    return std::make_unique<Stream>(ordinal_, few_tokens);
+  }
+
+ private:
+  void* obtain(cudaError_t (*allocator)(void**, size_t), int64_t bytes) const {
+    const DeviceGuard guard(ordinal_);
+    void* memory = nullptr;
+    const cudaError_t status = allocator(&memory, bytes);
+    if (status != cudaErrorMemoryAllocation) check(status, "allocating memory");
+    cudaGetLastError();
+    return status == cudaSuccess ? memory : nullptr;
+  }
+
+  int ordinal_;
+};
+
+}  // namespace
+
+std::unique_ptr<graph::Device> make_device(int ordinal) { return std::make_unique<Gpu>(ordinal); }
+
+}  // namespace ssmrt::cuda

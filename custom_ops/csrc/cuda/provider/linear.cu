@@ -1,0 +1,189 @@
+// A linear layer on up to four tokens, with its norm before and its formula after, in one launch.
+//
+// A warp streams two rows of weights: two features, or one and its gate. The block takes the inputs
+// through shared memory in chunks of one piece for each thread, and the next chunk's weights are in
+// flight meanwhile. Every block works out the norm for itself, which is cheap because its divisor
+// can wait until the sums are complete. Memory bounds it.
+#include "cuda/lanes.cuh"
+#include "cuda/provider/formula.cuh"
+#include "cuda/provider/kernels.h"
+
+namespace ssmrt::cuda {
+namespace {
+
+// Guesses: none of these has been timed.
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kTokens = 4;
+
+// kCount elements of a row, as stored.
+template <class T, int kCount>
+using Piece = std::conditional_t<kCount == 1, T, Vector<T, kCount>>;
+
+template <class T, int kCount>
+struct ChunkOfWeights {
+  Piece<T, kCount> pieces[2][kWarps];
+
+  // This lane's pieces of the chunk that starts at `first`; zeros past the end.
+  __device__ __forceinline__ void load(const T* const (&rows)[2], int64_t first, int64_t inputs) {
+#pragma unroll
+    for (int i = 0; i < 2 * kWarps; ++i) {
+      const int64_t at = first + (i / 2 * 32 + threadIdx.x % 32) * kCount;
+      pieces[i % 2][i / 2] = at < inputs
+                                 ? *reinterpret_cast<const Piece<T, kCount>*>(rows[i % 2] + at)
+                                 : Piece<T, kCount>{};
+    }
+  }
+
+  __device__ __forceinline__ void widen(int row, int piece, float (&values)[kCount]) const {
+    if constexpr (kCount == 1) {
+      values[0] = to_float(pieces[row][piece]);
+    } else {
+      pieces[row][piece].widen(values);
+    }
+  }
+};
+
+// One piece of a token's input, with all of the norm but its divisor. Adds to the sum of squares.
+template <class T, int kCount>
+__device__ __forceinline__ void read_input(const Linear& layer, int64_t token, int64_t at,
+                                           bool keeps_sum, float (&values)[kCount],
+                                           float& squares) {
+  const InputNorm& norm = layer.norm;
+  load_floats(element<T>(layer.x, token, at), values);
+  if (!norm.present) return;
+  float others[kCount];
+  if (norm.residual) {
+    load_floats(norm.residual + token * layer.inputs + at, others);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] += others[i];
+    if (keeps_sum) store_floats(norm.sum + token * layer.inputs + at, values);
+  }
+  if (norm.gate.data) {
+    load_floats(element<T>(norm.gate, token, at), others);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= silu(others[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) squares = fmaf(values[i], values[i], squares);
+  if (norm.weight) {
+    load_floats(norm.weight + at, others);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= others[i];
+  }
+}
+
+template <class T, int kCount>
+__device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
+                                          const ChunkOfWeights<T, kCount>& weights,
+                                          const float (&staged)[kTokens][kCount][kThreads],
+                                          int tokens) {
+#pragma unroll
+  for (int piece = 0; piece < kWarps; ++piece) {
+    float first[kCount], second[kCount];
+    weights.widen(0, piece, first);
+    weights.widen(1, piece, second);
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) {
+      if (token >= tokens) break;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const float input = staged[token][i][32 * piece + threadIdx.x % 32];
+        sums[token][0] = fmaf(input, first[i], sums[token][0]);
+        sums[token][1] = fmaf(input, second[i], sums[token][1]);
+      }
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void finish(const Linear& layer, int64_t token, int64_t feature,
+                                       float product, float second_product, float squares) {
+  const float factor = layer.norm.present ? rsqrtf(squares / layer.inputs + layer.norm.eps) : 1.0f;
+  const auto biased = [&](const Projection& projection, float sum) {
+    const T* bias = static_cast<const T*>(projection.bias);
+    return fmaf(sum, factor, bias ? to_float(bias[feature]) : 0.0f);
+  };
+  float other[1] = {biased(layer.second, second_product)};
+  read(layer.other, token, feature, other);
+  write(layer.y, token, feature,
+        {evaluate(layer.formula, biased(layer.projection, product), other[0])});
+}
+
+template <class T, int kCount>
+__global__ void __launch_bounds__(kThreads)
+    project(const __grid_constant__ Linear layer, unsigned blocks_across) {
+  __shared__ float staged[kTokens][kCount][kThreads], warp_squares[kTokens][kWarps];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int64_t across = blockIdx.x % blocks_across,
+                first_token = blockIdx.x / blocks_across * int64_t{kTokens};
+  const int tokens = layer.rows - first_token < kTokens ? layer.rows - first_token : kTokens;
+  const bool is_gated = layer.second.weight;
+  const int64_t feature = (across * kWarps + warp) * (is_gated ? 1 : 2);
+  // Features past the last stand for the last; they are never stored.
+  const auto row_of = [&](const Projection& projection, int64_t wanted) {
+    return static_cast<const T*>(projection.weight) +
+           (wanted < layer.features ? wanted : layer.features - 1) * layer.inputs;
+  };
+  const T* const rows[2] = {
+      row_of(layer.projection, feature),
+      is_gated ? row_of(layer.second, feature) : row_of(layer.projection, feature + 1)};
+
+  float sums[kTokens][2] = {}, squares[kTokens] = {};
+  ChunkOfWeights<T, kCount> next;
+  next.load(rows, 0, layer.inputs);
+  for (int64_t first = 0; first < layer.inputs; first += kThreads * kCount) {
+    const ChunkOfWeights<T, kCount> weights = next;
+    next.load(rows, first + kThreads * kCount, layer.inputs);
+    const int64_t at = first + threadIdx.x * kCount;
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) {
+      if (token >= tokens) break;
+      float values[kCount] = {};
+      if (at < layer.inputs) {
+        read_input<T>(layer, first_token + token, at, across == 0, values, squares[token]);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) staged[token][i][threadIdx.x] = values[i];
+    }
+    __syncthreads();
+    add_chunk(sums, weights, staged, tokens);
+    __syncthreads();
+  }
+
+  // Lane 2t finishes token t's first feature, and lane 2t + 1 its second.
+  float products[2] = {};
+#pragma unroll
+  for (int token = 0; token < kTokens; ++token) {
+    if (token >= tokens) break;
+    const float first = warp_sum(sums[token][0]), second = warp_sum(sums[token][1]);
+    if (lane / 2 == token) products[0] = lane % 2 ? second : first, products[1] = second;
+    const float share = warp_sum(squares[token]);
+    if (lane == 0) warp_squares[token][warp] = share;
+  }
+  __syncthreads();
+  if (lane / 2 >= tokens || (is_gated && lane % 2) || feature + lane % 2 >= layer.features) return;
+  float all_squares = 0;
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) all_squares += warp_squares[lane / 2][other];
+  finish<T>(layer, first_token + lane / 2, feature + lane % 2, products[0], products[1],
+            all_squares);
+}
+
+}  // namespace
+
+void run(const Linear& layer, const Context& context) {
+  const int64_t across = ceil_div(layer.features, layer.second.weight ? kWarps : 2 * kWarps);
+  with_type(layer.x.type, [&](auto type) {
+    using T = decltype(type);
+    constexpr int kCount = 16 / sizeof(T);
+    const InputNorm& norm = layer.norm;
+    const bool whole_pieces = layer.inputs % kCount == 0 && rows_start_at(kCount, layer.x) &&
+                              rows_start_at(kCount, norm.gate) &&
+                              aligned(16, layer.projection.weight, layer.second.weight, norm.weight,
+                                      norm.residual, norm.sum);
+    launch(whole_pieces ? project<T, kCount> : project<T, 1>,
+           across * ceil_div(layer.rows, kTokens), kThreads, 0, context, layer,
+           static_cast<unsigned>(across));
+  });
+}
+
+}  // namespace ssmrt::cuda

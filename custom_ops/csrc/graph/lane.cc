@@ -1,0 +1,108 @@
+#include "graph/lane.h"
+
+#include "tune/tuner.h"
+
+namespace ssmrt::graph {
+namespace {
+
+// Every batch size of a default server, at two widths of the block table.
+constexpr size_t kMostSeen = 128;
+
+// Everything that a kernel's arguments are made from, given that the frame decodes.
+std::vector<int64_t> key_of(const Frame& frame) {
+  std::vector<int64_t> key;
+  key.reserve(2 + 6 * frame.inputs.size() + frame.outputs.size());
+  const auto add = [&](const void* address) { key.push_back(reinterpret_cast<intptr_t>(address)); };
+  add(frame.arena);
+  add(frame.indices.device);
+  for (const Tensor& input : frame.inputs) {
+    key.insert(key.end(), input.shape.begin(), input.shape.end());
+    add(input.data);
+  }
+  for (const void* output : frame.outputs) add(output);
+  return key;
+}
+
+}  // namespace
+
+Lane::Lane(const Compiled& compiled, Device& device)
+    : compiled_(compiled),
+      arena_(device, Block::kDevice, "a step's activations"),
+      indices_(device, compiled.inputs),
+      queue_(device.make_queue(compiled.options.few_tokens)) {}
+
+RunReport Lane::run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
+                    const cpu::Context& threads, Trace* trace) {
+  queue_->begin(threads);
+  try {
+    const RunReport report = enqueue(inputs, make_output, trace);
+    queue_->end();
+    return report;
+  } catch (...) {
+    queue_->abandon();  // the caller is about to free what the queue may still be using
+    throw;
+  }
+}
+
+RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output, Trace* trace) {
+  const Options& options = compiled_.options;
+  const bool is_few = compiled_.many.most_rows(inputs) <= options.few_tokens;
+  const Variant& variant = is_few ? compiled_.few : compiled_.many;
+  const Layout& layout = layout_for(variant, inputs);
+  char* const arena = arena_.reserve(layout.bytes);
+  std::vector<void*> outputs;
+  for (const View& view : variant.program.outputs) {
+    const int64_t rows = inputs[variant.program[view].counted_by].shape[0];
+    outputs.push_back(make_output(outputs.size(), Shape{rows} + view.shape));
+  }
+  indices_.stage(inputs, *queue_);
+
+  // A survey must see the kernels being chosen, and may change the choice.
+  const bool surveys = tune::Tuner::surveys();
+  if (surveys) seen_.clear();
+  const bool may_replay = options.replay && !trace && !surveys && variant.decodes(inputs);
+  const Frame frame{variant.program, compiled_.weights, layout,    arena, inputs,
+                    outputs,         indices_.mirror(), may_replay};
+  variant.check(frame, compiled_.inputs);
+  if (may_replay) return {is_few, replay_or_launch(frame), layout.bytes};
+  launch(frame, trace);
+  return {is_few, false, layout.bytes};
+}
+
+const Layout& Lane::layout_for(const Variant& variant, const std::vector<Tensor>& inputs) {
+  const std::pair key(&variant, variant.bucket(inputs));
+  const auto found = layouts_.find(key);
+  if (found != layouts_.end()) return found->second;
+  return layouts_.emplace(key, plan_arena(variant.program, key.second)).first->second;
+}
+
+// A step is recorded the second time that it is seen, as addresses that are new on every run would
+// pay for recordings that are never played. Launching first sizes the kernels' scratch memory.
+bool Lane::replay_or_launch(const Frame& frame) {
+  std::vector<int64_t> key = key_of(frame);
+  const auto found =
+      std::find_if(seen_.begin(), seen_.end(), [&](const Seen& seen) { return seen.key == key; });
+  if (found == seen_.end()) {
+    if (seen_.size() == kMostSeen) seen_.pop_back();
+    seen_.push_front({std::move(key), nullptr});
+    launch(frame);
+    return false;
+  }
+  seen_.splice(seen_.begin(), seen_, found);
+  if (found->recording && queue_->replay(*found->recording)) return true;
+  launch(frame);
+  found->recording = queue_->record([&] { launch(frame); });
+  return false;
+}
+
+void Lane::launch(const Frame& frame, Trace* trace) {
+  for (const Step& step : frame.program.steps) {
+    const int64_t begin = trace ? trace->now() : 0;
+    frame.enqueue(step, *queue_);
+    if (!trace) continue;
+    queue_->wait();
+    trace->add(name_of(step), begin);
+  }
+}
+
+}  // namespace ssmrt::graph

@@ -1,0 +1,60 @@
+// What one run at a time needs for itself: a queue, an arena, indices and recordings.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+
+#include "graph/indices.h"
+#include "graph/options.h"
+#include "graph/trace.h"
+#include "graph/variant.h"
+
+namespace ssmrt::graph {
+
+struct RunReport {
+  bool few_tokens = false, replayed = false;
+  int64_t arena_bytes = 0;  // that its plan needs
+};
+
+using MakeOutput = std::function<void*(size_t port, const Shape& shape)>;
+
+// The part of a compiled graph that no run changes.
+struct Compiled {
+  Compiled(const Source& source, const Options& options, Device& device);
+
+  Options options;
+  std::vector<SourceTensor> inputs;
+  Variant many, few;
+  Weights weights;
+};
+
+class Lane {
+ public:
+  Lane(const Compiled& compiled, Device& device);
+
+  // With a `trace`, every step is launched and waited for.
+  RunReport run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
+                const cpu::Context& threads, Trace* trace);
+
+ private:
+  // A decoding step that has run, by all its sizes and addresses.
+  struct Seen {
+    std::vector<int64_t> key;
+    std::unique_ptr<Recording> recording;  // from the second time on
+  };
+
+  RunReport enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output, Trace* trace);
+  const Layout& layout_for(const Variant& variant, const std::vector<Tensor>& inputs);
+  bool replay_or_launch(const Frame& frame);
+  void launch(const Frame& frame, Trace* trace = nullptr);
+
+  const Compiled& compiled_;
+  Block arena_;
+  Indices indices_;
+  std::unique_ptr<Queue> queue_;
+  std::map<std::pair<const Variant*, std::vector<int64_t>>, Layout> layouts_;
+  std::list<Seen> seen_;  // the latest first
+};
+
+}  // namespace ssmrt::graph
