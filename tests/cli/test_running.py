@@ -225,3 +225,16 @@ def test_doctor_looks_for_the_packages_that_the_extras_install(pytestconfig):
     for name, (_, packages) in diagnosis._EXTRAS.items():
         required = project["optional-dependencies"][name]
         assert set(packages) == {re.match(r"[\w.-]+", each)[0] for each in required}
+
+
+def test_inspect_says_what_our_provider_makes_of_a_graph_or_why_it_cannot(ssmrt, exported, negate):
+    status, out, _ = ssmrt("inspect", exported("mamba2"), "--device", "ssmrt:host", "--json")
+    facts = json.loads(out)
+    assert status == 0 and facts["compiled"]["few_tokens"]["fusions"] == {"norms": 6}
+    runs_on = {op["op"]: op["runs_on"] for op in facts["ops"]}
+    assert (
+        runs_on["Gemm"] == "SsmrtExecutionProvider" and "CPU kernel" in runs_on["ai.ssmrt.SSDScan"]
+    )
+    assert "SSDScan" in {choice["op"] for choice in facts["kernels"]}
+    status, out, _ = ssmrt("inspect", negate, "--device", "ssmrt:host")
+    assert status == 0 and "cannot take the graph, as the Neg node 'file'" in " ".join(out.split())

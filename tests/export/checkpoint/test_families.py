@@ -34,11 +34,13 @@ def assert_matches(family, device):
 def test_logits_are_transformers_whole_split_and_token_by_token(family):
     assert_matches(family, "cpu")
     assert_matches(family, "portable")
+    assert_matches(family, "ssmrt:host")
 
 
 @pytest.mark.cuda
-def test_logits_on_a_gpu_are_transformers(family):
-    assert_matches(family, "cuda")
+@pytest.mark.parametrize("device", ["cuda", "ssmrt:cuda"])
+def test_logits_on_a_gpu_are_transformers(family, device):
+    assert_matches(family, device)
 
 
 @pytest.mark.slow

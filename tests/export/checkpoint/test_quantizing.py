@@ -8,7 +8,7 @@ import torch
 from benchmarks.quantization import perplexity, plainly_rounded
 from ssmrt.export import ExportError, export_checkpoint
 from ssmrt.runtime import Generator, InputError
-from tests.export.checkpoint.test_trained import NAMES, error
+from tests.export.checkpoint.test_trained import DEVICES, NAMES, error
 from tests.models import tiny_transformers
 
 SLOW = pytest.mark.slow
@@ -38,9 +38,7 @@ def trained(request, checkpoint, tmp_path_factory):
         return source, reports, upstream["input_ids"][0].tolist(), upstream["logits"][0]
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", "portable", pytest.param("cuda", marks=pytest.mark.cuda)]
-)
+@pytest.mark.parametrize("device", DEVICES)
 def test_int8_costs_under_one_percent_of_perplexity(trained, device):
     _, reports, ids, upstream = trained
     logits = logits_of(reports["int8"].path, ids, device)
@@ -100,6 +98,8 @@ def test_every_family_quantises(family, tmp_path):
     # A token whose experts nearly tie may get others, so the typical token is what counts.
     ours, noise = (np.median(list(map(error, logits, expected))) for logits in (actual, shaken))
     assert ours < 3 * noise
+    compiled = logits_of(tmp_path / "out", ids[0].tolist(), "ssmrt:host")
+    assert np.median(list(map(error, compiled, expected))) < 3 * noise
 
 
 def test_an_unknown_quantisation_is_refused(checkpoint, tmp_path):

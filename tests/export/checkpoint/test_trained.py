@@ -8,7 +8,8 @@ import pytest
 from ssmrt.runtime import Generator, Sampling, library_path
 
 NAMES = ["mamba2", "mamba1", "hybrid", "mamba3_siso", "mamba3_mimo"]
-DEVICES = ["cpu", "portable", pytest.param("cuda", marks=pytest.mark.cuda)]
+ON_GPU = [pytest.param(device, marks=pytest.mark.cuda) for device in ("cuda", "ssmrt:cuda")]
+DEVICES = ["cpu", "portable", "ssmrt:host", *ON_GPU]
 
 
 def error(actual, expected):
@@ -35,10 +36,10 @@ def test_logits_and_greedy_tokens_are_upstreams(name, upstream, exported, device
     assert list(result.token_ids) == upstream["greedy_ids"].tolist()
 
 
-@pytest.mark.cuda
+@pytest.mark.parametrize("device", [pytest.param("ssmrt:host", marks=pytest.mark.slow), *ON_GPU])
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-def test_16_bit_logits_on_a_gpu_are_near_upstreams(name, upstream, exported, dtype):
-    with Generator(exported(name, dtype), device="cuda") as generator:
+def test_16_bit_logits_are_near_upstreams(name, upstream, exported, dtype, device):
+    with Generator(exported(name, dtype), device=device) as generator:
         assert error(generator.logits(upstream["input_ids"]), upstream["logits"]) < 3e-2
 
 
