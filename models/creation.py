@@ -86,8 +86,9 @@ def _draw_layers(model: LanguageModel) -> None:
         for module in model.modules()
         if isinstance(module, Mamba1 | Mamba2 | Mamba3 | Attention | MLP)
     ]
+    # Upstream's backbone counts the MLPs too, but its language model then draws these again.
     for projection in branches:
-        initialisation.draw_residual_projection(projection.weight, len(branches))
+        initialisation.draw_residual_projection(projection.weight, len(model.blocks))
 
 
 def _draw_mixer(mixer: Mamba1 | Mamba2 | Mamba3, options: Settings) -> None:

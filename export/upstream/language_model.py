@@ -202,6 +202,8 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
             dtype=dtype,
         )
         self.lm_head = nn.Linear(config.d_model, vocab_size, False, device, dtype)
+        # As upstream does. This second draw does not count the MLPs among the residuals.
+        self.apply(partial(init_weights, n_layer=config.n_layer, **(initializer_cfg or {})))
         self.tie_weights()
 
     def tie_weights(self) -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+from ssmrt.export.upstream.language_model import MambaConfig, MambaLMHeadModel
 from ssmrt.models import CheckpointError, create, load, make_trainable, save
 from tests.models import formulas, tiny_mamba_ssm
 from tests.models.draws import token_ids
@@ -39,7 +40,7 @@ def assert_same_distribution(found, expected, name):
 
 
 def as_upstream_draws(key, weights, config):
-    """From torch's own layers and mamba_ssm's documented rules."""
+    """From torch's own layers and mamba_ssm's rules."""
     shape, options = weights[key].shape, config["ssm_cfg"]
     *_, module, leaf = key.split(".")
     if key == "lm_head.weight" and config.get("tie_embeddings", True):
@@ -55,17 +56,21 @@ def as_upstream_draws(key, weights, config):
         rates = torch.arange(1.0, shape[-1] + 1).expand(shape)
         return (rates if len(shape) == 2 else rates.clone().uniform_(1, 16)).log()
     if leaf == "weight" and len(shape) == 2:
-        residuals = config["n_layer"] * (2 if "d_intermediate" in config else 1)
-        shrink = math.sqrt(residuals) if module in ("out_proj", "fc2") else 1
+        # By the layers alone, with or without MLPs: so mamba_ssm 2.3.2's MambaLMHeadModel ends up.
+        shrink = math.sqrt(config["n_layer"]) if module in ("out_proj", "fc2") else 1
         return nn.Linear(shape[1], shape[0]).weight / shrink
     share = 1 / options.get("mimo_rank", 1)
     return torch.full(shape, {"bias": 0.0, "mimo_x": share, "mimo_o": share}.get(leaf, 1.0))
 
 
 @VARIANTS
-def test_a_new_model_has_upstreams_names_shapes_and_distributions(name, tmp_path):
+@pytest.mark.parametrize("maker", ["create", "stand-in"])
+def test_a_new_model_has_upstreams_names_shapes_and_distributions(name, maker, tmp_path):
     config, layout = tiny_mamba_ssm.build(name)
-    weights = written(create(config), tmp_path)
+    if maker == "create":
+        weights = written(create(config), tmp_path)
+    else:
+        weights = MambaLMHeadModel(MambaConfig(**config)).state_dict()
     assert {k: v.shape for k, v in weights.items()} == {k: v.shape for k, v in layout.items()}
     for key, found in weights.items():
         assert_same_distribution(found, as_upstream_draws(key, weights, config), key)
