@@ -236,7 +236,7 @@ def _options(
     return options
 
 
-def _providers(device: Device) -> list[tuple[str, dict[str, str]]]:
+def _providers(device: Device, threads: int) -> list[tuple[str, dict[str, str]]]:
     # Naming a GPU makes some versions print a needless warning, so the default one goes unnamed.
     cuda = (
         CUDA_PROVIDER,
@@ -246,6 +246,8 @@ def _providers(device: Device) -> list[tuple[str, dict[str, str]]]:
         return [cuda]
     if device.provider == "TensorrtExecutionProvider":
         return [(device.provider, {}), cuda]
+    if device.provider == "OpenVINOExecutionProvider" and threads:  # it has a pool of its own
+        return [(device.provider, {"num_of_threads": str(threads)})]
     return [(device.provider, {})]
 
 
@@ -267,7 +269,8 @@ def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort
     )
     if on_cpu and file.language is not None and file.language.dtype == "bf16":
         raise no_bf16
-    source, providers = _source(file, device, options), _providers(device)
+    source = _source(file, device, options)
+    providers = _providers(device, options.intra_op_num_threads)
     missing = preload_nvidia_libraries() if providers[-1][0] == CUDA_PROVIDER else ()
     try:
         session = ort.InferenceSession(source, options, providers, enable_fallback=False)

@@ -61,7 +61,7 @@ def body(
     key_pool = node("ScatterND", key_pool, places, keys.to(k.dtype))
     value_pool = node("ScatterND", value_pool, places, v)
 
-    sight, blocks = Sight(True, window), packed_chunks(sequences, QUERY_BLOCK)
+    sight, blocks = Sight(True, window), packed_chunks(sequences, QUERY_BLOCK, skip_empty=True)
 
     def block(q: Tensor, position: Tensor, total: Tensor, pages: Tensor) -> list[Tensor]:
         low, high = sight.keys(position, blocks.size, 0, total)

@@ -48,5 +48,8 @@ def _convolve(seen: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     channels = weight.fixed_size(0)
     # As an image one row high, this gets onnxruntime's depthwise kernel: 4x its 1-D Conv.
     image = seen.pad(1, 0, weight.size(1)).unsqueeze(1).permute(0, 3, 1, 2)
-    y = node("Conv", image, weight.reshape(KEEP, 1, 1, -1), bias, group=channels)
+    filters = weight.reshape(KEEP, 1, 1, -1)
+    # These are the defaults, which onnxruntime-web's older WebGPU build does not fill in.
+    ones, zeros = (1, 1), (0, 0, 0, 0)
+    y = node("Conv", image, filters, bias, group=channels, strides=ones, dilations=ones, pads=zeros)
     return y.permute(0, 2, 3, 1).squeeze(1)

@@ -5,18 +5,21 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from ssmrt.custom_ops.onnx.scope import current_scope, new_scope
-from ssmrt.custom_ops.onnx.tensor import BOOL, INT64, Tensor, arange, constant, node
+from ssmrt.custom_ops.onnx.tensor import BOOL, INT64, Tensor, arange, constant, node, scalar
 
 Step = Callable[..., Sequence[Tensor]]
 
 
 def branch(condition: Tensor, if_true: Step, if_false: Step) -> list[Tensor]:
     """Run one of two functions without arguments, whose results agree in type and rank."""
-    then_graph, results = _subgraph(if_true, [])
-    else_graph, _ = _subgraph(if_false, [])
+
+    def arm(function: Step) -> tuple[ir.Graph, list[Tensor]]:
+        return _subgraph(lambda: [*function(), _deterrent()], [])
+
+    (then_graph, results), (else_graph, _) = arm(if_true), arm(if_false)
     graphs = {"then_branch": then_graph, "else_branch": else_graph}
     values = current_scope().add("If", [condition.value], graphs, outputs=len(results))
-    return [_like(value, result) for value, result in zip(values, results, strict=True)]
+    return [_like(value, result) for value, result in zip(values, results, strict=True)][:-1]
 
 
 def scan(
@@ -32,7 +35,7 @@ def scan(
     Returns the last carried values, then the outputs stacked along that axis.
     """
     # This is a Loop because OpenVINO's Scan cannot read values from outside its body.
-    count = sliced[0].measure(axis).squeeze(0)
+    count = scalar(sliced[0].measure(axis))
 
     def body(turn: Tensor, _: Tensor, *state: Tensor) -> list[Tensor]:
         index = count - 1 - turn if reverse else turn
@@ -53,12 +56,21 @@ def scan(
 
 
 def require(faults: Tensor, checked: Tensor, rule: str) -> Tensor:
-    """`checked`, unless one of the booleans `faults` is true: then the run fails, quoting `rule`.
+    """The int64 `checked`. If one of the booleans `faults` is true, the run fails, quoting `rule`.
 
     ONNX has no assertion. This is a Gather out of range, whose name the error message gives.
     """
     count = faults.to(INT64).sum(0)
-    return node("Gather", checked.unsqueeze(0), count, rank=checked.rank, name=rule)
+    return checked + node("Gather", constant([0], INT64), count, rank=0, name=rule)
+
+
+def _deterrent() -> Tensor:
+    """An unused, empty result, for which OpenVINO's provider leaves an If to onnxruntime.
+
+    In OpenVINO 2025.4 a graph with an If gives wrong values, and no error, on the run after the
+    branch changes or a tensor grows.
+    """
+    return constant([])
 
 
 def _like(value: ir.Value, model: Tensor, extra_axes: int = 0) -> Tensor:

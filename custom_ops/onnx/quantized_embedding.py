@@ -10,7 +10,7 @@ from ssmrt.custom_ops.tiles import SCALE_BYTES, TILE
 
 def body(weight: Tensor, ids: Tensor, *, rows: int, width: int) -> list[Tensor]:
     _, blocks, bits = tile_sizes(weight)
-    flat = ids.to(INT64).reshape(-1)
+    flat = ids.reshape(-1).to(INT64)
     flat = require(concat([flat < 0, flat >= rows]), flat, "ids must be rows of the matrix")
     band = (flat // TILE).unsqueeze(1, 2)
     row = flat.unsqueeze(1, 2) - band * TILE

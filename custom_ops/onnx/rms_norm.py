@@ -34,4 +34,5 @@ def body(
 
 def normalized(x: Tensor, eps: float) -> Tensor:
     """`x` over the root mean square of its last axis."""
-    return x * node("Reciprocal", node("Sqrt", (x * x).mean(-1, keep=True) + eps))
+    # Not Reciprocal, to which CoreML adds an epsilon of its own.
+    return x / node("Sqrt", (x * x).mean(-1, keep=True) + eps)

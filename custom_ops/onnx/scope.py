@@ -10,6 +10,10 @@ from onnxscript import TapeBuilder
 
 _current: ContextVar["Scope"] = ContextVar("scope")
 
+# onnxruntime's OpenVINO provider crashes when it compiles a subgraph that reads outer values on its
+# own. It leaves subgraphs of this name, and no other, to be compiled with their If or Loop.
+_GRAPH_NAME = "tf2onnx"
+
 
 class Scope:
     """A function body or one of its subgraphs. A node that is asked for twice is made once."""
@@ -51,7 +55,7 @@ class Scope:
 
     def graph(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
         """Close the scope, keeping only the nodes that `outputs` need."""
-        graph = ir.Graph(inputs, outputs, nodes=self._tape.nodes, name=self.fresh_name())
+        graph = ir.Graph(inputs, outputs, nodes=self._tape.nodes, name=_GRAPH_NAME)
         for node in reversed(graph):
             if not any(value.uses() or value.is_graph_output() for value in node.outputs):
                 graph.remove(node, safe=True)

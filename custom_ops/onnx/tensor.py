@@ -144,7 +144,7 @@ class Tensor:
     __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
 
     def __neg__(self) -> Tensor:
-        return node("Neg", self)
+        return self * -1  # CoreML has no Neg
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return elementwise("MatMul", self, other)
@@ -238,7 +238,9 @@ def vector(sizes: Sequence[Size]) -> Tensor:
 
 
 def scalar(size: Size) -> Tensor:
-    return size.squeeze(0) if isinstance(size, Tensor) else constant(size, INT64)
+    # Not a Squeeze: onnxruntime can free a view too early when its tensor came from another
+    # provider's node, as sizes and cast indices do on a GPU. No body takes a view of those.
+    return size.take(constant(0, INT64)) if isinstance(size, Tensor) else constant(size, INT64)
 
 
 def arange(stop: Size, start: Size = 0) -> Tensor:

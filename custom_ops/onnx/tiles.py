@@ -48,7 +48,7 @@ def integers(stored: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return stored.to(ir.DataType.INT8)
     # No step rounds or overflows, which runtimes do in different ways.
-    low = elementwise("BitwiseAnd", stored, 15)
+    low = elementwise("Mod", stored, 16)
     return concat([low, (stored - low) // 16], -1).to(ir.DataType.INT8) - 8
 
 

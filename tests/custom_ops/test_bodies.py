@@ -41,6 +41,18 @@ CALLS = {
 }
 
 
+# docs/backends.md says which of these each back end lacks. Look a new one up before adding it.
+STANDARD_OPS = {
+    "Abs", "Add", "And", "Cast", "Clip", "Concat", "Constant", "Conv", "Cos", "CumSum",
+    "DequantizeLinear", "Div", "Equal", "Erf", "Exp", "Expand", "Flatten", "Floor", "Gather",
+    "GatherElements", "GatherND", "Gemm", "Greater", "GreaterOrEqual", "HardSwish", "Identity",
+    "If", "IsNaN", "Less", "Log", "Loop", "MatMul", "Max", "Min", "Mod", "Mul", "Pad", "Range",
+    "ReduceMean", "ReduceSum", "Relu", "Reshape", "ScatterElements", "ScatterND", "Shape",
+    "Sigmoid", "Sin", "Slice", "Softmax", "Softplus", "Sqrt", "Squeeze", "Sub", "Tanh", "TopK",
+    "Transpose", "Unsqueeze", "Where",
+}  # fmt: skip
+
+
 def test_every_op_is_covered():
     assert {make().op.op_type for make in CALLS.values()} == OPS.keys()
 
@@ -70,7 +82,18 @@ def test_the_file_passes_the_checker(call):
         model = portable_model(call.to(dtype))
         onnx.checker.check_model(ir.to_proto(model), full_check=True)
         (function,) = model.functions.values()
-        assert not {node.op_type for node in function.all_nodes()} & {"Einsum", "Scan"}
+        assert {node.op_type for node in function.all_nodes()} <= STANDARD_OPS
+
+
+@cases(**CALLS)
+def test_no_body_takes_a_view_of_a_size_or_of_a_cast_index(call):
+    """On a GPU these cross between providers, and onnxruntime then frees a view too early."""
+    (function,) = portable_model(call).functions.values()
+    for node in function.all_nodes():
+        if node.op_type in ("Flatten", "Reshape", "Squeeze", "Unsqueeze"):
+            source = node.inputs[0].producer()
+            assert not source or source.op_type != "Shape"
+            assert not source or source.attributes.get_int("to") != ir.DataType.INT64
 
 
 @cases(**CALLS)
