@@ -4,9 +4,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 PACKAGES := cli custom_ops export models runtime server
 NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLists.txt
-C_SOURCES := $(shell find custom_ops/csrc runtime examples tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
+C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
-.PHONY: setup demo test lint typecheck pytest sanitize embedded format
+.PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
 .PHONY: dist distcheck
 
 setup: .venv/installed
@@ -47,6 +47,13 @@ sanitize: setup
 # Installs the CMake package, and builds and runs the C++ example against it.
 embedded: setup
 	$(BIN)/pytest -q -m slow tests/runtime/embedded
+
+# The function bodies and whole models on OpenVINO, and on WebAssembly and WebGPU in Chromium.
+backends: setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/openvino onnxruntime-openvino
+	npm install --prefix examples/browser
+	PYTHONPATH=build/openvino $(BIN)/pytest -q -m slow tests/custom_ops/test_other_providers.py \
+	  tests/runtime/test_openvino.py tests/examples/test_browser.py
 
 # An sdist, and from it a wheel for any Linux with glibc 2.28, whose libstdc++ is too old to share.
 MACHINE := $(shell uname -m)

@@ -1,35 +1,16 @@
 """The playground page, in headless Chromium."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.server.harness import PATIENCE, eventually, serving
-
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
+from tests.chromium import chromium
+from tests.server.harness import eventually, serving
 
 
 @pytest.fixture
 def page():
-    chromium = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if chromium is None:
-        pytest.skip("needs chromium on the PATH")
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        yield browser.new_page(viewport={"width": 1000, "height": 760})
-        browser.close()
+    with chromium() as browser:
+        yield browser.new_page()
 
 
 def test_a_visitor_unlocks_picks_a_model_streams_and_stops(page, toys, trained, upstream, tmp_path):
