@@ -3,6 +3,27 @@
 #include <cmath>
 
 namespace ssmrt {
+namespace {
+
+// Whether every product of some of the sizes is far from overflow. An empty tensor takes no memory,
+// so nothing else bounds its other sizes.
+bool is_possible(const Shape& shape) {
+  double elements = 1;
+  for (int64_t size : shape) {
+    if (size < 0) return false;
+    elements *= static_cast<double>(std::max<int64_t>(size, 1));
+  }
+  return elements < 0x1p56;
+}
+
+// The start of a text from a model file, fit for a message.
+std::string printable(std::string_view text) {
+  std::string shown(text.substr(0, 40));
+  for (char& letter : shown) letter = letter >= ' ' && letter <= '~' ? letter : '?';
+  return shown;
+}
+
+}  // namespace
 
 Binder::Binder(const Schema& schema, Call& call, DeviceMemory& memory)
     : schema_(schema), call_(call), memory_(memory) {
@@ -17,6 +38,7 @@ Binder::Binder(const Schema& schema, Call& call, DeviceMemory& memory)
             port.name, " must be fp32, fp16 or bf16, but is ", type());
     require(given.type == port.type(type()), port.name, " must be ", port.type(type()), ", but is ",
             given.type);
+    require(is_possible(given.shape), port.name, " cannot have shape ", given.shape);
   }
 }
 
@@ -100,9 +122,7 @@ Sequences Binder::sequences(const Shape& tokens) const {
 }
 
 void* Binder::output(size_t index, const Shape& shape) {
-  double elements = 1;
-  for (int64_t size : shape) elements *= static_cast<double>(std::max<int64_t>(size, 1));
-  require(elements < 0x1p56, "an output of shape ", shape, " is too large");
+  require(is_possible(shape), "an output of shape ", shape, " is too large");
   has_work_ |= shape.elements() > 0;
   return call_.output(index, schema_.outputs[index].type(type()), shape);
 }
@@ -165,7 +185,7 @@ size_t Binder::choice(std::string_view name,
   if (found != choices.end()) return found - choices.begin();
   std::string known;
   for (std::string_view option : choices) known += (known.empty() ? "" : ", ") + text(option);
-  fail(text(name) + " must be one of " + known + ", but is '" + value + "'");
+  fail(text(name) + " must be one of " + known + ", but is '" + printable(value) + "'");
 }
 
 Activation Binder::activation() const {

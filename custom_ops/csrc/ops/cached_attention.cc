@@ -13,6 +13,9 @@ int64_t check_block_table(const Binder& in, const CachedAttention& op, int64_t p
   const int32_t* offsets = in.data<int32_t>("offsets", {count + 1});
   const int32_t* past_lengths = in.data<int32_t>("past_lengths", {count});
   const int32_t* table = in.data<int32_t>("block_table", {count, op.table_width});
+  // Sequences may share a page only if none of them writes it.
+  enum Use : uint8_t { kUnused, kRead, kWritten };
+  std::vector<Use> uses(pages, kUnused);
   int64_t max_context = 0;
   for (int64_t b = 0; b < count; ++b) {
     const int64_t context = int64_t{past_lengths[b]} + offsets[b + 1] - offsets[b];
@@ -20,9 +23,14 @@ int64_t check_block_table(const Binder& in, const CachedAttention& op, int64_t p
     in.require(context <= INT32_MAX, "a context of ", context, " tokens is too long");
     in.require(used <= op.table_width, "sequence ", b, " needs ", used, " pages for its ", context,
                " tokens, but block_table has room for ", op.table_width);
+    const int64_t first_written = context > past_lengths[b] ? past_lengths[b] / op.page_size : used;
     for (int64_t i = 0; i < used; ++i) {
       const int32_t page = table[b * op.table_width + i];
       in.require(page >= 0 && page < pages, "page ", page, " is outside the pool of ", pages);
+      const Use use = i < first_written ? kRead : kWritten;
+      in.require(uses[page] == kUnused || (uses[page] == kRead && use == kRead), "page ", page,
+                 " is written, so block_table may list it only once");
+      uses[page] = use;
     }
     max_context = std::max(max_context, context);
   }
@@ -73,11 +81,12 @@ CachedAttention CachedAttention::bind(Binder& in) {
   op.v = in.rows("v", tokens, {op.heads.kv_count, op.heads.head_dim});
   op.frequencies = in.data<float>("frequencies", {op.pairs});
   op.sequences = in.sequences(tokens);
+  const Shape pool{pages, op.heads.kv_count, op.page_size, op.heads.head_dim};
+  for (const char* name : {"key_pool", "value_pool"}) in.data<void>(name, pool);
   op.max_context = check_block_table(in, op, pages);
   if (in.may_be_replayed()) op.max_context = op.table_width * op.page_size;
   op.block_table = in.upload("block_table");
 
-  const Shape pool{pages, op.heads.kv_count, op.page_size, op.heads.head_dim};
   op.key_pool = in.updated("key_pool", 1, pool);
   op.value_pool = in.updated("value_pool", 2, pool);
   op.y = in.output(0, in.shape("q"));

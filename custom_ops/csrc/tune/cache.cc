@@ -13,6 +13,8 @@ namespace {
 
 constexpr const char* kFileName = "tuning-1-ssmrt-" SSMRT_VERSION ".tsv";
 constexpr uintmax_t kLargestFile = 16 << 20;  // some 50,000 buckets; anything larger is not ours
+constexpr size_t kLongestLine = 4096;
+constexpr uint64_t kMostNanoseconds = 1'000'000'000'000'000;  // exact in a double
 constexpr std::string_view kWrong = "wrong";
 
 std::string checksum(std::string_view text) {  // FNV-1a
@@ -35,9 +37,9 @@ std::vector<Timing> parse_timings(std::string_view fields) {
     Timing& timing = timings.emplace_back(Timing{std::string(take(value, '=')), std::nullopt});
     if (value == kWrong) continue;
     uint64_t nanoseconds = 0;
-    if (std::from_chars(value.data(), value.data() + value.size(), nanoseconds).ec != std::errc()) {
-      return {};
-    }
+    const char* const last = value.data() + value.size();
+    const auto [end, error] = std::from_chars(value.data(), last, nanoseconds);
+    if (error != std::errc() || end != last || nanoseconds > kMostNanoseconds) return {};
     timing.microseconds = 1e-3 * static_cast<double>(nanoseconds);
   }
   return timings;
@@ -62,6 +64,7 @@ Cache::Cache(std::filesystem::path path) : path_(std::move(path)) {
   if (std::filesystem::file_size(path_, unreadable) > kLargestFile || unreadable) return;
   std::ifstream file(path_, std::ios::binary);
   for (std::string line; std::getline(file, line);) {
+    if (line.size() > kLongestLine) continue;
     if (!line.empty() && line.back() == '\r') line.pop_back();
     std::string_view rest = line;
     if (const std::string_view stated = take(rest, '\t'); stated != checksum(rest)) continue;
