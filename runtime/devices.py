@@ -13,7 +13,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from ssmrt.runtime import cuda_driver, denormals, provider
-from ssmrt.runtime.errors import DeviceError, InputError, ModelError
+from ssmrt.runtime.errors import DeviceError, InputError, ModelError, printable
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.library import describe_library, library_path
 from ssmrt.runtime.model_file import ModelFile, without_overloads
@@ -132,7 +132,7 @@ def one_line(error: Exception) -> str:
     text = re.sub(r"Non-zero status code returned while running (\S+) node\. Name:", r"\1 ", text)
     text = re.sub(r"/\S+\.(?:cc|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)? )?", "", text)
     text = re.sub(rf"{provider.PROVIDER}_\S+ '\S+' Status Message: ", "", text)  # its one node
-    return text.replace(" Status Message:", ":")[:500]
+    return printable(text.replace(" Status Message:", ":"), 500)
 
 
 def _version() -> tuple[int, ...]:

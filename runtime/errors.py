@@ -23,3 +23,9 @@ class OverloadedError(SsmrtError):
 
 class InferenceError(SsmrtError):
     """A request that was accepted and then failed, for example on logits that are not finite."""
+
+
+def printable(text: str, most: int = 200) -> str:
+    """Words from a file or a request, cut short and escaped so that a message stays one line."""
+    escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: most + 1])
+    return escaped if len(escaped) <= most else escaped[:most] + "..."

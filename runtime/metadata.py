@@ -7,11 +7,13 @@ from typing import Literal
 
 import pydantic
 
-from ssmrt.runtime.errors import ModelError
+from ssmrt.runtime.errors import InputError, ModelError, printable
+from ssmrt.runtime.sampling import Sampling
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.onnx"
 TOKENIZER_FILE = "tokenizer.json"
+MAX_VOCABULARY = 1 << 22  # far above any tokenizer's; tables are sized by it before any run
 
 _VERSION_KEY = "ssmrt.format_version"
 _LANGUAGE_KEY = "ssmrt.language_model"
@@ -61,18 +63,32 @@ def write_metadata(language: LanguageMetadata | None = None) -> dict[str, str]:
 def read_metadata(entries: Mapping[str, str]) -> LanguageMetadata | None:
     """Checks the format version; returns None for anything but an exported language model."""
     version = entries.get(_VERSION_KEY, str(FORMAT_VERSION))
-    if not version.isdecimal() or int(version) > FORMAT_VERSION:
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ModelError(
-            f"the model has format version {version!r} and this ssmrt reads up to "
+            f"the model has format version {version!r:.40} and this ssmrt reads up to "
             f"{FORMAT_VERSION}; upgrade ssmrt or export the model again"
         )
     if _LANGUAGE_KEY not in entries:
         return None
     try:
-        return pydantic.TypeAdapter(LanguageMetadata).validate_json(entries[_LANGUAGE_KEY])
+        language = pydantic.TypeAdapter(LanguageMetadata).validate_json(entries[_LANGUAGE_KEY])
+        _check_ranges(language)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or _LANGUAGE_KEY
-        raise ModelError(
-            f"the model's metadata is damaged ({place}: {first['msg']}); export it again"
-        ) from None
+        fault = f"{place}: {first['msg']}"
+    except InputError as error:
+        fault = str(error)
+    else:
+        return language
+    raise ModelError(f"the model's metadata is damaged ({printable(fault)}); export it again")
+
+
+def _check_ranges(language: LanguageMetadata) -> None:
+    if not 1 <= language.token_count <= MAX_VOCABULARY:
+        raise InputError(f"token_count must be from 1 to {MAX_VOCABULARY}")
+    if not all(0 <= token < language.token_count for token in language.end_tokens):
+        raise InputError(f"end_tokens must be from 0 to {language.token_count - 1}")
+    if language.context_limit is not None and language.context_limit < 1:
+        raise InputError("context_limit must be at least 1")
+    Sampling(**asdict(language.defaults))

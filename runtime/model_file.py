@@ -2,8 +2,9 @@
 
 import mmap
 import os
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ssmrt.runtime.errors import ModelError
+from ssmrt.runtime.errors import ModelError, printable
 from ssmrt.runtime.metadata import MODEL_FILE, LanguageMetadata, read_metadata
 from ssmrt.runtime.tensors import Dimension, TensorSpec
 
@@ -72,8 +73,8 @@ def read_model_file(model: str | os.PathLike[str]) -> ModelFile:
     with path.open("rb") as file:
         try:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _outline(path, _Message(data, 0, len(data)))
-        except (ValueError, IndexError):
+                return _outline(path, _Message(data, [(0, len(data))]))
+        except ValueError:
             raise ModelError(
                 f"{path} is not an ONNX file, or is truncated; give what 'ssmrt export' wrote"
             ) from None
@@ -119,49 +120,57 @@ def _outline(path: Path, model: "_Message") -> ModelFile:
             f"{path} uses version {opsets[DOMAIN]} of the {DOMAIN} ops and this ssmrt has "
             f"{DOMAIN_VERSION}; upgrade ssmrt"
         )
-    graph = model.each(_MODEL_GRAPH)[0]
-    weights = graph.each(_GRAPH_WEIGHTS)
-    weight_names = {weight.text(_WEIGHT_NAME) for weight in weights}
+    if (graph := model.one(_MODEL_GRAPH)) is None:
+        raise ValueError("no graph")
+    weight_names, weight_types, side_files = set(), set(), defaultdict[str, int](int)
+    for weight in graph.each(_GRAPH_WEIGHTS):
+        weight_names.add(weight.text(_WEIGHT_NAME))
+        weight_types.add(weight.number(_WEIGHT_TYPE))
+        if "location" in (place := weight.entries(_WEIGHT_EXTERNAL)):
+            end = sum(_byte_count(place.get(key, "0")) for key in ("offset", "length"))
+            side_files[place["location"]] = max(side_files[place["location"]], end)
+    for name, size in side_files.items():
+        _check_side_file(path, name, size)
     inputs = tuple(s for s in map(_spec, graph.each(_GRAPH_INPUTS)) if s.name not in weight_names)
     return ModelFile(
         path=path,
-        size=path.stat().st_size + _side_file_bytes(path, weights),
+        size=path.stat().st_size + sum(side_files.values()),
         inputs=inputs,
         outputs=tuple(map(_spec, graph.each(_GRAPH_OUTPUTS))),
         ops=Counter((n.text(_NODE_DOMAIN), n.text(_NODE_OP)) for n in graph.each(_GRAPH_NODES)),
         uses_our_ops=DOMAIN in opsets,
-        has_bf16=any(weight.number(_WEIGHT_TYPE) == ONNX_TYPES[BFLOAT16] for weight in weights)
+        has_bf16=ONNX_TYPES[BFLOAT16] in weight_types
         or any(spec.dtype == BFLOAT16 for spec in inputs),
         language=language,
     )
 
 
-def _side_file_bytes(path: Path, weights: list["_Message"]) -> int:
-    needed: dict[str, int] = defaultdict(int)
-    for weight in weights:
-        place = weight.entries(_WEIGHT_EXTERNAL)
-        if "location" in place:
-            end = int(place.get("offset", 0)) + int(place.get("length", 0))
-            needed[place["location"]] = max(needed[place["location"]], end)
-    for name, size in needed.items():
-        side = path.parent / name
-        if not side.is_file():
-            raise ModelError(
-                f"{side} is missing; it holds the weights, so keep it with {path.name}"
-            )
-        if side.stat().st_size < size:
-            raise ModelError(f"{side} is truncated; copy or export the model again")
-    return sum(needed.values())
+def _byte_count(text: str) -> int:
+    if not 0 <= (count := int(text)) < 1 << 63:
+        raise ValueError("malformed offset or length")
+    return count
+
+
+def _check_side_file(path: Path, name: str, size: int) -> None:
+    shown = printable(name)
+    if Path(name).anchor or ".." in Path(name).parts:
+        raise ModelError(f"{path} names weights outside its folder, in {shown}; export it again")
+    side = path.parent / name
+    if not os.path.isfile(side):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        raise ModelError(
+            f"{path.parent / shown} is missing; it holds the weights, so keep it with {path.name}"
+        )
+    if side.stat().st_size < size:
+        raise ModelError(f"{path.parent / shown} is truncated; copy or export the model again")
 
 
 def _spec(value: "_Message") -> TensorSpec:
-    name = value.text(_VALUE_NAME)
-    tensors = [tensor for kind in value.each(_VALUE_TYPE) for tensor in kind.each(_TYPE_TENSOR)]
-    if not tensors:
+    name, kind = value.text(_VALUE_NAME), value.one(_VALUE_TYPE)
+    if kind is None or (tensor := kind.one(_TYPE_TENSOR)) is None:
         return TensorSpec(name, None, None)
-    shapes = tensors[0].each(_TENSOR_SHAPE)
-    shape = tuple(map(_dimension, shapes[0].each(_SHAPE_DIMS))) if shapes else None
-    return TensorSpec(name, _DTYPES.get(tensors[0].number(_TENSOR_ELEMENT)), shape)
+    axes = tensor.one(_TENSOR_SHAPE)
+    shape = None if axes is None else tuple(map(_dimension, axes.each(_SHAPE_DIMS)))
+    return TensorSpec(name, _DTYPES.get(tensor.number(_TENSOR_ELEMENT)), shape)
 
 
 def _dimension(dim: "_Message") -> Dimension:
@@ -172,11 +181,14 @@ def _dimension(dim: "_Message") -> Dimension:
 class _Message:
     """One protobuf message. Nested messages and strings stay on disk until asked for."""
 
-    def __init__(self, data: mmap.mmap, start: int, end: int) -> None:
+    def __init__(self, data: mmap.mmap, parts: Iterable[tuple[int, int]]) -> None:
         self._data = data
         self._numbers: dict[int, int] = {}
-        self._spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        at = start
+        self._edges: dict[int, array[int]] = defaultdict(lambda: array("q"))
+        for start, end in parts:
+            self._scan(start, end)
+
+    def _scan(self, at: int, end: int) -> None:
         while at < end:
             key, at = self._varint(at)
             match key & 7:
@@ -186,7 +198,7 @@ class _Message:
                     at += 8
                 case 2:
                     length, at = self._varint(at)
-                    self._spans[key >> 3].append((at, at + length))
+                    self._edges[key >> 3].extend((at, min(at + length, end)))
                     at += length
                 case 5:
                     at += 4
@@ -207,11 +219,18 @@ class _Message:
         return self._numbers.get(field, default)
 
     def text(self, field: int) -> str:
-        start, end = (self._spans[field] or [(0, 0)])[-1]
+        start, end = self._edges[field][-2:] or (0, 0)
         return self._data[start:end].decode(errors="replace")
 
-    def each(self, field: int) -> list["_Message"]:
-        return [_Message(self._data, start, end) for start, end in self._spans[field]]
+    def one(self, field: int) -> "_Message | None":
+        """A field that is not repeated. Protobuf merges the parts of one that comes twice."""
+        return _Message(self._data, self._spans(field)) if self._edges[field] else None
+
+    def each(self, field: int) -> Iterator["_Message"]:
+        return (_Message(self._data, [span]) for span in self._spans(field))
+
+    def _spans(self, field: int) -> Iterator[tuple[int, int]]:
+        return zip(self._edges[field][::2], self._edges[field][1::2], strict=True)
 
     def entries(self, field: int) -> dict[str, str]:
         return {entry.text(_ENTRY_KEY): entry.text(_ENTRY_VALUE) for entry in self.each(field)}

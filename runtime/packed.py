@@ -4,6 +4,7 @@ The function bodies index with standard ops, which wrap a negative index round a
 sequences sharing a slot. So indices are checked here, on the host, for every device.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,11 +12,14 @@ import numpy as np
 
 from ssmrt.runtime.errors import InputError, ModelError
 from ssmrt.runtime.feeds import find_states
+from ssmrt.runtime.metadata import MAX_VOCABULARY
 from ssmrt.runtime.model_file import ModelFile
 from ssmrt.runtime.tensors import Array, StateSpec
 
 _PAGED_KINDS = (".key", ".value")
-_INDEX_INPUTS = frozenset({"input_ids", "offsets", "slots", "past_lengths", "logit_rows"})
+_INDEX_INPUTS = dict.fromkeys(("offsets", "slots", "past_lengths", "logit_rows"), ("int32", 1))
+_INDEX_INPUTS["input_ids"] = ("int64", 1)
+_STATE_TYPES = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -35,16 +39,34 @@ class PackedLayout:
         paged = tuple(state for state in states if state.name.endswith(_PAGED_KINDS))
         logits = next((spec.shape for spec in file.outputs if spec.name == "logits"), None)
         vocabulary = logits[-1] if logits else None
-        page_size = paged[0].shape[1] if paged else 1
-        expected = _INDEX_INPUTS | {state.past for state in states}
+        page_sizes = {s.shape[1] if len(s.shape) == 3 and all(s.shape) else None for s in paged}
+        page_size = page_sizes.pop() if paged else 1
+        pasts = {state.past for state in states}
+        indices = {
+            spec.name: (str(spec.dtype), len(spec.shape or ()))
+            for spec in file.inputs
+            if spec.name not in pasts
+        }
         if (
-            not isinstance(vocabulary, int)
+            not (isinstance(vocabulary, int) and vocabulary <= MAX_VOCABULARY)
             or not isinstance(page_size, int)
-            or not all(isinstance(size, int) for state in states for size in state.shape)
-            or {spec.name for spec in file.inputs} - {"block_table"} != expected
+            or page_sizes
+            or not all(map(_is_pool, states))
+            or indices != _INDEX_INPUTS | ({"block_table": ("int32", 2)} if paged else {})
         ):
             raise ModelError(f"{file.path} lacks a language model's signature; export it again")
+        if file.language is not None and file.language.token_count > vocabulary:
+            raise ModelError(
+                f"{file.path} declares {file.language.token_count} tokens and has logits for "
+                f"{vocabulary}; export it again"
+            )
         return cls(vocabulary, tuple(s for s in states if s not in paged), paged, page_size)
+
+
+def _is_pool(state: StateSpec) -> bool:
+    sizes = [size or 1 for size in state.shape if isinstance(size, int)]
+    fixed = len(sizes) == len(state.shape) <= 8
+    return fixed and math.prod(sizes) < 1 << 40 and state.dtype.name in _STATE_TYPES
 
 
 def check_packed(layout: PackedLayout, feeds: Mapping[str, Array]) -> None:

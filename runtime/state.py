@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
 
 import ml_dtypes
 import numpy as np
-import pydantic
+from pydantic import Field, TypeAdapter
 
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.replacing import replacing
@@ -25,12 +25,17 @@ _VERSION = 1
 _PREAMBLE = struct.Struct("<8sIQI")
 _DTYPES = {d.name: d for d in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))}
 
+_Counts = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], Field(fail_fast=True)]
+
 
 @dataclass(frozen=True)
 class _Header:
     fingerprint: str
-    token_ids: tuple[pydantic.NonNegativeInt, ...]
-    tensors: dict[str, tuple[str, tuple[pydantic.NonNegativeInt, ...]]]
+    token_ids: _Counts
+    tensors: dict[str, tuple[str, Annotated[_Counts, Field(max_length=8)]]]
+
+
+_HEADER = TypeAdapter(_Header)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +71,14 @@ class State:
         with Path(path).open("rb") as file:
             header_size, body = _read_checked(file, path)
         try:
-            header = pydantic.TypeAdapter(_Header).validate_json(body[:header_size])
+            header = _HEADER.validate_json(body[:header_size], strict=True)
             tensors, offset = {}, header_size
             for name, (dtype, shape) in header.tensors.items():
                 flat = np.frombuffer(body, _DTYPES[dtype], math.prod(shape), offset)
                 tensors[name] = flat.reshape(shape)
                 offset += flat.nbytes
+            if offset != len(body):
+                raise ValueError("the header does not account for every byte")
         except (ValueError, KeyError, OverflowError):
             raise InputError(f"{path} has a malformed header; save the state again") from None
         return cls(header.fingerprint, header.token_ids, tensors)
@@ -87,6 +94,8 @@ def _read_checked(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[int, by
             f"{path} has state format {version} and this ssmrt reads up to {_VERSION}; "
             "upgrade ssmrt"
         )
+    if version == 0:
+        raise InputError(f"{path} has a malformed header; save the state again")
     body = file.read()
     if zlib.crc32(body) != checksum:
         raise InputError(f"{path} is truncated or damaged; save the state again")

@@ -20,6 +20,9 @@ settings.register_profile(
     database=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=3000, print_blob=True
+)
 settings.load_profile("seeded")
 
 

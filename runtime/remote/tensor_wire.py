@@ -27,6 +27,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
+_MOST_BYTES = 1 << 53  # the last whole number that every JSON reader keeps exact
 _STRING_LENGTH = struct.Struct("<I")
 # Strict JSON has no literal for these, so they travel as the strings of protobuf's JSON mapping.
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -39,13 +40,13 @@ class Message(BaseModel):
 
 
 class TensorParameters(Message):
-    binary_data_size: NonNegativeInt | None = None
+    binary_data_size: Annotated[int, Field(ge=0, le=_MOST_BYTES)] | None = None
 
 
 class Tensor(Message):
     name: str
     datatype: Annotated[str, Field(json_schema_extra={"enum": list(DTYPES)})]
-    shape: Annotated[list[NonNegativeInt], Field(max_length=32)]
+    shape: Annotated[list[NonNegativeInt], Field(max_length=32, fail_fast=True)]
     parameters: TensorParameters | None = None
     data: list[object] | None = None
 
@@ -130,6 +131,8 @@ def _decode(tensor: Tensor, size: int | None, tail: memoryview) -> Array:
     dtype = DTYPES.get(tensor.datatype)
     if dtype is None:
         raise InputError(f"has datatype {tensor.datatype!r:.40}; use one of {', '.join(DTYPES)}")
+    if dtype.itemsize * math.prod(n or 1 for n in tensor.shape) > _MOST_BYTES:
+        raise InputError("has a shape that is too large")
     if tensor.data is not None and size is None:
         flat = _from_values(tensor.data, dtype)
     elif tensor.data is None and size is not None:
