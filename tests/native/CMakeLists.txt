@@ -23,3 +23,7 @@ foreach(level IN LISTS levels)
   set_tests_properties(kernels_${level} PROPERTIES
                        ENVIRONMENT "SSMRT_SIMD=${level};SSMRT_TUNING=off" SKIP_RETURN_CODE 77)
 endforeach()
+
+if(SSMRT_SANITIZE)
+  add_subdirectory(../fuzz fuzz)
+endif()

@@ -1,0 +1,16 @@
+# The fuzzer works below the C interface, so it links the library's objects.
+add_executable(fuzz cache.cc faults.cc main.cc ops.cc problem.cc recipes.cc $<TARGET_OBJECTS:ssmrt>)
+get_target_property(libraries ssmrt LINK_LIBRARIES)
+find_package(Threads REQUIRED)
+target_link_libraries(fuzz PRIVATE ${libraries})
+target_include_directories(fuzz PRIVATE "${PROJECT_SOURCE_DIR}/custom_ops/csrc")
+target_compile_options(fuzz PRIVATE -O0 -fno-sanitize=all)
+set_target_properties(fuzz PROPERTIES UNITY_BUILD ON)
+
+add_test(NAME fuzz_cache COMMAND fuzz cache 0 200)
+set(first 0)
+foreach(level IN LISTS levels)
+  add_test(NAME fuzz_ops_${level} COMMAND fuzz ops ${first} 700)
+  set_tests_properties(fuzz_ops_${level} PROPERTIES ENVIRONMENT "SSMRT_SIMD=${level}")
+  math(EXPR first "${first} + 700")
+endforeach()
