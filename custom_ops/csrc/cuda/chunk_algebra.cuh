@@ -99,7 +99,7 @@ class ChunkAlgebra {
   }
 
  private:
-  using Products = Tiles<T, kHopper>;
+  using Products = TileProducts<T, kHopper>;
 
   // Of a weight for each row of the chunk, the two that meet this thread's sums at[j].
   static __device__ __forceinline__ float2 columns(const float* weights, int j) {

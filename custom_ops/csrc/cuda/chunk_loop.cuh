@@ -40,7 +40,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
   int stage = 0;
   for (int at = 0;; at += tokens, stage ^= 1) {
     wait_copies();
-    if constexpr (!kIsMamba3<Op>) Tiles<T, kHopper>::publish();
+    if constexpr (!kIsMamba3<Op>) TileProducts<T, kHopper>::publish();
     __syncthreads();
     stage = __shfl_sync(kWholeWarp, stage, 0);  // lets addresses stay in uniform registers
     if (kOutputs && at > 0) mover.write(at - tokens, memory.tiles[stage ^ 1].x, memory.factors);
@@ -49,7 +49,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
     if constexpr (kIsMamba3<Op>) {
       rotator.template rotate<kOutputs>(at, memory.weights[stage], memory.tiles[stage]);
       weigher.store_steps(at + tokens);
-      Tiles<T, kHopper>::publish();
+      TileProducts<T, kHopper>::publish();
       rotator.fetch(at + tokens);
       __syncthreads();
     }

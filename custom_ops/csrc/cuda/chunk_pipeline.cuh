@@ -62,7 +62,7 @@ class ChunkPipeline {
         if (chunk_thread() < 32) weigher.weigh(weights(next));
       }
       wait_copies();
-      Tiles<T, kCompilingForHopper>::publish();
+      TileProducts<T, kCompilingForHopper>::publish();
       weigher.fetch(at(i + kLead));
       if (exists(i + kLead))
         mover.template fetch_projections<true>(at(i + kLead), tiles(i + kLead));

@@ -180,7 +180,7 @@ constexpr Candidate<QuantizedLinear, Context> kCandidates[] = {
 
 void apply_quantized(Layer layer, DType type, bool many, const Context& context) {
   if (layer.depth > 1 << 30) throw InvalidArgument("a GPU takes at most 2^30 inputs of a layer");
-  ssmrt::Tiles& tiles = layer.tiles;
+  Tiles& tiles = layer.tiles;
   if (!aligned(8, tiles.data)) {  // only a view into another tensor can be
     const int64_t bytes = layer.experts * tiles.bands * tiles.blocks * tiles.tile_bytes();
     uint8_t* copy = context.scratch<uint8_t>(bytes);

@@ -2,8 +2,8 @@
 //
 // Warp w owns rows 16 w to 16 w + 15 of the left operand and of the result, in registers; the
 // right operand is a tile in shared memory. mma.sync and Hopper's wgmma lay those registers out
-// alike, so a kernel is written once over `Tiles`. On Hopper the products are asynchronous, and are
-// bracketed by begin(), commit() and wait(); elsewhere those three do nothing.
+// alike, so a kernel is written once over `TileProducts`. On Hopper the products are asynchronous,
+// and are bracketed by begin(), commit() and wait(); elsewhere those three do nothing.
 #pragma once
 
 #include "cuda/instructions.cuh"
@@ -70,10 +70,10 @@ __device__ __forceinline__ TileOperand load_transposed(const char* tile) {
 enum class Right { kPlain, kTransposed, kLowerTransposed };
 
 template <class T, bool kHopper>
-struct Tiles;
+struct TileProducts;
 
 template <class T>
-struct Tiles<T, false> {
+struct TileProducts<T, false> {
   // Makes this thread's writes to shared memory visible to products that follow a barrier.
   static __device__ __forceinline__ void publish() {}
   static __device__ __forceinline__ void begin() {}
@@ -167,7 +167,7 @@ struct Tiles<T, false> {
   }
 
 template <class T>
-struct Tiles<T, true> {
+struct TileProducts<T, true> {
   static __device__ __forceinline__ void publish() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }

@@ -38,7 +38,7 @@ struct Layer {
   int64_t depth, width;       // elements of an input and of an output
   Rows inputs;
   const void* weights;  // (experts, gated ? 2 * width : width, depth)
-  ssmrt::Tiles tiles;   // or the same quantised
+  Tiles tiles;          // or the same quantised
   const float* bias;    // only with tiles
   void* outputs;        // (choices, width)
   Activation activation;

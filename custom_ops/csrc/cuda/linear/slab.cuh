@@ -136,7 +136,7 @@ class Slab {
       const int64_t row = first_output_ + run * (layer.gated ? layer.width : 16);
       const uint8_t* tile = layer.tiles.tile(expert * layer.tiles.bands + row / 32, 0);
       scales_[run] = tile + 2 * (row % 32);
-      integers_[run] = tile + ssmrt::Tiles::kScaleBytes + 128 * (threadIdx.x % 4) + 4 * (row % 32);
+      integers_[run] = tile + Tiles::kScaleBytes + 128 * (threadIdx.x % 4) + 4 * (row % 32);
     }
   }
 
