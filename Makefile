@@ -8,6 +8,7 @@ C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
 .PHONY: dist distcheck
+.PHONY: fuzz test-arm
 
 setup: .venv/installed
 
@@ -43,6 +44,22 @@ sanitize: setup
 	cmake -S . -B build/sanitize -G Ninja -DSSMRT_SANITIZE=ON -DSSMRT_TESTS=ON -DSSMRT_CUDA=OFF
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure
+
+# Many more cases than `make test` runs, from a new seed each time.
+FUZZ_CASES ?= 30000
+FUZZ_SEED ?= $(shell date +%s)000000
+fuzz: sanitize
+	build/sanitize/fuzz cache $(FUZZ_SEED) $(FUZZ_CASES)
+	for level in scalar avx2 avx512; do \
+	  SSMRT_SIMD=$$level build/sanitize/fuzz ops $(FUZZ_SEED) $(FUZZ_CASES) || exit; \
+	done
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/fuzz --hypothesis-profile long
+
+# The NEON kernels, on another processor. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/tools
+	cmake -S . -B build/arm -G Ninja -DSSMRT_TESTS=ON -DSSMRT_CUDA=OFF --toolchain cmake/aarch64.cmake
+	cmake --build build/arm
+	ctest --test-dir build/arm --output-on-failure
 
 # Installs the CMake package, and builds and runs the C++ example against it.
 embedded: setup

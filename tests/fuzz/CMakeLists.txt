@@ -5,7 +5,7 @@ find_package(Threads REQUIRED)
 target_link_libraries(fuzz PRIVATE ${libraries})
 target_include_directories(fuzz PRIVATE "${PROJECT_SOURCE_DIR}/custom_ops/csrc")
 target_compile_options(fuzz PRIVATE -O0 -fno-sanitize=all)
-set_target_properties(fuzz PROPERTIES UNITY_BUILD ON)
+set_target_properties(fuzz PROPERTIES UNITY_BUILD ON RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}")
 
 add_test(NAME fuzz_cache COMMAND fuzz cache 0 200)
 set(first 0)

@@ -24,6 +24,13 @@ foreach(level IN LISTS levels)
                        ENVIRONMENT "SSMRT_SIMD=${level};SSMRT_TUNING=off" SKIP_RETURN_CODE 77)
 endforeach()
 
+# qemu's default processor has the byte dot product, and this one lacks it.
+if(CMAKE_CROSSCOMPILING_EMULATOR MATCHES "qemu-aarch64")
+  add_test(NAME kernels_neon_without_dot_product COMMAND native_tests neon)
+  set_tests_properties(kernels_neon_without_dot_product PROPERTIES
+                       ENVIRONMENT "QEMU_CPU=cortex-a72;SSMRT_TUNING=off")
+endif()
+
 if(SSMRT_SANITIZE)
-  add_subdirectory(../fuzz fuzz)
+  add_subdirectory(../fuzz ../fuzz)
 endif()
