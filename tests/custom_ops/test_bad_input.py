@@ -78,6 +78,9 @@ BAD_ARGUMENTS = [
     (dense_attention, {"window": -1}, "window must be from 0"),
     (cached_attention, {"frequencies": ones(6)}, "6 frequencies are too many"),
     (cached_attention, {"value_pool": ones(4, 2, 4, 10)}, "value_pool must have shape"),
+    (cached_attention, table([0, 1], [1, 0]), "page 1 is written, so block_table may list it only"),
+    (cached_attention, table([0, 1], [0, 2]), "page 0 is written"),
+    (cached_attention, table([1, 1], [0, 2]), "page 1 is written"),
     (moe, {"top_k": 7}, "top_k must be from 1 to 6"),
     (moe, {"groups": 4}, "4 groups do not divide 6 experts"),
     (moe, {"w_in": ones(6, 9, 10)}, "w_in must have shape (6, 14, 10)"),
@@ -87,6 +90,7 @@ BAD_ARGUMENTS = [
     (linear, {"x": ones(2, 97)}, "weight must have shape (2, 4, 1088)"),
     (linear, {"bias": ones(64)}, "bias must have shape (45)"),
     (mamba3_scan, {"decay": "fast"}, "decay must be one of heavy_tail, softplus, none"),
+    (causal_conv1d, {"activation": "a\n" * 100}, "but is '" + "a?" * 20 + "'"),
     (causal_conv1d, {"activation": "relu"}, "activation must be one of none, silu"),
 ]
 

@@ -31,9 +31,9 @@ void change(Random& random, Sizes& values) {
   change(random, values[random.below(values.size())]);
 }
 
-void change_shape(Random& random, Operand& operand) {
-  operand.gap = 0;
-  Sizes& shape = operand.shape;
+void change_shape(Random& random, Argument& argument) {
+  argument.gap = 0;
+  Sizes& shape = argument.shape;
   if (random.one_in(10)) return shape.resize(random.below(10), 1);
   if (shape.empty() || !random.one_in(3)) return change(random, shape);
   // An empty tensor can claim any size for its other axes at no cost.
@@ -55,22 +55,22 @@ void add_fault(Problem& problem) {
     AttributeValue& value = problem.attributes[random.below(problem.attributes.size())].value;
     return std::visit([&](auto& held) { change(random, held); }, value);
   }
-  std::vector<Operand*> listings;
-  for (Operand& operand : problem.inputs) {
-    if (!operand.indices.empty()) listings.push_back(&operand);
+  std::vector<Argument*> listings;
+  for (Argument& argument : problem.inputs) {
+    if (!argument.indices.empty()) listings.push_back(&argument);
   }
   if (kind < 6 && !listings.empty()) {
     return change_index(random, listings[random.below(listings.size())]->indices);
   }
   const size_t index = random.below(problem.inputs.size());
-  Operand& operand = problem.inputs[index];
-  if (operand.type == DType::kAbsent) {
-    operand = problem.inputs[random.below(problem.inputs.size())];
-    operand.type = problem.op.schema.inputs[index].type(problem.inputs[0].type);
+  Argument& argument = problem.inputs[index];
+  if (argument.type == DType::kAbsent) {
+    argument = problem.inputs[random.below(problem.inputs.size())];
+    argument.type = problem.op.schema.inputs[index].type(problem.inputs[0].type);
   } else if (kind == 9) {
-    operand.type = static_cast<DType>(random.one_in(2) ? 0 : random.below(18));
+    argument.type = static_cast<DType>(random.one_in(2) ? 0 : random.below(18));
   } else {
-    change_shape(random, operand);
+    change_shape(random, argument);
   }
 }
 

@@ -19,10 +19,11 @@ class Host final : public Call {
   const std::vector<Attribute>& attributes() const override { return problem_.attributes; }
 
   Tensor input(size_t index) override {
-    const Operand& operand = problem_.inputs[index];
-    if (operand.type == DType::kAbsent) return {};
-    return {address(inputs[index]), operand.type, Shape(operand.shape.data(), operand.shape.size()),
-            operand.gap ? operand.row + operand.gap : 0};
+    const Argument& argument = problem_.inputs[index];
+    if (argument.type == DType::kAbsent) return {};
+    return {address(inputs[index]), argument.type,
+            Shape(argument.shape.data(), argument.shape.size()),
+            argument.gap ? argument.row + argument.gap : 0};
   }
 
   void* output(size_t index, DType type, const Shape& shape) override {
@@ -32,7 +33,9 @@ class Host final : public Call {
     const int64_t bytes = product(Sizes(shape.begin(), shape.end()) + Sizes{size_of(type)});
     if (bytes > kMostBytes) throw Oversized{};
     // A backward pass asks for one of its outputs twice.
-    return address(outputs.try_emplace(index, bytes, filler_).first->second);
+    Bytes& memory = outputs.try_emplace(index, bytes, filler_).first->second;
+    require(static_cast<int64_t>(memory.size()) == bytes, "an output was asked for in two sizes");
+    return address(memory);
   }
 
   std::optional<size_t> input_replaced_by(size_t output) const {
@@ -81,7 +84,7 @@ void check_rows_of_other_slots(Problem& problem, size_t pool, const Bytes& befor
                                const Bytes& after) {
   const auto& ports = problem.op.schema.inputs;
   if (before.empty() || ports[ports.size() - 2].name != "slots") return;
-  const Operand& slots = problem.input("slots");
+  const Argument& slots = problem.input("slots");
   if (slots.type == DType::kAbsent) return;
   const int64_t rows = problem.inputs[pool].shape[0], size = before.size() / rows;
   const auto first = slots.indices.begin(), last = first + slots.shape[0];
@@ -113,7 +116,7 @@ const char* run_problem(Problem& problem) {
   const int faults = random.pick({0, 0, 1, 1, 1, 3});
   for (int i = 0; i < faults; ++i) add_fault(problem);
   std::vector<Bytes> inputs;
-  for (const Operand& operand : problem.inputs) inputs.push_back(problem.fill(operand));
+  for (const Argument& argument : problem.inputs) inputs.push_back(problem.fill(argument));
   note(problem.describe());
 
   const bool is_valid = faults == 0 && !problem.vast;

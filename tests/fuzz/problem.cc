@@ -89,7 +89,7 @@ size_t Problem::position(std::string_view name) const {
   return index;
 }
 
-Operand& Problem::input(std::string_view name) { return inputs[position(name)]; }
+Argument& Problem::input(std::string_view name) { return inputs[position(name)]; }
 
 void Problem::put(std::string_view name, const Sizes& shape) {
   input(name) = {op.schema.inputs[position(name)].type(activations_), shape, 0, 0, {}};
@@ -118,20 +118,20 @@ void Problem::set(std::string_view name, AttributeValue value) {
   attributes[index].value = std::move(value);
 }
 
-Bytes Problem::fill(const Operand& operand) {
-  if (operand.type == DType::kAbsent) return {};
-  int64_t elements = std::max<int64_t>(product(operand.shape), 0);
-  if (elements > kMostBytes / size_of(operand.type)) throw Oversized{};
-  if (operand.gap && elements) elements += (elements / operand.row - 1) * operand.gap;
+Bytes Problem::fill(const Argument& argument) {
+  if (argument.type == DType::kAbsent) return {};
+  int64_t elements = std::max<int64_t>(product(argument.shape), 0);
+  if (elements > kMostBytes / size_of(argument.type)) throw Oversized{};
+  if (argument.gap && elements) elements += (elements / argument.row - 1) * argument.gap;
 
-  Bytes bytes(elements * size_of(operand.type));
-  const Bytes& source = stock(operand.type, wild_values_ && random.one_in(2));
+  Bytes bytes(elements * size_of(argument.type));
+  const Bytes& source = stock(argument.type, wild_values_ && random.one_in(2));
   const size_t piece = source.size() / 2, start = 4 * random.below(piece / 4);
   for (size_t at = 0; at < bytes.size(); at += piece) {
     std::memcpy(&bytes[at], &source[start], std::min(piece, bytes.size() - at));
   }
-  for (size_t i = 0; i < std::min(operand.indices.size(), bytes.size() / 4); ++i) {
-    const auto index = static_cast<int32_t>(operand.indices[i]);
+  for (size_t i = 0; i < std::min(argument.indices.size(), bytes.size() / 4); ++i) {
+    const auto index = static_cast<int32_t>(argument.indices[i]);
     std::memcpy(&bytes[4 * i], &index, 4);
   }
   return bytes;
@@ -140,12 +140,12 @@ Bytes Problem::fill(const Operand& operand) {
 std::string Problem::describe() const {
   std::string text = op.schema.type;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Operand& operand = inputs[i];
-    if (operand.type == DType::kAbsent) continue;
+    const Argument& argument = inputs[i];
+    if (argument.type == DType::kAbsent) continue;
     text += "\n  " + std::string(op.schema.inputs[i].name) + ": type " +
-            std::to_string(static_cast<int>(operand.type)) + " " + listed(operand.shape);
-    if (operand.gap) text += " with gaps of " + std::to_string(operand.gap);
-    if (!operand.indices.empty()) text += " = " + listed(operand.indices);
+            std::to_string(static_cast<int>(argument.type)) + " " + listed(argument.shape);
+    if (argument.gap) text += " with gaps of " + std::to_string(argument.gap);
+    if (!argument.indices.empty()) text += " = " + listed(argument.indices);
   }
   for (const auto& [name, value] : attributes) {
     text += "\n  " + std::string(name) + " = " +

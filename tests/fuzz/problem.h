@@ -20,7 +20,7 @@ struct Oversized {};
 int64_t product(const Sizes& sizes);
 Sizes operator+(Sizes outer, const Sizes& inner);
 
-struct Operand {
+struct Argument {
   DType type = DType::kAbsent;
   Sizes shape;
   int64_t row = 0, gap = 0;  // elements in a token's row, and between rows
@@ -46,15 +46,15 @@ class Problem {
   void put_indices(std::string_view name, const Sizes& shape, Sizes values);
   void set(std::string_view name, AttributeValue value);
 
-  Operand& input(std::string_view name);
+  Argument& input(std::string_view name);
   // The memory of an input, of exactly its size.
-  Bytes fill(const Operand& operand);
+  Bytes fill(const Argument& argument);
   std::string describe() const;
 
   const RegisteredOp& op;
   Random& random;
   const bool vast;
-  std::vector<Operand> inputs;
+  std::vector<Argument> inputs;
   std::vector<Attribute> attributes;
 
  private:

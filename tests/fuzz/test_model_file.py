@@ -58,6 +58,12 @@ def with_language(model, language):
     return model
 
 
+def with_side_file(key, value):
+    model = copy.deepcopy(OUTLINE)
+    next(e for e in model.graph.initializer[0].external_data if e.key == key).value = value
+    return model
+
+
 def value_named(model, name):
     values = (*model.graph.input, *model.graph.output)
     return next(value for value in values if value.name == name).type.tensor_type
@@ -84,8 +90,8 @@ def assert_agrees_with_onnx(file, content):
         assert [size if isinstance(size, int) else None for size in spec.shape or ()] == sizes
 
 
-def generate(path):
-    with Generator(path, "cpu", 1, limits=Limits(max_sequences=1, state_bytes=1 << 20)) as model:
+def generate(path, device):
+    with Generator(path, device, 1, limits=Limits(max_sequences=1, state_bytes=1 << 20)) as model:
         reply = model.generate([1, 3], Sampling(max_tokens=2, ignore_end_tokens=True, logprobs=1))
         assert reply.token_ids
         model.generate([1], Sampling(max_tokens=2, json_schema={"type": "integer"}))
@@ -103,13 +109,10 @@ def test_damaged_bytes_are_refused_or_read_as_onnx_reads_them(path, data):
 @cases(0.3)
 @given(st.sampled_from(["location", "offset", "length"]), st.sampled_from(ODD_TEXTS + EXTREMES))
 def test_a_false_side_file_is_refused_or_fits(path, key, value):
-    model = copy.deepcopy(OUTLINE)
-    next(e for e in model.graph.initializer[0].external_data if e.key == key).value = str(value)
-    path.write_bytes(model.SerializeToString())
+    path.write_bytes(with_side_file(key, str(value)).SerializeToString())
+    on_disk = sum(file.stat().st_size for file in path.parent.iterdir())
     with works_or_raises(ModelError):
-        assert (
-            0 < read_model_file(path).size <= sum(f.stat().st_size for f in path.parent.iterdir())
-        )
+        assert 0 < read_model_file(path).size <= on_disk
 
 
 def change_signature(draw, model):
@@ -135,9 +138,7 @@ def change_attribute(draw, model):
 
 
 @cases(0.4)
-@given(
-    st.data(), st.sampled_from([None, None, change_signature, change_signature, change_attribute])
-)
+@given(st.data(), st.sampled_from([None, change_signature, change_attribute]))
 def test_a_model_that_declares_something_false_is_refused_or_runs(path, data, change):
     model = with_language(WHOLE, LANGUAGE if change else damaged_json(data.draw, LANGUAGE))
     if change:
@@ -145,7 +146,7 @@ def test_a_model_that_declares_something_false_is_refused_or_runs(path, data, ch
     path.write_bytes(model.SerializeToString())
     with works_or_raises(SsmrtError):
         try:
-            generate(path)
+            generate(path, data.draw(st.sampled_from(["cpu", "ssmrt:host"])))
         except SsmrtError as error:
             assert "the engine failed" not in str(error)  # its last resort, for its own faults
             raise
@@ -198,13 +199,21 @@ def test_a_signature_that_no_language_model_has_is_refused(path, name, sizes):
 
 @pytest.mark.parametrize("location", ["../copy/model.onnx.data", str(STORED / "model.onnx.data")])
 def test_a_side_file_outside_the_folder_is_refused(path, location):
-    model = copy.deepcopy(OUTLINE)
-    next(
-        e for e in model.graph.initializer[0].external_data if e.key == "location"
-    ).value = location
+    model = with_side_file("location", location)
     path.write_bytes(model.SerializeToString())
     with pytest.raises(ModelError, match="outside its folder"):
         read_model_file(path)
+
+
+@pytest.mark.parametrize(("name", "value"), [("window", 2.0), ("scale", 1), ("window", "2")])
+def test_an_attribute_of_the_wrong_type_is_not_taken_for_absent(path, name, value):
+    model = copy.deepcopy(WHOLE)
+    node = next(node for node in model.graph.node if node.op_type == "CachedAttention")
+    attribute = next(each for each in node.attribute if each.name == name)
+    attribute.CopyFrom(onnx.helper.make_attribute(name, value))
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match="has the wrong type"):
+        Generator(path, "cpu", 1)
 
 
 def test_a_graph_given_twice_is_merged_as_onnxruntime_merges_it(path):

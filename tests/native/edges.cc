@@ -63,6 +63,36 @@ void bad_indices_are_refused_before_any_write() {
   }
 }
 
+void an_empty_tensor_cannot_claim_sizes_that_overflow() {
+  const Array row = drawn(kFp32, {1, 1, 4});
+  for (int64_t size : {int64_t{-1}, int64_t{1} << 61, INT64_MAX}) {
+    const Array x(kFp32, {0, size, 4});
+    require_refusal({"RMSNorm", {x}, {}}, {x}, "x cannot have shape");
+    require_refusal({"RMSNorm", {row, {}, {}, {}, x}, {}}, {row}, "gate cannot have shape");
+  }
+}
+
+void a_state_and_its_gradient_must_agree() {
+  const Array x = drawn(kFp32, {1, 1}), B = drawn(kFp32, {1, 1, 1}), pool = drawn(kFp32, {2, 1, 1});
+  require_refusal({"SelectiveScanBackward",
+                   {x,
+                    x,
+                    x,
+                    B,
+                    B,
+                    {},
+                    {},
+                    {},
+                    pool,
+                    indices({0, 1}),
+                    indices({0}),
+                    {},
+                    x,
+                    drawn(kFp32, {3, 1, 1})},
+                   {}},
+                  {x, Array(kFp32, pool.shape), x, x, B, B}, "the state's shape");
+}
+
 void every_16_bit_value_survives_a_round_trip() {
   for (Type type : {kFp16, kBf16}) {
     Array x(type, {1, 256, 256});

@@ -20,6 +20,8 @@ int main(int count, char** arguments) {
     for (int problem = 0; problem < kProblems; ++problem) test();
   }
   bad_indices_are_refused_before_any_write();
+  an_empty_tensor_cannot_claim_sizes_that_overflow();
+  a_state_and_its_gradient_must_agree();
   every_16_bit_value_survives_a_round_trip();
   denormals_are_flushed_only_inside_a_call();
   routing_on_nan_stays_among_the_experts();

@@ -32,6 +32,9 @@ const Schema& Backward<Scan>::schema() {
 
 template <class Scan>
 Backward<Scan> Backward<Scan>::bind(Binder& in) {
+  in.require(!in.has("state") || in.shape("state") == in.shape("new_state_gradient"),
+             "new_state_gradient must have the state's shape ", in.shape("state"), ", but has ",
+             in.shape("new_state_gradient"));
   // The gradients of x and state are shaped like the scan's outputs, so they pass its checks.
   Backward op{Scan::bind(in), {}};
   ScanGradients& gradients = op.gradients;

@@ -1,6 +1,6 @@
 #include "ort/kernel.h"
 
-#include <type_traits>
+#include <optional>
 
 #include "cpu/kernels.h"
 #include "ort/host.h"
@@ -11,23 +11,21 @@
 namespace ssmrt::ort {
 namespace {
 
-// Replaces `value` with the node's attribute, if it has one of that name and type.
-template <typename T>
-void read_attribute(const OrtKernelInfo* info, const char* name, T& value) {
+// onnxruntime answers alike for an attribute that is absent and one of another type, so each type
+// is tried. An empty list counts as absent.
+std::optional<AttributeValue> find_attribute(const OrtKernelInfo* info, const char* name) {
   const OrtApi& api = Ort::GetApi();
   const auto found = [](OrtStatus* status) { return Ort::Status(status).IsOK(); };
+  if (int64_t given; found(api.KernelInfoGetAttribute_int64(info, name, &given))) return given;
+  if (float given; found(api.KernelInfoGetAttribute_float(info, name, &given))) return given;
   size_t size = 0;
-  if constexpr (std::is_same_v<T, int64_t>) {
-    if (T given; found(api.KernelInfoGetAttribute_int64(info, name, &given))) value = given;
-  } else if constexpr (std::is_same_v<T, float>) {
-    if (T given; found(api.KernelInfoGetAttribute_float(info, name, &given))) value = given;
-  } else if constexpr (std::is_same_v<T, std::string>) {
-    if (found(api.KernelInfoGetAttribute_string(info, name, nullptr, &size))) {
-      value = Ort::ConstKernelInfo(info).GetAttribute<std::string>(name);
-    }
-  } else if (found(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &size)) && size) {
-    value = Ort::ConstKernelInfo(info).GetAttributes<int64_t>(name);
+  if (found(api.KernelInfoGetAttribute_string(info, name, nullptr, &size))) {
+    return Ort::ConstKernelInfo(info).GetAttribute<std::string>(name);
   }
+  if (found(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &size)) && size) {
+    return Ort::ConstKernelInfo(info).GetAttributes<int64_t>(name);
+  }
+  return std::nullopt;
 }
 
 class NodeCall final : public Call {
@@ -72,7 +70,13 @@ Kernel::Kernel(const RegisteredOp& op, [[maybe_unused]] Provider provider,
       attributes_(op.schema.defaults),
       threads_(stated_threads(Ort::ConstKernelInfo(info).GetConfigEntries())) {
   for (Attribute& attribute : attributes_) {
-    std::visit([&](auto& value) { read_attribute(info, attribute.name, value); }, attribute.value);
+    const std::optional<AttributeValue> given = find_attribute(info, attribute.name);
+    if (!given) continue;
+    if (given->index() != attribute.value.index()) {
+      throw InvalidArgument(std::string(op.schema.type) + ": the attribute " + attribute.name +
+                            " has the wrong type");
+    }
+    attribute.value = *given;
   }
 #if SSMRT_CUDA
   if (provider == Provider::kCuda) workspaces_ = cuda::shared_workspaces();
