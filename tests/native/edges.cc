@@ -93,6 +93,14 @@ void a_state_and_its_gradient_must_agree() {
                   {x, Array(kFp32, pool.shape), x, x, B, B}, "the state's shape");
 }
 
+void a_huge_stride_is_not_staged() {
+  const Array x = drawn(kFp32, {1, 1, 5});
+  ssmrt_begin_survey(0);
+  Call{"DepthwiseConv", {x, drawn(kFp32, {1, 1}, 1, 1)}, {{"strides", Sizes{100'000}}}}.check(
+      {{kFp32, {1, 1, 1}, {x[0]}}});
+  require(std::strstr(ssmrt_end_survey(), R"("kernel": "direct")"), "a tiling took a huge stride");
+}
+
 void every_16_bit_value_survives_a_round_trip() {
   for (Type type : {kFp16, kBf16}) {
     Array x(type, {1, 256, 256});

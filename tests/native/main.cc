@@ -22,6 +22,7 @@ int main(int count, char** arguments) {
   bad_indices_are_refused_before_any_write();
   an_empty_tensor_cannot_claim_sizes_that_overflow();
   a_state_and_its_gradient_must_agree();
+  a_huge_stride_is_not_staged();
   every_16_bit_value_survives_a_round_trip();
   denormals_are_flushed_only_inside_a_call();
   routing_on_nan_stays_among_the_experts();

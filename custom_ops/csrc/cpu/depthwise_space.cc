@@ -161,6 +161,8 @@ std::optional<Declined> across_space_declines(const DepthwiseConv& op, const Con
   const int64_t width = phase_width(op.columns, most_columns(op)) * op.columns.stride;
   const int64_t height = std::min(op.rows.input, reach(op.rows, most_strips(op) * kStrip));
   if (width > kMostStagedFloats / height) return Declined::kTooLarge;
+  // A huge stride or dilation would have it stage far more columns than any tap reads.
+  if (width > 64 * most_columns(op) * op.columns.taps) return Declined::kShape;
   return std::nullopt;
 }
 
