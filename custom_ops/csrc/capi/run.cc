@@ -1,4 +1,5 @@
 #include <atomic>
+#include <string_view>
 #include <system_error>
 #include <thread>
 
@@ -90,13 +91,13 @@ void run_on_new_threads(const void* threads, size_t count, void (*task)(void*, s
   tasks.rethrow();
 }
 
-const RegisteredOp& find_op(const std::string& type) {
+const RegisteredOp& find_op(std::string_view type) {
   for (const auto* table : {&registered_ops(), &backward_ops()}) {
     for (const RegisteredOp& op : *table) {
       if (op.schema.type == type) return op;
     }
   }
-  throw InvalidArgument("there is no op " + type);
+  throw InvalidArgument("there is no op " + std::string(type));
 }
 
 void run(const SsmrtCall& given) {
