@@ -6,8 +6,9 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from packaging.version import Version
 
-from ssmrt.runtime import Generator, Sampling, Session, provider
+from ssmrt.runtime import Generator, Sampling, Session, library_path, provider
 from ssmrt.runtime.engine.pools import GpuPool, HostPool, PoolGroup
 from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.model_file import read_model_file
@@ -150,6 +151,8 @@ def plain_session(path, device):
     """With onnxruntime's own optimisations, and without the custom ops."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
+    if Version(ort.__version__) < Version("1.27"):  # which cannot load the bodies
+        options.register_custom_ops_library(library_path())
     provider.add_provider(options, provider.find_target(device))
     return ort.InferenceSession(path, options)
 
