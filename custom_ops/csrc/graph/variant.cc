@@ -5,15 +5,18 @@ namespace {
 
 // What a step's check of its indices depends on, apart from the sizes of a run. Empty without any.
 std::vector<int64_t> kind_of_check(const Program& program, const Step& step, size_t at) {
-  std::vector<int64_t> kind;
-  for_each_view(step, [&](const View& view, bool) {
-    if (program[view].place == Place::kIndices) kind.push_back(view.buffer);
-  });
-  if (kind.empty()) return kind;
+  bool has_indices = false;
+  for_each_view(
+      step, [&](const View& view, bool) { has_indices |= program[view].place == Place::kIndices; });
+  if (!has_indices) return {};
   const auto* call = std::get_if<OpStep>(&step);
   if (!call || !call->input("offsets")) return {-1, static_cast<int64_t>(at)};  // a lookup
-  kind.insert(kind.begin(),
-              {call->op - registered_ops().data(), program[call->inputs[0]].counted_by});
+  std::vector<int64_t> kind{call->op - registered_ops().data(),
+                            program[call->inputs[0]].counted_by};
+  for (size_t port = 0; port < call->inputs.size(); ++port) {
+    if (call->op->schema.inputs[port].holds == Holds::kIndices)
+      kind.push_back(call->inputs[port].buffer);
+  }
   for (size_t port = 0; port < call->outputs.size(); ++port) {
     const Shape row = call->pool_of(port).shape;
     kind.insert(kind.end(), row.begin(), row.end());

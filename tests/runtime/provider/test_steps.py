@@ -147,6 +147,31 @@ def test_a_pool_smaller_than_the_others_is_checked_too(device, exported):
         ours.run(feeds)
 
 
+def test_indices_are_checked_for_each_use_of_them(device, tmp_path):
+    graph, outputs = Graph(), []
+    offsets, numbers = (graph.input(name, np.int32, [name]) for name in ("offsets", "numbers"))
+    for name, indices in (("a", ("", numbers)), ("b", (numbers,))):  # as lengths, then as slots
+        inputs = outputs[-2] if outputs else graph.x, graph.weight(16, 4), ""
+        pool = graph.input(name, np.float32, ["slots", 3, 16])
+        outputs += graph.CausalConv1d(
+            *inputs, pool, offsets, *indices, domain="ai.ssmrt", outputs=2
+        )
+    path = graph.save(tmp_path / "g.onnx", *outputs)
+    session = LoadedModel(read_model_file(path), device, 1).session
+    binding, state = session.io_binding(), np.zeros((1, 3, 16), np.float32)
+    feeds = graph.feeds(1) | {"a": state, "b": state, "offsets": np.int32([0, 1])}
+    for name, array in (feeds | {"numbers": np.int32([0])}).items():
+        binding.bind_cpu_input(name, array)
+    for name in outputs:
+        binding.bind_output(name)
+    for _ in range(6):
+        session.run_with_iobinding(binding)
+    assert provider.last_run().replayed
+    binding.bind_cpu_input("numbers", np.int32([9]))
+    with pytest.raises((RuntimeError, InvalidArgument), match="slot 9 is outside"):
+        session.run_with_iobinding(binding)
+
+
 def plain_session(path, device):
     """With onnxruntime's own optimisations, and without the custom ops."""
     options = ort.SessionOptions()
