@@ -24,10 +24,6 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 OLDEST_ONNXRUNTIME = (1, 24)
 _FIRST_WITH_OVERLOADS = (1, 27)
 
-# How device "cpu" runs a language model, unless SSMRT_CPU says otherwise: "compiled" by our
-# provider, or as "nodes" of onnxruntime's.
-_CPU_MODE = "nodes"
-
 # onnxruntime's exceptions share no base class below Exception.
 ORT_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
@@ -62,7 +58,7 @@ class Device:
         return self.target.gpu is not None if self.target else self.provider == CUDA_PROVIDER
 
     def flushes_denormals(self, file: ModelFile) -> bool:
-        return self.name == "cpu" and file.uses_our_ops
+        return self.name in ("cpu", "cpu:nodes") and file.uses_our_ops
 
 
 def open_model(
@@ -119,7 +115,7 @@ def open_model(
 
 
 def _compiles_on_cpu(file: ModelFile) -> bool:
-    mode = os.environ.get("SSMRT_CPU") or _CPU_MODE
+    mode = os.environ.get("SSMRT_CPU") or "compiled"
     if mode not in ("compiled", "nodes"):
         raise DeviceError(f"SSMRT_CPU must be compiled or nodes, not {mode!r}")
     return mode == "compiled" and file.language is not None
@@ -152,8 +148,8 @@ def _choose(device: str, file: ModelFile) -> Device:
     if ours := _choose_our_provider(str(device)):
         return ours
     name = str(device).lower()
-    if name in ("cpu", "portable"):
-        return Device(name, CPU_PROVIDER, name == "cpu")
+    if name in ("cpu", "cpu:nodes", "portable"):
+        return Device(name, CPU_PROVIDER, name != "portable")
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
         gpu = int(match[1] or 0)
         try:

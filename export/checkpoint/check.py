@@ -28,7 +28,10 @@ _SAMPLES_WITH_EXPERTS = 3
 # Up to this size an fp16 file is also run as it is on the CPU, which widens all of it in memory.
 _SMALL_FP16 = 512 << 20
 
-_BOTH_SPEEDS = ("cpu", "portable")
+# Device "cpu" compiles a whole model, while an application that registers our ops runs its nodes.
+# Pieces always run as nodes.
+_FOR_PIECES = ("cpu", "portable")
+_FOR_WHOLE = ("cpu", "cpu:nodes", "portable")
 
 
 @dataclass(frozen=True)
@@ -88,20 +91,22 @@ class _MismatchError(ExportError):
 
 
 def _prove(path: Path, trial: Trial) -> Proof:
-    pieces = [Piece(path)] if trial.dtype == torch.float32 else widened_pieces(path)
+    whole = trial.dtype == torch.float32
+    pieces = [Piece(path)] if whole else widened_pieces(path)
+    on_cpu = _FOR_WHOLE if whole else _FOR_PIECES
     worst = max(
         _checked_error(logits, trial, _FP32_TOLERANCE, device)
-        for device, logits in run_pieces(pieces, trial.sample, _BOTH_SPEEDS).items()
+        for device, logits in run_pieces(pieces, trial.sample, on_cpu).items()
     )
-    runs = [" and ".join(_BOTH_SPEEDS)]
+    runs = [f"{', '.join(on_cpu[:-1])} and {on_cpu[-1]}"]
     devices, tolerance, remark = ["cuda"], _FP32_TOLERANCE, ""
-    if trial.dtype != torch.float32:
+    if not whole:
         runs[0] += ", block by block in fp32"
         tolerance = max(_NARROW_TOLERANCE, _NARROW_FACTOR * trial.narrow_error)
         remark = " in 16 bits"
     size = sum(file.stat().st_size for file in (path, data_path(path)) if file.exists())
     if trial.dtype == torch.float16 and size < _SMALL_FP16:
-        devices += _BOTH_SPEEDS
+        devices += _FOR_WHOLE
     for device in devices:
         try:
             logits = run_pieces([Piece(path)], trial.sample, [device], wide=False)[device]

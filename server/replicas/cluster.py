@@ -129,7 +129,8 @@ def _share(count: int, loading: Loading) -> tuple[float, float]:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = 0 if loading.device in ("cpu", "portable") else sum(n.get("GPU", 0) for n in nodes)
+    on_cpu = loading.device in ("cpu", "cpu:nodes", "portable", "ssmrt:host")
+    gpus = 0 if on_cpu else sum(n.get("GPU", 0) for n in nodes)
     usable = [node for node in nodes if node.get("CPU") and (node.get("GPU") or not gpus)]
     cpus = min((node["CPU"] for node in usable), default=1)
     cpus /= math.ceil(count / max(len(usable), 1))

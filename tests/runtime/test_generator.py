@@ -320,9 +320,9 @@ def test_without_a_tokenizer_only_token_ids_work(exported, generator, tmp_path):
             bare.generate("d")
 
 
-def test_a_bf16_export_is_refused_on_the_cpu_with_the_fix(exported, tmp_path):
+def test_a_bf16_export_is_refused_by_the_cpu_provider_with_the_fix(exported, tmp_path):
     with pytest.raises(ModelError, match="--dtype fp32"):
-        Generator(with_metadata(exported("mamba2"), tmp_path / "m", dtype="bf16"), "cpu")
+        Generator(with_metadata(exported("mamba2"), tmp_path / "m", dtype="bf16"), "cpu:nodes")
 
 
 def test_a_full_queue_refuses_and_a_reader_that_leaves_frees_its_slot(exported):

@@ -16,7 +16,7 @@ STORED = Path(__file__).parent / "stored"
 
 
 @pytest.mark.parametrize("release", ["0.1"])
-@pytest.mark.parametrize("device", ["cpu", "portable", "ssmrt:host"])
+@pytest.mark.parametrize("device", ["cpu", "cpu:nodes", "portable"])
 @pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-4), ("int4", 5e-2)])
 def test_an_earlier_export_and_its_saved_state_still_run(release, device, name, tolerance):
     stored = np.load(STORED / release / "expected.npz")

@@ -34,7 +34,7 @@ def assert_matches(family, device):
 def test_logits_are_transformers_whole_split_and_token_by_token(family):
     assert_matches(family, "cpu")
     assert_matches(family, "portable")
-    assert_matches(family, "ssmrt:host")
+    assert_matches(family, "cpu:nodes")
 
 
 @pytest.mark.cuda

@@ -5,12 +5,14 @@ import resource
 import shutil
 from math import inf
 
+import numpy as np
 import pytest
 import torch
 
 from ssmrt.export import ExportError, export_checkpoint
 from ssmrt.export.checkpoint import pieces, pipeline
 from ssmrt.runtime import Generator, ModelError
+from tests.export.checkpoint.test_trained import error
 from tests.models import tiny_mamba_ssm, tiny_transformers
 
 
@@ -42,8 +44,8 @@ def earlier(exported, tmp_path):
     assert contents(folder) == before
 
 
-def test_bf16_is_checked_block_by_block_and_refused_by_the_cpu(tmp_path, monkeypatch):
-    tiny_transformers.save("jamba", tmp_path / "in")
+def test_bf16_is_checked_block_by_block_and_runs_only_compiled_on_the_cpu(tmp_path, monkeypatch):
+    model = tiny_transformers.save("jamba", tmp_path / "in")
     monkeypatch.setattr(pieces, "PIECE_BYTES", 20_000)
     report = export_checkpoint(tmp_path / "in", tmp_path / "out", "bf16")
     assert report.error < 1e-5
@@ -51,7 +53,12 @@ def test_bf16_is_checked_block_by_block_and_refused_by_the_cpu(tmp_path, monkeyp
     assert set(contents(tmp_path / "out")) == {"model.onnx", "model.onnx.data"}
     assert sum(1 for _ in pieces.widened_pieces(tmp_path / "out" / "model.onnx")) > 2
     with pytest.raises(ModelError, match="fp32"):
-        Generator(tmp_path / "out", device="cpu")
+        Generator(tmp_path / "out", device="cpu:nodes")
+    with Generator(tmp_path / "out", device="cpu") as generator:
+        actual = generator.logits(ids := list(range(20)))
+    expected = tiny_transformers.reference_logits(model, torch.tensor([ids]))[0].numpy()
+    # A token whose experts nearly tie may get others, so the typical token is what counts.
+    assert np.median(list(map(error, actual, expected))) < 5e-2
 
 
 def test_fp16_also_runs_as_it_is_even_if_too_small_for_a_side_file(tmp_path):
@@ -62,7 +69,8 @@ def test_fp16_also_runs_as_it_is_even_if_too_small_for_a_side_file(tmp_path):
     MambaForCausalLM(config).save_pretrained(tmp_path / "in")
     report = export_checkpoint(tmp_path / "in", tmp_path / "out", "fp16")
     assert set(contents(tmp_path / "out")) == {"model.onnx"}
-    assert any("on portable in 16 bits" in run for run in report.checked)
+    for device in ("cpu", "cpu:nodes", "portable"):
+        assert any(f"on {device} in 16 bits" in run for run in report.checked)
 
 
 @pytest.mark.parametrize(("largest", "cause"), [(6e4, "overflows in block 0"), (1e6, "fp16")])

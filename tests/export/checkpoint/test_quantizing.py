@@ -98,8 +98,8 @@ def test_every_family_quantises(family, tmp_path):
     # A token whose experts nearly tie may get others, so the typical token is what counts.
     ours, noise = (np.median(list(map(error, logits, expected))) for logits in (actual, shaken))
     assert ours < 3 * noise
-    compiled = logits_of(tmp_path / "out", ids[0].tolist(), "ssmrt:host")
-    assert np.median(list(map(error, compiled, expected))) < 3 * noise
+    by_nodes = logits_of(tmp_path / "out", ids[0].tolist(), "cpu:nodes")
+    assert np.median(list(map(error, by_nodes, expected))) < 3 * noise
 
 
 def test_an_unknown_quantisation_is_refused(checkpoint, tmp_path):

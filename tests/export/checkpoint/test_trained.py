@@ -9,7 +9,7 @@ from ssmrt.runtime import Generator, Sampling, library_path
 
 NAMES = ["mamba2", "mamba1", "hybrid", "mamba3_siso", "mamba3_mimo"]
 ON_GPU = [pytest.param(device, marks=pytest.mark.cuda) for device in ("cuda", "ssmrt:cuda")]
-DEVICES = ["cpu", "portable", "ssmrt:host", *ON_GPU]
+DEVICES = ["cpu", "cpu:nodes", "portable", *ON_GPU]
 
 
 def error(actual, expected):
@@ -36,7 +36,7 @@ def test_logits_and_greedy_tokens_are_upstreams(name, upstream, exported, device
     assert list(result.token_ids) == upstream["greedy_ids"].tolist()
 
 
-@pytest.mark.parametrize("device", [pytest.param("ssmrt:host", marks=pytest.mark.slow), *ON_GPU])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), *ON_GPU])
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_16_bit_logits_are_near_upstreams(name, upstream, exported, dtype, device):
     with Generator(exported(name, dtype), device=device) as generator:

@@ -39,6 +39,12 @@ def test_either_mode_gives_the_logits_and_shows_the_kernels(mode):
     assert_close([logits(HYBRID, "cpu")], [logits(HYBRID, "portable")], 1e-4)
 
 
+def test_the_default_compiles_and_the_device_name_overrides_it(monkeypatch):
+    monkeypatch.delenv("SSMRT_CPU", raising=False)
+    file = read_model_file(HYBRID)
+    assert LoadedModel(file, "cpu", 1).compiled and not LoadedModel(file, "cpu:nodes", 1).compiled
+
+
 def test_a_profile_has_every_op_in_either_mode(mode, tmp_path):
     trace, file = tmp_path / "trace.json", read_model_file(HYBRID)
     _, decode = profiling.profile_generation(file, "cpu", 1, trace, prompt=9, generate=5, batch=2)
