@@ -127,7 +127,7 @@ def test_a_source_install_runs_the_main_job(exporter, main_job, source, nvcc):
         pytest.skip("needs nvcc")
     url = built("*.tar.gz").as_uri() if source == "sdist" else f"git+{ROOT.as_uri()}"
     hidden = {} if nvcc else {"PATH": exporter.path_without("nvcc")}
-    exporter.install(f"ssmrt[export] @ {url}", **hidden)
+    exporter.install(url, **hidden)
     kernels = exporter.doctor()["kernels"]["detail"]
     assert str(exporter.folder) in kernels
     assert ("the CPU and CUDA" if nvcc else "the CPU only") in kernels
