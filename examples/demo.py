@@ -1,4 +1,4 @@
-"""Exports the bundled checkpoint, serves it, and prints a completion fetched over HTTP."""
+"""Exports the bundled checkpoint, serves it, and prints completions fetched over HTTP."""
 
 import json
 import shlex
@@ -11,7 +11,13 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).resolve().parents[1]
-PROMPT = "class Reader:\n    def __init__(self"
+# So small a model can finish a line, as an editor would. Left to go on, it repeats itself.
+PROMPTS = [
+    "def read_text(filename):\n    with open(",
+    "def copy(source, target):\n    if not os.path.",
+    "class Reader:\n    def __init__(self, path, mode, encoding, errors):\n        self.",
+    "import os\nimport sys\n\nif __name__",
+]
 
 
 def start(*arguments: str, stdout: int | None = None) -> subprocess.Popen[str]:
@@ -33,13 +39,22 @@ def main() -> None:
             if not announcement:
                 sys.exit("the server did not start")
             url = f"{announcement.split()[-1]}/v1/completions"
-            request = {"model": "demo", "prompt": PROMPT, "max_tokens": 52, "temperature": 0}
+            request = {
+                "model": "demo",
+                "prompt": PROMPTS,
+                "stop": "\n",
+                "temperature": 0,
+                "max_tokens": 60,
+            }
             print(f"{announcement}\nPOST {url} {json.dumps(request)}", flush=True)
             response = httpx.post(url, json=request, timeout=60, trust_env=False)
-            text = response.raise_for_status().json()["choices"][0]["text"]
+            choices = response.raise_for_status().json()["choices"]
         finally:
             server.terminate()
-    print(f"\n{PROMPT}{text}\n\nFor the playground, run `ssmrt serve out/demo` and open its URL.")
+    print("\nThe model wrote what follows each |")
+    for prompt, choice in zip(PROMPTS, choices, strict=True):
+        print(f"\n{prompt}|{choice['text']}")
+    print("\nFor the playground, run `ssmrt serve out/demo` and open its URL.")
 
 
 if __name__ == "__main__":
