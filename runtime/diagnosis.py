@@ -17,7 +17,7 @@ from ssmrt.runtime.library import LibraryInfo, describe_library, library_path
 _EXTRAS = {
     "export": (
         "exporting",
-        ("torch", "onnx", "onnx-ir", "onnxscript", "safetensors", "huggingface_hub"),
+        ("torch", "onnx", "onnx-ir", "onnxscript", "safetensors", "huggingface_hub", "filelock"),
     ),
     "otel": ("sending traces", ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http")),
     "ray": ("serving on Ray", ("ray",)),
