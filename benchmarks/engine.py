@@ -1,6 +1,6 @@
-"""The engine on the CPU at the mamba2-130m shape: opening, batching, caching and sampling.
+"""The engine on the CPU at the mamba2-130m shape: batching, caching and sampling.
 
-python -m benchmarks.engine FOLDER [--only open|long|decode|cache|overhead]
+python -m benchmarks.engine FOLDER [--only decode|cache|overhead]
 
 FOLDER keeps the random checkpoint and its conversions between runs.
 """
@@ -13,7 +13,6 @@ import timeit
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from benchmarks.cpu_timing import pin_threads
 from ssmrt.runtime import Generator, Limits, Sampling
@@ -36,38 +35,6 @@ def open_generator(folder, threads, **limits):
     generator = Generator(folder / "export", "cpu", threads, limits=Limits(**limits))
     pin_threads()
     return generator
-
-
-def anonymous_megabytes():
-    memory = psutil.Process().memory_info()
-    return (memory.rss - memory.shared) / 1e6
-
-
-def opening(folder, threads, repeats):
-    """Meaningful as the first part of a process that did not have to export."""
-    size = (folder / "export" / "model.onnx.data").stat().st_size / 1e6
-    before, start = anonymous_megabytes(), time.perf_counter()
-    generator = open_generator(folder, threads, cache_bytes=0)
-    seconds = time.perf_counter() - start
-    state = generator.prefill(list(range(512))).nbytes / 1e6
-    held = anonymous_megabytes() - before
-    print(f"open {seconds:.2f} s; after a prompt {held:.0f} MB, ", end="")
-    print(f"{(held - state) / size:.2f}x the file's {size:.0f} MB beyond {state:.0f} MB of state")
-
-
-def long_prompts(folder, threads, repeats):
-    generator = open_generator(folder, threads, cache_bytes=0)
-    for length in (512, 5000, 50_000):
-        prompt, peak = np.random.default_rng(0).integers(TOKENS, size=length), 0
-        start = time.perf_counter()
-        request = generator.submit(prompt, Sampling(max_tokens=1))
-        while not request.done:
-            time.sleep(0.02)
-            peak = max(peak, anonymous_megabytes())
-        rate = length / (time.perf_counter() - start)
-        assert len(request.result().token_ids) == 1
-        if length > 512:  # the first only warms up
-            print(f"prefill of {length:6,}  {rate:6.0f} tokens/s  peak {peak:.0f} MB")
 
 
 def decode(generator, prompts, **options):
@@ -183,13 +150,7 @@ def overhead(folder, threads, repeats):
 
 
 def main():
-    parts = {
-        "open": opening,
-        "long": long_prompts,
-        "decode": batching,
-        "cache": prefix_cache,
-        "overhead": overhead,
-    }
+    parts = {"decode": batching, "cache": prefix_cache, "overhead": overhead}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=parts)
