@@ -37,8 +37,7 @@ if(SSMRT_TESTS)
   add_subdirectory(tests/native)
 endif()
 
-if(SKBUILD)
-  install(TARGETS ssmrt LIBRARY DESTINATION ssmrt/lib RUNTIME DESTINATION ssmrt/lib)
-else()
-  include(cmake/package.cmake)
-endif()
+include(cmake/package.cmake)
+install(TARGETS ssmrt
+        LIBRARY DESTINATION ssmrt/lib COMPONENT wheel EXCLUDE_FROM_ALL
+        RUNTIME DESTINATION ssmrt/lib COMPONENT wheel EXCLUDE_FROM_ALL)

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# The tests start Python many times, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 PACKAGES := cli custom_ops export models runtime server
 NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLists.txt
@@ -15,7 +17,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/python examples/demo.py
 
-test: lint typecheck pytest sanitize embedded
+# Side by side, because installing and type-checking each use one core.
+test:
+	@$(MAKE) --no-print-directory --jobs --output-sync lint typecheck pytest sanitize embedded
 
 # The checks are kept clean against this torch; the package itself takes 2.11 and later.
 .venv/tools:
@@ -40,15 +44,15 @@ typecheck: setup build/typing
 pytest: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-sanitize: setup
+sanitize: .venv/tools
 	cmake -S . -B build/sanitize -G Ninja -DSSMRT_SANITIZE=ON -DSSMRT_TESTS=ON -DSSMRT_CUDA=OFF
 	cmake --build build/sanitize
-	ctest --test-dir build/sanitize --output-on-failure
+	ctest --test-dir build/sanitize --parallel 2 --output-on-failure
 
 # Many more cases than `make test` runs, from a new seed each time.
 FUZZ_CASES ?= 30000
 FUZZ_SEED ?= $(shell date +%s)000000
-fuzz: sanitize
+fuzz: setup sanitize
 	build/sanitize/fuzz cache $(FUZZ_SEED) $(FUZZ_CASES)
 	for level in scalar avx2 avx512; do \
 	  SSMRT_SIMD=$$level build/sanitize/fuzz ops $(FUZZ_SEED) $(FUZZ_CASES) || exit; \

@@ -1,7 +1,6 @@
 """The C++ header, built against the installed package and the wheel's onnxruntime."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
+BUILD = ROOT / "build" / "native"
 RUNNING_SUM = """
 sum (float[batch, time, 4] x, float[batch, 1, 4] "past.0.sum")
     => (float[batch, 1, 4] "present.0.sum", float[batch, time, 4] y) {
@@ -31,30 +31,25 @@ sum (float[batch, time, 4] x, float[batch, 1, 4] "past.0.sum")
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    """SSMRT_HEADERS_PREFIX in the environment saves fetching the headers."""
+    if not (BUILD / "cmake_install.cmake").exists():
+        pytest.skip("installs the library that `make setup` builds")
     work = tmp_path_factory.mktemp("embedded")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "CCACHE_BASEDIR": str(work)}
+    environment = os.environ | {"PATH": path}
 
     def cmake(*arguments):
         subprocess.run(["cmake", *map(str, arguments)], check=True, cwd=work, env=environment)
 
-    for folder in ("cmake", "custom_ops/csrc", "runtime/include"):
-        shutil.copytree(ROOT / folder, work / "src" / folder)
-    for file in ("CMakeLists.txt", "pyproject.toml"):
-        shutil.copy(ROOT / file, work / "src")
-    headers = os.environ.get("SSMRT_HEADERS_PREFIX", "")
-    cmake("-Ssrc", "-Bout", "-GNinja", "-DSSMRT_CUDA=OFF", f"-DSSMRT_HEADERS_PREFIX={headers}")
-    cmake("--build", "out", "--parallel", os.cpu_count())
-    cmake("--install", "out", "--prefix", work / "installed")
-    shutil.rmtree(work / "src")
-    (work / "out" / "libssmrt.so").unlink()
+    cmake("--install", BUILD, "--prefix", work / "staged")
+    (work / "staged").rename(work / "installed")
+    for file in (work / "installed").rglob("*.cmake"):
+        assert str(ROOT) not in file.read_text(), f"{file.name} points into the checkout"
 
     [library] = (Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so.*")
     (work / "ort" / "lib").mkdir(parents=True)
     for name in ("libonnxruntime.so", "libonnxruntime.so.1"):
         (work / "ort" / "lib" / name).symlink_to(library)
-    prefixes = f"{work / 'installed'};{work / 'ort'};{headers or work / 'out' / 'headers'}"
+    prefixes = f"{work / 'installed'};{work / 'ort'};{BUILD / 'headers'}"
     cmake(f"-S{HERE}", "-Bapp", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefixes}")
     cmake("--build", "app")
     return work / "app"
