@@ -93,17 +93,18 @@ def command(
 
 
 def _choices(loaded: "LoadedModel", batch: int, length: int, source: Path | None) -> list["Choice"]:
-    from ssmrt.runtime import Session, tuning
+    from ssmrt.runtime import tuning
     from ssmrt.runtime.array_files import read_arrays, select_inputs
+    from ssmrt.runtime.session import session_over
     from ssmrt.runtime.timing import example_inputs
 
     if not loaded.runs_our_kernels:
         return []
     if source is not None:
-        return tuning.run_choices(loaded, select_inputs(Session._over(loaded), read_arrays(source)))
+        return tuning.run_choices(loaded, select_inputs(session_over(loaded), read_arrays(source)))
     if loaded.layout is not None:
         return tuning.step_choices(loaded, batch, length)
-    return tuning.run_choices(loaded, example_inputs(Session._over(loaded), batch, length))
+    return tuning.run_choices(loaded, example_inputs(session_over(loaded), batch, length))
 
 
 def _compiled_rows(compiled: "Compiled") -> list[tuple[str, str]]:

@@ -39,17 +39,18 @@ def command(
     --length tokens (default 4096). Any other is tuned for just those sizes (default 1 and 256).
     Give the --device and --threads that the model will run with.
     """
-    from ssmrt.runtime import InputError, Limits, Session, tuning
+    from ssmrt.runtime import InputError, Limits, tuning
     from ssmrt.runtime.array_files import read_arrays, select_inputs
     from ssmrt.runtime.backends import is_url
     from ssmrt.runtime.loaded_model import LoadedModel
     from ssmrt.runtime.model_file import read_model_file
+    from ssmrt.runtime.session import session_over
     from ssmrt.runtime.timing import example_inputs
 
     if is_url(model):
         raise InputError("timings hold for one machine; run 'ssmrt tune' where the server runs")
     loaded = LoadedModel(read_model_file(model), device, threads)
-    session = Session._over(loaded)
+    session = session_over(loaded)
     with progress_bar() as show:
         show("Tuning", 0)
 

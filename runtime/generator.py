@@ -19,7 +19,7 @@ from ssmrt.runtime.prompts import Chat, Prompt, TokenIds
 from ssmrt.runtime.request import Request
 from ssmrt.runtime.results import Chunk, Result
 from ssmrt.runtime.sampling import Sampling
-from ssmrt.runtime.session import Session, refuse_local_options
+from ssmrt.runtime.session import Session, refuse_local_options, session_over
 from ssmrt.runtime.state import State
 from ssmrt.runtime.text.tokenizer import Tokenizer
 
@@ -176,7 +176,7 @@ class Generator:
     @property
     def session(self) -> Session:
         """The packed graph itself, on the weights that are already loaded."""
-        return Session._over(self._local("the session").model)
+        return session_over(self._local("the session").model)
 
     def statistics(self) -> Statistics:
         """The engine's load and counts. Cheap, and safe from any thread."""

@@ -18,7 +18,7 @@ from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.model_file import ModelFile
 from ssmrt.runtime.replacing import replacing
 from ssmrt.runtime.sampling import Sampling
-from ssmrt.runtime.session import Session
+from ssmrt.runtime.session import session_over
 from ssmrt.runtime.tensors import Array
 
 _BETWEEN_NODES = "(between nodes)"
@@ -86,7 +86,7 @@ def profile_runs(
     """Runs any model `repeats` times, and writes the trace."""
     with tempfile.TemporaryDirectory() as folder:
         model = LoadedModel(file, device, threads, trace_folder=Path(folder))
-        with Session._over(model) as session:
+        with session_over(model) as session:
             for _ in range(1 + repeats):
                 session.run(inputs)
             return [_summarise("run", _collect(model, trace))]

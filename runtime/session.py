@@ -40,12 +40,6 @@ class Session:
         else:
             self._attach(LoadedModel(read_model_file(model), device, threads))
 
-    @classmethod
-    def _over(cls, backend: SessionBackend) -> Self:
-        session = cls.__new__(cls)
-        session._attach(backend)
-        return session
-
     def _attach(self, backend: SessionBackend) -> None:
         self._backend = backend
         self._inputs = {spec.name: spec for spec in backend.inputs}
@@ -149,6 +143,13 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self.reset()
+
+
+def session_over(backend: SessionBackend) -> Session:
+    """A session on a model that is already loaded."""
+    session = Session.__new__(Session)
+    session._attach(backend)
+    return session
 
 
 def refuse_local_options(**given: bool) -> None:

@@ -8,7 +8,7 @@ from ssmrt.runtime.engine.rehearsal import Step, all_steps, common_steps, rehear
 from ssmrt.runtime.engine.runner import default_step_tokens
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.session import Session
+from ssmrt.runtime.session import session_over
 from ssmrt.runtime.survey import Choice, Survey, surveying, tuning_switch
 from ssmrt.runtime.tensors import Array
 
@@ -52,7 +52,7 @@ def tune_runs(
 ) -> Survey:
     """Tunes any model for the sizes of these inputs."""
     _require_tunable(model)
-    session = Session._over(model)
+    session = session_over(model)
     with surveying(tune=True) as survey:
         for done, inputs in enumerate(runs, 1):
             session.run(inputs)
@@ -71,7 +71,7 @@ def step_choices(model: LoadedModel, sequences: int, length: int) -> list[Choice
 def run_choices(model: LoadedModel, inputs: Mapping[str, Array]) -> list[Choice]:
     """The kernels that run on these inputs. Tunes nothing."""
     with surveying(tune=False) as survey:
-        Session._over(model).run(inputs)
+        session_over(model).run(inputs)
     return survey.choices
 
 
