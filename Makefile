@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-# The tests start Python many times, and each would compile the package again.
+# pip compiles no bytecode here, since most of it is never imported; each first import does.
 unexport PYTHONDONTWRITEBYTECODE
 
 PACKAGES := cli custom_ops export models runtime server
@@ -29,7 +29,8 @@ test:
 
 .venv/installed: .venv/tools pyproject.toml $(NATIVE)
 	@echo "Installing ssmrt and building its kernels; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[dev]'
+	$(BIN)/python -c "import ssmrt.cli.main, ssmrt.export, ssmrt.server"
 	touch $@
 
 lint: setup build/typing
@@ -44,9 +45,10 @@ typecheck: setup build/typing
 pytest: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
+# The build gives way to the one in `setup`, for which all the other checks wait.
 sanitize: .venv/tools
 	cmake -S . -B build/sanitize -G Ninja -DSSMRT_SANITIZE=ON -DSSMRT_TESTS=ON -DSSMRT_CUDA=OFF
-	cmake --build build/sanitize
+	nice -n 19 cmake --build build/sanitize
 	ctest --test-dir build/sanitize --parallel 2 --output-on-failure
 
 # Many more cases than `make test` runs, from a new seed each time.

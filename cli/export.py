@@ -1,5 +1,6 @@
 """`ssmrt export`."""
 
+import gc
 import importlib.util
 from pathlib import Path
 from typing import Annotated, Literal
@@ -48,6 +49,7 @@ def command(
     if missing := [name for name in _EXPORT_EXTRA if importlib.util.find_spec(name) is None]:
         raise SsmrtError(f"exporting needs {', '.join(missing)}; install ssmrt's [export] extra")
 
+    gc.set_threshold(50_000)  # at the default, tracing spends a tenth of its time collecting
     from ssmrt.export import ExportError, export_checkpoint
     from ssmrt.export.sources import export_source, is_module_source
     from ssmrt.models import CheckpointError

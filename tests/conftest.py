@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,8 @@ SHARED = ROOT.parent / "shared"
 os.environ["SSMRT_TUNING"] = "off"
 # onnxruntime reports usage over the network unless this is set before it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Tracing makes so many objects that the default threshold spends a tenth of the time collecting.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",
