@@ -21,15 +21,20 @@ demo: setup
 test:
 	@$(MAKE) --no-print-directory --jobs --output-sync lint typecheck pytest sanitize embedded
 
-# The checks are kept clean against this torch; the package itself takes 2.11 and later.
 .venv/tools:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 scikit-build-core py-rattler cmake ninja
+	$(BIN)/pip install --quiet scikit-build-core py-rattler cmake ninja
 	touch $@
 
+# With no GPU to run them, the CUDA kernels are compiled for one architecture, in half the time.
+ifeq ($(shell command -v nvidia-smi),)
+.venv/installed: export SSMRT_CUDA_CODE ?= arch=compute_90a,code=sm_90a
+endif
+
+# The checks are kept clean against this torch; the package itself takes 2.11 and later.
 .venv/installed: .venv/tools pyproject.toml $(NATIVE)
 	@echo "Installing ssmrt and building its kernels; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation torch==2.13.0 --editable '.[dev]'
 	$(BIN)/python -c "import ssmrt.cli.main, ssmrt.export, ssmrt.server"
 	touch $@
 

@@ -15,9 +15,14 @@ if(SSMRT_CUDA STREQUAL "AUTO")
 endif()
 
 if(SSMRT_WITH_CUDA)
-  # Ampere's code also runs on Ada, and the driver compiles its PTX for anything newer than Hopper.
-  set(SSMRT_CUDA_CODE "arch=compute_80,code=[sm_80,compute_80]" "arch=compute_90a,code=sm_90a"
-      CACHE STRING "The -gencode targets of the CUDA kernels")
+  # The environment's value is not cached, so it does not reach later builds in the same folder.
+  if(NOT SSMRT_CUDA_CODE)
+    set(SSMRT_CUDA_CODE "$ENV{SSMRT_CUDA_CODE}")
+  endif()
+  if(NOT SSMRT_CUDA_CODE)
+    # Ampere's code also runs on Ada, and the driver compiles its PTX for anything after Hopper.
+    set(SSMRT_CUDA_CODE "arch=compute_80,code=[sm_80,compute_80]" "arch=compute_90a,code=sm_90a")
+  endif()
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

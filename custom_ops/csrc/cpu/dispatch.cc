@@ -41,11 +41,13 @@ Choice choose() {
   // Every processor with these also has F16C.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                     __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+#ifndef SSMRT_WITHOUT_AVX512
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   if (avx512 && width >= 512)
     return {"avx512", kAvx512Level, __builtin_cpu_supports("avx512vnni") != 0};
+#endif
   unsigned eax, ebx, ecx, edx;
   const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
   if (avx2 && width >= 256) return {"avx2", kAvx2Level, avx_vnni};
