@@ -27,6 +27,7 @@ def test_it_prints_the_error_size_and_node_count(checkpoint, tmp_path):
     assert set(contents(tmp_path / "öut 1")) == {"model.onnx", "model.onnx.data"}
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_one_line_and_no_output(checkpoint, tmp_path):
     source = shutil.copytree(checkpoint("mamba2"), tmp_path / "in")
     weights = source / "pytorch_model.bin"
@@ -38,6 +39,7 @@ def test_a_damaged_checkpoint_gives_one_line_and_no_output(checkpoint, tmp_path)
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_gives_one_line_and_keeps_the_earlier_export(
     checkpoint, exported, tmp_path
 ):

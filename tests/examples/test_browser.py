@@ -80,6 +80,7 @@ def test_the_demo_writes_what_python_does(site, demo, tmp_path):
     site.page.screenshot(path=tmp_path / "browser.png")
 
 
+@pytest.mark.slow
 def test_a_visitor_stops_and_the_metadata_does(site, exported, tmp_path):
     model = exported("mamba2")
     site.visit(model)
