@@ -22,6 +22,12 @@ async function download(folder, name) {
 export async function openModel(folder, device) {
   const graph = await download(folder, "model.onnx");
   const metadata = readMetadata(graph);
+  if (device === "webgpu" && metadata.dtype === "fp16") {
+    const adapter = await navigator.gpu.requestAdapter();
+    if (!adapter.features.has("shader-f16")) {
+      throw new Error("this GPU has no fp16 (shader-f16); use WebAssembly, or export in fp32");
+    }
+  }
   const [ort, weights] = await Promise.all([
     import(`./node_modules/onnxruntime-web/dist/${BUILDS[device]}`),
     download(folder, "model.onnx.data"),

@@ -146,5 +146,9 @@ def test_each_kind_of_model_writes_what_python_does(site, exported, request, nam
     else:
         folder = exported("hybrid", "fp16") if name == "fp16" else exported(name)
     site.visit(folder, device)
+    has_fp16 = "navigator.gpu.requestAdapter().then((gpu) => gpu.features.has('shader-f16'))"
+    if (name, device) == ("fp16", "WebGPU") and not site.page.evaluate(has_fp16):
+        expect(site.page.get_by_role("alert")).to_contain_text("no fp16")
+        return
     assert site.complete(LONG_PROMPT, 12) == greedy(folder, LONG_PROMPT, 12, "portable")
     assert site.text("model").endswith(device)
