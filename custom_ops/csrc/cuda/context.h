@@ -75,6 +75,9 @@ class Context final : public DeviceMemory {
   }
 
   Chooser* chooser = nullptr;  // for run_best
+  // Whether the kernel before this call's left its weights, indices and state alone, so that a
+  // kernel may start early and read those. See launch_early.
+  bool overlaps = false;
 
  private:
   void* scratch_bytes(size_t bytes) const;

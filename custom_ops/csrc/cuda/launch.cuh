@@ -24,19 +24,22 @@ bool rows_aligned(size_t bytes, DType type, const Inputs&... rows) {
   return (... && (aligned(bytes, rows.data) && rows.stride * size_of(type) % bytes == 0));
 }
 
+// The limit is the kernel's, not the launch's, so threads that share it must all set the same.
+template <class Kernel>
+void allow_shared_memory(Kernel kernel, size_t shared, const Context& context) {
+  if (shared <= 32 * 1024) return;  // 48 KB need no asking, and that includes static memory
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  if (static_cast<size_t>(attributes.maxDynamicSharedSizeBytes) >= shared) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             context.device().shared_memory - attributes.sharedSizeBytes),
+        "reserving shared memory");
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared,
             const Context& context, const Arguments&... arguments) {
-  // The limit is the kernel's, not the launch's, so threads that share it must all set the same.
-  if (shared > 48 * 1024) {
-    cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-    if (static_cast<size_t>(attributes.maxDynamicSharedSizeBytes) < shared) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 context.device().shared_memory - attributes.sharedSizeBytes),
-            "reserving shared memory");
-    }
-  }
+  allow_shared_memory(kernel, shared, context);
   kernel<<<grid, block, shared, context.stream()>>>(arguments...);
   check(cudaGetLastError(), "launching a kernel");
 }

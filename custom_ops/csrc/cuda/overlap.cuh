@@ -1,0 +1,38 @@
+// Programmatic dependent launch: on Hopper, a kernel starts while the one before it still runs.
+//
+// Such a kernel calls let_next_start(), reads what no earlier kernel of the step writes, and then
+// calls wait_for_previous(). Every block waits, and writes nothing until it has.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace ssmrt::cuda {
+
+__device__ __forceinline__ void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// As launch(), for a kernel that keeps to the above.
+template <class... Parameters, class... Arguments>
+void launch_early(void (*kernel)(Parameters...), int64_t blocks, dim3 block, size_t shared,
+                  const Context& context, const Arguments&... arguments) {
+  if (!context.overlaps || !context.device().hopper || blocks < 1 || blocks > INT32_MAX) {
+    return launch(kernel, blocks, block, shared, context, arguments...);
+  }
+  allow_shared_memory(kernel, shared, context);
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), block, shared, context.stream(), &early, 1};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+}  // namespace ssmrt::cuda
