@@ -13,6 +13,7 @@ from benchmarks.gpu_timing import randn, run_benchmarks
 from ssmrt import custom_ops
 
 BF16, PAGE = torch.bfloat16, 64
+NAMES = {BF16: "bf16", torch.float32: "fp32"}
 FUSED = {"FlashAttention-2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 EFFICIENT = {"memory-efficient": SDPBackend.EFFICIENT_ATTENTION}
 
@@ -26,7 +27,7 @@ def torch_attention(backend, q, k, v, causal):
     return run
 
 
-def dense(card):
+def attention(card):
     for dtype, batch, heads, length, size, causal in [
         (BF16, 4, 32, 4096, 128, True),
         (BF16, 8, 12, 1024, 64, True),
@@ -43,9 +44,9 @@ def dense(card):
             name: partial(torch_attention, backend, q, k, v, causal)
             for name, backend in (FUSED if dtype == BF16 else EFFICIENT).items()
         }
-        title = f"{'Causal' if causal else 'Full'}, {dtype}, {batch} x {heads} x {length} x {size}"
+        title = f"{'Causal' if causal else 'Full'} attention, {NAMES[dtype]}"
         flops = (2 if causal else 4) * batch * heads * length**2 * size
-        card.report(title, kernel, peers, flops=flops)
+        card.report(f"{title}, {batch} x {heads} x {length} x {size}", kernel, peers, flops=flops)
 
 
 def paged(spans, heads=32, kv_heads=8, size=128, dtype=BF16):
@@ -68,7 +69,7 @@ def paged(spans, heads=32, kv_heads=8, size=128, dtype=BF16):
     return Checked(custom_ops.cached_attention, expected, **arguments)
 
 
-def decode(card):
+def paged_decoding(card):
     for dtype, batch, length, heads, kv_heads, size in [
         (BF16, 32, 4096, 32, 8, 128),
         (BF16, 32, 4096, 32, 8, 64),
@@ -77,16 +78,17 @@ def decode(card):
         (torch.float32, 32, 4096, 32, 8, 64),
     ]:
         kernel = paged([(length - 1, 1)] * batch, heads, kv_heads, size, dtype)
-        card.report(f"Decode, {dtype}, {batch} x {length}, {heads}/{kv_heads} x {size}", kernel)
+        shape = f"{batch} x {length}, {heads}/{kv_heads} heads of {size}"
+        card.report(f"Paged decoding, {NAMES[dtype]}, {shape}", kernel)
 
 
-def mixed(card):
+def paged_mix(card):
     prompt, steps = [(0, 2048)], [(1023, 1)] * 63
-    apart = card.report("Prompt of 2048", paged(prompt), flops=2 * 32 * 2048**2 * 128)
-    apart += card.report("63 steps at 1024", paged(steps))
-    together = card.report("Both", paged(steps[:30] + prompt + steps[30:]))
+    apart = card.report("Paged, a prompt of 2048", paged(prompt), flops=64 * 2048**2 * 128)
+    apart += card.report("Paged, 63 steps at 1024", paged(steps))
+    together = card.report("Paged, both", paged(steps[:30] + prompt + steps[30:]))
     print(f"Together they take {together / apart:.2f}x their time apart")
 
 
 if __name__ == "__main__":
-    run_benchmarks(__doc__, [dense, decode, mixed])
+    run_benchmarks(__doc__, [attention, paged_decoding, paged_mix])

@@ -88,25 +88,20 @@ def ssd_packed(card):
 
 
 def mamba3_scan(card):
-    for batch, length, heads in SHAPES[1:3]:
-        shape = f"batch {batch}, {length} tokens, {heads} heads"
-        flops = scan_flops(batch, length, heads)
-        for gated in (False, True):
-            arguments = mamba3_arguments((batch, length), heads, 1, gated)
-            ssd = ssd_arguments((batch, length), heads) | {"z": arguments.get("z")}
-            title = f"{'gated' if gated else 'ungated'}, {shape}"
-            base = card.report(f"SSD scan, {title}", Kernel(custom_ops.ssd_scan, **ssd))
-            peer = {"mamba_ssm": partial(peers.mamba_ssm_siso, **arguments)}
-            siso = card.report(
-                f"Mamba-3 SISO, {title}",
-                Kernel(custom_ops.mamba3_scan, **arguments),
-                peer if gated and batch > 1 else None,
-                flops=flops,
-            )
-            print(f"  {siso / base:.2f}x the time of the SSD scan")
-        kernel = Kernel(custom_ops.mamba3_scan, **mamba3_arguments((batch, length), heads, 4))
-        mimo = card.report(f"Mamba-3 MIMO, rank 4, gated, {shape}", kernel, flops=4 * flops)
-        print(f"  {mimo / siso:.2f}x the time of SISO")
+    batch, length, heads = SHAPES[2]
+    shape = f"batch {batch}, {length} tokens, {heads} heads"
+    flops = scan_flops(batch, length, heads)
+    for gated in (False, True):
+        arguments = mamba3_arguments((batch, length), heads, 1, gated)
+        siso = card.report(
+            f"Mamba-3 SISO, {'gated' if gated else 'ungated'}, {shape}",
+            Kernel(custom_ops.mamba3_scan, **arguments),
+            {"mamba_ssm": partial(peers.mamba_ssm_siso, **arguments)},
+            flops=flops,
+        )
+    kernel = Kernel(custom_ops.mamba3_scan, **mamba3_arguments((batch, length), heads, 4))
+    mimo = card.report(f"Mamba-3 MIMO, rank 4, gated, {shape}", kernel, flops=4 * flops)
+    print(f"  {mimo / siso:.2f}x the time of gated SISO")
 
 
 def mamba3_step(card):

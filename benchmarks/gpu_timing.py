@@ -4,7 +4,7 @@ import argparse
 import ctypes
 import json
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -74,8 +74,7 @@ class Kernel:
         self.name = choices[0]["kernel"] if choices else self.op.name
         offers = choices[0]["candidates"] if choices else []
         self.candidates = [offer["name"] for offer in offers if "declined" not in offer]
-        if not self.error < _TOLERANCES[self.outputs[0].dtype]:
-            raise SystemExit(f"{self.op.name} is wrong: relative error {self.error:.1e}")
+        self.require_accuracy(self.error, self.name)
 
     def __call__(self):
         self.op.run_into(self.outputs, **self.arguments)
@@ -84,9 +83,20 @@ class Kernel:
     def error_of(self, y):
         return float((y.reshape(self.expected.shape) - self.expected).norm() / self.expected.norm())
 
+    def check_rerun(self, name):
+        """Stop unless the output is still `expected`, if no state has moved on since."""
+        if len(self.outputs) == 1:
+            self.outputs[0].fill_(torch.nan)
+            self.require_accuracy(self.error_of(self()), name)
+
+    def require_accuracy(self, error, name):
+        if not error < _TOLERANCES[self.outputs[0].dtype]:
+            raise SystemExit(f"{self.op.name} is wrong in {name}: relative error {error:.1e}")
+
     def seconds_of(self, candidate):
         native._library().ssmrt_prefer_kernel(candidate.encode())
         try:
+            self.check_rerun(candidate)
             return seconds(self)
         finally:
             native._library().ssmrt_prefer_kernel(None)
@@ -99,6 +109,24 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Result:
+    """One call's times in seconds, and its relative errors against float64."""
+
+    title: str
+    kernel: str
+    seconds: float
+    error: float
+    floor: float
+    peer_seconds: dict[str, float]
+    peer_errors: dict[str, float]
+
+    @property
+    def gain(self):
+        """Over the fastest peer."""
+        return min(self.peer_seconds.values()) / self.seconds
+
+
+@dataclass(frozen=True)
 class Card:
     """What a large copy and a large bf16 product reach, and what the command line asked for."""
 
@@ -107,6 +135,7 @@ class Card:
     exponentials_per_second: float
     with_peers: bool
     with_candidates: bool
+    results: list[Result] = field(default_factory=list)
 
     @classmethod
     def measure(cls, with_peers, with_candidates):
@@ -122,8 +151,14 @@ class Card:
             with_candidates,
         )
 
+    def __str__(self):
+        return (
+            f"{torch.cuda.get_device_name()}: {self.bytes_per_second / 1e12:.2f} TB/s, "
+            f"{self.flops / 1e12:.0f} TFLOP/s, {self.exponentials_per_second / 1e12:.2f} Texp/s"
+        )
+
     def report(self, title, kernel, peers=None, *, flops=0, exponentials=0):
-        """Time `kernel` and its `peers`, print one line, and return the kernel's time."""
+        """Time `kernel` and its `peers`, print and keep the result, and return the kernel's time."""
         ours = seconds(kernel)
         floor = max(
             kernel.nbytes / self.bytes_per_second,
@@ -134,32 +169,41 @@ class Card:
             f"{kernel.name} {1e6 * ours:.1f} us, error {kernel.error:.1e}",
             f"floor {1e6 * floor:.1f} ({floor / ours:.0%})",
         ]
+        result = Result(title, kernel.name, ours, kernel.error, floor, {}, {})
         for name, prepare in (peers or {}).items() if self.with_peers else ():
             peer = prepare()
             error, theirs = kernel.error_of(peer()), seconds(peer)
+            result.peer_seconds[name], result.peer_errors[name] = theirs, error
             parts.append(f"{name} {1e6 * theirs:.1f} ({theirs / ours:.2f}x), error {error:.1e}")
         if self.with_candidates:
             others = [name for name in kernel.candidates if name != kernel.name]
             parts += [f"{name} {1e6 * kernel.seconds_of(name):.1f}" for name in others]
         print(f"{title}: {'; '.join(parts)}", flush=True)
+        self.results.append(result)
         return ours
 
 
 def run_benchmarks(description, parts):
     """Measure the GPU and give it to each of `parts` that the command line chooses."""
+    return run_parts(parts, command_line(description, parts).parse_args())
+
+
+def command_line(description, parts):
     parser = argparse.ArgumentParser(description=description)
-    names = {part.__name__: part for part in parts}
-    parser.add_argument("--only", nargs="+", choices=list(names), default=list(names))
+    names = [part.__name__ for part in parts]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--no-peers", action="store_true", help="need no other package")
     parser.add_argument("--candidates", action="store_true", help="time our other kernels too")
-    options = parser.parse_args()
+    return parser
+
+
+def run_parts(parts, options):
+    names = {part.__name__: part for part in parts}
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
         card = Card.measure(not options.no_peers, options.candidates)
-        print(
-            f"{torch.cuda.get_device_name()}: {card.bytes_per_second / 1e12:.2f} TB/s, "
-            f"{card.flops / 1e12:.0f} TFLOP/s, {card.exponentials_per_second / 1e12:.2f} Texp/s"
-        )
+        print(card)
         for name in options.only:
             names[name](card)
+    return card

@@ -30,10 +30,10 @@ class Model:
     """torch.onnx.export cannot write a scan, other than by unrolling it."""
 
 
-def from_timm(name):
+def from_timm(name, **options):
     import timm
 
-    return timm.create_model(name)
+    return timm.create_model(name, **options)
 
 
 def speech_mamba():

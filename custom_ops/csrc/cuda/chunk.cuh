@@ -46,6 +46,74 @@ struct ChunkWork {
   int rest;  // tokens from `first` to the end of the sequence
 };
 
+// Fills `weights`, by one warp. A lane gives the steps of the tokens of two rows, and of the tokens
+// after those. It gets back the rows' positions (x, y) and their weights in later rows (z, w).
+template <class Op>
+__device__ __forceinline__ float4 weigh_rows(ChunkWeights& weights, int rank_shift,
+                                             const ScanStep (&steps)[2],
+                                             const ScanStep (&next)[2]) {
+  const int row = 2 * (threadIdx.x % 32);
+  float decay[2], later[2], turn[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const bool opens_token = ((row + i) & ((1 << rank_shift) - 1)) == 0;
+    // Nothing survives 2^-64, and a deeper fall would cost the later sums their precision.
+    const float fall = kLog2E * steps[i].log_decay;
+    decay[i] = opens_token ? (fall < -64.0f ? -64.0f : fall) : 0.0f;
+    later[i] = kIsMamba3<Op> ? steps[i].own + (next[i].delta - next[i].own) : steps[i].own;
+    turn[i] = opens_token ? kPi * steps[i].delta : 0.0f;
+  }
+
+  const float second = running_sum(decay[0] + decay[1]), first = second - decay[1];
+  const float last = __shfl_sync(kWholeWarp, second, 31);
+  const auto put = [&](float* to, float a, float b) {
+    *reinterpret_cast<float2*>(to + row) = make_float2(a, b);
+  };
+  put(weights.position, first, second);
+  put(weights.entering, approx_exp2(first), approx_exp2(second));
+  put(weights.own, steps[0].own, steps[1].own);
+  put(weights.later, later[0], later[1]);
+  put(weights.leaving, later[0] * approx_exp2(last - first), later[1] * approx_exp2(last - second));
+  if constexpr (kIsMamba3<Op>) put(weights.turn, turn[0], turn[1]);
+  return make_float4(first, second, later[0], later[1]);
+}
+
+// Of a weight for each row of the chunk, the two that meet this thread's sums at[j].
+__device__ __forceinline__ float2 column_weights(const float* weights, int j) {
+  return reinterpret_cast<const float2*>(weights)[4 * j + threadIdx.x % 4];
+}
+
+// The decays and weights between this thread's row, at `position`, and two columns: those of
+// register `i` of an operand's 16 x 16 block number `block` on the diagonal.
+template <class Op>
+__device__ __forceinline__ float2 diagonal_weights(const ChunkWeights& weights, int rank_shift,
+                                                   float position, int block, int i) {
+  if (i == 2) return make_float2(0, 0);
+  const int j = 2 * block + i / 2, lane = threadIdx.x % 32;
+  const float2 from = column_weights(weights.position, j), later = column_weights(weights.later, j);
+  const float2 by = make_float2(approx_exp2(position - from.x) * later.x,
+                                approx_exp2(position - from.y) * later.y);
+  if (i == 1) return by;
+  // Chosen rather than multiplied by zero: above the diagonal the exponential overflows.
+  const float2 own = kIsMamba3<Op> ? column_weights(weights.own, j) : later;
+  const int reader = lane / 4 >> rank_shift, left = 2 * (lane % 4) >> rank_shift;
+  const int right = (2 * (lane % 4) + 1) >> rank_shift;
+  return make_float2(left < reader ? by.x : left == reader ? own.x : 0.0f,
+                     right < reader ? by.y : right == reader ? own.y : 0.0f);
+}
+
+// x diag(weights), where the columns of `x` are the rows of the chunk.
+template <class T>
+__device__ __forceinline__ TileOperand weigh_columns(const TileOperand& x, const float* weights) {
+  TileOperand weighted;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const float2 pair = unpack<T>(x.at[i / 4][i % 4]), by = column_weights(weights, i / 2);
+    weighted.at[i / 4][i % 4] = pack<T>(pair.x * by.x, pair.y * by.y);
+  }
+  return weighted;
+}
+
 // A chunk's tokens, and the one after them, to which the trapezoid rule looks ahead.
 using ChunkSteps = ScanStep[kChunkRows + 1];
 
@@ -90,33 +158,10 @@ class ChunkWeigher {
 
   // By the first warp, two rows to a lane; in Mamba-3, after a barrier.
   __device__ __forceinline__ void weigh(ChunkWeights& weights) const {
-    const int row = 2 * chunk_thread(), shift = rank_shift_of(op_);
-    float decay[2], own[2], later[2], turn[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const ScanStep* token = steps_ + ((row + i) >> shift);
-      const ScanStep step = *token;
-      const bool opens_token = ((row + i) & ((1 << shift) - 1)) == 0;
-      // Nothing survives 2^-64, and a deeper fall would cost the later sums their precision.
-      const float fall = kLog2E * step.log_decay;
-      decay[i] = opens_token ? (fall < -64.0f ? -64.0f : fall) : 0.0f;
-      own[i] = step.own;
-      later[i] = kIsMamba3<Op> ? step.own + (token[1].delta - token[1].own) : step.own;
-      turn[i] = opens_token ? kPi * step.delta : 0.0f;
-    }
-
-    const float second = running_sum(decay[0] + decay[1]), first = second - decay[1];
-    const float last = __shfl_sync(kWholeWarp, second, 31);
-    const auto put = [&](float* to, float a, float b) {
-      *reinterpret_cast<float2*>(to + row) = make_float2(a, b);
-    };
-    put(weights.position, first, second);
-    put(weights.entering, approx_exp2(first), approx_exp2(second));
-    put(weights.own, own[0], own[1]);
-    put(weights.later, later[0], later[1]);
-    put(weights.leaving, later[0] * approx_exp2(last - first),
-        later[1] * approx_exp2(last - second));
-    if constexpr (kIsMamba3<Op>) put(weights.turn, turn[0], turn[1]);
+    const int shift = rank_shift_of(op_);
+    const ScanStep* first = steps_ + (2 * chunk_thread() >> shift);
+    const ScanStep* second = steps_ + ((2 * chunk_thread() + 1) >> shift);
+    weigh_rows<Op>(weights, shift, {first[0], second[0]}, {first[1], second[1]});
   }
 
  private:

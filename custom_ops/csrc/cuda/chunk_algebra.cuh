@@ -101,11 +101,6 @@ class ChunkAlgebra {
  private:
   using Products = TileProducts<T, kHopper>;
 
-  // Of a weight for each row of the chunk, the two that meet this thread's sums at[j].
-  static __device__ __forceinline__ float2 columns(const float* weights, int j) {
-    return reinterpret_cast<const float2*>(weights)[4 * j + threadIdx.x % 4];
-  }
-
   __device__ __forceinline__ void load_factors() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -139,12 +134,7 @@ class ChunkAlgebra {
   __device__ __forceinline__ void decay_state() { state.scale(weights_->entering[kChunkRows - 1]); }
 
   __device__ __forceinline__ void add_to_state(const TileOperand& x) {
-    TileOperand weighted;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const float2 pair = unpack<T>(x.at[i / 4][i % 4]), by = columns(weights_->leaving, i / 2);
-      weighted.at[i / 4][i % 4] = pack<T>(pair.x * by.x, pair.y * by.y);
-    }
+    const TileOperand weighted = weigh_columns<T>(x, weights_->leaving);
     Products::begin();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -161,7 +151,7 @@ class ChunkAlgebra {
 
   // This warp's 16 rows of M, up to the diagonal. The rest stays zero.
   __device__ __forceinline__ void store_mix(const TileSums& scores) {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, shift = rank_shift_of(op_);
+    const int warp = threadIdx.x / 32, shift = rank_shift_of(op_);
     const float position[2] = {weights_->position[state.channel(0)],
                                weights_->position[state.channel(1)]};
     const auto store_block = [&](int across, bool diagonal) {
@@ -169,19 +159,10 @@ class ChunkAlgebra {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int j = 2 * across + i / 2, half = i % 2;
-        const float2 from = columns(weights_->position, j), later = columns(weights_->later, j);
+        const float2 from = column_weights(weights_->position, j), later = column_weights(weights_->later, j);
         float2 by = make_float2(approx_exp2(position[half] - from.x) * later.x,
                                 approx_exp2(position[half] - from.y) * later.y);
-        if (diagonal && i == 2) {
-          by = make_float2(0, 0);
-        } else if (diagonal && i != 1) {
-          // Chosen rather than multiplied by zero: above the diagonal the exponential overflows.
-          const float2 own = kIsMamba3<Op> ? columns(weights_->own, j) : later;
-          const int reader = lane / 4 >> shift, left = 2 * (lane % 4) >> shift;
-          const int right = (2 * (lane % 4) + 1) >> shift;
-          by.x = left < reader ? by.x : left == reader ? own.x : 0.0f;
-          by.y = right < reader ? by.y : right == reader ? own.y : 0.0f;
-        }
+        if (diagonal) by = diagonal_weights<Op>(*weights_, shift, position[half], across, i);
         block[i] = pack<T>(scores.at[j][2 * half] * by.x, scores.at[j][2 * half + 1] * by.y);
       }
       Products::template store<false>(mix_, warp, across, block);
@@ -199,7 +180,7 @@ class ChunkAlgebra {
   __device__ __forceinline__ void decay_and_skip(TileSums& y, const TileOperand& x) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const float2 pair = unpack<T>(x.at[i / 4][i % 4]), by = columns(weights_->entering, i / 2);
+      const float2 pair = unpack<T>(x.at[i / 4][i % 4]), by = column_weights(weights_->entering, i / 2);
       float* sums = &y.at[i / 2][2 * (i % 2)];
       sums[0] = fmaf(sums[0], by.x, skip_[i % 2] * pair.x);
       sums[1] = fmaf(sums[1], by.y, skip_[i % 2] * pair.y);

@@ -17,11 +17,11 @@ struct ChunkedPlan {
   float* angle_records = nullptr;
 };
 
-template <class T, int kSlabs, int kStages>
+template <class T, int kSlabs>
 struct ChunkMemory {
-  ChunkTiles<kSlabs> tiles[kStages];
+  ChunkTiles<kSlabs> tiles[2];
   char mix[kTileBytes];
-  ChunkWeights weights[kStages];
+  ChunkWeights weights[2];
   RotationMemory<T> rotation;
   OutputFactors factors;
   ChunkSteps steps;
@@ -57,7 +57,11 @@ class ChunkJob {
   template <class T, int kSlabs>
   __device__ __forceinline__ void start_state(ChunkState<kSlabs>& state) const {
     if (kOutputs && segment_.count > 1) {
-      for (int i = segment_.index; i >= 0; --i) state.fold(record<kSlabs>(i));
+      float weight = 1;
+      for (int i = 0; i <= segment_.index; ++i) {
+        state.add(record<kSlabs>(i), weight);
+        weight *= record<kSlabs>(i).decay;
+      }
     } else if (!back()) {
       state.load(op_, work, op_.state.before(op_.sequences, sequence()));
       if constexpr (kIsMamba3<Op>) state.template settle<T>(op_, work, sequence());

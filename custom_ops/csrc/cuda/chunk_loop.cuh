@@ -8,7 +8,7 @@ namespace ssmrt::cuda {
 
 template <class Op, class T, int kSlabs, bool kHopper, bool kOutputs>
 __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op, kOutputs>& job) {
-  auto& memory = ChunkMemory<T, kSlabs, 2>::shared();
+  auto& memory = ChunkMemory<T, kSlabs>::shared();
   const ChunkWork& work = job.work;
   const int tokens = kChunkRows >> rank_shift_of(op);
   const bool weighs = threadIdx.x < 32;  // warp 0 has the smallest share of the triangle M

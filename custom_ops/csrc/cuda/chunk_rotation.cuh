@@ -22,6 +22,26 @@ __device__ __forceinline__ const T* angles_of(const Mamba3Scan& op, int64_t toke
   return op.angles.row<T>(token) + (op.angles_per_head ? head * op.pairs : 0);
 }
 
+// Stores the x and the keys of a sequence's last token. `keys` are those of its last chunk.
+template <class T>
+__device__ __forceinline__ void store_last_token(const Mamba3Scan& op, const ChunkWork& work,
+                                                 int64_t sequence,
+                                                 const char (&keys)[2][kTileBytes]) {
+  const int n = chunk_thread(), row = ((work.length - 1) << rank_shift_of(op)) % kChunkRows;
+  if (n < op.head_dim) {
+    const int64_t column = work.head * op.head_dim + n;
+    op.x_state.after(op.sequences, sequence)[column] =
+        to_float(op.x.row<T>(work.first + work.length - 1)[column]);
+  }
+  float* last = op.k_state.after(op.sequences, sequence);
+#pragma unroll 1
+  for (int rank = 0; rank < op.rank && n < op.d_state; ++rank) {
+    const char* piece = keys[n / kTileSide] + piece_offset(row + rank, n / 8 % 8);
+    last[(rank * op.heads + work.head) * op.d_state + n] =
+        to_float(reinterpret_cast<const T*>(piece)[n % 8]);
+  }
+}
+
 template <class T>
 class ChunkRotator {
  public:
@@ -118,21 +138,10 @@ class ChunkRotator {
   // The three states that Mamba-3 carries besides S, once `last`, the last chunk, is rotated.
   __device__ __forceinline__ void store_carried(int64_t sequence, const ChunkTiles<2>& last) const {
     const int n = chunk_thread(), head = work_.head;
-    const int row = ((work_.length - 1) << rank_shift_of(op_)) % kChunkRows;
     if (n < op_.pairs) {
       op_.angle_state.after(op_.sequences, sequence)[head * op_.pairs + n] = memory_.angle[n];
     }
-    if (n < op_.head_dim) {
-      const int64_t column = head * op_.head_dim + n;
-      op_.x_state.after(op_.sequences, sequence)[column] =
-          to_float(op_.x.row<T>(work_.first + work_.length - 1)[column]);
-    }
-    float* keys = op_.k_state.after(op_.sequences, sequence);
-    for (int rank = 0; rank < op_.rank && n < op_.d_state; ++rank) {
-      const char* piece = last.B[n / kTileSide] + piece_offset(row + rank, n / 8 % 8);
-      keys[(rank * op_.heads + head) * op_.d_state + n] =
-          to_float(reinterpret_cast<const T*>(piece)[n % 8]);
-    }
+    store_last_token<T>(op_, work_, sequence, last.B);
   }
 
  private:

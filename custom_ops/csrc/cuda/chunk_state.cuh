@@ -84,16 +84,16 @@ struct ChunkState {
     if (threadIdx.x == 0) record.decay = decay;
   }
 
-  __device__ __forceinline__ void fold(const StateRecord<kSlabs>& record) {
-    const float decay = record.decay;
+  // Adds `weight` times the record's state.
+  __device__ __forceinline__ void add(const StateRecord<kSlabs>& record, float weight) {
 #pragma unroll
     for (int i = 0; i < 8 * kSlabs; ++i) {
       float* s = slabs[i / 8].at[i % 8];
       const float4 added = record.state[i / 8][i % 8][threadIdx.x];
-      s[0] = fmaf(s[0], decay, added.x);
-      s[1] = fmaf(s[1], decay, added.y);
-      s[2] = fmaf(s[2], decay, added.z);
-      s[3] = fmaf(s[3], decay, added.w);
+      s[0] = fmaf(added.x, weight, s[0]);
+      s[1] = fmaf(added.y, weight, s[1]);
+      s[2] = fmaf(added.z, weight, s[2]);
+      s[3] = fmaf(added.w, weight, s[3]);
     }
   }
 

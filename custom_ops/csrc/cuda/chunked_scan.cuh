@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/chunk_loop.cuh"
-#include "cuda/chunk_pipeline.cuh"
 
 namespace ssmrt::cuda {
 
@@ -22,7 +21,7 @@ std::optional<Declined> chunked_scan_declines(const Op& op, const Context& conte
       !aligned(16, op.y, op.state.in, op.state.out)) {
     return Declined::kAlignment;
   }
-  if (sizeof(ChunkMemory<__half, kSlabs, 2>) >
+  if (sizeof(ChunkMemory<__half, kSlabs>) >
       static_cast<size_t>(context.device().shared_memory)) {
     return Declined::kArchitecture;
   }
@@ -47,7 +46,7 @@ bool splitting_suits(const Op& op, const Context& context) {
 }
 
 template <int kSlabs, class Op>
-void run_chunked_scan(const Op& op, bool pipelined, int64_t pieces, const Context& context) {
+void run_chunked_scan(const Op& op, int64_t pieces, const Context& context) {
   ChunkedPlan plan = {segment(op.sequences, kChunkRows >> rank_shift_of(op), pieces),
                       static_cast<int>(ceil_div(op.head_dim, kTileSide))};
   const int64_t width = op.heads * plan.slices, records = plan.segments.records * width;
@@ -55,7 +54,7 @@ void run_chunked_scan(const Op& op, bool pipelined, int64_t pieces, const Contex
   const bool hopper = context.device().hopper;
   with_16_bit_type(op.type, [&](auto type) {
     using T = decltype(type);
-    constexpr size_t kShared = sizeof(ChunkMemory<T, kSlabs, 2>);
+    constexpr size_t kShared = sizeof(ChunkMemory<T, kSlabs>);
     if (records > 0) {
       plan.state_records = context.scratch<StateRecord<kSlabs>>(records);
       if constexpr (kIsMamba3<Op>) {
@@ -67,12 +66,6 @@ void run_chunked_scan(const Op& op, bool pipelined, int64_t pieces, const Contex
       launch(hopper ? chunked_scan<Op, T, kSlabs, true, false>
                     : chunked_scan<Op, T, kSlabs, false, false>,
              records, kChunkThreads, kShared, context, op, plan);
-    }
-    if constexpr (!kIsMamba3<Op>) {
-      if (pipelined) {
-        return launch(pipelined_scan<T>, blocks, ChunkPipeline<T>::kThreads,
-                      sizeof(typename ChunkPipeline<T>::Memory), context, op, plan);
-      }
     }
     launch(
         hopper ? chunked_scan<Op, T, kSlabs, true, true> : chunked_scan<Op, T, kSlabs, false, true>,

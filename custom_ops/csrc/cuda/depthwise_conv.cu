@@ -75,22 +75,27 @@ int64_t choose_band_rows(const DepthwiseConv& op, int64_t blocks, const Device& 
   return best;
 }
 
-void run_channels(const DepthwiseConv& op, const Context& context) {
-  with_strip(op, [&](auto strip) {
-    using S = decltype(strip);
+template <class T, class S>
+void run_strips(const DepthwiseConv& op, const Context& context) {
     const int64_t across = op.channels / S::kChannels;
     const int64_t lanes = across % 32 ? std::min(across, round_up(even_part(across, 80), 8)) : 32;
     const int64_t runs = ceil_div(across, lanes), strips = ceil_div(op.columns.output, S::kColumns);
     const auto blocks = [&](int64_t bands) {
       return runs * ceil_div(op.batch * bands * strips * lanes, kStripThreads);
     };
-    const int rows = choose_band_rows<S>(op, blocks(1), context.device());
+    int rows = choose_band_rows<S>(op, blocks(1), context.device());
+#ifdef FORCED // EXP
+if (FORCED) rows = FORCED; // EXP
+#endif // EXP
     const int64_t bands = ceil_div(op.rows.output, rows);
     const StripPlan plan{Divisor(runs), Divisor(lanes), Divisor(strips), Divisor(bands), rows};
-    with_type(op.type, [&](auto type) {
-      launch(convolve_strips<decltype(type), S>, blocks(bands), kStripThreads,
-             lanes * S::kChannels * S::kTaps * S::kTaps * sizeof(float), context, op, plan);
-    });
+  launch(convolve_strips<T, S>, blocks(bands), kStripThreads,
+         lanes * S::kChannels * S::kTaps * S::kTaps * sizeof(float), context, op, plan);
+}
+
+void run_channels(const DepthwiseConv& op, const Context& context) {
+  with_strip(op, [&](auto strip) {
+    with_type(op.type, [&](auto type) { run_strips<decltype(type), decltype(strip)>(op, context); });
   });
 }
 

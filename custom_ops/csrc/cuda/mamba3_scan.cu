@@ -3,6 +3,7 @@
 #include "cuda/chunked_scan.cuh"
 #include "cuda/kernels.h"
 #include "cuda/mamba3_step.cuh"
+#include "cuda/pipeline/scan.cuh"
 #include "cuda/recurrent_scan.cuh"
 
 namespace ssmrt::cuda {
@@ -43,11 +44,38 @@ std::optional<Declined> chunked_declines(const Mamba3Scan& op, const Context& co
 // Splits sequences until each multiprocessor has kBlocks blocks; 0 leaves them whole.
 template <int kBlocks>
 void run_chunked(const Mamba3Scan& op, const Context& context) {
-  run_chunked_scan<kSlabs>(op, /*pipelined=*/false, pieces_to_fill(op, context, kBlocks), context);
+  run_chunked_scan<kSlabs>(op, pieces_to_fill(op, context, kBlocks), context);
   run_steps(op, context);
 }
 
+// Only the published layouts: SISO turns neighbours, and MIMO the two halves of a state of 128.
+std::optional<Declined> pipeline_declines(const Mamba3Scan& op, const Context& context) {
+  if (const auto declined = pipeline::declines(op, context)) return declined;
+  if (op.head_dim > kTileSide || op.rank > kMostChunkedRanks || op.pairs > pipeline::kMostPairs) {
+    return Declined::kTooLarge;
+  }
+  if (op.rank == 2 || op.interleaved != (op.rank == 1)) return Declined::kOption;
+  if (op.rank == 1 && op.mimo_x) return Declined::kOption;
+  if (op.rank > 1 && op.d_state != 2 * kTileSide) return Declined::kShape;
+  return std::nullopt;
+}
+
+void run_pipelined(const Mamba3Scan& op, const Context& context) {
+  if (op.rank == 1) {
+    pipeline::run<0>(op, 1, context);
+  } else {
+    pipeline::run<2>(op, 1, context);
+  }
+  run_steps(op, context);
+}
+
+// The pipeline does not split Mamba-3, so it loses to segments that are many times shorter.
+bool pipeline_suits(const Mamba3Scan& op, const Context& context) {
+  return pipeline::suits(op, context) && pieces_to_fill(op, context, 2) < 16;
+}
+
 constexpr Candidate<Mamba3Scan, Context> kCandidates[] = {
+    {"pipelined", run_pipelined, pipeline_declines, pipeline_suits},
     {"chunked_split", run_chunked<2>, chunked_declines, splitting_suits<2>},
     {"chunked", run_chunked<0>, chunked_declines},
     {"step",

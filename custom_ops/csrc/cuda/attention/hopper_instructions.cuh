@@ -1,33 +1,10 @@
-// The sm_90a instructions of attend_by_warpgroups: barriers in shared memory, and products of a
+// The sm_90a instructions of attend_by_warpgroups: turns, and products of a
 // warpgroup's 64 rows in registers with panels in shared memory.
 #pragma once
 
-#include "cuda/instructions.cuh"
+#include "cuda/handover.cuh"
 
 namespace ssmrt::cuda::attention {
-
-__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
-__device__ __forceinline__ void arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// Arrives once the copies that this thread has started have landed.
-__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// Waits for the end of the phase of this parity. On a new barrier, phase 1 has just ended.
-__device__ __forceinline__ void wait_phase(uint32_t barrier, int parity) {
-  asm volatile(
-      "{ .reg .pred ended;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-      "@!ended bra again; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
-}
 
 // A numbered barrier between two warpgroups, of which one waits and the other goes on.
 __device__ __forceinline__ void wait_for_turn(int number) {
@@ -36,16 +13,6 @@ __device__ __forceinline__ void wait_for_turn(int number) {
 
 __device__ __forceinline__ void give_turn(int number) {
   asm volatile("bar.arrive %0, 256;" ::"r"(number) : "memory");
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void release_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void claim_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 // Lets products read what has been copied to shared memory.

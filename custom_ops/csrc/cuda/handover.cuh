@@ -1,0 +1,71 @@
+// The sm_90a instructions by which the warps of a block, and the blocks of a cluster, divide a job:
+// barriers in shared memory, the cluster's barrier, and the trading of registers.
+#pragma once
+
+#include "cuda/instructions.cuh"
+
+namespace ssmrt::cuda {
+
+__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once the copies that this thread has started have landed.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Waits for the end of the phase of this parity. On a new barrier, phase 1 has just ended.
+__device__ __forceinline__ void wait_phase(uint32_t barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred ended;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+      "@!ended bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// True in one lane of the warp, which calls this.
+__device__ __forceinline__ bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// One arrival for the whole warp, which calls this.
+__device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) arrive(barrier);
+}
+
+// Every thread of the cluster calls these two in turn. If `kPublishes`, its earlier writes are
+// visible to those who have waited.
+template <bool kPublishes>
+__device__ __forceinline__ void arrive_in_cluster() {
+  if constexpr (kPublishes) {
+    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
+}
+
+__device__ __forceinline__ void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,77 @@
+// Copies by Hopper's tensor memory accelerator: a box of 64 columns by some rows of an input, into
+// the rows of a tile. Whatever lies outside the input arrives as zeros.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/handover.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/tile.cuh"
+
+namespace ssmrt::cuda::pipeline {
+
+// An input of 16-bit elements, shaped (tokens, ranks, heads, columns).
+struct BoxedInput {
+  Rows rows;
+  int64_t tokens, ranks, heads, columns;
+};
+
+// Describes boxes of one head, whose rows count `tokens` tokens and in each `ranks` ranks.
+inline CUtensorMap describe_boxes(const BoxedInput& input, unsigned tokens, unsigned ranks) {
+  static const auto encode = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "finding cuTensorMapEncodeTiled");
+#else
+    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
+          "finding cuTensorMapEncodeTiled");
+#endif
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(input.columns), cuuint64_t(input.heads),
+                              cuuint64_t(input.ranks), cuuint64_t(input.tokens)};
+  const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1],
+                                2 * cuuint64_t(input.rows.stride)};
+  const cuuint32_t box[] = {kTileSide, 1, ranks, tokens}, steps[] = {1, 1, 1, 1};
+  CUtensorMap map;
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(input.rows.data),
+                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    throw std::runtime_error("CUDA, describing an input of a scan: the driver refused its layout");
+  }
+  return map;
+}
+
+struct BoxCorner {
+  int token, head, column;
+};
+
+__device__ __forceinline__ void prefetch_description(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Arrives, and makes the phase last until `bytes` of boxes have landed.
+__device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_box(char* to, const CUtensorMap& map, BoxCorner at,
+                                         uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.column), "r"(at.head), "r"(0), "r"(at.token), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, BoxCorner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.column), "r"(at.head), "r"(0), "r"(at.token)
+               : "memory");
+}
+
+}  // namespace ssmrt::cuda::pipeline

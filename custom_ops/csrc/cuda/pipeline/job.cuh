@@ -1,0 +1,169 @@
+// What the warpgroups of the pipelined scan share: the block's job, and its shared memory.
+#pragma once
+
+#include "cuda/chunk_state.cuh"
+#include "cuda/divisor.cuh"
+#include "cuda/pipeline/boxes.cuh"
+
+namespace ssmrt::cuda::pipeline {
+#ifdef TRACING // EXP
+__device__ unsigned trace_data[4][40][12]; // EXP
+#define TRACE(chunk, i) if (blockIdx.x == TRACING && threadIdx.x % 128 == 96 && (chunk) < 28 && (chunk) >= -12) trace_data[threadIdx.x / 128][(chunk) + 12][i] = clock(); // EXP
+#else // EXP
+#define TRACE(chunk, i) // EXP
+#endif // EXP
+
+inline constexpr int kSlabs = 2;   // tiles across the state
+inline constexpr int kStages = 4;  // each is fed by its own warp
+inline constexpr int kWriters = 2;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kMostPairs = 32;
+
+// A token has 2^kRankShift rows.
+template <class OpType, class Element, int kRankShift>
+struct Variant {
+  using Op = OpType;
+  using T = Element;
+  using Products = TileProducts<T, kCompilingForHopper>;
+  static constexpr int kShift = kRankShift;
+  static constexpr int kTokens = kChunkRows >> kShift;  // in a chunk
+  static constexpr bool kRotates = kIsMamba3<Op>, kMimo = kShift > 0;
+};
+
+struct Plan {
+  CUtensorMap x, B, C;  // boxes of a chunk, and for C of a warp's rows
+  Segmentation sequences;
+  // The blocks count (sequence, head, slice of 64 channels, piece). The pieces make a cluster.
+  Divisor pieces, slices, heads, heads_per_group;
+  int sequences_in_grid;
+  // Two for each block. Its jobs use them in turn, since a neighbour may be one job behind.
+  StateRecord<kSlabs>* records;
+};
+
+struct Weights : ChunkWeights {
+  float passing[kChunkRows];  // `later`, decayed to the end of its run of 16 rows
+};
+
+template <class V>
+struct Memory {
+  struct Stage {
+    char x[kTileBytes], B[kSlabs][kTileBytes];
+  } stages[kStages];
+  struct Writer {
+    char C[kSlabs][kTileBytes], state[kSlabs][kTileBytes], y[kTileBytes];
+  } writers[kWriters];
+  // Mamba-3: for each token, the fp16 cosine and sine of each pair. In MIMO x lands after them.
+  char turns[kStages][V::kRotates ? kTileBytes : 16];
+  Weights weights[kStages];
+  OutputFactors factors;
+  // Mamba-3: these two in the order of a thread's registers, by its rank and lane % 4.
+  uint4 biases[2][4][kMostChunkedRanks * 4];
+  float4 mimo_x[4][kMostChunkedRanks * 4];
+  float turned[2][4][kMostPairs];  // what each feeding warp's tokens add to the angles
+  uint64_t barriers[3 * kStages + 6 * kWriters];
+
+  static __device__ __forceinline__ Memory& shared() {
+    return *reinterpret_cast<Memory*>(shared_memory());
+  }
+
+  __device__ __forceinline__ char* landed_x(int stage) {
+    return V::kMimo ? turns[stage] + V::kTokens * 128 : stages[stage].x;
+  }
+
+  // A stage is fed, then in Mamba-3 rotated, then used by the carrier and a writer.
+  __device__ __forceinline__ uint32_t fed(int stage) { return barrier(stage); }
+  __device__ __forceinline__ uint32_t rotated(int stage) { return barrier(kStages + stage); }
+  __device__ __forceinline__ uint32_t used(int stage) { return barrier(2 * kStages + stage); }
+  __device__ __forceinline__ uint32_t state_given(int writer) { return barrier(kOwn + writer); }
+  __device__ __forceinline__ uint32_t state_used(int writer) {
+    return barrier(kOwn + kWriters + writer);
+  }
+  __device__ __forceinline__ uint32_t C_landed(int writer, int warp) {
+    return barrier(kOwn + 2 * kWriters + 4 * writer + warp);
+  }
+
+  // Every arrival is a warp's, or announces a box. A barrier of the block must follow.
+  __device__ __forceinline__ void init_barriers() {
+    const int i = threadIdx.x;
+    if (i >= sizeof(barriers) / sizeof(uint64_t)) return;
+    const int feeding = V::kRotates ? 5 : 2;
+    const int of_stage = i < kStages ? feeding : i < 2 * kStages ? 4 : 8;
+    init_barrier(barrier(i), i < kOwn ? of_stage : i < kOwn + 2 * kWriters ? 4 : 1);
+    V::Products::publish();
+  }
+
+ private:
+  static constexpr int kOwn = 3 * kStages;  // the first barrier of the writers
+
+  __device__ __forceinline__ uint32_t barrier(int i) { return shared_address(barriers) + 8 * i; }
+};
+
+// A block's piece of one sequence. It has chunks 0 to `chunks` - 1. In a cluster, chunks -`lead` to
+// -1 come before them: the previous block's piece, of which this one works out only the state.
+struct Job {
+  ChunkWork work;
+  int sequence, piece;
+  int lead, chunks;
+  int number;       // among the block's jobs
+  unsigned origin;  // the chunks that the block has taken before chunk 0
+
+  __device__ __forceinline__ int stage(int chunk) const { return (origin + chunk) % kStages; }
+  __device__ __forceinline__ int phase(int chunk) const { return (origin + chunk) / kStages % 2; }
+  __device__ __forceinline__ int writer(int chunk) const { return (origin + chunk) % kWriters; }
+  __device__ __forceinline__ bool ends_sequence() const {
+    return chunks > 0 && work.length == work.rest;
+  }
+
+  // The first chunk from `from` on that falls to number `own` of kTakers, who take turns.
+  template <unsigned kTakers>
+  __device__ __forceinline__ int first_turn(int from, int own) const {
+    return from + (own - origin - from) % kTakers;
+  }
+};
+
+// The head and channels of all of a block's jobs. `index` becomes the number of its first sequence.
+__device__ __forceinline__ ChunkWork column_of_block(const Plan& plan, int& index) {
+  ChunkWork work = {};
+  index = plan.pieces.quotient(blockIdx.x);
+  work.channel = plan.slices.peel(index) * kTileSide;
+  work.head = plan.heads.peel(index);
+  work.group = plan.heads_per_group.quotient(work.head);
+  return work;
+}
+
+// Calls visit(job) for each job of this block: one, unless empty sequences misled the host. All its
+// warps call this. The carrier meets the cluster's barrier itself, when it has left its record.
+template <class V, bool kCarrier, class Visit>
+__device__ __forceinline__ void each_job(const typename V::Op& op, const Plan& plan, Visit visit) {
+  const int pieces = V::kRotates ? 1 : plan.pieces.value();
+  int number, index = blockIdx.x;
+  Job job = {column_of_block(plan, number)};
+  job.piece = V::kRotates ? 0 : plan.pieces.peel(index);
+  for (; number < op.sequences.count; number += plan.sequences_in_grid, ++job.number) {
+    job.sequence = number;
+    if (op.sequences.offsets) {
+      job.sequence = plan.sequences.find(op.sequences, number, false).sequence;
+      if (job.sequence < 0) return;
+    }
+    const int length = __shfl_sync(kWholeWarp, int(op.sequences.length(job.sequence)), 0);
+    const int share = plan.pieces.quotient((length - 1u) / V::kTokens) + 1;
+    const int skipped = job.piece * share * V::kTokens;
+    job.work.first = op.sequences.begin(job.sequence) + skipped;
+    job.work.rest = max(length - skipped, 0);
+    job.work.length = min(job.work.rest, share * V::kTokens);
+    job.chunks = (job.work.length + V::kTokens - 1u) / V::kTokens;
+    job.lead = job.piece > 0 && job.chunks > 0 ? share : 0;
+    job.origin += job.lead;
+    if (!kCarrier && pieces > 1) arrive_in_cluster<false>();
+    visit(job);
+    if (!kCarrier && pieces > 1) wait_for_cluster();
+    job.origin += job.chunks;
+  }
+}
+
+// This warp's number in its warpgroup, in a register that the compiler knows to be uniform.
+__device__ __forceinline__ int uniform_warp() {
+  return __shfl_sync(kWholeWarp, chunk_thread() / 32, 0);
+}
+
+}  // namespace ssmrt::cuda::pipeline

@@ -1,0 +1,127 @@
+// The Mamba-2 and Mamba-3 scan as a pipeline of warpgroups, for Hopper and a state of up to 128.
+//
+// A block has a multiprocessor to itself, and takes 64 channels of a head in chunks of 64 rows. A
+// feeder fills four stages, a carrier takes the state from chunk to chunk, and two writers make the
+// outputs, which depend on nothing else and so overlap. They meet only at barriers in shared memory.
+//
+// Where heads are few, the blocks of a cluster divide a Mamba-2 sequence. A cluster is resident as a
+// whole, so its barrier cannot hang however busy the GPU is.
+#pragma once
+
+#include "cuda/chunked_scan.cuh"
+#include "cuda/pipeline/carrier.cuh"
+#include "cuda/pipeline/feeder.cuh"
+#include "cuda/pipeline/writer.cuh"
+
+namespace ssmrt::cuda::pipeline {
+
+inline constexpr int kThreads = (2 + kWriters) * kChunkThreads;
+inline constexpr int kMostPieces = 8;  // the largest cluster that every Hopper card can run
+
+template <class V>
+__global__ void __launch_bounds__(kThreads, 1)
+    scan(const __grid_constant__ typename V::Op op, const __grid_constant__ Plan plan) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // The four warpgroups start with 128 registers a thread. The feeder gives some to the writers.
+  constexpr int kGiven = V::kRotates ? 24 : 32;
+  if constexpr (V::kRotates) __builtin_assume(V::kMimo ? op.rank > 2 : op.rank == 1);
+  TRACE(-12, 11) // EXP
+  if (threadIdx.x == 32) {
+    prefetch_description(plan.x);
+    prefetch_description(plan.B);
+    prefetch_description(plan.C);
+  }
+  Memory<V>::shared().init_barriers();
+  __syncthreads();
+  const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kChunkThreads, 0);
+  if (warpgroup == 0) {
+    Carrier<V> carrier(op, plan);
+    each_job<V, true>(op, plan, [&](const Job& job) { carrier.run(job); });
+  } else if (warpgroup == 1) {
+    release_registers<128 - kWriters * kGiven>();
+    each_job<V, false>(op, plan, [&](const Job& job) { Feeder<V>(op, plan, job).run(); });
+  } else {
+    claim_registers<128 + kGiven>();
+    Writer<V> writer(op, plan, warpgroup - 2);
+    each_job<V, false>(op, plan, [&](const Job& job) { writer.run(job); });
+  }
+  TRACE(-11, 11) // EXP
+#endif
+}
+
+template <class Op>
+std::optional<Declined> declines(const Op& op, const Context& context) {
+  if (!context.device().hopper) return Declined::kArchitecture;
+  if (const auto declined = chunked_scan_declines<kSlabs>(op, context)) return declined;
+  // A box's corner is 32-bit, and its rows cannot coincide.
+  if (op.sequences.tokens > INT32_MAX / 2) return Declined::kTooLarge;
+  if (std::min({op.x.stride, op.B.stride, op.C.stride}) <= 0) return Declined::kAlignment;
+  return std::nullopt;
+}
+
+template <class Op>
+int64_t blocks_of_whole_sequences(const Op& op) {
+  return segment(op.sequences, 1, 1).expected * op.heads * ceil_div(op.head_dim, kTileSide);
+}
+
+// With nothing beside it on its multiprocessor, a pipeline's filling and draining are not hidden.
+template <class Op>
+bool suits(const Op& op, const Context& context) {
+  return op.sequences.max_length << rank_shift_of(op) >= 4 * kChunkRows ||
+         blocks_of_whole_sequences(op) <= context.device().multiprocessors;
+}
+
+inline int pieces_to_fill(const SsdScan& op, const Context& context) {
+  constexpr int64_t kFewestChunks = 3;  // in a piece, to make up for its record
+  const int64_t pieces = std::min(context.device().multiprocessors / blocks_of_whole_sequences(op),
+                                  op.sequences.max_length / (kFewestChunks * kChunkRows));
+  return std::clamp<int64_t>(pieces, 1, kMostPieces);
+}
+
+inline bool splitting_suits(const SsdScan& op, const Context& context) {
+  return pieces_to_fill(op, context) >= 2;
+}
+
+// Launches clusters of up to plan.pieces blocks: the largest of which `clusters` are resident.
+template <class V>
+void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Context& context) {
+  check(cudaFuncSetAttribute(scan<V>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             sizeof(Memory<V>)),
+        "reserving shared memory");
+  cudaLaunchAttribute size = {cudaLaunchAttributeClusterDimension};
+  cudaLaunchConfig_t config = {{}, kThreads, sizeof(Memory<V>), context.stream(), &size, 1};
+  for (unsigned pieces = plan.pieces.value();; --pieces) {
+    size.val.clusterDim = {pieces, 1, 1};
+    config.gridDim = clusters * pieces;
+    int resident = 0;
+    check(cudaOccupancyMaxActiveClusters(&resident, scan<V>, &config), "sizing clusters");
+    if (resident >= clusters || pieces == 1) break;
+  }
+  plan.pieces = Divisor(size.val.clusterDim.x);
+  plan.records = context.scratch<StateRecord<kSlabs>>(2 * config.gridDim.x);
+  check(cudaLaunchKernelEx(&config, scan<V>, op, plan), "launching a kernel");
+}
+
+// Scans the sequences of kShortestChunked tokens or more.
+template <int kRankShift, class Op>
+void run(const Op& op, int pieces, const Context& context) {
+  const auto projection = [&](const Rows& rows, int box_rows) {
+    return describe_boxes({rows, op.sequences.tokens, rank_of(op), op.groups, op.d_state},
+                          box_rows >> kRankShift, 1 << kRankShift);
+  };
+  const Segmentation sequences = segment(op.sequences, 1, 1);
+  const int64_t slices = ceil_div(op.head_dim, kTileSide), width = op.heads * slices;
+  const int in_grid = std::min(sequences.expected, INT32_MAX / width);
+  const Plan plan = {describe_boxes({op.x, op.sequences.tokens, 1, op.heads, op.head_dim},
+                                    kChunkRows >> kRankShift, 1),
+                     projection(op.B, kChunkRows),
+                     projection(op.C, kWarpRows),
+                     sequences, Divisor(pieces), Divisor(slices), Divisor(op.heads), Divisor(op.heads / op.groups), in_grid, nullptr};
+  with_16_bit_type(op.type, [&](auto type) {
+    using V = Variant<Op, decltype(type), kRankShift>;
+    if (pieces > 1) return launch_clusters<V>(op, plan, in_grid * width, context);
+    launch(scan<V>, in_grid * width, kThreads, sizeof(Memory<V>), context, op, plan);
+  });
+}
+
+}  // namespace ssmrt::cuda::pipeline
