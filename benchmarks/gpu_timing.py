@@ -158,7 +158,7 @@ class Card:
         )
 
     def report(self, title, kernel, peers=None, *, flops=0, exponentials=0):
-        """Time `kernel` and its `peers`, print and keep the result, and return the kernel's time."""
+        """Time `kernel` and its `peers`, print and keep the result, and return our time."""
         ours = seconds(kernel)
         floor = max(
             kernel.nbytes / self.bytes_per_second,

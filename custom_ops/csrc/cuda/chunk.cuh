@@ -1,4 +1,4 @@
-// A chunk of the tensor-core scan: 64 rows of one head, on their way from global memory and back.
+// A chunk of the tensor-core scan: 64 rows of one head, on their way from global memory.
 //
 // A row is a token, or in MIMO one rank of a token; ranks are padded to 1, 2 or 4 rows. Whatever
 // lies beyond the sequence, the head or the state is zero in shared memory.
@@ -178,13 +178,8 @@ class ChunkWeigher {
   T dt_[kTokens], trap_, A_;
 };
 
-// Mamba-3's factors for each rank and channel of the output: inside the gate, and after the norm.
-struct OutputFactors {
-  float gate[kMostChunkedRanks][kTileSide], output[kMostChunkedRanks][kTileSide];
-};
-
-// Moves rows. A thread owns one 16-byte piece of four consecutive rows in every tile, so it holds
-// all the ranks of its tokens, and may refill its pieces as soon as it has written them out.
+// Fetches rows. A thread owns the same pieces of every tile as in ChunkOutput, so it may refill them
+// as soon as it has written them out.
 template <class Op, class T, int kSlabs>
 class ChunkMover {
  public:
@@ -231,21 +226,6 @@ class ChunkMover {
     commit_copies();
   }
 
-  // A barrier must follow before write().
-  __device__ __forceinline__ void load_factors(OutputFactors& factors) const {
-    if constexpr (kIsMamba3<Op>) {
-      const int p = chunk_thread() % kTileSide;
-      const int channel = min(p, static_cast<int>(op_.head_dim) - 1);
-      const float weight =
-          op_.norm_weight ? op_.norm_weight[work_.head * op_.head_dim + channel] : 1;
-#pragma unroll 1
-      for (int r = chunk_thread() / kTileSide; r < op_.rank; r += kChunkThreads / kTileSide) {
-        factors.gate[r][p] = mimo_factor(op_, op_.mimo_z, work_.head, r, channel);
-        factors.output[r][p] = mimo_factor(op_, op_.mimo_o, work_.head, r, channel) * weight;
-      }
-    }
-  }
-
   // Loads run one chunk ahead, which covers the latency of L2 but not that of device memory.
   template <bool kWithZ>
   __device__ __forceinline__ void warm_cache(int at) const {
@@ -262,46 +242,7 @@ class ChunkMover {
     }
   }
 
-  __device__ __forceinline__ void fetch_gate(int at) {
-    const int tokens = op_.z.data && in_head() ? tokens_at(at) : 0;
-    const char* z = address(op_.z, at, column_);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      gate_[i] = {};
-      if (token(i) < tokens) gate_[i] = Piece::load(z + skip(op_.z, i));
-    }
-  }
-
-  // Finishes the output in `tile` and writes it out.
-  __device__ __forceinline__ void write(int at, const char* tile,
-                                        const OutputFactors& factors) const {
-    const int tokens = tokens_at(at);
-    const Rows outputs = {op_.y, op_.heads * op_.head_dim};
-    char* y = const_cast<char*>(address(outputs, at, column_));
-    bool finished = !op_.z.data;
-    if constexpr (kIsMamba3<Op>) finished &= op_.rank == 1 && !op_.norm_weight && !op_.mimo_o;
-
-    float sum[8] = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Piece out = Piece::load(tile + piece_offset(row(i), piece()));
-      if (!finished) {
-        if (rank(i) >= rank_of(op_)) continue;
-        float o[8];
-        out.widen(o);
-        finish(i, factors, o);
-#pragma unroll
-        for (int e = 0; e < 8; ++e) sum[e] = rank(i) ? sum[e] + o[e] : o[e];
-        if (rank(i) + 1 < rank_of(op_)) continue;
-        out = Piece::narrow(sum);
-      }
-      if (token(i) < tokens && in_head()) out.store(y + skip(outputs, i));
-    }
-  }
-
  private:
-  using Piece = Vector<T, 8>;
-
   static __device__ __forceinline__ int piece() { return chunk_thread() % 8; }
   static __device__ __forceinline__ int row(int i) { return chunk_thread() / 8 * 4 + i; }
   __device__ __forceinline__ int token(int i) const { return row(i) >> rank_shift_of(op_); }
@@ -328,42 +269,9 @@ class ChunkMover {
     return min(work_.length - at, kChunkRows >> rank_shift_of(op_));
   }
 
-  static __device__ __forceinline__ void scale(float (&values)[8], const float* factors) {
-    float by[8];
-    load_floats(factors + 8 * piece(), by);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) values[e] *= by[e];
-  }
-
-  // The norm, the gate and the rank's output weight.
-  __device__ __forceinline__ void finish(int i, const OutputFactors& factors, float (&o)[8]) const {
-    if constexpr (kIsMamba3<Op>) {
-      if (op_.norm_weight) {
-        float squares = 0;
-#pragma unroll
-        for (int e = 0; e < 8; ++e) squares += o[e] * o[e];
-        const float mean = warp_sum(squares, 8) * approx_reciprocal(static_cast<int>(op_.head_dim));
-        const float inverse = rsqrtf(mean + op_.eps);
-#pragma unroll
-        for (int e = 0; e < 8; ++e) o[e] *= inverse;
-      }
-      if (op_.norm_weight || op_.mimo_o) scale(o, factors.output[rank(i)]);
-    }
-    if (op_.z.data) {
-      float z[8];
-      gate_[i].widen(z);
-      if constexpr (kIsMamba3<Op>) {
-        if (op_.mimo_z) scale(z, factors.gate[rank(i)]);
-      }
-#pragma unroll
-      for (int e = 0; e < 8; ++e) o[e] *= silu(z[e]);
-    }
-  }
-
   const Op& op_;
   const ChunkWork& work_;
   int channel_, column_;  // of this thread's piece: in its head, and in a token's row
-  Piece gate_[4];
 };
 
 }  // namespace ssmrt::cuda

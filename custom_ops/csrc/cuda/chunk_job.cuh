@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/chunk_algebra.cuh"
+#include "cuda/chunk_output.cuh"
 #include "cuda/chunk_rotation.cuh"
 
 namespace ssmrt::cuda {

@@ -13,6 +13,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
   const int tokens = kChunkRows >> rank_shift_of(op);
   const bool weighs = threadIdx.x < 32;  // warp 0 has the smallest share of the triangle M
   ChunkMover<Op, T, kSlabs> mover(op, work);
+  ChunkOutput<Op, T> output(op, work, rank_shift_of(op), threadIdx.x / 32);
   ChunkWeigher<Op, T> weigher(op, work, memory.steps);
   RotatorOf<Op, T> rotator(op, work, memory.rotation);
   const auto fetch = [&](int at, int stage) {
@@ -28,8 +29,8 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
     rotator.fetch(0);
     rotator.load_biases();
     job.start_angles(memory.rotation.angle);
+    if constexpr (kOutputs) memory.factors.load(op, work.head);
   }
-  if constexpr (kOutputs) mover.load_factors(memory.factors);
   ChunkAlgebra<Op, T, kSlabs, kHopper> algebra(op, work, memory.mix);
   job.template start_state<T>(algebra.state);
   weigher.store_steps(0);
@@ -43,7 +44,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
     if constexpr (!kIsMamba3<Op>) TileProducts<T, kHopper>::publish();
     __syncthreads();
     stage = __shfl_sync(kWholeWarp, stage, 0);  // lets addresses stay in uniform registers
-    if (kOutputs && at > 0) mover.write(at - tokens, memory.tiles[stage ^ 1].x, memory.factors);
+    if (kOutputs && at > 0) output.write(at - tokens, memory.tiles[stage ^ 1].x, memory.factors);
     if (at >= work.length) break;
     fetch(at + tokens, stage ^ 1);
     if constexpr (kIsMamba3<Op>) {
@@ -60,7 +61,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
     };
     if constexpr (kOutputs) {
       algebra.scan(memory.tiles[stage], memory.weights[stage], weigh_next,
-                   [&] { mover.fetch_gate(at); });
+                   [&] { output.fetch_gate(at); });
     } else {
       log2_decay += memory.weights[stage].position[kChunkRows - 1];
       algebra.advance(memory.tiles[stage], memory.weights[stage], weigh_next);

@@ -12,7 +12,7 @@ std::optional<Declined> chunked_scan_declines(const Op& op, const Context& conte
   if (op.sequences.max_length < kShortestChunked) return Declined::kTooSmall;
   if (op.head_dim % 8 || op.d_state % 8) return Declined::kShape;
   // Positions within a sequence, and the bytes between a thread's rows, are 32-bit.
-  const int64_t widest = std::max({op.x.stride, op.z.stride, op.B.stride, op.C.stride});
+  const int64_t widest = std::max({op.heads * op.head_dim, op.x.stride, op.z.stride, op.B.stride, op.C.stride});
   if (op.d_state > kSlabs * kTileSide || widest > INT32_MAX / 8 ||
       std::max(op.sequences.max_length, op.sequences.count) > INT32_MAX / 2) {
     return Declined::kTooLarge;

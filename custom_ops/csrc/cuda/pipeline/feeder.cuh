@@ -69,7 +69,7 @@ class Feeder {
 
   __device__ __forceinline__ void start_copies(int chunk) const {
     const int at = chunk * V::kTokens, token = work_.first + at;
-    if (at + V::kTokens > work_.length) return copy_tail(at);
+    if (__builtin_expect(at + V::kTokens > work_.length, 0)) return copy_tail(at);
     if (!is_elected()) return;
     const uint32_t fed = memory_.fed(stage_);
     arrive_expecting(fed, (kTileBytes >> V::kShift) + kSlabs * kTileBytes);
@@ -114,10 +114,10 @@ class Feeder {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       const int64_t token = work_.first + min(token_of(chunk, i), work_.rest - 1);
-      dt_[i] = op_.dt.template row<T>(token)[work_.head];
+      dt_[i].fetch(op_.dt.template row<T>(token) + work_.head);
       if constexpr (V::kRotates) {
-        A_[i] = op_.A.template row<T>(token)[work_.head];
-        trap_[i] = op_.trap.template row<T>(token)[work_.head];
+        A_[i].fetch(op_.A.template row<T>(token) + work_.head);
+        trap_[i].fetch(op_.trap.template row<T>(token) + work_.head);
       }
     }
   }
@@ -126,10 +126,10 @@ class Feeder {
     ScanStep steps[3] = {};
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      const float dt = to_float(dt_[i]) + dt_bias_;
+      const float dt = dt_[i].value() + dt_bias_;
       ScanStep step;
       if constexpr (V::kRotates) {
-        step = scan_step(op_, dt, to_float(A_[i]), to_float(trap_[i]));
+        step = scan_step(op_, dt, A_[i].value(), trap_[i].value());
       } else {
         step = scan_step(op_, dt, rate_);
       }
@@ -142,6 +142,12 @@ class Feeder {
     const float end = __shfl_sync(kWholeWarp, rows.y, lane() | 7);
     reinterpret_cast<float2*>(weights.passing)[lane()] =
         make_float2(rows.z * approx_exp2(end - rows.x), rows.w * approx_exp2(end - rows.y));
+    if constexpr (!kIsHalf<T>) {
+      const float2 leaving = reinterpret_cast<const float2*>(weights.leaving)[lane()];
+      const uint32_t high = pack<T>(leaving.x, leaving.y);
+      const float2 rounded = unpack<T>(high);
+      weights.leaving_parts[lane()] = {high, pack<T>(leaving.x - rounded.x, leaving.y - rounded.y)};
+    }
   }
 
   // The stages cover the latency of L2, but not that of device memory.
@@ -159,6 +165,13 @@ class Feeder {
       }
 #endif // EXP
     }
+    if constexpr (V::kRotates) {
+#pragma unroll
+      for (int token = lane(); token < V::kTokens; token += 32) {
+        const int at = min(next * V::kTokens + token, work_.length - 1);
+        if (op_.pairs > 0) prefetch_to_l2(angles_of<T>(op_, work_.first + at, work_.head));
+      }
+    }
     if (!op_.z.data || chunk < 0) return;
 #pragma unroll
     for (int token = lane(); token < V::kTokens; token += 32) {
@@ -175,7 +188,7 @@ class Feeder {
   Memory<V>& memory_;
   int stage_;
   float dt_bias_, rate_;
-  T dt_[kSteps], A_[kSteps], trap_[kSteps];
+  Fetched<T> dt_[kSteps], A_[kSteps], trap_[kSteps];
 };
 
 }  // namespace ssmrt::cuda::pipeline

@@ -1,6 +1,7 @@
 // What the warpgroups of the pipelined scan share: the block's job, and its shared memory.
 #pragma once
 
+#include "cuda/chunk_output.cuh"
 #include "cuda/chunk_state.cuh"
 #include "cuda/divisor.cuh"
 #include "cuda/pipeline/boxes.cuh"
@@ -42,6 +43,8 @@ struct Plan {
 
 struct Weights : ChunkWeights {
   float passing[kChunkRows];  // `later`, decayed to the end of its run of 16 rows
+  // For bf16: `leaving` of two rows as a pair, and what that rounding left of them as another.
+  uint2 leaving_parts[kChunkRows / 2];
 };
 
 template <class V>
@@ -82,14 +85,13 @@ struct Memory {
     return barrier(kOwn + 2 * kWriters + 4 * writer + warp);
   }
 
-  // Every arrival is a warp's, or announces a box. A barrier of the block must follow.
-  __device__ __forceinline__ void init_barriers() {
-    const int i = threadIdx.x;
-    if (i >= sizeof(barriers) / sizeof(uint64_t)) return;
-    const int feeding = V::kRotates ? 5 : 2;
-    const int of_stage = i < kStages ? feeding : i < 2 * kStages ? 4 : 8;
-    init_barrier(barrier(i), i < kOwn ? of_stage : i < kOwn + 2 * kWriters ? 4 : 1);
-    V::Products::publish();
+  // Every arrival is a warp's, or announces a box. A warp sets up barriers one after the other,
+  // so all share the work. A barrier of the block must follow.
+  __device__ __forceinline__ void init_barriers(int warp) {
+    if (warp >= 3 * kStages || !is_elected()) return;
+    init_barrier(barrier(warp), warp < kStages ? (V::kRotates ? 5 : 2) : warp < 2 * kStages ? 4 : 8);
+    init_barrier(barrier(kOwn + warp), warp < 2 * kWriters ? 4 : 1);
+    publish_barriers();
   }
 
  private:
@@ -104,7 +106,8 @@ struct Job {
   ChunkWork work;
   int sequence, piece;
   int lead, chunks;
-  int number;       // among the block's jobs
+  int number;       // among the sequences that have chunks
+  int round;        // among the block's jobs
   unsigned origin;  // the chunks that the block has taken before chunk 0
 
   __device__ __forceinline__ int stage(int chunk) const { return (origin + chunk) % kStages; }
@@ -121,45 +124,76 @@ struct Job {
   }
 };
 
-// The head and channels of all of a block's jobs. `index` becomes the number of its first sequence.
-__device__ __forceinline__ ChunkWork column_of_block(const Plan& plan, int& index) {
-  ChunkWork work = {};
-  index = plan.pieces.quotient(blockIdx.x);
-  work.channel = plan.slices.peel(index) * kTileSide;
-  work.head = plan.heads.peel(index);
-  work.group = plan.heads_per_group.quotient(work.head);
-  return work;
+// Fills in what depends on job.number. The sequence is negative if there is no such job.
+template <class V>
+__device__ __forceinline__ void locate(const typename V::Op& op, const Plan& plan, Job& job) {
+  int length = op.sequences.max_length;
+  job.sequence = job.number < op.sequences.count ? job.number : -1;
+  job.work.first = int64_t{job.number} * length;
+  if (__builtin_expect(op.sequences.offsets != nullptr, 0)) {
+    job.sequence = plan.sequences.find(op.sequences, job.number, false).sequence;
+    job.work.first = op.sequences.begin(max(job.sequence, 0));
+    length = __shfl_sync(kWholeWarp, int(op.sequences.length(max(job.sequence, 0))), 0);
+  }
+  const int share = plan.pieces.quotient((length - 1u) / V::kTokens) + 1;
+  const int skipped = job.piece * share * V::kTokens;
+  job.work.first += skipped;
+  job.work.rest = max(length - skipped, 0);
+  job.work.length = min(job.work.rest, share * V::kTokens);
+  job.chunks = (job.work.length + V::kTokens - 1u) / V::kTokens;
+  job.lead = job.piece > 0 && job.chunks > 0 ? share : 0;
+  job.origin += job.lead;
+}
+
+template <class V>
+__device__ __forceinline__ Job first_job(const typename V::Op& op, const Plan& plan) {
+  Job job = {};
+  job.number = blockIdx.x;
+  if constexpr (!V::kRotates) job.piece = plan.pieces.peel(job.number);
+  job.work.channel = plan.slices.peel(job.number) * kTileSide;
+  job.work.head = plan.heads.peel(job.number);
+  job.work.group = plan.heads_per_group.quotient(job.work.head);
+  locate<V>(op, plan, job);
+  return job;
 }
 
 // Calls visit(job) for each job of this block: one, unless empty sequences misled the host. All its
 // warps call this. The carrier meets the cluster's barrier itself, when it has left its record.
 template <class V, bool kCarrier, class Visit>
-__device__ __forceinline__ void each_job(const typename V::Op& op, const Plan& plan, Visit visit) {
-  const int pieces = V::kRotates ? 1 : plan.pieces.value();
-  int number, index = blockIdx.x;
-  Job job = {column_of_block(plan, number)};
-  job.piece = V::kRotates ? 0 : plan.pieces.peel(index);
-  for (; number < op.sequences.count; number += plan.sequences_in_grid, ++job.number) {
-    job.sequence = number;
-    if (op.sequences.offsets) {
-      job.sequence = plan.sequences.find(op.sequences, number, false).sequence;
-      if (job.sequence < 0) return;
-    }
-    const int length = __shfl_sync(kWholeWarp, int(op.sequences.length(job.sequence)), 0);
-    const int share = plan.pieces.quotient((length - 1u) / V::kTokens) + 1;
-    const int skipped = job.piece * share * V::kTokens;
-    job.work.first = op.sequences.begin(job.sequence) + skipped;
-    job.work.rest = max(length - skipped, 0);
-    job.work.length = min(job.work.rest, share * V::kTokens);
-    job.chunks = (job.work.length + V::kTokens - 1u) / V::kTokens;
-    job.lead = job.piece > 0 && job.chunks > 0 ? share : 0;
-    job.origin += job.lead;
-    if (!kCarrier && pieces > 1) arrive_in_cluster<false>();
+__device__ __forceinline__ void each_job(const typename V::Op& op, const Plan& plan, Job job,
+                                         Visit visit) {
+  const bool meets = !kCarrier && !V::kRotates && plan.pieces.value() > 1;
+  while (job.sequence >= 0) {
+    if (meets) arrive_in_cluster<false>();
     visit(job);
-    if (!kCarrier && pieces > 1) wait_for_cluster();
+    if (meets) wait_for_cluster();
+    job.number += plan.sequences_in_grid;
+    if (job.number >= op.sequences.count) return;
     job.origin += job.chunks;
+    ++job.round;
+    locate<V>(op, plan, job);
   }
 }
+
+// A 16-bit element in a register of its own. Two of type T would be packed into one, which would
+// wait for their loads long before they are needed.
+template <class T>
+class Fetched {
+ public:
+  __device__ __forceinline__ void fetch(const T* from, bool exists = true) {
+    bits_ = 0;
+    if (exists) asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits_) : "l"(from));
+  }
+
+  __device__ __forceinline__ float value() const {
+    uint32_t bits = bits_;
+    asm volatile("" : "+r"(bits));
+    return unpack<T>(bits).x;
+  }
+
+ private:
+  uint32_t bits_;
+};
 
 // This warp's number in its warpgroup, in a register that the compiler knows to be uniform.
 __device__ __forceinline__ int uniform_warp() {

@@ -22,28 +22,36 @@ template <class V>
 __global__ void __launch_bounds__(kThreads, 1)
     scan(const __grid_constant__ typename V::Op op, const __grid_constant__ Plan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // The four warpgroups start with 128 registers a thread. The feeder gives some to the writers.
-  constexpr int kGiven = V::kRotates ? 24 : 32;
-  if constexpr (V::kRotates) __builtin_assume(V::kMimo ? op.rank > 2 : op.rank == 1);
+  // Registers of a thread. The four warpgroups start with 128, and the feeder gives some away.
+  constexpr int kWriting = 152, kCarrying = V::kRotates ? 128 : 152;
   TRACE(-12, 11) // EXP
-  if (threadIdx.x == 32) {
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4;
+  if (warp == 15 && is_elected()) {
     prefetch_description(plan.x);
     prefetch_description(plan.B);
     prefetch_description(plan.C);
   }
-  Memory<V>::shared().init_barriers();
+  Memory<V>::shared().init_barriers(warp);
+#if PDL // EXP
+  if (PDL > 1) asm volatile("griddepcontrol.launch_dependents;"); // EXP
+  asm volatile("griddepcontrol.wait;" ::: "memory"); // EXP
+#endif // EXP
+  TRACE(-10, 0) // EXP
+  const Job first = first_job<V>(op, plan);
+  TRACE(-10, 1) // EXP
   __syncthreads();
-  const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kChunkThreads, 0);
-  if (warpgroup == 0) {
+  TRACE(-10, 2) // EXP
+  if (warpgroup == 1) {
+    release_registers<4 * 128 - kCarrying - kWriters * kWriting>();
+    each_job<V, false>(op, plan, first, [&](const Job& job) { Feeder<V>(op, plan, job).run(); });
+  } else if (warpgroup == 0) {
+    if constexpr (kCarrying > 128) claim_registers<kCarrying>();
     Carrier<V> carrier(op, plan);
-    each_job<V, true>(op, plan, [&](const Job& job) { carrier.run(job); });
-  } else if (warpgroup == 1) {
-    release_registers<128 - kWriters * kGiven>();
-    each_job<V, false>(op, plan, [&](const Job& job) { Feeder<V>(op, plan, job).run(); });
+    each_job<V, true>(op, plan, first, [&](const Job& job) { carrier.run(job); });
   } else {
-    claim_registers<128 + kGiven>();
-    Writer<V> writer(op, plan, warpgroup - 2);
-    each_job<V, false>(op, plan, [&](const Job& job) { writer.run(job); });
+    claim_registers<kWriting>();
+    Writer<V> writer(op, plan, first.work.head, warpgroup - 2);
+    each_job<V, false>(op, plan, first, [&](const Job& job) { writer.run(job); });
   }
   TRACE(-11, 11) // EXP
 #endif
@@ -99,6 +107,13 @@ void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Co
   }
   plan.pieces = Divisor(size.val.clusterDim.x);
   plan.records = context.scratch<StateRecord<kSlabs>>(2 * config.gridDim.x);
+#if PDL // EXP
+  cudaLaunchAttribute both[2] = {size, {cudaLaunchAttributeProgrammaticStreamSerialization}}; // EXP
+  both[1].val.programmaticStreamSerializationAllowed = 1; config.attrs = both; config.numAttrs = 2; // EXP
+#endif // EXP
+#ifdef TRACING // EXP
+  static int once = printf("cluster %d\n", size.val.clusterDim.x); // EXP
+#endif // EXP
   check(cudaLaunchKernelEx(&config, scan<V>, op, plan), "launching a kernel");
 }
 

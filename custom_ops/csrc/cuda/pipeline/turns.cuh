@@ -24,11 +24,11 @@ class Turner {
   // Works out this thread's part of the chunk's table. The whole warpgroup calls this.
   __device__ __forceinline__ void advance(int chunk) {
     const bool exists = first_token(chunk) + pair() % kTokens < work_.length;
-    const float turn = exists ? kPi * delta_of(op_, to_float(dt_) + dt_bias_) : 0.0f;
+    const float turn = exists ? kPi * delta_of(op_, dt_.value() + dt_bias_) : 0.0f;
     float sums[kTokens];
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      sums[t] = fmaf(approx_tanh(to_float(raw_[t])), __shfl_sync(kWholeWarp, turn, t),
+      sums[t] = fmaf(approx_tanh(raw_[t].value()), __shfl_sync(kWholeWarp, turn, t),
                      t ? sums[t ? t - 1 : 0] : 0.0f);
     }
     auto& turned = Memory<V>::shared().turned[job_.stage(chunk) % 2];
@@ -75,12 +75,12 @@ class Turner {
   __device__ __forceinline__ void fetch(int chunk) {
     const int first = first_token(chunk);
     const int own = min(first + pair() % kTokens, work_.length - 1);
-    dt_ = op_.dt.row<T>(work_.first + own)[work_.head];
+    dt_.fetch(op_.dt.row<T>(work_.first + own) + work_.head);
     const int tokens = pair() < op_.pairs ? work_.length - first : 0;
     const T* angles = angles_of<T>(op_, work_.first + first, work_.head) + pair();
     const int stride = op_.angles.stride;
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t) raw_[t] = t < tokens ? angles[int64_t{t} * stride] : T{};
+    for (int t = 0; t < kTokens; ++t) raw_[t].fetch(angles + int64_t{t} * stride, t < tokens);
   }
 
   const Mamba3Scan& op_;
@@ -89,7 +89,7 @@ class Turner {
   int warp_;
   float dt_bias_;
   float before_ = 0;  // the pair's angle before the next chunk
-  T dt_, raw_[kTokens];
+  Fetched<T> dt_, raw_[kTokens];
   uint32_t turns_[kTokens];
 };
 

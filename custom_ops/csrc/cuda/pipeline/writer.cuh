@@ -1,11 +1,12 @@
 // One of the two warpgroups that make the outputs, each of every other chunk:
 //
-//   M = (C B^T) . (the decay and weight between two rows)       lower triangular
-//   Y = diag(entering) C S^T + D X + M X
+//   M = (C B^T) . (the decay and weight between two rows) + D       lower triangular
+//   Y = diag(entering) C S^T + M X
 //
 // A warp owns 16 rows. It fetches those of C itself, and C and M never leave its registers.
 #pragma once
 
+#include "cuda/attention/hopper_instructions.cuh"
 #include "cuda/pipeline/rotator.cuh"
 
 namespace ssmrt::cuda::pipeline {
@@ -15,14 +16,13 @@ class Writer {
  public:
   using Op = typename V::Op;
 
-  __device__ __forceinline__ Writer(const Op& op, const Plan& plan, int number)
-      : op_(op), plan_(plan), memory_(Memory<V>::shared()), number_(number), warp_(uniform_warp()) {
-    int sequence;
-    const ChunkWork column = column_of_block(plan, sequence);
-    skip_ = skip_of(op, column.head, 0);
+  // The two take their rows in opposite orders, so that every scheduler gets as much of M.
+  __device__ __forceinline__ Writer(const Op& op, const Plan& plan, int head, int number)
+      : op_(op), plan_(plan), memory_(Memory<V>::shared()), number_(number),
+        down_(uniform_warp() ^ 3 * number), skip_(skips_by_channel() ? 0 : skip_of(op, head, 0)) {
     if constexpr (V::kRotates) {
-      Rotator<V>::load_constants(op, column.head);
-      if (number == 0) Mover(op, column).load_factors(memory_.factors);
+      Rotator<V>::load_constants(op, head);
+      if (number == 0) memory_.factors.load(op, head);
       synchronize(2, kWriters * kChunkThreads);
     }
   }
@@ -30,33 +30,34 @@ class Writer {
   __device__ __forceinline__ void run(const Job& job) {
     fetch_C(job, job.first_turn<kWriters>(0, number_));
     int chunk = job.first_turn<kWriters>(-job.lead, number_);
+#pragma unroll 1
     for (; chunk < 0; chunk += kWriters) {
       wait_phase(memory_.fed(job.stage(chunk)), job.phase(chunk));
       arrive_as_warp(memory_.used(job.stage(chunk)));
     }
-    Mover mover(op_, job.work);
+    Output output(op_, job.work, V::kShift, down_);
 #pragma unroll 1
-    for (; chunk < job.chunks; chunk += kWriters, phase_ ^= 1) write(job, chunk, mover);
+    for (; chunk < job.chunks; chunk += kWriters, phase_ ^= 1) write(job, chunk, output);
   }
 
  private:
   using T = typename V::T;
   using Products = typename V::Products;
-  using Mover = ChunkMover<Op, T, kSlabs>;
+  using Output = ChunkOutput<Op, T>;
 
-  __device__ __forceinline__ void write(const Job& job, int chunk, Mover& mover) {
+  __device__ __forceinline__ void write(const Job& job, int chunk, Output& output) {
     const int stage = job.stage(chunk);
     auto& own = memory_.writers[number_];
     const auto& tiles = memory_.stages[stage];
     const Weights& weights = memory_.weights[stage];
 
     TRACE(chunk, 0) // EXP
-    wait_phase(memory_.C_landed(number_, warp_), phase_);
-    TileOperand C[kSlabs] = {load_rows(own.C[0], warp_), load_rows(own.C[1], warp_)};
+    wait_phase(memory_.C_landed(number_, down_), phase_);
+    TileOperand C[kSlabs] = {load_rows(own.C[0], down_), load_rows(own.C[1], down_)};
     wait_phase(memory_.fed(stage), job.phase(chunk));
     TRACE(chunk, 1) // EXP
     if constexpr (V::kRotates) {
-      Rotator<V>::rotate(stage, warp_, C);
+      Rotator<V>::rotate(stage, down_, C);
       wait_phase(memory_.rotated(stage), job.phase(chunk));
     }
     TRACE(chunk, 2) // EXP
@@ -71,14 +72,15 @@ class Writer {
     Products::template wait<1>(scores);
     TRACE(chunk, 5) // EXP
     const TileOperand mix = mix_of(scores, weights);
-    mover.fetch_gate(chunk * V::kTokens);
+    output.fetch_gate(chunk * V::kTokens);
     TRACE(chunk, 6) // EXP
     Products::template wait<0>(y);
     arrive_as_warp(memory_.state_used(number_));
 
     TRACE(chunk, 7) // EXP
-    decay_and_skip(job.work, y, weights, load_rows(tiles.x, warp_));
-    Products::template wait<0>(y);
+    decay(y, weights);
+    if (__builtin_expect(skips_by_channel(), 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
+    attention::pin(y.at);
     TRACE(chunk, 8) // EXP
     Products::begin();
     Products::template multiply<Right::kPlain>(y, mix, tiles.x, true);
@@ -90,21 +92,21 @@ class Writer {
     TRACE(chunk, 9) // EXP
     arrive_as_warp(memory_.used(stage));
 
-    store_rows<V>(own.y, warp_, to_operand<T>(y));
+    store_rows<V>(own.y, down_, to_operand<T>(y));
     __syncwarp();
-    mover.write(chunk * V::kTokens, own.y, memory_.factors);
+    output.write(chunk * V::kTokens, own.y, memory_.factors);
     TRACE(chunk, 10) // EXP
   }
 
   // Rows beyond the sequence may hold anything: they reach only outputs that are not written.
   __device__ __forceinline__ void fetch_C(const Job& job, int chunk) const {
     if (chunk >= job.chunks || !is_elected()) return;
-    const uint32_t landed = memory_.C_landed(number_, warp_);
-    const int token = job.work.first + chunk * V::kTokens + (kWarpRows * warp_ >> V::kShift);
+    const uint32_t landed = memory_.C_landed(number_, down_);
+    const int token = job.work.first + chunk * V::kTokens + (kWarpRows * down_ >> V::kShift);
     arrive_expecting(landed, kSlabs * kTileBytes / 4);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      copy_box(memory_.writers[number_].C[slab] + warp_ * (kTileBytes / 4), plan_.C,
+      copy_box(memory_.writers[number_].C[slab] + down_ * (kTileBytes / 4), plan_.C,
                {token, job.work.group, slab * kTileSide}, landed);
     }
   }
@@ -122,74 +124,73 @@ class Writer {
   }
 
   __device__ __forceinline__ int row(int half) const {
-    return kWarpRows * warp_ + threadIdx.x % 32 / 4 + 8 * half;
+    return kWarpRows * down_ + threadIdx.x % 32 / 4 + 8 * half;
+  }
+
+  // Straight code for each warp's share of the triangle.
+  __device__ __forceinline__ TileOperand mix_of(const TileSums& scores,
+                                                const Weights& weights) const {
+    if (down_ < 2) return down_ == 0 ? mix_of<0>(scores, weights) : mix_of<1>(scores, weights);
+    return down_ == 2 ? mix_of<2>(scores, weights) : mix_of<3>(scores, weights);
   }
 
   // Left of the diagonal's 16 x 16 block, a decay is one factor for the row and one for the column.
   // They meet at the end of the column's block, so neither exceeds 1.
+  template <int kDown>
   __device__ __forceinline__ TileOperand mix_of(const TileSums& scores,
                                                 const Weights& weights) const {
     const float position[2] = {weights.position[row(0)], weights.position[row(1)]};
-    float2 diagonal[4];
+    const int beyond = threadIdx.x % 32 / 4 - 2 * (threadIdx.x % 4);  // a row past its column
+    const float2 skip = make_float2(beyond == 0 ? skip_ : 0, beyond == 1 ? skip_ : 0);
+    TileOperand mix = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      diagonal[i] = diagonal_weights<Op>(weights, V::kShift, position[i % 2], warp_, i);
-    }
-    TileOperand mix;
-#pragma unroll
-    for (int across = 0; across < 4; ++across) {
-      const auto fill = [&](auto by) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = &scores.at[2 * across + i / 2][2 * (i % 2)];
-          mix.at[across][i] = pack<T>(pair[0] * by(i).x, pair[1] * by(i).y);
-        }
-      };
-      if (across < 3 && across < warp_) {
-        const float end = weights.position[kWarpRows * across + kWarpRows - 1];
-        const float rows[2] = {approx_exp2(position[0] - end), approx_exp2(position[1] - end)};
-        fill([&](int i) {
-          const float2 columns = column_weights(weights.passing, 2 * across + i / 2);
-          return make_float2(rows[i % 2] * columns.x, rows[i % 2] * columns.y);
-        });
-      } else if (across == warp_) {
-        fill([&](int i) { return diagonal[i]; });
-      } else {
-#pragma unroll
-        for (uint32_t& pair : mix.at[across]) pair = 0;
+    for (int n = 0; n < 4 * (kDown + 1); ++n) {
+      const int across = n / 4, i = n % 4;
+      const float* pair = &scores.at[n / 2][2 * (i % 2)];
+      if (across < kDown) {
+        const float end = weights.position[kWarpRows * (across + 1) - 1];
+        const float rows = approx_exp2(position[i % 2] - end);
+        const float2 columns = column_weights(weights.passing, n / 2);
+        mix.at[across][i] = pack<T>(pair[0] * columns.x * rows, pair[1] * columns.y * rows);
+      } else if (i != 2) {
+        const float2 by = diagonal_weights<Op>(weights, V::kShift, position[i % 2], kDown, i);
+        const float2 added = i == 1 ? make_float2(0, 0) : skip;
+        mix.at[across][i] = pack<T>(fmaf(pair[0], by.x, added.x), fmaf(pair[1], by.y, added.y));
       }
     }
     return mix;
   }
 
-  __device__ __forceinline__ void decay_and_skip(const ChunkWork& work, TileSums& y,
-                                                 const Weights& weights,
-                                                 const TileOperand& x) const {
+  __device__ __forceinline__ void decay(TileSums& y, const Weights& weights) const {
     const float entering[2] = {weights.entering[row(0)], weights.entering[row(1)]};
-    const auto apply = [&](auto skip) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const float2 pair = unpack<T>(x.at[i / 4][i % 4]);
-        const int channel = i / 2 * 8 + 2 * (threadIdx.x % 4);
-        float* sums = &y.at[i / 2][2 * (i % 2)];
-        sums[0] = fmaf(sums[0], entering[i % 2], skip(channel) * pair.x);
-        sums[1] = fmaf(sums[1], entering[i % 2], skip(channel + 1) * pair.y);
-      }
-    };
-    if constexpr (!V::kRotates) {
-      if (op_.D_per_channel && op_.D) {
-        const float* D = op_.D + work.head * op_.head_dim + work.channel;
-        const int channels = op_.head_dim - work.channel;
-        return apply([&](int channel) { return channel < channels ? D[channel] : 0.0f; });
-      }
+    for (int i = 0; i < 32; ++i) y.at[i / 4][i % 4] *= entering[i % 4 / 2];
+  }
+
+  // Such a D cannot go into M.
+  __device__ __forceinline__ bool skips_by_channel() const {
+    if constexpr (!V::kRotates) return op_.D_per_channel && op_.D;
+    return false;
+  }
+
+  __device__ __forceinline__ void add_skip(const ChunkWork& work, TileSums& y,
+                                           const TileOperand& x) const {
+    const float* D = op_.D + work.head * op_.head_dim + work.channel + 2 * (threadIdx.x % 4);
+    const int channels = op_.head_dim - work.channel;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float2 pair = unpack<T>(x.at[i / 4][i % 4]);
+      const int channel = i / 2 * 8;
+      float* sums = &y.at[i / 2][2 * (i % 2)];
+      sums[0] = fmaf(channel < channels ? D[channel] : 0.0f, pair.x, sums[0]);
+      sums[1] = fmaf(channel < channels ? D[channel + 1] : 0.0f, pair.y, sums[1]);
     }
-    apply([&](int) { return skip_; });
   }
 
   const Op& op_;
   const Plan& plan_;
   Memory<V>& memory_;
-  int number_, warp_;
+  int number_, down_;  // which writer, and which 16 rows
   int phase_ = 0;  // the parity of the chunks that it has written
   float skip_;
 };
