@@ -4,7 +4,7 @@ python -m benchmarks.gpu_models FOLDER [--models NAME[:int4]...] [--devices D...
 
 FOLDER keeps the checkpoints, with random weights, and their exports between runs. Each of
 `--devices` is timed in turn, so two settings of the provider can be compared in one run. Both sides
-sample greedily and keep the scan's state in fp32. The peer is mamba-ssm, for Mamba-2 only.
+sample greedily, and are timed with the scan's state in each type. The peer is for Mamba-2 only.
 """
 
 import argparse
@@ -17,65 +17,59 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.shapes import write_checkpoint
-from ssmrt.export import export_checkpoint
-from ssmrt.runtime import Generator, Limits
+from benchmarks.quick_export import prepare
+from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.timing import time_generation
 
-MODELS = ("mamba2-130m", "mamba2-2.7b", "mamba2-2.7b:int4", "mamba3-130m")
-PROMPT, SHORT_PROMPT, STEPS, BATCHES, TOKENS = 2048, 8, 128, (1, 64), 256
+MODELS = ("mamba2-130m", "mamba2-2.7b", "mamba2-2.7b:int4", "mamba3-130m", "hybrid-130m")
+PROMPT, SHORT_PROMPT, BATCHES, TOKENS = 2048, 8, (1, 64), 256
 TOLERANCE = 0.1  # relative, between two bf16 runs of a model with random weights
+STATES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def prepare(folder, model):
-    name, _, quantize = model.partition(":")
-    checkpoint, export = folder / name / "checkpoint", folder / name / f"bf16{quantize}"
-    if not checkpoint.exists():
-        write_checkpoint(name, checkpoint, torch.bfloat16)
-    if not (export / "model.onnx").exists():
-        export_checkpoint(checkpoint, export, "bf16", quantize or None)
-    return checkpoint, export
-
-
-def time_ours(export, device, prompt, repeats):
+def time_ours(export, device, state, prompt, steps, repeats):
     """The last logits of `prompt`, and seconds by case."""
-    limits = Limits(max_sequences=max(BATCHES), cache_bytes=0)
-    start = time.perf_counter()
+    limits = Limits(max_sequences=max(BATCHES), cache_bytes=0, state_dtype=state)
     with Generator(export, device, limits=limits) as generator:
-        logits = generator.logits(prompt.tolist())[-1]
-        seconds = {"start-up": time.perf_counter() - start}
 
         def speed(**sizes):
             return time_generation(generator, **sizes, repeats=repeats, vocabulary=TOKENS)
 
-        seconds["prefill"] = PROMPT / speed(prompt=PROMPT, generate=1, batch=1).prefill_tokens_per_s
+        seconds = {
+            "prefill": PROMPT / speed(prompt=PROMPT, generate=1, batch=1).prefill_tokens_per_s
+        }
         for batch in BATCHES:
-            rate = speed(prompt=SHORT_PROMPT, generate=STEPS, batch=batch).decode_tokens_per_s
+            rate = speed(prompt=SHORT_PROMPT, generate=steps, batch=batch).decode_tokens_per_s
             seconds[f"decode {batch}"] = batch / rate
-    return logits, seconds
+        # Decoding must choose what reading the same tokens at once finds likeliest, or nearly.
+        greedy = Sampling(max_tokens=8, temperature=0, ignore_end_tokens=True)
+        reply = generator.generate(prompt.tolist(), greedy).token_ids
+        logits = generator.logits(prompt.tolist() + reply)[len(prompt) - 1 : -1]
+    assert (logits.max(1) - logits[range(len(reply)), reply] < 3 * TOLERANCE * logits.std()).all()
+    return logits[0], seconds
 
 
-def load_peer(checkpoint):
+def load_peer(checkpoint, state):
     sys.modules.setdefault("selective_scan_cuda", types.ModuleType("selective_scan_cuda"))
     from mamba_ssm.models.config_mamba import MambaConfig
     from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
 
     config = MambaConfig(**json.loads((checkpoint / "config.json").read_text()))
     model = MambaLMHeadModel(config, device="cuda", dtype=torch.bfloat16).eval()
-    weights = torch.load(checkpoint / "pytorch_model.bin", weights_only=True)
+    weights = torch.load(checkpoint / "pytorch_model.bin", weights_only=True, mmap=True)
     model.load_state_dict(weights | {"lm_head.weight": weights["backbone.embedding.weight"]})
     allocate = model.allocate_inference_cache
 
-    def with_fp32_state(*arguments, **options):
+    def with_state(*arguments, **options):
         states = allocate(*arguments, **options)
-        return {layer: (conv, ssm.float()) for layer, (conv, ssm) in states.items()}
+        return {layer: (conv, ssm.to(STATES[state])) for layer, (conv, ssm) in states.items()}
 
-    model.allocate_inference_cache = with_fp32_state
+    model.allocate_inference_cache = with_state
     return model
 
 
-def time_peer(checkpoint, prompt, repeats):
-    model = load_peer(checkpoint)
+def time_peer(checkpoint, state, prompt, steps, repeats):
+    model = load_peer(checkpoint, state)
 
     def generating(batch, length, new):
         ids, times = torch.randint(TOKENS, (batch, length), device="cuda"), []
@@ -88,8 +82,8 @@ def time_peer(checkpoint, prompt, repeats):
     seconds = {"prefill": generating(1, PROMPT, 1)}
     for batch in BATCHES:
         model._decoding_cache = None  # its states have one batch size
-        whole = generating(batch, SHORT_PROMPT, 1 + STEPS)
-        seconds[f"decode {batch}"] = (whole - generating(batch, SHORT_PROMPT, 1)) / STEPS
+        whole = generating(batch, SHORT_PROMPT, 1 + steps)
+        seconds[f"decode {batch}"] = (whole - generating(batch, SHORT_PROMPT, 1)) / steps
     model._decoding_cache = None
     ids = torch.tensor(prompt[None], device="cuda")
     first = model.generate(ids, len(prompt) + 1, return_dict_in_generate=True, output_scores=True)
@@ -110,18 +104,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--devices", nargs="+", default=["ssmrt:cuda", "cuda"])
+    parser.add_argument("--devices", nargs="+", default=["cuda"])
+    parser.add_argument("--states", nargs="+", choices=STATES, default=STATES)
+    parser.add_argument("--steps", type=int, default=128)
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     prompt = np.random.default_rng(0).integers(TOKENS, size=16)
     for model in options.models:
         checkpoint, export = prepare(options.folder, model)
-        results = {d: time_ours(export, d, prompt, options.repeats) for d in options.devices}
-        if model.startswith("mamba2") and ":" not in model and not options.no_peer:
-            results["mamba_ssm"] = time_peer(checkpoint, prompt, options.repeats)
-            torch.cuda.empty_cache()
-        report(model, results)
+        for state in options.states:
+            if state != "fp32" and model.startswith("mamba3"):
+                continue
+            case = state, prompt, options.steps, options.repeats
+            results = {device: time_ours(export, device, *case) for device in options.devices}
+            if model.startswith("mamba2") and ":" not in model and not options.no_peer:
+                results["mamba_ssm"] = time_peer(checkpoint, *case)
+                torch.cuda.empty_cache()
+            report(f"{model}, {state} state,", results)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ SHAPES = {  # mixer, d_model, layers
     "mamba2-130m": ("Mamba2", 768, 24),
     "mamba2-2.7b": ("Mamba2", 2560, 64),
     "mamba3-130m": ("Mamba3", 768, 24),
+    "hybrid-130m": ("Mamba2", 768, 24),
 }
+ATTENTION = {"hybrid-130m": [5, 11, 17, 23]}  # layers that have it in place of the mixer
 VOCABULARY = 50277
 HEAD_DIM = 64
 
@@ -83,6 +85,8 @@ def write_checkpoint(name, folder, dtype=torch.float32):
     }
     for i in range(layers):
         layer = draw(d) | {"out_proj.weight": uniform(d, 2 * d) / math.sqrt(layers)}
+        if i in ATTENTION.get(name, ()):
+            layer = {"in_proj.weight": uniform(3 * d, d), "out_proj.weight": uniform(d, d)}
         weights |= {f"backbone.layers.{i}.mixer.{key}": w.to(dtype) for key, w in layer.items()}
         weights[f"backbone.layers.{i}.norm.weight"] = torch.ones(d, dtype=dtype)
     config = {
@@ -92,9 +96,13 @@ def write_checkpoint(name, folder, dtype=torch.float32):
         "pad_vocab_size_multiple": multiple,
         "ssm_cfg": {"layer": mixer},
     }
+    if name in ATTENTION:
+        attention = {"num_heads": d // HEAD_DIM, "rotary_emb_dim": HEAD_DIM, "causal": True}
+        attention |= {"qkv_proj_bias": False, "out_proj_bias": False}
+        config |= {"attn_layer_idx": ATTENTION[name], "attn_cfg": attention}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    torch.save(weights, folder / "pytorch_model.bin")
+    torch.save({key: weight.cpu() for key, weight in weights.items()}, folder / "pytorch_model.bin")
     return sum(weight.nbytes for weight in weights.values())
 
 

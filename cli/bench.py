@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ssmrt.cli.options import AsJson, Device, Model, Threads
+from ssmrt.cli.options import AsJson, Device, Model, StateDtype, Threads
 from ssmrt.cli.tables import print_table
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def command(
     trace: Annotated[
         Path | None, typer.Option(help="Profile into this file.  [default: ssmrt-trace.json]")
     ] = None,
+    state_dtype: StateDtype = "fp32",
     device: Device = "auto",
     threads: Threads = None,
     as_json: AsJson = False,
@@ -50,7 +51,8 @@ def command(
         raise InputError("a model on a server cannot be profiled; give its file or folder")
     phases: list[Phase] = []
     if source is None and (language is not None or is_url(model)):
-        limits = Limits(max_sequences=batch, cache_bytes=0) if language else None
+        own = Limits(max_sequences=batch, cache_bytes=0, state_dtype=state_dtype)
+        limits = own if language else None
         with Generator(model, device, threads, limits=limits) as generator:
             if language and (slots := generator.statistics().slots) < batch:
                 raise InputError(f"memory holds the state of {slots} sequences; lower --batch")

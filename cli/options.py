@@ -1,6 +1,6 @@
 """Arguments that the commands which run a model have in common."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,4 +15,7 @@ Device = Annotated[
     ),
 ]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: one for each core]")]
+StateDtype = Annotated[
+    Literal["fp32", "bf16"], typer.Option(help="How a GPU stores the state of Mamba-2 layers.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ssmrt.cli.options import Device, Threads
+from ssmrt.cli.options import Device, StateDtype, Threads
 
 _MIB = 1 << 20
 
@@ -32,6 +32,7 @@ def command(
         int | None,
         typer.Option(min=1, help="Memory for slots and pages. Default: a share of what is free."),
     ] = None,
+    state_dtype: StateDtype = "fp32",
     cache_mib: Annotated[
         int | None, typer.Option(min=0, help="Memory for the prefix cache; 0 turns it off.")
     ] = None,
@@ -76,6 +77,7 @@ def command(
         max_sequences=slots,
         state_bytes=None if state_mib is None else state_mib * _MIB,
         cache_bytes=None if cache_mib is None else cache_mib * _MIB,
+        state_dtype=state_dtype,
         max_waiting=max_queue,
         max_prompt_tokens=max_prompt_tokens,
     )

@@ -14,6 +14,7 @@ from ssmrt.runtime.errors import (
     SsmrtError,
 )
 from ssmrt.runtime.generator import Generator
+from ssmrt.runtime.gpu_tensors import GpuTensor
 from ssmrt.runtime.library import library_path
 from ssmrt.runtime.limits import Limits, Statistics
 from ssmrt.runtime.prompts import Chat
@@ -29,6 +30,7 @@ __all__ = [
     "Chunk",
     "DeviceError",
     "Generator",
+    "GpuTensor",
     "InferenceError",
     "InputError",
     "Limits",

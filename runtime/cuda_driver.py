@@ -64,6 +64,11 @@ class Gpu:
         finally:
             _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
+    def wait(self) -> None:
+        """Waits for the default stream."""
+        with self._current():
+            pass
+
     def free_memory(self) -> int:
         free, total = c_size_t(), c_size_t()
         with self._current():

@@ -90,35 +90,44 @@ def open_model(
         with denormals.flushed(chosen.flushes_denormals(file)):
             return _create(file, chosen, options), chosen
 
-    def create_on_cpu(chosen: Device) -> tuple[ort.InferenceSession, Device]:
-        if not _compiles_on_cpu(file):
-            return create(chosen)
-        try:
-            return create(replace(chosen, provider=provider.PROVIDER, target=Target(HOST, {})))
-        except provider.GraphNotTakenError as error:
-            return create(
-                replace(chosen, reason=f"{chosen.reason}; not compiled, as {error.reason}")
-            )
+    def compile_or_create(chosen: Device) -> tuple[ort.InferenceSession, Device]:
+        if (target := _where_to_compile(file, chosen)) is not None:
+            try:
+                return create(replace(chosen, provider=provider.PROVIDER, target=target))
+            except provider.GraphNotTakenError as error:
+                reason = f"{chosen.reason}; not compiled, as {error.reason}"
+                chosen = replace(chosen, reason=reason)
+        if chosen.provider == CUDA_PROVIDER and CUDA_PROVIDER not in ort.get_available_providers():
+            cause = "the installed onnxruntime has no CUDA (onnxruntime-gpu does)"
+            raise _unusable(chosen.name, cause)
+        return create(chosen)
 
     if device != "auto":
-        chosen = _choose(device, file)
-        return create_on_cpu(chosen) if chosen.name == "cpu" else create(chosen)
+        return compile_or_create(_choose(device, file))
     has_gpu = False
     try:
         has_gpu = cuda_driver.gpu_count() > 0
         _check_cuda(0, file.uses_our_ops)
-        return create(Device("cuda", CUDA_PROVIDER, True, reason="auto: a GPU works"))
+        return compile_or_create(Device("cuda", CUDA_PROVIDER, True, reason="auto: a GPU works"))
     except (DeviceError, ModelError) as error:
         if has_gpu:
             _log.warning("running on the CPU, because %s", error)
-        return create_on_cpu(Device("cpu", CPU_PROVIDER, True, reason=f"auto: {error}"))
+        return compile_or_create(Device("cpu", CPU_PROVIDER, True, reason=f"auto: {error}"))
 
 
-def _compiles_on_cpu(file: ModelFile) -> bool:
-    mode = os.environ.get("SSMRT_CPU") or "compiled"
-    if mode not in ("compiled", "nodes"):
-        raise DeviceError(f"SSMRT_CPU must be compiled or nodes, not {mode!r}")
-    return mode == "compiled" and file.language is not None
+def _where_to_compile(file: ModelFile, device: Device) -> Target | None:
+    """Devices "cpu" and "cuda" give language models to our own provider."""
+    if device.name == "cpu":
+        mode = os.environ.get("SSMRT_CPU") or "compiled"
+        if mode not in ("compiled", "nodes"):
+            raise DeviceError(f"SSMRT_CPU must be compiled or nodes, not {mode!r}")
+        return Target(HOST, {}) if mode == "compiled" and file.language is not None else None
+    on_gpu = re.fullmatch(r"cuda(:[0-9]+)?", device.name) and file.language is not None
+    return Target(f"cuda:{device.gpu}", {}) if on_gpu and device.gpu < provider.MOST_GPUS else None
+
+
+def _unusable(device: str, cause: object) -> DeviceError:
+    return DeviceError(f"device '{device}' cannot be used: {cause}; fix that, or use device 'cpu'")
 
 
 def one_line(error: Exception) -> str:
@@ -150,14 +159,12 @@ def _choose(device: str, file: ModelFile) -> Device:
     name = str(device).lower()
     if name in ("cpu", "cpu:nodes", "portable"):
         return Device(name, CPU_PROVIDER, name != "portable")
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?(?::nodes)?", name):
         gpu = int(match[1] or 0)
         try:
             _check_cuda(gpu, file.uses_our_ops)
         except DeviceError as error:
-            raise DeviceError(
-                f"device '{name}' cannot be used: {error}; fix that, or use device 'cpu'"
-            ) from None
+            raise _unusable(name, error) from None
         return Device(name, CUDA_PROVIDER, True, gpu)
     available = ort.get_available_providers()
     short = name.removesuffix("executionprovider")
@@ -191,8 +198,6 @@ def _choose_our_provider(device: str) -> Device | None:
 def _check_cuda(gpu: int, needs_our_kernels: bool) -> None:
     if gpu >= (count := cuda_driver.gpu_count()):
         raise DeviceError(f"this machine has {count} GPU(s), numbered from 0")
-    if CUDA_PROVIDER not in ort.get_available_providers():
-        raise DeviceError("the installed onnxruntime has no CUDA (onnxruntime-gpu does)")
     if needs_our_kernels and not describe_library().cuda_built:
         raise DeviceError("ssmrt was built without CUDA kernels (it needs nvcc on the PATH)")
 

@@ -47,14 +47,18 @@ def conform(spec: TensorSpec, value: ArrayLike) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         reason = " ".join(str(error).split())
         raise InputError(f"input '{spec.name}' is not an array: {reason:.200}") from None
-    if spec.shape is not None and (
-        array.ndim != len(spec.shape)
-        or any(isinstance(d, int) and d != n for d, n in zip(spec.shape, array.shape, strict=True))
-    ):
-        raise InputError(f"input '{spec.name}' has shape {array.shape}; the model takes {spec}")
+    check_shape(spec, array.shape)
     if array.dtype != spec.dtype:
         array = _convert(spec.name, array, spec.dtype, is_literal=not hasattr(value, "dtype"))
     return np.require(array, requirements=["C", "A"])
+
+
+def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
+    if spec.shape is not None and (
+        len(shape) != len(spec.shape)
+        or any(isinstance(d, int) and d != n for d, n in zip(spec.shape, shape, strict=True))
+    ):
+        raise InputError(f"input '{spec.name}' has shape {shape}; the model takes {spec}")
 
 
 def _kind(dtype: np.dtype[Any]) -> str:
@@ -103,7 +107,7 @@ def zero_state(spec: TensorSpec, inputs: Sequence[TensorSpec], feeds: Mapping[st
     """The start of a stream for the `past` input `spec`, sized to the other inputs."""
     assert spec.shape is not None
     sizes = named_sizes(inputs, feeds, must_agree=False)
-    batch = next((len(a) for a in feeds.values() if isinstance(a, np.ndarray) and a.ndim), 1)
+    batch = next((a.shape[0] for a in feeds.values() if getattr(a, "shape", ())), 1)
     shape = []
     for axis, dimension in enumerate(spec.shape):
         size = sizes.get(dimension) if isinstance(dimension, str) else dimension

@@ -1,6 +1,7 @@
 """What an engine may use, and how much of it is in use."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ssmrt.runtime.errors import InputError
 
@@ -14,7 +15,7 @@ class Limits:
     state_bytes: int | None = None
     """Memory for slots and key/value pages. None takes up to half of what the device has free."""
     cache_bytes: int | None = None
-    """Host memory for the prefix cache; 0 turns it off. None holds about 64 conversations."""
+    """Memory for the prefix cache; 0 turns it off. None holds about 64 conversations."""
     step_tokens: int | None = None
     """Most prompt tokens in one step, which bounds how long a prompt delays running replies.
 
@@ -24,11 +25,15 @@ class Limits:
     """Requests that may wait for a slot before `submit` raises `OverloadedError`."""
     max_prompt_tokens: int | None = None
     """Longer prompts are refused. The model's context limit applies as well."""
+    state_dtype: Literal["fp32", "bf16"] = "fp32"
+    """How a GPU stores Mamba-2's state. bf16 halves its size, but rounds it at every step."""
 
     def __post_init__(self) -> None:
+        if self.state_dtype not in ("fp32", "bf16"):
+            raise InputError(f"state_dtype must be fp32 or bf16, not {self.state_dtype!r}")
         for name, value in vars(self).items():
             least = 0 if name in ("cache_bytes", "max_waiting") else 1
-            if value is None and name != "max_sequences":
+            if name == "state_dtype" or (value is None and name != "max_sequences"):
                 continue
             if not isinstance(value, int) or value < least:
                 raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")

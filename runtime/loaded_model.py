@@ -1,19 +1,24 @@
 """A model loaded into onnxruntime in this process."""
 
+import contextlib
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from ssmrt.runtime import denormals, provider
+from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.devices import ORT_ERRORS, one_line, open_model
 from ssmrt.runtime.errors import InferenceError, InputError, SsmrtError
 from ssmrt.runtime.feeds import named_sizes
+from ssmrt.runtime.gpu_tensors import GpuTensor, run_bound
 from ssmrt.runtime.model_file import BFLOAT16, ONNX_TYPES, ModelFile
 from ssmrt.runtime.packed import PackedLayout, check_packed
+from ssmrt.runtime.stepper import CompiledGraph
 from ssmrt.runtime.tensors import Array
 
 # A graph that loaded and then fails for any other reason was given inputs that it cannot take.
@@ -48,6 +53,10 @@ class LoadedModel:
         )
         self.compiled = provider.last_compiled() if self.placement.target else None
         """What our own provider made of the graph."""
+        target = self.placement.target
+        steps_itself = target and target.place != provider.HOST and trace_folder is None
+        self.graph_on_gpu = CompiledGraph() if steps_itself else None
+        """For steps that do not wait for onnxruntime, whose profiler then cannot see them."""
         self.device = self.placement.name
         self.flushes_denormals = self.placement.flushes_denormals(file)
         self._output_types = {spec.name: spec.dtype for spec in file.outputs}
@@ -64,19 +73,36 @@ class LoadedModel:
         return session
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        self._check(feeds)
+        with _naming_the_cause():
+            return dict(zip(outputs, self.run_unchecked(feeds, outputs), strict=True))
+
+    def run_on_gpu(
+        self, feeds: Mapping[str, Array | GpuTensor], outputs: Sequence[str]
+    ) -> dict[str, GpuTensor]:
+        gpu, specs = Gpu(self.placement.gpu), {spec.name: spec for spec in self.outputs}
+        gpu.wait()  # for the inputs
+        feeds = {  # a language model's indices are checked on the host
+            name: feed.value.numpy()
+            if isinstance(feed, GpuTensor) and self.layout and not name.startswith("past.")
+            else feed
+            for name, feed in feeds.items()
+        }
+        self._check(cast(Mapping[str, Array], feeds))  # which reads no other values
+        values = {
+            n: v.value if isinstance(v, GpuTensor) else host_value(v) for n, v in feeds.items()
+        }
+        with _naming_the_cause():
+            results = run_bound(
+                self.session, values, [specs[n] for n in outputs], self.placement.gpu
+            )
+        return dict(zip(outputs, results, strict=True))
+
+    def _check(self, feeds: Mapping[str, Array]) -> None:
         if self.layout is not None:
             check_packed(self.layout, feeds)
         elif self.file.uses_our_ops:  # other exporters reuse a name for unrelated dimensions
             named_sizes(self.inputs, feeds, must_agree=True)
-        try:
-            return dict(zip(outputs, self.run_unchecked(feeds, outputs), strict=True))
-        except _RUN_ERRORS as error:
-            reason = one_line(error)
-            if isinstance(error, ort_state.EPFail | MemoryError) or any(
-                sign in reason for sign in _SYSTEM_FAILURES
-            ):
-                raise InferenceError(f"the model failed to run: {reason}") from None
-            raise InputError(f"the model cannot run on these inputs: {reason}") from None
 
     def run_unchecked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         """Raises onnxruntime's own errors."""
@@ -92,6 +118,19 @@ class LoadedModel:
 
     def close(self) -> None:
         self._session = None
+
+
+@contextlib.contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except _RUN_ERRORS as error:
+        reason = one_line(error)
+        if isinstance(error, ort_state.EPFail | MemoryError) or any(
+            sign in reason for sign in _SYSTEM_FAILURES
+        ):
+            raise InferenceError(f"the model failed to run: {reason}") from None
+        raise InputError(f"the model cannot run on these inputs: {reason}") from None
 
 
 def host_value(array: Array) -> ort.OrtValue:

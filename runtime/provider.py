@@ -24,6 +24,7 @@ from ssmrt.runtime.tensors import Array
 
 PROVIDER = "SsmrtExecutionProvider"
 HOST = "host"
+MOST_GPUS = 8  # onnxruntime has room for no more devices of one provider
 
 _NAME = re.compile(r"ssmrt(?:executionprovider)?(?::([^,]*))?((?:,[^,]*)*)", re.IGNORECASE)
 _registering = threading.Lock()

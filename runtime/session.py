@@ -3,13 +3,14 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from numpy.typing import ArrayLike
 
 from ssmrt.runtime.backends import SessionBackend, is_url
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.feeds import check_names, conform, find_states, list_names, zero_state
+from ssmrt.runtime.gpu_tensors import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.model_file import read_model_file
 from ssmrt.runtime.tensors import Array, StateSpec, TensorSpec
@@ -67,18 +68,24 @@ class Session:
         return self._states
 
     def run(
-        self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None
-    ) -> dict[str, Array]:
+        self, inputs: Mapping[str, ArrayLike | GpuTensor], outputs: Sequence[str] | None = None
+    ) -> dict[str, Any]:
         """Computes the named outputs, or all of them.
 
         An input may differ from the model's type in precision (float64 for float32, int64 for
         int32) but not in kind. A streaming model's `past.*` inputs default to zero.
+
+        On a GPU, an input may be a DLPack tensor there, of exactly the model's type. Every output
+        is then a `GpuTensor`, and neither is copied.
         """
         names = [outputs] if isinstance(outputs, str) else list(outputs or ())
         check_names(names, self.outputs, "output")
-        return self._backend.run(self._feeds(inputs), names or [s.name for s in self.outputs])
+        names, feeds = names or [s.name for s in self.outputs], self._feeds(inputs)
+        if any(isinstance(feed, GpuTensor) for feed in feeds.values()):
+            return cast(LoadedModel, self._backend).run_on_gpu(feeds, names)
+        return self._backend.run(feeds, names)
 
-    def _feeds(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs must be a dict with the keys {list_names([*self._inputs])}")
         if not inputs.keys() <= self._inputs.keys():
@@ -89,12 +96,22 @@ class Session:
             raise InputError(
                 f"missing input {list_names(missing)}; '{missing[0]}' is {self._inputs[missing[0]]}"
             )
-        feeds = {
-            name: cast(Array, inputs[name]) if spec.dtype is None else conform(spec, inputs[name])
+        shared = {name: self._share(name, v) for name, v in inputs.items() if is_on_gpu(v)}
+        feeds: dict[str, Any] = {
+            name: shared.get(name)
+            or (inputs[name] if spec.dtype is None else conform(spec, inputs[name]))
             for name, spec in self._inputs.items()
             if name in inputs
         }
         return feeds | {name: zero_state(self._inputs[name], self.inputs, feeds) for name in absent}
+
+    def _share(self, name: str, tensor: object) -> GpuTensor:
+        model = self._backend
+        if not (isinstance(model, LoadedModel) and model.placement.on_cuda):
+            raise InputError(
+                f"input '{name}' is on a GPU and the model is not; copy it to the host"
+            )
+        return share(self._inputs[name], tensor, model.placement.gpu)
 
     def stream(self) -> "Stream":
         """A new stream, for a model that was exported with its state."""

@@ -8,14 +8,18 @@ from typing import cast
 from ssmrt.runtime.engine.capacity import Capacity
 from ssmrt.runtime.engine.continuation import Continuation, Job
 from ssmrt.runtime.engine.prefix_cache import Hit, PrefixCache, Snapshot
-from ssmrt.runtime.engine.runner import Logits, Runner
+from ssmrt.runtime.engine.runner import Runner
 from ssmrt.runtime.engine.saved_state import to_state
 from ssmrt.runtime.engine.scheduler import Piece, Scheduler
+from ssmrt.runtime.engine.steps import Logits
 from ssmrt.runtime.errors import InferenceError, SsmrtError
 from ssmrt.runtime.limits import Statistics
 from ssmrt.runtime.packed import PackedLayout
 from ssmrt.runtime.results import Chunk, Usage
 from ssmrt.runtime.state import State
+
+_FetchLogits = Callable[[], Logits | None]
+"""The row that a token was drawn from, if it can still be had."""
 
 
 class Batcher:
@@ -58,13 +62,7 @@ class Batcher:
         job.producer.finish(error)
 
     def step(self) -> None:
-        for reply, hit in self._scheduler.admit():
-            self._start(reply, hit)
-        while victim := self._scheduler.grow():
-            self._counts["preemptions"] += 1
-            self._remember(victim)
-            self._scheduler.preempt(victim)
-        if not (pieces := self._scheduler.plan()):
+        if not (pieces := self._plan()):
             return
         self._counts["steps"] += 1
         try:
@@ -78,6 +76,15 @@ class Batcher:
                 sequence.consumed += length
                 self._deliver(cast(Continuation, sequence), logits[row : row + rows])
             row += rows
+
+    def _plan(self) -> list[Piece]:
+        for reply, hit in self._scheduler.admit():
+            self._start(reply, hit)
+        while victim := self._scheduler.grow():
+            self._counts["preemptions"] += 1
+            self._remember(victim)
+            self._scheduler.preempt(victim)
+        return self._scheduler.plan()
 
     def _start(self, reply: Continuation, hit: Hit | None) -> None:
         job = reply.job
@@ -107,9 +114,7 @@ class Batcher:
     def _deliver(self, reply: Continuation, logits: Logits | None) -> None:
         """Acts on a reply whose state has just moved, given the logits that it wanted."""
         try:
-            if reply.scored is not None and logits is not None:
-                reply.job.score(logits, reply.scored)
-                reply.scored += len(logits)
+            self._score(reply, logits)
             if reply.pending:
                 if reply.consumed in reply.marks:
                     self._remember(reply)
@@ -117,9 +122,14 @@ class Batcher:
                 self._end_reading(reply)
             else:
                 assert logits is not None
-                self._draw(reply, logits[-1])
+                self._hand_over(reply, reply.extend(logits[-1]), lambda: logits[-1])
         except SsmrtError as error:
             self.fail(reply.job, error)
+
+    def _score(self, reply: Continuation, logits: Logits | None) -> None:
+        if reply.scored is not None and logits is not None:
+            reply.job.score(logits, reply.scored)
+            reply.scored += len(logits)
 
     def _end_reading(self, first: Continuation) -> None:
         self._remember(first)
@@ -127,10 +137,10 @@ class Batcher:
         for reply in first.job.unfinished[:]:
             self._end_reply(reply, reply.end("length"), state)
 
-    def _draw(self, reply: Continuation, logits: Logits) -> None:
-        job, is_first = reply.job, reply.drawn == 0
+    def _hand_over(self, reply: Continuation, chunk: Chunk, logits: _FetchLogits) -> None:
+        """Acts on a reply that has just drawn the token of `chunk`."""
+        job, is_first = reply.job, reply.drawn == 1
         reply.scored, reply.suspect = None, False
-        chunk = reply.extend(logits)
         self._counts["generated_tokens"] += 1
         if chunk.finish_reason is None:
             job.producer.put(chunk)
@@ -141,8 +151,8 @@ class Batcher:
         if chunk.finish_reason is not None:
             self._end_reply(reply, chunk, self._state(reply))
 
-    def _branch(self, first: Continuation, logits: Logits) -> None:
-        origin = self._snapshot(first, logits)
+    def _branch(self, first: Continuation, logits: _FetchLogits) -> None:
+        origin = self._snapshot(first, logits())
         for reply in reversed(first.job.unfinished[1:]):
             reply.origin, reply.private = origin, first.private
             self._scheduler.waiting.appendleft(reply)
@@ -158,33 +168,42 @@ class Batcher:
         if not job.unfinished:
             job.producer.finish()
 
-    def _remember(self, reply: Continuation, logits: Logits | None = None) -> None:
+    def _remember(self, reply: Continuation, logits: _FetchLogits = lambda: None) -> None:
         """Puts the state in the prefix cache, if it was asked for here or has come far enough."""
         is_marked = reply.consumed in reply.marks
         reply.marks.discard(reply.consumed)
         if is_marked or self._scheduler.worth_saving(reply, reply.consumed, reply.saved):
-            self._cache.add(self._snapshot(reply, logits))
+            self._cache.add(self._snapshot(reply, logits()))
             reply.saved = reply.consumed
 
     def _state(self, reply: Continuation) -> State | None:
         if not reply.job.keep_state:
             return None
         fingerprint = reply.job.metadata.fingerprint
-        return to_state(self._snapshot(reply), reply.tokens[-1], self._layout, fingerprint)
+        return to_state(
+            self._snapshot(reply, on_host=True), reply.tokens[-1], self._layout, fingerprint
+        )
 
-    def _snapshot(self, reply: Continuation, logits: Logits | None = None) -> Snapshot:
+    def _snapshot(
+        self, reply: Continuation, logits: Logits | None = None, *, on_host: bool = False
+    ) -> Snapshot:
+        self._settle()
         footprint, length, slot = self.capacity.footprint, reply.consumed, None
         if footprint.slot_bytes and length:
-            [slot] = self._runner.slots.read([reply.slot])
+            slots = self._runner.slots
+            slot = slots.read([reply.slot])[0] if on_host else slots.keep(reply.slot)
         unsaved = reply.pages[len(reply.saved_pages) : footprint.pages_for(length)]
         pages = reply.saved_pages + self._runner.pages.read(unsaved)
         reply.saved_pages = pages[: length // footprint.page_size]
         return Snapshot(reply.key(length), slot, pages, None if logits is None else logits.copy())
 
+    def _settle(self) -> None:
+        """Waits until the pools may be read."""
+
     def _load(self, reply: Continuation, hit: Hit) -> None:
         footprint = self.capacity.footprint
         if hit.snapshot.slot is not None:
-            self._runner.slots.write([reply.slot], [hit.snapshot.slot])
+            self._runner.slots.restore(reply.slot, hit.snapshot.slot)
         pages = hit.snapshot.pages[: footprint.pages_for(hit.length)]
         self._runner.pages.write(reply.pages[: len(pages)], pages)
         reply.saved_pages = pages[: hit.length // footprint.page_size]

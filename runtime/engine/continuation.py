@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.engine.sampler import Sampler, log_probabilities
+from ssmrt.runtime.engine.sampler import Sampler, finite, log_probabilities
 from ssmrt.runtime.engine.scheduler import Sequence
 from ssmrt.runtime.engine.schema import SchemaMatcher
 from ssmrt.runtime.metadata import LanguageMetadata
@@ -46,11 +46,13 @@ class Job:
         if (top := self.sampling.prompt_logprobs) is not None:
             following = self.prompt[position + 1 : position + 1 + len(logits)]
             for row, token in zip(logits, following, strict=False):
-                self.prompt_logprobs.append(self.logprob(row, token, top))
+                ranked = log_probabilities(row[: self.metadata.token_count], token, top)
+                self.prompt_logprobs.append(self.logprob(ranked))
 
-    def logprob(self, logits: NDArray[np.float32], token: int, top: int) -> Logprob:
+    def logprob(self, ranked: list[tuple[int, float]]) -> Logprob:
+        """From a token's log-probability, followed by those of the likeliest."""
         spell = self.tokenizer.token_bytes if self.tokenizer else lambda _: b""
-        (_, own), *others = log_probabilities(logits[: self.metadata.token_count], token, top)
+        (token, own), *others = ranked[: 1 + self.metadata.token_count]
         return Logprob(token, spell(token), own, tuple(Logprob(t, spell(t), v) for t, v in others))
 
 
@@ -72,12 +74,30 @@ class Continuation(Sequence):
     def drawn(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether its next two draws can be asked for before the first is known."""
+        needs_this_step = self.drawn == 0 or self.marks or self.suspect or self.job.keep_state
+        return not (needs_this_step or self._schema or self._sampler.penalises)
+
     def extend(self, logits: NDArray[np.float32]) -> Chunk:
         """Draws the next token. Raises `SsmrtError` if there is none to draw."""
+        real, top = logits[: self.job.metadata.token_count], self.job.sampling.logprobs
+        token = self._sampler.draw(real, self._schema.forbidden() if self._schema else None)
+        return self._append(token, None if top is None else log_probabilities(real, token, top))
+
+    def request(self) -> bytes:
+        """The first half of `extend`, for a GPU that draws. `accept` takes its answer."""
+        forbidden = self._schema.forbidden() if self._schema else None
+        return self._sampler.request(self.job.metadata.token_count, forbidden)
+
+    def accept(self, token: int, ranked: list[tuple[int, float]] | None) -> Chunk:
+        self._sampler.accept(token)
+        return self._append(token, ranked and [(t, finite(value)) for t, value in ranked])
+
+    def _append(self, token: int, ranked: list[tuple[int, float]] | None) -> Chunk:
         job, schema = self.job, self._schema
         prompt_logprobs = self._prompt_logprobs()
-        real = logits[: job.metadata.token_count]
-        token = self._sampler.draw(real, schema.forbidden() if schema else None)
         self.tokens.append(token)
         job.drawn += 1
 
@@ -90,8 +110,7 @@ class Continuation(Sequence):
         if is_over or self.drawn == job.max_tokens:
             text += self._text.flush()
             reason = "stop" if is_over or self._text.stopped else "length"
-        top = job.sampling.logprobs
-        logprobs = () if top is None else (job.logprob(logits, token, top),)
+        logprobs = () if ranked is None else (job.logprob(ranked),)
         return Chunk(self.index, text, (token,), logprobs, prompt_logprobs, reason)
 
     def end(self, reason: FinishReason) -> Chunk:

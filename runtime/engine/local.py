@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from ssmrt.runtime.engine.batching import Batcher
 from ssmrt.runtime.engine.capacity import default_cache_bytes, plan_capacity
 from ssmrt.runtime.engine.continuation import Continuation, Job
+from ssmrt.runtime.engine.gpu_runner import GpuRunner
+from ssmrt.runtime.engine.lookahead import LookaheadBatcher
 from ssmrt.runtime.engine.pools import footprint_of
-from ssmrt.runtime.engine.runner import default_step_tokens, make_runner, pool_gpu
+from ssmrt.runtime.engine.runner import default_step_tokens, make_runner, pool_gpu, stored_layout
 from ssmrt.runtime.engine.saved_state import from_state
 from ssmrt.runtime.engine.schema import SchemaCompiler
 from ssmrt.runtime.engine.worker import Worker
@@ -52,8 +54,7 @@ class LocalEngine:
         self.tokenizer = load_tokenizer(file.path.parent, self.metadata)
         self.model = LoadedModel(file, device, threads, trace_folder=trace_folder)
         self.device = self.model.device
-        assert self.model.layout is not None
-        self._layout = self.model.layout
+        self._layout = stored_layout(self.model, limits.state_dtype)
         self._limits = limits
         self._step_tokens = limits.step_tokens or default_step_tokens(self.model)
         self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
@@ -74,7 +75,8 @@ class LocalEngine:
         if cache_bytes is None:
             cache_bytes = default_cache_bytes(footprint, 4 * layout.vocabulary, host_bytes)
         runner = make_runner(self.model, layout, capacity, gpu)
-        return Batcher(runner, layout, capacity, cache_bytes, self._step_tokens)
+        batcher = LookaheadBatcher if isinstance(runner, GpuRunner) else Batcher
+        return batcher(runner, layout, capacity, cache_bytes, self._step_tokens)
 
     @functools.cached_property
     def _schemas(self) -> SchemaCompiler:

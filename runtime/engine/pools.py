@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.engine.capacity import Footprint
-from ssmrt.runtime.engine.prefix_cache import Row
+from ssmrt.runtime.engine.prefix_cache import KeptRow, Row
 from ssmrt.runtime.loaded_model import host_value
 from ssmrt.runtime.model_file import ONNX_TYPES
 from ssmrt.runtime.packed import PackedLayout
@@ -85,12 +85,13 @@ class GpuPool(Pool):
         self.value = ort.OrtValue.ortvalue_from_shape_and_type(
             [count, *row_shape(spec)], ONNX_TYPES[spec.dtype], *gpu.location
         )
+        self.count = count
         self._gpu = gpu
         self._row_bytes = row_bytes(spec)
-        self._address: int = self.value.data_ptr()
-        if not self._address and count * self._row_bytes:  # how a plugin's allocator fails
+        self.address: int = self.value.data_ptr()
+        if not self.address and count * self._row_bytes:  # how a plugin's allocator fails
             raise MemoryError(f"there is no room for {spec.past}")
-        gpu.zero(self._address, count * self._row_bytes)
+        gpu.zero(self.address, count * self._row_bytes)
 
     def read(self, rows: Sequence[int], targets: Sequence[Row]) -> None:
         for address, run in self._runs(rows, targets):
@@ -109,7 +110,7 @@ class GpuPool(Pool):
     def _runs(self, rows: Sequence[int], parts: Sequence[Row]) -> Iterator[tuple[int, list[Row]]]:
         for _, group in itertools.groupby(range(len(rows)), key=lambda at: rows[at] - at):
             run = list(group)
-            yield self._address + rows[run[0]] * self._row_bytes, [parts[at] for at in run]
+            yield self.address + rows[run[0]] * self._row_bytes, [parts[at] for at in run]
 
 
 P = TypeVar("P", bound=Pool, covariant=True)
@@ -132,3 +133,10 @@ class PoolGroup(Generic[P]):
     def write(self, rows: Sequence[int], copies: Sequence[Row]) -> None:
         for pool, span in zip(self.pools, self._spans, strict=True):
             pool.write(rows, [copy[span] for copy in copies])
+
+    def keep(self, slot: int) -> KeptRow:
+        """A copy of one row, wherever it is quickest to make."""
+        return self.read([slot])[0]
+
+    def restore(self, slot: int, kept: KeptRow) -> None:
+        self.write([slot], [cast(Row, kept)])

@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,20 @@ Row = NDArray[np.uint8]
 """One slot or page of every pool that has them, end to end."""
 
 
+class KeptRow(Protocol):
+    """A `Row`, or its like in a GPU's memory."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """A sequence's state after some tokens, in host memory. Snapshots share their full pages."""
+    """A sequence's state after some tokens. Snapshots share their full pages."""
 
     key: bytes
     """Those tokens, as int32."""
-    slot: Row | None
+    slot: KeptRow | None
     pages: tuple[Row, ...]
     logits: NDArray[np.float32] | None = None
     """After the last token, if known. They let a repeated prompt skip the model altogether."""

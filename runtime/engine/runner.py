@@ -1,24 +1,25 @@
-"""Running one step of the packed graph on the pools. The only file that binds buffers."""
+"""Running one step of the packed graph on the pools."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ssmrt.runtime import denormals
 from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, ORT_ERRORS, one_line
 from ssmrt.runtime.engine.capacity import Capacity
+from ssmrt.runtime.engine.gpu_runner import GpuRunner
 from ssmrt.runtime.engine.pools import GpuPool, HostPool, Pool, PoolGroup
 from ssmrt.runtime.engine.scheduler import Piece
+from ssmrt.runtime.engine.steps import Logits, pack
 from ssmrt.runtime.errors import DeviceError, InferenceError
 from ssmrt.runtime.loaded_model import LoadedModel
+from ssmrt.runtime.model_file import BFLOAT16
 from ssmrt.runtime.packed import PackedLayout
 from ssmrt.runtime.provider import MockGpu, memory_of
-from ssmrt.runtime.tensors import Array, StateSpec
-
-Logits = NDArray[np.float32]
+from ssmrt.runtime.tensors import StateSpec
 
 
 class Runner(Protocol):
@@ -52,42 +53,42 @@ def default_step_tokens(model: LoadedModel) -> int:
     return 4096 if model.placement.on_cuda else 256
 
 
+def stored_layout(model: LoadedModel, state_dtype: str) -> PackedLayout:
+    """The model's layout, with the types that its pools are to have."""
+    layout, graph = model.layout, model.graph_on_gpu
+    assert layout is not None
+    if state_dtype == "fp32":
+        return layout
+    if graph is None or not model.placement.on_cuda:
+        raise DeviceError(
+            f"state in bf16 needs a model that is compiled for a GPU, and the device is "
+            f"'{model.device}'; use fp32"
+        )
+    slot_states = tuple(
+        replace(spec, dtype=BFLOAT16) if graph.is_ssd_pool(spec.past) else spec
+        for spec in layout.slot_states
+    )
+    if slot_states == layout.slot_states:
+        raise DeviceError("only Mamba-2 layers keep bf16 state, and this model has none; use fp32")
+    return replace(layout, slot_states=slot_states)
+
+
 def make_runner(
     model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | MockGpu | None
 ) -> Runner:
     try:
+        if gpu is not None and model.graph_on_gpu is not None and model.file.language is not None:
+            token_count = model.file.language.token_count
+            return GpuRunner(model.graph_on_gpu, layout, token_count, capacity, gpu)
         if gpu is not None:
             return InPlaceRunner(model, layout, capacity, lambda s, rows: GpuPool(s, rows, gpu))
         if model.placement.provider == CPU_PROVIDER or model.placement.target:
             return InPlaceRunner(model, layout, capacity, HostPool)
         return CopyingRunner(model, layout, capacity)
-    except ORT_ERRORS as error:
+    except (*ORT_ERRORS, InferenceError) as error:
         raise DeviceError(
             f"the state pools cannot be allocated ({one_line(error)}); lower state_bytes"
         ) from None
-
-
-def pack(pieces: Sequence[Piece], with_pages: bool) -> dict[str, Array]:
-    """The graph's index inputs for one step."""
-    tokens: list[int] = []
-    offsets, rows = [0], list[int]()
-    for sequence, length, wanted in pieces:
-        tokens += sequence.tokens[sequence.consumed : sequence.consumed + length]
-        offsets.append(len(tokens))
-        rows += range(len(tokens) - wanted, len(tokens))
-    feeds: dict[str, Array] = {
-        "input_ids": np.array(tokens, np.int64),
-        "offsets": np.array(offsets, np.int32),
-        "slots": np.array([piece.sequence.slot for piece in pieces], np.int32),
-        "past_lengths": np.array([piece.sequence.consumed for piece in pieces], np.int32),
-        "logit_rows": np.array(rows or [0], np.int32),  # not every provider takes empty tensors
-    }
-    if with_pages:
-        width = max(len(piece.sequence.pages) for piece in pieces)
-        table = feeds["block_table"] = np.zeros((len(pieces), width), np.int32)
-        for row, piece in zip(table, pieces, strict=True):
-            row[: len(piece.sequence.pages)] = piece.sequence.pages
-    return feeds
 
 
 class InPlaceRunner:

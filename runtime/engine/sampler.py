@@ -1,6 +1,7 @@
-"""Choosing the next token from one row of logits."""
+"""Choosing the next token from one row of logits, or asking a GPU to (csrc/ops/draw.h)."""
 
 import math
+import struct
 from collections import Counter
 from collections.abc import Sequence
 
@@ -18,6 +19,11 @@ _GREEDY_BELOW = 1e-6
 _LOWEST_LOGPROB = -1e30  # JSON has no infinity
 # Below this the exponential is a denormal, which is slow, and no draw could tell it from zero.
 _LOWEST_EXPONENT = -80.0
+
+_REQUEST = struct.Struct("4f4i")
+_EDIT = np.dtype([("token", "i4"), ("is_repeat", "i4"), ("bias", "f4"), ("penalty", "f4")])
+_LOGITS_NOT_FINITE, _NO_TOKEN_ALLOWED = -1, -2
+_LARGEST_FLOAT = 1e30
 
 
 class Sampler:
@@ -40,7 +46,10 @@ class Sampler:
         self._bias[self._bias <= -1e38] = -np.inf
         self._seen = set(prompt) if self._repetition != 1 else set()
         self._counts: Counter[int] = Counter()
-        self._adjusts = bool(self._seen or self._presence or self._frequency or self._bias.size)
+        self.penalises = bool(self._seen or self._presence or self._frequency)
+        """Whether a draw depends on the tokens before it."""
+        self._adjusts = self.penalises or bool(self._bias.size)
+        self._logprobs = -1 if sampling.logprobs is None else sampling.logprobs
         self._random: np.random.Generator | None = None
         if self._temperature >= _GREEDY_BELOW and self._top_k != 1:
             seed = None if sampling.seed is None else [index, int(sampling.seed) % (1 << 64)]
@@ -53,13 +62,54 @@ class Sampler:
         if self._adjusts or forbidden is not None:
             logits = self._adjusted(logits, forbidden)
             best = int(logits.argmax())
-            if not math.isfinite(logits[best]):
-                raise InputError("logit_bias and the schema leave no token to choose")
-        token = best if self._random is None else _pick(self._weights(logits, best), self._random)
-        if self._adjusts:
+        if not math.isfinite(logits[best]):
+            token = _NO_TOKEN_ALLOWED
+        else:
+            token = _pick(self._weights(logits, best), self._random) if self._random else best
+        self.accept(token)
+        return token
+
+    def request(self, token_count: int, forbidden: NDArray[np.bool_] | None = None) -> bytes:
+        """A `DrawRequest` with what follows it, for the draw that `draw` would make."""
+        if not (self._random or self._adjusts or forbidden is not None):
+            return _REQUEST.pack(0, 1, 0, 1, 0, self._logprobs, 0, False)
+        edits = self._edits(token_count) if self._adjusts else b""
+        header = _REQUEST.pack(
+            min(self._temperature, _LARGEST_FLOAT) if self._random else 0,
+            self._top_p,
+            self._min_p,
+            min(self._repetition, _LARGEST_FLOAT),
+            min(self._top_k, token_count),
+            self._logprobs,
+            len(edits) // _EDIT.itemsize,
+            forbidden is not None,
+        )
+        clocks = _clocks(self._random, -(-token_count // _BLOCK)).tobytes() if self._random else b""
+        mask = b"" if forbidden is None else forbidden.tobytes() + bytes(-token_count % 8)
+        return b"".join((header, clocks, edits, mask))
+
+    def accept(self, token: int) -> None:
+        """Takes the outcome of a draw. Raises `SsmrtError` if it is a failure."""
+        if token == _LOGITS_NOT_FINITE:
+            require_finite(math.nan)
+        if token == _NO_TOKEN_ALLOWED:
+            raise InputError("logit_bias and the schema leave no token to choose")
+        if self.penalises:
             self._counts[token] += 1
             self._seen.add(token)
-        return token
+
+    def _edits(self, token_count: int) -> bytes:
+        seen = np.fromiter(self._seen, np.intp, len(self._seen))
+        seen = seen[seen < token_count]
+        edits = np.zeros(len(tokens := np.union1d(seen, self._bias_tokens)), _EDIT)
+        edits["token"] = tokens
+        edits["is_repeat"][tokens.searchsorted(seen)] = True
+        edits["bias"][tokens.searchsorted(self._bias_tokens)] = self._bias
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            drawn = tokens.searchsorted(list(self._counts))
+            edits["penalty"][drawn] = self._presence + self._frequency * counts
+        return edits.tobytes()
 
     def _adjusted(self, logits: Floats, forbidden: NDArray[np.bool_] | None) -> Floats:
         logits = logits.copy()
@@ -105,6 +155,10 @@ class Sampler:
         return cut
 
 
+def _clocks(random: np.random.Generator, blocks: int) -> NDArray[np.float64]:
+    return random.standard_exponential(blocks + _BLOCK) + 1e-200
+
+
 def _pick(weights: Floats, random: np.random.Generator) -> int:
     """Picks a block, then a token in it, each by a race of exponential clocks.
 
@@ -112,7 +166,7 @@ def _pick(weights: Floats, random: np.random.Generator) -> int:
     cumulative sum, its winner almost never changes with the rounding that batching brings.
     """
     blocks = weights.reshape(-1, _BLOCK)
-    clocks = random.standard_exponential(len(blocks) + _BLOCK) + 1e-200
+    clocks = _clocks(random, len(blocks))
     block = int((blocks.sum(axis=1) / clocks[_BLOCK:]).argmax())
     return block * _BLOCK + int((blocks[block] / clocks[:_BLOCK]).argmax())
 
@@ -122,6 +176,10 @@ def require_finite(largest: float | np.floating) -> None:
         raise InferenceError(
             "the model gave logits that are not finite; if it is an fp16 export, try bf16 or fp32"
         )
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
 
 
 def log_probabilities(logits: Floats, token: int, top: int) -> list[tuple[int, float]]:
@@ -135,4 +193,4 @@ def log_probabilities(logits: Floats, token: int, top: int) -> list[tuple[int, f
         leaders = np.flatnonzero(logits >= np.partition(logits, -top)[-top])
         tokens += leaders[np.argsort(-logits[leaders], kind="stable")[:top]].tolist()
     values = (float(logits[t]) - log_total if t < len(logits) else -math.inf for t in tokens)
-    return [(t, max(value, _LOWEST_LOGPROB)) for t, value in zip(tokens, values, strict=True)]
+    return [(t, finite(value)) for t, value in zip(tokens, values, strict=True)]

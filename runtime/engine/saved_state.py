@@ -1,6 +1,7 @@
 """Between a snapshot, which is laid out like the pools, and a `State`, which is not."""
 
 from array import array
+from typing import cast
 
 import numpy as np
 
@@ -11,12 +12,15 @@ from ssmrt.runtime.packed import PackedLayout
 from ssmrt.runtime.state import State
 from ssmrt.runtime.tensors import Array, StateSpec
 
+_SLOT_TYPE: np.dtype[np.generic] = np.dtype(np.float32)  # however the pools store it
+
 
 def to_state(snapshot: Snapshot, last_token: int, layout: PackedLayout, fingerprint: str) -> State:
-    """Keys and values become (heads, tokens, head_dim), without what else their pages held."""
+    """The slot must be on the host. Keys and values become (heads, tokens, head_dim)."""
     tensors: dict[str, Array] = {}
     if snapshot.slot is not None:
-        tensors |= _split(snapshot.slot, layout.slot_states)
+        parts = _split(cast(Row, snapshot.slot), layout.slot_states)
+        tensors |= {name: part.astype(_SLOT_TYPE, copy=False) for name, part in parts.items()}
     if snapshot.pages:
         pages = [_split(page, layout.paged_states) for page in snapshot.pages]
         for spec in layout.paged_states:
@@ -34,7 +38,7 @@ def from_state(state: State, layout: PackedLayout, fingerprint: str) -> Snapshot
     length = len(state.token_ids) - 1
     if length < 1:
         return None
-    expected = {spec.name: (spec.dtype, row_shape(spec)) for spec in layout.slot_states}
+    expected = {spec.name: (_SLOT_TYPE, row_shape(spec)) for spec in layout.slot_states}
     for spec in layout.paged_states:
         heads, _, head_dim = row_shape(spec)
         expected[spec.name] = (spec.dtype, (heads, length, head_dim))

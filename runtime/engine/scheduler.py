@@ -164,6 +164,17 @@ class Scheduler(Generic[S]):
                 sequence.pages.append(self.free_pages.take())
         return None
 
+    def grow_ahead(self, sequences: list[S]) -> bool:
+        """Gives each of them room for one token more than it has, if there are enough pages."""
+        if not self._footprint.page_bytes:
+            return True
+        short = [s for s in sequences if len(s.pages) < self._footprint.pages_for(s.goal + 1)]
+        if len(short) > len(self.free_pages):
+            return False
+        for sequence in short:
+            sequence.pages.append(self.free_pages.take())
+        return True
+
     def plan(self) -> list[Piece]:
         """A token for every running reply, and up to `step_tokens` more from prompts."""
         sequences = [s for s in self.running if s.suspect][:1] or self.running

@@ -30,6 +30,7 @@ from tests.runtime.variants import with_metadata
 
 NAMES = ["mamba1", "mamba2", "hybrid", "mamba3_siso", "mamba3_mimo"]
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+CUDA_NODES = pytest.param("cuda:nodes", marks=pytest.mark.cuda)
 ENDLESS = Sampling(max_tokens=None, temperature=0)
 
 
@@ -58,13 +59,13 @@ def generator(exported):
         yield opened
 
 
-@pytest.fixture(params=["cpu", CUDA])
+@pytest.fixture(params=["cpu", "ssmrt:mock", CUDA, CUDA_NODES])
 def device(request):
     return request.param
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("device", ["cpu", "portable", CUDA])
+@pytest.mark.parametrize("device", ["cpu", "portable", CUDA, CUDA_NODES])
 def test_it_matches_upstream_in_pieces_and_beside_other_prompts(exported, upstream, name, device):
     expected = upstream(name)
     with Generator(exported(name), device, 1, limits=Limits(step_tokens=77)) as generator:

@@ -3,7 +3,7 @@
 #include <system_error>
 #include <thread>
 
-#include "capi/ssmrt.h"
+#include "capi/status.h"
 #include "cpu/kernels.h"
 #include "registry.h"
 #include "tasks.h"
@@ -13,8 +13,6 @@
 
 namespace ssmrt {
 namespace {
-
-thread_local std::string last_error;
 
 void assign(const SsmrtAttribute& given, AttributeValue& value) {
   const bool one_integer = given.integers && given.count == 1;
@@ -123,16 +121,7 @@ void run(const SsmrtCall& given) {
 }  // namespace ssmrt
 
 SsmrtStatus ssmrt_run(const SsmrtCall* call) {
-  try {
-    ssmrt::run(*call);
-    return SSMRT_OK;
-  } catch (const ssmrt::InvalidArgument& error) {
-    ssmrt::last_error = error.what();
-    return SSMRT_INVALID_ARGUMENT;
-  } catch (const std::exception& error) {
-    ssmrt::last_error = error.what();
-    return SSMRT_FAILED;
-  }
+  return ssmrt::status_of([&] { ssmrt::run(*call); });
 }
 
 const char* ssmrt_last_error(void) { return ssmrt::last_error.c_str(); }

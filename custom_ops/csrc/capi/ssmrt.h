@@ -76,6 +76,32 @@ SSMRT_EXPORT const char* ssmrt_last_compiled(void);
 // JSON on its last run on this thread: few_tokens, replayed and arena_bytes.
 SSMRT_EXPORT const char* ssmrt_last_run(void);
 
+// The graph that the provider last compiled on this thread. It does not keep its session open.
+typedef struct SsmrtProgram SsmrtProgram;
+SSMRT_EXPORT SsmrtProgram* ssmrt_last_program(void);
+SSMRT_EXPORT void ssmrt_release_program(SsmrtProgram* program);
+SSMRT_EXPORT SsmrtStatus ssmrt_is_ssd_pool(const SsmrtProgram* program, const char* name,
+                                           int32_t* answer);
+
+// The methods of graph/stepper.h, for a program on a GPU. `step` is six counts (tokens, sequences,
+// logit rows, table width, follows, draws) and then the indices.
+typedef struct SsmrtStepper SsmrtStepper;
+SSMRT_EXPORT SsmrtStatus ssmrt_make_stepper(const SsmrtProgram* program, int64_t most_draws,
+                                            int64_t token_count, int32_t bf16_scans,
+                                            SsmrtStepper** made);
+SSMRT_EXPORT void ssmrt_release_stepper(SsmrtStepper* stepper);
+SSMRT_EXPORT SsmrtStatus ssmrt_bind_pool(SsmrtStepper* stepper, const char* name, void* data,
+                                         int64_t rows);
+SSMRT_EXPORT SsmrtStatus ssmrt_start_step(SsmrtStepper* stepper, int32_t turn, const int32_t* step,
+                                          const void* requests, int64_t request_bytes);
+SSMRT_EXPORT SsmrtStatus ssmrt_finish_step(SsmrtStepper* stepper, int32_t turn);
+SSMRT_EXPORT const int32_t* ssmrt_step_tokens(const SsmrtStepper* stepper, int32_t turn);
+SSMRT_EXPORT const void* ssmrt_step_logprobs(const SsmrtStepper* stepper, int32_t turn);
+SSMRT_EXPORT SsmrtStatus ssmrt_read_logits(SsmrtStepper* stepper, float* to, int64_t first_row,
+                                           int64_t rows);
+SSMRT_EXPORT SsmrtStatus ssmrt_copy_on_device(SsmrtStepper* stepper, int64_t count, void* const* to,
+                                              const void* const* from, const int64_t* bytes);
+
 // Makes this thread take denormal numbers for zero, and returns the mode to restore afterwards.
 SSMRT_EXPORT uint64_t ssmrt_flush_denormals(void);
 SSMRT_EXPORT void ssmrt_restore_float_mode(uint64_t mode);

@@ -70,21 +70,9 @@ void project_all(const Linear& layer, const Context& context) {
 }  // namespace
 
 void linear(const Linear& layer, const Context& context) {
-  const InputNorm& norm = layer.norm;
-  if (!norm.present) return project_all(layer, context);
+  if (!layer.norm.present) return project_all(layer, context);
   const Buffer normalised(layer.rows * layer.inputs);
-  RmsNorm op{};
-  op.type = layer.x.type;
-  op.tokens = layer.rows;
-  op.width = op.group_size = layer.inputs;
-  op.x = {layer.x.data, layer.x.stride};
-  op.gate = {norm.gate.data, norm.gate.stride};
-  op.weight = norm.weight;
-  op.residual = norm.residual;
-  op.sum = norm.sum;
-  op.y = normalised.data();
-  op.eps = norm.eps;
-  run(op, context);
+  run(layer.norm_into(normalised.data()), context);
   Linear rest = layer;
   rest.x = {normalised.data(), layer.x.type, layer.inputs};
   project_all(rest, context);

@@ -6,7 +6,7 @@
 
 #include "cuda/elementary.cuh"
 #include "cuda/kernels.h"
-#include "cuda/launch.cuh"
+#include "cuda/overlap.cuh"
 
 namespace ssmrt::cuda {
 namespace {
@@ -91,10 +91,14 @@ class Window {
     Inputs first[kKept] = {};
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
-      if (i < length) first[i] = input(begin + i);
       if (before && i >= absent) {
         load_floats(before + (i - absent) * op_.channels + channel_, seen_[i + 1]);
       }
+    }
+    wait_for_previous();
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) {
+      if (i < length) first[i] = input(begin + i);
     }
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
@@ -172,11 +176,13 @@ __global__ void __launch_bounds__(kThreads)
     window_conv(const __grid_constant__ CausalConv1d op, WindowPlan plan) {
   const unsigned warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32, row = warp / plan.across;
   const int64_t channel = (warp % plan.across * int64_t{32} + threadIdx.x % 32) * kLaneChannels;
+  let_next_start();
   if (row >= plan.rows || channel >= op.channels) return;
   Window<T> window(op, channel);
   if (row < op.sequences.count) {
     window.open(row);
   } else {
+    wait_for_previous();
     window.run((row - op.sequences.count) * kRun);
   }
 }
@@ -203,8 +209,8 @@ std::optional<Declined> window_declines(const CausalConv1d& op, const Context&) 
 void run_window(const CausalConv1d& op, const Context& context) {
   const unsigned across = warps_across(op), rows = rows_of_warps(op.sequences);
   with_type(op.type, [&](auto type) {
-    launch(window_conv<decltype(type)>, ceil_div(across * rows, kThreads / 32), kThreads, 0,
-           context, op, WindowPlan{across, rows});
+    launch_early(window_conv<decltype(type)>, ceil_div(across * rows, kThreads / 32), kThreads, 0,
+                 context, op, WindowPlan{across, rows});
   });
 }
 

@@ -6,7 +6,7 @@
 #include "cuda/elementary.cuh"
 #include "cuda/kernels.h"
 #include "cuda/lanes.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/overlap.cuh"
 
 namespace ssmrt::cuda {
 namespace {
@@ -112,6 +112,8 @@ __global__ void __launch_bounds__(kMostThreads)
     return team_sum(sum, scratch) * plan.inverse_size;
   };
 
+  let_next_start();
+  wait_for_previous();
   fetch(inputs, op.x);
   if (op.gate.data) fetch(gates, op.gate);
   if (op.residual) {
@@ -170,8 +172,8 @@ void run_resident(const RmsNorm& op, const Context& context) {
   const ResidentPlan plan = {static_cast<unsigned>(op.width / op.group_size),
                              static_cast<unsigned>(rows_of(op)), 1.0f / op.group_size};
   with_type(op.type, [&](auto type) {
-    launch(resident_norm<decltype(type)>, ceil_div(plan.rows, block.y), block, 0, context, op,
-           plan);
+    launch_early(resident_norm<decltype(type)>, ceil_div(plan.rows, block.y), block, 0, context, op,
+                 plan);
   });
 }
 

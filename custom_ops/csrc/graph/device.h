@@ -6,6 +6,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "ops/causal_conv1d.h"
+#include "ops/draw.h"
+#include "ops/feed.h"
 #include "ops/fused.h"
 #include "registry.h"
 
@@ -28,23 +31,37 @@ class Queue {
 
   // Starts a run on this thread, and borrows the host's thread pool for it.
   virtual void begin(const cpu::Context& threads) = 0;
-  // Both throw if any work failed.
-  virtual void wait() = 0;
+  // Gives the thread back. Work may go on.
   virtual void end() = 0;
+  // Waits for all work, or for that before the last mark of this number (0 or 1). Both throw if any
+  // work failed.
+  virtual void wait() = 0;
+  virtual void wait_for(int mark) = 0;
+  virtual void mark(int number) = 0;
   // Ends a run in which something threw, once the device has stopped.
   virtual void abandon() noexcept = 0;
 
-  // In either direction. Host memory must be from `allocate_staging`.
+  // In any direction. Host memory must be from `allocate_staging`.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void run(const RegisteredOp& op, Call& call, const Mirror& indices) = 0;
   virtual void run(const Linear& layer) = 0;
+  // The layer and a convolution of some of its features. False, with neither run, if it cannot.
+  virtual bool run(const Linear&, const CausalConv1d&) { return false; }
   virtual void run(const Pointwise& map) = 0;
+  virtual void run(const Feed& feed) = 0;
+  virtual void run(const Draws& draws) = 0;
 
   // Keeps what `enqueue` gives to this queue, without running it. The same has just run.
   // Null if that failed for a passing reason.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;
   // False, with nothing run, if memory of the queue's own has moved since the recording.
   virtual bool replay(const Recording& recording) = 0;
+};
+
+struct QueueOptions {
+  int64_t few_tokens;  // products of up to this many rows go to our own kernels
+  bool overlap;        // kernels may start before the last has ended
+  bool bf16_scans;     // the pools of SSDScan hold bf16, and are updated in place
 };
 
 // Its methods may be called from any thread, and are complete on return.
@@ -63,8 +80,7 @@ class Device {
   // From any memory to any other.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
 
-  // Products of up to `few_tokens` rows go to our matrix-vector kernel.
-  virtual std::unique_ptr<Queue> make_queue(int64_t few_tokens) = 0;
+  virtual std::unique_ptr<Queue> make_queue(const QueueOptions& options) = 0;
 };
 
 // Memory that only grows, and loses its contents when it does.
@@ -80,6 +96,11 @@ class Block {
 
   // After an OutOfMemory the block is empty, and can be used again.
   char* reserve(int64_t bytes);
+  // The same, for a block that work on `queue` may still be using.
+  char* reserve(int64_t bytes, Queue& queue) {
+    if (bytes > bytes_ && data_) queue.wait();
+    return reserve(bytes);
+  }
   char* data() const { return data_; }
 
  private:

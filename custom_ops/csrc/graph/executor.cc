@@ -5,8 +5,9 @@
 namespace ssmrt::graph {
 namespace {
 
-Variant fused(Program program, RuleCounts matches, Tokens tokens, const Options& options) {
-  fuse(program, tokens, options.without, matches);
+Variant fused(Program program, RuleCounts matches, std::initializer_list<Stage> stages,
+              const Options& options) {
+  for (Stage stage : stages) fuse(program, stage, options.without, matches);
   return Variant(std::move(program), std::move(matches));
 }
 
@@ -15,8 +16,11 @@ Variant fused(Program program, RuleCounts matches, Tokens tokens, const Options&
 Compiled::Compiled(const Source& source, const Options& given, Device& device)
     : options(given),
       inputs(source.inputs),
-      many(fused(lower(source), {}, Tokens::kAny, options)),
-      few(fused(many.program, many.matches, Tokens::kFew, options)),
+      many(fused(lower(source), {}, {Stage::kAny}, options)),
+      few(device.is_in_host_memory()
+              ? fused(many.program, many.matches, {Stage::kFew}, options)
+              : fused(many.program, many.matches, {Stage::kGpuFirst, Stage::kFew, Stage::kGpuLast},
+                      options)),
       weights(device, {&many.program, &few.program}) {}
 
 Executor::Executor(const Source& source, const Options& options, Device& device)

@@ -21,6 +21,7 @@ class Executor {
                 const cpu::Context& threads);
 
   const Compiled& compiled() const { return compiled_; }
+  Device& device() const { return device_; }
 
  private:
   struct KeptLane {

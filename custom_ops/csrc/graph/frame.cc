@@ -1,5 +1,9 @@
 #include "graph/frame.h"
 
+#include <utility>
+
+#include "ops/binder.h"
+
 namespace ssmrt::graph {
 namespace {
 
@@ -32,6 +36,15 @@ struct UntouchedMemory final : DeviceMemory {
   const int32_t* upload(const int32_t* indices, int64_t) override { return indices; }
 };
 
+struct QueuedMemory final : DeviceMemory {
+  QueuedMemory(Queue& own, const Mirror& sent) : queue(own), indices(sent) {}
+  void copy(void* to, const void* from, int64_t bytes) override { queue.copy(to, from, bytes); }
+  const int32_t* upload(const int32_t* given, int64_t) override { return indices.on_device(given); }
+
+  Queue& queue;
+  const Mirror& indices;
+};
+
 Pointwise bind(const Frame& frame, const PointwiseStep& step) {
   Pointwise map{
       frame.rows(step.y),    step.y.width(), frame.operand(step.x), frame.operand(step.other),
@@ -57,7 +70,27 @@ Linear bind(const Frame& frame, const LinearStep& step) {
   layer.projection = {frame.address(step.weight), frame.address(step.bias)};
   layer.second = {frame.address(step.second_weight), frame.address(step.second_bias)};
   layer.formula = step.formula;
+  if (frame.program[step.weight].type == DType::kUInt8) {
+    layer.tiles = Tiles::of(layer.features, layer.inputs, 4);
+    if (step.weight.shape[2] != layer.tiles.tile_bytes()) layer.tiles.bits = 8;
+    layer.tiles.data = static_cast<const uint8_t*>(std::exchange(layer.projection.weight, nullptr));
+  }
   return layer;
+}
+
+void enqueue_layer(const Frame& frame, const LinearStep& step, Queue& queue) {
+  const Linear layer = bind(frame, step);
+  if (layer.rows > 0 && step.convolution) {
+    StepCall call(frame, *step.convolution);
+    QueuedMemory memory(queue, frame.indices);
+    Binder binder(CausalConv1d::schema(), call, memory);
+    if (queue.run(layer, CausalConv1d::bind(binder))) return;
+  }
+  if (layer.rows > 0) queue.run(layer);
+  if (step.convolution) {
+    StepCall call(frame, *step.convolution);
+    queue.run(*step.convolution->op, call, frame.indices);
+  }
 }
 
 }  // namespace
@@ -110,7 +143,7 @@ void Frame::enqueue(const Step& step, Queue& queue) const {
     StepCall call(*this, *op_step);
     queue.run(*op_step->op, call, indices);
   } else if (const auto* layer = std::get_if<LinearStep>(&step)) {
-    if (rows(layer->y) > 0) queue.run(bind(*this, *layer));
+    enqueue_layer(*this, *layer, queue);
   } else if (const auto& map = std::get<PointwiseStep>(step); rows(map.y) * map.y.width() > 0) {
     queue.run(bind(*this, map));
   }

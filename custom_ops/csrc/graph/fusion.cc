@@ -159,7 +159,7 @@ bool fuse_store(Sweep& sweep, int at, const PointwiseStep& copy) {
 bool fuse_gate(Sweep& sweep, int at, const PointwiseStep& gating) {
   const LinearStep* layer = sweep.feeder<LinearStep>(gating.x, at, 2);
   if (!layer || gating.other.buffer != gating.x.buffer || !sweep.program.is_whole(layer->y) ||
-      !layer->formula.is_identity()) {
+      !layer->formula.is_identity() || sweep.program[layer->weight].type == DType::kUInt8) {
     return false;
   }
   const int64_t features = gating.y.width(), inputs = layer->x.width();
@@ -179,7 +179,7 @@ bool fuse_gate(Sweep& sweep, int at, const PointwiseStep& gating) {
 }
 
 bool is_plain_norm(const Program& program, const OpStep& norm) {
-  if (std::string_view(norm.op->schema.type) != "RMSNorm" || norm.input("bias")) return false;
+  if (!norm.is("RMSNorm") || norm.input("bias")) return false;
   const auto integer = [&](const char* name) { return std::get<int64_t>(norm.attribute(name)); };
   const View x = norm.input("x"), weight = norm.input("weight");
   // A call would check all this as it ran, and the merged step does not.
@@ -222,22 +222,69 @@ bool fuse_norm(Sweep& sweep, int at) {
   return true;
 }
 
+// A quantised layer becomes a Linear step, to which the rules for those then apply.
+bool fuse_tiles(Sweep& sweep, int at) {
+  const OpStep* call = sweep.step<OpStep>(at);
+  if (!call || !call->is("QuantizedLinear")) return false;
+  LinearStep layer{};
+  layer.x = call->input("x");
+  layer.weight = call->input("weight");
+  layer.bias = call->input("bias");
+  layer.y = call->outputs[0];
+  // A call would check all this as it ran, and the merged step does not.
+  const auto is_weight = [&](const View& view, DType type, const Shape& shape) {
+    const Buffer& buffer = sweep.program[view];
+    return buffer.place == Place::kWeight && buffer.type == type && view.shape == shape;
+  };
+  const auto has_bits = [&](int bits) {
+    const Tiles tiles = Tiles::of(layer.y.width(), layer.x.width(), bits);
+    return is_weight(layer.weight, DType::kUInt8, {tiles.bands, tiles.blocks, tiles.tile_bytes()});
+  };
+  if (layer.x.shape.rank() != 1 || layer.x.width() == 0 || !(has_bits(4) || has_bits(8)) ||
+      (layer.bias && !is_weight(layer.bias, DType::kFloat32, layer.y.shape))) {
+    return false;
+  }
+  sweep.program.steps[at] = layer;
+  return true;
+}
+
+// The thread that finishes a feature also takes it through the convolution that comes next.
+bool fuse_convolution(Sweep& sweep, int at) {
+  const OpStep* call = sweep.step<OpStep>(at);
+  LinearStep* layer = at > 0 ? sweep.step<LinearStep>(at - 1) : nullptr;
+  if (!call || !call->is("CausalConv1d") || !layer || layer->convolution) return false;
+  const View x = call->input("x");
+  if (x.buffer != layer->y.buffer || x.offset < layer->y.offset ||
+      x.offset + x.width() > layer->y.offset + layer->y.width()) {
+    return false;
+  }
+  for (const char* name : {"weight", "bias"}) {
+    const View view = call->input(name);
+    if (view && sweep.program[view].place != Place::kWeight) return false;
+  }
+  layer->convolution = *call;
+  sweep.program.steps[at] = {};
+  return true;
+}
+
 struct Rule {
   const char* name;
-  Tokens tokens;
+  Stage stage;
   bool (*apply)(Sweep& sweep, int at);
 };
 
 // In the order in which they run, which they rely on: layers are plain until `stores`, and have no
 // second output until `norms`.
 constexpr Rule kRules[] = {
-    {"activations", Tokens::kAny, either_way<fuse_activation>},
-    {"chains", Tokens::kAny, either_way<append_to_feeder<PointwiseStep>>},
-    {"siblings", Tokens::kAny, fuse_siblings},
-    {"stores", Tokens::kAny, either_way<fuse_store>},
-    {"gates", Tokens::kFew, either_way<fuse_gate>},
-    {"epilogues", Tokens::kFew, either_way<append_to_feeder<LinearStep>>},
-    {"norms", Tokens::kFew, fuse_norm},
+    {"activations", Stage::kAny, either_way<fuse_activation>},
+    {"chains", Stage::kAny, either_way<append_to_feeder<PointwiseStep>>},
+    {"siblings", Stage::kAny, fuse_siblings},
+    {"stores", Stage::kAny, either_way<fuse_store>},
+    {"tiles", Stage::kGpuFirst, fuse_tiles},
+    {"gates", Stage::kFew, either_way<fuse_gate>},
+    {"epilogues", Stage::kFew, either_way<append_to_feeder<LinearStep>>},
+    {"norms", Stage::kFew, fuse_norm},
+    {"convolutions", Stage::kGpuLast, fuse_convolution},
 };
 
 int sweep_once(Program& program, const Rule& rule) {
@@ -260,10 +307,9 @@ std::vector<std::string> rule_names() {
   return names;
 }
 
-void fuse(Program& program, Tokens tokens, const std::set<std::string>& without,
-          RuleCounts& counts) {
+void fuse(Program& program, Stage stage, const std::set<std::string>& without, RuleCounts& counts) {
   for (const Rule& rule : kRules) {
-    if (rule.tokens != tokens || without.count(rule.name)) continue;
+    if (rule.stage != stage || without.count(rule.name)) continue;
     while (const int matches = sweep_once(program, rule)) counts[rule.name] += matches;
   }
 }

@@ -10,16 +10,15 @@
 namespace ssmrt::graph {
 
 // With few tokens a step costs its launch, so work moves into our matrix-vector kernel. With many,
-// products go to a library, which takes them only plain.
-enum class Tokens { kAny, kFew };
+// products go to a library, which takes them only plain. Some rules for few pay only on a GPU.
+enum class Stage { kAny, kGpuFirst, kFew, kGpuLast };
 
 using RuleCounts = std::map<std::string, int>;
 
 std::vector<std::string> rule_names();
 
-// Applies the rules for `tokens`, other than those in `without`, and adds their matches to
+// Applies the rules of `stage`, other than those in `without`, and adds their matches to
 // `counts`.
-void fuse(Program& program, Tokens tokens, const std::set<std::string>& without,
-          RuleCounts& counts);
+void fuse(Program& program, Stage stage, const std::set<std::string>& without, RuleCounts& counts);
 
 }  // namespace ssmrt::graph

@@ -1,12 +1,14 @@
 // The processor. A recording keeps each kernel's arguments as they were bound, as a CUDA graph
 // does, so a replayed step neither validates nor chooses kernels again.
 #include <cstring>
+#include <list>
 #include <new>
 #include <utility>
 
 #include "cpu/kernels.h"
 #include "graph/arena.h"
 #include "graph/device.h"
+#include "graph/in_parts.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -15,10 +17,30 @@ struct HostRecording final : Recording {
   std::vector<BoundKernel> kernels;
 };
 
+struct LoneThread {
+  int rank() const { return 0; }
+  int size() const { return 1; }
+  void sync() const {}
+  void sum(float*) const {}
+  Ranked best(Ranked own) const { return own; }
+};
+
+void run_layer(const Linear& layer, cpu::Context threads) {
+  if (!layer.tiles.data) return cpu::run(layer, threads);
+  Untuned chooser;
+  threads.chooser = &chooser;
+  std::list<std::vector<char>> memory;
+  run_in_parts(
+      layer, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); },
+      [&](const auto& op) { cpu::run(op, threads); });
+}
+
 class HostQueue final : public Queue, DeviceMemory {
  public:
   void begin(const cpu::Context& threads) override { threads_ = &threads; }
   void wait() override {}
+  void wait_for(int) override {}
+  void mark(int) override {}
   void end() override {}
   void abandon() noexcept override { recording_ = nullptr; }
 
@@ -32,10 +54,17 @@ class HostQueue final : public Queue, DeviceMemory {
     enqueue(op.bind(call, *this));
   }
   void run(const Linear& layer) override {
-    enqueue([layer](const cpu::Context& threads) { cpu::run(layer, threads); });
+    enqueue([layer](const cpu::Context& threads) { run_layer(layer, threads); });
   }
   void run(const Pointwise& map) override {
     enqueue([map](const cpu::Context& threads) { cpu::run(map, threads); });
+  }
+  void run(const Feed& feed) override {
+    for (int64_t word = 0; word < feed.words(); ++word) feed.move(word);
+  }
+  void run(const Draws& draws) override {
+    const LoneThread team;
+    for (int number = 0; number < draws.count; ++number) Drawing(draws, number, team).run();
   }
 
   std::unique_ptr<Recording> record(const std::function<void()>& enqueue_all) override {
@@ -75,7 +104,10 @@ class HostDevice final : public Device {
   void free(void* memory) noexcept override { operator delete(memory, kAligned); }
   void free_staging(void* memory) noexcept override { free(memory); }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
-  std::unique_ptr<Queue> make_queue(int64_t) override { return std::make_unique<HostQueue>(); }
+  std::unique_ptr<Queue> make_queue(const QueueOptions& options) override {
+    if (options.bf16_scans) throw InvalidArgument("only a GPU keeps state in bf16");
+    return std::make_unique<HostQueue>();
+  }
 
  private:
   static constexpr std::align_val_t kAligned{kAlignment};

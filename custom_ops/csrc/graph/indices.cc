@@ -5,11 +5,6 @@
 namespace ssmrt::graph {
 namespace {
 
-// Room for any likely decoding step from the start, as moving a block outdates all recordings.
-constexpr int64_t kLeastBytes = 1 << 18;
-
-int64_t room_for(int64_t bytes) { return std::max(kLeastBytes, bucket_of(bytes)); }
-
 int64_t bytes_of(const Tensor& tensor) {
   return tensor.shape.elements() * (tensor.type == kInt64 ? 8 : 4);
 }
@@ -18,7 +13,8 @@ Shape padded(const Shape& shape) {
   return shape.rank() == 2 ? Shape{shape[0], bucket_of(shape[1])} : shape;
 }
 
-void narrow(const Tensor& given, const void* from, int32_t* to, const std::string& name) {
+void narrow(const Tensor& given, int32_t* to, const std::string& name) {
+  const void* const from = given.data;
   const int64_t count = given.shape.elements();
   const int64_t width = given.shape.rank() == 2 ? given.shape[1] : count;
   const int64_t pitch = given.shape.rank() == 2 ? padded(given.shape)[1] : count;
@@ -38,6 +34,8 @@ void narrow(const Tensor& given, const void* from, int32_t* to, const std::strin
 
 }  // namespace
 
+int64_t room_for(int64_t bytes) { return std::max<int64_t>(1 << 18, bucket_of(bytes)); }
+
 Indices::Indices(Device& device, const std::vector<SourceTensor>& inputs)
     : fetched_(device, Block::kStaging, "a step's indices"),
       staged_(device, Block::kStaging, "a step's indices"),
@@ -48,35 +46,33 @@ Indices::Indices(Device& device, const std::vector<SourceTensor>& inputs)
   }
 }
 
-void Indices::stage(std::vector<Tensor>& inputs, Queue& queue) {
-  int64_t given_bytes = 0, bytes = 0;
-  for (const Input& input : inputs_) {
-    given_bytes += aligned_size(bytes_of(inputs[input.port]));
-    bytes += aligned_size(4 * padded(inputs[input.port].shape).elements());
-  }
-  char* const fetched = fetched_.reserve(room_for(given_bytes));
-  char* const staged = staged_.reserve(room_for(bytes));
-  char* const sent = sent_.reserve(room_for(bytes));
-  mirror_ = {reinterpret_cast<int32_t*>(staged), reinterpret_cast<int32_t*>(sent), bytes / 4};
-
-  char* from = fetched;
-  for (const Input& input : inputs_) {
-    const Tensor& given = inputs[input.port];
-    if (bytes_of(given)) queue.copy(from, given.data, bytes_of(given));
-    from += aligned_size(bytes_of(given));
-  }
-  queue.wait();
-
-  from = fetched;
-  char* to = staged;
+void Indices::fetch(std::vector<Tensor>& inputs, Queue& queue) {
+  int64_t bytes = 0;
+  for (const Input& input : inputs_) bytes += aligned_size(bytes_of(inputs[input.port]));
+  char* to = fetched_.reserve(room_for(bytes));
   for (const Input& input : inputs_) {
     Tensor& tensor = inputs[input.port];
-    narrow(tensor, from, reinterpret_cast<int32_t*>(to), input.name);
-    from += aligned_size(bytes_of(tensor));
+    if (bytes_of(tensor)) queue.copy(to, tensor.data, bytes_of(tensor));
+    tensor.data = to;
+    to += aligned_size(bytes_of(tensor));
+  }
+  queue.wait();
+}
+
+void Indices::stage(std::vector<Tensor>& inputs, Queue& queue) {
+  int64_t bytes = 0;
+  for (const Input& input : inputs_) {
+    bytes += aligned_size(4 * padded(inputs[input.port].shape).elements());
+  }
+  char* to = staged_.reserve(room_for(bytes));
+  char* const sent = sent_.reserve(room_for(bytes), queue);
+  mirror_ = {reinterpret_cast<int32_t*>(to), reinterpret_cast<int32_t*>(sent), bytes / 4};
+  for (const Input& input : inputs_) {
+    Tensor& tensor = inputs[input.port];
+    narrow(tensor, reinterpret_cast<int32_t*>(to), input.name);
     tensor = {to, DType::kInt32, padded(tensor.shape)};
     to += aligned_size(bytes_of(tensor));
   }
-  if (bytes) queue.copy(sent, staged, bytes);
 }
 
 }  // namespace ssmrt::graph

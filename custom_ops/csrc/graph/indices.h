@@ -10,11 +10,16 @@
 
 namespace ssmrt::graph {
 
+// Room for any likely decoding step from the start, as moving a block outdates all recordings.
+int64_t room_for(int64_t bytes);
+
 class Indices {
  public:
   Indices(Device& device, const std::vector<SourceTensor>& inputs);
 
-  // Replaces each index input with an int32 copy in host memory, and enqueues its way back.
+  // Replaces each index input on the device with a copy in host memory.
+  void fetch(std::vector<Tensor>& inputs, Queue& queue);
+  // Replaces each index input in host memory with its int32 copy in the mirror, which is not sent.
   // A table gets a power of two of columns, the new ones holding -1, so that its width seldom
   // changes as sequences grow.
   void stage(std::vector<Tensor>& inputs, Queue& queue);

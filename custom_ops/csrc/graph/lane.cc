@@ -25,17 +25,24 @@ std::vector<int64_t> key_of(const Frame& frame) {
 
 }  // namespace
 
-Lane::Lane(const Compiled& compiled, Device& device)
+Lane::Lane(const Compiled& compiled, Device& device, bool bf16_scans)
     : compiled_(compiled),
       arena_(device, Block::kDevice, "a step's activations"),
       indices_(device, compiled.inputs),
-      queue_(device.make_queue(compiled.options.few_tokens)) {}
+      queue_(
+          device.make_queue({compiled.options.few_tokens, compiled.options.overlap, bf16_scans})) {}
 
 RunReport Lane::run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
                     const cpu::Context& threads, Trace* trace) {
   queue_->begin(threads);
   try {
-    const RunReport report = enqueue(inputs, make_output, trace);
+    indices_.fetch(inputs, *queue_);
+    const auto send = [&](const Mirror& mirror) {
+      if (mirror.count)
+        queue_->copy(const_cast<int32_t*>(mirror.device), mirror.host, 4 * mirror.count);
+    };
+    const RunReport report = enqueue(inputs, make_output, send, trace);
+    queue_->wait();
     queue_->end();
     return report;
   } catch (...) {
@@ -44,12 +51,14 @@ RunReport Lane::run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
   }
 }
 
-RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output, Trace* trace) {
+RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output,
+                        const std::function<void(const Mirror&)>& send, Trace* trace) {
   const Options& options = compiled_.options;
-  const bool is_few = compiled_.many.most_rows(inputs) <= options.few_tokens;
-  const Variant& variant = is_few ? compiled_.few : compiled_.many;
+  const Variant& many = compiled_.many;
+  const bool is_few = many.most_rows(inputs) <= options.few_tokens;
+  const Variant& variant = is_few ? compiled_.few : many;
   const Layout& layout = layout_for(variant, inputs);
-  char* const arena = arena_.reserve(layout.bytes);
+  char* const arena = arena_.reserve(layout.bytes, *queue_);
   std::vector<void*> outputs;
   for (const View& view : variant.program.outputs) {
     const int64_t rows = inputs[variant.program[view].counted_by].shape[0];
@@ -60,10 +69,14 @@ RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_outp
   // A survey must see the kernels being chosen, and may change the choice.
   const bool surveys = tune::Tuner::surveys();
   if (surveys) seen_.clear();
-  const bool may_replay = options.replay && !trace && !surveys && variant.decodes(inputs);
+  const bool may_replay = options.replay && !trace && !surveys && many.decodes(inputs);
   const Frame frame{variant.program, compiled_.weights, layout,    arena, inputs,
                     outputs,         indices_.mirror(), may_replay};
-  variant.check(frame, compiled_.inputs);
+  // A check reads only indices and sizes, so that of the less fused program serves for both.
+  many.check(
+      {many.program, compiled_.weights, layout, arena, inputs, outputs, frame.indices, may_replay},
+      compiled_.inputs);
+  send(frame.indices);
   if (may_replay) return {is_few, replay_or_launch(frame), layout.bytes};
   launch(frame, trace);
   return {is_few, false, layout.bytes};

@@ -31,11 +31,17 @@ struct Compiled {
 
 class Lane {
  public:
-  Lane(const Compiled& compiled, Device& device);
+  Lane(const Compiled& compiled, Device& device, bool bf16_scans = false);
 
   // With a `trace`, every step is launched and waited for.
   RunReport run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
                 const cpu::Context& threads, Trace* trace);
+
+  // The middle of a run, for a caller that begins and ends the queue itself. The indices are in
+  // host memory. Once they are checked, `send` must enqueue their way to the device.
+  RunReport enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output,
+                    const std::function<void(const Mirror&)>& send, Trace* trace = nullptr);
+  Queue& queue() { return *queue_; }
 
  private:
   // A decoding step that has run, by all its sizes and addresses.
@@ -44,7 +50,6 @@ class Lane {
     std::unique_ptr<Recording> recording;  // from the second time on
   };
 
-  RunReport enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output, Trace* trace);
   const Layout& layout_for(const Variant& variant, const std::vector<Tensor>& inputs);
   bool replay_or_launch(const Frame& frame);
   void launch(const Frame& frame, Trace* trace = nullptr);

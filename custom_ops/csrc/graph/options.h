@@ -9,9 +9,8 @@ namespace ssmrt::graph {
 
 struct Options {
   std::set<std::string> without;  // fusion rules
-  // A guess, from when reading staged inputs would outlast reading the weights on an H100.
   int64_t few_tokens = 4;
-  bool replay = true;
+  bool replay = true, overlap = true;
   std::string trace;  // a file that each run appends the times of its steps to
 
   // Throws InvalidArgument for a key or value that it does not know.

@@ -5,6 +5,7 @@
 // the graph's inputs counts: tokens, wanted logits, slots or pages.
 #pragma once
 
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -58,6 +59,7 @@ struct OpStep {
   std::vector<Attribute> attributes;
   std::vector<View> inputs, outputs;
 
+  bool is(std::string_view type) const { return op->schema.type == type; }
   // Absent if the node or the schema lacks it.
   View input(std::string_view name) const;
   // The input whose new value is the output `port`; absent if that holds activations.
@@ -74,12 +76,13 @@ struct PointwiseStep {
 };
 
 struct LinearStep {
-  View x, weight, bias, y;
+  View x, weight, bias, y;  // a weight of bytes is in tiles
   View second_weight, second_bias, other;
   Formula formula;
   bool normalises = false;
   float eps = 0;
   View norm_weight, residual, sum, gate;
+  std::optional<OpStep> convolution;  // of some columns of y
 };
 
 // A step that has been merged into another is empty until the program is tidied.
@@ -105,9 +108,12 @@ void for_each_view(AnyStep& step, const Visit& visit) {
   const auto each = [&](bool is_written, auto&... views) {
     ((views ? visit(views, is_written) : void()), ...);
   };
+  const auto each_port = [&](auto& call) {
+    for (auto& view : call.inputs) each(false, view);
+    for (auto& view : call.outputs) each(true, view);
+  };
   if (auto* call = std::get_if<OpStep>(&step)) {
-    for (auto& view : call->inputs) each(false, view);
-    for (auto& view : call->outputs) each(true, view);
+    each_port(*call);
   } else if (auto* map = std::get_if<PointwiseStep>(&step)) {
     each(false, map->x, map->x_rows, map->other);
     each(true, map->y);
@@ -115,6 +121,7 @@ void for_each_view(AnyStep& step, const Visit& visit) {
     each(false, layer->x, layer->weight, layer->bias, layer->second_weight, layer->second_bias,
          layer->other, layer->norm_weight, layer->residual, layer->gate);
     each(true, layer->y, layer->sum);
+    if (layer->convolution) each_port(*layer->convolution);
   }
 }
 

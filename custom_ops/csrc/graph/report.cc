@@ -9,6 +9,7 @@ namespace {
 
 struct Notes {
   std::string refusal, compiled = "null";
+  std::weak_ptr<Executor> executor;
   RunReport run;
   std::string answer;  // kept for the caller of the C interface
 };
@@ -36,7 +37,11 @@ const char* answer(std::string text) { return (notes.answer = std::move(text)).c
 
 void note_refusal(const std::string& reason) { notes.refusal = reason; }
 
-void note_compiled(const Compiled& compiled) {
+std::weak_ptr<Executor> last_executor() { return notes.executor; }
+
+void note_compiled(const std::shared_ptr<Executor>& executor) {
+  const Compiled& compiled = executor->compiled();
+  notes.executor = executor;
   notes.refusal.clear();
   notes.compiled = R"({"packed_bytes": )" + std::to_string(compiled.weights.packed_bytes()) +
                    R"(, "many_tokens": )" + json_of(compiled.many) + R"(, "few_tokens": )" +

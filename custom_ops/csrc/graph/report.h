@@ -4,12 +4,13 @@
 
 #include <string>
 
-#include "graph/lane.h"
+#include "graph/executor.h"
 
 namespace ssmrt::graph {
 
 void note_refusal(const std::string& reason);
-void note_compiled(const Compiled& compiled);
+void note_compiled(const std::shared_ptr<Executor>& executor);
+std::weak_ptr<Executor> last_executor();
 void note_run(const RunReport& run);
 
 }  // namespace ssmrt::graph

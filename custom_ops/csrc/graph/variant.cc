@@ -38,6 +38,10 @@ Variant::Variant(Program given, RuleCounts given_matches)
   for (size_t at = 0; at < program.steps.size(); ++at) {
     const Step& step = program.steps[at];
     const auto* call = std::get_if<OpStep>(&step);
+    if (const auto* layer = std::get_if<LinearStep>(&step); layer && layer->convolution) {
+      counters_.insert(program[layer->y].counted_by);
+      continue;  // the program that it was fused from does the checking
+    }
     for_each_view(step, [&](const View& view, bool is_written) {
       const bool is_pool = call && is_written && call->pool_of(&view - call->outputs.data());
       if (is_written && !is_pool) counters_.insert(program[view].counted_by);

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "ops/arguments.h"
+#include "ops/rms_norm.h"
+#include "ops/tiles.h"
 
 namespace ssmrt {
 
@@ -58,11 +60,27 @@ struct Linear {
   InputNorm norm;
   Projection projection, second;
   Formula formula;
+  Tiles tiles{};  // if it has data, in place of the projection's weight; the bias is then fp32
+
+  SSMRT_INLINE RmsNorm norm_into(void* normalised) const {
+    RmsNorm op{};
+    op.type = x.type;
+    op.tokens = rows;
+    op.width = op.group_size = inputs;
+    op.x = {x.data, x.stride};
+    op.gate = {norm.gate.data, norm.gate.stride};
+    op.weight = norm.weight;
+    op.residual = norm.residual;
+    op.sum = norm.sum;
+    op.y = normalised;
+    op.eps = norm.eps;
+    return op;
+  }
 
   // Whether a library's matrix product can do all of it.
   bool is_plain() const {
     const bool storable = y.type == x.type || (y.type == DType::kFloat32 && !projection.bias);
-    return storable && !norm.present && formula.is_identity();
+    return storable && !tiles.data && !norm.present && formula.is_identity();
   }
 };
 

@@ -13,6 +13,11 @@ struct Tiles {
   static Tiles bind(const Binder& in, const char* name, int64_t matrices, int64_t outputs,
                     int64_t inputs);
 
+  // The sizes for a matrix of (outputs, inputs), with no data.
+  static Tiles of(int64_t outputs, int64_t inputs, int bits) {
+    return {nullptr, (outputs + kSide - 1) / kSide, (inputs + kSide - 1) / kSide, bits};
+  }
+
   const uint8_t* data;
   int64_t bands;   // tiles along the outputs of one matrix
   int64_t blocks;  // tiles along its inputs

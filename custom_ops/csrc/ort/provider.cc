@@ -33,7 +33,7 @@ class CompiledNode : public OrtNodeComputeInfo {
   CompiledNode(const graph::Source& source, Ports ports, const graph::Options& options,
                graph::Device& device, int threads)
       : OrtNodeComputeInfo{},
-        executor_(source, options, device),
+        executor_(std::make_shared<graph::Executor>(source, options, device)),
         ports_(std::move(ports)),
         threads_(threads) {
     ort_version_supported = ORT_API_VERSION;
@@ -45,7 +45,7 @@ class CompiledNode : public OrtNodeComputeInfo {
       return to_status([&] { static_cast<CompiledNode*>(self)->run(context); });
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
-    graph::note_compiled(executor_.compiled());
+    graph::note_compiled(executor_);
   }
 
  private:
@@ -53,7 +53,7 @@ class CompiledNode : public OrtNodeComputeInfo {
     const Ort::KernelContext node(context);
     // The graph's own pointers end with the session's making. These last as long as the session.
     std::call_once(borrowed_, [&] {
-      executor_.borrow_constants([&](const std::string& name) {
+      executor_->borrow_constants([&](const std::string& name) {
         return node.GetInput(ports_.constants.at(name)).GetTensorRawData();
       });
     });
@@ -64,10 +64,10 @@ class CompiledNode : public OrtNodeComputeInfo {
       return const_cast<void*>(allocated(node.GetOutput(port, shape.begin(), shape.rank())).data);
     };
     graph::note_run(
-        executor_.run(std::move(inputs), make_output, {run_on_session_pool, context, threads_}));
+        executor_->run(std::move(inputs), make_output, {run_on_session_pool, context, threads_}));
   }
 
-  graph::Executor executor_;
+  std::shared_ptr<graph::Executor> executor_;
   Ports ports_;
   int threads_;
   std::once_flag borrowed_;

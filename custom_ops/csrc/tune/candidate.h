@@ -36,6 +36,15 @@ class Chooser {
   ~Chooser() = default;
 };
 
+// The op's heuristic alone, for a kernel that runs as part of another.
+struct Untuned final : Chooser {
+  size_t choose(const Offer* offers, size_t count) override {
+    size_t first = 0;
+    while (first + 1 < count && !offers[first].suits) ++first;
+    return first;
+  }
+};
+
 // Runs the tuned candidate, or else the first that takes the problem and suits it. The last one is
 // the general kernel: it never declines, and the others are checked against it. An op calls this at
 // most once.

@@ -38,7 +38,7 @@ def test_logits_are_transformers_whole_split_and_token_by_token(family):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("device", ["cuda", "ssmrt:cuda"])
+@pytest.mark.parametrize("device", ["cuda", "cuda:nodes"])
 def test_logits_on_a_gpu_are_transformers(family, device):
     assert_matches(family, device)
 

@@ -8,7 +8,7 @@ import pytest
 from ssmrt.runtime import Generator, Sampling, library_path
 
 NAMES = ["mamba2", "mamba1", "hybrid", "mamba3_siso", "mamba3_mimo"]
-ON_GPU = [pytest.param(device, marks=pytest.mark.cuda) for device in ("cuda", "ssmrt:cuda")]
+ON_GPU = [pytest.param(device, marks=pytest.mark.cuda) for device in ("cuda", "cuda:nodes")]
 DEVICES = ["cpu", "cpu:nodes", "portable", *ON_GPU]
 
 

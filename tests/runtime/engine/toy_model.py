@@ -14,7 +14,7 @@ from ssmrt.runtime.engine.batching import Batcher
 from ssmrt.runtime.engine.capacity import Capacity, Footprint
 from ssmrt.runtime.engine.continuation import Continuation, Job
 from ssmrt.runtime.engine.pools import HostPool, PoolGroup, row_bytes
-from ssmrt.runtime.engine.runner import pack
+from ssmrt.runtime.engine.steps import pack
 from ssmrt.runtime.metadata import LanguageMetadata
 from ssmrt.runtime.packed import PackedLayout, check_packed
 from ssmrt.runtime.request import Producer

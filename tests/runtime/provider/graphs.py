@@ -59,7 +59,7 @@ class Graph:
         inputs = x, self.weight(width, dtype=FP32), bias, residual, gate
         return self.RMSNorm(*inputs, domain="ai.ssmrt", outputs=2 if residual else 1, **attributes)
 
-    def save(self, path, *outputs, dtype=None):
+    def save(self, path, *outputs, dtype=None, shape=None, **metadata):
         def declare(name, dtype, shape):
             return helper.make_tensor_value_info(name, onnx_type(dtype), shape)
 
@@ -67,12 +67,14 @@ class Graph:
             self.nodes,
             "graph",
             [declare(name, *described) for name, described in self.inputs.items()],
-            [declare(name, dtype or self.dtype, None) for name in outputs],
+            [declare(name, dtype or self.dtype, shape) for name in outputs],
             self.constants,
         )
         domains = {node.domain for node in self.nodes} | {""}
         opsets = [helper.make_opsetid(domain, 1 if domain else 21) for domain in domains]
-        onnx.save(helper.make_model(graph, ir_version=10, opset_imports=opsets), path)
+        model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
+        helper.set_model_props(model, metadata)
+        onnx.save(model, path)
         return path
 
     def feeds(self, tokens):

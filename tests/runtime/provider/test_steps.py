@@ -218,9 +218,10 @@ def test_threads_share_a_session_beside_a_second_model(device, exported):
         assert reply.result().text == text
 
 
-def test_a_mamba_layer_decodes_in_four_steps(device, exported):
+def test_a_mamba_layer_decodes_in_three_steps_or_four_on_the_host(device, exported):
     with Session(exported("mamba2"), device.replace("ssmrt", "SsmrtExecutionProvider")) as session:
         assert session.device.startswith("SsmrtExecutionProvider")
     layers, ends = 3, {"Pointwise": 2, "RMSNorm": 1}
-    steps = {"Linear": 2 * layers + 1, "CausalConv1d": layers, "SSDScan": layers}
+    steps = {"Linear": 2 * layers + 1, "SSDScan": layers}
+    steps |= {"CausalConv1d": layers} if device == "ssmrt:host" else {}
     assert provider.last_compiled().few_tokens.steps == steps | ends

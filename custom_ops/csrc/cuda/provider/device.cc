@@ -3,8 +3,12 @@
 
 #include <optional>
 
+#include "cuda/kernels.h"
 #include "cuda/provider/cublas.h"
 #include "cuda/provider/kernels.h"
+#include "graph/in_parts.h"
+#include "ops/binder.h"
+#include "tune/tuner.h"
 
 namespace ssmrt::cuda {
 namespace {
@@ -24,20 +28,28 @@ struct CapturedGraph final : graph::Recording {
 // Needs its GPU to be current while it is made.
 class Stream final : public graph::Queue {
  public:
-  Stream(int ordinal, int64_t few_tokens)
-      : ordinal_(ordinal), few_tokens_(few_tokens), workspaces_(make_workspaces()) {
+  Stream(int ordinal, const graph::QueueOptions& options)
+      : ordinal_(ordinal), options_(options), workspaces_(make_workspaces()) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
     stream_.reset(stream);
     const Context refuses_an_old_gpu(*workspaces_, stream);
+    for (auto& mark : marks_) {
+      cudaEvent_t event = nullptr;
+      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+      mark.reset(event);
+    }
   }
 
   void begin(const cpu::Context&) override { guard_.emplace(ordinal_); }
   void wait() override { check(cudaStreamSynchronize(stream_.get()), "running a step"); }
-  void end() override {
-    wait();
-    guard_.reset();
+  void wait_for(int mark) override {
+    check(cudaEventSynchronize(marks_[mark].get()), "running a step");
   }
+  void mark(int number) override {
+    check(cudaEventRecord(marks_[number].get(), stream_.get()), "marking a step's end");
+  }
+  void end() override { guard_.reset(); }
   void abandon() noexcept override {
     cudaStreamSynchronize(stream_.get());
     cudaGetLastError();
@@ -45,19 +57,51 @@ class Stream final : public graph::Queue {
   }
 
   void copy(void* to, const void* from, int64_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "moving indices");
+    follows_a_step_ = false;
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
   }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
-    Context context(*workspaces_, stream_.get(), indices);
-    op.run_on_cuda(call, context);
+    step(indices, [&](Context& context) {
+      if (!options_.bf16_scans || &op.schema != &SsdScan::schema()) {
+        return op.run_on_cuda(call, context);
+      }
+      Binder binder(op.schema, call, context);
+      const SsdScan scan = SsdScan::bind(binder);
+      binder.require(scan.sequences.slots, "state in bf16 needs slots");
+      const int32_t* offsets = binder.data<int32_t>("offsets", {scan.sequences.count + 1});
+      run_on_bf16_state(scan, offsets, context);
+    });
   }
+
   void run(const Linear& layer) override {
-    if (layer.rows > few_tokens_ && layer.is_plain() && cublas_.multiply(layer, stream_.get()))
-      return;
-    cuda::run(layer, Context(*workspaces_, stream_.get()));
+    step({}, [&](Context& context) {
+      const bool is_many = layer.rows > options_.few_tokens;
+      if (is_many && layer.is_plain() && cublas_.multiply(layer, stream_.get())) return;
+      if (run_streamed(layer, nullptr, context)) return;
+      if (!layer.tiles.data) return cuda::run(layer, context);
+      graph::run_in_parts(
+          layer, [&](int64_t bytes) { return context.scratch<char>(bytes); },
+          [&](const auto& op) { cuda::run(op, context); });
+    });
   }
-  void run(const Pointwise& map) override { cuda::run(map, Context(*workspaces_, stream_.get())); }
+
+  bool run(const Linear& layer, const CausalConv1d& convolution) override {
+    const bool followed = follows_a_step_;
+    bool ran = false;
+    step({}, [&](Context& context) { ran = run_streamed(layer, &convolution, context); });
+    follows_a_step_ = ran || followed;
+    return ran;
+  }
+
+  void run(const Pointwise& map) override {
+    step({}, [&](Context& context) { cuda::run(map, context); });
+  }
+  void run(const Feed& feed) override {
+    follows_a_step_ = false;
+    cuda::run(feed, Context(*workspaces_, stream_.get()));
+  }
+  void run(const Draws& draws) override { cuda::run(draws, Context(*workspaces_, stream_.get())); }
 
   // Another thread can spoil a capture, by waiting for the whole GPU. The step itself has run, so
   // that is no error unless it keeps happening.
@@ -81,6 +125,17 @@ class Stream final : public graph::Queue {
   }
 
  private:
+  // The tuner repeats one op on the same state, which an early start would read too soon.
+  template <class Launch>
+  void step(const Mirror& indices, const Launch& launch) {
+    Context context(*workspaces_, stream_.get(), indices);
+    Untuned chooser;
+    context.start(chooser);
+    context.overlaps = options_.overlap && follows_a_step_ && !tune::Tuner::tunes();
+    follows_a_step_ = true;
+    launch(context);
+  }
+
   int64_t scratch_version() { return Context(*workspaces_, stream_.get()).scratch_version(); }
 
   Owned<cudaGraph_t, cudaGraphDestroy> end_capture(cudaError_t& status) {
@@ -96,6 +151,7 @@ class Stream final : public graph::Queue {
     cudaError_t status = cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal);
     check(status, "starting to record a step");
     try {
+      follows_a_step_ = false;
       enqueue();
     } catch (...) {
       end_capture(status);
@@ -110,10 +166,12 @@ class Stream final : public graph::Queue {
   }
 
   int ordinal_;
-  int64_t few_tokens_;
+  graph::QueueOptions options_;
   std::shared_ptr<Workspaces> workspaces_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaEvent_t, cudaEventDestroy> marks_[2];
   Cublas cublas_;
+  bool follows_a_step_ = false;  // and not a copy or a feed
   std::optional<DeviceGuard> guard_;
   int failures_ = 0;
 };
@@ -134,9 +192,9 @@ class Gpu final : public graph::Device {
     check(cudaStreamSynchronize(cudaStreamPerThread), "copying");
   }
 
-  std::unique_ptr<graph::Queue> make_queue(int64_t few_tokens) override {
+  std::unique_ptr<graph::Queue> make_queue(const graph::QueueOptions& options) override {
     const DeviceGuard guard(ordinal_);
-    return std::make_unique<Stream>(ordinal_, few_tokens);
+    return std::make_unique<Stream>(ordinal_, options);
   }
 
  private:

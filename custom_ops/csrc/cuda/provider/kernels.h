@@ -2,12 +2,24 @@
 #pragma once
 
 #include "cuda/context.h"
+#include "ops/causal_conv1d.h"
+#include "ops/draw.h"
+#include "ops/feed.h"
 #include "ops/fused.h"
+#include "ops/ssd_scan.h"
 
 namespace ssmrt::cuda {
 
-// Takes any layer, but reads the weights again for every four rows.
+// Reads the weights once for every eight rows, and may also do a convolution of its output in which
+// each sequence has one token. False, with nothing run, for fp32 weights and odd sizes.
+bool run_streamed(const Linear& layer, const CausalConv1d* convolution, const Context& context);
+// Takes any layer without tiles, but reads the weights again for every four rows.
 void run(const Linear& layer, const Context& context);
 void run(const Pointwise& map, const Context& context);
+void run(const Feed& feed, const Context& context);
+void run(const Draws& draws, const Context& context);
+
+// For a packed call with slots, in place on a pool of bf16. `offsets` is the host's copy.
+void run_on_bf16_state(const SsdScan& op, const int32_t* offsets, Context& context);
 
 }  // namespace ssmrt::cuda

@@ -1,17 +1,17 @@
-// A linear layer on up to four tokens, with its norm before and its formula after, in one launch.
+// The general kernel for a fused linear layer: any type, size and alignment, four tokens at a time.
 //
 // A warp streams two rows of weights: two features, or one and its gate. The block takes the inputs
 // through shared memory in chunks of one piece for each thread, and the next chunk's weights are in
 // flight meanwhile. Every block works out the norm for itself, which is cheap because its divisor
 // can wait until the sums are complete. Memory bounds it.
 #include "cuda/lanes.cuh"
-#include "cuda/provider/formula.cuh"
+#include "cuda/overlap.cuh"
 #include "cuda/provider/kernels.h"
+#include "cuda/provider/layer_ends.cuh"
 
 namespace ssmrt::cuda {
 namespace {
 
-// Guesses: none of these has been timed.
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kTokens = 4;
 
 // kCount elements of a row, as stored.
@@ -42,35 +42,6 @@ struct ChunkOfWeights {
   }
 };
 
-// One piece of a token's input, with all of the norm but its divisor. Adds to the sum of squares.
-template <class T, int kCount>
-__device__ __forceinline__ void read_input(const Linear& layer, int64_t token, int64_t at,
-                                           bool keeps_sum, float (&values)[kCount],
-                                           float& squares) {
-  const InputNorm& norm = layer.norm;
-  load_floats(element<T>(layer.x, token, at), values);
-  if (!norm.present) return;
-  float others[kCount];
-  if (norm.residual) {
-    load_floats(norm.residual + token * layer.inputs + at, others);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] += others[i];
-    if (keeps_sum) store_floats(norm.sum + token * layer.inputs + at, values);
-  }
-  if (norm.gate.data) {
-    load_floats(element<T>(norm.gate, token, at), others);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] *= silu(others[i]);
-  }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) squares = fmaf(values[i], values[i], squares);
-  if (norm.weight) {
-    load_floats(norm.weight + at, others);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] *= others[i];
-  }
-}
-
 template <class T, int kCount>
 __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
                                           const ChunkOfWeights<T, kCount>& weights,
@@ -94,20 +65,6 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
   }
 }
 
-template <class T>
-__device__ __forceinline__ void finish(const Linear& layer, int64_t token, int64_t feature,
-                                       float product, float second_product, float squares) {
-  const float factor = layer.norm.present ? rsqrtf(squares / layer.inputs + layer.norm.eps) : 1.0f;
-  const auto biased = [&](const Projection& projection, float sum) {
-    const T* bias = static_cast<const T*>(projection.bias);
-    return fmaf(sum, factor, bias ? to_float(bias[feature]) : 0.0f);
-  };
-  float other[1] = {biased(layer.second, second_product)};
-  read(layer.other, token, feature, other);
-  write(layer.y, token, feature,
-        {evaluate(layer.formula, biased(layer.projection, product), other[0])});
-}
-
 template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads)
     project(const __grid_constant__ Linear layer, unsigned blocks_across) {
@@ -129,7 +86,9 @@ __global__ void __launch_bounds__(kThreads)
 
   float sums[kTokens][2] = {}, squares[kTokens] = {};
   ChunkOfWeights<T, kCount> next;
+  let_next_start();
   next.load(rows, 0, layer.inputs);
+  wait_for_previous();
   for (int64_t first = 0; first < layer.inputs; first += kThreads * kCount) {
     const ChunkOfWeights<T, kCount> weights = next;
     next.load(rows, first + kThreads * kCount, layer.inputs);
@@ -139,7 +98,9 @@ __global__ void __launch_bounds__(kThreads)
       if (token >= tokens) break;
       float values[kCount] = {};
       if (at < layer.inputs) {
-        read_input<T>(layer, first_token + token, at, across == 0, values, squares[token]);
+        InputPiece<T, kCount> piece;
+        piece.load(layer, first_token + token, at);
+        squares[token] += piece.use(layer, first_token + token, at, across == 0, values);
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) staged[token][i][threadIdx.x] = values[i];
@@ -164,8 +125,12 @@ __global__ void __launch_bounds__(kThreads)
   float all_squares = 0;
 #pragma unroll
   for (int other = 0; other < kWarps; ++other) all_squares += warp_squares[lane / 2][other];
-  finish<T>(layer, first_token + lane / 2, feature + lane % 2, products[0], products[1],
-            all_squares);
+  const float factor = norm_factor(layer, all_squares);
+  const int64_t own_token = first_token + lane / 2, own_feature = feature + lane % 2;
+  OutputElement<T> output;
+  output.load_biases(layer, own_feature);
+  output.load_other(layer, own_token, own_feature);
+  output.store(layer, own_token, own_feature, products[0] * factor, products[1] * factor);
 }
 
 }  // namespace
@@ -180,9 +145,9 @@ void run(const Linear& layer, const Context& context) {
                               rows_start_at(kCount, norm.gate) &&
                               aligned(16, layer.projection.weight, layer.second.weight, norm.weight,
                                       norm.residual, norm.sum);
-    launch(whole_pieces ? project<T, kCount> : project<T, 1>,
-           across * ceil_div(layer.rows, kTokens), kThreads, 0, context, layer,
-           static_cast<unsigned>(across));
+    launch_early(whole_pieces ? project<T, kCount> : project<T, 1>,
+                 across * ceil_div(layer.rows, kTokens), kThreads, 0, context, layer,
+                 static_cast<unsigned>(across));
   });
 }
 

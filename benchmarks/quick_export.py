@@ -1,0 +1,89 @@
+"""Exports of large random checkpoints in seconds, for timing.
+
+python -m benchmarks.quick_export FOLDER NAME...
+
+The graph is `export_checkpoint`'s, but it is traced once and kept as FOLDER/NAME.onnx without its
+weights. Nothing is verified, and quantised weights are rounded to the nearest, since speed does not
+depend on how they were rounded. This command only traces, which needs no GPU.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from onnx_ir.tensor_adapters import TorchTensor
+
+from benchmarks.shapes import write_checkpoint
+from ssmrt.custom_ops.tiles import TILE, pack
+from ssmrt.export.checkpoint.description import describe
+from ssmrt.export.checkpoint.graph import packed_graph
+from ssmrt.export.quantization import find_matrices, rewrite
+from ssmrt.export.saving import write
+from ssmrt.models import load
+from ssmrt.runtime.metadata import write_metadata
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def weights_of(model, graph):
+    """The graph keeps only one of several equal weights, such as the norms' ones."""
+    named = {f"model.{name}": weight.detach() for name, weight in model.named_parameters()}
+    return {name: weight for name, weight in named.items() if name in graph.graph.initializers}
+
+
+def trace(checkpoint, path):
+    model = load(checkpoint, dtype=torch.bfloat16)
+    graph = packed_graph(model)
+    graph.metadata_props.update(write_metadata(describe(model, "bf16", checkpoint, None)))
+    for name in weights_of(model, graph):
+        value = graph.graph.initializers[name]
+        value.const_value = ir.ExternalTensor(
+            "absent", 0, 0, value.dtype, shape=value.shape, name=name
+        )
+    path.write_bytes(ir.to_proto(graph).SerializeToString())
+
+
+def nearest(matrix, bits):
+    matrix = F.pad(matrix.to(DEVICE).float(), (0, 0, 0, -len(matrix) % TILE))
+    blocks = matrix.unflatten(1, (-1, TILE))
+    scales = (blocks.abs().amax(-1) / (2 ** (bits - 1) - 1)).half().float()
+    integers = (blocks / scales[..., None]).nan_to_num().round()
+    return pack(integers.flatten(1), scales, bits).cpu()
+
+
+def prepare(folder, model):
+    """The checkpoint and the bf16 export of NAME, NAME:int8 or NAME:int4."""
+    name, _, quantize = model.partition(":")
+    checkpoint, export = folder / name / "checkpoint", folder / name / f"bf16{quantize}"
+    if not checkpoint.exists():
+        with torch.device(DEVICE):
+            write_checkpoint(name, checkpoint, torch.bfloat16)
+    if not (folder / f"{name}.onnx").exists():
+        trace(checkpoint, folder / f"{name}.onnx")
+    if not (export / "model.onnx").exists():
+        graph = ir.load(folder / f"{name}.onnx")
+        weights = weights_of(load(checkpoint, dtype=torch.bfloat16), graph)
+        for key, weight in weights.items():
+            graph.graph.initializers[key].const_value = TorchTensor(weight, name=key)
+        if quantize:
+            matrices, bits = find_matrices(graph), int(quantize.removeprefix("int"))
+            tiles = {m.name: nearest(weights[m.name][: m.rows], bits) for m in matrices}
+            rewrite(graph, tiles, matrices)
+        export.mkdir(exist_ok=True)
+        write(graph, export / "model.onnx", external_data=True)
+    return checkpoint, export
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="+")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for shape in options.names:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_checkpoint(shape, Path(scratch), torch.bfloat16)
+            trace(Path(scratch), options.folder / f"{shape}.onnx")

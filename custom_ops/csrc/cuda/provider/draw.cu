@@ -1,0 +1,76 @@
+// The two ends of a step: its input, and its draws. A block makes one draw, in passes over a row
+// that lies in L2.
+#include "cuda/lanes.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/provider/kernels.h"
+
+namespace ssmrt::cuda {
+namespace {
+
+constexpr int kFeedThreads = 256, kDrawThreads = 1024;
+
+__global__ void __launch_bounds__(kFeedThreads) feed_step(const __grid_constant__ Feed feed) {
+  const int64_t word = blockIdx.x * int64_t{kFeedThreads} + threadIdx.x;
+  if (word < feed.words()) feed.move(word);
+}
+
+struct WholeBlock {
+  __device__ int rank() const { return threadIdx.x; }
+  __device__ int size() const { return kDrawThreads; }
+  __device__ void sync() const { __syncthreads(); }
+
+  template <int kCount>
+  __device__ void sum(float (&values)[kCount]) const {
+    __shared__ float shares[kCount][32];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float share = warp_sum(values[i]);
+      if (threadIdx.x % 32 == 0) shares[i][threadIdx.x / 32] = share;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = warp_sum(shares[i][threadIdx.x % 32]);
+    __syncthreads();
+  }
+
+  __device__ Ranked best(Ranked own) const {
+    __shared__ float values[32];
+    __shared__ int32_t indices[32];
+    own = best_in_warp(own);
+    if (threadIdx.x % 32 == 0) {
+      values[threadIdx.x / 32] = own.value;
+      indices[threadIdx.x / 32] = own.index;
+    }
+    __syncthreads();
+    own = best_in_warp({values[threadIdx.x % 32], indices[threadIdx.x % 32]});
+    __syncthreads();
+    return own;
+  }
+
+  static __device__ Ranked best_in_warp(Ranked own) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const Ranked other{__shfl_xor_sync(kWholeWarp, own.value, distance),
+                         __shfl_xor_sync(kWholeWarp, own.index, distance)};
+      if (other.beats(own)) own = other;
+    }
+    return own;
+  }
+};
+
+__global__ void __launch_bounds__(kDrawThreads) draw_tokens(const __grid_constant__ Draws draws) {
+  const WholeBlock team;
+  Drawing<WholeBlock>(draws, blockIdx.x, team).run();
+}
+
+}  // namespace
+
+void run(const Feed& feed, const Context& context) {
+  launch(feed_step, ceil_div(feed.words(), kFeedThreads), kFeedThreads, 0, context, feed);
+}
+
+void run(const Draws& draws, const Context& context) {
+  launch(draw_tokens, int64_t{draws.count}, kDrawThreads, 0, context, draws);
+}
+
+}  // namespace ssmrt::cuda
