@@ -104,11 +104,11 @@ def compare(name, module, files):
     sessions = {label: open_session(path, label == "ours") for label, path in files.items()}
     for provider in ("CUDA", "CPU"):
         print(f"{name} on {provider}: {nodes_on(sessions['ours'], f'{provider}ExecutionProvider')}")
-    wide = copy.deepcopy(module).double().cuda()
+    wide = copy.deepcopy(module).float().cuda()
     for batch in (1, 64):
         x = torch.randn(batch, *IMAGE).half()
         with references_only():
-            expected = wide(x.double().cuda()).cpu()
+            expected = wide(x.float().cuda()).cpu()
         runs, errors = {}, {}
         for label, session in sessions.items():
             runs[label], errors[label] = checked_run(session, x, expected)
@@ -127,6 +127,7 @@ def main():
     parser.add_argument("--export-only", action="store_true", help="need no GPU")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in options.only:
         module = build(name)

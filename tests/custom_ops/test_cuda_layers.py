@@ -39,6 +39,8 @@ def lowest_bias():
     odd_pages=lambda: cached_attention([(300, 70), (530, 1)], 2, 1, 64, 96, window=290),
     group_past_a_tile=lambda: cached_attention([(130, 1), (5, 2)], 71, 1, 8, 16),
     strips=lambda: depthwise_conv(170, (9, 16), (3, 3), channels_last=True, pads=(2, 0, 0, 3)),
+    wide_strips=lambda: depthwise_conv(172, (9, 17), (3, 3), channels_last=True, pads=(2, 0, 0, 3)),
+    wide_strides=lambda: depthwise_conv(12, (31, 18), (3, 3), channels_last=True, strides=(2, 2)),
     bands=lambda: depthwise_conv(9, (61, 8), (7, 7), batch=1, channels_last=True),
     narrow_band=lambda: depthwise_conv(2, (70, 129), (4, 17), multiplier=2, dilations=(2, 1)),
     widest_band=lambda: depthwise_conv(5, (18, 64), (5, 33), channels_last=True),
@@ -79,7 +81,11 @@ def test_more_than_65535_rows_or_channels(backend, call):
     ("op", "arguments", "kernels"),
     [
         ("attention", (dense(1, 130), 2, 1, 64), ["warpgroups", "warps", "general"]),
-        ("depthwise_conv", (32, (32, 32), (3, 3)), ["channels", "banded", "space", "direct"]),
+        (
+            "depthwise_conv",
+            (32, (32, 32), (3, 3)),
+            ["wide_channels", "channels", "banded", "space", "direct"],
+        ),
         ("moe", ((64,), 512, 8, 4), ["groups", "vectors"]),
         ("quantized_linear", ((64,), 32, 512), ["many", "few"]),
     ],

@@ -40,11 +40,11 @@ class ChunkOutput {
 
   // `at` is the chunk's first token within the work.
   __device__ __forceinline__ void fetch_gate(int at) {
+    for (Piece& piece : gate_) piece = {};  // or they would occupy registers all the time
     if (!op_.z.data) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int token = at + (i >> shift_);
-      gate_[i] = {};
       if (token < tokens_) gate_[i] = Piece::load(z_ + offset(token, op_.z.stride));
     }
   }

@@ -48,19 +48,34 @@ __device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
   if (threadIdx.x % 32 == 0) arrive(barrier);
 }
 
-// Every thread of the cluster calls these two in turn. If `kPublishes`, its earlier writes are
-// visible to those who have waited.
+// A barrier of all the cluster's threads. Unless `kPublishes`, it orders only publish_barriers().
 template <bool kPublishes>
-__device__ __forceinline__ void arrive_in_cluster() {
+__device__ __forceinline__ void synchronize_cluster() {
   if constexpr (kPublishes) {
     asm volatile("barrier.cluster.arrive.release;" ::: "memory");
   } else {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-__device__ __forceinline__ void wait_for_cluster() {
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+// Arrives at the same barrier in another block of the cluster, which must not have ended. Those who
+// wait_for_blocks() there then see this thread's earlier writes.
+__device__ __forceinline__ void arrive_in_block(int block, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1;"
+      "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [other]; }" ::"r"(barrier),
+      "r"(block)
+      : "memory");
+}
+
+__device__ __forceinline__ void wait_for_blocks(uint32_t barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred ended;\n"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], %1;\n"
+      "@!ended bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
 }
 
 template <int kRegisters>

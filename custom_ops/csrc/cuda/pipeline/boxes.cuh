@@ -68,6 +68,20 @@ __device__ __forceinline__ void copy_box(char* to, const CUtensorMap& map, BoxCo
       : "memory");
 }
 
+// Starts the opposite copy. The tile must be published, and stay until wait_for_stored_boxes().
+__device__ __forceinline__ void store_box(const char* from, const CUtensorMap& map, BoxCorner at) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.column), "r"(at.head), "r"(0), "r"(at.token), "r"(shared_address(from))
+      : "memory");
+}
+
+// For those that this thread has started.
+__device__ __forceinline__ void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, BoxCorner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.column), "r"(at.head), "r"(0), "r"(at.token)

@@ -23,18 +23,12 @@ class Carrier {
       state.load(op_, job.work, op_.state.before(op_.sequences, job.sequence));
       if constexpr (V::kRotates) state.template settle<T>(op_, job.work, job.sequence);
     }
-    // One loop for the lead and the chunks proper: a short scan waits for every new instruction.
-    float log2_decay = 0;
-#pragma unroll 1
-    for (int begin = -job.lead;; begin = 0) {
-      if constexpr (!V::kRotates) {
-        if (begin == 0 && plan_.pieces.value() > 1) exchange(job, approx_exp2(log2_decay), state);
-      }
-      if (job.chunks == 0) return;
-      TRACE(begin, 10) // EXP
-      log2_decay = advance(job, begin, begin < 0 ? 0 : job.chunks, state);
-      if (begin == 0) break;
+    if constexpr (!V::kRotates) {
+      if (plan_.pieces.value() > 1 && !leaves_record(job)) release_later_blocks(job);
+      if (job.chunks == 0 && job.piece > 0) wait_for_blocks(memory_.recorded(), job.round % 2);
     }
+    if (job.chunks == 0) return;
+    advance(job, state);
     if (job.ends_sequence()) {
       state.store(op_, job.work, op_.state.after(op_.sequences, job.sequence));
     }
@@ -44,62 +38,85 @@ class Carrier {
   using T = typename V::T;
   using Products = typename V::Products;
 
-  // Completes the state that enters this block's piece. Each block has scanned the piece before its
-  // own, from zero unless that is the first, and adds what the earlier blocks found. The barrier
-  // also keeps the last block from overwriting the initial state before the first two have read it.
-  __device__ __forceinline__ void exchange(const Job& job, float decay, ChunkState<kSlabs>& state) {
-    StateRecord<kSlabs>* own = plan_.records + (job.round % 2 * gridDim.x + blockIdx.x);
-    if (job.lead > 0 && !job.ends_sequence()) {
-      state.record(*own, decay);
-      TRACE(0, 7) // EXP
-      arrive_in_cluster<true>();
-    } else if (job.piece <= 1) {
-      arrive_in_cluster<true>();
-    } else {
-      TRACE(0, 7) // EXP
-      arrive_in_cluster<false>();
-    }
-    TRACE(0, 8) // EXP
-    wait_for_cluster();
+  static __device__ __forceinline__ bool leaves_record(const Job& job) {
+    return job.lead > 0 && !job.ends_sequence();
+  }
+
+  // Without this, the last block could also overwrite the initial state before it has been read.
+  __device__ __forceinline__ void release_later_blocks(const Job& job) const {
+    const int block = job.piece + 1 + threadIdx.x % 32;
+    __syncwarp();
+    if (block < plan_.pieces.value()) arrive_in_block(block, memory_.recorded());
+    __syncwarp();
+  }
+
+  // `decay` is that of this block's lead.
+  __device__ __forceinline__ void add_records(const Job& job, float decay,
+                                              ChunkState<kSlabs>& state) const {
+    wait_for_blocks(memory_.recorded(), job.round % 2);
     TRACE(0, 9) // EXP
 #pragma unroll 1
-    for (int back = 1; back < job.piece && job.lead > 0; ++back) {
-      const float earlier = own[-back].decay;
-      state.add(own[-back], decay);
+    for (int back = 1; back < job.piece; ++back) {
+      const StateRecord<kSlabs>& record = plan_.records[blockIdx.x - back];
+      const float earlier = record.decay;
+      state.add(record, decay);
       decay *= earlier;
     }
   }
 
-  // Takes the state through at least one chunk, and returns log2 of its decay. Mamba-2 prepares the
-  // next x while a product runs. In Mamba-3 that would hold back the state until it is rotated.
-  __device__ __forceinline__ float advance(const Job& job, int begin, int end,
-                                           ChunkState<kSlabs>& state) {
+  // What a chunk adds to the state, as loaded.
+  struct Inputs {
+    TileOperand x;
+    uint2 leaving[8];
+    float log2_decay;
+  };
+
+  // Shared memory is busy and slow, so Mamba-2 loads the next inputs while a product runs. In
+  // Mamba-3 that would hold back the state until they are rotated.
+  __device__ __forceinline__ void advance(const Job& job, ChunkState<kSlabs>& state) {
+    const int begin = V::kRotates ? 0 : -job.lead, end = job.chunks;
+    const int recorded_at = leaves_record(job) ? begin + job.spacing : end;
     float log2_decay = 0;
-    const auto step = [&](int chunk, TileOperand& x, TileOperand& next) {
-      const int stage = job.stage(chunk);
-      if (chunk >= 0) give(job.writer(chunk), state);
+    Inputs inputs;
+    if (!V::kRotates) inputs = load(job, begin);
+#pragma unroll 1
+    for (int chunk = begin; chunk < end; ++chunk) {
+      if constexpr (!V::kRotates) {
+        if (chunk == recorded_at) {
+          TRACE(0, 7) // EXP
+          state.record(plan_.records[blockIdx.x], approx_exp2(log2_decay));
+          release_later_blocks(job);
+          TRACE(0, 8) // EXP
+        }
+        if (chunk == 0 && begin < 0) {
+          add_records(job, approx_exp2(log2_decay), state);
+          inputs = load(job, 0);  // again, so that the records have had their registers
+        }
+      }
+      const int stage = job.stage(chunk), writer = job.writer(chunk);
       TRACE(chunk, 0) // EXP
-      if (V::kRotates) x = weighted_x(job, chunk);
-      log2_decay += memory_.weights[stage].position[kChunkRows - 1];
-      state.scale(memory_.weights[stage].entering[kChunkRows - 1]);
+      if (chunk >= 0) copy_state(writer, state);
       TRACE(chunk, 1) // EXP
-      start_update(state, x, stage);
+      if constexpr (V::kRotates) {
+        announce_state(writer);
+        inputs = load(job, chunk);
+      }
+      TileOperand x = weighted(inputs);
+      log2_decay += inputs.log2_decay;
+      state.scale(approx_exp2(inputs.log2_decay));
       TRACE(chunk, 2) // EXP
-      if (!V::kRotates && chunk + 1 < end) next = weighted_x(job, chunk + 1);
+      start_update(state, x, stage);
       TRACE(chunk, 3) // EXP
+      if constexpr (!V::kRotates) {
+        if (chunk >= 0) announce_state(writer);
+        TRACE(chunk, 4) // EXP
+        if (chunk + 1 < end) inputs = load(job, chunk + 1);
+      }
       attention::wait_products<0>();
       for (TileSums& slab : state.slabs) attention::pin(slab.at);
       arrive_as_warp(memory_.used(stage));
-      TRACE(chunk, 4) // EXP
-    };
-    TileOperand even, odd;
-    if (!V::kRotates) even = weighted_x(job, begin);
-#pragma unroll 1
-    for (int chunk = begin; chunk < end; ++chunk) {
-      step(chunk, even, odd);
-      if (!V::kRotates && ++chunk < end) step(chunk, odd, even);
+      TRACE(chunk, 6) // EXP
     }
-    return log2_decay;
   }
 
   __device__ __forceinline__ void start_update(ChunkState<kSlabs>& state, TileOperand& x,
@@ -116,28 +133,30 @@ class Carrier {
     Products::commit();
   }
 
-  // bf16 takes two instructions for a pair instead of five. fp16 has not the range for that.
-  __device__ __forceinline__ TileOperand weighted_x(const Job& job, int chunk) {
+  __device__ __forceinline__ Inputs load(const Job& job, int chunk) const {
     const int stage = job.stage(chunk);
     wait_phase(V::kRotates ? memory_.rotated(stage) : memory_.fed(stage), job.phase(chunk));
     TRACE(chunk, 5) // EXP
     const Weights& weights = memory_.weights[stage];
-    TileOperand x = load_transposed(memory_.stages[stage].x);
-    if constexpr (kIsHalf<T>) {
-      return weigh_columns<T>(x, weights.leaving);
-    } else {
+    Inputs inputs = {load_transposed(memory_.stages[stage].x)};
+    const uint2* leaving = reinterpret_cast<const uint2*>(weights.leaving) + threadIdx.x % 4;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const uint2 parts = weights.leaving_parts[i / 2 * 4 + threadIdx.x % 4];
-        auto& pair = reinterpret_cast<__nv_bfloat162&>(x.at[i / 4][i % 4]);
-        pair = __hfma2(pair, reinterpret_cast<const __nv_bfloat162&>(parts.x),
-                       __hmul2_rn(pair, reinterpret_cast<const __nv_bfloat162&>(parts.y)));
-      }
-      return x;
-    }
+    for (int j = 0; j < 8; ++j) inputs.leaving[j] = leaving[4 * j];
+    inputs.log2_decay = weights.position[kChunkRows - 1];
+    return inputs;
   }
 
-  __device__ __forceinline__ void give(int writer, const ChunkState<kSlabs>& state) {
+  // X^T diag(leaving)
+  static __device__ __forceinline__ TileOperand weighted(const Inputs& inputs) {
+    TileOperand x;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      x.at[i / 4][i % 4] = PairWeights<T>::apply(inputs.leaving[i / 2], inputs.x.at[i / 4][i % 4]);
+    }
+    return x;
+  }
+
+  __device__ __forceinline__ void copy_state(int writer, const ChunkState<kSlabs>& state) {
     wait_phase(memory_.state_used(writer), (given_ >> writer & 1) ^ 1);
     given_ ^= 1 << writer;
 #pragma unroll
@@ -149,6 +168,9 @@ class Carrier {
                                         narrow.at[k]);
       }
     }
+  }
+
+  __device__ __forceinline__ void announce_state(int writer) const {
     Products::publish();
     arrive_as_warp(memory_.state_given(writer));
   }

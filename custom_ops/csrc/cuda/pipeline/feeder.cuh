@@ -142,12 +142,8 @@ class Feeder {
     const float end = __shfl_sync(kWholeWarp, rows.y, lane() | 7);
     reinterpret_cast<float2*>(weights.passing)[lane()] =
         make_float2(rows.z * approx_exp2(end - rows.x), rows.w * approx_exp2(end - rows.y));
-    if constexpr (!kIsHalf<T>) {
-      const float2 leaving = reinterpret_cast<const float2*>(weights.leaving)[lane()];
-      const uint32_t high = pack<T>(leaving.x, leaving.y);
-      const float2 rounded = unpack<T>(high);
-      weights.leaving_parts[lane()] = {high, pack<T>(leaving.x - rounded.x, leaving.y - rounded.y)};
-    }
+    float* leaving = weights.leaving + 2 * lane();
+    *reinterpret_cast<uint2*>(leaving) = PairWeights<T>::encode({leaving[0], leaving[1]});
   }
 
   // The stages cover the latency of L2, but not that of device memory.

@@ -19,6 +19,10 @@ inline constexpr int kStages = 4;  // each is fed by its own warp
 inline constexpr int kWriters = 2;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kMostPairs = 32;
+#ifndef SUR // EXP
+#define SUR 5 // EXP
+#endif // EXP
+inline constexpr int kSurplus = SUR;
 
 // A token has 2^kRankShift rows.
 template <class OpType, class Element, int kRankShift>
@@ -32,19 +36,40 @@ struct Variant {
 };
 
 struct Plan {
-  CUtensorMap x, B, C;  // boxes of a chunk, and for C of a warp's rows
+  CUtensorMap x, B;  // boxes of a chunk
+  CUtensorMap C, y;  // boxes of a warp's rows
   Segmentation sequences;
   // The blocks count (sequence, head, slice of 64 channels, piece). The pieces make a cluster.
   Divisor pieces, slices, heads, heads_per_group;
   int sequences_in_grid;
-  // Two for each block. Its jobs use them in turn, since a neighbour may be one job behind.
-  StateRecord<kSlabs>* records;
+  StateRecord<kSlabs>* records;  // in a cluster, one for each block
 };
 
+// Two fp32 weights for a pair of elements. For bf16 each is the sum of two parts, which takes two
+// instructions to apply instead of five. fp16 has not the range for that.
+template <class T>
+struct PairWeights {
+  static __device__ __forceinline__ uint2 encode(float2 by) {
+    if constexpr (kIsHalf<T>) return {__float_as_uint(by.x), __float_as_uint(by.y)};
+    const uint32_t high = pack<T>(by.x, by.y);
+    return {high, pack<T>(by.x - unpack<T>(high).x, by.y - unpack<T>(high).y)};
+  }
+
+  static __device__ __forceinline__ uint32_t apply(uint2 by, uint32_t pair) {
+    if constexpr (kIsHalf<T>) {
+      const float2 wide = unpack<T>(pair);
+      return pack<T>(wide.x * __uint_as_float(by.x), wide.y * __uint_as_float(by.y));
+    } else {
+      const auto of = [](uint32_t bits) { return reinterpret_cast<const __nv_bfloat162&>(bits); };
+      const __nv_bfloat162 result = __hfma2(of(pair), of(by.x), __hmul2_rn(of(pair), of(by.y)));
+      return reinterpret_cast<const uint32_t&>(result);
+    }
+  }
+};
+
+// Here `leaving` is encoded as PairWeights.
 struct Weights : ChunkWeights {
   float passing[kChunkRows];  // `later`, decayed to the end of its run of 16 rows
-  // For bf16: `leaving` of two rows as a pair, and what that rounding left of them as another.
-  uint2 leaving_parts[kChunkRows / 2];
 };
 
 template <class V>
@@ -63,7 +88,8 @@ struct Memory {
   uint4 biases[2][4][kMostChunkedRanks * 4];
   float4 mimo_x[4][kMostChunkedRanks * 4];
   float turned[2][4][kMostPairs];  // what each feeding warp's tokens add to the angles
-  uint64_t barriers[3 * kStages + 6 * kWriters];
+  int parameters[16];  // see warm_parameters()
+  uint64_t barriers[3 * kStages + 6 * kWriters + 1];
 
   static __device__ __forceinline__ Memory& shared() {
     return *reinterpret_cast<Memory*>(shared_memory());
@@ -84,13 +110,18 @@ struct Memory {
   __device__ __forceinline__ uint32_t C_landed(int writer, int warp) {
     return barrier(kOwn + 2 * kWriters + 4 * writer + warp);
   }
+  // The earlier blocks of the cluster have read the initial state and left their records.
+  __device__ __forceinline__ uint32_t recorded() { return barrier(2 * kOwn); }
 
   // Every arrival is a warp's, or announces a box. A warp sets up barriers one after the other,
   // so all share the work. A barrier of the block must follow.
-  __device__ __forceinline__ void init_barriers(int warp) {
-    if (warp >= 3 * kStages || !is_elected()) return;
-    init_barrier(barrier(warp), warp < kStages ? (V::kRotates ? 5 : 2) : warp < 2 * kStages ? 4 : 8);
-    init_barrier(barrier(kOwn + warp), warp < 2 * kWriters ? 4 : 1);
+  __device__ __forceinline__ void init_barriers(int warp, int earlier_blocks) {
+    static_assert(sizeof(barriers) == (2 * kOwn + 1) * sizeof(uint64_t));
+    if (warp > kOwn || !is_elected()) return;
+    const int of_stage = warp < kStages ? (V::kRotates ? 5 : 2) : warp < 2 * kStages ? 4 : 8;
+    if (warp < kOwn) init_barrier(barrier(warp), of_stage);
+    init_barrier(barrier(kOwn + warp),
+                 warp < 2 * kWriters ? 4 : warp < kOwn ? 1 : max(4 * earlier_blocks, 1));
     publish_barriers();
   }
 
@@ -100,12 +131,16 @@ struct Memory {
   __device__ __forceinline__ uint32_t barrier(int i) { return shared_address(barriers) + 8 * i; }
 };
 
-// A block's piece of one sequence. It has chunks 0 to `chunks` - 1. In a cluster, chunks -`lead` to
-// -1 come before them: the previous block's piece, of which this one works out only the state.
+// A block's piece of one sequence. It has chunks 0 to `chunks` - 1.
+//
+// In a cluster, every block but the first must find the state that enters its piece. It scans chunks
+// -`lead` to -1 for their state alone. The second block starts that from the initial state, and each
+// later one from zero, `spacing` chunks further on. After that many chunks a block leaves its state
+// as a record, which the later blocks add to theirs.
 struct Job {
   ChunkWork work;
   int sequence, piece;
-  int lead, chunks;
+  int lead, spacing, chunks;
   int number;       // among the sequences that have chunks
   int round;        // among the block's jobs
   unsigned origin;  // the chunks that the block has taken before chunk 0
@@ -135,13 +170,17 @@ __device__ __forceinline__ void locate(const typename V::Op& op, const Plan& pla
     job.work.first = op.sequences.begin(max(job.sequence, 0));
     length = __shfl_sync(kWholeWarp, int(op.sequences.length(max(job.sequence, 0))), 0);
   }
-  const int share = plan.pieces.quotient((length - 1u) / V::kTokens) + 1;
-  const int skipped = job.piece * share * V::kTokens;
-  job.work.first += skipped;
-  job.work.rest = max(length - skipped, 0);
-  job.work.length = min(job.work.rest, share * V::kTokens);
+  // The first block has no lead, so it takes a surplus. That makes every lead longer than the
+  // spacing, and the records travel meanwhile, which takes about four chunks of a lead on an H100.
+  const int pieces = V::kRotates ? 1 : plan.pieces.value(), chunks = (length - 1u) / V::kTokens + 1;
+  const int surplus = min(chunks / 5, kSurplus), share = plan.pieces.quotient(chunks - surplus - 1) + 1;
+  const int before = job.piece ? job.piece * share + surplus : 0;
+  job.work.first += before * V::kTokens;
+  job.work.rest = max(length - before * V::kTokens, 0);
+  job.work.length = min(job.work.rest, (job.piece ? share : share + surplus) * V::kTokens);
   job.chunks = (job.work.length + V::kTokens - 1u) / V::kTokens;
-  job.lead = job.piece > 0 && job.chunks > 0 ? share : 0;
+  job.spacing = share + (surplus >= pieces - 2);
+  job.lead = job.piece > 0 && job.chunks > 0 ? before - (job.piece - 1) * job.spacing : 0;
   job.origin += job.lead;
 }
 
@@ -158,20 +197,19 @@ __device__ __forceinline__ Job first_job(const typename V::Op& op, const Plan& p
 }
 
 // Calls visit(job) for each job of this block: one, unless empty sequences misled the host. All its
-// warps call this. The carrier meets the cluster's barrier itself, when it has left its record.
-template <class V, bool kCarrier, class Visit>
+// warps call this.
+template <class V, class Visit>
 __device__ __forceinline__ void each_job(const typename V::Op& op, const Plan& plan, Job job,
                                          Visit visit) {
-  const bool meets = !kCarrier && !V::kRotates && plan.pieces.value() > 1;
   while (job.sequence >= 0) {
-    if (meets) arrive_in_cluster<false>();
     visit(job);
-    if (meets) wait_for_cluster();
     job.number += plan.sequences_in_grid;
     if (job.number >= op.sequences.count) return;
     job.origin += job.chunks;
     ++job.round;
     locate<V>(op, plan, job);
+    // The records are about to be used again.
+    if (!V::kRotates && job.sequence >= 0 && plan.pieces.value() > 1) synchronize_cluster<true>();
   }
 }
 

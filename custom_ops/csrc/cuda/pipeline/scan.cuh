@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/chunked_scan.cuh"
+#include "cuda/overlap.cuh"
 #include "cuda/pipeline/carrier.cuh"
 #include "cuda/pipeline/feeder.cuh"
 #include "cuda/pipeline/writer.cuh"
@@ -18,6 +19,19 @@ namespace ssmrt::cuda::pipeline {
 inline constexpr int kThreads = (2 + kWriters) * kChunkThreads;
 inline constexpr int kMostPieces = 8;  // the largest cluster that every Hopper card can run
 
+// Each warp brings a different line of the parameters into the constant cache. Missing them one after
+// the other, behind the first copies, cost a microsecond on an H100.
+template <class V>
+__device__ __forceinline__ void warm_parameters(const typename V::Op& op, const Plan& plan) {
+  const int warp = threadIdx.x / 32;
+  const auto word = [](const auto& parameter, int from, int line) {
+    const int at = min(from + 64 * line, static_cast<int>(sizeof(parameter)) - 4);
+    return reinterpret_cast<const int*>(&parameter)[at / 4];
+  };
+  const int value = warp < 12 ? word(op, 0, warp) : word(plan, 4 * sizeof(CUtensorMap), warp - 12);
+  if (threadIdx.x % 32 == 0) Memory<V>::shared().parameters[warp] = value;
+}
+
 template <class V>
 __global__ void __launch_bounds__(kThreads, 1)
     scan(const __grid_constant__ typename V::Op op, const __grid_constant__ Plan plan) {
@@ -25,33 +39,43 @@ __global__ void __launch_bounds__(kThreads, 1)
   // Registers of a thread. The four warpgroups start with 128, and the feeder gives some away.
   constexpr int kWriting = 152, kCarrying = V::kRotates ? 128 : 152;
   TRACE(-12, 11) // EXP
+#ifndef NOWARM // EXP
+  warm_parameters<V>(op, plan);
+#endif // EXP
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warp == 15 && is_elected()) {
     prefetch_description(plan.x);
     prefetch_description(plan.B);
     prefetch_description(plan.C);
+    prefetch_description(plan.y);
   }
-  Memory<V>::shared().init_barriers(warp);
+  int index = blockIdx.x;
+  Memory<V>::shared().init_barriers(warp, plan.pieces.peel(index));
 #if PDL // EXP
-  if (PDL > 1) asm volatile("griddepcontrol.launch_dependents;"); // EXP
-  asm volatile("griddepcontrol.wait;" ::: "memory"); // EXP
+  if (PDL > 1) let_next_start(); // EXP
+  if (op.sequences.offsets) wait_for_previous(); // EXP
 #endif // EXP
   TRACE(-10, 0) // EXP
   const Job first = first_job<V>(op, plan);
   TRACE(-10, 1) // EXP
+  if (!V::kRotates && plan.pieces.value() > 1) synchronize_cluster<false>();
   __syncthreads();
+#if PDL // EXP
+  wait_for_previous(); // EXP
+#endif // EXP
   TRACE(-10, 2) // EXP
-  if (warpgroup == 1) {
-    release_registers<4 * 128 - kCarrying - kWriters * kWriting>();
-    each_job<V, false>(op, plan, first, [&](const Job& job) { Feeder<V>(op, plan, job).run(); });
+  // ptxas lays these out last to first, and the start of a kernel's code arrives soonest.
+  if (warpgroup >= 2) {
+    claim_registers<kWriting>();
+    Writer<V> writer(op, plan, first.work.head, warpgroup - 2);
+    each_job<V>(op, plan, first, [&](const Job& job) { writer.run(job); });
   } else if (warpgroup == 0) {
     if constexpr (kCarrying > 128) claim_registers<kCarrying>();
     Carrier<V> carrier(op, plan);
-    each_job<V, true>(op, plan, first, [&](const Job& job) { carrier.run(job); });
+    each_job<V>(op, plan, first, [&](const Job& job) { carrier.run(job); });
   } else {
-    claim_registers<kWriting>();
-    Writer<V> writer(op, plan, first.work.head, warpgroup - 2);
-    each_job<V, false>(op, plan, first, [&](const Job& job) { writer.run(job); });
+    release_registers<4 * 128 - kCarrying - kWriters * kWriting>();
+    each_job<V>(op, plan, first, [&](const Job& job) { Feeder<V>(op, plan, job).run(); });
   }
   TRACE(-11, 11) // EXP
 #endif
@@ -93,9 +117,7 @@ inline bool splitting_suits(const SsdScan& op, const Context& context) {
 // Launches clusters of up to plan.pieces blocks: the largest of which `clusters` are resident.
 template <class V>
 void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Context& context) {
-  check(cudaFuncSetAttribute(scan<V>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             sizeof(Memory<V>)),
-        "reserving shared memory");
+  allow_shared_memory(scan<V>, sizeof(Memory<V>), context);
   cudaLaunchAttribute size = {cudaLaunchAttributeClusterDimension};
   cudaLaunchConfig_t config = {{}, kThreads, sizeof(Memory<V>), context.stream(), &size, 1};
   for (unsigned pieces = plan.pieces.value();; --pieces) {
@@ -105,8 +127,8 @@ void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Co
     check(cudaOccupancyMaxActiveClusters(&resident, scan<V>, &config), "sizing clusters");
     if (resident >= clusters || pieces == 1) break;
   }
+  plan.records = context.scratch<StateRecord<kSlabs>>(config.gridDim.x);
   plan.pieces = Divisor(size.val.clusterDim.x);
-  plan.records = context.scratch<StateRecord<kSlabs>>(2 * config.gridDim.x);
 #if PDL // EXP
   cudaLaunchAttribute both[2] = {size, {cudaLaunchAttributeProgrammaticStreamSerialization}}; // EXP
   both[1].val.programmaticStreamSerializationAllowed = 1; config.attrs = both; config.numAttrs = 2; // EXP
@@ -120,6 +142,9 @@ void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Co
 // Scans the sequences of kShortestChunked tokens or more.
 template <int kRankShift, class Op>
 void run(const Op& op, int pieces, const Context& context) {
+  const auto channels = [&](const Rows& rows, int box_rows) {
+    return describe_boxes({rows, op.sequences.tokens, 1, op.heads, op.head_dim}, box_rows >> kRankShift, 1);
+  };
   const auto projection = [&](const Rows& rows, int box_rows) {
     return describe_boxes({rows, op.sequences.tokens, rank_of(op), op.groups, op.d_state},
                           box_rows >> kRankShift, 1 << kRankShift);
@@ -127,10 +152,8 @@ void run(const Op& op, int pieces, const Context& context) {
   const Segmentation sequences = segment(op.sequences, 1, 1);
   const int64_t slices = ceil_div(op.head_dim, kTileSide), width = op.heads * slices;
   const int in_grid = std::min(sequences.expected, INT32_MAX / width);
-  const Plan plan = {describe_boxes({op.x, op.sequences.tokens, 1, op.heads, op.head_dim},
-                                    kChunkRows >> kRankShift, 1),
-                     projection(op.B, kChunkRows),
-                     projection(op.C, kWarpRows),
+  const Plan plan = {channels(op.x, kChunkRows), projection(op.B, kChunkRows),
+                     projection(op.C, kWarpRows), channels({op.y, op.heads * op.head_dim}, kWarpRows),
                      sequences, Divisor(pieces), Divisor(slices), Divisor(op.heads), Divisor(op.heads / op.groups), in_grid, nullptr};
   with_16_bit_type(op.type, [&](auto type) {
     using V = Variant<Op, decltype(type), kRankShift>;

@@ -38,6 +38,7 @@ class Writer {
     Output output(op_, job.work, V::kShift, down_);
 #pragma unroll 1
     for (; chunk < job.chunks; chunk += kWriters, phase_ ^= 1) write(job, chunk, output);
+    wait_for_stored_boxes();
   }
 
  private:
@@ -67,21 +68,18 @@ class Writer {
     fetch_C(job, chunk + kWriters);
     TRACE(chunk, 3) // EXP
     wait_phase(memory_.state_given(number_), phase_);
-    TRACE(chunk, 4) // EXP
     start_product(y, C, own.state);
-    Products::template wait<1>(scores);
-    TRACE(chunk, 5) // EXP
-    const TileOperand mix = mix_of(scores, weights);
-    output.fetch_gate(chunk * V::kTokens);
-    TRACE(chunk, 6) // EXP
+    Products::template wait<0>(scores);
     Products::template wait<0>(y);
+    TRACE(chunk, 4) // EXP
     arrive_as_warp(memory_.state_used(number_));
 
-    TRACE(chunk, 7) // EXP
+    const TileOperand mix = mix_of(scores, weights);
+    output.fetch_gate(chunk * V::kTokens);
     decay(y, weights);
     if (__builtin_expect(skips_by_channel(), 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
     attention::pin(y.at);
-    TRACE(chunk, 8) // EXP
+    TRACE(chunk, 5) // EXP
     Products::begin();
     Products::template multiply<Right::kPlain>(y, mix, tiles.x, true);
     Products::commit();
@@ -92,10 +90,31 @@ class Writer {
     TRACE(chunk, 9) // EXP
     arrive_as_warp(memory_.used(stage));
 
-    store_rows<V>(own.y, down_, to_operand<T>(y));
-    __syncwarp();
-    output.write(chunk * V::kTokens, own.y, memory_.factors);
+    store(job.work, chunk * V::kTokens, to_operand<T>(y), output);
     TRACE(chunk, 10) // EXP
+  }
+
+  // Whole boxes of finished rows leave without passing through registers again.
+  __device__ __forceinline__ void store(const ChunkWork& work, int at, const TileOperand& y,
+                                        const Output& output) const {
+    char* tile = memory_.writers[number_].y;
+    const int token = at + kWarpRows * down_;
+#ifndef NOYTMA // EXP
+    if constexpr (!V::kRotates) wait_for_stored_boxes();
+#endif // EXP
+    __syncwarp();
+    store_rows<V>(tile, down_, y);
+#ifndef NOYTMA // EXP
+    if (!V::kRotates && !op_.z.data && token + kWarpRows <= work.length) {
+      Products::publish();
+      __syncwarp();
+      if (!is_elected()) return;
+      return store_box(tile + down_ * (kTileBytes / 4), plan_.y,
+                       {static_cast<int>(work.first) + token, work.head, work.channel});
+    }
+#endif // EXP
+    __syncwarp();
+    output.write(at, tile, memory_.factors);
   }
 
   // Rows beyond the sequence may hold anything: they reach only outputs that are not written.
