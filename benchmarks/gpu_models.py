@@ -9,6 +9,7 @@ sample greedily, and are timed with the scan's state in each type. The peer is f
 
 import argparse
 import json
+import subprocess
 import sys
 import time
 import types
@@ -24,6 +25,11 @@ from ssmrt.runtime.timing import time_generation
 MODELS = ("mamba2-130m", "mamba2-2.7b", "mamba2-2.7b:int4", "mamba3-130m", "hybrid-130m")
 PROMPT, SHORT_PROMPT, BATCHES, TOKENS = 2048, 8, (1, 64), 256
 TOLERANCE = 0.1  # relative, between two bf16 runs of a model with random weights
+FIRST_TOKEN = """
+import sys
+from ssmrt.runtime import Generator, Sampling
+print(Generator(sys.argv[1], "cuda").generate([1, 2, 3], Sampling(max_tokens=1)), flush=True)
+"""
 STATES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -47,6 +53,15 @@ def time_ours(export, device, state, prompt, steps, repeats):
         logits = generator.logits(prompt.tolist() + reply)[len(prompt) - 1 : -1]
     assert (logits.max(1) - logits[range(len(reply)), reply] < 3 * TOLERANCE * logits.std()).all()
     return logits[0], seconds
+
+
+def time_to_first_token(export):
+    """Of a new process, from before Python starts."""
+    command = [sys.executable, "-c", FIRST_TOKEN, export]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        return time.perf_counter() - start
 
 
 def load_peer(checkpoint, state):
@@ -113,6 +128,7 @@ def main():
     prompt = np.random.default_rng(0).integers(TOKENS, size=16)
     for model in options.models:
         checkpoint, export = prepare(options.folder, model)
+        print(f"{model}: first token after {time_to_first_token(export):.2f} s", flush=True)
         for state in options.states:
             if state != "fp32" and model.startswith("mamba3"):
                 continue

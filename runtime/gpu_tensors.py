@@ -13,6 +13,7 @@ from ssmrt.runtime.tensors import TensorSpec
 
 _DLPACK_CUDA = 2
 _DEFAULT_STREAM = 1
+_SHARING_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, BufferError)
 
 
 class GpuTensor:
@@ -48,7 +49,7 @@ def share(spec: TensorSpec, tensor: Any, gpu: int) -> GpuTensor:
         is_bool = spec.dtype is not None and spec.dtype.kind == "b"
         capsule = tensor.__dlpack__(stream=_DEFAULT_STREAM)
         value = ort.OrtValue(ort.capi._pybind_state.OrtValue.from_dlpack(capsule, is_bool))
-    except (*ORT_ERRORS, BufferError) as error:
+    except _SHARING_ERRORS as error:
         raise InputError(f"{owner} cannot be shared ({one_line(error)})") from None
     if spec.dtype is None or value.element_type() != ONNX_TYPES[spec.dtype]:
         raise InputError(f"{owner} is {value.data_type()} and the model takes {spec}; convert it")

@@ -111,7 +111,7 @@ def _check_pages(layout: PackedLayout, feeds: Mapping[str, Array], totals: Array
 
 
 def _pool_rows(states: tuple[StateSpec, ...], feeds: Mapping[str, Array]) -> int:
-    return min(feeds[state.past].shape[0] for state in states)
+    return int(min(feeds[state.past].shape[0] for state in states))
 
 
 def _check_range(name: str, values: Array, size: int, place: str) -> None:

@@ -109,4 +109,5 @@ class Stepper:
 
 
 def _view(address: int, dtype: np.dtype[np.generic], count: int) -> Array:
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype)

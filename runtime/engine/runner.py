@@ -21,6 +21,8 @@ from ssmrt.runtime.packed import PackedLayout
 from ssmrt.runtime.provider import MockGpu, memory_of
 from ssmrt.runtime.tensors import StateSpec
 
+_ALLOCATION_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, InferenceError)
+
 
 class Runner(Protocol):
     """A model with its pools."""
@@ -85,7 +87,7 @@ def make_runner(
         if model.placement.provider == CPU_PROVIDER or model.placement.target:
             return InPlaceRunner(model, layout, capacity, HostPool)
         return CopyingRunner(model, layout, capacity)
-    except (*ORT_ERRORS, InferenceError) as error:
+    except _ALLOCATION_ERRORS as error:
         raise DeviceError(
             f"the state pools cannot be allocated ({one_line(error)}); lower state_bytes"
         ) from None

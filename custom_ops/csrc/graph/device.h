@@ -6,7 +6,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "ops/causal_conv1d.h"
 #include "ops/draw.h"
 #include "ops/feed.h"
 #include "ops/fused.h"
@@ -45,8 +44,8 @@ class Queue {
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void run(const RegisteredOp& op, Call& call, const Mirror& indices) = 0;
   virtual void run(const Linear& layer) = 0;
-  // The layer and a convolution of some of its features. False, with neither run, if it cannot.
-  virtual bool run(const Linear&, const CausalConv1d&) { return false; }
+  // All in one launch. False, with nothing run, if it cannot.
+  virtual bool run(const Linear&, const Companions&) { return false; }
   virtual void run(const Pointwise& map) = 0;
   virtual void run(const Feed& feed) = 0;
   virtual void run(const Draws& draws) = 0;

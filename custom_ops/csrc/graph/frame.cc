@@ -80,13 +80,27 @@ Linear bind(const Frame& frame, const LinearStep& step) {
 
 void enqueue_layer(const Frame& frame, const LinearStep& step, Queue& queue) {
   const Linear layer = bind(frame, step);
+  Linear tail = layer;
+  Companions with;
+  if (step.tail_y) {
+    tail.tiles = {};
+    tail.features = step.tail_y.width();
+    tail.y = frame.operand(step.tail_y);
+    tail.projection = {frame.address(step.tail_weight), frame.address(step.tail_bias)};
+    with.tail = &tail;
+  }
   if (layer.rows > 0 && step.convolution) {
     StepCall call(frame, *step.convolution);
     QueuedMemory memory(queue, frame.indices);
     Binder binder(CausalConv1d::schema(), call, memory);
-    if (queue.run(layer, CausalConv1d::bind(binder))) return;
+    const CausalConv1d convolution = CausalConv1d::bind(binder);
+    if (queue.run(layer, {&convolution, with.tail})) return;
+    if (with.tail && queue.run(layer, {&convolution})) return queue.run(tail);
   }
-  if (layer.rows > 0) queue.run(layer);
+  if (layer.rows > 0 && !(with.tail && queue.run(layer, with))) {
+    queue.run(layer);
+    if (with.tail) queue.run(tail);
+  }
   if (step.convolution) {
     StepCall call(frame, *step.convolution);
     queue.run(*step.convolution->op, call, frame.indices);

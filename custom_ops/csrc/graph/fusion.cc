@@ -57,6 +57,9 @@ template <class Feeder>
 bool append_to_feeder(Sweep& sweep, int at, const PointwiseStep& last) {
   const Feeder* feeder = sweep.feeder<Feeder>(last.x, at);
   if (!feeder || !(feeder->y == last.x)) return false;
+  if constexpr (std::is_same_v<Feeder, LinearStep>) {
+    if (feeder->tail_y) return false;  // which may be read before the step's new place
+  }
   const int before = parts_of(feeder->formula), after = parts_of(last.formula);
   if (after && before >= (after & -after)) return false;
   Feeder merged = *feeder;
@@ -248,6 +251,25 @@ bool fuse_tiles(Sweep& sweep, int at) {
   return true;
 }
 
+// Quantising leaves a layer's sensitive features as a second, plain one. It joins the first.
+bool fuse_tail(Sweep& sweep, int at) {
+  const LinearStep* tail = sweep.step<LinearStep>(at);
+  const auto has_tiles = [&](const LinearStep& layer) {
+    return sweep.program[layer.weight].type == DType::kUInt8;
+  };
+  if (!tail || has_tiles(*tail)) return false;
+  for (int reader : sweep.uses[tail->x.buffer].readers) {
+    LinearStep* layer = reader < at ? sweep.step<LinearStep>(reader) : nullptr;
+    if (!layer || !has_tiles(*layer) || !(layer->x == tail->x) || layer->tail_y) continue;
+    layer->tail_weight = tail->weight;
+    layer->tail_bias = tail->bias;
+    layer->tail_y = tail->y;
+    sweep.program.steps[at] = {};
+    return true;
+  }
+  return false;
+}
+
 // The thread that finishes a feature also takes it through the convolution that comes next.
 bool fuse_convolution(Sweep& sweep, int at) {
   const OpStep* call = sweep.step<OpStep>(at);
@@ -281,6 +303,7 @@ constexpr Rule kRules[] = {
     {"siblings", Stage::kAny, fuse_siblings},
     {"stores", Stage::kAny, either_way<fuse_store>},
     {"tiles", Stage::kGpuFirst, fuse_tiles},
+    {"tails", Stage::kGpuFirst, fuse_tail},
     {"gates", Stage::kFew, either_way<fuse_gate>},
     {"epilogues", Stage::kFew, either_way<append_to_feeder<LinearStep>>},
     {"norms", Stage::kFew, fuse_norm},

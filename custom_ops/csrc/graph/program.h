@@ -82,7 +82,8 @@ struct LinearStep {
   bool normalises = false;
   float eps = 0;
   View norm_weight, residual, sum, gate;
-  std::optional<OpStep> convolution;  // of some columns of y
+  View tail_weight, tail_bias, tail_y;  // a plain layer on the same input
+  std::optional<OpStep> convolution;    // of some columns of y
 };
 
 // A step that has been merged into another is empty until the program is tidied.
@@ -119,8 +120,9 @@ void for_each_view(AnyStep& step, const Visit& visit) {
     each(true, map->y);
   } else if (auto* layer = std::get_if<LinearStep>(&step)) {
     each(false, layer->x, layer->weight, layer->bias, layer->second_weight, layer->second_bias,
-         layer->other, layer->norm_weight, layer->residual, layer->gate);
-    each(true, layer->y, layer->sum);
+         layer->other, layer->norm_weight, layer->residual, layer->gate, layer->tail_weight,
+         layer->tail_bias);
+    each(true, layer->y, layer->sum, layer->tail_y);
     if (layer->convolution) each_port(*layer->convolution);
   }
 }

@@ -58,7 +58,7 @@ struct Ranked {
   int32_t index = INT32_MAX;
 
   SSMRT_INLINE bool beats(const Ranked& other) const {
-    return value > other.value || (value == other.value && index < other.index);
+    return (value > other.value) | ((value == other.value) & (index < other.index));
   }
 };
 
@@ -95,7 +95,8 @@ class Drawing {
     Ranked best;
     each(count, [&](int i) {
       const Ranked next{rank(i), i};
-      if (next.beats(best)) best = next;
+      const bool wins = next.beats(best);
+      best = {wins ? next.value : best.value, wins ? i : best.index};
     });
     return team_.best(best);
   }

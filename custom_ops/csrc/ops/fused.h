@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/arguments.h"
+#include "ops/causal_conv1d.h"
 #include "ops/rms_norm.h"
 #include "ops/tiles.h"
 
@@ -82,6 +83,13 @@ struct Linear {
     const bool storable = y.type == x.type || (y.type == DType::kFloat32 && !projection.bias);
     return storable && !tiles.data && !norm.present && formula.is_identity();
   }
+};
+
+// Work that can share a layer's launch. Either may be absent.
+struct Companions {
+  const CausalConv1d* convolution = nullptr;  // of some of its features
+  const Linear* tail =
+      nullptr;  // beside a quantised layer: the features that were left unquantised
 };
 
 }  // namespace ssmrt

@@ -63,6 +63,23 @@ def test_a_norm_a_product_and_its_epilogue_are_one_step(
                 assert_close(found, [silu(layer(u)), total], tolerance(dtype, bits, device))
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_a_quantised_layer_takes_its_unquantised_features_and_their_norm(dtype, device, tmp_path):
+    g = Graph(800, dtype)
+    u = g.RMSNorm(g.x, domain="ai.ssmrt")
+    (y, layer), (tail, rest) = project(g, u, 800, 100, 4), project(g, u, 800, 21, None)
+    path = g.save(tmp_path / "g.onnx", g.Relu(tail), g.Relu(y))
+    for options in ("", ",without=tails"):
+        with Session(path, device + options, 1) as session:
+            program = provider.last_compiled().few_tokens
+            apart, joined = {"RMSNorm": 1, "Linear": 2}, {"Linear": 1, "Pointwise": 2}
+            assert program.steps == (apart if options else joined)
+            x = g.feeds(3)["x"].astype(float)
+            x /= np.sqrt(np.mean(x * x, -1, keepdims=True))
+            expected = [np.maximum(function(x), 0) for function in (rest, layer)]
+            assert_close(session.run(g.feeds(3)).values(), expected, tolerance(dtype, 4, device))
+
+
 @pytest.mark.parametrize(("dtype", "bits"), KINDS, ids=str)
 @pytest.mark.parametrize("taps", [2, 4, 5])
 def test_a_projection_takes_the_convolution_of_some_of_its_features(

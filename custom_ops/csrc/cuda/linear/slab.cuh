@@ -65,13 +65,13 @@ class WideTile {
     for (int run = 0; run < 2; ++run) scales_[run] = unpack<__half>(tile.scales[run]);
     if (bits == 4) {
       each_word(tile, [](uint32_t first, uint32_t, int step, int pair) {
-        const uint32_t nibbles = in_pairs(first) >> (4 * step + 8 * pair) & 0x000f000fu;
-        return subtract(nibbles | kUnitPlace, kUnitPlace | 0x00080008u);
+        const uint32_t nibbles = in_pairs(first) >> (4 * step + 8 * pair);
+        return subtract(in_unit_place(nibbles, 0x000f000fu), kUnitPlace | 0x00080008u);
       });
     } else {
       each_word(tile, [](uint32_t first, uint32_t second, int step, int pair) {
         const uint32_t bytes = in_pairs(step ? second : first) >> 8 * pair;
-        return subtract((bytes & 0x007f007fu) | kUnitPlace, (bytes & 0x00800080u) | kUnitPlace);
+        return subtract(in_unit_place(bytes, 0x007f007fu), in_unit_place(bytes, 0x00800080u));
       });
     }
   }
@@ -99,6 +99,12 @@ class WideTile {
   // Two of the number whose last bit is worth 1: 1024 in fp16, 128 in bf16. In both, bit 7 is then
   // worth 128, so subtracting it reads two's complement.
   static constexpr uint32_t kUnitPlace = kIsHalf<T> ? 0x64006400u : 0x43004300u;
+
+  // (word & mask) | kUnitPlace, for which the compiler would spend an instruction on each constant.
+  static __device__ __forceinline__ uint32_t in_unit_place(uint32_t word, uint32_t mask) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(kUnitPlace));
+    return word;
+  }
 
   // Bytes 0, 2, 1, 3: a mask of both halves then takes neighbouring inputs.
   static __device__ __forceinline__ uint32_t in_pairs(uint32_t word) {

@@ -78,7 +78,7 @@ class Stream final : public graph::Queue {
     step({}, [&](Context& context) {
       const bool is_many = layer.rows > options_.few_tokens;
       if (is_many && layer.is_plain() && cublas_.multiply(layer, stream_.get())) return;
-      if (run_streamed(layer, nullptr, context)) return;
+      if (run_streamed(layer, {}, context)) return;
       if (!layer.tiles.data) return cuda::run(layer, context);
       graph::run_in_parts(
           layer, [&](int64_t bytes) { return context.scratch<char>(bytes); },
@@ -86,10 +86,10 @@ class Stream final : public graph::Queue {
     });
   }
 
-  bool run(const Linear& layer, const CausalConv1d& convolution) override {
+  bool run(const Linear& layer, const Companions& with) override {
     const bool followed = follows_a_step_;
     bool ran = false;
-    step({}, [&](Context& context) { ran = run_streamed(layer, &convolution, context); });
+    step({}, [&](Context& context) { ran = run_streamed(layer, with, context); });
     follows_a_step_ = ran || followed;
     return ran;
   }

@@ -58,7 +58,8 @@ struct WholeBlock {
   }
 };
 
-__global__ void __launch_bounds__(kDrawThreads) draw_tokens(const __grid_constant__ Draws draws) {
+__global__ void __launch_bounds__(kDrawThreads, 1)
+    draw_tokens(const __grid_constant__ Draws draws) {
   const WholeBlock team;
   Drawing<WholeBlock>(draws, blockIdx.x, team).run();
 }

@@ -10,9 +10,9 @@
 
 namespace ssmrt::cuda {
 
-// Reads the weights once for every eight rows, and may also do a convolution of its output in which
-// each sequence has one token. False, with nothing run, for fp32 weights and odd sizes.
-bool run_streamed(const Linear& layer, const CausalConv1d* convolution, const Context& context);
+// Reads the weights once for every eight rows. False, with nothing run, for fp32 weights, odd
+// sizes, or a convolution in which a sequence has other than one token.
+bool run_streamed(const Linear& layer, const Companions& with, const Context& context);
 // Takes any layer without tiles, but reads the weights again for every four rows.
 void run(const Linear& layer, const Context& context);
 void run(const Pointwise& map, const Context& context);

@@ -7,16 +7,29 @@
 
 namespace ssmrt::cuda {
 
-// kCount elements of a token's input. Loading is apart from using, so that several can be in
-// flight.
+// kCount elements of a row, as stored.
+template <class T, int kCount>
+using Piece = std::conditional_t<kCount == 1, T, Vector<T, kCount>>;
+
+template <class Stored, int kCount>
+__device__ __forceinline__ void widen(const Stored& piece, float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    values[0] = to_float(piece);
+  } else {
+    piece.widen(values);
+  }
+}
+
+// A piece of a token's input. All its operands are loaded before any is used.
 template <class T, int kCount>
 class InputPiece {
  public:
   __device__ __forceinline__ void load(const Linear& layer, int64_t token, int64_t at) {
     const InputNorm& norm = layer.norm;
-    load_floats(element<T>(layer.x, token, at), x_);
+    x_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(layer.x, token, at));
     if (norm.residual) load_floats(norm.residual + token * layer.inputs + at, residual_);
-    if (norm.gate.data) load_floats(element<T>(norm.gate, token, at), gate_);
+    if (norm.gate.data)
+      gate_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(norm.gate, token, at));
     if (norm.weight) load_floats(norm.weight + at, weight_);
   }
 
@@ -24,13 +37,21 @@ class InputPiece {
   __device__ __forceinline__ float use(const Linear& layer, int64_t token, int64_t at,
                                        bool keeps_sum, float (&values)[kCount]) const {
     const InputNorm& norm = layer.norm;
+    widen(x_, values);
+    if (norm.residual) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = norm.residual ? x_[i] + residual_[i] : x_[i];
-    if (norm.residual && keeps_sum) store_floats(norm.sum + token * layer.inputs + at, values);
+      for (int i = 0; i < kCount; ++i) values[i] += residual_[i];
+      if (keeps_sum) store_floats(norm.sum + token * layer.inputs + at, values);
+    }
+    if (norm.gate.data) {
+      float gate[kCount];
+      widen(gate_, gate);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] *= silu(gate[i]);
+    }
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (norm.gate.data) values[i] *= silu(gate_[i]);
       squares = fmaf(values[i], values[i], squares);
       if (norm.weight) values[i] *= weight_[i];
     }
@@ -38,7 +59,8 @@ class InputPiece {
   }
 
  private:
-  float x_[kCount], residual_[kCount], gate_[kCount], weight_[kCount];
+  Piece<T, kCount> x_, gate_;
+  float residual_[kCount], weight_[kCount];
 };
 
 __device__ __forceinline__ float norm_factor(const Linear& layer, float squares) {
@@ -81,47 +103,40 @@ class ConvolutionStep {
  public:
   static constexpr int kTaps = 4;
 
-  __device__ __forceinline__ ConvolutionStep(const CausalConv1d& op, int64_t sequence)
-      : op_(op), sequence_(sequence) {
-    if (!op.y) return;
-    before_ = op.state.before(op.sequences, sequence);
-    after_ = op.state.after(op.sequences, sequence);
-  }
-
-  // Channels that the convolution lacks are ignored.
-  __device__ __forceinline__ void load(int channel) {
-    channel_ = channel < op_.channels ? channel : -1;
-    if (channel_ < 0) return;
-    bias_ = op_.bias ? op_.bias[channel] : 0;
+  // Does all that it can without the token. Channels that the convolution lacks are ignored.
+  __device__ __forceinline__ void load(const CausalConv1d& op, int sequence, int channel) {
+    if (channel < 0 || channel >= op.channels) return;
+    const float* before = op.state.before(op.sequences, sequence);
+    const int absent = kTaps - op.width;
+    const float* weights = op.weight + channel * op.width - absent;
+    after_ = op.state.after(op.sequences, sequence) + channel;
+    sum_ = op.bias ? op.bias[channel] : 0;
+    newest_weight_ = weights[kTaps - 1];
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      const int tap = i - (kTaps - static_cast<int>(op_.width));
-      weights_[i] = tap >= 0 ? op_.weight[channel * op_.width + tap] : 0;
-      if (i < kTaps - 1) seen_[i] = tap >= 0 && before_ ? before_[tap * op_.channels + channel] : 0;
+    for (int i = 0; i < kTaps - 1; ++i) {
+      const bool is_real = i >= absent && before;
+      const float seen = is_real ? before[(i - absent) * op.channels + channel] : 0;
+      sum_ = fmaf(is_real ? weights[i] : 0, seen, sum_);
+      if (i > 0) kept_[i - 1] = seen;
     }
   }
 
-  __device__ __forceinline__ void store(float x) {
-    if (channel_ < 0) return;
-    seen_[kTaps - 1] = to_float(from_float<T>(x));  // as a prompt's kernel would have read it
-    float y = bias_;
+  __device__ __forceinline__ void store(const CausalConv1d& op, int sequence, int channel,
+                                        float x) const {
+    if (!after_) return;
+    x = to_float(from_float<T>(x));  // as a prompt's kernel would have read it
+    const float y = fmaf(newest_weight_, x, sum_);
+    static_cast<T*>(op.y)[sequence * op.channels + channel] = from_float<T>(op.silu ? silu(y) : y);
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      y = fmaf(weights_[i], seen_[i], y);
-      const int row = i - 1 - (kTaps - static_cast<int>(op_.width));
-      if (row >= 0) after_[row * op_.channels + channel_] = seen_[i];
+    for (int i = 0; i < kTaps - 1; ++i) {
+      const int row = i - (kTaps - static_cast<int>(op.width));
+      if (row >= 0) after_[row * op.channels] = i < kTaps - 2 ? kept_[i] : x;
     }
-    static_cast<T*>(op_.y)[sequence_ * op_.channels + channel_] =
-        from_float<T>(op_.silu ? silu(y) : y);
   }
 
  private:
-  const CausalConv1d& op_;
-  int64_t sequence_;
-  const float* before_ = nullptr;
   float* after_ = nullptr;
-  int channel_ = -1;
-  float bias_, weights_[kTaps], seen_[kTaps];
+  float sum_, newest_weight_, kept_[kTaps - 2];
 };
 
 }  // namespace ssmrt::cuda

@@ -14,10 +14,6 @@ namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kTokens = 4;
 
-// kCount elements of a row, as stored.
-template <class T, int kCount>
-using Piece = std::conditional_t<kCount == 1, T, Vector<T, kCount>>;
-
 template <class T, int kCount>
 struct ChunkOfWeights {
   Piece<T, kCount> pieces[2][kWarps];
@@ -32,14 +28,6 @@ struct ChunkOfWeights {
                                  : Piece<T, kCount>{};
     }
   }
-
-  __device__ __forceinline__ void widen(int row, int piece, float (&values)[kCount]) const {
-    if constexpr (kCount == 1) {
-      values[0] = to_float(pieces[row][piece]);
-    } else {
-      pieces[row][piece].widen(values);
-    }
-  }
 };
 
 template <class T, int kCount>
@@ -50,8 +38,8 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
 #pragma unroll
   for (int piece = 0; piece < kWarps; ++piece) {
     float first[kCount], second[kCount];
-    weights.widen(0, piece, first);
-    weights.widen(1, piece, second);
+    widen(weights.pieces[0][piece], first);
+    widen(weights.pieces[1][piece], second);
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       if (token >= tokens) break;

@@ -11,12 +11,22 @@
 
 namespace ssmrt::cuda {
 
+// As copy_async, for bytes that are read once: L2 drops them before activations and state.
+__device__ __forceinline__ void copy_weights(uint32_t to, const void* from, bool valid) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 // A unit is 16 features, or 8 and their second projection. A lane multiplies what it copied.
 template <class T>
 class DenseStream {
  public:
   using Element = T;
   static constexpr int kRuns = 1, kStepInputs = 32, kStageBytes = 1024;
+  static constexpr bool kStartsNextAtOnce = true;
 
   static SSMRT_INLINE int unit_features(const Linear& layer) {
     return layer.second.weight ? 8 : 16;
@@ -38,11 +48,11 @@ class DenseStream {
     }
   }
 
-  __device__ __forceinline__ void fetch(char* stage, int step) const {
+  __device__ __forceinline__ void fetch(uint32_t stage, int step) const {
     const int at = kStepInputs * step + 8 * (threadIdx.x % 4);
-    const uint32_t to = shared_address(stage) + 16 * (threadIdx.x % 32);
-    copy_async(to, rows_[0] + at, at < static_cast<int>(layer_.inputs));
-    copy_async(to + 512, rows_[1] + at, at < static_cast<int>(layer_.inputs));
+    const uint32_t to = stage + 16 * (threadIdx.x % 32);
+    copy_weights(to, rows_[0] + at, at < static_cast<int>(layer_.inputs));
+    copy_weights(to + 512, rows_[1] + at, at < static_cast<int>(layer_.inputs));
   }
 
   __device__ __forceinline__ void add(float (&sums)[kRuns][4], const char* stage, const T* inputs,
@@ -66,26 +76,34 @@ class TileStream {
   using Element = T;
   static constexpr int kTiles = 8 / kBits, kTileBytes = Tiles::kScaleBytes + 128 * kBits;
   static constexpr int kRuns = 2, kStepInputs = 32 * kTiles, kStageBytes = kTiles * kTileBytes;
+  // Starting the next kernel only after the wait makes a 2.7b model's step 8% faster on an H100.
+  static constexpr bool kStartsNextAtOnce = false;
 
   static SSMRT_INLINE int unit_features(const Linear&) { return 32; }
   static __device__ __forceinline__ int row(int run, int half) {
     return 16 * run + threadIdx.x % 32 / 4 * 2 + half;
   }
 
-  __device__ __forceinline__ explicit TileStream(const Linear& layer) : tiles_(layer.tiles) {}
-
-  __device__ __forceinline__ void seek(int unit) {
-    band_ = tiles_.data + unit * tiles_.blocks * kTileBytes;
-  }
-
-  __device__ __forceinline__ void fetch(char* stage, int step) const {
+  __device__ __forceinline__ explicit TileStream(const Linear& layer) : tiles_(layer.tiles) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
-      const int at = 16 * (32 * i + threadIdx.x % 32), tile = at / kTileBytes;
-      if (at >= kStageBytes) break;
-      copy_async(shared_address(stage) + tile * kTileBytes + place(at % kTileBytes),
-                 band_ + step * kStageBytes + at,
-                 step * kTiles + tile < static_cast<int>(tiles_.blocks));
+      const int at = 512 * i + 16 * (threadIdx.x % 32), start = at < kTileBytes ? 0 : kTileBytes;
+      places_[i] = start + place(at - start);
+    }
+  }
+
+  __device__ __forceinline__ void seek(int unit) {
+    own_ = tiles_.data + unit * tiles_.blocks * kTileBytes + 16 * (threadIdx.x % 32);
+  }
+
+  __device__ __forceinline__ void fetch(uint32_t stage, int step) const {
+    const int at = 16 * (threadIdx.x % 32);
+    const int left = (static_cast<int>(tiles_.blocks) - step * kTiles) * kTileBytes;
+    const uint8_t* from = own_ + step * kStageBytes;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (i == 2 && 1024 + at >= kStageBytes) break;
+      copy_weights(stage + places_[i], from + 512 * i, 512 * i + at < left);
     }
   }
 
@@ -124,7 +142,8 @@ class TileStream {
   }
 
   const Tiles& tiles_;
-  const uint8_t* band_;
+  const uint8_t* own_;  // this lane's first piece of the band
+  int places_[3];       // of its pieces in a stage
 };
 
 }  // namespace ssmrt::cuda
