@@ -102,8 +102,8 @@ def command(
     for phase in phases:
         _print_phase(phase)
     if trace:
-        if str(report["device"]).lower().startswith("cuda"):
-            typer.echo("\nOn a GPU these are the host's times: launches and waits, not kernels.")
+        if "cuda" in str(report["device"]).lower():
+            typer.echo("\nOn a GPU these are the host's times, of launches and of waits.")
         typer.echo(f"\nwrote {trace}; open it at ui.perfetto.dev")
 
 

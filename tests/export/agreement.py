@@ -9,6 +9,7 @@ from torch import nn
 
 from ssmrt.custom_ops import references_only
 from ssmrt.runtime import Session
+from ssmrt.runtime.library import describe_library
 
 BATCH_AND_LENGTH = {0: "batch", 1: "length"}
 
@@ -36,7 +37,9 @@ def relative_error(actual, expected):
 
 
 def assert_agrees(path, module, *calls, devices=("cpu", "portable"), tolerance=1e-4):
-    """Each call is a tensor or a tuple of them."""
+    """Each call is a tensor or a tuple of them. A GPU, if there is one, joins the CPU."""
+    if "cpu" in devices and describe_library().gpu_count:
+        devices = (*devices, "cuda")
     sessions = [Session(path, device=device, threads=1) for device in devices]
     for call in calls:
         inputs = call if isinstance(call, tuple) else (call,)

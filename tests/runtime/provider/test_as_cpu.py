@@ -55,7 +55,8 @@ def test_a_profile_has_every_op_in_either_mode(mode, tmp_path):
     assert names.count("SSDScan") == names.count("model_run")
 
 
-def test_a_graph_that_is_not_taken_runs_node_by_node(monkeypatch, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_graph_that_is_not_taken_runs_node_by_node(device, monkeypatch, tmp_path):
     monkeypatch.setenv("SSMRT_CPU", "compiled")
     path = shutil.copytree(HYBRID, tmp_path / "model") / "model.onnx"
     model = onnx.load(path, load_external_data=False)
@@ -63,9 +64,9 @@ def test_a_graph_that_is_not_taken_runs_node_by_node(monkeypatch, tmp_path):
     last.output[0] = "plain"
     model.graph.node.append(onnx.helper.make_node("Neg", ["plain"], ["logits"]))
     path.write_bytes(model.SerializeToString())
-    placement = LoadedModel(read_model_file(path), "cpu", 1).placement
+    placement = LoadedModel(read_model_file(path), device, 1).placement
     assert placement.target is None and "not compiled, as the Neg node" in placement.reason
-    assert_close([logits(path.parent, "cpu")], [-logits(HYBRID, "portable")], 1e-4)
+    assert_close([logits(path.parent, device)], [-logits(HYBRID, "portable")], 1e-4)
 
 
 def test_missing_weights_are_the_models_fault_in_either_mode(mode, tmp_path):

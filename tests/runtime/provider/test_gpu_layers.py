@@ -6,7 +6,7 @@ import torch
 
 from ssmrt.custom_ops.tiles import pack, unpack
 from ssmrt.runtime import Session, provider
-from tests.runtime.provider.graphs import BF16, FP16, FP32, Graph, assert_close, onnx_type
+from tests.runtime.provider.graphs import BF16, FP16, FP32, Graph, assert_close, onnx_type, run
 
 pytestmark = pytest.mark.parametrize(
     "device", ["ssmrt:mock", pytest.param("ssmrt:cuda", marks=pytest.mark.cuda)]
@@ -20,8 +20,8 @@ def silu(u):
     return u / (1 + np.exp(-u))
 
 
-def project(g, x, inputs, features, bits):
-    """A layer with a bias, and the same as a function in float64."""
+def project(g, x, inputs, features, bits, biased=True):
+    """A layer, and the same as a function in float64."""
     if bits is None:
         weight, bias = g.weight(features, inputs), g.weight(features)
         y = g.Gemm(x, weight, bias, transB=1)
@@ -31,8 +31,9 @@ def project(g, x, inputs, features, bits):
         scales = g.random.uniform(0.5, 2, (shape[0], shape[1] // 32)) / limit / np.sqrt(inputs)
         tiles, bias = pack(integers, torch.from_numpy(scales), bits), g.weight(features, dtype=FP32)
         weight = unpack(tiles).numpy()[:features, :inputs]
-        y = g.QuantizedLinear(x, tiles.numpy(), bias, features=features, domain="ai.ssmrt")
-    return y, lambda u: u @ weight.astype(float).T + bias.astype(float)
+        operands = (x, tiles.numpy(), bias) if biased else (x, tiles.numpy())
+        y = g.QuantizedLinear(*operands, features=features, domain="ai.ssmrt")
+    return y, lambda u: u @ weight.astype(float).T + biased * bias.astype(float)
 
 
 def tolerance(dtype, bits, device):
@@ -61,6 +62,14 @@ def test_a_norm_a_product_and_its_epilogue_are_one_step(
                 u = total / np.sqrt(np.mean(total**2, -1, keepdims=True)) * scale
                 found = session.run(feeds).values()
                 assert_close(found, [silu(layer(u)), total], tolerance(dtype, bits, device))
+
+
+@pytest.mark.parametrize(("dtype", "bits"), KINDS[3:], ids=str)
+def test_quantised_layers_take_many_tokens(dtype, bits, device, tmp_path):
+    g = Graph(136, dtype)
+    y, layer = project(g, g.x, 136, 75, bits, biased=False)
+    found = run(g.save(tmp_path / "g.onnx", y), device, g.feeds(300))
+    assert_close(found, [layer(g.feeds(300)["x"].astype(float))], tolerance(dtype, bits, device))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)

@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
+import torch
 
 from ssmrt.runtime import (
     DeviceError,
     Generator,
     InferenceError,
     Limits,
+    Sampling,
     Session,
     provider,
 )
+from ssmrt.runtime.library import describe_library
 from tests.runtime.provider.graphs import Graph, compiled
 
 
@@ -57,3 +60,27 @@ def test_pools_that_do_not_fit_are_an_error(device, exported):
     limits = Limits(max_sequences=2**40, state_bytes=2**60)
     with pytest.raises(DeviceError, match="state pools cannot be allocated"):
         Generator(exported("mamba2"), device, limits=limits)
+
+
+@pytest.mark.cuda
+def test_a_gpu_past_the_last_is_refused_and_the_first_still_works(exported):
+    count = describe_library().gpu_count
+    for device in (f"cuda:{count}", f"ssmrt:cuda:{count}"):
+        with pytest.raises(DeviceError, match=rf"has {count} GPU|no device 'cuda:{count}'"):
+            Generator(exported("mamba2"), device)
+    with Generator(exported("mamba2"), "cuda:0") as generator:
+        assert np.isfinite(generator.logits("def ")).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_step_that_finds_the_gpu_full_fails_alone(exported):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    greedy, limits = Sampling(max_tokens=8, temperature=0), Limits(step_tokens=1 << 25)
+    with Generator(exported("mamba2"), "cuda", limits=limits) as generator:
+        before = generator.generate("def ", greedy).text
+        length = torch.cuda.mem_get_info()[1] // 4000  # a token's activations take more than that
+        with pytest.raises(InferenceError, match="cannot allocate memory"):
+            generator.generate([1] * length, greedy)
+        assert generator.generate("def ", greedy).text == before

@@ -63,14 +63,11 @@ class Stream final : public graph::Queue {
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     step(indices, [&](Context& context) {
-      if (!options_.bf16_scans || &op.schema != &SsdScan::schema()) {
-        return op.run_on_cuda(call, context);
+      if (options_.bf16_scans && &op.schema == &SsdScan::schema()) {
+        return run_narrow_scan(call, context);
       }
-      Binder binder(op.schema, call, context);
-      const SsdScan scan = SsdScan::bind(binder);
-      binder.require(scan.sequences.slots, "state in bf16 needs slots");
-      const int32_t* offsets = binder.data<int32_t>("offsets", {scan.sequences.count + 1});
-      run_on_bf16_state(scan, offsets, context);
+      if (&op.schema == &QuantizedLinear::schema() && run_widened(call, context)) return;
+      op.run_on_cuda(call, context);
     });
   }
 
@@ -134,6 +131,19 @@ class Stream final : public graph::Queue {
     context.overlaps = options_.overlap && follows_a_step_ && !tune::Tuner::tunes();
     follows_a_step_ = true;
     launch(context);
+  }
+
+  static void run_narrow_scan(Call& call, Context& context) {
+    Binder binder(SsdScan::schema(), call, context);
+    const SsdScan scan = SsdScan::bind(binder);
+    binder.require(scan.sequences.slots, "state in bf16 needs slots");
+    run_on_bf16_state(scan, binder.data<int32_t>("offsets", {scan.sequences.count + 1}), context);
+  }
+
+  bool run_widened(Call& call, Context& context) {
+    Binder binder(QuantizedLinear::schema(), call, context);
+    const auto layer = widen_for_many_tokens(QuantizedLinear::bind(binder), context);
+    return layer && cublas_.multiply(*layer, stream_.get());
   }
 
   int64_t scratch_version() { return Context(*workspaces_, stream_.get()).scratch_version(); }

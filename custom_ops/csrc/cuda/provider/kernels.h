@@ -6,6 +6,7 @@
 #include "ops/draw.h"
 #include "ops/feed.h"
 #include "ops/fused.h"
+#include "ops/quantized_linear.h"
 #include "ops/ssd_scan.h"
 
 namespace ssmrt::cuda {
@@ -18,6 +19,10 @@ void run(const Linear& layer, const Context& context);
 void run(const Pointwise& map, const Context& context);
 void run(const Feed& feed, const Context& context);
 void run(const Draws& draws, const Context& context);
+
+// With enough tokens, widening the weights into scratch memory for a library's product is quicker
+// than multiplying the tiles. This does the first, and returns the product that remains.
+std::optional<Linear> widen_for_many_tokens(const QuantizedLinear& op, const Context& context);
 
 // For a packed call with slots, in place on a pool of bf16. `offsets` is the host's copy.
 void run_on_bf16_state(const SsdScan& op, const int32_t* offsets, Context& context);
