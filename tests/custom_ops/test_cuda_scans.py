@@ -34,6 +34,7 @@ def aligned_views(monkeypatch):
     ssd_many_sequences=lambda: ssd_scan(packed(*[0, 0, 2, 1, 0] * 8, 600, 0, 3), 1, 16, 16, 1),
     ssd_unequal_segments=lambda: ssd_scan(packed(1601, 130, 900), 1, 64, 128, 1),
     ssd_segments_after_empty=lambda: ssd_scan(packed(450, *[0] * 200, 70, 2, 66), 1, 8, 8, 1),
+    ssd_ungated_segments=lambda: ssd_scan(packed(2100, 50, 1, 16), 2, 72, 128, 1, z=None),
     ssd_skip_by_channel=lambda: ssd_scan(dense(1, 130), 2, 72, 24, 2, D_per_channel=True),
     siso_after_empty=lambda: mamba3_scan(packed(70, 0, 0, 2, 3, 0, 0), 2, 40, 72, 2, 1, 13),
     siso_normed=lambda: mamba3_scan(dense(2, 321), 2, 64, 64, 1, 1, 16, normed=True),
