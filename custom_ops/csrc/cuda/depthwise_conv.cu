@@ -30,7 +30,7 @@ bool too_large_to_tile(const DepthwiseConv& op) {
 int64_t even_part(int64_t whole, int64_t most) { return ceil_div(whole, ceil_div(whole, most)); }
 
 // Calls visit(Strip) for the op's filter, if there is one. A wide strip reads 8 bytes at a time; on
-// an H100 that gained 4 to 16% at batch 64.
+// an H100 that gained 4 to 16% on four shapes at batch 64.
 template <bool kWide, class Visit>
 bool with_strip(const DepthwiseConv& op, Visit visit) {
   const auto attempt = [&](auto strip) {
