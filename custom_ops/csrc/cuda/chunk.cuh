@@ -98,8 +98,12 @@ __device__ __forceinline__ float2 diagonal_weights(const ChunkWeights& weights, 
   const float2 own = kIsMamba3<Op> ? column_weights(weights.own, j) : later;
   const int reader = lane / 4 >> rank_shift, left = 2 * (lane % 4) >> rank_shift;
   const int right = (2 * (lane % 4) + 1) >> rank_shift;
-  return make_float2(left < reader ? by.x : left == reader ? own.x : 0.0f,
-                     right < reader ? by.y : right == reader ? own.y : 0.0f);
+  return make_float2(left < reader    ? by.x
+                     : left == reader ? own.x
+                                      : 0.0f,
+                     right < reader    ? by.y
+                     : right == reader ? own.y
+                                       : 0.0f);
 }
 
 // x diag(weights), where the columns of `x` are the rows of the chunk.
@@ -178,8 +182,8 @@ class ChunkWeigher {
   T dt_[kTokens], trap_, A_;
 };
 
-// Fetches rows. A thread owns the same pieces of every tile as in ChunkOutput, so it may refill them
-// as soon as it has written them out.
+// Fetches rows. A thread owns the same pieces of every tile as in ChunkOutput, so it may refill
+// them as soon as it has written them out.
 template <class Op, class T, int kSlabs>
 class ChunkMover {
  public:

@@ -159,7 +159,8 @@ class ChunkAlgebra {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int j = 2 * across + i / 2, half = i % 2;
-        const float2 from = column_weights(weights_->position, j), later = column_weights(weights_->later, j);
+        const float2 from = column_weights(weights_->position, j),
+                     later = column_weights(weights_->later, j);
         float2 by = make_float2(approx_exp2(position[half] - from.x) * later.x,
                                 approx_exp2(position[half] - from.y) * later.y);
         if (diagonal) by = diagonal_weights<Op>(*weights_, shift, position[half], across, i);
@@ -180,7 +181,8 @@ class ChunkAlgebra {
   __device__ __forceinline__ void decay_and_skip(TileSums& y, const TileOperand& x) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const float2 pair = unpack<T>(x.at[i / 4][i % 4]), by = column_weights(weights_->entering, i / 2);
+      const float2 pair = unpack<T>(x.at[i / 4][i % 4]),
+                   by = column_weights(weights_->entering, i / 2);
       float* sums = &y.at[i / 2][2 * (i % 2)];
       sums[0] = fmaf(sums[0], by.x, skip_[i % 2] * pair.x);
       sums[1] = fmaf(sums[1], by.y, skip_[i % 2] * pair.y);

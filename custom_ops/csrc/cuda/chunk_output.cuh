@@ -1,6 +1,8 @@
-// A chunk's output on its way from a tile to global memory: the norm, the gate and the sum of ranks.
+// A chunk's output on its way from a tile to global memory: the norm, the gate and the sum of
+// ranks.
 //
-// A thread owns one 16-byte piece of four consecutive rows, so it holds all the ranks of its tokens.
+// A thread owns one 16-byte piece of four consecutive rows, so it holds all the ranks of its
+// tokens.
 #pragma once
 
 #include "cuda/chunk.cuh"

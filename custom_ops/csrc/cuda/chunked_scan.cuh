@@ -12,7 +12,8 @@ std::optional<Declined> chunked_scan_declines(const Op& op, const Context& conte
   if (op.sequences.max_length < kShortestChunked) return Declined::kTooSmall;
   if (op.head_dim % 8 || op.d_state % 8) return Declined::kShape;
   // Positions within a sequence, and the bytes between a thread's rows, are 32-bit.
-  const int64_t widest = std::max({op.heads * op.head_dim, op.x.stride, op.z.stride, op.B.stride, op.C.stride});
+  const int64_t widest =
+      std::max({op.heads * op.head_dim, op.x.stride, op.z.stride, op.B.stride, op.C.stride});
   if (op.d_state > kSlabs * kTileSide || widest > INT32_MAX / 8 ||
       std::max(op.sequences.max_length, op.sequences.count) > INT32_MAX / 2) {
     return Declined::kTooLarge;
@@ -21,8 +22,7 @@ std::optional<Declined> chunked_scan_declines(const Op& op, const Context& conte
       !aligned(16, op.y, op.state.in, op.state.out)) {
     return Declined::kAlignment;
   }
-  if (sizeof(ChunkMemory<__half, kSlabs>) >
-      static_cast<size_t>(context.device().shared_memory)) {
+  if (sizeof(ChunkMemory<__half, kSlabs>) > static_cast<size_t>(context.device().shared_memory)) {
     return Declined::kArchitecture;
   }
   return std::nullopt;

@@ -19,6 +19,16 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// As if this thread arrived twice.
+__device__ __forceinline__ void arrive_twice(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 2;" ::"r"(barrier) : "memory");
+}
+
+// Counts towards a barrier of synchronize(), without waiting.
+__device__ __forceinline__ void arrive_at_number(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Arrives once the copies that this thread has started have landed.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -40,12 +50,6 @@ __device__ __forceinline__ bool is_elected() {
   asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
                : "=r"(elected));
   return elected;
-}
-
-// One arrival for the whole warp, which calls this.
-__device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) arrive(barrier);
 }
 
 // A barrier of all the cluster's threads. Unless `kPublishes`, it orders only publish_barriers().

@@ -1,5 +1,5 @@
-// Mamba3Scan. Single tokens go to the step kernel, and longer sequences to the chunked scan; the
-// recurrent scan takes whatever either declines.
+// Mamba3Scan. Single tokens go to the step kernel, and longer sequences to the pipelined or the
+// chunked scan; the recurrent scan takes whatever those decline.
 #include "cuda/chunked_scan.cuh"
 #include "cuda/kernels.h"
 #include "cuda/mamba3_step.cuh"
@@ -70,6 +70,7 @@ void run_pipelined(const Mamba3Scan& op, const Context& context) {
 }
 
 // The pipeline does not split Mamba-3, so it loses to segments that are many times shorter.
+// The limit is a guess.
 bool pipeline_suits(const Mamba3Scan& op, const Context& context) {
   return pipeline::suits(op, context) && pieces_to_fill(op, context, 2) < 16;
 }

@@ -1,5 +1,5 @@
-// SSDScan. Single tokens go to the step kernel, and longer sequences to the chunked scan; the
-// recurrent scan takes whatever either declines.
+// SSDScan. Single tokens go to the step kernel, and longer sequences to the pipelined or the
+// chunked scan; the recurrent scan takes whatever those decline.
 #include "cuda/chunked_scan.cuh"
 #include "cuda/kernels.h"
 #include "cuda/pipeline/scan.cuh"

@@ -1,5 +1,5 @@
-// The sm_90a instructions of attend_by_warpgroups: turns, and products of a
-// warpgroup's 64 rows in registers with panels in shared memory.
+// The sm_90a instructions of attend_by_warpgroups: turns, and products of a warpgroup's 64 rows in
+// registers with panels in shared memory. The pipelined scan shares the products.
 #pragma once
 
 #include "cuda/handover.cuh"

@@ -24,7 +24,9 @@ class Carrier {
       if constexpr (V::kRotates) state.template settle<T>(op_, job.work, job.sequence);
     }
     if constexpr (!V::kRotates) {
-      if (plan_.pieces.value() > 1 && !leaves_record(job)) release_later_blocks(job);
+      if (plan_.pieces.value() > 1 && !leaves_record(job)) {
+        arrive_at_number(kRecordLeft, kRecordThreads);
+      }
       if (job.chunks == 0 && job.piece > 0) wait_for_blocks(memory_.recorded(), job.round % 2);
     }
     if (job.chunks == 0) return;
@@ -42,19 +44,10 @@ class Carrier {
     return job.lead > 0 && !job.ends_sequence();
   }
 
-  // Without this, the last block could also overwrite the initial state before it has been read.
-  __device__ __forceinline__ void release_later_blocks(const Job& job) const {
-    const int block = job.piece + 1 + threadIdx.x % 32;
-    __syncwarp();
-    if (block < plan_.pieces.value()) arrive_in_block(block, memory_.recorded());
-    __syncwarp();
-  }
-
   // `decay` is that of this block's lead.
   __device__ __forceinline__ void add_records(const Job& job, float decay,
                                               ChunkState<kSlabs>& state) const {
     wait_for_blocks(memory_.recorded(), job.round % 2);
-    TRACE(0, 9) // EXP
 #pragma unroll 1
     for (int back = 1; back < job.piece; ++back) {
       const StateRecord<kSlabs>& record = plan_.records[blockIdx.x - back];
@@ -83,10 +76,8 @@ class Carrier {
     for (int chunk = begin; chunk < end; ++chunk) {
       if constexpr (!V::kRotates) {
         if (chunk == recorded_at) {
-          TRACE(0, 7) // EXP
           state.record(plan_.records[blockIdx.x], approx_exp2(log2_decay));
-          release_later_blocks(job);
-          TRACE(0, 8) // EXP
+          arrive_at_number(kRecordLeft, kRecordThreads);
         }
         if (chunk == 0 && begin < 0) {
           add_records(job, approx_exp2(log2_decay), state);
@@ -94,9 +85,7 @@ class Carrier {
         }
       }
       const int stage = job.stage(chunk), writer = job.writer(chunk);
-      TRACE(chunk, 0) // EXP
       if (chunk >= 0) copy_state(writer, state);
-      TRACE(chunk, 1) // EXP
       if constexpr (V::kRotates) {
         announce_state(writer);
         inputs = load(job, chunk);
@@ -104,24 +93,24 @@ class Carrier {
       TileOperand x = weighted(inputs);
       log2_decay += inputs.log2_decay;
       state.scale(approx_exp2(inputs.log2_decay));
-      TRACE(chunk, 2) // EXP
       start_update(state, x, stage);
-      TRACE(chunk, 3) // EXP
       if constexpr (!V::kRotates) {
         if (chunk >= 0) announce_state(writer);
-        TRACE(chunk, 4) // EXP
         if (chunk + 1 < end) inputs = load(job, chunk + 1);
       }
       attention::wait_products<0>();
       for (TileSums& slab : state.slabs) attention::pin(slab.at);
-      arrive_as_warp(memory_.used(stage));
-      TRACE(chunk, 6) // EXP
+      if (chunk < 0) {
+        arrive_twice(memory_.used(stage));  // the lead has no writer
+      } else {
+        arrive(memory_.used(stage));
+      }
     }
   }
 
   __device__ __forceinline__ void start_update(ChunkState<kSlabs>& state, TileOperand& x,
                                                int stage) const {
-    auto& sums = reinterpret_cast<float(&)[8 * kSlabs][4]>(state.slabs);
+    auto& sums = reinterpret_cast<float (&)[8 * kSlabs][4]>(state.slabs);
     const uint32_t B = shared_address(memory_.stages[stage].B) & 0x3ffff;  // without the block
     attention::pin(sums);
     attention::pin(x.at);
@@ -136,7 +125,6 @@ class Carrier {
   __device__ __forceinline__ Inputs load(const Job& job, int chunk) const {
     const int stage = job.stage(chunk);
     wait_phase(V::kRotates ? memory_.rotated(stage) : memory_.fed(stage), job.phase(chunk));
-    TRACE(chunk, 5) // EXP
     const Weights& weights = memory_.weights[stage];
     Inputs inputs = {load_transposed(memory_.stages[stage].x)};
     const uint2* leaving = reinterpret_cast<const uint2*>(weights.leaving) + threadIdx.x % 4;
@@ -172,7 +160,7 @@ class Carrier {
 
   __device__ __forceinline__ void announce_state(int writer) const {
     Products::publish();
-    arrive_as_warp(memory_.state_given(writer));
+    arrive(memory_.state_given(writer));
   }
 
   const typename V::Op& op_;

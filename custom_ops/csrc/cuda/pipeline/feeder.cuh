@@ -20,6 +20,13 @@ class Feeder {
     if constexpr (!V::kRotates) rate_ = op.A[work_.head];
   }
 
+  // Starts the block's first boxes before the warpgroups part ways. By the warps that have just set
+  // up the stages' barriers.
+  static __device__ __forceinline__ void prime(const Plan& plan, const Job& job, int warp) {
+    if (warp >= kStages || job.sequence < 0 || job.chunks == 0) return;
+    if (job.is_whole<V>(warp - job.lead)) copy_boxes(plan, job, warp - job.lead);
+  }
+
   __device__ __forceinline__ void run() {
     if (job_.chunks == 0) return;
     const int first = job_.first_turn<kStages>(-job_.lead, stage_);
@@ -28,17 +35,13 @@ class Feeder {
       Turner<V> turner(op_, job_, dt_bias_);
 #pragma unroll 1
       for (int chunk = 0; chunk < job_.chunks; ++chunk) {
-        TRACE(chunk, 0) // EXP
         turner.advance(chunk);
-        TRACE(chunk, 1) // EXP
         const int stage = job_.stage(chunk);
         wait_phase(memory_.used(stage), job_.phase(chunk) ^ 1);
-        TRACE(chunk, 2) // EXP
         if (stage == stage_) start_copies(chunk);
         turner.store(memory_.turns[stage]);
         if (stage == stage_) weigh(chunk);
-        arrive_as_warp(memory_.fed(stage));
-        TRACE(chunk, 3) // EXP
+        arrive(memory_.fed(stage));
         if (stage == stage_) look_ahead(chunk);
       }
       turner.leave();
@@ -46,12 +49,9 @@ class Feeder {
 #pragma unroll 1
       for (int chunk = first; chunk < job_.chunks; chunk += kStages) {
         wait_phase(memory_.used(stage_), job_.phase(chunk) ^ 1);
-        TRACE(chunk, 0) // EXP
         start_copies(chunk);
-        TRACE(chunk, 1) // EXP
         weigh(chunk);
-        TRACE(chunk, 2) // EXP
-        arrive_as_warp(memory_.fed(stage_));
+        arrive(memory_.fed(stage_));
         look_ahead(chunk);
       }
     }
@@ -68,16 +68,21 @@ class Feeder {
   }
 
   __device__ __forceinline__ void start_copies(int chunk) const {
-    const int at = chunk * V::kTokens, token = work_.first + at;
-    if (__builtin_expect(at + V::kTokens > work_.length, 0)) return copy_tail(at);
+    if (__builtin_expect(!job_.is_whole<V>(chunk), 0)) return copy_tail(chunk * V::kTokens);
+    if (job_.round > 0 || job_.lead + chunk >= kStages) copy_boxes(plan_, job_, chunk);
+  }
+
+  static __device__ __forceinline__ void copy_boxes(const Plan& plan, const Job& job, int chunk) {
     if (!is_elected()) return;
-    const uint32_t fed = memory_.fed(stage_);
+    Memory<V>& memory = Memory<V>::shared();
+    const ChunkWork& work = job.work;
+    const int stage = job.stage(chunk), token = work.first + chunk * V::kTokens;
+    const uint32_t fed = memory.fed(stage);
     arrive_expecting(fed, (kTileBytes >> V::kShift) + kSlabs * kTileBytes);
-    copy_box(memory_.landed_x(stage_), plan_.x, {token, work_.head, work_.channel}, fed);
+    copy_box(memory.landed_x(stage), plan.x, {token, work.head, work.channel}, fed);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      copy_box(memory_.stages[stage_].B[slab], plan_.B, {token, work_.group, slab * kTileSide},
-               fed);
+      copy_box(memory.stages[stage].B[slab], plan.B, {token, work.group, slab * kTileSide}, fed);
     }
   }
 
@@ -89,10 +94,10 @@ class Feeder {
     for (int row = lane() / 8; row < kChunkRows; row += 4) {
       const int offset = piece_offset(row, piece);
       if (row < V::kTokens) {
-        copy_async(shared_address(memory_.landed_x(stage_)) + offset,
-                   op_.x.template row<T>(work_.first + at + row) + work_.head * op_.head_dim +
-                       channel,
-                   row < tokens && channel < op_.head_dim);
+        copy_async(
+            shared_address(memory_.landed_x(stage_)) + offset,
+            op_.x.template row<T>(work_.first + at + row) + work_.head * op_.head_dim + channel,
+            row < tokens && channel < op_.head_dim);
       }
       const int token = row >> V::kShift, rank = row % (1 << V::kShift);
       const T* B = op_.B.template row<T>(work_.first + at + token) +
@@ -107,7 +112,7 @@ class Feeder {
     commit_copies();
     wait_copies();
     V::Products::publish();
-    arrive_as_warp(memory_.fed(stage_));
+    if (lane() == 0) arrive(memory_.fed(stage_));  // in place of announcing boxes
   }
 
   __device__ __forceinline__ void fetch_steps(int chunk) {
@@ -152,14 +157,12 @@ class Feeder {
     if (next < job_.chunks) {
       fetch_steps(next);
       const int token = work_.first + next * V::kTokens;
-#ifndef NOPF // EXP
       if (is_elected()) {
         prefetch_box(plan_.x, {token, work_.head, work_.channel});
         if (work_.head % 16 < kSlabs) {
           prefetch_box(plan_.B, {token, work_.group, work_.head % 16 * kTileSide});
         }
       }
-#endif // EXP
     }
     if constexpr (V::kRotates) {
 #pragma unroll

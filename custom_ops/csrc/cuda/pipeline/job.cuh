@@ -7,22 +7,17 @@
 #include "cuda/pipeline/boxes.cuh"
 
 namespace ssmrt::cuda::pipeline {
-#ifdef TRACING // EXP
-__device__ unsigned trace_data[4][40][12]; // EXP
-#define TRACE(chunk, i) if (blockIdx.x == TRACING && threadIdx.x % 128 == 96 && (chunk) < 28 && (chunk) >= -12) trace_data[threadIdx.x / 128][(chunk) + 12][i] = clock(); // EXP
-#else // EXP
-#define TRACE(chunk, i) // EXP
-#endif // EXP
 
 inline constexpr int kSlabs = 2;   // tiles across the state
 inline constexpr int kStages = 4;  // each is fed by its own warp
 inline constexpr int kWriters = 2;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kMostPairs = 32;
-#ifndef SUR // EXP
-#define SUR 5 // EXP
-#endif // EXP
-inline constexpr int kSurplus = SUR;
+inline constexpr int kSurplus = 5;  // chunks; see locate(). 4 and 6 were 2% slower on 32 chunks
+
+// The numbered barriers.
+enum : int { kAmongFeeders = 1, kAmongWriters, kRecordLeft };
+inline constexpr int kRecordThreads = kChunkThreads + 32;  // the carrier, and a warp of a writer
 
 // A token has 2^kRankShift rows.
 template <class OpType, class Element, int kRankShift>
@@ -88,7 +83,6 @@ struct Memory {
   uint4 biases[2][4][kMostChunkedRanks * 4];
   float4 mimo_x[4][kMostChunkedRanks * 4];
   float turned[2][4][kMostPairs];  // what each feeding warp's tokens add to the angles
-  int parameters[16];  // see warm_parameters()
   uint64_t barriers[3 * kStages + 6 * kWriters + 1];
 
   static __device__ __forceinline__ Memory& shared() {
@@ -113,15 +107,17 @@ struct Memory {
   // The earlier blocks of the cluster have read the initial state and left their records.
   __device__ __forceinline__ uint32_t recorded() { return barrier(2 * kOwn); }
 
-  // Every arrival is a warp's, or announces a box. A warp sets up barriers one after the other,
-  // so all share the work. A barrier of the block must follow.
+  // Every thread arrives for itself, as racecheck needs, and one more arrival announces the copies.
+  // Warp w sets up barriers w and kOwn + w. A barrier of the block must follow.
   __device__ __forceinline__ void init_barriers(int warp, int earlier_blocks) {
     static_assert(sizeof(barriers) == (2 * kOwn + 1) * sizeof(uint64_t));
     if (warp > kOwn || !is_elected()) return;
-    const int of_stage = warp < kStages ? (V::kRotates ? 5 : 2) : warp < 2 * kStages ? 4 : 8;
+    constexpr int kGroup = kChunkThreads, kFeeding = (V::kRotates ? kGroup : 32) + 1;
+    const int of_stage = warp < kStages ? kFeeding : warp < 2 * kStages ? kGroup : 2 * kGroup;
     if (warp < kOwn) init_barrier(barrier(warp), of_stage);
-    init_barrier(barrier(kOwn + warp),
-                 warp < 2 * kWriters ? 4 : warp < kOwn ? 1 : max(4 * earlier_blocks, 1));
+    init_barrier(barrier(kOwn + warp), warp < 2 * kWriters ? kGroup
+                                       : warp < kOwn       ? 1
+                                                           : max(earlier_blocks, 1));
     publish_barriers();
   }
 
@@ -133,10 +129,11 @@ struct Memory {
 
 // A block's piece of one sequence. It has chunks 0 to `chunks` - 1.
 //
-// In a cluster, every block but the first must find the state that enters its piece. It scans chunks
-// -`lead` to -1 for their state alone. The second block starts that from the initial state, and each
-// later one from zero, `spacing` chunks further on. After that many chunks a block leaves its state
-// as a record, which the later blocks add to theirs.
+// In a cluster, every block but the first must find the state that enters its piece. It scans
+// chunks
+// -`lead` to -1 for their state alone. The second block starts that from the initial state, and
+// each later one from zero, `spacing` chunks further on. After that many chunks a block leaves its
+// state as a record, which the later blocks add to theirs.
 struct Job {
   ChunkWork work;
   int sequence, piece;
@@ -150,6 +147,11 @@ struct Job {
   __device__ __forceinline__ int writer(int chunk) const { return (origin + chunk) % kWriters; }
   __device__ __forceinline__ bool ends_sequence() const {
     return chunks > 0 && work.length == work.rest;
+  }
+
+  template <class V>
+  __device__ __forceinline__ bool is_whole(int chunk) const {
+    return (chunk + 1) * V::kTokens <= work.length;
   }
 
   // The first chunk from `from` on that falls to number `own` of kTakers, who take turns.
@@ -173,7 +175,8 @@ __device__ __forceinline__ void locate(const typename V::Op& op, const Plan& pla
   // The first block has no lead, so it takes a surplus. That makes every lead longer than the
   // spacing, and the records travel meanwhile, which takes about four chunks of a lead on an H100.
   const int pieces = V::kRotates ? 1 : plan.pieces.value(), chunks = (length - 1u) / V::kTokens + 1;
-  const int surplus = min(chunks / 5, kSurplus), share = plan.pieces.quotient(chunks - surplus - 1) + 1;
+  const int surplus = min(chunks / 5, kSurplus),
+            share = plan.pieces.quotient(chunks - surplus - 1) + 1;
   const int before = job.piece ? job.piece * share + surplus : 0;
   job.work.first += before * V::kTokens;
   job.work.rest = max(length - before * V::kTokens, 0);

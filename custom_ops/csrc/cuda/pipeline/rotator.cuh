@@ -70,7 +70,7 @@ class Rotator {
       store_rows<V>(tiles.x, warp, x);
     }
     V::Products::publish();
-    arrive_as_warp(memory.rotated(stage));
+    arrive(memory.rotated(stage));
   }
 
   // The last key and x of the sequence, whose last chunk is rotated in `stage`.

@@ -2,14 +2,14 @@
 //
 // A block has a multiprocessor to itself, and takes 64 channels of a head in chunks of 64 rows. A
 // feeder fills four stages, a carrier takes the state from chunk to chunk, and two writers make the
-// outputs, which depend on nothing else and so overlap. They meet only at barriers in shared memory.
+// outputs, which depend on nothing else and so overlap. The traffic of shared memory bounds
+// Mamba-2, and the feeder's angles and weights bound Mamba-3.
 //
-// Where heads are few, the blocks of a cluster divide a Mamba-2 sequence. A cluster is resident as a
-// whole, so its barrier cannot hang however busy the GPU is.
+// Where heads are few, the blocks of a cluster divide a Mamba-2 sequence. A cluster is resident as
+// a whole, so its blocks can wait for each other however busy the GPU is.
 #pragma once
 
 #include "cuda/chunked_scan.cuh"
-#include "cuda/overlap.cuh"
 #include "cuda/pipeline/carrier.cuh"
 #include "cuda/pipeline/feeder.cuh"
 #include "cuda/pipeline/writer.cuh"
@@ -19,29 +19,12 @@ namespace ssmrt::cuda::pipeline {
 inline constexpr int kThreads = (2 + kWriters) * kChunkThreads;
 inline constexpr int kMostPieces = 8;  // the largest cluster that every Hopper card can run
 
-// Each warp brings a different line of the parameters into the constant cache. Missing them one after
-// the other, behind the first copies, cost a microsecond on an H100.
-template <class V>
-__device__ __forceinline__ void warm_parameters(const typename V::Op& op, const Plan& plan) {
-  const int warp = threadIdx.x / 32;
-  const auto word = [](const auto& parameter, int from, int line) {
-    const int at = min(from + 64 * line, static_cast<int>(sizeof(parameter)) - 4);
-    return reinterpret_cast<const int*>(&parameter)[at / 4];
-  };
-  const int value = warp < 12 ? word(op, 0, warp) : word(plan, 4 * sizeof(CUtensorMap), warp - 12);
-  if (threadIdx.x % 32 == 0) Memory<V>::shared().parameters[warp] = value;
-}
-
 template <class V>
 __global__ void __launch_bounds__(kThreads, 1)
     scan(const __grid_constant__ typename V::Op op, const __grid_constant__ Plan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // Registers of a thread. The four warpgroups start with 128, and the feeder gives some away.
   constexpr int kWriting = 152, kCarrying = V::kRotates ? 128 : 152;
-  TRACE(-12, 11) // EXP
-#ifndef NOWARM // EXP
-  warm_parameters<V>(op, plan);
-#endif // EXP
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warp == 15 && is_elected()) {
     prefetch_description(plan.x);
@@ -51,19 +34,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   int index = blockIdx.x;
   Memory<V>::shared().init_barriers(warp, plan.pieces.peel(index));
-#if PDL // EXP
-  if (PDL > 1) let_next_start(); // EXP
-  if (op.sequences.offsets) wait_for_previous(); // EXP
-#endif // EXP
-  TRACE(-10, 0) // EXP
   const Job first = first_job<V>(op, plan);
-  TRACE(-10, 1) // EXP
+  Feeder<V>::prime(plan, first, warp);
   if (!V::kRotates && plan.pieces.value() > 1) synchronize_cluster<false>();
   __syncthreads();
-#if PDL // EXP
-  wait_for_previous(); // EXP
-#endif // EXP
-  TRACE(-10, 2) // EXP
   // ptxas lays these out last to first, and the start of a kernel's code arrives soonest.
   if (warpgroup >= 2) {
     claim_registers<kWriting>();
@@ -77,7 +51,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     release_registers<4 * 128 - kCarrying - kWriters * kWriting>();
     each_job<V>(op, plan, first, [&](const Job& job) { Feeder<V>(op, plan, job).run(); });
   }
-  TRACE(-11, 11) // EXP
 #endif
 }
 
@@ -85,9 +58,7 @@ template <class Op>
 std::optional<Declined> declines(const Op& op, const Context& context) {
   if (!context.device().hopper) return Declined::kArchitecture;
   if (const auto declined = chunked_scan_declines<kSlabs>(op, context)) return declined;
-  // A box's corner is 32-bit, and its rows cannot coincide.
-  if (op.sequences.tokens > INT32_MAX / 2) return Declined::kTooLarge;
-  if (std::min({op.x.stride, op.B.stride, op.C.stride}) <= 0) return Declined::kAlignment;
+  if (op.sequences.tokens > INT32_MAX / 2) return Declined::kTooLarge;  // for a box's corner
   return std::nullopt;
 }
 
@@ -97,6 +68,7 @@ int64_t blocks_of_whole_sequences(const Op& op) {
 }
 
 // With nothing beside it on its multiprocessor, a pipeline's filling and draining are not hidden.
+// The four chunks are a guess.
 template <class Op>
 bool suits(const Op& op, const Context& context) {
   return op.sequences.max_length << rank_shift_of(op) >= 4 * kChunkRows ||
@@ -129,13 +101,6 @@ void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Co
   }
   plan.records = context.scratch<StateRecord<kSlabs>>(config.gridDim.x);
   plan.pieces = Divisor(size.val.clusterDim.x);
-#if PDL // EXP
-  cudaLaunchAttribute both[2] = {size, {cudaLaunchAttributeProgrammaticStreamSerialization}}; // EXP
-  both[1].val.programmaticStreamSerializationAllowed = 1; config.attrs = both; config.numAttrs = 2; // EXP
-#endif // EXP
-#ifdef TRACING // EXP
-  static int once = printf("cluster %d\n", size.val.clusterDim.x); // EXP
-#endif // EXP
   check(cudaLaunchKernelEx(&config, scan<V>, op, plan), "launching a kernel");
 }
 
@@ -143,7 +108,8 @@ void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Co
 template <int kRankShift, class Op>
 void run(const Op& op, int pieces, const Context& context) {
   const auto channels = [&](const Rows& rows, int box_rows) {
-    return describe_boxes({rows, op.sequences.tokens, 1, op.heads, op.head_dim}, box_rows >> kRankShift, 1);
+    return describe_boxes({rows, op.sequences.tokens, 1, op.heads, op.head_dim},
+                          box_rows >> kRankShift, 1);
   };
   const auto projection = [&](const Rows& rows, int box_rows) {
     return describe_boxes({rows, op.sequences.tokens, rank_of(op), op.groups, op.d_state},
@@ -152,9 +118,17 @@ void run(const Op& op, int pieces, const Context& context) {
   const Segmentation sequences = segment(op.sequences, 1, 1);
   const int64_t slices = ceil_div(op.head_dim, kTileSide), width = op.heads * slices;
   const int in_grid = std::min(sequences.expected, INT32_MAX / width);
-  const Plan plan = {channels(op.x, kChunkRows), projection(op.B, kChunkRows),
-                     projection(op.C, kWarpRows), channels({op.y, op.heads * op.head_dim}, kWarpRows),
-                     sequences, Divisor(pieces), Divisor(slices), Divisor(op.heads), Divisor(op.heads / op.groups), in_grid, nullptr};
+  const Plan plan = {channels(op.x, kChunkRows),
+                     projection(op.B, kChunkRows),
+                     projection(op.C, kWarpRows),
+                     channels({op.y, op.heads * op.head_dim}, kWarpRows),
+                     sequences,
+                     Divisor(pieces),
+                     Divisor(slices),
+                     Divisor(op.heads),
+                     Divisor(op.heads / op.groups),
+                     in_grid,
+                     nullptr};
   with_16_bit_type(op.type, [&](auto type) {
     using V = Variant<Op, decltype(type), kRankShift>;
     if (pieces > 1) return launch_clusters<V>(op, plan, in_grid * width, context);

@@ -34,7 +34,7 @@ class Turner {
     auto& turned = Memory<V>::shared().turned[job_.stage(chunk) % 2];
     turned[warp_][pair()] = sums[kTokens - 1];
     if (chunk + 1 < job_.chunks) fetch(chunk + 1);
-    synchronize(1, kChunkThreads);
+    synchronize(kAmongFeeders, kChunkThreads);
     float start = before_;
 #pragma unroll
     for (int warp = 0; warp < 4; ++warp) {

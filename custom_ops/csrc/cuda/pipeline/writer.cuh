@@ -18,22 +18,26 @@ class Writer {
 
   // The two take their rows in opposite orders, so that every scheduler gets as much of M.
   __device__ __forceinline__ Writer(const Op& op, const Plan& plan, int head, int number)
-      : op_(op), plan_(plan), memory_(Memory<V>::shared()), number_(number),
-        down_(uniform_warp() ^ 3 * number), skip_(skips_by_channel() ? 0 : skip_of(op, head, 0)) {
+      : op_(op),
+        plan_(plan),
+        memory_(Memory<V>::shared()),
+        number_(number),
+        down_(uniform_warp() ^ 3 * number),
+        skip_(skips_by_channel() ? 0 : skip_of(op, head, 0)) {
     if constexpr (V::kRotates) {
       Rotator<V>::load_constants(op, head);
       if (number == 0) memory_.factors.load(op, head);
-      synchronize(2, kWriters * kChunkThreads);
+      synchronize(kAmongWriters, kWriters * kChunkThreads);
     }
   }
 
   __device__ __forceinline__ void run(const Job& job) {
-    fetch_C(job, job.first_turn<kWriters>(0, number_));
-    int chunk = job.first_turn<kWriters>(-job.lead, number_);
-#pragma unroll 1
-    for (; chunk < 0; chunk += kWriters) {
-      wait_phase(memory_.fed(job.stage(chunk)), job.phase(chunk));
-      arrive_as_warp(memory_.used(job.stage(chunk)));
+    int chunk = job.first_turn<kWriters>(0, number_);
+    fetch_C(job, chunk);
+    if constexpr (!V::kRotates) {
+      if (plan_.pieces.value() > 1 && number_ == 0 && down_ == 0) release_later_blocks(job);
+      // Until the lead is over, the parity of a stage's barrier does not tell which chunk it holds.
+      if (job.lead > 0 && chunk < job.chunks) wait_phase(memory_.state_given(number_), phase_);
     }
     Output output(op_, job.work, V::kShift, down_);
 #pragma unroll 1
@@ -46,40 +50,43 @@ class Writer {
   using Products = typename V::Products;
   using Output = ChunkOutput<Op, T>;
 
+  // Tells them that the carrier has read the initial state, which the last will overwrite, and left
+  // its record. The fence takes as long as two chunks of a lead, so the carrier does not do this.
+  __device__ __forceinline__ void release_later_blocks(const Job& job) const {
+    synchronize(kRecordLeft, kRecordThreads);
+    const int block = job.piece + 1 + threadIdx.x % 32;
+    if (block < plan_.pieces.value()) arrive_in_block(block, memory_.recorded());
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void write(const Job& job, int chunk, Output& output) {
     const int stage = job.stage(chunk);
     auto& own = memory_.writers[number_];
     const auto& tiles = memory_.stages[stage];
     const Weights& weights = memory_.weights[stage];
 
-    TRACE(chunk, 0) // EXP
     wait_phase(memory_.C_landed(number_, down_), phase_);
     TileOperand C[kSlabs] = {load_rows(own.C[0], down_), load_rows(own.C[1], down_)};
     wait_phase(memory_.fed(stage), job.phase(chunk));
-    TRACE(chunk, 1) // EXP
     if constexpr (V::kRotates) {
       Rotator<V>::rotate(stage, down_, C);
       wait_phase(memory_.rotated(stage), job.phase(chunk));
     }
-    TRACE(chunk, 2) // EXP
     TileSums scores, y;
     start_product(scores, C, tiles.B);
     __syncwarp();
     fetch_C(job, chunk + kWriters);
-    TRACE(chunk, 3) // EXP
     wait_phase(memory_.state_given(number_), phase_);
     start_product(y, C, own.state);
     Products::template wait<0>(scores);
     Products::template wait<0>(y);
-    TRACE(chunk, 4) // EXP
-    arrive_as_warp(memory_.state_used(number_));
+    arrive(memory_.state_used(number_));
 
     const TileOperand mix = mix_of(scores, weights);
     output.fetch_gate(chunk * V::kTokens);
     decay(y, weights);
     if (__builtin_expect(skips_by_channel(), 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
     attention::pin(y.at);
-    TRACE(chunk, 5) // EXP
     Products::begin();
     Products::template multiply<Right::kPlain>(y, mix, tiles.x, true);
     Products::commit();
@@ -87,11 +94,9 @@ class Writer {
     if constexpr (V::kRotates) {
       if (chunk + 1 == job.chunks) Rotator<V>::leave(op_, job, stage);
     }
-    TRACE(chunk, 9) // EXP
-    arrive_as_warp(memory_.used(stage));
+    arrive(memory_.used(stage));
 
     store(job.work, chunk * V::kTokens, to_operand<T>(y), output);
-    TRACE(chunk, 10) // EXP
   }
 
   // Whole boxes of finished rows leave without passing through registers again.
@@ -99,12 +104,9 @@ class Writer {
                                         const Output& output) const {
     char* tile = memory_.writers[number_].y;
     const int token = at + kWarpRows * down_;
-#ifndef NOYTMA // EXP
     if constexpr (!V::kRotates) wait_for_stored_boxes();
-#endif // EXP
     __syncwarp();
     store_rows<V>(tile, down_, y);
-#ifndef NOYTMA // EXP
     if (!V::kRotates && !op_.z.data && token + kWarpRows <= work.length) {
       Products::publish();
       __syncwarp();
@@ -112,7 +114,6 @@ class Writer {
       return store_box(tile + down_ * (kTileBytes / 4), plan_.y,
                        {static_cast<int>(work.first) + token, work.head, work.channel});
     }
-#endif // EXP
     __syncwarp();
     output.write(at, tile, memory_.factors);
   }
@@ -210,7 +211,7 @@ class Writer {
   const Plan& plan_;
   Memory<V>& memory_;
   int number_, down_;  // which writer, and which 16 rows
-  int phase_ = 0;  // the parity of the chunks that it has written
+  int phase_ = 0;      // the parity of the chunks that it has written
   float skip_;
 };
 
