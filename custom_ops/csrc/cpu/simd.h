@@ -129,6 +129,14 @@ HWY_INLINE void prefetch_line(uintptr_t address) {
   asm volatile("");  // or GCC takes a function that only prefetches for dead code
 }
 
+// For a stream from memory that has come to `at`: asks the first-level cache for a line further on.
+// The hardware's prefetcher stops at the end of each page, and on Zen 5 leaves 4-bit decoding at
+// little over half the speed.
+HWY_INLINE void prefetch_stream(const void* at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 2048));
+  asm volatile("");
+}
+
 // Adds up the 128-bit blocks of a vector.
 template <class D>
 HWY_INLINE auto sum_blocks(D tag, hn::Vec<D> value) {

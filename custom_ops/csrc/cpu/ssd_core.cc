@@ -127,6 +127,7 @@ HWY_INLINE void step_rows(const SsdStep& s, int64_t p, int64_t apart, Vec decay,
     Vec rows[kRows];
     SSMRT_UNROLL
     for (int r = 0; r < kRows; ++r) {
+      prefetch_stream(from + (p + r * apart) * d_state + n);
       rows[r] = hn::Mul(decay, load(from + (p + r * apart) * d_state + n, count));
     }
     for (int64_t i = 0; i < terms; ++i) {

@@ -66,7 +66,11 @@ class TileProduct {
     const uint8_t* tile = weight_.tile(bands.begin, 0);
     for (int64_t block = 0; block < weight_.blocks; ++block, tile += size) {
       const RoundedRun* runs = &runs_[block * tokens_];
-      for (int64_t i = 0; i < count; ++i) add_tile_(tile + i * stride, runs, tokens_, sums[i]);
+      for (int64_t i = 0; i < count; ++i) {
+        const uint8_t* own = tile + i * stride;
+        for (int64_t at = 0; at < size; at += kLineBytes) prefetch_stream(own + at);
+        add_tile_(own, runs, tokens_, sums[i]);
+      }
     }
     for (int64_t i = 0; i < count; ++i) finish(bands.begin + i * apart, sums[i]);
   }
