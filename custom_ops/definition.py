@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from ssmrt.custom_ops import native
-from ssmrt.custom_ops.scan_backward import has_backward_kernels_for, scan_gradients
+from ssmrt.custom_ops.scan_backward import scan_gradients
 from ssmrt.custom_ops.segments import Scan, Segments, pull_back
 
 DOMAIN = "ai.ssmrt"
@@ -157,7 +157,7 @@ class Op(Generic[P, R]):
 
     def _backward(self, upstream: list[Tensor], needs: list[bool], *values: Any) -> list[Tensor]:
         arguments, wanted = self.named(values), list(compress(self.inputs, needs))
-        if self._scan and self._scan.native_backward and has_backward_kernels_for(values[0]):
+        if self._scan and self._scan.native_backward and native.has_kernels_for(values[0]):
             inputs = {name: arguments[name] for name in self.inputs}
             attributes = {name: arguments[name] for name in self.attributes}
             gradients = scan_gradients(self.op_type, inputs, self.row_axes, attributes, upstream)

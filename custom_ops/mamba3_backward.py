@@ -1,4 +1,4 @@
-"""The backward pass of the SISO Mamba-3 scan on the CPU, through the SSD scan's kernels.
+"""The backward pass of the SISO Mamba-3 scan, through the SSD scan's kernels.
 
 With B and C rotated into k and q, a token's log-decay a, its `own` weight, and the weight `carry`
 with which later tokens see it, the scan is
@@ -18,8 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssmrt.custom_ops import native
 from ssmrt.custom_ops.mamba3_steps import steps
-from ssmrt.custom_ops.scan_backward import has_backward_kernels_for, scan_gradients
+from ssmrt.custom_ops.scan_backward import scan_gradients
 from ssmrt.custom_ops.segments import Arguments, Shortcut
 from ssmrt.custom_ops.ssd_scan import ssd_scan
 
@@ -31,7 +32,7 @@ _SSD_ATTRIBUTES: Arguments = {"dt_softplus": False, "dt_min": 0.0, "dt_max": mat
 def _takes(given: Arguments) -> bool:
     rank, _, d_state = given["B"].shape[-3:]
     return (
-        has_backward_kernels_for(given["x"])
+        native.has_kernels_for(given["x"])
         and rank == 1
         and all(given[name] is None for name in ("mimo_x", "mimo_z", "mimo_o"))
         and given["interleaved"]

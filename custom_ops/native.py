@@ -25,6 +25,7 @@ _ELEMENT_TYPES = {
 }
 _KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
 _STATUS_ERRORS = {1: ValueError, 2: RuntimeError}
+_Lend = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
 
 
 class _Tensor(ctypes.Structure):
@@ -59,7 +60,26 @@ class _Call(ctypes.Structure):
         ("threads", ctypes.c_int32),
         ("cuda_device", ctypes.c_int32),
         ("cuda_stream", ctypes.c_void_p),
+        ("lend", _Lend),
     )
+
+
+class _Loans:
+    """Scratch memory from torch's allocator, which counts it and gets it back after the call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._lent: list[Tensor] = []
+        self.failure: RuntimeError | None = None
+
+    def lend(self, size: int) -> int | None:
+        try:
+            self._lent.append(torch.empty(max(size, 1), dtype=torch.uint8, device=self._device))
+        except RuntimeError as error:  # it cannot pass through the library
+            self._lent.clear()
+            self.failure = error
+            return None
+        return self._lent[-1].data_ptr()
 
 
 @functools.cache
@@ -89,14 +109,20 @@ def run(
     inputs: Sequence[tuple[Tensor | None, int]],
     attributes: Mapping[str, Any],
     outputs: Sequence[Tensor],
+    *,
+    borrows: bool = False,
 ) -> None:
-    """Run one op on torch's current stream. Each input comes with its number of row axes."""
+    """Run one op on torch's current stream. Each input comes with its number of row axes.
+
+    An op that `borrows` takes its scratch memory on a GPU from torch.
+    """
     device = outputs[0].device
     if any(output.device != device or not output.is_contiguous() for output in outputs):
         raise ValueError(f"{op_type}: the outputs must be contiguous and on one device")
     readable = [_readable(op_type, tensor, row_axes, device) for tensor, row_axes in inputs]
     given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
     on_gpu = device.type == "cuda"
+    loans = _Loans(device)
     call = _Call(
         op_type.encode(),
         (_Tensor * len(inputs))(*(_describe(*pair) for pair in readable)),
@@ -108,9 +134,11 @@ def run(
         torch.get_num_threads(),
         device.index if on_gpu else -1,
         torch.cuda.current_stream(device).cuda_stream if on_gpu else None,
+        _Lend(loans.lend) if on_gpu and borrows else _Lend(),
     )
     if status := _library().ssmrt_run(ctypes.byref(call)):
-        raise _STATUS_ERRORS[status](_library().ssmrt_last_error().decode(errors="replace"))
+        message = _library().ssmrt_last_error().decode(errors="replace")
+        raise loans.failure or _STATUS_ERRORS[status](message)
 
 
 def _readable(

@@ -12,10 +12,6 @@ _OUTPUTS = ("x", "state", "dt", "A", "B", "C", "D", "z", "dt_bias")
 _IN_ACTIVATIONS_TYPE = ("x", "dt", "z")
 
 
-def has_backward_kernels_for(x: Tensor) -> bool:
-    return x.is_cpu and native.has_kernels_for(x)
-
-
 def scan_gradients(
     op_type: str,
     inputs: Mapping[str, Tensor | None],
@@ -35,5 +31,5 @@ def scan_gradients(
     }
     given = [(tensor, row_axes.get(name, 0)) for name, tensor in inputs.items()]
     given += [(y_gradient, row_axes["x"]), (state_gradient, 0)]
-    native.run(f"{op_type}Backward", given, attributes, list(gradients.values()))
+    native.run(f"{op_type}Backward", given, attributes, list(gradients.values()), borrows=True)
     return gradients

@@ -43,7 +43,7 @@ class Scan:
     length: int
     """The tokens in a segment."""
     native_backward: bool = False
-    """Whether a kernel takes the place of the backward pass here for CPU tensors."""
+    """Whether a kernel takes the place of the backward pass here, on the CPU and CUDA."""
     shortcut: Shortcut | None = None
 
 

@@ -8,6 +8,7 @@
 #include "tune/cpu_rig.h"
 #include "tune/tuner.h"
 #if SSMRT_CUDA
+#include "cuda/backward/kernels.h"
 #include "cuda/kernels.h"
 #include "cuda/rig.h"
 #endif
@@ -100,7 +101,18 @@ RegisteredOp backward_entry() {
     Binder binder(Backward<Scan>::schema(), call, memory);
     cpu::run(Backward<Scan>::bind(binder), context);
   };
-  return {Backward<Scan>::schema(), run_on_cpu, nullptr};
+  RegisteredOp registered{Backward<Scan>::schema(), run_on_cpu, nullptr};
+#if SSMRT_CUDA
+  registered.run_on_cuda = [](Call& call, cuda::Context& context) {
+    Binder binder(Backward<Scan>::schema(), call, context);
+    const auto op = Backward<Scan>::bind(binder);
+    cuda::Rig rig(context);
+    tune::Tuner tuner(Backward<Scan>::schema(), [&op] { return tune::bucket(op.scan); }, rig);
+    context.start(tuner);
+    cuda::backward::run(op, {context, &tuner, dynamic_cast<Lender&>(call)});
+  };
+#endif
+  return registered;
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ struct RegisteredOp {
 
 const std::vector<RegisteredOp>& registered_ops();
 
-// Backward passes. Only the C interface runs them, and `run_on_cuda` is always null.
+// Backward passes. Only the C interface runs them. On a GPU, the call must also be a Lender.
 const std::vector<RegisteredOp>& backward_ops();
 
 }  // namespace ssmrt

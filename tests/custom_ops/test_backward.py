@@ -129,7 +129,7 @@ CASES = {
 
 
 @pytest.fixture(params=CASES)
-def case(request, monkeypatch):
+def case(request, monkeypatch, torch_device):
     """With segments and chunks so short that these few tokens span several of each."""
     torch.manual_seed(0)
     op, arguments = CASES[request.param]()
@@ -137,7 +137,7 @@ def case(request, monkeypatch):
     if op._scan:
         shortcut = op._scan.shortcut and replace(op._scan.shortcut, length=lambda _: 5)
         monkeypatch.setattr(op, "_scan", replace(op._scan, length=5, shortcut=shortcut))
-    return op, arguments
+    return op, {k: v.to(torch_device) if torch.is_tensor(v) else v for k, v in arguments.items()}
 
 
 def leaves(arguments, dtype):
@@ -153,7 +153,9 @@ def results(function, arguments, dtype):
     varied = leaves(arguments, dtype)
     outputs = function(**arguments | varied)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    loss = sum((y.flatten() * torch.arange(y.numel()).cos()).sum() for y in outputs)
+    loss = sum(
+        (y.flatten() * torch.arange(y.numel(), device=y.device).cos()).sum() for y in outputs
+    )
     return [y.double() for y in (outputs[0], *torch.autograd.grad(loss, [*varied.values()]))]
 
 
@@ -199,11 +201,11 @@ def test_the_registration_passes_opcheck(case):
     assert set(outcome.values()) == {"SUCCESS"}
 
 
-def test_autocast_may_hand_over_a_mix_of_types(case):
+def test_autocast_may_hand_over_a_mix_of_types(case, torch_device):
     op, arguments = case
 
     def mixed(**given):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(torch_device, torch.bfloat16):
             return op(**given | {op.inputs[0]: given[op.inputs[0]].bfloat16()})
 
     expected = results(op.reference, arguments, torch.float64)
@@ -220,9 +222,11 @@ def test_it_compiles_as_one_graph(case, backend):
     torch.testing.assert_close(results(compiled, arguments, torch.float32), expected)
 
 
-def test_a_fresh_slots_nan_reaches_no_gradient():
+def test_a_fresh_slots_nan_reaches_no_gradient(torch_device):
     op, arguments = ssd(packed=True)
     arguments["state"][3] = torch.nan
     varied = leaves(arguments, torch.float32)
-    op(**arguments | varied)[0].sum().backward()
+    op(**arguments | {name: tensor.to(torch_device) for name, tensor in varied.items()})[
+        0
+    ].sum().backward()
     assert all(tensor.grad.isfinite().all() for tensor in varied.values())

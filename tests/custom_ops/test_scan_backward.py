@@ -57,22 +57,28 @@ def problem(op, seed, lengths=(0, 1, 5, 32, 33, 70)):
     }
 
 
-def gradients(function, arguments, wide=False):
+def moved(tensor, device):
+    """With the gaps between its tokens, which `Tensor.to` would close."""
+    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).to(device)
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def gradients(function, arguments, device, wide=False):
     """Those of a fixed mix of the output and the new state."""
     leaves = {
-        name: (value.double() if wide else value).detach().requires_grad_()
+        name: moved(value.double() if wide else value, device).requires_grad_()
         for name, value in arguments.items()
         if torch.is_tensor(value) and value.is_floating_point()
     }
     outputs = function(**arguments | leaves)
-    loss = sum((y.flatten() * torch.arange(y.numel()).cos()).sum() for y in outputs)
+    loss = sum((y.flatten() * torch.arange(y.numel()).cos().to(device)).sum() for y in outputs)
     found = torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
-    return dict(zip(leaves, found, strict=True))
+    return {name: gradient.cpu() for name, gradient in zip(leaves, found, strict=True)}
 
 
-def assert_like_the_reference(op, arguments, tolerance):
-    expected = gradients(op.reference, arguments, wide=True)
-    for name, found in gradients(op, arguments).items():
+def assert_like_the_reference(op, arguments, device, tolerance):
+    expected = gradients(op.reference, arguments, "cpu", wide=True)
+    for name, found in gradients(op, arguments, device).items():
         assert (found - expected[name]).norm() <= tolerance * (1 + expected[name].norm()), name
 
 
@@ -84,35 +90,35 @@ def only_kernels_on_three_threads(monkeypatch):
 
 @SCANS
 @pytest.mark.parametrize("seed", range(24))
-def test_gradients_are_those_of_the_float64_reference(op, seed):
-    assert_like_the_reference(op, problem(op, seed), 2e-5)
+def test_gradients_are_those_of_the_float64_reference(op, seed, torch_device):
+    assert_like_the_reference(op, problem(op, seed), torch_device, 2e-5)
 
 
 @pytest.mark.parametrize(("seed", "length"), [(1, 256), (2, 257), (5, 530)])
-def test_the_ssd_states_gradient_crosses_its_longer_segments(seed, length):
-    assert_like_the_reference(ssd_scan, problem(ssd_scan, seed, [length]), 2e-5)
+def test_the_ssd_states_gradient_crosses_its_longer_segments(seed, length, torch_device):
+    assert_like_the_reference(ssd_scan, problem(ssd_scan, seed, [length]), torch_device, 2e-5)
 
 
 @SCANS
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 4e-3), (torch.bfloat16, 3e-2)])
-def test_16_bit_activations_are_differentiated(op, dtype, tolerance):
+def test_16_bit_activations_are_differentiated(op, dtype, tolerance, torch_device):
     arguments = problem(op, 4, [40])
     arguments["z"] = torch.randn_like(arguments["x"])
     narrowed = {name: arguments[name].to(dtype) for name in op.activations}
-    assert_like_the_reference(op, arguments | narrowed, tolerance)
+    assert_like_the_reference(op, arguments | narrowed, torch_device, tolerance)
 
 
 @SCANS
-def test_decays_that_underflow_leave_the_gradients_right(op):
+def test_decays_that_underflow_leave_the_gradients_right(op, torch_device):
     arguments = problem(op, 6, [70]) | {"dt_softplus": True}
     arguments["dt"][:, ::9] = 3000
-    assert_like_the_reference(op, arguments, 1e-4)
+    assert_like_the_reference(op, arguments, torch_device, 1e-4)
 
 
 @SCANS
-def test_a_call_repeats_to_the_last_bit(op):
+def test_a_call_repeats_to_the_last_bit(op, torch_device):
     arguments = problem(op, 5, [300])
-    first, second = gradients(op, arguments), gradients(op, arguments)
+    first, second = (gradients(op, arguments, torch_device) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 

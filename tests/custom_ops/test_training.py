@@ -17,7 +17,7 @@ MIXERS = {
 }
 
 
-def loss_curve(layer, context):
+def loss_curve(layer, context, device):
     torch.manual_seed(0)
     with stand_ins():
         from mamba_ssm.models.config_mamba import MambaConfig
@@ -25,10 +25,10 @@ def loss_curve(layer, context):
 
         options = {"layer": layer, **MIXERS[layer]}
         model = MambaLMHeadModel(MambaConfig(16, n_layer=1, vocab_size=128, ssm_cfg=options))
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-3), []
+    optimizer, losses = torch.optim.AdamW(model.to(device).parameters(), lr=5e-3), []
     with context():
         for _ in range(200):
-            windows = TEXT[torch.randint(len(TEXT) - 12, (4, 1)) + torch.arange(13)]
+            windows = TEXT[torch.randint(len(TEXT) - 12, (4, 1)) + torch.arange(13)].to(device)
             loss = F.cross_entropy(model(windows[:, :-1]).logits.transpose(1, 2), windows[:, 1:])
             optimizer.zero_grad()
             loss.backward()
@@ -39,7 +39,7 @@ def loss_curve(layer, context):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", MIXERS)
-def test_200_steps_follow_the_loss_curve_of_plain_autograd(layer):
-    ours, plain = loss_curve(layer, nullcontext), loss_curve(layer, references_only)
+def test_200_steps_follow_the_loss_curve_of_plain_autograd(layer, torch_device):
+    ours, plain = (loss_curve(layer, way, torch_device) for way in (nullcontext, references_only))
     assert plain[-10:].mean() < plain[0] / 5
     torch.testing.assert_close(ours, plain, rtol=1e-3, atol=0)

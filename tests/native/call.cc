@@ -177,6 +177,7 @@ SsmrtStatus Call::run(std::vector<Array>& outputs, int threads,
                        static_cast<int32_t>(attributes.size()),
                        threads,
                        -1,
+                       nullptr,
                        nullptr};
   return ssmrt_run(&call);
 }

@@ -31,7 +31,7 @@ void assign(const SsmrtAttribute& given, AttributeValue& value) {
   }
 }
 
-class PlainCall final : public Call {
+class PlainCall final : public Call, public Lender {
  public:
   PlainCall(const Schema& schema, const SsmrtCall& call)
       : call_(call), attributes_(schema.defaults) {
@@ -62,6 +62,12 @@ class PlainCall final : public Call {
     }
     throw InvalidArgument(std::string(call_.op_type) + ": output " + std::to_string(index) +
                           " is missing or has the wrong type or shape");
+  }
+
+  void* lend(int64_t bytes) override {
+    void* memory = call_.lend ? call_.lend(bytes) : nullptr;
+    if (!memory) throw std::runtime_error("the caller lent no scratch memory");
+    return memory;
   }
 
  private:
@@ -108,7 +114,6 @@ void run(const SsmrtCall& given) {
     return op.run_on_cpu(call, {run_on_new_threads, &threads, threads});
   }
 #if SSMRT_CUDA
-  if (!op.run_on_cuda) throw InvalidArgument(std::string(given.op_type) + " has no CUDA kernel");
   // Never freed: at exit the CUDA runtime may be gone first.
   static const auto* workspaces = new std::shared_ptr(cuda::shared_workspaces());
   const cuda::DeviceGuard guard(given.cuda_device);

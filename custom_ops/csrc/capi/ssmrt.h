@@ -42,6 +42,9 @@ typedef struct {
   int32_t threads;
   int32_t cuda_device;  // -1 for the CPU
   void* cuda_stream;
+  // Only for backward passes on a GPU. Returns memory there, aligned to 256 bytes, for the work
+  // that this call puts on the stream; or NULL.
+  void* (*lend)(int64_t bytes);
 } SsmrtCall;
 
 typedef enum { SSMRT_OK = 0, SSMRT_INVALID_ARGUMENT = 1, SSMRT_FAILED = 2 } SsmrtStatus;

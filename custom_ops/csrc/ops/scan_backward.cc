@@ -36,7 +36,7 @@ Backward<Scan> Backward<Scan>::bind(Binder& in) {
              "new_state_gradient must have the state's shape ", in.shape("state"), ", but has ",
              in.shape("new_state_gradient"));
   // The gradients of x and state are shaped like the scan's outputs, so they pass its checks.
-  Backward op{Scan::bind(in), {}};
+  Backward op{Scan::bind(in), {}, 0};
   ScanGradients& gradients = op.gradients;
   gradients.x = std::exchange(op.scan.y, nullptr);
   op.scan.state = {in.data<float>("state", in.shape("state")), nullptr, op.scan.state.row_size};
@@ -44,6 +44,7 @@ Backward<Scan> Backward<Scan>::bind(Binder& in) {
   const Shape row = state_row(op.scan), channels(row.begin(), row.rank() - 1);
   gradients.y = in.rows("y_gradient", in.token_axes("x", channels.rank()), channels);
   gradients.state = in.state("new_state_gradient", 1, op.scan.sequences, row);
+  op.pool_size = in.shape("new_state_gradient")[0];
 
   const auto output = [&](size_t index) {
     const std::string_view name = schema().outputs[index].name;

@@ -1,4 +1,4 @@
-// The backward passes of the Mamba-1 and Mamba-2 scans. They run on the CPU, and are not ONNX ops.
+// The backward passes of the Mamba-1 and Mamba-2 scans. They are not ONNX ops.
 //
 // The inputs are the scan's, then y_gradient and new_state_gradient. The outputs are the gradients
 // of x, state, dt, A, B, C, D, z and dt_bias. Those of the last three are left alone when the input
@@ -25,6 +25,17 @@ struct Backward {
 
   Scan scan;  // without its outputs
   ScanGradients gradients;
+  int64_t pool_size;  // the rows of the state
+};
+
+// Whoever calls a backward pass on a GPU lends it its scratch memory, which is several times the
+// size of x. The memory is uninitialised, aligned to 256 bytes, and lasts for the call's kernels.
+class Lender {
+ public:
+  virtual void* lend(int64_t bytes) = 0;
+
+ protected:
+  ~Lender() = default;
 };
 
 extern template struct Backward<SelectiveScan>;
