@@ -4,7 +4,6 @@ python -m benchmarks.cpu_backward
 """
 
 import argparse
-import os
 from itertools import accumulate
 
 import torch
@@ -19,7 +18,6 @@ from ssmrt.custom_ops.mamba3_scan import chunked as chunked_mamba3
 from ssmrt.custom_ops.ssd_scan import chunked
 
 HEADS, HEAD_DIM, D_STATE = 24, 64, 128
-CORES = os.sched_getaffinity(0)
 
 
 def ssd_inputs(length):
@@ -98,24 +96,12 @@ def mambapy_scan(x, dt, A, B, C, D):
     return MambaBlock.selective_scan(None, x, F.softplus(dt), A, B[:, :, 0], C[:, :, 0], D)
 
 
-def unpinned(step):
-    """Our kernels start their threads in each call, and those would inherit the caller's core."""
-
-    def run():
-        pinned = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, CORES)
-        step()
-        os.sched_setaffinity(0, pinned)
-
-    return run
-
-
 def compare_time(title, inputs, ours, peers):
     steps = {name: training_step(f, inputs) for name, f in ({"ours": ours} | peers).items()}
     for name in peers:
         for actual, expected in zip(steps["ours"](), steps[name](), strict=True):
             require_close(actual, expected)
-    best = best_seconds(steps | {"ours": unpinned(steps["ours"])})
+    best = best_seconds(steps)
     times = ", ".join(f"{name} {1e3 * seconds:.0f}" for name, seconds in best.items())
     print(f"{title}: {times} ms; {min(best[name] for name in peers) / best['ours']:.1f}x")
 

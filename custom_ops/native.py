@@ -61,6 +61,7 @@ class _Call(ctypes.Structure):
         ("cuda_device", ctypes.c_int32),
         ("cuda_stream", ctypes.c_void_p),
         ("lend", _Lend),
+        ("run_team", ctypes.c_void_p),
     )
 
 
@@ -96,6 +97,13 @@ def _library() -> ctypes.CDLL:
 @functools.cache
 def _built_with_cuda() -> bool:
     return bool(json.loads(_library().ssmrt_describe())["cuda_built"])
+
+
+@functools.cache
+def _torchs_team() -> int | None:
+    """The way into torch's OpenMP threads. They spin after each op, and would slow any others."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return None if entry is None else ctypes.cast(entry, ctypes.c_void_p).value
 
 
 def has_kernels_for(first_input: Tensor) -> bool:
@@ -135,6 +143,7 @@ def run(
         device.index if on_gpu else -1,
         torch.cuda.current_stream(device).cuda_stream if on_gpu else None,
         _Lend(loans.lend) if on_gpu and borrows else _Lend(),
+        _torchs_team(),
     )
     if status := _library().ssmrt_run(ctypes.byref(call)):
         message = _library().ssmrt_last_error().decode(errors="replace")

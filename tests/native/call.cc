@@ -178,6 +178,7 @@ SsmrtStatus Call::run(std::vector<Array>& outputs, int threads,
                        threads,
                        -1,
                        nullptr,
+                       nullptr,
                        nullptr};
   return ssmrt_run(&call);
 }

@@ -75,26 +75,38 @@ class PlainCall final : public Call, public Lender {
   std::vector<Attribute> attributes_;
 };
 
-// The caller has no pool to lend, and a second standing one would fight with its own threads, so
+// For a caller without a pool to lend. A standing one would fight with the caller's own threads, so
 // helpers live for one loop.
-void run_on_new_threads(const void* threads, size_t count, void (*task)(void*, size_t),
-                        void* data) {
-  Tasks tasks(task, data);
-  std::atomic<size_t> next{0};
-  const auto work = [&] {
-    for (size_t index = next++; index < count; index = next++) Tasks::run(&tasks, index);
-  };
-  const size_t wanted = std::min<size_t>(count, *static_cast<const int*>(threads));
+void run_new_team(void (*work)(void*), void* data, size_t threads) {
   std::vector<std::thread> helpers;
-  helpers.reserve(wanted);
+  helpers.reserve(threads);
   try {
-    while (helpers.size() + 1 < wanted) helpers.emplace_back(work);
+    while (helpers.size() + 1 < threads) helpers.emplace_back(work, data);
   } catch (const std::system_error&) {
     // The threads that did start do all of the work.
   }
-  work();
+  work(data);
   for (std::thread& helper : helpers) helper.join();
-  tasks.rethrow();
+}
+
+void parallel_for(const void* call, size_t count, void (*task)(void*, size_t), void* data) {
+  const SsmrtCall& given = *static_cast<const SsmrtCall*>(call);
+  struct Loop {
+    Tasks tasks;
+    size_t count;
+    std::atomic<size_t> next{0};
+  } loop{{task, data}, count};
+  const auto work = [](void* shared) {
+    Loop& own = *static_cast<Loop*>(shared);
+    for (size_t i = own.next++; i < own.count; i = own.next++) Tasks::run(&own.tasks, i);
+  };
+  const unsigned threads = std::max(given.threads, 1);
+  if (given.run_team) {
+    given.run_team(work, &loop, threads, 0);  // for a smaller team, libgomp would end the others
+  } else {
+    run_new_team(work, &loop, std::min<size_t>(count, threads));
+  }
+  loop.tasks.rethrow();
 }
 
 const RegisteredOp& find_op(std::string_view type) {
@@ -110,8 +122,7 @@ void run(const SsmrtCall& given) {
   const RegisteredOp& op = find_op(given.op_type);
   PlainCall call(op.schema, given);
   if (given.cuda_device < 0) {
-    const int threads = std::max(given.threads, 1);
-    return op.run_on_cpu(call, {run_on_new_threads, &threads, threads});
+    return op.run_on_cpu(call, {parallel_for, &given, std::max(given.threads, 1)});
   }
 #if SSMRT_CUDA
   // Never freed: at exit the CUDA runtime may be gone first.

@@ -45,6 +45,8 @@ typedef struct {
   // Only for backward passes on a GPU. Returns memory there, aligned to 256 bytes, for the work
   // that this call puts on the stream; or NULL.
   void* (*lend)(int64_t bytes);
+  // GOMP_parallel of the caller's OpenMP library, whose threads then run the CPU kernels; or NULL.
+  void (*run_team)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 } SsmrtCall;
 
 typedef enum { SSMRT_OK = 0, SSMRT_INVALID_ARGUMENT = 1, SSMRT_FAILED = 2 } SsmrtStatus;
