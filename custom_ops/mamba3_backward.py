@@ -25,7 +25,8 @@ from ssmrt.custom_ops.segments import Arguments, Shortcut
 from ssmrt.custom_ops.ssd_scan import ssd_scan
 
 _LEAST_STEP = 1e-12  # decays nothing in fp32, and can be divided by twice
-_SEGMENT_ELEMENTS = 2**22  # of x, k and q; a guess, which gives 546 tokens of one 130m sequence
+# Of x, k and q. Guesses: 546 tokens of one 130m sequence, and on a GPU enough to hide the launches.
+_SEGMENT_ELEMENTS = {"cpu": 2**22, "cuda": 2**25}
 _SSD_ATTRIBUTES: Arguments = {"dt_softplus": False, "dt_min": 0.0, "dt_max": math.inf}
 
 
@@ -45,7 +46,7 @@ def _length(given: Arguments) -> int:
     """Each segment but the last costs one more forward pass, so they are as long as fits."""
     *tokens, heads, head_dim = given["x"].shape
     per_token = math.prod(tokens[:-1]) * heads * (head_dim + 2 * given["B"].shape[-1])
-    fitting: int = _SEGMENT_ELEMENTS // max(per_token, 1)
+    fitting: int = _SEGMENT_ELEMENTS[given["x"].device.type] // max(per_token, 1)
     return min(max(fitting, 128), 2048)
 
 

@@ -48,31 +48,33 @@ def only_the_shortcut(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_gradients_are_those_of_the_float64_reference(seed, only_the_shortcut):
-    assert_like_the_reference(mamba3_scan, problem(seed), 5e-5)
+def test_gradients_are_those_of_the_float64_reference(seed, only_the_shortcut, torch_device):
+    assert_like_the_reference(mamba3_scan, problem(seed), torch_device, 5e-5)
 
 
 @pytest.mark.parametrize(
     ("name", "value"), [("dt", -200), ("dt", -20), ("dt", 30), ("A", -1e6), ("A", 3000)]
 )
 @pytest.mark.parametrize("decay", ["heavy_tail", "softplus"])
-def test_decays_near_0_and_1_leave_the_gradients_right(name, value, decay, only_the_shortcut):
+def test_decays_near_0_and_1_leave_the_gradients_right(
+    name, value, decay, only_the_shortcut, torch_device
+):
     arguments = problem(3, 30) | {"decay": decay, "A_floor": 0.0}
     arguments[name][:, ::3] = value
-    assert_like_the_reference(mamba3_scan, arguments, 2e-4)
+    assert_like_the_reference(mamba3_scan, arguments, torch_device, 2e-4)
 
 
-def test_gradients_stay_close_through_a_long_segment_of_large_turns():
+def test_gradients_stay_close_through_a_long_segment_of_large_turns(torch_device):
     arguments = problem(5, 2100)
     arguments["angles"] += 3
-    expected = gradients(mamba3_scan, arguments, wide=True)
-    for name, found in gradients(mamba3_scan, arguments).items():
+    expected = gradients(mamba3_scan, arguments, "cpu", wide=True)
+    for name, found in gradients(mamba3_scan, arguments, torch_device).items():
         assert (found - expected[name]).norm() <= 1e-3 * expected[name].norm(), name
 
 
 @pytest.mark.parametrize("change", [{"decay": "none"}, {"interleaved": False}])
-def test_what_it_declines_is_still_differentiated(change):
+def test_what_it_declines_is_still_differentiated(change, torch_device):
     arguments = problem(1, 9) | change
     arguments["A"] = arguments["A"].clamp(max=0)
     arguments["A"][:, 4] = 0
-    assert_like_the_reference(mamba3_scan, arguments, 5e-5)
+    assert_like_the_reference(mamba3_scan, arguments, torch_device, 5e-5)
