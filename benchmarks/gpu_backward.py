@@ -1,5 +1,7 @@
 """Forward and backward of one 130m layer's scan on a GPU. The peers need mamba-ssm and mambapy."""
 
+import statistics
+import timeit
 from functools import partial
 
 import torch
@@ -34,6 +36,16 @@ class Step:
         errors = [(a - b).norm() / b.norm() for a, b in zip(self(), expected, strict=True)]
         return float(torch.stack(errors).max())
 
+    def eager_seconds(self):
+        """Without a graph, so that Python's costs count wherever the GPU has to wait for it."""
+
+        def ten_calls():
+            for _ in range(10):
+                self()
+            torch.cuda.synchronize()
+
+        return statistics.median(timeit.repeat(ten_calls, number=1, repeat=5)) / 10
+
     def peak_bytes(self):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -43,8 +55,8 @@ class Step:
     def describe(self, expected):
         """The time of both passes, and a line on this contender."""
         error, peak = self.error(expected), self.peak_bytes()
-        both, forward = seconds(self), seconds(self.forward)
-        times = f"{1e6 * both:.0f} us (forward {1e6 * forward:.0f})"
+        eager, both, forward = self.eager_seconds(), seconds(self), seconds(self.forward)
+        times = f"{1e6 * both:.0f} us (forward {1e6 * forward:.0f}, eager {1e6 * eager:.0f})"
         return both, f"{times}, peak {peak / 1e6:.0f} MB, error {error:.1e}"
 
 

@@ -81,7 +81,8 @@ def assert_right(op, arguments, found):
     errors = {
         name: float((found[name] - right).norm() / right.norm()) for name, right in expected.items()
     }
-    assert all(error < TOLERANCES[arguments["x"].dtype] for error in errors.values()), errors
+    tolerance = TOLERANCES[arguments["x"].dtype]
+    assert not {name: error for name, error in errors.items() if not error < tolerance}
 
 
 SSD_CASES = {
@@ -129,7 +130,7 @@ def test_the_selective_kernel_does_too(lengths, channels, groups, d_state, rever
 @pytest.mark.parametrize(
     ("op", "lengths", "row", "d_state", "dtype"),
     [
-        (ssd_scan, (66000, 2), (1, 8), 8, torch.float16),
+        (ssd_scan, (66000, 2), (3, 8), 8, torch.float16),
         (ssd_scan, (66000, 2), (1, 2), 2, torch.float32),
         (ssd_scan, (1, 2), (66000, 2), 2, torch.float32),
         (selective_scan, (66000, 2), (35,), 2, torch.float32),
@@ -178,3 +179,23 @@ def test_scratch_memory_is_torchs_and_running_out_of_it_says_so(monkeypatch):
     monkeypatch.setattr(native._Loans, "lend", lambda loans, size: lend(loans, size + 2**42))
     with pytest.raises(torch.OutOfMemoryError):
         gradients(ssd_scan, arguments, "cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "row", "d_state"),
+    [(ssd_scan, (24, 64), 64), (ssd_scan, (24, 64), 62), (selective_scan, (1536,), 9)],
+)
+def test_the_last_of_many_equal_sequences_lies_past_2_to_the_31(op, row, d_state):
+    if torch.cuda.get_device_properties().total_memory < 70e9:
+        pytest.skip("needs a GPU with 70 GB")
+    one = scan_inputs(op, (1, 2048), row, 1, d_state, torch.bfloat16, ["z", "state"])
+    arguments = {name: tensor.cuda() for name, tensor in one.items()}
+    leaves = {
+        name: torch.cat([arguments[name]] * 730).requires_grad_() for name in ("x", "dt", "B", "C")
+    }
+    y = op(**arguments | leaves)[0]
+    assert y.numel() > 2**31
+    for gradient in torch.autograd.grad(y, [*leaves.values()], y):
+        assert gradient[0].any()
+        assert torch.equal(gradient[0], gradient[-1])

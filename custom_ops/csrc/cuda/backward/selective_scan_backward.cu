@@ -32,6 +32,14 @@ struct Plan {
 // For each element of a pass: the tokens' B, then their C.
 using Projections = float[kPass][2 * kTokens + 4];
 
+// Hides the sum from the compiler, which would otherwise multiply out each 64-bit address.
+template <class T>
+__device__ __forceinline__ void advance(T*& pointer, int64_t elements) {
+  pointer += elements;
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
+
 // A warp's chunk, and its runs of 32 channels of one group.
 class ChunkWarp {
  public:
@@ -63,7 +71,7 @@ class ChunkWarp {
       const auto* from = rows.row<decltype(type)>(first_) + column;
       decltype(type) stored[kTokens] = {};
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t, from += step) {
+      for (int t = 0; t < kTokens; ++t, advance(from, step)) {
         if (t < count) stored[t] = *from;
       }
 #pragma unroll
@@ -77,10 +85,20 @@ class ChunkWarp {
     with_type(op_.type, [&](auto type) {
       auto* to = static_cast<decltype(type)*>(all) + first_ * op_.channels + channel;
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t, to += step) {
+      for (int t = 0; t < kTokens; ++t, advance(to, step)) {
         if (t < count) *to = from_float<decltype(type)>(values[t]);
       }
     });
+  }
+
+  // Asks for a run of channels of two inputs, one for each half of the warp.
+  __device__ __forceinline__ void prefetch(const Rows& lower, const Rows& upper,
+                                           int64_t run) const {
+    const Rows rows = threadIdx.x % 32 < kTokens ? lower : upper;
+    const int t = threadIdx.x % kTokens;
+    if (run >= end || t >= tokens || !rows.data) return;
+    const int64_t at = (first_ + (op_.reverse ? -t : t)) * rows.stride + run;
+    prefetch_to_l2(static_cast<const char*>(rows.data) + at * size_of(op_.type));
   }
 
   // A lane moves one element of B, or of C in the warp's upper half, for every token.
@@ -101,16 +119,18 @@ class ChunkWarp {
     __syncwarp();
     if (pass + element >= op_.d_state) return;
     const int64_t width = op_.groups * op_.d_state, step = op_.reverse ? -width : width;
-    float* to = (upper ? plan.C : plan.B)[part] + first_ * width + group_ * op_.d_state + pass;
+    float* to =
+        (upper ? plan.C : plan.B)[part] + first_ * width + group_ * op_.d_state + pass + element;
+    const float* from = to;
     PerToken values;
     load_floats(&staged[element][upper * kTokens], values);
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      if (add && t < tokens) values[t] += to[t * step + element];
+    for (int t = 0; t < kTokens; ++t, advance(from, step)) {
+      if (add && t < tokens) values[t] += *from;
     }
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      if (t < tokens) to[t * step + element] = values[t];
+    for (int t = 0; t < kTokens; ++t, advance(to, step)) {
+      if (t < tokens) *to = values[t];
     }
   }
 
@@ -129,6 +149,9 @@ struct ChannelChunk {
   __device__ __forceinline__ ChannelChunk(const Op& op, const ChunkWarp& warp, int64_t channel) {
     const SelectiveScan& scan = op.scan;
     const int count = warp.tokens_of(channel);
+    const int64_t next_run = channel - threadIdx.x % 32 + 32;
+    warp.prefetch(scan.dt, scan.x, next_run);
+    warp.prefetch(op.gradients.y, scan.z, next_run);
     warp.load(scan.dt, channel, count, step);
     warp.load(scan.x, channel, count, input);
     warp.load(op.gradients.y, channel, count, y_gradient);
@@ -234,29 +257,35 @@ struct ChannelSums {
   PerToken y = {}, input_gradient = {}, step_gradient = {};  // the last only through the decays
 
   // Adds an element that enters the chunk as S, and whose gradient on leaving is V. Returns A's
-  // gradient, and leaves those of B and C in `projections`, in place of their values.
+  // gradient. `projections` holds the tokens' B and C, and `gradients` receives theirs.
   __device__ __forceinline__ float add(const ChannelChunk& own, float A, float S, float V,
-                                       float (&projections)[2 * kTokens]) {
-    float *B = projections, *C = projections + kTokens;
+                                       const float* projections, float (&gradients)[2 * kTokens]) {
+    float B[4], C[4];
     const float rate = kLog2E * A;
     PerToken decay, kept;  // kept is what remains of the state before the token
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
+      if (t % 4 == 0) load_floats(projections + t, B);
       decay[t] = approx_exp2(rate * own.step[t]);
       kept[t] = decay[t] * S;
-      S = fmaf(own.input[t], B[t], kept[t]);
+      S = fmaf(own.input[t], B[t % 4], kept[t]);
     }
+    __syncwarp();  // so that B is read again rather than kept in registers
     float A_gradient = 0;
 #pragma unroll
     for (int t = kTokens - 1; t >= 0; --t) {
-      S = fmaf(own.input[t], B[t], kept[t]);
-      V = fmaf(own.y_gradient[t], C[t], V);
-      y[t] = fmaf(S, C[t], y[t]);
-      input_gradient[t] = fmaf(V, B[t], input_gradient[t]);
+      if (t % 4 == 3) {
+        load_floats(projections + t - 3, B);
+        load_floats(projections + kTokens + t - 3, C);
+      }
+      S = fmaf(own.input[t], B[t % 4], kept[t]);
+      V = fmaf(own.y_gradient[t], C[t % 4], V);
+      y[t] = fmaf(S, C[t % 4], y[t]);
+      input_gradient[t] = fmaf(V, B[t % 4], input_gradient[t]);
       step_gradient[t] = fmaf(V * kept[t], A, step_gradient[t]);
       A_gradient = fmaf(V * kept[t], own.step[t], A_gradient);
-      B[t] = V * own.input[t];
-      C[t] = S * own.y_gradient[t];
+      gradients[t] = V * own.input[t];
+      gradients[kTokens + t] = S * own.y_gradient[t];
       V *= decay[t];
     }
     return A_gradient;
@@ -313,6 +342,10 @@ __global__ void __launch_bounds__(32 * kWarps)
                                    : float3{};
     };
     float3 next = fetch(0, at);
+    if (const int n = lane % kPass; n < d_state) {
+      prefetch_to_l2((lane < kPass ? plan.states : plan.state_gradients) + at - lane +
+                     n * channels);
+    }
     const ChannelChunk own(op, warp, channel);
     ChannelSums sums;
     for (int64_t pass = 0; pass < d_state; pass += kPass) {
@@ -322,12 +355,11 @@ __global__ void __launch_bounds__(32 * kWarps)
       for (int e = 0; e < elements; ++e, at += channels) {
         const float3 now = next;
         next = fetch(pass + e + 1, at + channels);
-        float projections[2 * kTokens];
-        load_floats(staged[e], projections);
-        const float A_gradient = sums.add(own, now.x, now.y, now.z, projections);
+        float gradients[2 * kTokens];
+        const float A_gradient = sums.add(own, now.x, now.y, now.z, staged[e], gradients);
         if (exists) plan.states[at] = A_gradient;
-        sum_and_deal<1>(projections);
-        staged_gradients[e][lane] = projections[0];
+        sum_and_deal<1>(gradients);
+        staged_gradients[e][lane] = gradients[0];
       }
       warp.unstage(pass, staged_gradients, plan, run > warp.begin);
       __syncwarp();

@@ -72,6 +72,7 @@ struct ChunkBlock {
       meet();
     }
     role.finish();
+    synchronize(0, kChunkThreads);  // racecheck forgets the last barrier of a warp that has exited
   }
 };
 
@@ -338,16 +339,18 @@ template <class T, bool kHopper>
 __global__ void __launch_bounds__(kChunkThreads, 1)
     differentiate_chunks(const __grid_constant__ Backward<SsdScan> op,
                          const __grid_constant__ SsdPlan plan, int pass, int stages) {
-  using Block = ChunkBlock<T, TileProducts<T, kHopper && kCompilingForHopper>>;
-  const ChunkShare share(op.scan, plan, pass, kPassWidth);
-  if (share.tokens == 0) return;
-  const Block block = {op, plan, share, *reinterpret_cast<ChunkMemory*>(shared_memory()), stages};
-  // The shuffle shows the compiler that the lanes agree, without which it would serialise wgmma.
-  const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroup, 0);
-  if (warpgroup == 2) {
-    block.walk(PairRole<Block>(block));
-  } else {
-    block.walk(ProjectionRole<Block>(block, static_cast<Side>(warpgroup)));
+  if constexpr (!kHopper || kCompilingForHopper) {
+    using Block = ChunkBlock<T, TileProducts<T, kHopper>>;
+    const ChunkShare share(op.scan, plan, pass, kPassWidth);
+    if (share.tokens == 0) return;
+    const Block block = {op, plan, share, *reinterpret_cast<ChunkMemory*>(shared_memory()), stages};
+    // The shuffle shows the compiler that the lanes agree, without which it would serialise wgmma.
+    const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroup, 0);
+    if (warpgroup == 2) {
+      block.walk(PairRole<Block>(block));
+    } else {
+      block.walk(ProjectionRole<Block>(block, static_cast<Side>(warpgroup)));
+    }
   }
 }
 

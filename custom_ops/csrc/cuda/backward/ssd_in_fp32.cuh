@@ -86,8 +86,15 @@ __global__ void __launch_bounds__(kThreads, 3)
   __shared__ Tile rows, projections;
   const Sweep sweep(op, plan, kSide);
   const DType type = op.scan.type;
-  Sums state;
-  each([&](int r, int c, int row, int column) { state.at[r][c] = sweep.start(row, column); });
+  const auto leave = [&](const Sums& values, float* corner) {
+    each([&](int r, int c, int row, int column) {
+      if (row < sweep.channels && column < sweep.elements) {
+        corner[row * op.scan.d_state + column] = values.at[r][c];
+      }
+    });
+  };
+  Sums state = {};
+  if (sweep.start()) state = fetch(sweep.start(), op.scan.d_state, sweep.channels, sweep.elements);
   for (int64_t passed = 0; passed < sweep.chunks; ++passed) {
     const int64_t token = sweep.token(passed);
     const int tokens = sweep.tokens(passed);
@@ -99,18 +106,13 @@ __global__ void __launch_bounds__(kThreads, 3)
     each([&](int r, int c, int row, int column) {
       rows[row][column] = factors[row] * plain.at[r][c];
     });
-    float* boundary = sweep.boundary<float>(passed);
-    each([&](int r, int c, int row, int column) {
-      if (row < sweep.channels && column < sweep.elements) {
-        boundary[row * op.scan.d_state + column] = state.at[r][c];
-      }
-      state.at[r][c] *= decay;
-    });
+    leave(state, sweep.boundary<float>(passed));
+    each([&](int r, int c, int, int) { state.at[r][c] *= decay; });
     __syncthreads();
     state = product<kTransposed, kPlain>(rows, projections, tokens, state);
     __syncthreads();
   }
-  each([&](int r, int c, int row, int column) { sweep.finish(row, column, state.at[r][c]); });
+  if (sweep.backward) leave(sweep.is_fresh() ? Sums{} : state, sweep.end());
 }
 
 struct ChunkMemory {
@@ -276,7 +278,8 @@ class ChunkGradients {
   Sums scores_, scores_gradient_ = {}, B_ = {}, C_ = {};
 };
 
-__global__ void __launch_bounds__(kThreads)
+// Two blocks to a multiprocessor spill a little, but were 15% faster than one on an H100.
+__global__ void __launch_bounds__(kThreads, 2)
     differentiate_chunks(const __grid_constant__ Backward<SsdScan> op,
                          const __grid_constant__ SsdPlan plan, int pass) {
   const ChunkShare share(op.scan, plan, pass, kSide);

@@ -94,18 +94,17 @@ class Sweep {
            (first_ + chunk(passed)) * op_.scan.state.row_size + corner_;
   }
 
-  __device__ __forceinline__ float start(int channel, int element) const {
+  // The corner of what the sweep starts from; null for zeros.
+  __device__ __forceinline__ const float* start() const {
     const float* from = backward ? op_.gradients.state.in + row() : before();
-    const bool given = from && channel < channels && element < elements;
-    return given ? from[corner_ + channel * op_.scan.d_state + element] : 0;
+    return from ? from + corner_ : nullptr;
   }
-
-  // A fresh sequence does not depend on its row of the pool.
-  __device__ __forceinline__ void finish(int channel, int element, float value) const {
-    if (!backward || channel >= channels || element >= elements) return;
-    op_.gradients.state.out[row() + corner_ + channel * op_.scan.d_state + element] =
-        before() ? value : 0;
+  // The corner of the initial state's gradient, where a backward sweep ends.
+  __device__ __forceinline__ float* end() const {
+    return op_.gradients.state.out + row() + corner_;
   }
+  // If so, that gradient is zero.
+  __device__ __forceinline__ bool is_fresh() const { return !before(); }
 
   bool backward;
   int channels, elements;

@@ -109,7 +109,7 @@ void run_in_fp32(const Op& gated, const Resources& resources) {
   });
 }
 
-template <int kStages>
+template <int kStages, bool kHopper>
 std::optional<Declined> tiles_decline(const Op& op, const Resources& resources) {
   const SsdScan& scan = op.scan;
   if (scan.type == DType::kFloat32) return Declined::kType;
@@ -118,7 +118,8 @@ std::optional<Declined> tiles_decline(const Op& op, const Resources& resources) 
       !aligned(16, op.gradients.x, op.gradients.z, op.gradients.B, op.gradients.C)) {
     return Declined::kAlignment;
   }
-  if (on_tiles::ChunkMemory::bytes(kStages) > resources.context.device().shared_memory) {
+  const Device& device = resources.context.device();
+  if ((kHopper && !device.hopper) || on_tiles::ChunkMemory::bytes(kStages) > device.shared_memory) {
     return Declined::kArchitecture;
   }
   return std::nullopt;
@@ -131,7 +132,7 @@ void run_on_tiles(const Op& gated, const Resources& resources) {
     using T = decltype(t);
     const Op op = without_gate<T, 8>(gated, resources);
     differentiate<T>(op, on_tiles::kPassWidth, resources, [&](const SsdPlan& plan) {
-      launch(on_tiles::sweep_states<T, kHopper>, Sweep::blocks(op.scan, plan), kWarpgroup,
+      launch(on_tiles::sweep_states<T>, Sweep::blocks(op.scan, plan), kWarpgroup,
              sizeof(on_tiles::SweepMemory), context, op, plan);
       for (int pass = 0; pass < plan.passes; ++pass) {
         launch(on_tiles::differentiate_chunks<T, kHopper>, ChunkShare::blocks(op.scan, plan),
@@ -143,9 +144,9 @@ void run_on_tiles(const Op& gated, const Resources& resources) {
 }
 
 constexpr Candidate<Op, Resources> kCandidates[] = {
-    {"tiles_hopper", run_on_tiles<2, true>, tiles_decline<2>},
-    {"tiles", run_on_tiles<2, false>, tiles_decline<2>},
-    {"tiles_one_stage", run_on_tiles<1, false>, tiles_decline<1>},
+    {"tiles_hopper", run_on_tiles<2, true>, tiles_decline<2, true>},
+    {"tiles", run_on_tiles<2, false>, tiles_decline<2, false>},
+    {"tiles_one_stage", run_on_tiles<1, false>, tiles_decline<1, false>},
     {"general", run_in_fp32},
 };
 

@@ -37,31 +37,34 @@ __device__ __forceinline__ void copy_chunk(const Sweep& sweep, int64_t passed, S
   commit_copies();
 }
 
-template <class T, bool kHopper>
+template <class T>
 __global__ void __launch_bounds__(kWarpgroup, 3)
     sweep_states(const __grid_constant__ Backward<SsdScan> op,
                  const __grid_constant__ SsdPlan plan) {
-  using Products = TileProducts<T, kHopper && kCompilingForHopper>;
+  using Products = TileProducts<T, false>;  // wgmma gained 2% on an H100
   SweepMemory& at = *reinterpret_cast<SweepMemory*>(shared_memory());
   const Sweep sweep(op, plan, kPassWidth);
   if (sweep.chunks > 0) copy_chunk<T>(sweep, 0, at);
 
-  TileSums state[kSlabs];
-  const auto each_element = [&](auto visit) {
+  TileSums state[kSlabs] = {};
+  // Calls visit(pair, its offset in a state) for each pair of elements that exists.
+  const auto each_stored = [&](auto visit) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       each_pair([&](int j, int half) {
-        visit(state[slab].at[j][2 * half], held_row(half), slab * kSide + held_column(j));
-        visit(state[slab].at[j][2 * half + 1], held_row(half), slab * kSide + held_column(j) + 1);
+        const int element = slab * kSide + held_column(j);
+        if (held_row(half) >= sweep.channels || element >= sweep.elements) return;
+        visit(&state[slab].at[j][2 * half], held_row(half) * op.scan.d_state + element);
       });
     }
   };
-  each_element([&](float& u, int channel, int element) { u = sweep.start(channel, element); });
+  if (const float* start = sweep.start()) {
+    each_stored([&](float* pair, int64_t i) { pair[0] = start[i], pair[1] = start[i + 1]; });
+  }
 
   for (int64_t passed = 0; passed < sweep.chunks; ++passed) {
     const int stage = passed % 2;
     wait_copies();
-    Products::publish();
     __syncthreads();
     if (passed + 1 < sweep.chunks) copy_chunk<T>(sweep, passed + 1, at);
 
@@ -84,7 +87,10 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
       multiply<Products, Right::kPlain>(state[slab], weighted, at.projections[stage][slab], true);
     }
   }
-  each_element([&](float u, int channel, int element) { sweep.finish(channel, element, u); });
+  if (!sweep.backward) return;
+  if (sweep.is_fresh()) state[0] = state[1] = {};
+  float* end = sweep.end();
+  each_stored([&](const float* pair, int64_t i) { end[i] = pair[0], end[i + 1] = pair[1]; });
 }
 
 }  // namespace ssmrt::cuda::backward::on_tiles

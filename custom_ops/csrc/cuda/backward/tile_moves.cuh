@@ -93,14 +93,15 @@ __device__ __forceinline__ void write_rows(const TileSums& sums, char* staging, 
   T* to = corner + first * stride + 8 * piece;
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
-    auto values = Vector<T, 8>::load(staging + piece_offset(first + i, piece));
+    uint4 values = *reinterpret_cast<const uint4*>(staging + piece_offset(first + i, piece));
     if (first + i >= rows || 8 * piece >= columns) continue;
+    uint4* target = reinterpret_cast<uint4*>(to + i * stride);
     if (add) {
-      const auto old = Vector<T, 8>::load(to + i * stride);
-#pragma unroll
-      for (int w = 0; w < 4; ++w) values.words[w] = add_pairs<T>(values.words[w], old.words[w]);
+      const uint4 old = *target;
+      values = {add_pairs<T>(values.x, old.x), add_pairs<T>(values.y, old.y),
+                add_pairs<T>(values.z, old.z), add_pairs<T>(values.w, old.w)};
     }
-    values.store(to + i * stride);
+    __stwb(target, values);  // a plain assignment was compiled to four stores
   }
   __syncwarp();
 }
