@@ -172,7 +172,8 @@ def test_both_passes_wait_for_the_current_stream(op, row):
 def test_scratch_memory_is_torchs_and_running_out_of_it_says_so(monkeypatch):
     arguments = scan_inputs(ssd_scan, (1, 70), (2, 16), 1, 16, torch.float32)
     before = torch.cuda.memory_allocated()
-    gradients(ssd_scan, arguments, "cuda")
+    with torch.autograd.set_multithreading_enabled(False):  # its thread lets go of results late
+        gradients(ssd_scan, arguments, "cuda")
     assert torch.cuda.memory_allocated() == before
 
     lend = native._Loans.lend

@@ -63,19 +63,26 @@ class ChunkWarp {
     return channel < end ? tokens : 0;
   }
 
-  // The first `count` tokens of a column, then zeros.
-  __device__ __forceinline__ void load(const Rows& rows, int64_t column, int count,
-                                       PerToken& values) const {
-    const int64_t step = op_.reverse ? -rows.stride : rows.stride;
+  // The first `count` tokens of a column of each input, then zeros. The loads go out together.
+  template <int kInputs>
+  __device__ __forceinline__ void load(const Rows (&inputs)[kInputs], int64_t column, int count,
+                                       PerToken (&values)[kInputs]) const {
     with_type(op_.type, [&](auto type) {
-      const auto* from = rows.row<decltype(type)>(first_) + column;
-      decltype(type) stored[kTokens] = {};
+      decltype(type) stored[kInputs][kTokens] = {};
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t, advance(from, step)) {
-        if (t < count) stored[t] = *from;
+      for (int i = 0; i < kInputs; ++i) {
+        if (!inputs[i].data) continue;
+        const auto* from = inputs[i].template row<decltype(type)>(first_) + column;
+        const int64_t step = op_.reverse ? -inputs[i].stride : inputs[i].stride;
+#pragma unroll
+        for (int t = 0; t < kTokens; ++t, advance(from, step)) {
+          if (t < count) stored[i][t] = *from;
+        }
       }
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) values[t] = to_float(stored[t]);
+      for (int i = 0; i < kInputs * kTokens; ++i) {
+        values[i / kTokens][i % kTokens] = to_float(stored[i / kTokens][i % kTokens]);
+      }
     });
   }
 
@@ -104,11 +111,11 @@ class ChunkWarp {
   // A lane moves one element of B, or of C in the warp's upper half, for every token.
   __device__ __forceinline__ void stage(int64_t pass, Projections& staged) const {
     const int element = threadIdx.x % kPass, upper = threadIdx.x % 32 / kPass;
-    PerToken values;
-    load(upper ? op_.C : op_.B, group_ * op_.d_state + pass + element,
+    PerToken values[1];
+    load({upper ? op_.C : op_.B}, group_ * op_.d_state + pass + element,
          pass + element < op_.d_state ? tokens : 0, values);
     __syncwarp();
-    store_floats(&staged[element][upper * kTokens], values);
+    store_floats(&staged[element][upper * kTokens], values[0]);
     __syncwarp();
   }
 
@@ -152,21 +159,16 @@ struct ChannelChunk {
     const int64_t next_run = channel - threadIdx.x % 32 + 32;
     warp.prefetch(scan.dt, scan.x, next_run);
     warp.prefetch(op.gradients.y, scan.z, next_run);
-    warp.load(scan.dt, channel, count, step);
-    warp.load(scan.x, channel, count, input);
-    warp.load(op.gradients.y, channel, count, y_gradient);
     const float bias = scan.dt_bias && count ? scan.dt_bias[channel] : 0;
-    if (scan.z.data) {
-      PerToken z;
-      warp.load(scan.z, channel, count, z);
-#pragma unroll
-      for (int t = 0; t < kTokens; ++t) y_gradient[t] *= silu(z[t]);
-    }
+    PerToken given[4];
+    warp.load({scan.x, scan.dt, scan.z, op.gradients.y}, channel, count, given);
+    const auto& [x, dt, z, gradient] = given;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      const float dt = step[t] + bias;
-      step[t] = t >= count ? 0 : scan.dt_softplus ? softplus(dt) : dt;
-      input[t] *= step[t];
+      const float soft = softplus(dt[t] + bias), gate = silu(z[t]);
+      step[t] = t >= count ? 0 : scan.dt_softplus ? soft : dt[t] + bias;
+      input[t] = step[t] * x[t];
+      y_gradient[t] = scan.z.data ? gate * gradient[t] : gradient[t];
     }
   }
 };
@@ -298,13 +300,16 @@ struct ChannelSums {
     const int count = warp.tokens;
     const float skip = scan.D ? scan.D[channel] : 0,
                 bias = scan.dt_bias ? scan.dt_bias[channel] : 0;
-    PerToken x, dt;
-    warp.load(scan.x, channel, count, x);
-    warp.load(scan.dt, channel, count, dt);
+    PerToken given[4];
+    warp.load({scan.x, scan.dt, scan.z, scan.z.data ? op.gradients.y : Rows{}}, channel, count,
+              given);
+    auto& [x, dt, z, gradient] = given;  // the first three become their gradients
     float D_gradient = 0, bias_gradient = 0;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      const float slope = t >= count ? 0 : scan.dt_softplus ? sigmoid(dt[t] + bias) : 1;
+      const float soft = sigmoid(dt[t] + bias), slope = t >= count         ? 0
+                                                        : scan.dt_softplus ? soft
+                                                                           : 1;
       bias_gradient += dt[t] = slope * fmaf(input_gradient[t], x[t], step_gradient[t]);
       D_gradient = fmaf(own.y_gradient[t], x[t], D_gradient);
       y[t] = fmaf(skip, x[t], y[t]);
@@ -315,9 +320,7 @@ struct ChannelSums {
     if (scan.D) plan.D[warp.number][channel] = D_gradient;
     if (scan.dt_bias) plan.dt_bias[warp.number][channel] = bias_gradient;
     if (!scan.z.data) return;
-    PerToken z, gradient;
-    warp.load(scan.z, channel, count, z);
-    warp.load(op.gradients.y, channel, count, gradient);
+
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) z[t] = gate_gradient(gradient[t], y[t], z[t]);
     warp.store(op.gradients.z, channel, z);

@@ -22,11 +22,16 @@ struct alignas(1024) Stage {
   ChunkSteps steps;
 };
 
+// By token: the sums of the pairs that end there, for each warp, and of those that start there.
+struct PathSums {
+  float into[4][kSide], out_of[kSide];
+};
+
 struct ChunkMemory {
   char projections[2][kSlabs][kTileBytes];  // B, C
   char staging[kTileBytes];
-  float into[4][kSide], out_of[kSide];  // by token: the pairs that end there, by warp; that start
-  Stage stages[2];                      // with too little shared memory, only the first
+  PathSums paths[2];  // slices take turns
+  Stage stages[2];    // with too little shared memory, only the first
 
   static constexpr size_t bytes(int stages) {
     return sizeof(ChunkMemory) - (2 - stages) * sizeof(Stage);
@@ -55,6 +60,7 @@ struct ChunkBlock {
     synchronize(0, kChunkThreads);
   }
 
+  // Each warpgroup calls this with its role. `conclude` and `finish` each follow a barrier.
   template <class Role>
   __device__ __forceinline__ void walk(Role role) const {
     role.copy(share[share.begin], at.stages[0]);
@@ -70,9 +76,9 @@ struct ChunkBlock {
       }
       if (!more) role.hand_over();
       meet();
+      role.conclude(share[slice]);
     }
     role.finish();
-    synchronize(0, kChunkThreads);  // racecheck forgets the last barrier of a warp that has exited
   }
 };
 
@@ -101,7 +107,18 @@ class PairRole {
     multiply<Products, Right::kPlain>(sums, mixing, stage.rows[kReading], true);
     scale_rows(sums, stage.steps.step);
     write_x(sums, slice, stage);
-    sum_paths(*slice.terms);
+  }
+
+  // The pairs across token k are those that end from k on, less those that also start from k on.
+  __device__ __forceinline__ void conclude(const Slice& slice) {
+    const PathSums& paths = block_.at.paths[turn_];
+    turn_ ^= 1;
+    if (warp_in_group() > 0) return;
+    const int t = 2 * (threadIdx.x % 32);
+    float2 net = {-paths.out_of[t], -paths.out_of[t + 1]};
+#pragma unroll
+    for (const float* into : paths.into) net = {net.x + into[t], net.y + into[t + 1]};
+    *reinterpret_cast<float2*>(&slice.terms->pairs_across[t]) = sums_from(net);
   }
 
   __device__ __forceinline__ void hand_over() const {
@@ -159,13 +176,13 @@ class PairRole {
       pair_of(mixing, j, half) = pack<T>(mixed[0], mixed[1]);
     });
     sum_and_deal<2>(into);
-    reinterpret_cast<float2*>(block_.at.into[warp_in_group()])[threadIdx.x % 32] = {into[0],
-                                                                                    into[1]};
+    PathSums& paths = block_.at.paths[turn_];
+    reinterpret_cast<float2*>(paths.into[warp_in_group()])[threadIdx.x % 32] = {into[0], into[1]};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float later = warp_sum(out_of[half], 4), same = warp_sum(own[half], 4);
       if (threadIdx.x % 4) continue;
-      block_.at.out_of[held_row(half)] = later * step[half];
+      paths.out_of[held_row(half)] = later * step[half];
       terms.pairs_from[held_row(half)] = later + same;
     }
     return mixing;
@@ -191,21 +208,9 @@ class PairRole {
                          !share.is_first_pass());
   }
 
-  // The pairs across token k are those that end from k on, less those that also start from k on.
-  __device__ __forceinline__ void sum_paths(ChunkTerms& terms) const {
-    synchronize(1, kWarpgroup);
-    if (warp_in_group() > 0) return;
-    const int lane = threadIdx.x % 32;
-    float2 net = reinterpret_cast<const float2*>(block_.at.out_of)[lane];
-    net = {-net.x, -net.y};
-#pragma unroll
-    for (const float* into : block_.at.into)
-      net = {net.x + into[2 * lane], net.y + into[2 * lane + 1]};
-    reinterpret_cast<float2*>(terms.pairs_across)[lane] = sums_from(net);
-  }
-
   const Block& block_;
   TileSums scores_, scores_gradient_ = {};
+  int turn_ = 0;
 };
 
 // Sums the gradient of B or C, and copies its side's tiles.
@@ -259,6 +264,7 @@ class ProjectionRole {
     dots[held_row(1)] = row % 2 ? diagonal[1][3] : diagonal[1][2];
   }
 
+  __device__ __forceinline__ void conclude(const Slice&) const {}
   __device__ __forceinline__ void hand_over() const {}
 
   __device__ __forceinline__ void finish() {

@@ -248,19 +248,23 @@ class ChunkGradients {
   // Only the pairs that lie across a token are added, so nothing has to cancel.
   __device__ __forceinline__ void sum_paths(ChunkTerms& terms) {
     const int own = threadIdx.x;
-    if (own >= kSide) return;
-    const float step = at_.steps.step[own];
-    float from = 0, across = 0;
+    if (own < kSide) {
+      const float step = at_.steps.step[own];
+      float from = 0;
 #pragma unroll 8
-    for (int i = kSide - 1; i >= 0; --i) {
-      from += at_.x[own][i];
-      at_.x[own][i] = i > own ? from * step : 0;
+      for (int i = kSide - 1; i >= 0; --i) {
+        from += at_.x[own][i];
+        at_.x[own][i] = i > own ? from * step : 0;
+      }
+      terms.pairs_from[own] = from;
     }
-    synchronize(1, kSide);
+    __syncthreads();
+    if (own < kSide) {
+      float across = 0;
 #pragma unroll 8
-    for (int j = 0; j < kSide; ++j) across += at_.x[j][own];
-    terms.pairs_from[own] = from;
-    terms.pairs_across[own] = across;
+      for (int j = 0; j < kSide; ++j) across += at_.x[j][own];
+      terms.pairs_across[own] = across;
+    }
   }
 
   __device__ __forceinline__ void write_share(const PartialSums& to, const Sums& sums) const {
