@@ -38,6 +38,12 @@ struct ChunkMemory {
   }
 };
 
+// Unlike __syncthreads(), this barrier may be reached at a different place by each warpgroup.
+__device__ __forceinline__ void synchronize_roles() {
+  asm volatile("barrier.sync 0;" ::: "memory");
+  __syncwarp();
+}
+
 // What the three warpgroups have in common.
 template <class T, class TileProductsOfT>
 struct ChunkBlock {
@@ -57,7 +63,7 @@ struct ChunkBlock {
   __device__ __forceinline__ void meet() const {
     wait_copies();
     Products::publish();
-    synchronize(0, kChunkThreads);
+    synchronize_roles();
   }
 
   // Each warpgroup calls this with its role. `conclude` and `finish` each follow a barrier.
@@ -71,7 +77,7 @@ struct ChunkBlock {
       if (more && stages == 2) role.copy(share[slice + 1], at.stages[stage ^ 1]);
       role.add(share[slice], at.stages[stage]);
       if (stages == 1) {
-        synchronize(0, kChunkThreads);
+        synchronize_roles();
         if (more) role.copy(share[slice + 1], at.stages[0]);
       }
       if (!more) role.hand_over();
