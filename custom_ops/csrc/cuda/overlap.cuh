@@ -20,19 +20,30 @@ __device__ __forceinline__ void wait_for_previous() {
 #endif
 }
 
-// As launch(), for a kernel that keeps to the above.
+// As launch(), on Hopper, for a kernel that keeps to the above. A `cluster` of 0 blocks is none.
+template <class... Parameters, class... Arguments>
+void launch_early_in_clusters(void (*kernel)(Parameters...), unsigned blocks, unsigned cluster,
+                              dim3 block, size_t shared, const Context& context,
+                              const Arguments&... arguments) {
+  allow_shared_memory(kernel, shared, context);
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = context.overlaps;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster, 1, 1};
+  const cudaLaunchConfig_t config{blocks,           block,      shared,
+                                  context.stream(), attributes, cluster ? 2u : 1u};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+// The same on any card.
 template <class... Parameters, class... Arguments>
 void launch_early(void (*kernel)(Parameters...), int64_t blocks, dim3 block, size_t shared,
                   const Context& context, const Arguments&... arguments) {
   if (!context.overlaps || !context.device().hopper || blocks < 1 || blocks > INT32_MAX) {
     return launch(kernel, blocks, block, shared, context, arguments...);
   }
-  allow_shared_memory(kernel, shared, context);
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), block, shared, context.stream(), &early, 1};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  launch_early_in_clusters(kernel, blocks, 0, block, shared, context, arguments...);
 }
 
 }  // namespace ssmrt::cuda

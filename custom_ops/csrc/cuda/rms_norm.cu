@@ -12,6 +12,7 @@ namespace ssmrt::cuda {
 namespace {
 
 constexpr int kMostThreads = 1024, kVectors = 4, kWidth = 4;
+constexpr int kFirstBlocks = 8;  // which fetch the weights while the last kernel ends
 
 // The sum over a team of blockDim.x threads: part of a warp, or the whole block. `partials` holds a
 // value for each warp, and needs a barrier before it is used again.
@@ -113,6 +114,9 @@ __global__ void __launch_bounds__(kMostThreads)
   };
 
   let_next_start();
+  if (op.weight && threadIdx.x % 8 == 0 && blockIdx.x < kFirstBlocks) {
+    each_vector([&](int, unsigned i, bool) { prefetch_to_l2(op.weight + start + i); });
+  }
   wait_for_previous();
   fetch(inputs, op.x);
   if (op.gate.data) fetch(gates, op.gate);

@@ -64,6 +64,17 @@ def test_a_norm_a_product_and_its_epilogue_are_one_step(
                 assert_close(found, [silu(layer(u)), total], tolerance(dtype, bits, device))
 
 
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize(("inputs", "features"), [(72, 4), (1160, 10004), (4104, 300), (8, 16500)])
+def test_plain_layers_take_a_batch(dtype, inputs, features, device, tmp_path):
+    g = Graph(inputs, dtype)
+    y, layer = project(g, g.x, inputs, features, None)
+    with Session(g.save(tmp_path / "g.onnx", y), device, 1) as session:
+        for feeds in map(g.feeds, (64, 5, 43, 65)):
+            expected = layer(feeds["x"].astype(float))
+            assert_close(session.run(feeds).values(), [expected], TOLERANCES[dtype])
+
+
 @pytest.mark.parametrize(("dtype", "bits"), KINDS[3:], ids=str)
 def test_quantised_layers_take_many_tokens(dtype, bits, device, tmp_path):
     g = Graph(136, dtype)

@@ -73,8 +73,9 @@ class Stream final : public graph::Queue {
 
   void run(const Linear& layer) override {
     step({}, [&](Context& context) {
-      const bool is_many = layer.rows > options_.few_tokens;
-      if (is_many && layer.is_plain() && cublas_.multiply(layer, stream_.get())) return;
+      if (layer.rows > options_.few_tokens && layer.is_plain()) {
+        if (run_batched(layer, context) || cublas_.multiply(layer, stream_.get())) return;
+      }
       if (run_streamed(layer, {}, context)) return;
       if (!layer.tiles.data) return cuda::run(layer, context);
       graph::run_in_parts(

@@ -14,6 +14,9 @@ namespace ssmrt::cuda {
 // Reads the weights once for every eight rows. False, with nothing run, for fp32 weights, odd
 // sizes, or a convolution in which a sequence has other than one token.
 bool run_streamed(const Linear& layer, const Companions& with, const Context& context);
+// For a plain layer. False, with nothing run, unless it is 16-bit, on Hopper, of up to 64 rows, and
+// fits the card at once.
+bool run_batched(const Linear& layer, const Context& context);
 // Takes any layer without tiles, but reads the weights again for every four rows.
 void run(const Linear& layer, const Context& context);
 void run(const Pointwise& map, const Context& context);
