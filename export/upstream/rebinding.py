@@ -6,9 +6,9 @@ are swapped, wherever a name is bound to one.
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -34,20 +34,38 @@ _OPTIONAL = {name: member for (path, name), member in _KERNELS.items() if "causa
 @contextmanager
 def rebound(module: nn.Module) -> Iterator[None]:
     """While this is open, the real kernels that `module` can reach are their stand-ins."""
+    namespaces = _namespaces(module)
     swaps = [
         (namespace, name, value, stand_in)
-        for namespace in _namespaces(module)
+        for namespace in namespaces
         for name, value in list(namespace.items())
         if (stand_in := _stand_in(namespace, name, value)) is not None
     ]
+    cells = list(_enclosed_kernels(namespaces))
     try:
         for namespace, name, _, stand_in in swaps:
             namespace[name] = stand_in
+        for cell, _, stand_in in cells:
+            cell.cell_contents = stand_in
         with cuda_guards_accepting_cpu():
             yield
     finally:
         for namespace, name, value, _ in swaps:
             namespace[name] = value
+        for cell, value, _ in cells:
+            cell.cell_contents = value
+
+
+def _enclosed_kernels(namespaces: list[Namespace]) -> Iterator[tuple[CellType, object, Kernel]]:
+    """transformers keeps the kernel that it found at import in a wrapper's closure."""
+    for namespace in namespaces:
+        if not str(namespace.get("__name__")).startswith("transformers.models."):
+            continue
+        for function in list(namespace.values()):
+            for cell in (function.__closure__ or ()) if type(function) is FunctionType else ():
+                with suppress(ValueError):  # an empty cell
+                    if (stand_in := _kernel(cell.cell_contents)) is not None:
+                        yield cell, cell.cell_contents, stand_in
 
 
 def _stand_in(namespace: Namespace, name: str, value: object) -> Kernel | None:

@@ -131,3 +131,18 @@ def test_model_built_on_the_real_package_is_rebound_and_then_restored(
     with pytest.raises(RuntimeError, match="is_cuda"):
         net(x)
     assert sys.modules["mamba_ssm.layer"].causal_conv1d_fn is None
+
+
+def test_a_real_kernel_in_a_closure_of_transformers_is_rebound_and_then_restored():
+    def causal_conv1d_fn(*_):
+        raise RuntimeError("needs a GPU")
+
+    causal_conv1d_fn.__module__ = "causal_conv1d.causal_conv1d_interface"
+    file = {"__name__": "transformers.models.toy", "convolve": lambda *a: causal_conv1d_fn(*a)}
+    exec("def forward(self, x, weight): return convolve(x, weight)", file)
+    net = type("Net", (torch.nn.Module,), {"forward": file["forward"]})()
+    x, weight = torch.randn(1, 3, 5), torch.randn(3, 1)
+    with rebound(net):
+        torch.testing.assert_close(net(x, weight), x * weight)
+    with pytest.raises(RuntimeError, match="needs a GPU"):
+        net(x, weight)
