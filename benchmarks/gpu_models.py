@@ -38,12 +38,12 @@ def time_ours(export, device, state, prompt, steps, repeats):
     limits = Limits(max_sequences=max(BATCHES), cache_bytes=0, state_dtype=state)
     with Generator(export, device, limits=limits) as generator:
 
-        def speed(**sizes):
+        def speed(repeats=repeats, **sizes):
             return time_generation(generator, **sizes, repeats=repeats, vocabulary=TOKENS)
 
-        seconds = {
-            "prefill": PROMPT / speed(prompt=PROMPT, generate=1, batch=1).prefill_tokens_per_s
-        }
+        # The first two of a length are launched, and the rest replayed.
+        rate = speed(4 + repeats, prompt=PROMPT, generate=1, batch=1).prefill_tokens_per_s
+        seconds = {"prefill": PROMPT / rate}
         for batch in BATCHES:
             rate = speed(prompt=SHORT_PROMPT, generate=steps, batch=batch).decode_tokens_per_s
             seconds[f"decode {batch}"] = batch / rate
@@ -83,6 +83,30 @@ def load_peer(checkpoint, state):
     return model
 
 
+@torch.inference_mode()
+def time_peers_prefill(model, repeats):
+    """From a CUDA graph. `generate` captures only decoding, and Python would bound this."""
+    from mamba_ssm.utils.generation import InferenceParams
+
+    ids = torch.randint(TOKENS, (1, PROMPT))
+    given, states = ids.cuda(), model.allocate_inference_cache(1, PROMPT + 1)
+    parameters = InferenceParams(PROMPT + 1, 1, key_value_memory_dict=states)
+
+    def read():
+        return model(given, inference_params=parameters, num_last_tokens=1).logits.argmax(-1)
+
+    expected, graph, times = read().item(), torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        token = read()
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        given.copy_(ids)
+        graph.replay()
+        assert token.item() == expected
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
 def time_peer(checkpoint, state, prompt, steps, repeats):
     model = load_peer(checkpoint, state)
 
@@ -94,7 +118,7 @@ def time_peer(checkpoint, state, prompt, steps, repeats):
             times.append(time.perf_counter() - start)
         return min(times[1:])
 
-    seconds = {"prefill": generating(1, PROMPT, 1)}
+    seconds = {"prefill": time_peers_prefill(model, repeats)}
     for batch in BATCHES:
         model._decoding_cache = None  # its states have one batch size
         whole = generating(batch, SHORT_PROMPT, 1 + steps)

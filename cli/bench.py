@@ -49,6 +49,10 @@ def command(
     trace = trace or (Path("ssmrt-trace.json") if profile else None)
     if trace and file is None:
         raise InputError("a model on a server cannot be profiled; give its file or folder")
+    if state_dtype != "fp32" and (trace or source or language is None):
+        raise InputError(
+            "--state-dtype is for a local language model, without --profile or --input"
+        )
     phases: list[Phase] = []
     if source is None and (language is not None or is_url(model)):
         own = Limits(max_sequences=batch, cache_bytes=0, state_dtype=state_dtype)

@@ -91,6 +91,11 @@ def find_target(device: str) -> Target | None:
 
 
 def add_provider(options: ort.SessionOptions, target: Target) -> None:
+    if target.place not in _offers(target.place):
+        raise DeviceError(
+            f"ssmrt's CUDA runtime does not see {target.place}; update the NVIDIA driver, "
+            "or use device 'cpu'"
+        )
     if target.gpu is not None:
         _preload_cublas()
     options.add_provider_for_devices([_offers(target.place)[target.place]], dict(target.options))

@@ -59,7 +59,14 @@ class Batcher:
             self._scheduler.release(reply)
         job.unfinished.clear()
         self.on_job_end(job)
-        job.producer.finish(error)
+        # The error's frames would keep the model alive for as long as the request.
+        error.__context__ = None
+        job.producer.finish(error.with_traceback(None))
+
+    def close(self) -> None:
+        """Frees the pools and the cache, whoever still refers to this."""
+        self._cache.clear()
+        del self._runner
 
     def step(self) -> None:
         if not (pieces := self._plan()):
@@ -103,8 +110,8 @@ class Batcher:
 
     def _isolate(self, pieces: list[Piece], error: InferenceError) -> None:
         """A failed step spoils every state in it. Each starts again alone, to find the cause."""
-        replies = [cast(Continuation, piece.sequence) for piece in pieces]
-        if len(replies) == 1:
+        replies = [cast(Continuation, p.sequence) for p in pieces if p.sequence.slot >= 0]
+        if len(pieces) == len(replies) == 1:
             self.fail(replies[0].job, error)
             return
         for reply in reversed(replies):

@@ -86,10 +86,10 @@ class Continuation(Sequence):
         token = self._sampler.draw(real, self._schema.forbidden() if self._schema else None)
         return self._append(token, None if top is None else log_probabilities(real, token, top))
 
-    def request(self) -> bytes:
+    def request(self, *, ahead: bool = False) -> bytes:
         """The first half of `extend`, for a GPU that draws. `accept` takes its answer."""
         forbidden = self._schema.forbidden() if self._schema else None
-        return self._sampler.request(self.job.metadata.token_count, forbidden)
+        return self._sampler.request(self.job.metadata.token_count, forbidden, ahead)
 
     def accept(self, token: int, ranked: list[tuple[int, float]] | None) -> Chunk:
         self._sampler.accept(token)

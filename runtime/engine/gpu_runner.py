@@ -95,5 +95,5 @@ class GpuRunner:
         try:
             self._stepper.start(turn, step.tobytes(), requests)
         except InferenceError as error:
-            flight.error = error
+            flight.error = error.with_traceback(None)
         return flight

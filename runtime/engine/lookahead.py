@@ -69,7 +69,7 @@ class LookaheadBatcher(Batcher):
         if not going_on or not scheduler.grow_ahead(going_on):
             return None
         pieces = [Piece(reply, 1, 1) for reply in going_on]
-        requests = [(row, reply.request()) for row, reply in enumerate(going_on)]
+        requests = [(row, reply.request(ahead=True)) for row, reply in enumerate(going_on)]
         flight = self._runner.start(pieces, requests, [step.draws[reply] for reply in going_on])
         self._counts["steps"] += 1
         return _Step(pieces, flight, {reply: at for at, reply in enumerate(going_on)}, True)
@@ -79,8 +79,7 @@ class LookaheadBatcher(Batcher):
             tokens = step.flight.tokens()
         except InferenceError as error:
             self._under_way = None  # the failure has waited for it
-            if running := [piece for piece in step.pieces if piece.sequence.slot >= 0]:
-                self._isolate(running, error)
+            self._isolate(step.pieces, error)
             return
         row = 0
         for sequence, length, rows in step.pieces:
@@ -106,6 +105,7 @@ class LookaheadBatcher(Batcher):
         ahead = self._under_way
         if chunk.finish_reason is not None and ahead is not None and reply in ahead.draws:
             reply.consumed += 1
+            reply.private |= ahead.flight.error is not None  # its state is spoilt
 
         def logits() -> Logits | None:
             return None if ahead is not None else flight.logits(row + rows - 1, 1)[0]
@@ -113,5 +113,9 @@ class LookaheadBatcher(Batcher):
         self._hand_over(reply, chunk, logits)
 
     def _settle(self) -> None:
-        if self._under_way is not None:
+        if self._under_way is not None and not self._under_way.flight.error:
             self._under_way.flight.tokens()
+
+    def close(self) -> None:
+        self._under_way = None
+        super().close()

@@ -108,6 +108,10 @@ class PrefixCache:
         while self.nbytes > self.capacity:
             self._remove(next(iter(self._snapshots)))
 
+    def clear(self) -> None:
+        for key in list(self._snapshots):
+            self._remove(key)
+
     def _remove(self, key: bytes) -> None:
         snapshot = self._snapshots.pop(key)
         del self._keys[bisect.bisect_left(self._keys, key)]

@@ -50,6 +50,7 @@ class Sampler:
         """Whether a draw depends on the tokens before it."""
         self._adjusts = self.penalises or bool(self._bias.size)
         self._logprobs = -1 if sampling.logprobs is None else sampling.logprobs
+        self._unspent: list[NDArray[np.float64]] = []  # so that a retried draw gets the same
         self._random: np.random.Generator | None = None
         if self._temperature >= _GREEDY_BELOW and self._top_k != 1:
             seed = None if sampling.seed is None else [index, int(sampling.seed) % (1 << 64)]
@@ -64,13 +65,17 @@ class Sampler:
             best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             token = _NO_TOKEN_ALLOWED
+        elif self._random:
+            token = _pick(self._weights(logits, best), self._clocks(len(logits)))
         else:
-            token = _pick(self._weights(logits, best), self._random) if self._random else best
+            token = best
         self.accept(token)
         return token
 
-    def request(self, token_count: int, forbidden: NDArray[np.bool_] | None = None) -> bytes:
-        """A `DrawRequest` with what follows it, for the draw that `draw` would make."""
+    def request(
+        self, token_count: int, forbidden: NDArray[np.bool_] | None = None, ahead: bool = False
+    ) -> bytes:
+        """A `DrawRequest` with what follows it, for the next draw or, `ahead`, the one after."""
         if not (self._random or self._adjusts or forbidden is not None):
             return _REQUEST.pack(0, 1, 0, 1, 0, self._logprobs, 0, False)
         edits = self._edits(token_count) if self._adjusts else b""
@@ -84,7 +89,7 @@ class Sampler:
             len(edits) // _EDIT.itemsize,
             forbidden is not None,
         )
-        clocks = _clocks(self._random, -(-token_count // _BLOCK)).tobytes() if self._random else b""
+        clocks = self._clocks(token_count, ahead).tobytes() if self._random else b""
         mask = b"" if forbidden is None else forbidden.tobytes() + bytes(-token_count % 8)
         return b"".join((header, clocks, edits, mask))
 
@@ -94,9 +99,17 @@ class Sampler:
             require_finite(math.nan)
         if token == _NO_TOKEN_ALLOWED:
             raise InputError("logit_bias and the schema leave no token to choose")
+        del self._unspent[:1]
         if self.penalises:
             self._counts[token] += 1
             self._seen.add(token)
+
+    def _clocks(self, token_count: int, ahead: bool = False) -> NDArray[np.float64]:
+        assert self._random is not None
+        while len(self._unspent) <= ahead:
+            count = _BLOCK + -(-token_count // _BLOCK)
+            self._unspent.append(self._random.standard_exponential(count) + 1e-200)
+        return self._unspent[ahead]
 
     def _edits(self, token_count: int) -> bytes:
         seen = np.fromiter(self._seen, np.intp, len(self._seen))
@@ -155,18 +168,13 @@ class Sampler:
         return cut
 
 
-def _clocks(random: np.random.Generator, blocks: int) -> NDArray[np.float64]:
-    return random.standard_exponential(blocks + _BLOCK) + 1e-200
-
-
-def _pick(weights: Floats, random: np.random.Generator) -> int:
+def _pick(weights: Floats, clocks: NDArray[np.float64]) -> int:
     """Picks a block, then a token in it, each by a race of exponential clocks.
 
     This takes a few hundred random numbers, the same count for every token. Unlike a search of the
     cumulative sum, its winner almost never changes with the rounding that batching brings.
     """
     blocks = weights.reshape(-1, _BLOCK)
-    clocks = _clocks(random, len(blocks))
     block = int((blocks.sum(axis=1) / clocks[_BLOCK:]).argmax())
     return block * _BLOCK + int((blocks[block] / clocks[:_BLOCK]).argmax())
 

@@ -1,5 +1,6 @@
 """The graph's index inputs for one step."""
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ Logits = NDArray[np.float32]
 
 
 class IndexLists(NamedTuple):
-    input_ids: list[int]
+    input_ids: Sequence[int]
     offsets: list[int]
     slots: list[int]
     past_lengths: list[int]
@@ -28,14 +29,14 @@ def index_lists(
     """With `next_ids`, each sequence reads one of those, after all the tokens that it has."""
     sequences = [piece.sequence for piece in pieces]
     if next_ids is None:
-        tokens, offsets, rows = list[int](), [0], list[int]()
+        tokens, offsets, rows = array("i"), [0], list[int]()
         for sequence, length, wanted in pieces:
             tokens += sequence.tokens[sequence.consumed : sequence.consumed + length]
             offsets.append(len(tokens))
             rows += range(len(tokens) - wanted, len(tokens))
         past = [sequence.consumed for sequence in sequences]
     else:
-        tokens, offsets = next_ids, list(range(len(pieces) + 1))
+        tokens, offsets = array("i", next_ids), list(range(len(pieces) + 1))
         rows, past = offsets[:-1], [len(sequence.tokens) for sequence in sequences]
     table: list[int] = []
     if with_pages:

@@ -95,6 +95,7 @@ class Worker:
                 for job in jobs:
                     batcher.fail(job, InferenceError(f"the engine failed: {error!r:.300}"))
         self._last_statistics, self._batcher = batcher.statistics(0), None
+        batcher.close()
 
 
 def _add(job: Job, batcher: Batcher) -> None:

@@ -137,6 +137,7 @@ void* Context::scratch_bytes(size_t bytes) const {
 int64_t Context::scratch_version() const { return workspace_.scratch_version; }
 
 void Context::copy(void* to, const void* from, int64_t bytes) {
+  overlaps = false;  // the kernel reads this state
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_), "copying a pool");
 }
 

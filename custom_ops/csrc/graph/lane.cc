@@ -6,9 +6,11 @@ namespace ssmrt::graph {
 namespace {
 
 // Every batch size of a default server, at two widths of the block table.
-constexpr size_t kMostSeen = 128;
+constexpr size_t kMostDecodes = 128;
+// Few, so that prompts of chance lengths seldom pay for a recording.
+constexpr size_t kMostPrompts = 4;
 
-// Everything that a kernel's arguments are made from, given that the frame decodes.
+// Everything that a kernel's arguments are made from, given that its sizes fix its offsets.
 std::vector<int64_t> key_of(const Frame& frame) {
   std::vector<int64_t> key;
   key.reserve(2 + 6 * frame.inputs.size() + frame.outputs.size());
@@ -27,6 +29,7 @@ std::vector<int64_t> key_of(const Frame& frame) {
 
 Lane::Lane(const Compiled& compiled, Device& device, bool bf16_scans)
     : compiled_(compiled),
+      replays_prompts_(!device.is_in_host_memory()),
       arena_(device, Block::kDevice, "a step's activations"),
       indices_(device, compiled.inputs),
       queue_(
@@ -68,8 +71,10 @@ RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_outp
 
   // A survey must see the kernels being chosen, and may change the choice.
   const bool surveys = tune::Tuner::surveys();
-  if (surveys) seen_.clear();
-  const bool may_replay = options.replay && !trace && !surveys && many.decodes(inputs);
+  if (surveys) decodes_.clear(), prompts_.clear();
+  const bool decodes = many.decodes(inputs),
+             repeats = decodes || (replays_prompts_ && many.has_one_sequence(inputs));
+  const bool may_replay = options.replay && !trace && !surveys && repeats;
   const Frame frame{variant.program, compiled_.weights, layout,    arena, inputs,
                     outputs,         indices_.mirror(), may_replay};
   // A check reads only indices and sizes, so that of the less fused program serves for both.
@@ -77,7 +82,11 @@ RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_outp
       {many.program, compiled_.weights, layout, arena, inputs, outputs, frame.indices, may_replay},
       compiled_.inputs);
   send(frame.indices);
-  if (may_replay) return {is_few, replay_or_launch(frame), layout.bytes};
+  if (may_replay)
+    return {is_few,
+            decodes ? replay_or_launch(frame, decodes_, kMostDecodes)
+                    : replay_or_launch(frame, prompts_, kMostPrompts),
+            layout.bytes};
   launch(frame, trace);
   return {is_few, false, layout.bytes};
 }
@@ -91,17 +100,17 @@ const Layout& Lane::layout_for(const Variant& variant, const std::vector<Tensor>
 
 // A step is recorded the second time that it is seen, as addresses that are new on every run would
 // pay for recordings that are never played. Launching first sizes the kernels' scratch memory.
-bool Lane::replay_or_launch(const Frame& frame) {
+bool Lane::replay_or_launch(const Frame& frame, std::list<Seen>& known, size_t most) {
   std::vector<int64_t> key = key_of(frame);
   const auto found =
-      std::find_if(seen_.begin(), seen_.end(), [&](const Seen& seen) { return seen.key == key; });
-  if (found == seen_.end()) {
-    if (seen_.size() == kMostSeen) seen_.pop_back();
-    seen_.push_front({std::move(key), nullptr});
+      std::find_if(known.begin(), known.end(), [&](const Seen& seen) { return seen.key == key; });
+  if (found == known.end()) {
+    if (known.size() == most) known.pop_back();
+    known.push_front({std::move(key), nullptr});
     launch(frame);
     return false;
   }
-  seen_.splice(seen_.begin(), seen_, found);
+  known.splice(known.begin(), known, found);
   if (found->recording && queue_->replay(*found->recording)) return true;
   launch(frame);
   found->recording = queue_->record([&] { launch(frame); });

@@ -44,22 +44,23 @@ class Lane {
   Queue& queue() { return *queue_; }
 
  private:
-  // A decoding step that has run, by all its sizes and addresses.
+  // A step that has run, by all its sizes and addresses.
   struct Seen {
     std::vector<int64_t> key;
     std::unique_ptr<Recording> recording;  // from the second time on
   };
 
   const Layout& layout_for(const Variant& variant, const std::vector<Tensor>& inputs);
-  bool replay_or_launch(const Frame& frame);
+  bool replay_or_launch(const Frame& frame, std::list<Seen>& known, size_t most);
   void launch(const Frame& frame, Trace* trace = nullptr);
 
   const Compiled& compiled_;
+  bool replays_prompts_;
   Block arena_;
   Indices indices_;
   std::unique_ptr<Queue> queue_;
   std::map<std::pair<const Variant*, std::vector<int64_t>>, Layout> layouts_;
-  std::list<Seen> seen_;  // the latest first
+  std::list<Seen> decodes_, prompts_;  // the latest first
 };
 
 }  // namespace ssmrt::graph

@@ -74,6 +74,11 @@ bool Variant::decodes(const std::vector<Tensor>& staged_inputs) const {
   return true;
 }
 
+bool Variant::has_one_sequence(const std::vector<Tensor>& inputs) const {
+  return std::all_of(offsets_.begin(), offsets_.end(),
+                     [&](int port) { return inputs[port].shape.elements() == 2; });
+}
+
 void Variant::check(const Frame& frame, const std::vector<SourceTensor>& declared) const {
   for (const auto& [kind, steps] : checks_) {
     for (const Step* step : steps) {

@@ -20,6 +20,8 @@ class Variant {
   int64_t most_rows(const std::vector<Tensor>& inputs) const;
   // Whether every sequence has one token. Kernels then launch alike whatever the indices hold.
   bool decodes(const std::vector<Tensor>& staged_inputs) const;
+  // The same holds then, for each number of tokens.
+  bool has_one_sequence(const std::vector<Tensor>& inputs) const;
   // Checks all indices before any state changes, as the first step of each kind would.
   void check(const Frame& frame, const std::vector<SourceTensor>& declared) const;
 

@@ -1,13 +1,26 @@
 """Generation on a GPU that draws its own tokens and runs ahead, against the host's."""
 
+import itertools
+import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ssmrt.runtime import DeviceError, Generator, InputError, Limits, Sampling
+from ssmrt.runtime import (
+    DeviceError,
+    Generator,
+    InferenceError,
+    InputError,
+    Limits,
+    Sampling,
+    cuda_driver,
+    devices,
+)
 from ssmrt.runtime.engine.gpu_runner import Flight, GpuRunner
+from ssmrt.runtime.library import describe_library
 from ssmrt.runtime.metadata import GenerationDefaults, LanguageMetadata, write_metadata
+from ssmrt.runtime.stepper import Stepper
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.provider.test_steps import HYBRID
 
@@ -143,6 +156,50 @@ def test_replies_come_go_and_are_preempted_while_others_run_ahead(device, ahead)
         assert [request.result().token_ids for request in requests] == expected
         assert gpu.statistics().preemptions and any(ahead)
         assert gpu.statistics().pages_used == 0
+
+
+@pytest.mark.parametrize("failing", [5, 20])
+def test_a_step_that_fails_ahead_changes_no_reply(failing, device, exported, monkeypatch):
+    prompts = ["def read(self, ", "class Reader:"]
+    samplings = [Sampling(max_tokens=count, temperature=1, seed=count) for count in (20, 30)]
+    with Generator(exported("mamba2"), "cpu", 1) as host:
+        expected = [result.text for result in host.generate(prompts, samplings)]
+    steps, start = itertools.count(), Stepper.start
+
+    def spoiling(*arguments):
+        start(*arguments)
+        if next(steps) == failing:
+            raise InferenceError("no room")
+
+    monkeypatch.setattr(Stepper, "start", spoiling)
+    with (
+        Generator(exported("mamba2"), device) as gpu,
+        gpu.submit("x", replace(GREEDY, max_tokens=None)),
+    ):
+        assert [result.text for result in gpu.generate(prompts, samplings)] == expected
+    assert next(steps) > 30
+
+
+def test_closing_frees_the_device_although_a_failed_request_is_kept(device):
+    with Generator(HYBRID, device) as gpu:
+        stepper = weakref.ref(gpu._backend._worker._batcher._runner._stepper)
+        gpu.generate([1] * 40, GREEDY)
+        request = gpu.submit([1], Sampling(logit_bias=dict.fromkeys(range(64), -np.inf)))
+        with pytest.raises(InputError):
+            request.result()
+    assert stepper() is None
+
+
+def test_a_gpu_that_only_the_driver_sees_is_an_error_unless_auto(monkeypatch):
+    library = replace(describe_library(), cuda_built=True)
+    if library.gpu_count:
+        pytest.skip("needs a machine without a GPU")
+    monkeypatch.setattr(devices, "describe_library", lambda: library)
+    monkeypatch.setattr(cuda_driver, "gpu_count", lambda: 1)
+    with pytest.raises(DeviceError, match="update the NVIDIA driver"):
+        Generator(HYBRID, "cuda")
+    with Generator(HYBRID, "auto") as generator:
+        assert generator.device == "cpu"
 
 
 def test_a_schema_binds_the_draws_and_may_leave_no_token(device, exported):
