@@ -1,5 +1,6 @@
 """Turning any form of prompt into checked token ids."""
 
+import contextlib
 import functools
 from array import array
 
@@ -56,6 +57,9 @@ class PromptEncoder:
         return self._checked(prompt)
 
     def _checked(self, token_ids: TokenIds) -> "array[int]":
+        if type(token_ids) is list and token_ids and type(token_ids[0]) is int:
+            with contextlib.suppress(TypeError, OverflowError):  # a third of numpy's time
+                token_ids = array("i", token_ids)
         try:
             ids = np.asarray(token_ids)
         except (ValueError, TypeError):

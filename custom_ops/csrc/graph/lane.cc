@@ -72,8 +72,8 @@ RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_outp
   // A survey must see the kernels being chosen, and may change the choice.
   const bool surveys = tune::Tuner::surveys();
   if (surveys) decodes_.clear(), prompts_.clear();
-  const bool decodes = many.decodes(inputs),
-             repeats = decodes || (replays_prompts_ && many.has_one_sequence(inputs));
+  const bool decodes = many.decodes(inputs);
+  const bool repeats = decodes || (replays_prompts_ && many.has_one_sequence(inputs));
   const bool may_replay = options.replay && !trace && !surveys && repeats;
   const Frame frame{variant.program, compiled_.weights, layout,    arena, inputs,
                     outputs,         indices_.mirror(), may_replay};
@@ -82,11 +82,9 @@ RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_outp
       {many.program, compiled_.weights, layout, arena, inputs, outputs, frame.indices, may_replay},
       compiled_.inputs);
   send(frame.indices);
-  if (may_replay)
-    return {is_few,
-            decodes ? replay_or_launch(frame, decodes_, kMostDecodes)
-                    : replay_or_launch(frame, prompts_, kMostPrompts),
-            layout.bytes};
+  if (may_replay && decodes)
+    return {is_few, replay_or_launch(frame, decodes_, kMostDecodes), layout.bytes};
+  if (may_replay) return {is_few, replay_or_launch(frame, prompts_, kMostPrompts), layout.bytes};
   launch(frame, trace);
   return {is_few, false, layout.bytes};
 }

@@ -16,6 +16,7 @@ from ssmrt.runtime import (
     Sampling,
     cuda_driver,
     devices,
+    provider,
 )
 from ssmrt.runtime.engine.gpu_runner import Flight, GpuRunner
 from ssmrt.runtime.library import describe_library
@@ -200,6 +201,28 @@ def test_a_gpu_that_only_the_driver_sees_is_an_error_unless_auto(monkeypatch):
         Generator(HYBRID, "cuda")
     with Generator(HYBRID, "auto") as generator:
         assert generator.device == "cpu"
+
+
+@pytest.mark.parametrize("name", ["mamba1", "hybrid", "mamba3_mimo"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
+def test_a_prompts_pieces_are_replayed_as_its_context_grows(
+    name, dtype, tolerance, device, exported, checkpoint, monkeypatch
+):
+    if (dtype, device) == ("bf16", "ssmrt:mock"):
+        pytest.skip("the mock takes the same path for every type")
+    with np.load(checkpoint(name) / "expected.npz") as file:
+        ids, expected = file["input_ids"][0], file["logits"][0]
+    replayed, start = [], Stepper.start
+
+    def noting(*arguments):
+        start(*arguments)
+        replayed.append(provider.last_run().replayed)
+
+    monkeypatch.setattr(Stepper, "start", noting)
+    with Generator(exported(name, dtype), device, limits=Limits(step_tokens=24)) as gpu:
+        for _ in range(3):
+            assert_close([gpu.logits(ids)], [expected], tolerance)
+    assert sum(replayed) >= len(replayed) / 3
 
 
 def test_a_schema_binds_the_draws_and_may_leave_no_token(device, exported):

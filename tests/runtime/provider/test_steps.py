@@ -111,15 +111,6 @@ def test_replayed_steps_follow_new_tokens_slots_and_pages(replay, device):
     assert sum(replayed) >= 6 if replay else not any(replayed)
 
 
-def test_a_gpu_replays_a_long_prompts_pieces_as_its_context_grows(device):
-    ours, theirs, replayed = Bound(device), portable(), []
-    for turn, (slot, past) in enumerate([(1, 12 * n) for n in range(30)] + [(2, 0), (2, 12)]):
-        feeds = step([12], [slot], [past], turn)
-        assert_close([ours.run(feeds)], [theirs.run(feeds)], 1e-4)
-        replayed.append(provider.last_run().replayed)
-    assert not any(replayed) if device == "ssmrt:host" else sum(replayed) >= 12
-
-
 BAD_INDICES = {
     "input_ids holds 64": ("input_ids", [1, 64]),
     "logit_rows holds 2": ("logit_rows", [0, 2]),
