@@ -41,7 +41,7 @@ def time_ours(export, device, state, prompt, steps, repeats):
         def speed(repeats=repeats, **sizes):
             return time_generation(generator, **sizes, repeats=repeats, vocabulary=TOKENS)
 
-        # The first two of a length are launched, and the rest replayed.
+        # With replay_prompts, the first two of a length are launched, and the rest replayed.
         rate = speed(4 + repeats, prompt=PROMPT, generate=1, batch=1).prefill_tokens_per_s
         seconds = {"prefill": PROMPT / rate}
         for batch in BATCHES:

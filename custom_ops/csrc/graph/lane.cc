@@ -29,7 +29,6 @@ std::vector<int64_t> key_of(const Frame& frame) {
 
 Lane::Lane(const Compiled& compiled, Device& device, bool bf16_scans)
     : compiled_(compiled),
-      replays_prompts_(!device.is_in_host_memory()),
       arena_(device, Block::kDevice, "a step's activations"),
       indices_(device, compiled.inputs),
       queue_(
@@ -73,7 +72,7 @@ RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_outp
   const bool surveys = tune::Tuner::surveys();
   if (surveys) decodes_.clear(), prompts_.clear();
   const bool decodes = many.decodes(inputs);
-  const bool repeats = decodes || (replays_prompts_ && many.has_one_sequence(inputs));
+  const bool repeats = decodes || (options.replay_prompts && many.has_one_sequence(inputs));
   const bool may_replay = options.replay && !trace && !surveys && repeats;
   const Frame frame{variant.program, compiled_.weights, layout,    arena, inputs,
                     outputs,         indices_.mirror(), may_replay};

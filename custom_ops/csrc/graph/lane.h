@@ -55,7 +55,6 @@ class Lane {
   void launch(const Frame& frame, Trace* trace = nullptr);
 
   const Compiled& compiled_;
-  bool replays_prompts_;
   Block arena_;
   Indices indices_;
   std::unique_ptr<Queue> queue_;

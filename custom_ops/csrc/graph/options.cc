@@ -44,13 +44,15 @@ void Options::set(const std::string& key, const std::string& value) {
     few_tokens = read_number(key, value, 1024);
   } else if (key == "replay") {
     replay = read_number(key, value, 1) != 0;
+  } else if (key == "replay_prompts") {
+    replay_prompts = read_number(key, value, 1) != 0;
   } else if (key == "overlap") {
     overlap = read_number(key, value, 1) != 0;
   } else if (key == "trace") {
     trace = value;
   } else {
     throw InvalidArgument("there is no option '" + key +
-                          "'; use without, few_tokens, replay, overlap or trace");
+                          "'; use without, few_tokens, replay, replay_prompts, overlap or trace");
   }
 }
 

@@ -219,6 +219,7 @@ def test_a_prompts_pieces_are_replayed_as_its_context_grows(
         replayed.append(provider.last_run().replayed)
 
     monkeypatch.setattr(Stepper, "start", noting)
+    device = f"ssmrt:{device.removeprefix('ssmrt:')},replay_prompts=1"
     with Generator(exported(name, dtype), device, limits=Limits(step_tokens=24)) as gpu:
         for _ in range(3):
             assert_close([gpu.logits(ids)], [expected], tolerance)
