@@ -2,8 +2,9 @@ include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc ops/*.cc ort/*.cc tune/*.cc)
 add_library(ssmrt SHARED ${sources})
-# onnxruntime's headers take seconds to parse, so the files that need them are built as one.
+# These files are small beside the headers that they include, so they are built as two units.
 file(GLOB ort_sources CONFIGURE_DEPENDS ort/*.cc)
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${ort_sources} PROPERTIES UNITY_GROUP ort)
 set_target_properties(ssmrt PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 # One file name on every platform.
