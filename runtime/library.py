@@ -45,11 +45,13 @@ def library_path() -> str:
 
 def native_library() -> ctypes.CDLL:
     """The library's C interface. It shares its state with the copy that onnxruntime loads."""
-    return _load(library_path())
+    return _load(os.environ.get("SSMRT_LIBRARY"))
 
 
 @functools.cache
-def _load(path: str) -> ctypes.CDLL:
+def _load(_override: str | None) -> ctypes.CDLL:
+    """Every run comes here, and finding the file takes longer than a small model does."""
+    path = library_path()
     try:
         library = ctypes.CDLL(path)
         library.ssmrt_describe.restype = library.ssmrt_end_survey.restype = ctypes.c_char_p

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from ssmrt.runtime.engine.capacity import Capacity
 from ssmrt.runtime.engine.gpu_runner import GpuRunner
 from ssmrt.runtime.engine.pools import GpuPool, HostPool, Pool, PoolGroup
 from ssmrt.runtime.engine.scheduler import Piece
-from ssmrt.runtime.engine.steps import Logits, pack
+from ssmrt.runtime.engine.steps import IndexLists, Logits, as_feeds, index_lists
 from ssmrt.runtime.errors import DeviceError, InferenceError
 from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.model_file import BFLOAT16
 from ssmrt.runtime.packed import PackedLayout
 from ssmrt.runtime.provider import MockGpu, memory_of
-from ssmrt.runtime.tensors import StateSpec
+from ssmrt.runtime.tensors import Array, StateSpec
 
 _ALLOCATION_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, InferenceError)
 
@@ -93,6 +93,14 @@ def make_runner(
         ) from None
 
 
+class _Bound(NamedTuple):
+    """Arrays that stay bound for as long as the steps keep these sizes."""
+
+    sizes: list[int]
+    inputs: list[Array]
+    logits: Logits
+
+
 class InPlaceRunner:
     """Each pool is bound once, as both `past` and `present`, so no state is ever copied."""
 
@@ -112,24 +120,38 @@ class InPlaceRunner:
             self._binding.bind_ortvalue_input(pool.spec.past, pool.value)
             self._binding.bind_ortvalue_output(pool.spec.present, pool.value)
         self._with_pages = any(spec.name == "block_table" for spec in model.inputs)
-        self._logits = np.empty((capacity.slots, layout.vocabulary), np.float32)
+        self._room = np.empty((capacity.slots, layout.vocabulary), np.float32)
+        # Binding an input copies it to a GPU. On the host, a step reads the array itself.
+        self._on_host = make_pool is HostPool
+        self._bound: _Bound | None = None
 
     def run(self, pieces: Sequence[Piece]) -> Logits:
-        feeds = pack(pieces, self._with_pages)
-        rows = len(feeds["logit_rows"])
-        logits = self._logits[:rows]
-        if len(logits) < rows:
-            logits = np.empty((rows, logits.shape[1]), np.float32)
+        lists = index_lists(pieces, self._with_pages)
         try:
-            for name, array in feeds.items():
-                self._binding.bind_cpu_input(name, array)
-            self._binding.bind_output(
-                "logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data
-            )
+            bound = self._bound
+            if bound is not None and bound.sizes == list(map(len, lists)):
+                for flat, values in zip(bound.inputs, lists, strict=False):
+                    flat[:] = values
+                logits = bound.logits
+            else:
+                logits = self._bind(lists)
             with denormals.flushed(self._flushes_denormals):
                 self._session.run_with_iobinding(self._binding)
         except ORT_ERRORS as error:
             raise InferenceError(f"the model failed to run: {one_line(error)}") from None
+        return logits
+
+    def _bind(self, lists: IndexLists) -> Logits:
+        self._bound = None
+        rows, feeds = len(lists.logit_rows), as_feeds(lists)
+        fits = rows <= len(self._room)
+        logits = self._room[:rows] if fits else np.empty((rows, self._room.shape[1]), np.float32)
+        for name, array in feeds.items():
+            self._binding.bind_cpu_input(name, array)
+        self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        if self._on_host and fits:
+            inputs = [array.reshape(-1) for array in feeds.values()]
+            self._bound = _Bound(list(map(len, lists)), inputs, logits)
         return logits
 
 
@@ -143,7 +165,7 @@ class CopyingRunner:
         self._with_pages = any(spec.name == "block_table" for spec in model.inputs)
 
     def run(self, pieces: Sequence[Piece]) -> Logits:
-        feeds = pack(pieces, self._with_pages)
+        feeds = as_feeds(index_lists(pieces, self._with_pages))
         slots, feeds["slots"] = feeds["slots"], np.arange(len(pieces), dtype=np.int32)
         used = [(pool, slots) for pool in self.slots.pools]
         if self._with_pages:

@@ -47,8 +47,7 @@ def index_lists(
     return IndexLists(tokens, offsets, [s.slot for s in sequences], past, rows, table)
 
 
-def pack(pieces: Sequence[Piece], with_pages: bool) -> dict[str, Array]:
-    lists = index_lists(pieces, with_pages)
+def as_feeds(lists: IndexLists) -> dict[str, Array]:
     feeds: dict[str, Array] = {
         "input_ids": np.array(lists.input_ids, np.int64),
         "offsets": np.array(lists.offsets, np.int32),
@@ -56,6 +55,6 @@ def pack(pieces: Sequence[Piece], with_pages: bool) -> dict[str, Array]:
         "past_lengths": np.array(lists.past_lengths, np.int32),
         "logit_rows": np.array(lists.logit_rows, np.int32),
     }
-    if with_pages:
-        feeds["block_table"] = np.array(lists.block_table, np.int32).reshape(len(pieces), -1)
+    if lists.block_table:
+        feeds["block_table"] = np.array(lists.block_table, np.int32).reshape(len(lists.slots), -1)
     return feeds

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from ssmrt.runtime import denormals
+from ssmrt.runtime import Generator, denormals, library
 
 SMALLEST = 5e-324
 
@@ -19,3 +19,10 @@ def test_the_first_session_of_a_process_leaves_the_callers_arithmetic_alone(expo
     )
     command = [sys.executable, "-c", program, exported("mamba2"), str(SMALLEST)]
     assert subprocess.check_output(command, text=True).strip() == "1e-323"
+
+
+def test_a_step_does_not_look_for_the_library_again(exported, monkeypatch):
+    with Generator(exported("mamba2"), "cpu") as generator:
+        expected = generator.logits([1, 2])
+        monkeypatch.setattr(library, "library_path", None)
+        assert (generator.logits([1, 2]) == expected).all()

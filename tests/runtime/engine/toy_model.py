@@ -14,7 +14,7 @@ from ssmrt.runtime.engine.batching import Batcher
 from ssmrt.runtime.engine.capacity import Capacity, Footprint
 from ssmrt.runtime.engine.continuation import Continuation, Job
 from ssmrt.runtime.engine.pools import HostPool, PoolGroup, row_bytes
-from ssmrt.runtime.engine.steps import pack
+from ssmrt.runtime.engine.steps import as_feeds, index_lists
 from ssmrt.runtime.metadata import LanguageMetadata
 from ssmrt.runtime.packed import PackedLayout, check_packed
 from ssmrt.runtime.request import Producer
@@ -64,7 +64,7 @@ class ToyRunner:
         self.steps = []
 
     def run(self, pieces):
-        feeds = pack(pieces, with_pages=bool(self.pages.pools))
+        feeds = as_feeds(index_lists(pieces, with_pages=bool(self.pages.pools)))
         pools = {pool.spec.past: pool.array for pool in (*self.slots.pools, *self.pages.pools)}
         check_packed(self.layout, feeds | pools)
         self.steps.append([piece.length for piece in pieces])
