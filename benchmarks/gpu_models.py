@@ -107,7 +107,7 @@ def time_peers_prefill(model, repeats):
     return min(times)
 
 
-def time_peer(checkpoint, state, prompt, steps, repeats):
+def time_peer(checkpoint, state, prompt, steps, repeats, *, with_prefill):
     model = load_peer(checkpoint, state)
 
     def generating(batch, length, new):
@@ -118,7 +118,7 @@ def time_peer(checkpoint, state, prompt, steps, repeats):
             times.append(time.perf_counter() - start)
         return min(times[1:])
 
-    seconds = {"prefill": time_peers_prefill(model, repeats)}
+    seconds = {"prefill": time_peers_prefill(model, repeats)} if with_prefill else {}
     for batch in BATCHES:
         model._decoding_cache = None  # its states have one batch size
         whole = generating(batch, SHORT_PROMPT, 1 + steps)
@@ -147,6 +147,7 @@ def main():
     parser.add_argument("--states", nargs="+", choices=STATES, default=STATES)
     parser.add_argument("--steps", type=int, default=128)
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--peer-prefill", action="store_true", help="capture the peer's prompt too")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     prompt = np.random.default_rng(0).integers(TOKENS, size=16)
@@ -159,7 +160,9 @@ def main():
             case = state, prompt, options.steps, options.repeats
             results = {device: time_ours(export, device, *case) for device in options.devices}
             if model.startswith("mamba2") and ":" not in model and not options.no_peer:
-                results["mamba_ssm"] = time_peer(checkpoint, *case)
+                results["mamba_ssm"] = time_peer(
+                    checkpoint, *case, with_prefill=options.peer_prefill
+                )
                 torch.cuda.empty_cache()
             report(f"{model}, {state} state,", results)
 

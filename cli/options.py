@@ -11,7 +11,8 @@ Model = Annotated[
 Device = Annotated[
     str,
     typer.Option(
-        help="auto, cpu, cuda, cuda:N, ssmrt, portable or an onnxruntime provider's name."
+        help="auto, cpu, cuda, cuda:N, cpu:nodes, cuda:nodes, ssmrt, portable or an onnxruntime "
+        "provider's name."
     ),
 ]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: one for each core]")]

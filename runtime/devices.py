@@ -13,23 +13,17 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from ssmrt.runtime import cuda_driver, denormals, provider
-from ssmrt.runtime.errors import DeviceError, InputError, ModelError, printable
+from ssmrt.runtime.errors import DeviceError, InputError, ModelError
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.library import describe_library, library_path
 from ssmrt.runtime.model_file import ModelFile, without_overloads
+from ssmrt.runtime.ort_errors import ORT_ERRORS, one_line
 from ssmrt.runtime.provider import HOST, Target
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 OLDEST_ONNXRUNTIME = (1, 24)
 _FIRST_WITH_OVERLOADS = (1, 27)
-
-# onnxruntime's exceptions share no base class below Exception.
-ORT_ERRORS: tuple[type[Exception], ...] = (
-    RuntimeError,
-    MemoryError,
-    *(e for e in vars(ort_state).values() if isinstance(e, type) and issubclass(e, Exception)),
-)
 
 _FATAL_ONLY = 4  # onnxruntime would also print every error that it raises
 _MAX_THREADS = 1024
@@ -130,16 +124,6 @@ def _unusable(device: str, cause: object) -> DeviceError:
     return DeviceError(f"device '{device}' cannot be used: {cause}; fix that, or use device 'cpu'")
 
 
-def one_line(error: Exception) -> str:
-    """An onnxruntime error without its status code, source location and C++ signature."""
-    text = " ".join(str(error).split())
-    text = re.sub(r"^(\[ONNXRuntimeError\] : \d+ : \w+ : )+", "", text)
-    text = re.sub(r"Non-zero status code returned while running (\S+) node\. Name:", r"\1 ", text)
-    text = re.sub(r"/\S+\.(?:cc|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)? )?", "", text)
-    text = re.sub(rf"{provider.PROVIDER}_\S+ '\S+' Status Message: ", "", text)  # its one node
-    return printable(text.replace(" Status Message:", ":"), 500)
-
-
 def _version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
 
@@ -178,8 +162,8 @@ def _choose(device: str, file: ModelFile) -> Device:
             f"or use one of {', '.join(available)}"
         )
     raise DeviceError(
-        f"there is no device {device!r}; use auto, cpu, cuda, cuda:N, ssmrt, portable or one of "
-        f"{', '.join(available)}"
+        f"there is no device {device!r}; use auto, cpu, cuda, cuda:N, cpu:nodes, cuda:nodes, "
+        f"ssmrt, portable or one of {', '.join(available)}"
     )
 
 
@@ -264,9 +248,10 @@ def _create(file: ModelFile, device: Device, options: ort.SessionOptions) -> ort
     if device.target is not None:
         return _create_on_our_provider(file, device, options)
     on_cpu = device.provider == CPU_PROVIDER
+    devices = "'cuda'" if file.language is None else "'cpu' or 'cuda'"
     no_bf16 = ModelError(
         f"{file.path} is a bf16 model and onnxruntime's CPU provider has no bf16 arithmetic; "
-        "use device 'cuda', or export it again with --dtype fp32"
+        f"use device {devices}, or export it again with --dtype fp32"
     )
     if on_cpu and file.language is not None and file.language.dtype == "bf16":
         raise no_bf16

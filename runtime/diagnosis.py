@@ -9,7 +9,7 @@ from typing import Literal
 
 import onnxruntime as ort
 
-from ssmrt.runtime import cuda_driver, devices
+from ssmrt.runtime import cuda_driver, devices, provider
 from ssmrt.runtime.errors import DeviceError
 from ssmrt.runtime.host import available_memory, default_threads
 from ssmrt.runtime.library import LibraryInfo, describe_library, library_path
@@ -96,8 +96,15 @@ def _cuda(library: LibraryInfo | None) -> Iterator[Finding]:
     if library is not None and not library.cuda_built:
         fix = f"put nvcc on the PATH, then {_REINSTALL}"
         yield Finding("cuda kernels", "absent", "ssmrt was built without them", fix)
+    elif library is not None and not library.gpu_count:
+        detail = "the CUDA runtime that they were built with sees no GPU"
+        yield Finding("cuda kernels", "absent", detail, "update the NVIDIA driver")
+    if not provider.load_cublas():
+        detail = "it did not load, and language models need it"
+        yield Finding("cuBLASLt", "absent", detail, "pip install 'ssmrt[cuda]'")
     if devices.CUDA_PROVIDER not in ort.get_available_providers():
-        yield Finding("cuda provider", "absent", "this onnxruntime has none", _ONE_ONNXRUNTIME)
+        detail = "this onnxruntime has none, so only language models can use the GPU"
+        yield Finding("cuda provider", "absent", detail, _ONE_ONNXRUNTIME)
     elif missing := devices.preload_nvidia_libraries():
         detail = f"{', '.join(missing)} did not load"
         yield Finding("cuda provider", "absent", detail, "pip install 'ssmrt[cuda]'")

@@ -5,10 +5,10 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ssmrt.runtime.devices import ORT_ERRORS, one_line
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.feeds import check_shape
 from ssmrt.runtime.model_file import ONNX_TYPES
+from ssmrt.runtime.ort_errors import ORT_ERRORS, one_line
 from ssmrt.runtime.tensors import TensorSpec
 
 _DLPACK_CUDA = 2

@@ -12,11 +12,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from ssmrt.runtime import denormals, provider
 from ssmrt.runtime.cuda_driver import Gpu
-from ssmrt.runtime.devices import ORT_ERRORS, one_line, open_model
+from ssmrt.runtime.devices import open_model
 from ssmrt.runtime.errors import InferenceError, InputError, SsmrtError
 from ssmrt.runtime.feeds import named_sizes
 from ssmrt.runtime.gpu_tensors import GpuTensor, run_bound
 from ssmrt.runtime.model_file import BFLOAT16, ONNX_TYPES, ModelFile
+from ssmrt.runtime.ort_errors import ORT_ERRORS, one_line
 from ssmrt.runtime.packed import PackedLayout, check_packed
 from ssmrt.runtime.stepper import CompiledGraph
 from ssmrt.runtime.tensors import Array
@@ -68,6 +69,9 @@ class LoadedModel:
 
     @property
     def session(self) -> ort.InferenceSession:
+        return self.require_open()
+
+    def require_open(self) -> ort.InferenceSession:
         if (session := self._session) is None:
             raise SsmrtError("the model has been closed; open it again")
         return session

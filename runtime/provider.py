@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.util
 import json
+import os
 import re
 import threading
 from collections.abc import Mapping
@@ -12,15 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 import pydantic
 
-from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.errors import DeviceError
-from ssmrt.runtime.host import available_memory
 from ssmrt.runtime.library import library_path, native_library
-from ssmrt.runtime.tensors import Array
 
 PROVIDER = "SsmrtExecutionProvider"
 HOST = "host"
@@ -97,8 +94,12 @@ def add_provider(options: ort.SessionOptions, target: Target) -> None:
             "or use device 'cpu'"
         )
     if target.gpu is not None:
-        _preload_cublas()
+        load_cublas()
     options.add_provider_for_devices([_offers(target.place)[target.place]], dict(target.options))
+
+
+def vendor_of(target: Target) -> int:
+    return int(_offers()[target.place].device.vendor_id)
 
 
 def take_refusal() -> str:
@@ -122,7 +123,7 @@ def _ask(name: str) -> str:
 
 
 @functools.cache
-def _preload_cublas() -> None:
+def load_cublas() -> bool:
     """The provider opens it by name, and pip puts it where the system's loader does not look."""
     package = importlib.util.find_spec("nvidia")
     for folder in (package and package.submodule_search_locations) or ():
@@ -130,6 +131,11 @@ def _preload_cublas() -> None:
             for path in Path(folder).glob(pattern):
                 with contextlib.suppress(OSError):
                     ctypes.CDLL(str(path))
+    for version in (13, 12):
+        name = f"cublasLt64_{version}.dll" if os.name == "nt" else f"libcublasLt.so.{version}"
+        with contextlib.suppress(OSError):
+            return bool(ctypes.CDLL(name))
+    return False
 
 
 def _offers(wanted: str = "") -> dict[str, Any]:
@@ -148,32 +154,3 @@ def _register(host_only: bool) -> dict[str, Any]:
         name = f"{PROVIDER}.{HOST}" if host_only else PROVIDER
         ort.register_execution_provider_library(name, library_path())
     return offers()
-
-
-class MockGpu:
-    """The memory of the provider's mock device, which is the host's."""
-
-    def __init__(self, location: tuple[str, int, int]) -> None:
-        self.location = location
-
-    def free_memory(self) -> int:
-        return available_memory()
-
-    def zero(self, address: int, size: int) -> None:
-        # Fresh pages read as zeros, and cost no memory until they are written.
-        if size and np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)).max():
-            ctypes.memset(address, 0, size)
-
-    def download(self, address: int, target: Array) -> None:
-        ctypes.memmove(target.ctypes.data, address, target.nbytes)
-
-    def upload(self, address: int, source: Array) -> None:
-        ctypes.memmove(address, source.ctypes.data, source.nbytes)
-
-
-def memory_of(target: Target) -> Gpu | MockGpu | None:
-    """Where tensors must be for the provider to work on them in place, unless in host memory."""
-    if target.place == HOST:
-        return None
-    location = ("gpu", target.gpu or 0, int(_offers()[target.place].device.vendor_id))
-    return MockGpu(location) if target.gpu is None else Gpu(target.gpu, location)

@@ -20,9 +20,9 @@ class Session:
     """One loaded model. Any number of threads may run it at once.
 
     `model` is an ONNX file, an exported folder or `http://host:port/name`. `device` is "auto",
-    "cpu", "cuda", "cuda:N", "portable" or the name of an onnxruntime provider, such as our own
-    "SsmrtExecutionProvider"; one that cannot be had raises `DeviceError`. `api_key` is for a server
-    that asks for one.
+    "cpu", "cuda", "cuda:N", "cpu:nodes", "cuda:nodes", "portable" or the name of an onnxruntime
+    provider, such as our own "SsmrtExecutionProvider"; one that cannot be had raises `DeviceError`.
+    `api_key` is for a server that asks for one.
     """
 
     def __init__(

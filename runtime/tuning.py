@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from ssmrt.runtime.engine.placement import default_step_tokens
 from ssmrt.runtime.engine.rehearsal import Step, all_steps, common_steps, rehearse
-from ssmrt.runtime.engine.runner import default_step_tokens
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.session import session_over

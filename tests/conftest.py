@@ -7,7 +7,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
+SHARED = Path(os.environ.get("SSMRT_TEST_DATA", ROOT.parent / "shared"))
 
 # Tests neither read nor add to the user's tuning cache.
 os.environ["SSMRT_TUNING"] = "off"
@@ -39,9 +39,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of outside data beside the checkout."""
+    """The folder of data that is not part of the repository."""
     if not SHARED.is_dir():
-        pytest.skip("needs the test data in ../shared, which is not part of this repository")
+        pytest.skip("needs outside data; see SSMRT_TEST_DATA in docs/testing.md")
     return SHARED
 
 
@@ -53,7 +53,7 @@ def checkpoint():
         if name == "mamba2":
             return ROOT / "tests" / "checkpoints" / name
         if not (SHARED / "checkpoints" / name).is_dir():
-            pytest.skip(f"needs ../shared/checkpoints/{name}, which is not part of this repository")
+            pytest.skip(f"needs checkpoints/{name}; see SSMRT_TEST_DATA in docs/testing.md")
         return SHARED / "checkpoints" / name
 
     return find

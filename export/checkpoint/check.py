@@ -32,6 +32,7 @@ _SMALL_FP16 = 512 << 20
 # Pieces always run as nodes.
 _FOR_PIECES = ("cpu", "portable")
 _FOR_WHOLE = ("cpu", "cpu:nodes", "portable")
+_ON_A_GPU = ("cuda", "cuda:nodes")
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _prove(path: Path, trial: Trial) -> Proof:
         for device, logits in run_pieces(pieces, trial.sample, on_cpu).items()
     )
     runs = [f"{', '.join(on_cpu[:-1])} and {on_cpu[-1]}"]
-    devices, tolerance, remark = ["cuda"], _FP32_TOLERANCE, ""
+    devices, tolerance, remark = [*_ON_A_GPU], _FP32_TOLERANCE, ""
     if not whole:
         runs[0] += ", block by block in fp32"
         tolerance = max(_NARROW_TOLERANCE, _NARROW_FACTOR * trial.narrow_error)
@@ -111,7 +112,7 @@ def _prove(path: Path, trial: Trial) -> Proof:
         try:
             logits = run_pieces([Piece(path)], trial.sample, [device], wide=False)[device]
         except DeviceError:
-            if device == "cuda":  # there is no GPU that can take it
+            if device in _ON_A_GPU:  # there is no GPU that can take it
                 continue
             raise
         runs.append(f"{_checked_error(logits, trial, tolerance, device):.1e} on {device}{remark}")
@@ -126,9 +127,10 @@ def relative_error(actual: Array, expected: Array) -> float:
 def _checked_error(logits: Array, trial: Trial, tolerance: float, device: str) -> float:
     error = relative_error(logits, trial.logits)
     if not error <= tolerance:
+        way_round = ", or set CUDA_VISIBLE_DEVICES= to export for CPUs" * (device in _ON_A_GPU)
         raise _MismatchError(
             f"on {device}, the exported model's logits differ from PyTorch's by {error:.1e} where "
             f"{tolerance:.0e} is allowed, so nothing was written; please report this with the "
-            "checkpoint's config.json"
+            f"checkpoint's config.json{way_round}"
         )
     return error

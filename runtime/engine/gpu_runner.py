@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.engine.capacity import Capacity
 from ssmrt.runtime.engine.gpu_slots import GpuSlots
 from ssmrt.runtime.engine.pools import GpuPool, PoolGroup
 from ssmrt.runtime.engine.scheduler import Piece
 from ssmrt.runtime.engine.steps import Logits, index_lists
 from ssmrt.runtime.errors import InferenceError
+from ssmrt.runtime.gpu_memory import GpuMemory
 from ssmrt.runtime.model_file import BFLOAT16
 from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.provider import MockGpu
 from ssmrt.runtime.stepper import CompiledGraph, Stepper
 
 
@@ -25,12 +24,13 @@ class Flight:
     def __init__(self, stepper: Stepper, turn: int, draws: int, vocabulary: int) -> None:
         self._stepper, self._turn, self._draws = stepper, turn, draws
         self._vocabulary = vocabulary
-        self.error: InferenceError | None = None
+        self.failure: str | None = None
+        """Why it did not start. The error itself would tie this to the frames that raise it."""
 
     def tokens(self) -> list[int]:
         """Waits for the draws. After an `InferenceError` its sequences' state is undefined."""
-        if self.error is not None:
-            raise self.error
+        if self.failure is not None:
+            raise InferenceError(self.failure)
         return self._stepper.finish(self._turn, self._draws)
 
     def logprobs(self, draw: int, top: int) -> list[tuple[int, float]]:
@@ -50,7 +50,7 @@ class GpuRunner:
         layout: PackedLayout,
         token_count: int,
         capacity: Capacity,
-        gpu: Gpu | MockGpu,
+        gpu: GpuMemory,
     ) -> None:
         bf16 = any(spec.dtype == BFLOAT16 for spec in layout.slot_states)
         # It is freed first, and waits for the steps that use the pools.
@@ -95,5 +95,5 @@ class GpuRunner:
         try:
             self._stepper.start(turn, step.tobytes(), requests)
         except InferenceError as error:
-            flight.error = error.with_traceback(None)
+            flight.failure = str(error)
         return flight

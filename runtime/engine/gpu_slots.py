@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime as ort
 
-from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.engine.pools import GpuPool, PoolGroup, row_bytes
 from ssmrt.runtime.engine.prefix_cache import KeptRow
-from ssmrt.runtime.provider import MockGpu
+from ssmrt.runtime.gpu_memory import GpuMemory
 from ssmrt.runtime.stepper import Stepper
 
 
@@ -28,7 +27,7 @@ class _GpuRow:
 class GpuSlots(PoolGroup[GpuPool]):
     """Keeps copies in up to a quarter of the memory that is free at first, then on the host."""
 
-    def __init__(self, pools: Sequence[GpuPool], stepper: Stepper, gpu: Gpu | MockGpu) -> None:
+    def __init__(self, pools: Sequence[GpuPool], stepper: Stepper, gpu: GpuMemory) -> None:
         self._stepper, self._gpu = stepper, gpu
         super().__init__(pools)
         self._sizes = [row_bytes(pool.spec) for pool in pools]

@@ -13,8 +13,9 @@ from ssmrt.runtime.engine.capacity import default_cache_bytes, plan_capacity
 from ssmrt.runtime.engine.continuation import Continuation, Job
 from ssmrt.runtime.engine.gpu_runner import GpuRunner
 from ssmrt.runtime.engine.lookahead import LookaheadBatcher
+from ssmrt.runtime.engine.placement import default_step_tokens, pool_gpu, stored_layout
 from ssmrt.runtime.engine.pools import footprint_of
-from ssmrt.runtime.engine.runner import default_step_tokens, make_runner, pool_gpu, stored_layout
+from ssmrt.runtime.engine.runner import make_runner
 from ssmrt.runtime.engine.saved_state import from_state
 from ssmrt.runtime.engine.schema import SchemaCompiler
 from ssmrt.runtime.engine.worker import Worker

@@ -61,7 +61,7 @@ class LookaheadBatcher(Batcher):
 
     def _follow(self, step: _Step) -> _Step | None:
         scheduler = self._scheduler
-        if not step.may_be_followed or step.flight.error:
+        if not step.may_be_followed or step.flight.failure is not None:
             return None
         if scheduler.waiting and scheduler.free_slots:
             return None
@@ -105,7 +105,7 @@ class LookaheadBatcher(Batcher):
         ahead = self._under_way
         if chunk.finish_reason is not None and ahead is not None and reply in ahead.draws:
             reply.consumed += 1
-            reply.private |= ahead.flight.error is not None  # its state is spoilt
+            reply.private |= ahead.flight.failure is not None  # its state is spoilt
 
         def logits() -> Logits | None:
             return None if ahead is not None else flight.logits(row + rows - 1, 1)[0]
@@ -113,7 +113,7 @@ class LookaheadBatcher(Batcher):
         self._hand_over(reply, chunk, logits)
 
     def _settle(self) -> None:
-        if self._under_way is not None and not self._under_way.flight.error:
+        if self._under_way is not None and self._under_way.flight.failure is None:
             self._under_way.flight.tokens()
 
     def close(self) -> None:

@@ -9,13 +9,12 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 import onnxruntime as ort
 
-from ssmrt.runtime.cuda_driver import Gpu
 from ssmrt.runtime.engine.capacity import Footprint
 from ssmrt.runtime.engine.prefix_cache import KeptRow, Row
+from ssmrt.runtime.gpu_memory import GpuMemory
 from ssmrt.runtime.loaded_model import host_value
 from ssmrt.runtime.model_file import ONNX_TYPES
 from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.provider import MockGpu
 from ssmrt.runtime.tensors import StateSpec
 
 _CACHE_LINE = 64
@@ -80,7 +79,7 @@ class HostPool(Pool):
 class GpuPool(Pool):
     """Neighbouring rows cross the bus in one copy."""
 
-    def __init__(self, spec: StateSpec, count: int, gpu: Gpu | MockGpu) -> None:
+    def __init__(self, spec: StateSpec, count: int, gpu: GpuMemory) -> None:
         self.spec = spec
         self.value = ort.OrtValue.ortvalue_from_shape_and_type(
             [count, *row_shape(spec)], ONNX_TYPES[spec.dtype], *gpu.location

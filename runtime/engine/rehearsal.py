@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ssmrt.runtime.engine.capacity import Capacity
+from ssmrt.runtime.engine.placement import pool_gpu
 from ssmrt.runtime.engine.pools import Pool, PoolGroup, footprint_of, row_shape
-from ssmrt.runtime.engine.runner import make_runner, pool_gpu
+from ssmrt.runtime.engine.runner import make_runner
 from ssmrt.runtime.engine.scheduler import Piece, Sequence
 from ssmrt.runtime.host import available_memory
 from ssmrt.runtime.loaded_model import LoadedModel

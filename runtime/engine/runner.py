@@ -1,24 +1,22 @@
 """Running one step of the packed graph on the pools."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ssmrt.runtime import denormals
-from ssmrt.runtime.cuda_driver import Gpu
-from ssmrt.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, ORT_ERRORS, one_line
+from ssmrt.runtime.devices import CPU_PROVIDER
 from ssmrt.runtime.engine.capacity import Capacity
 from ssmrt.runtime.engine.gpu_runner import GpuRunner
 from ssmrt.runtime.engine.pools import GpuPool, HostPool, Pool, PoolGroup
 from ssmrt.runtime.engine.scheduler import Piece
 from ssmrt.runtime.engine.steps import IndexLists, Logits, as_feeds, index_lists
 from ssmrt.runtime.errors import DeviceError, InferenceError
+from ssmrt.runtime.gpu_memory import GpuMemory
 from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.model_file import BFLOAT16
+from ssmrt.runtime.ort_errors import ORT_ERRORS, one_line
 from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.provider import MockGpu, memory_of
 from ssmrt.runtime.tensors import Array, StateSpec
 
 _ALLOCATION_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, InferenceError)
@@ -40,44 +38,10 @@ class Runner(Protocol):
         """
 
 
-def pool_gpu(model: LoadedModel) -> Gpu | MockGpu | None:
-    """The GPU on which this model's pools belong, if they do not belong on the host."""
-    placement = model.placement
-    if placement.target is not None:
-        return memory_of(placement.target)
-    on_gpu = placement.provider == CUDA_PROVIDER and placement.our_kernels
-    return Gpu(placement.gpu) if on_gpu else None
-
-
-def default_step_tokens(model: LoadedModel) -> int:
-    # On two CPU cores, pieces of 256 read mamba2-130m's prompts as fast as pieces of 512, and
-    # pieces of 128 a tenth slower. An H100 takes 3 ms for 2048 tokens of that model.
-    return 4096 if model.placement.on_cuda else 256
-
-
-def stored_layout(model: LoadedModel, state_dtype: str) -> PackedLayout:
-    """The model's layout, with the types that its pools are to have."""
-    layout, graph = model.layout, model.graph_on_gpu
-    assert layout is not None
-    if state_dtype == "fp32":
-        return layout
-    if graph is None or not model.placement.on_cuda:
-        raise DeviceError(
-            f"state in bf16 needs a model that is compiled for a GPU, and the device is "
-            f"'{model.device}'; use fp32"
-        )
-    slot_states = tuple(
-        replace(spec, dtype=BFLOAT16) if graph.is_ssd_pool(spec.past) else spec
-        for spec in layout.slot_states
-    )
-    if slot_states == layout.slot_states:
-        raise DeviceError("only Mamba-2 layers keep bf16 state, and this model has none; use fp32")
-    return replace(layout, slot_states=slot_states)
-
-
 def make_runner(
-    model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: Gpu | MockGpu | None
+    model: LoadedModel, layout: PackedLayout, capacity: Capacity, gpu: GpuMemory | None
 ) -> Runner:
+    model.require_open()
     try:
         if gpu is not None and model.graph_on_gpu is not None and model.file.language is not None:
             token_count = model.file.language.token_count

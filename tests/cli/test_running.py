@@ -220,6 +220,18 @@ def test_doctor_says_what_keeps_a_gpu_from_being_used(ssmrt, monkeypatch):
     assert all(part in out for part in ("cuda:0 H100", "nvcc", "pip install onnxruntime-gpu"))
 
 
+def test_doctor_names_an_old_driver_and_a_missing_cublas(ssmrt, monkeypatch):
+    blind = dataclasses.replace(describe_library(), cuda_built=True, gpu_count=0)
+    monkeypatch.setattr(diagnosis, "describe_library", lambda: blind)
+    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_name", lambda _: "H100")
+    monkeypatch.setattr(diagnosis.provider, "load_cublas", lambda: False)
+    monkeypatch.setattr(diagnosis.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    found = json.loads(ssmrt("doctor", "--json")[1])
+    assert found["cuda kernels"]["fix"] == "update the NVIDIA driver"
+    assert found["cuBLASLt"]["fix"] == "pip install 'ssmrt[cuda]'"
+
+
 def test_doctor_looks_for_the_packages_that_the_extras_install(pytestconfig):
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     for name, (_, packages) in diagnosis._EXTRAS.items():

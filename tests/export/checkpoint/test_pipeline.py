@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from ssmrt.export import ExportError, export_checkpoint
-from ssmrt.export.checkpoint import pieces, pipeline
+from ssmrt.export.checkpoint import check, pieces, pipeline
+from ssmrt.models import load
 from ssmrt.runtime import Generator, ModelError
 from tests.export.checkpoint.test_trained import error
 from tests.models import tiny_mamba_ssm, tiny_transformers
@@ -101,6 +102,21 @@ def test_a_graph_that_computes_something_else_is_not_kept(one_layer, earlier, mo
     monkeypatch.setattr(pipeline, "packed_graph", wrong)
     with pytest.raises(ExportError, match="differ from PyTorch"):
         export_checkpoint(one_layer(), earlier, dtype)
+
+
+@pytest.mark.parametrize("faulty", ["cuda", "cuda:nodes"])
+def test_a_gpu_is_checked_compiled_and_node_by_node(checkpoint, exported, monkeypatch, faulty):
+    def on_the_cpu(parts, sample, devices, **options):
+        logits = pieces.run_pieces(parts, sample, ["cpu"], **options)["cpu"]
+        return {device: -logits if device == faulty else logits for device in devices}
+
+    path, trials = (
+        exported("mamba2") / "model.onnx",
+        check.prepare_trials(load(checkpoint("mamba2"))),
+    )
+    monkeypatch.setattr(check, "run_pieces", on_the_cpu)
+    with pytest.raises(ExportError, match=f"on {faulty}, .* CUDA_VISIBLE_DEVICES="):
+        check.prove(path, trials)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from ssmrt.runtime import (
 from ssmrt.runtime.engine.gpu_runner import Flight, GpuRunner
 from ssmrt.runtime.library import describe_library
 from ssmrt.runtime.metadata import GenerationDefaults, LanguageMetadata, write_metadata
+from ssmrt.runtime.sampling import MAX_TOP_LOGPROBS
 from ssmrt.runtime.stepper import Stepper
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.provider.test_steps import HYBRID
@@ -74,6 +75,7 @@ OPTIONS = [
     {"temperature": 0},
     {"temperature": 0, "logit_bias": {5: 9.0, 7: -np.inf}, "repetition_penalty": 3.0},
     {"temperature": 0.7, "logprobs": 0},
+    {"temperature": 0, "logprobs": MAX_TOP_LOGPROBS},
     {"temperature": 1.5, "top_k": 40, "logprobs": 7},
     {"temperature": 1, "top_p": 0.6},
     {"temperature": 1, "top_p": 0.9, "top_k": 3000, "min_p": 0.02},

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from ssmrt.runtime import Generator, Sampling, Session, library_path, provider
 from ssmrt.runtime.engine.pools import GpuPool, HostPool, PoolGroup
+from ssmrt.runtime.gpu_memory import memory_of
 from ssmrt.runtime.loaded_model import LoadedModel
 from ssmrt.runtime.model_file import read_model_file
 from tests.runtime.provider.graphs import Graph, assert_close
@@ -38,7 +39,7 @@ class Bound:
 
     def __init__(self, device):
         model = LoadedModel(read_model_file(HYBRID), device, 1)
-        memory, layout = provider.memory_of(model.placement.target), model.layout
+        memory, layout = memory_of(model.placement.target), model.layout
 
         def pools(specs, rows):
             return PoolGroup(
