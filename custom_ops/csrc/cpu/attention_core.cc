@@ -20,6 +20,9 @@ namespace {
 // The greatest score before any key is seen. It is finite so that hidden keys weigh 0, not NaN.
 constexpr float kNoScore = std::numeric_limits<float>::lowest();
 
+// A wider block would multiply no faster, and would compute more of what a diagonal hides.
+constexpr int64_t kQueryBlock = kPanel;
+
 Range key_block(Range keys, int64_t begin) {
   return {begin, std::min(keys.end, (begin / kKeyBlock + 1) * kKeyBlock)};
 }
@@ -61,7 +64,12 @@ class ManyQueries {
       // Copied even in fp32: the rows of one head lie at a stride that fills few cache sets.
       task_.read_keys(task_.problem->k, head_dim_, keys, true, k_);
       task_.read_keys(task_.problem->v, value_dim_, keys, true, v_);
-      for (int64_t b = 0; b < blocks_; ++b) absorb(b, keys);
+      const Range next = key_block(all, keys.end);
+      const int64_t share = ceil_div(next.size(), blocks_);
+      for (int64_t b = 0, key = next.begin; b < blocks_; ++b, key += share) {
+        task_.prefetch_keys({key, std::min(next.end, key + share)});
+        absorb(b, keys);
+      }
     }
     for (int64_t b = 0; b < blocks_; ++b) finish(b);
   }
@@ -297,12 +305,12 @@ void attend(const AttentionProblem& problem, const Context& context) {
 
   // The more queries a task has, the fewer times each key is copied.
   std::vector<AttentionTask> tasks;
-  int64_t count = 0, most_queries = 16 * kQueryBlock;
+  int64_t count = 0, most_queries = 1024;
   do {
     most_queries /= 2;
     tasks = divide_queries(problem, most_queries);
     count = static_cast<int64_t>(tasks.size());
-  } while (threads > 1 && count < 6 * threads && most_queries > kQueryBlock);
+  } while (threads > 1 && count < 6 * threads && most_queries > 64);
 
   // Decoding with few key/value heads leaves threads idle unless they share out the keys.
   const int64_t splittable = std::max<int64_t>(1, most_keys / (2 * kKeyBlock));

@@ -8,8 +8,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-inline constexpr int64_t kKeyBlock = 64;    // divides the usual page
-inline constexpr int64_t kQueryBlock = 64;  // with the keys' block, 16 KB of scores
+inline constexpr int64_t kKeyBlock = 64;  // divides the usual page
 
 // The heads that share a key/value head count as further queries: query i is head i % group of
 // the sequence's token i / group.
@@ -58,6 +57,16 @@ struct AttentionTask {
       from.read(row, end - key, column, size, to[key - block.begin], to.pitch());
     }
     return {to[0], to.pitch()};
+  }
+
+  // The hardware foresees the rows of a page, but not rows that have other heads between them.
+  void prefetch_keys(Range some) const {
+    if (span().pages) return;
+    const int64_t head_dim = problem->heads.head_dim, value_dim = problem->heads.value_dim;
+    for (int64_t key = some.begin; key < some.end; ++key) {
+      problem->k.prefetch(span().first_key + key, kv_head * head_dim, head_dim);
+      problem->v.prefetch(span().first_key + key, kv_head * value_dim, value_dim);
+    }
   }
 
   // What a query adds to its scores of a block of keys: the bias, or -inf where the mask hides one.
