@@ -94,7 +94,7 @@ def add_provider(options: ort.SessionOptions, target: Target) -> None:
             "or use device 'cpu'"
         )
     if target.gpu is not None:
-        load_cublas()
+        _preload_cublas()
     options.add_provider_for_devices([_offers(target.place)[target.place]], dict(target.options))
 
 
@@ -116,6 +116,16 @@ def last_run() -> Run:
     return Run(**json.loads(_ask("ssmrt_last_run")))
 
 
+def load_cublas() -> bool:
+    """Whether it opens by the names that csrc/cuda/provider/cublas.cc tries."""
+    _preload_cublas()
+    for version in (13, 12):
+        name = f"cublasLt64_{version}.dll" if os.name == "nt" else f"libcublasLt.so.{version}"
+        with contextlib.suppress(OSError):
+            return bool(ctypes.CDLL(name))
+    return False
+
+
 def _ask(name: str) -> str:
     function = getattr(native_library(), name)
     function.restype = ctypes.c_char_p
@@ -123,7 +133,7 @@ def _ask(name: str) -> str:
 
 
 @functools.cache
-def load_cublas() -> bool:
+def _preload_cublas() -> None:
     """The provider opens it by name, and pip puts it where the system's loader does not look."""
     package = importlib.util.find_spec("nvidia")
     for folder in (package and package.submodule_search_locations) or ():
@@ -131,11 +141,6 @@ def load_cublas() -> bool:
             for path in Path(folder).glob(pattern):
                 with contextlib.suppress(OSError):
                     ctypes.CDLL(str(path))
-    for version in (13, 12):
-        name = f"cublasLt64_{version}.dll" if os.name == "nt" else f"libcublasLt.so.{version}"
-        with contextlib.suppress(OSError):
-            return bool(ctypes.CDLL(name))
-    return False
 
 
 def _offers(wanted: str = "") -> dict[str, Any]:

@@ -304,13 +304,14 @@ void attend(const AttentionProblem& problem, const Context& context) {
   const int64_t threads = useful_threads(context, pairs * (heads.head_dim + heads.value_dim));
 
   // The more queries a task has, the fewer times each key is copied.
+  constexpr int64_t kLargestTask = 512, kSmallestTask = 64;
   std::vector<AttentionTask> tasks;
-  int64_t count = 0, most_queries = 1024;
+  int64_t count = 0, most_queries = 2 * kLargestTask;
   do {
     most_queries /= 2;
     tasks = divide_queries(problem, most_queries);
     count = static_cast<int64_t>(tasks.size());
-  } while (threads > 1 && count < 6 * threads && most_queries > 64);
+  } while (threads > 1 && count < 6 * threads && most_queries > kSmallestTask);
 
   // Decoding with few key/value heads leaves threads idle unless they share out the keys.
   const int64_t splittable = std::max<int64_t>(1, most_keys / (2 * kKeyBlock));

@@ -110,10 +110,8 @@ def test_a_gpu_is_checked_compiled_and_node_by_node(checkpoint, exported, monkey
         logits = pieces.run_pieces(parts, sample, ["cpu"], **options)["cpu"]
         return {device: -logits if device == faulty else logits for device in devices}
 
-    path, trials = (
-        exported("mamba2") / "model.onnx",
-        check.prepare_trials(load(checkpoint("mamba2"))),
-    )
+    path = exported("mamba2") / "model.onnx"
+    trials = check.prepare_trials(load(checkpoint("mamba2")))
     monkeypatch.setattr(check, "run_pieces", on_the_cpu)
     with pytest.raises(ExportError, match=f"on {faulty}, .* CUDA_VISIBLE_DEVICES="):
         check.prove(path, trials)
