@@ -9,17 +9,20 @@ namespace ssmrt::cuda {
 namespace {
 
 constexpr int kThreads = 128, kChannels = 4;
+constexpr int kBlocksAtOnce = 8;  // on a multiprocessor; fewer keep too little in flight
 
 struct StepPlan {
   int lane_shift;  // log2 of the lanes across d_state
   int slices;      // blocks across a head
+  bool is_one_wave;
 };
 
-template <class T, class Stored>
-__global__ void __launch_bounds__(kThreads)
+// A row that a warp takes in one pass needs fewer registers.
+template <class T, class Stored, bool kOnePass>
+__global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksAtOnce : 4)
     ssd_step(const __grid_constant__ SsdScan op, StepPlan plan) {
   constexpr int kWidth = 16 / sizeof(Stored);
-  let_next_start();
+  if (plan.is_one_wave) let_next_start();  // or the next kernel would crowd out our last blocks
   const unsigned heads = op.heads, width = heads * plan.slices, sequence = blockIdx.x / width;
   const int head = blockIdx.x % width / plan.slices, slice = blockIdx.x % width % plan.slices;
   const int64_t token = op.sequences.begin(sequence), length = op.sequences.length(sequence);
@@ -31,22 +34,21 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t group = head / (heads / static_cast<unsigned>(op.groups));
   const int64_t row = op.sequences.slot(sequence) * op.state.row_size + column * d_state;
   const bool resumes = op.state.before(op.sequences, sequence);
-  const Stored* from = reinterpret_cast<const Stored*>(op.state.in) + row;
-  Stored* to = reinterpret_cast<Stored*>(op.state.out) + row;
 
   const float A = op.A[head], dt_bias = dt_bias_of(op, head);
-  float skips[kChannels];
-#pragma unroll
-  for (int i = 0; i < kChannels; ++i) skips[i] = skip_of(op, head, min(channel + i, head_dim - 1));
+  const float skip = skip_of(op, head, 0);
 
   float x[kChannels] = {}, sums[kChannels] = {};
+#pragma unroll 1
   for (int n = kWidth * lane; n < d_state && channel < head_dim; n += kWidth * lanes) {
+    const Stored* from = reinterpret_cast<const Stored*>(op.state.in) + row + n;
     Vector<Stored, kWidth> states[kChannels] = {};
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      if (resumes) states[i] = Vector<Stored, kWidth>::load(from + n + i * d_state);
+      if (resumes) states[i] = Vector<Stored, kWidth>::load(from + i * d_state);
     }
     wait_for_previous();
+    let_next_start();
     if (length > 0) {
       float B[kWidth], C[kWidth];
       load_floats(op.B.row<T>(token) + group * d_state + n, B);
@@ -66,10 +68,12 @@ __global__ void __launch_bounds__(kThreads)
         states[i] = Vector<Stored, kWidth>::narrow(S);
       }
     }
+    Stored* to = reinterpret_cast<Stored*>(op.state.out) + row + n;
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {  // L2 may drop these first, which saves a batch 2%
-      __stcs(reinterpret_cast<uint4*>(to + n + i * d_state), reinterpret_cast<uint4&>(states[i]));
+      __stcs(reinterpret_cast<uint4*>(to + i * d_state), reinterpret_cast<uint4&>(states[i]));
     }
+    if constexpr (kOnePass) break;
   }
 
 #pragma unroll
@@ -79,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
   if (op.z.data) load_floats(op.z.row<T>(token) + column, z);
 #pragma unroll
   for (int i = 0; i < kChannels; ++i) {
-    sums[i] = fmaf(skips[i], x[i], sums[i]);
+    sums[i] = fmaf(op.D_per_channel ? skip_of(op, head, channel + i) : skip, x[i], sums[i]);
     if (op.z.data) sums[i] *= silu(z[i]);
   }
   store_floats(static_cast<T*>(op.y) + token * heads * head_dim + column, sums);
@@ -96,6 +100,7 @@ StepPlan plan_step(const SsdScan& op, DType stored) {
 std::optional<Declined> ssd_step_declines(const SsdScan& op, DType stored) {
   const int64_t width = 16 / size_of(stored);
   if (op.head_dim % kChannels || op.d_state % width) return Declined::kShape;
+  if (stored != DType::kFloat32 && op.d_state > 32 * width) return Declined::kTooLarge;
   const size_t four = kChannels * size_of(op.type);
   if (!rows_aligned(four, op.type, op.x, op.z) || !aligned(four, op.y) ||
       !rows_aligned(std::min<int64_t>(width * size_of(op.type), 16), op.type, op.B, op.C) ||
@@ -109,11 +114,15 @@ std::optional<Declined> ssd_step_declines(const SsdScan& op, DType stored) {
 }
 
 void run_ssd_step(const SsdScan& op, DType stored, const Context& context) {
-  const StepPlan plan = plan_step(op, stored);
+  StepPlan plan = plan_step(op, stored);
+  const int64_t blocks = op.sequences.count * op.heads * plan.slices;
+  plan.is_one_wave = blocks <= kBlocksAtOnce * context.device().multiprocessors;
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
-    launch_early(stored == DType::kFloat32 ? ssd_step<T, float> : ssd_step<T, __nv_bfloat16>,
-                 op.sequences.count * op.heads * plan.slices, kThreads, 0, context, op, plan);
+    const auto kernel = stored != DType::kFloat32 ? ssd_step<T, __nv_bfloat16, true>
+                        : op.d_state <= 32 * 4    ? ssd_step<T, float, true>
+                                                  : ssd_step<T, float, false>;
+    launch_early(kernel, blocks, kThreads, 0, context, op, plan);
   });
 }
 
