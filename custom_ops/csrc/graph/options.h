@@ -10,7 +10,7 @@ namespace ssmrt::graph {
 struct Options {
   std::set<std::string> without;  // fusion rules
   int64_t few_tokens = 4;
-  bool replay = true, replay_prompts = false, overlap = true;
+  bool replay = true, replay_prompts = true, overlap = true;
   std::string trace;  // a file that each run appends the times of its steps to
 
   // Throws InvalidArgument for a key or value that it does not know.
