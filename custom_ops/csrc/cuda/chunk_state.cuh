@@ -31,20 +31,22 @@ struct ChunkState {
     });
   }
 
-  template <class Op>
-  __device__ __forceinline__ void load(const Op& op, const ChunkWork& work, const float* row) {
+  template <class Op, class Stored>
+  __device__ __forceinline__ void load(const Op& op, const ChunkWork& work, const Stored* row) {
     if (!row) return;
-    each_stored_pair(op, work, row, [](const float* at, float& a, float& b) {
-      const float2 pair = *reinterpret_cast<const float2*>(at);
-      a = pair.x;
-      b = pair.y;
+    each_stored_pair(op, work, row, [](const Stored* at, float& a, float& b) {
+      float pair[2];
+      load_floats(at, pair);
+      a = pair[0];
+      b = pair[1];
     });
   }
 
-  template <class Op>
-  __device__ __forceinline__ void store(const Op& op, const ChunkWork& work, float* row) {
-    each_stored_pair(op, work, row, [](float* at, float& a, float& b) {
-      *reinterpret_cast<float2*>(at) = make_float2(a, b);
+  template <class Op, class Stored>
+  __device__ __forceinline__ void store(const Op& op, const ChunkWork& work, Stored* row) {
+    each_stored_pair(op, work, row, [](Stored* at, float& a, float& b) {
+      const float pair[2] = {a, b};
+      store_floats(at, pair);
     });
   }
 

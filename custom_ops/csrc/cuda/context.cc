@@ -68,6 +68,7 @@ struct Workspace {
   std::vector<Buffer> scratch;  // a call's nth request gets the nth buffer
   std::list<Upload> uploads;    // most recently used first
   int64_t scratch_version = 0;
+  std::map<std::pair<const void*, int>, std::optional<int>> answers;
 };
 
 class Workspaces {
@@ -132,6 +133,10 @@ void* Context::scratch_bytes(size_t bytes) const {
   Buffer& buffer = workspace_.scratch[requests_++];
   workspace_.scratch_version += !buffer.has_room(bytes);
   return buffer.reserve(bytes);
+}
+
+std::optional<int>& Context::answer_to(const void* kernel, int question) const {
+  return workspace_.answers[{kernel, question}];
 }
 
 int64_t Context::scratch_version() const { return workspace_.scratch_version; }

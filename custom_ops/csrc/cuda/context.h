@@ -68,6 +68,15 @@ class Context final : public DeviceMemory {
   void copy(void* to, const void* from, int64_t bytes) override;
   const int32_t* upload(const int32_t* indices, int64_t count) override;
 
+  // The answer to a question about a kernel on this GPU, which ask() gets from the driver once.
+  // Question 0 is allow_shared_memory's, and the others are sizes of clusters.
+  template <class Kernel, class Ask>
+  int remembered(Kernel* kernel, int question, const Ask& ask) const {
+    std::optional<int>& answer = answer_to(reinterpret_cast<const void*>(kernel), question);
+    if (!answer) answer = ask();
+    return *answer;
+  }
+
   // Starts a run of an op: earlier scratch memory is free again.
   void start(Chooser& next) {
     chooser = &next;
@@ -81,6 +90,7 @@ class Context final : public DeviceMemory {
 
  private:
   void* scratch_bytes(size_t bytes) const;
+  std::optional<int>& answer_to(const void* kernel, int question) const;
 
   cudaStream_t stream_;
   Workspace& workspace_;

@@ -28,5 +28,7 @@ void run(const QuantizedLinear& op, const Context& context);
 void run(const RmsNorm& op, const Context& context);
 void run(const SelectiveScan& op, const Context& context);
 void run(const SsdScan& op, const Context& context);
+// The same on a pool that really holds bf16. False, with nothing run, unless the pipeline suits.
+bool run_pipelined_on_bf16(const SsdScan& op, const Context& context);
 
 }  // namespace ssmrt::cuda

@@ -60,4 +60,14 @@ constexpr Candidate<SsdScan, Context> kCandidates[] = {
 
 void run(const SsdScan& op, const Context& context) { run_best(kCandidates, op, context); }
 
+bool run_pipelined_on_bf16(const SsdScan& op, const Context& context) {
+  if (pipeline::declines(op, context) || !pipeline::suits(op, context) ||
+      ssd_step_declines(op, DType::kBFloat16)) {
+    return false;
+  }
+  pipeline::run<0>(op, pipeline::pieces_to_fill(op, context), context, DType::kBFloat16);
+  if (may_have_steps(op.sequences)) run_ssd_step(op, DType::kBFloat16, context);
+  return true;
+}
+
 }  // namespace ssmrt::cuda

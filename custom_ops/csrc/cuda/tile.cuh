@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/instructions.cuh"
+#include "cuda/warpgroup.cuh"
 
 namespace ssmrt::cuda {
 
@@ -168,21 +169,13 @@ struct TileProducts<T, false> {
 
 template <class T>
 struct TileProducts<T, true> {
-  static __device__ __forceinline__ void publish() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
-
-  static __device__ __forceinline__ void begin() {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  }
-
-  static __device__ __forceinline__ void commit() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  }
+  static __device__ __forceinline__ void publish() { publish_copies(); }
+  static __device__ __forceinline__ void begin() { begin_products(); }
+  static __device__ __forceinline__ void commit() { commit_products(); }
 
   template <int kPending>
   static __device__ __forceinline__ void wait(TileSums& sums) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+    wait_products<kPending>();
     asm volatile("" : SSMRT_EACH_SUM(sums)::"memory");  // keeps their uses below the wait
   }
 

@@ -64,23 +64,24 @@ def test_a_norm_a_product_and_its_epilogue_are_one_step(
                 assert_close(found, [silu(layer(u)), total], tolerance(dtype, bits, device))
 
 
-@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-@pytest.mark.parametrize(("inputs", "features"), [(72, 4), (1160, 10004), (4104, 300), (8, 16500)])
-def test_plain_layers_take_a_batch(dtype, inputs, features, device, tmp_path):
+@pytest.mark.parametrize(("dtype", "bits"), [*KINDS[1:3], *KINDS[4:], (FP16, 4)], ids=str)
+@pytest.mark.parametrize(("inputs", "features"), [(72, 4), (1160, 10004), (4104, 300), (8, 36500)])
+def test_16_bit_layers_take_a_batch(dtype, bits, inputs, features, device, tmp_path):
     g = Graph(inputs, dtype)
-    y, layer = project(g, g.x, inputs, features, None)
+    y, layer = project(g, g.x, inputs, features, bits)
     with Session(g.save(tmp_path / "g.onnx", y), device, 1) as session:
-        for feeds in map(g.feeds, (64, 5, 43, 65)):
+        for feeds in map(g.feeds, (64, 5, 43, 135)):
             expected = layer(feeds["x"].astype(float))
-            assert_close(session.run(feeds).values(), [expected], TOLERANCES[dtype])
+            assert_close(session.run(feeds).values(), [expected], tolerance(dtype, bits, device))
 
 
 @pytest.mark.parametrize(("dtype", "bits"), KINDS[3:], ids=str)
-def test_quantised_layers_take_many_tokens(dtype, bits, device, tmp_path):
+@pytest.mark.parametrize(("tokens", "features"), [(300, 75), (2100, 76)])
+def test_quantised_layers_take_many_tokens(dtype, bits, tokens, features, device, tmp_path):
     g = Graph(136, dtype)
-    y, layer = project(g, g.x, 136, 75, bits, biased=False)
-    found = run(g.save(tmp_path / "g.onnx", y), device, g.feeds(300))
-    assert_close(found, [layer(g.feeds(300)["x"].astype(float))], tolerance(dtype, bits, device))
+    y, layer = project(g, g.x, 136, features, bits, biased=False)
+    found = run(g.save(tmp_path / "g.onnx", y), device, g.feeds(tokens))
+    assert_close(found, [layer(g.feeds(tokens)["x"].astype(float))], tolerance(dtype, bits, device))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)

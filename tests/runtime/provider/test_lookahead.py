@@ -221,7 +221,6 @@ def test_a_prompts_pieces_are_replayed_as_its_context_grows(
         replayed.append(provider.last_run().replayed)
 
     monkeypatch.setattr(Stepper, "start", noting)
-    device = f"ssmrt:{device.removeprefix('ssmrt:')},replay_prompts=1"
     with Generator(exported(name, dtype), device, limits=Limits(step_tokens=24)) as gpu:
         for _ in range(3):
             assert_close([gpu.logits(ids)], [expected], tolerance)
@@ -266,3 +265,23 @@ def test_state_in_bf16_keeps_the_logits_and_is_saved_as_fp32(
         exact = gpu.prefill(ids[:40]).tensors
     assert {tensor.dtype for tensor in state.tensors.values()} == {np.dtype(np.float32)}
     assert_close([state.tensors[name] for name in exact], exact.values(), 3e-2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("lengths", [[1000], [1, 450, 1, 3], [9] * 40], ids=str)
+def test_state_in_bf16_is_carried_by_every_scan_kernel(lengths, exported):
+    """A long prompt is divided among blocks, and many short ones go through fp32 scratch rows."""
+    random = np.random.default_rng(0)
+    first, second = ([random.integers(256, size=n).tolist() for n in lengths] for _ in range(2))
+    sampling = replace(GREEDY, max_tokens=1)
+
+    def states(device, dtype, **limits):
+        with Generator(exported("mamba2", dtype), device, limits=Limits(**limits)) as generator:
+            starts = generator.generate(first, sampling, keep_state=True)
+            requests = [
+                generator.submit(ids, sampling, state=start.state, keep_state=True)
+                for ids, start in zip(second, starts, strict=True)
+            ]
+            return [t for request in requests for t in request.result().state.tensors.values()]
+
+    assert_close(states("cuda", "bf16", state_dtype="bf16"), states("cpu", "fp32"), 3e-2)

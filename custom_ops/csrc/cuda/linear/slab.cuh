@@ -6,6 +6,7 @@
 // rounded. fp32 inputs are multiplied as two bf16 parts, which keep 16 of their bits.
 #pragma once
 
+#include "cuda/linear/integers.cuh"
 #include "cuda/linear/layer.cuh"
 
 namespace ssmrt::cuda::linear {
@@ -65,13 +66,11 @@ class WideTile {
     for (int run = 0; run < 2; ++run) scales_[run] = unpack<__half>(tile.scales[run]);
     if (bits == 4) {
       each_word(tile, [](uint32_t first, uint32_t, int step, int pair) {
-        const uint32_t nibbles = in_pairs(first) >> (4 * step + 8 * pair);
-        return subtract(in_unit_place(nibbles, 0x000f000fu), kUnitPlace | 0x00080008u);
+        return Integers<T>::of_nibbles(in_pairs(first) >> (4 * step + 8 * pair));
       });
     } else {
       each_word(tile, [](uint32_t first, uint32_t second, int step, int pair) {
-        const uint32_t bytes = in_pairs(step ? second : first) >> 8 * pair;
-        return subtract(in_unit_place(bytes, 0x007f007fu), in_unit_place(bytes, 0x00800080u));
+        return Integers<T>::of_bytes(in_pairs(step ? second : first) >> 8 * pair);
       });
     }
   }
@@ -96,25 +95,9 @@ class WideTile {
   }
 
  private:
-  // Two of the number whose last bit is worth 1: 1024 in fp16, 128 in bf16. In both, bit 7 is then
-  // worth 128, so subtracting it reads two's complement.
-  static constexpr uint32_t kUnitPlace = kIsHalf<T> ? 0x64006400u : 0x43004300u;
-
-  // (word & mask) | kUnitPlace, for which the compiler would spend an instruction on each constant.
-  static __device__ __forceinline__ uint32_t in_unit_place(uint32_t word, uint32_t mask) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(kUnitPlace));
-    return word;
-  }
-
   // Bytes 0, 2, 1, 3: a mask of both halves then takes neighbouring inputs.
   static __device__ __forceinline__ uint32_t in_pairs(uint32_t word) {
     return __byte_perm(word, 0, 0x3120);
-  }
-
-  static __device__ __forceinline__ uint32_t subtract(uint32_t a, uint32_t b) {
-    using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
-    const Pair result = __hsub2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
-    return reinterpret_cast<const uint32_t&>(result);
   }
 
   template <class Widen>

@@ -20,7 +20,9 @@ class Carrier {
   __device__ __forceinline__ void run(const Job& job) {
     ChunkState<kSlabs> state;
     if (job.piece <= 1 && job.chunks > 0) {
-      state.load(op_, job.work, op_.state.before(op_.sequences, job.sequence));
+      if (const float* row = op_.state.before(op_.sequences, job.sequence)) {
+        as_stored(op_.state.in, row, [&](auto* from) { state.load(op_, job.work, from); });
+      }
       if constexpr (V::kRotates) state.template settle<T>(op_, job.work, job.sequence);
     }
     if constexpr (!V::kRotates) {
@@ -32,13 +34,22 @@ class Carrier {
     if (job.chunks == 0) return;
     advance(job, state);
     if (job.ends_sequence()) {
-      state.store(op_, job.work, op_.state.after(op_.sequences, job.sequence));
+      as_stored(op_.state.out, op_.state.after(op_.sequences, job.sequence),
+                [&](auto* to) { state.store(op_, job.work, to); });
     }
   }
 
  private:
   using T = typename V::T;
   using Products = typename V::Products;
+
+  // Calls visit() with the row's address in the type that the pool really holds.
+  template <class Float, class Visit>
+  __device__ __forceinline__ void as_stored(Float* pool, Float* row, Visit visit) const {
+    using Narrow = std::conditional_t<std::is_const_v<Float>, const __nv_bfloat16, __nv_bfloat16>;
+    if (V::kRotates || __builtin_expect(plan_.stored == DType::kFloat32, 1)) return visit(row);
+    visit(reinterpret_cast<Narrow*>(pool) + (row - pool));
+  }
 
   static __device__ __forceinline__ bool leaves_record(const Job& job) {
     return job.lead > 0 && !job.ends_sequence();
@@ -98,8 +109,8 @@ class Carrier {
         if (chunk >= 0) announce_state(writer);
         if (chunk + 1 < end) inputs = load(job, chunk + 1);
       }
-      attention::wait_products<0>();
-      for (TileSums& slab : state.slabs) attention::pin(slab.at);
+      wait_products<0>();
+      for (TileSums& slab : state.slabs) pin(slab.at);
       if (chunk < 0) {
         arrive_twice(memory_.used(stage));  // the lead has no writer
       } else {
@@ -112,8 +123,8 @@ class Carrier {
                                                int stage) const {
     auto& sums = reinterpret_cast<float (&)[8 * kSlabs][4]>(state.slabs);
     const uint32_t B = shared_address(memory_.stages[stage].B) & 0x3ffff;  // without the block
-    attention::pin(sums);
-    attention::pin(x.at);
+    pin(sums);
+    pin(x.at);
     Products::begin();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {

@@ -1,10 +1,10 @@
 // What the warpgroups of the pipelined scan share: the block's job, and its shared memory.
 #pragma once
 
+#include "cuda/boxes.cuh"
 #include "cuda/chunk_output.cuh"
 #include "cuda/chunk_state.cuh"
 #include "cuda/divisor.cuh"
-#include "cuda/pipeline/boxes.cuh"
 
 namespace ssmrt::cuda::pipeline {
 
@@ -37,6 +37,7 @@ struct Plan {
   // The blocks count (sequence, head, slice of 64 channels, piece). The pieces make a cluster.
   Divisor pieces, slices, heads, heads_per_group;
   int sequences_in_grid;
+  DType stored;                  // of Mamba-2's pool: fp32, or bf16 in the provider
   StateRecord<kSlabs>* records;  // in a cluster, one for each block
 };
 

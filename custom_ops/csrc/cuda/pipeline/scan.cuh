@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cuda/chunked_scan.cuh"
+#include "cuda/overlap.cuh"
 #include "cuda/pipeline/carrier.cuh"
 #include "cuda/pipeline/feeder.cuh"
 #include "cuda/pipeline/writer.cuh"
@@ -35,7 +36,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   int index = blockIdx.x;
   Memory<V>::shared().init_barriers(warp, plan.pieces.peel(index));
   const Job first = first_job<V>(op, plan);
+  wait_for_previous();
   Feeder<V>::prime(plan, first, warp);
+  let_next_start();
   if (!V::kRotates && plan.pieces.value() > 1) synchronize_cluster<false>();
   __syncthreads();
   // ptxas lays these out last to first, and the start of a kernel's code arrives soonest.
@@ -86,27 +89,26 @@ inline bool splitting_suits(const SsdScan& op, const Context& context) {
   return pieces_to_fill(op, context) >= 2;
 }
 
-// Launches clusters of up to plan.pieces blocks: the largest of which `clusters` are resident.
+// Of up to `pieces` blocks, the largest cluster of which `clusters` are resident.
 template <class V>
-void launch_clusters(const typename V::Op& op, Plan plan, int clusters, const Context& context) {
-  allow_shared_memory(scan<V>, sizeof(Memory<V>), context);
-  cudaLaunchAttribute size = {cudaLaunchAttributeClusterDimension};
-  cudaLaunchConfig_t config = {{}, kThreads, sizeof(Memory<V>), context.stream(), &size, 1};
-  for (unsigned pieces = plan.pieces.value();; --pieces) {
-    size.val.clusterDim = {pieces, 1, 1};
-    config.gridDim = clusters * pieces;
-    int resident = 0;
-    check(cudaOccupancyMaxActiveClusters(&resident, scan<V>, &config), "sizing clusters");
-    if (resident >= clusters || pieces == 1) break;
-  }
-  plan.records = context.scratch<StateRecord<kSlabs>>(config.gridDim.x);
-  plan.pieces = Divisor(size.val.clusterDim.x);
-  check(cudaLaunchKernelEx(&config, scan<V>, op, plan), "launching a kernel");
+int cluster_size(int pieces, int clusters, const Context& context) {
+  const auto resident = [&] {
+    allow_shared_memory(scan<V>, sizeof(Memory<V>), context);
+    cudaLaunchAttribute size = {cudaLaunchAttributeClusterDimension};
+    size.val.clusterDim = {static_cast<unsigned>(pieces), 1, 1};
+    const cudaLaunchConfig_t config = {size.val.clusterDim.x, kThreads, sizeof(Memory<V>),
+                                       context.stream(),      &size,    1};
+    int count = 0;
+    check(cudaOccupancyMaxActiveClusters(&count, scan<V>, &config), "sizing clusters");
+    return count;
+  };
+  while (pieces > 1 && context.remembered(scan<V>, pieces, resident) < clusters) --pieces;
+  return pieces;
 }
 
 // Scans the sequences of kShortestChunked tokens or more.
 template <int kRankShift, class Op>
-void run(const Op& op, int pieces, const Context& context) {
+void run(const Op& op, int pieces, const Context& context, DType stored = DType::kFloat32) {
   const auto channels = [&](const Rows& rows, int box_rows) {
     return describe_boxes({rows, op.sequences.tokens, 1, op.heads, op.head_dim},
                           box_rows >> kRankShift, 1);
@@ -118,21 +120,26 @@ void run(const Op& op, int pieces, const Context& context) {
   const Segmentation sequences = segment(op.sequences, 1, 1);
   const int64_t slices = ceil_div(op.head_dim, kTileSide), width = op.heads * slices;
   const int in_grid = std::min(sequences.expected, INT32_MAX / width);
-  const Plan plan = {channels(op.x, kChunkRows),
-                     projection(op.B, kChunkRows),
-                     projection(op.C, kWarpRows),
-                     channels({op.y, op.heads * op.head_dim}, kWarpRows),
-                     sequences,
-                     Divisor(pieces),
-                     Divisor(slices),
-                     Divisor(op.heads),
-                     Divisor(op.heads / op.groups),
-                     in_grid,
-                     nullptr};
+  Plan plan = {channels(op.x, kChunkRows),
+               projection(op.B, kChunkRows),
+               projection(op.C, kWarpRows),
+               channels({op.y, op.heads * op.head_dim}, kWarpRows),
+               sequences,
+               Divisor(),
+               Divisor(slices),
+               Divisor(op.heads),
+               Divisor(op.heads / op.groups),
+               in_grid,
+               stored,
+               nullptr};
   with_16_bit_type(op.type, [&](auto type) {
     using V = Variant<Op, decltype(type), kRankShift>;
-    if (pieces > 1) return launch_clusters<V>(op, plan, in_grid * width, context);
-    launch(scan<V>, in_grid * width, kThreads, sizeof(Memory<V>), context, op, plan);
+    const int size = cluster_size<V>(pieces, in_grid * width, context);
+    const int blocks = in_grid * width * size;
+    plan.pieces = Divisor(size);
+    if (size > 1) plan.records = context.scratch<StateRecord<kSlabs>>(blocks);
+    launch_early_in_clusters(scan<V>, blocks, size > 1 ? size : 0, kThreads, sizeof(Memory<V>),
+                             context, op, plan);
   });
 }
 

@@ -86,7 +86,7 @@ class Writer {
     output.fetch_gate(chunk * V::kTokens);
     decay(y, weights);
     if (__builtin_expect(skips_by_channel(), 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
-    attention::pin(y.at);
+    pin(y.at);
     Products::begin();
     Products::template multiply<Right::kPlain>(y, mix, tiles.x, true);
     Products::commit();

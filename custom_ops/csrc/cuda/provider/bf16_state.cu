@@ -1,5 +1,5 @@
-// SSDScan on a pool that holds bf16. The step kernel reads that as it is. The other kernels get the
-// rows of their sequences widened into scratch memory.
+// SSDScan on a pool that holds bf16. The step kernel and the pipeline read that as it is. The
+// others get the rows of their sequences widened into scratch memory.
 #include <vector>
 
 #include "cuda/kernels.h"
@@ -54,6 +54,7 @@ SsdScan without_first(SsdScan op, int64_t skipped, const int32_t* offsets, Conte
 }  // namespace
 
 void run_on_bf16_state(const SsdScan& op, const int32_t* offsets, Context& context) {
+  if (run_pipelined_on_bf16(op, context)) return;
   int64_t singles = 0;
   if (!ssd_step_declines(op, DType::kBFloat16)) {
     while (singles < op.sequences.count && offsets[singles + 1] == singles + 1) ++singles;

@@ -66,7 +66,7 @@ class Stream final : public graph::Queue {
       if (options_.bf16_scans && &op.schema == &SsdScan::schema()) {
         return run_narrow_scan(call, context);
       }
-      if (&op.schema == &QuantizedLinear::schema() && run_widened(call, context)) return;
+      if (&op.schema == &QuantizedLinear::schema() && run_quantized(call, context)) return;
       op.run_on_cuda(call, context);
     });
   }
@@ -141,10 +141,23 @@ class Stream final : public graph::Queue {
     run_on_bf16_state(scan, binder.data<int32_t>("offsets", {scan.sequences.count + 1}), context);
   }
 
-  bool run_widened(Call& call, Context& context) {
+  // False if it is left to the op's own kernels.
+  bool run_quantized(Call& call, Context& context) {
+    constexpr int64_t kMostBatched = 512;
     Binder binder(QuantizedLinear::schema(), call, context);
-    const auto layer = widen_for_many_tokens(QuantizedLinear::bind(binder), context);
-    return layer && cublas_.multiply(*layer, stream_.get());
+    const QuantizedLinear op = QuantizedLinear::bind(binder);
+    if (op.tokens <= options_.few_tokens) return false;
+    Linear layer{};
+    layer.rows = op.tokens;
+    layer.inputs = op.inputs;
+    layer.features = op.features;
+    layer.x = {const_cast<void*>(op.x.data), op.type, op.x.stride};
+    layer.y = {op.y, op.type, op.features};
+    layer.projection.bias = op.bias;
+    layer.tiles = op.weight;
+    if (op.tokens <= kMostBatched && run_batched_tiles(layer, context)) return true;
+    const auto widened = widen_for_many_tokens(layer, context);
+    return widened && cublas_.multiply(*widened, stream_.get());
   }
 
   int64_t scratch_version() { return Context(*workspaces_, stream_.get()).scratch_version(); }

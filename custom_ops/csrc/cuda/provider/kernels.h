@@ -6,7 +6,6 @@
 #include "ops/draw.h"
 #include "ops/feed.h"
 #include "ops/fused.h"
-#include "ops/quantized_linear.h"
 #include "ops/ssd_scan.h"
 
 namespace ssmrt::cuda {
@@ -17,6 +16,8 @@ bool run_streamed(const Linear& layer, const Companions& with, const Context& co
 // For a plain layer. False, with nothing run, unless it is 16-bit, on Hopper, of up to 64 rows, and
 // fits the card at once.
 bool run_batched(const Linear& layer, const Context& context);
+// The same for a layer that has tiles and nothing but a bias beside them, with any number of rows.
+bool run_batched_tiles(const Linear& layer, const Context& context);
 // Takes any layer without tiles, but reads the weights again for every four rows.
 void run(const Linear& layer, const Context& context);
 void run(const Pointwise& map, const Context& context);
@@ -25,7 +26,7 @@ void run(const Draws& draws, const Context& context);
 
 // With enough tokens, widening the weights into scratch memory for a library's product is quicker
 // than multiplying the tiles. This does the first, and returns the product that remains.
-std::optional<Linear> widen_for_many_tokens(const QuantizedLinear& op, const Context& context);
+std::optional<Linear> widen_for_many_tokens(Linear layer, const Context& context);
 
 // For a packed call with slots, in place on a pool of bf16. `offsets` is the host's copy.
 void run_on_bf16_state(const SsdScan& op, const int32_t* offsets, Context& context);

@@ -13,10 +13,8 @@ namespace ssmrt::cuda {
 
 // As copy_async, for bytes that are read once: L2 drops them before activations and state.
 __device__ __forceinline__ void copy_weights(uint32_t to, const void* from, bool valid) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+               "l"(from), "r"(valid ? 16 : 0), "l"(evict_first())
                : "memory");
 }
 

@@ -10,12 +10,12 @@ constexpr int kWarps = 8;
 
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps)
-    widen(const __grid_constant__ QuantizedLinear op, T* matrix) {
-  const Tiles& tiles = op.weight;
+    widen(const __grid_constant__ Linear layer, T* matrix) {
+  const Tiles& tiles = layer.tiles;
   const unsigned number = blockIdx.x * kWarps + threadIdx.x / 32, blocks = tiles.blocks;
   const int lane = threadIdx.x % 32, band = number / blocks, block = number % blocks;
   const int64_t row = band * Tiles::kSide + lane;
-  if (row >= op.features) return;
+  if (row >= layer.features) return;
   const uint8_t* tile = tiles.tile(band, block);
   const float scale = to_float(reinterpret_cast<const __half*>(tile)[lane]);
   const auto* words = reinterpret_cast<const uint32_t*>(tile + Tiles::kScaleBytes) + lane;
@@ -31,27 +31,27 @@ __global__ void __launch_bounds__(32 * kWarps)
 #pragma unroll
   for (int piece = 0; piece < 4; ++piece) {
     const int64_t at = block * Tiles::kSide + 8 * piece;
-    if (at < op.inputs) store_floats(matrix + row * op.inputs + at, values[piece]);
+    if (at < layer.inputs) store_floats(matrix + row * layer.inputs + at, values[piece]);
   }
 }
 
 }  // namespace
 
-std::optional<Linear> widen_for_many_tokens(const QuantizedLinear& op, const Context& context) {
+std::optional<Linear> widen_for_many_tokens(Linear layer, const Context& context) {
   constexpr int64_t kFewestTokens = 128, kMostElements = 1 << 28;
-  if (op.tokens < kFewestTokens || op.type == DType::kFloat32 || op.bias || op.inputs % 8 ||
-      op.features * op.inputs > kMostElements || !aligned(4, op.weight.data)) {
+  const Tiles tiles = layer.tiles;
+  if (layer.rows < kFewestTokens || layer.x.type == DType::kFloat32 || layer.projection.bias ||
+      layer.inputs % 8 || layer.features * layer.inputs > kMostElements ||
+      !aligned(4, tiles.data)) {
     return std::nullopt;
   }
-  Linear layer{op.tokens, op.inputs, op.features};
-  layer.x = {const_cast<void*>(op.x.data), op.type, op.x.stride};
-  layer.y = {op.y, op.type, op.features};
-  with_16_bit_type(op.type, [&](auto type) {
-    auto* matrix = context.scratch<decltype(type)>(op.features * op.inputs);
-    launch(widen<decltype(type)>, ceil_div(op.weight.bands * op.weight.blocks, kWarps), 32 * kWarps,
-           0, context, op, matrix);
+  with_16_bit_type(layer.x.type, [&](auto type) {
+    auto* matrix = context.scratch<decltype(type)>(layer.features * layer.inputs);
+    launch(widen<decltype(type)>, ceil_div(tiles.bands * tiles.blocks, kWarps), 32 * kWarps, 0,
+           context, layer, matrix);
     layer.projection.weight = matrix;
   });
+  layer.tiles = {};
   return layer;
 }
 

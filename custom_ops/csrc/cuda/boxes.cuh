@@ -8,16 +8,12 @@
 #include "cuda/launch.cuh"
 #include "cuda/tile.cuh"
 
-namespace ssmrt::cuda::pipeline {
+namespace ssmrt::cuda {
 
-// An input of 16-bit elements, shaped (tokens, ranks, heads, columns).
-struct BoxedInput {
-  Rows rows;
-  int64_t tokens, ranks, heads, columns;
-};
-
-// Describes boxes of one head, whose rows count `tokens` tokens and in each `ranks` ranks.
-inline CUtensorMap describe_boxes(const BoxedInput& input, unsigned tokens, unsigned ranks) {
+// The axes are innermost first, and the strides are the bytes of all but that one.
+inline CUtensorMap describe_boxes(const void* data, CUtensorMapDataType type,
+                                  const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
+                                  const cuuint32_t (&box)[4], CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -30,19 +26,29 @@ inline CUtensorMap describe_boxes(const BoxedInput& input, unsigned tokens, unsi
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(input.columns), cuuint64_t(input.heads),
-                              cuuint64_t(input.ranks), cuuint64_t(input.tokens)};
-  const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1],
-                                2 * cuuint64_t(input.rows.stride)};
-  const cuuint32_t box[] = {kTileSide, 1, ranks, tokens}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(input.rows.data),
-                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+  if (!encode || encode(&map, type, 4, const_cast<void*>(data), sizes, strides, box, steps,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
-    throw std::runtime_error("CUDA, describing an input of a scan: the driver refused its layout");
+    throw std::runtime_error("CUDA, describing a kernel's input: the driver refused its layout");
   }
   return map;
+}
+
+// An input of 16-bit elements, shaped (tokens, ranks, heads, columns).
+struct BoxedInput {
+  Rows rows;
+  int64_t tokens, ranks, heads, columns;
+};
+
+// Describes boxes of one head, whose rows count `tokens` tokens and in each `ranks` ranks.
+inline CUtensorMap describe_boxes(const BoxedInput& input, unsigned tokens, unsigned ranks) {
+  const cuuint64_t sizes[] = {cuuint64_t(input.columns), cuuint64_t(input.heads),
+                              cuuint64_t(input.ranks), cuuint64_t(input.tokens)};
+  return describe_boxes(input.rows.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes,
+                        {2 * sizes[0], 2 * sizes[0] * sizes[1], 2 * cuuint64_t(input.rows.stride)},
+                        {kTileSide, 1, ranks, tokens}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 struct BoxCorner {
@@ -68,6 +74,17 @@ __device__ __forceinline__ void copy_box(char* to, const CUtensorMap& map, BoxCo
       : "memory");
 }
 
+// The same for a box that is read once: L2 drops it first.
+__device__ __forceinline__ void stream_box(char* to, const CUtensorMap& map, BoxCorner at,
+                                           uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.column), "r"(at.head), "r"(0), "r"(at.token), "r"(barrier),
+      "l"(evict_first())
+      : "memory");
+}
+
 // Starts the opposite copy. The tile must be published, and stay until wait_for_stored_boxes().
 __device__ __forceinline__ void store_box(const char* from, const CUtensorMap& map, BoxCorner at) {
   asm volatile(
@@ -88,4 +105,4 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, BoxCorner a
                : "memory");
 }
 
-}  // namespace ssmrt::cuda::pipeline
+}  // namespace ssmrt::cuda
