@@ -43,6 +43,19 @@ def test_logits_on_a_gpu_are_transformers(family, device):
     assert_matches(family, device)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "quantize"), [("bf16", None), ("fp16", "int8")])
+def test_experts_in_16_bits_on_a_gpu_are_near_transformers(dtype, quantize, tmp_path):
+    model = tiny_transformers.save("granitemoehybrid", tmp_path / "in")
+    export_checkpoint(tmp_path / "in", tmp_path / "out", dtype, quantize)
+    ids = torch.randint(model.config.vocab_size, (1, 70), generator=torch.manual_seed(1))
+    expected = tiny_transformers.reference_logits(model, ids)[0].numpy()
+    for step_tokens in (70, 7, 1):
+        with Generator(tmp_path / "out", "cuda", limits=Limits(step_tokens=step_tokens)) as gpu:
+            errors = list(map(error, gpu.logits(ids[0].tolist()), expected))
+        assert np.median(errors) < 3e-2  # rounding may send a token to another expert
+
+
 @pytest.mark.slow
 def test_a_real_chat_model_gives_transformers_greedy_reply(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
