@@ -65,12 +65,14 @@ def test_a_norm_a_product_and_its_epilogue_are_one_step(
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [*KINDS[1:3], *KINDS[4:], (FP16, 4)], ids=str)
-@pytest.mark.parametrize(("inputs", "features"), [(72, 4), (1160, 10004), (4104, 300), (8, 36500)])
+@pytest.mark.parametrize(
+    ("inputs", "features"), [(72, 4), (1160, 10004), (4104, 300), (8, 16500), (8, 36500)]
+)
 def test_16_bit_layers_take_a_batch(dtype, bits, inputs, features, device, tmp_path):
     g = Graph(inputs, dtype)
     y, layer = project(g, g.x, inputs, features, bits)
     with Session(g.save(tmp_path / "g.onnx", y), device, 1) as session:
-        for feeds in map(g.feeds, (64, 5, 43, 135)):
+        for feeds in map(g.feeds, (64, 5, 43, 65, 135)):
             expected = layer(feeds["x"].astype(float))
             assert_close(session.run(feeds).values(), [expected], tolerance(dtype, bits, device))
 
