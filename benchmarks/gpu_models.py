@@ -23,7 +23,8 @@ from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.timing import time_generation
 
 MODELS = ("mamba2-130m", "mamba2-2.7b", "mamba2-2.7b:int4", "mamba3-130m", "hybrid-130m")
-PROMPT, SHORT_PROMPT, BATCHES, TOKENS = 2048, 8, (1, 64), 256
+PROMPT, SHORT_PROMPT, BATCHES, TOKENS = 2048, 8, (1, 8, 64), 256
+PROMPT_REPEATS = 30
 TOLERANCE = 0.1  # relative, between two bf16 runs of a model with random weights
 FIRST_TOKEN = """
 import sys
@@ -41,9 +42,14 @@ def time_ours(export, device, state, prompt, steps, repeats):
         def speed(repeats=repeats, **sizes):
             return time_generation(generator, **sizes, repeats=repeats, vocabulary=TOKENS)
 
-        # With replay_prompts, the first two of a length are launched, and the rest replayed.
-        rate = speed(4 + repeats, prompt=PROMPT, generate=1, batch=1).prefill_tokens_per_s
-        seconds = {"prefill": PROMPT / rate}
+        def prefill(length, repeats):
+            return length / speed(repeats, prompt=length, generate=1, batch=1).prefill_tokens_per_s
+
+        # The first two prompts of a length are launched, and the rest replayed.
+        seconds = {
+            "prefill": prefill(PROMPT, PROMPT_REPEATS),
+            "new length": min(prefill(PROMPT - 1 - less, 1) for less in range(8)),
+        }
         for batch in BATCHES:
             rate = speed(prompt=SHORT_PROMPT, generate=steps, batch=batch).decode_tokens_per_s
             seconds[f"decode {batch}"] = batch / rate
@@ -84,7 +90,7 @@ def load_peer(checkpoint, state):
 
 
 @torch.inference_mode()
-def time_peers_prefill(model, repeats):
+def time_peers_prefill(model):
     """From a CUDA graph. `generate` captures only decoding, and Python would bound this."""
     from mamba_ssm.utils.generation import InferenceParams
 
@@ -98,7 +104,7 @@ def time_peers_prefill(model, repeats):
     expected, graph, times = read().item(), torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         token = read()
-    for _ in range(1 + repeats):
+    for _ in range(PROMPT_REPEATS):
         start = time.perf_counter()
         given.copy_(ids)
         graph.replay()
@@ -107,7 +113,7 @@ def time_peers_prefill(model, repeats):
     return min(times)
 
 
-def time_peer(checkpoint, state, prompt, steps, repeats, *, with_prefill):
+def time_peer(checkpoint, state, prompt, steps, repeats):
     model = load_peer(checkpoint, state)
 
     def generating(batch, length, new):
@@ -118,7 +124,7 @@ def time_peer(checkpoint, state, prompt, steps, repeats, *, with_prefill):
             times.append(time.perf_counter() - start)
         return min(times[1:])
 
-    seconds = {"prefill": time_peers_prefill(model, repeats)} if with_prefill else {}
+    seconds = {"prefill": time_peers_prefill(model)}
     for batch in BATCHES:
         model._decoding_cache = None  # its states have one batch size
         whole = generating(batch, SHORT_PROMPT, 1 + steps)
@@ -147,7 +153,6 @@ def main():
     parser.add_argument("--states", nargs="+", choices=STATES, default=STATES)
     parser.add_argument("--steps", type=int, default=128)
     parser.add_argument("--no-peer", action="store_true")
-    parser.add_argument("--peer-prefill", action="store_true", help="capture the peer's prompt too")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     prompt = np.random.default_rng(0).integers(TOKENS, size=16)
@@ -160,9 +165,7 @@ def main():
             case = state, prompt, options.steps, options.repeats
             results = {device: time_ours(export, device, *case) for device in options.devices}
             if model.startswith("mamba2") and ":" not in model and not options.no_peer:
-                results["mamba_ssm"] = time_peer(
-                    checkpoint, *case, with_prefill=options.peer_prefill
-                )
+                results["mamba_ssm"] = time_peer(checkpoint, *case)
                 torch.cuda.empty_cache()
             report(f"{model}, {state} state,", results)
 

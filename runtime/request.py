@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -42,13 +43,17 @@ class Request:
     dropping the request, cancels whatever is unfinished.
     """
 
-    def __init__(self, n: int = 1, prompt_ids: tuple[int, ...] = ()) -> None:
+    def __init__(self, n: int = 1, prompt_ids: Sequence[int] = ()) -> None:
         self.n = n
-        self.prompt_ids = prompt_ids
-        """The tokenized prompt; empty when a server does the tokenizing."""
+        self._prompt_ids = prompt_ids
         self._channel = _Channel()
         self._result: Result | None = None
         self._joining = threading.Lock()
+
+    @functools.cached_property
+    def prompt_ids(self) -> tuple[int, ...]:
+        """The tokenized prompt; empty when a server does the tokenizing."""
+        return tuple(self._prompt_ids)
 
     @property
     def done(self) -> bool:

@@ -56,7 +56,7 @@ def _time_once(generator: Generator, prompts: Array, steps: int) -> tuple[float,
     with contextlib.ExitStack() as stack:
         times = [time.perf_counter()]
         requests = [
-            stack.enter_context(generator.submit(ids.tolist(), sampling))
+            stack.enter_context(generator.submit(ids, sampling))
             for ids, sampling in zip(prompts, [spare] * (len(prompts) - 1) + [exact], strict=True)
         ]
         for request in requests:

@@ -77,7 +77,8 @@ class Continuation(Sequence):
     @property
     def may_run_ahead(self) -> bool:
         """Whether its next two draws can be asked for before the first is known."""
-        needs_this_step = self.drawn == 0 or self.marks or self.suspect or self.job.keep_state
+        wants_logits = self.drawn == 0 and (self.job.sampling.n > 1 or self.scored is not None)
+        needs_this_step = wants_logits or self.marks or self.suspect or self.job.keep_state
         return not (needs_this_step or self._schema or self._sampler.penalises)
 
     def extend(self, logits: NDArray[np.float32]) -> Chunk:

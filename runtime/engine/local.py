@@ -130,7 +130,7 @@ class LocalEngine:
     def _make_job(
         self, tokens: "array[int]", sampling: Sampling, max_tokens: int | None
     ) -> tuple[Job, Request]:
-        worker, request = self._worker, Request(sampling.n, tuple(tokens))
+        worker, request = self._worker, Request(sampling.n, tokens)
         job: Job = Job(
             producer=Producer(request, lambda: worker.cancel(job)),
             prompt=tokens,

@@ -53,11 +53,15 @@ class LookaheadBatcher(Batcher):
                     self.fail(reply.job, error)
                     return None
                 draws[reply] = len(draws)
-        steady = len(draws) == len(self._scheduler.running) and all(
-            reply.may_run_ahead for reply in draws
-        )
+        steady = len(draws) == len(self._scheduler.running) and all(map(self._may_run_ahead, draws))
         self._counts["steps"] += 1
         return _Step(pieces, self._runner.start(pieces, requests), draws, steady)
+
+    def _may_run_ahead(self, reply: Continuation) -> bool:
+        """Not if the state after its prompt is to be cached."""
+        return reply.may_run_ahead and (
+            reply.drawn > 0 or not self._scheduler.worth_saving(reply, reply.goal, reply.saved)
+        )
 
     def _follow(self, step: _Step) -> _Step | None:
         scheduler = self._scheduler

@@ -24,6 +24,7 @@ _REQUEST = struct.Struct("4f4i")
 _EDIT = np.dtype([("token", "i4"), ("is_repeat", "i4"), ("bias", "f4"), ("penalty", "f4")])
 _LOGITS_NOT_FINITE, _NO_TOKEN_ALLOWED = -1, -2
 _LARGEST_FLOAT = 1e30
+_NO_BIAS = np.empty(0, np.intp), np.empty(0, np.float32)
 
 
 class Sampler:
@@ -41,9 +42,12 @@ class Sampler:
         self._top_p, self._min_p = setting("top_p"), setting("min_p")
         self._repetition = setting("repetition_penalty")
         self._presence, self._frequency = sampling.presence_penalty, sampling.frequency_penalty
-        self._bias_tokens = np.array(list(sampling.logit_bias), np.intp)
-        self._bias = np.array([max(b, -1e38) for b in sampling.logit_bias.values()], np.float32)
-        self._bias[self._bias <= -1e38] = -np.inf
+        self._bias_tokens, self._bias = _NO_BIAS
+        if biases := sampling.logit_bias:
+            self._bias_tokens = np.array(list(biases), np.intp)
+            self._bias = np.array(
+                [b if b > -1e38 else -np.inf for b in biases.values()], np.float32
+            )
         self._seen = set(prompt) if self._repetition != 1 else set()
         self._counts: Counter[int] = Counter()
         self.penalises = bool(self._seen or self._presence or self._frequency)

@@ -144,7 +144,7 @@ class Scheduler(Generic[S]):
 
     def _marks(self, sequence: S) -> set[int]:
         """A recurrent state is of use only at a point where a later prompt will part from this."""
-        if not self._footprint.slot_bytes or sequence.scored is not None:
+        if not (self._footprint.slot_bytes and self._cache.capacity) or sequence.scored is not None:
             return set()
         places = []
         if nearest := self._cache.nearest(sequence.key(sequence.first_wanted)):

@@ -58,8 +58,8 @@ class PromptEncoder:
 
     def _checked(self, token_ids: TokenIds) -> "array[int]":
         if type(token_ids) is list and token_ids and type(token_ids[0]) is int:
-            with contextlib.suppress(TypeError, OverflowError):  # a third of numpy's time
-                token_ids = array("i", token_ids)
+            with contextlib.suppress(TypeError, OverflowError):  # a fifth of numpy's time
+                token_ids = array("I", token_ids)
         try:
             ids = np.asarray(token_ids)
         except (ValueError, TypeError):
@@ -69,11 +69,11 @@ class PromptEncoder:
                 "a prompt must be text, a Chat or a flat list of token ids "
                 f"from 0 to {self._vocabulary - 1}"
             )
-        outside = ids[(ids < 0) | (ids >= self._vocabulary)]
-        if outside.size:
-            raise InputError(
-                f"token id {outside[0]} is outside the vocabulary (0 to {self._vocabulary - 1})"
-            )
+        for token in (ids.item(ids.argmin()), ids.item(ids.argmax())) if ids.size else ():
+            if not 0 <= token < self._vocabulary:
+                raise InputError(
+                    f"token id {token} is outside the vocabulary (0 to {self._vocabulary - 1})"
+                )
         return array("i", ids.astype(np.intc).tobytes())
 
 

@@ -13,7 +13,8 @@ namespace ssmrt::cuda {
 // The axes are innermost first, and the strides are the bytes of all but that one.
 inline CUtensorMap describe_boxes(const void* data, CUtensorMapDataType type,
                                   const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
-                                  const cuuint32_t (&box)[4], CUtensorMapSwizzle swizzle) {
+                                  const cuuint32_t (&box)[4], CUtensorMapSwizzle swizzle,
+                                  CUtensorMapL2promotion promotion) {
   static const auto encode = [] {
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -29,7 +30,7 @@ inline CUtensorMap describe_boxes(const void* data, CUtensorMapDataType type,
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   if (!encode || encode(&map, type, 4, const_cast<void*>(data), sizes, strides, box, steps,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw std::runtime_error("CUDA, describing a kernel's input: the driver refused its layout");
   }
@@ -43,12 +44,19 @@ struct BoxedInput {
 };
 
 // Describes boxes of one head, whose rows count `tokens` tokens and in each `ranks` ranks.
-inline CUtensorMap describe_boxes(const BoxedInput& input, unsigned tokens, unsigned ranks) {
+inline CUtensorMap describe_boxes(
+    const BoxedInput& input, unsigned tokens, unsigned ranks,
+    CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
   const cuuint64_t sizes[] = {cuuint64_t(input.columns), cuuint64_t(input.heads),
                               cuuint64_t(input.ranks), cuuint64_t(input.tokens)};
   return describe_boxes(input.rows.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes,
                         {2 * sizes[0], 2 * sizes[0] * sizes[1], 2 * cuuint64_t(input.rows.stride)},
-                        {kTileSide, 1, ranks, tokens}, CU_TENSOR_MAP_SWIZZLE_128B);
+                        {kTileSide, 1, ranks, tokens}, CU_TENSOR_MAP_SWIZZLE_128B, promotion);
+}
+
+// The same for `rows` rows of a matrix. L2 fetches the next box along them too, which will follow.
+inline CUtensorMap describe_rows(const Rows& matrix, int64_t height, int64_t width, unsigned rows) {
+  return describe_boxes({matrix, height, 1, 1, width}, rows, 1, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 struct BoxCorner {
@@ -82,6 +90,16 @@ __device__ __forceinline__ void stream_box(char* to, const CUtensorMap& map, Box
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
       "l"(&map), "r"(at.column), "r"(at.head), "r"(0), "r"(at.token), "r"(barrier),
       "l"(evict_first())
+      : "memory");
+}
+
+// The same into both blocks of a cluster, at the same places.
+__device__ __forceinline__ void copy_box_to_both(char* to, const CUtensorMap& map, BoxCorner at,
+                                                 uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.column), "r"(at.head), "r"(0), "r"(at.token), "r"(barrier), "h"(uint16_t{3})
       : "memory");
 }
 

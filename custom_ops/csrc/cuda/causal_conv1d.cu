@@ -60,6 +60,14 @@ __global__ void __launch_bounds__(kThreads) general_conv(const __grid_constant__
 // Up to four taps, padded with zeros in front. A thread slides a window over four channels.
 constexpr int kTaps = 4, kKept = kTaps - 1, kLaneChannels = 4, kRun = 16;
 
+// As store_floats, which the compiler would here divide into single words.
+template <class T>
+__device__ __forceinline__ void store_whole(T* to, const float (&values)[kLaneChannels]) {
+  using Words = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
+  const auto vector = Vector<T, kLaneChannels>::narrow(values);
+  __stwb(reinterpret_cast<Words*>(to), reinterpret_cast<const Words&>(vector));
+}
+
 template <class T>
 class Window {
  public:
@@ -109,7 +117,7 @@ class Window {
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
       if (length > kKept) input(begin + length - kKept + i).widen(seen_[i + 1]);
-      if (i >= absent) store_floats(after + (i - absent) * op_.channels + channel_, seen_[i + 1]);
+      if (i >= absent) store_whole(after + (i - absent) * op_.channels + channel_, seen_[i + 1]);
     }
   }
 
@@ -157,7 +165,7 @@ class Window {
       for (int tap = 0; tap < kTaps; ++tap) y[c] = fmaf(weights_[c][tap], seen_[tap][c], y[c]);
       if (op_.silu) y[c] = silu(y[c]);
     }
-    store_floats(static_cast<T*>(op_.y) + token * op_.channels + channel_, y);
+    store_whole(static_cast<T*>(op_.y) + token * op_.channels + channel_, y);
   }
 
   const CausalConv1d& op_;

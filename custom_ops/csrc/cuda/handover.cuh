@@ -73,6 +73,15 @@ __device__ __forceinline__ void arrive_in_block(int block, uint32_t barrier) {
       : "memory");
 }
 
+// The same without its fence, which is slow.
+__device__ __forceinline__ void signal_block(int block, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1;"
+      "mbarrier.arrive.shared::cluster.b64 _, [other]; }" ::"r"(barrier),
+      "r"(block)
+      : "memory");
+}
+
 __device__ __forceinline__ void wait_for_blocks(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended;\n"

@@ -45,7 +45,9 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksAtOnce : 4)
     Vector<Stored, kWidth> states[kChannels] = {};
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      if (resumes) states[i] = Vector<Stored, kWidth>::load(from + i * d_state);
+      if (resumes)
+        reinterpret_cast<uint4&>(states[i]) =
+            __ldcs(reinterpret_cast<const uint4*>(from + i * d_state));
     }
     wait_for_previous();
     let_next_start();
@@ -70,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksAtOnce : 4)
     }
     Stored* to = reinterpret_cast<Stored*>(op.state.out) + row + n;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {  // L2 may drop these first, which saves a batch 2%
+    for (int i = 0; i < kChannels; ++i) {  // L2 may drop the state first, which saves a batch 2%
       __stcs(reinterpret_cast<uint4*>(to + i * d_state), reinterpret_cast<uint4&>(states[i]));
     }
     if constexpr (kOnePass) break;

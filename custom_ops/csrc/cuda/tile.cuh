@@ -67,6 +67,13 @@ __device__ __forceinline__ TileOperand load_transposed(const char* tile) {
   return operand;
 }
 
+// A tile from `offset` bytes on, as wgmma takes it: the start, 1024 bytes between runs of eight
+// rows (both in units of 16), and the 128-byte swizzle.
+__device__ __forceinline__ uint64_t describe_tile(const char* tile, int offset) {
+  const uint32_t low = ((shared_address(tile) & 0x3ffff) >> 4 | 64 << 16) + offset / 16;
+  return low | uint64_t{64} << 32 | uint64_t{1} << 62;
+}
+
 // How a product reads its right operand. kLowerTransposed promises zeros above the diagonal.
 enum class Right { kPlain, kTransposed, kLowerTransposed };
 
@@ -188,7 +195,7 @@ struct TileProducts<T, true> {
       const uint32_t* a = left.at[k];
       SSMRT_WGMMA("{%33, %34, %35, %36}, %37, add, 1, 1, %38", "r"(int{add || k > 0}), "r"(a[0]),
                   "r"(a[1]), "r"(a[2]), "r"(a[3]),
-                  "l"(descriptor(right, k * (kAlongRows ? 2048 : 32))), "n"(kAlongRows));
+                  "l"(describe_tile(right, k * (kAlongRows ? 2048 : 32))), "n"(kAlongRows));
     }
   }
 
@@ -197,7 +204,7 @@ struct TileProducts<T, true> {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       SSMRT_WGMMA("%33, %34, add, 1, 1, 0, 0", "r"(int{add || k > 0}),
-                  "l"(descriptor(left, k * 32)), "l"(descriptor(right, k * 32)));
+                  "l"(describe_tile(left, k * 32)), "l"(describe_tile(right, k * 32)));
     }
   }
 
@@ -215,13 +222,6 @@ struct TileProducts<T, true> {
                    "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
                    : "memory");
     }
-  }
-
- private:
-  // The start, 1024 bytes between runs of eight rows (both in units of 16), the 128-byte swizzle.
-  static __device__ __forceinline__ uint64_t descriptor(const char* tile, int offset) {
-    const uint32_t low = ((shared_address(tile) & 0x3ffff) >> 4 | 64 << 16) + offset / 16;
-    return low | uint64_t{64} << 32 | uint64_t{1} << 62;
   }
 };
 

@@ -16,11 +16,14 @@ Variant fused(Program program, RuleCounts matches, std::initializer_list<Stage> 
 Compiled::Compiled(const Source& source, const Options& given, Device& device)
     : options(given),
       inputs(source.inputs),
-      many(fused(lower(source), {}, {Stage::kAny}, options)),
+      common(fused(lower(source), {}, {Stage::kAny}, options)),
+      many(device.is_in_host_memory() ? Variant(common.program, common.matches)
+                                      : fused(common.program, common.matches,
+                                              {Stage::kGpuMany, Stage::kGpuLast}, options)),
       few(device.is_in_host_memory()
-              ? fused(many.program, many.matches, {Stage::kFew}, options)
-              : fused(many.program, many.matches, {Stage::kGpuFirst, Stage::kFew, Stage::kGpuLast},
-                      options)),
+              ? fused(common.program, common.matches, {Stage::kFew}, options)
+              : fused(common.program, common.matches,
+                      {Stage::kGpuFirst, Stage::kFew, Stage::kGpuLast}, options)),
       weights(device, {&many.program, &few.program}) {}
 
 Executor::Executor(const Source& source, const Options& options, Device& device)

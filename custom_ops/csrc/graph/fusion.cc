@@ -284,9 +284,34 @@ bool fuse_convolution(Sweep& sweep, int at) {
     const View view = call->input(name);
     if (view && sweep.program[view].place != Place::kWeight) return false;
   }
+  int reads = 0;  // of those features, which a kernel may then leave unstored
+  for (const Step& step : sweep.program.steps) {
+    for_each_view(step, [&](const View& view, bool is_written) {
+      reads += !is_written && view.buffer == x.buffer && view.offset < x.offset + x.width() &&
+               x.offset < view.offset + view.width();
+    });
+  }
+  if (reads > 1 || sweep.program[x].place != Place::kArena) return false;
   layer->convolution = *call;
   sweep.program.steps[at] = {};
   return true;
+}
+
+// A GPU moves rows fastest if they start on lines of its cache. Where only parts of a layer's
+// output are read, its readers take rows that lie apart already.
+bool pad_rows(Sweep& sweep, int at) {
+  const LinearStep* layer = sweep.step<LinearStep>(at);
+  if (!layer || sweep.program[layer->y].place != Place::kArena) return false;
+  Buffer& buffer = sweep.program.buffers[layer->y.buffer];
+  const int64_t line = 128 / size_of(buffer.type);
+  bool may_pad = buffer.width % line && sweep.uses[layer->y.buffer].writers.size() == 1;
+  for (int reader : sweep.uses[layer->y.buffer].readers) {
+    for_each_view(sweep.program.steps[reader], [&](const View& view, bool) {
+      may_pad &= view.buffer != layer->y.buffer || !sweep.program.is_whole(view);
+    });
+  }
+  if (may_pad) buffer.width += line - buffer.width % line;
+  return may_pad;
 }
 
 struct Rule {
@@ -307,6 +332,7 @@ constexpr Rule kRules[] = {
     {"gates", Stage::kFew, either_way<fuse_gate>},
     {"epilogues", Stage::kFew, either_way<append_to_feeder<LinearStep>>},
     {"norms", Stage::kFew, fuse_norm},
+    {"padding", Stage::kGpuMany, pad_rows},
     {"convolutions", Stage::kGpuLast, fuse_convolution},
 };
 

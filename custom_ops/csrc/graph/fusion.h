@@ -10,8 +10,8 @@
 namespace ssmrt::graph {
 
 // With few tokens a step costs its launch, so work moves into our matrix-vector kernel. With many,
-// products go to a library, which takes them only plain. Some rules for few pay only on a GPU.
-enum class Stage { kAny, kGpuFirst, kFew, kGpuLast };
+// products go to a library, which takes them only plain. Some rules pay only on a GPU.
+enum class Stage { kAny, kGpuFirst, kFew, kGpuMany, kGpuLast };
 
 using RuleCounts = std::map<std::string, int>;
 

@@ -56,9 +56,9 @@ RunReport Lane::run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
 RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output,
                         const std::function<void(const Mirror&)>& send, Trace* trace) {
   const Options& options = compiled_.options;
-  const Variant& many = compiled_.many;
-  const bool is_few = many.most_rows(inputs) <= options.few_tokens;
-  const Variant& variant = is_few ? compiled_.few : many;
+  const Variant& common = compiled_.common;
+  const bool is_few = common.most_rows(inputs) <= options.few_tokens;
+  const Variant& variant = is_few ? compiled_.few : compiled_.many;
   const Layout& layout = layout_for(variant, inputs);
   char* const arena = arena_.reserve(layout.bytes, *queue_);
   std::vector<void*> outputs;
@@ -71,15 +71,15 @@ RunReport Lane::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_outp
   // A survey must see the kernels being chosen, and may change the choice.
   const bool surveys = tune::Tuner::surveys();
   if (surveys) decodes_.clear(), prompts_.clear();
-  const bool decodes = many.decodes(inputs);
-  const bool repeats = decodes || (options.replay_prompts && many.has_one_sequence(inputs));
+  const bool decodes = common.decodes(inputs);
+  const bool repeats = decodes || (options.replay_prompts && common.has_one_sequence(inputs));
   const bool may_replay = options.replay && !trace && !surveys && repeats;
   const Frame frame{variant.program, compiled_.weights, layout,    arena, inputs,
                     outputs,         indices_.mirror(), may_replay};
   // A check reads only indices and sizes, so that of the less fused program serves for both.
-  many.check(
-      {many.program, compiled_.weights, layout, arena, inputs, outputs, frame.indices, may_replay},
-      compiled_.inputs);
+  common.check({common.program, compiled_.weights, layout, arena, inputs, outputs, frame.indices,
+                may_replay},
+               compiled_.inputs);
   send(frame.indices);
   if (may_replay && decodes)
     return {is_few, replay_or_launch(frame, decodes_, kMostDecodes), layout.bytes};

@@ -25,6 +25,7 @@ struct Compiled {
 
   Options options;
   std::vector<SourceTensor> inputs;
+  Variant common;  // never runs: the others are fused from it, and it has each op as a step
   Variant many, few;
   Weights weights;
 };

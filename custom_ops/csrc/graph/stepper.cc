@@ -29,7 +29,7 @@ void each_pool(const Program& program, const Visit& visit) {
 
 std::vector<const OpStep*> pool_owners(const Compiled& compiled) {
   std::vector<const OpStep*> owners(compiled.inputs.size());
-  each_pool(compiled.many.program, [&](const OpStep& step, const Buffer& pool, const Buffer&) {
+  each_pool(compiled.common.program, [&](const OpStep& step, const Buffer& pool, const Buffer&) {
     owners[pool.port] = &step;
   });
   return owners;
@@ -51,7 +51,7 @@ Stepper::Stepper(std::shared_ptr<Executor> executor, int64_t most_draws, int64_t
       next_ids_(executor_->device(), Block::kDevice, "sampling"),
       turns_{Turn(executor_->device()), Turn(executor_->device())},
       lane_(executor_->compiled(), executor_->device(), bf16_scans) {
-  const Program& program = executor_->compiled().many.program;
+  const Program& program = executor_->compiled().common.program;
   replaced_.assign(program.outputs.size(), -1);
   each_pool(program, [&](const OpStep&, const Buffer& pool, const Buffer& updated) {
     replaced_[updated.port] = pool.port;

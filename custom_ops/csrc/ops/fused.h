@@ -87,7 +87,7 @@ struct Linear {
 
 // Work that can share a layer's launch. Either may be absent.
 struct Companions {
-  const CausalConv1d* convolution = nullptr;  // of some of its features
+  const CausalConv1d* convolution = nullptr;  // of some of its features, which need not be stored
   const Linear* tail =
       nullptr;  // beside a quantised layer: the features that were left unquantised
 };

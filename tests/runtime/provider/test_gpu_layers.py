@@ -6,7 +6,16 @@ import torch
 
 from ssmrt.custom_ops.tiles import pack, unpack
 from ssmrt.runtime import Session, provider
-from tests.runtime.provider.graphs import BF16, FP16, FP32, Graph, assert_close, onnx_type, run
+from tests.runtime.provider.graphs import (
+    BF16,
+    FP16,
+    FP32,
+    Graph,
+    assert_close,
+    compiled,
+    onnx_type,
+    run,
+)
 
 pytestmark = pytest.mark.parametrize(
     "device", ["ssmrt:mock", pytest.param("ssmrt:cuda", marks=pytest.mark.cuda)]
@@ -24,7 +33,7 @@ def project(g, x, inputs, features, bits, biased=True):
     """A layer, and the same as a function in float64."""
     if bits is None:
         weight, bias = g.weight(features, inputs), g.weight(features)
-        y = g.Gemm(x, weight, bias, transB=1)
+        y = g.Gemm(x, weight, *[bias] * biased, transB=1)
     else:
         limit, shape = 2 ** (bits - 1), (-(-features // 32) * 32, -(-inputs // 32) * 32)
         integers = torch.from_numpy(g.random.integers(-limit, limit, shape))
@@ -77,6 +86,24 @@ def test_16_bit_layers_take_a_batch(dtype, bits, inputs, features, device, tmp_p
             assert_close(session.run(feeds).values(), [expected], tolerance(dtype, bits, device))
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_rows_are_padded_where_only_parts_of_them_are_read(dtype, device, tmp_path):
+    g = Graph(32, dtype)
+    (y, layer), (whole, other) = project(g, g.x, 32, 72, None), project(g, g.Relu(g.x), 32, 8, None)
+    gate, x, _ = g.split(y, 32, 32, 8)
+    path = g.save(
+        tmp_path / "g.onnx", g.RMSNorm(x, "", "", "", gate, domain="ai.ssmrt"), g.Relu(whole)
+    )
+    feeds = g.feeds(100)
+    gate, x, _ = np.split(layer(feeds["x"].astype(float)), [32, 64], -1)
+    x *= silu(gate)
+    expected = x / np.sqrt(np.mean(x * x, -1, keepdims=True))
+    expected = [expected, np.maximum(other(np.maximum(feeds["x"].astype(float), 0)), 0)]
+    for options, matches in (("", {"padding": 1}), (",without=padding", {})):
+        assert_close(run(path, device + options, feeds), expected, TOLERANCES[dtype])
+        assert provider.last_compiled().many_tokens.fusions == matches
+
+
 @pytest.mark.parametrize(("dtype", "bits"), KINDS[3:], ids=str)
 @pytest.mark.parametrize(("tokens", "features"), [(300, 75), (2100, 76)])
 def test_quantised_layers_take_many_tokens(dtype, bits, tokens, features, device, tmp_path):
@@ -103,6 +130,26 @@ def test_a_quantised_layer_takes_its_unquantised_features_and_their_norm(dtype, 
             assert_close(session.run(g.feeds(3)).values(), expected, tolerance(dtype, 4, device))
 
 
+def convolve(g, x, channels, taps):
+    """A convolution's outputs on the input `pool`, and the same as a function in float64."""
+    indices = [g.input(name, np.int32, [name]) for name in ("offsets", "slots", "past_lengths")]
+    pool = g.input("pool", FP32, ["rows", taps - 1, channels])
+    weight, bias = g.weight(channels, taps, dtype=FP32), g.weight(channels, dtype=FP32)
+    y, updated = g.CausalConv1d(
+        x, weight, bias, pool, *indices, activation="silu", domain="ai.ssmrt", outputs=2
+    )
+
+    def convolution(x, offsets, slots, past_lengths, pool):
+        after, outputs = pool.astype(float), []
+        for slot, past, piece in zip(slots, past_lengths, np.split(x, offsets[1:-1]), strict=True):
+            seen = np.vstack([after[slot] * (past > 0), piece])
+            outputs.append(sum(seen[i : i + len(piece)] * weight[:, i] for i in range(taps)))
+            after[slot] = seen[len(piece) :]
+        return [silu(np.vstack(outputs) + bias), after]
+
+    return y, updated, convolution
+
+
 @pytest.mark.parametrize(("dtype", "bits"), KINDS, ids=str)
 @pytest.mark.parametrize("taps", [2, 4, 5])
 def test_a_projection_takes_the_convolution_of_some_of_its_features(
@@ -110,15 +157,9 @@ def test_a_projection_takes_the_convolution_of_some_of_its_features(
 ):
     g, channels = Graph(64, dtype), 45
     y, layer = project(g, g.x, 64, 72, bits)
-    _, x, _ = g.split(y, 19, channels, 8)
-    indices = [g.input(name, np.int32, [name]) for name in ("offsets", "slots", "past_lengths")]
-    pool = g.input("pool", FP32, ["rows", taps - 1, channels])
-    weight, bias = g.weight(channels, taps, dtype=FP32), g.weight(channels, dtype=FP32)
-    y, updated = g.CausalConv1d(
-        x, weight, bias, pool, *indices, activation="silu", domain="ai.ssmrt", outputs=2
-    )
+    y, updated, convolution = convolve(g, g.split(y, 19, channels, 8)[1], channels, taps)
     path = g.save(tmp_path / "g.onnx", g.Cast(y, to=onnx_type(FP32)), updated, dtype=FP32)
-    before = g.random.standard_normal((4, taps - 1, channels)).astype(FP32)
+    pool = g.random.standard_normal((4, taps - 1, channels)).astype(FP32)
     for options in ("", ",without=convolutions"):
         with Session(path, device + options, 1) as session:
             fusions = provider.last_compiled().few_tokens.fusions
@@ -126,12 +167,45 @@ def test_a_projection_takes_the_convolution_of_some_of_its_features(
             for offsets in ([0, 1, 2, 3], [0, 2, 2, 3]):
                 feeds = {"offsets": offsets, "slots": [3, 0, 1], "past_lengths": [7, 0, 1]}
                 x = layer(g.feeds(3)["x"].astype(float))[:, 19 : 19 + channels]
-                after, expected = before.astype(float), []
-                after[0] = 0
-                for slot, piece in zip(feeds["slots"], np.split(x, offsets[1:-1]), strict=True):
-                    for token in piece:
-                        window = np.vstack([after[slot], token])
-                        expected.append(silu((window * weight.T).sum(0) + bias))
-                        after[slot] = window[1:]
-                found = session.run(feeds | g.feeds(3) | {"pool": before}).values()
-                assert_close(found, [np.array(expected), after], tolerance(dtype, bits, device))
+                found = session.run(feeds | g.feeds(3) | {"pool": pool}).values()
+                expected = convolution(x, **feeds, pool=pool)
+                assert_close(found, expected, tolerance(dtype, bits, device))
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("inputs", "parts", "taps"),
+    [(8, (64, 64, 8), 2), (136, (192, 320, 200), 3), (776, (1536, 1792, 24), 4)],
+)
+def test_a_projection_takes_the_convolution_of_a_prompt(
+    dtype, inputs, parts, taps, device, tmp_path
+):
+    g = Graph(inputs, dtype)
+    y, layer = project(g, g.x, inputs, sum(parts), None, biased=False)
+    before, x, after = g.split(y, *parts)
+    y, updated, convolution = convolve(g, x, parts[1], taps)
+    y = g.Cast(g.Concat(before, y, after, axis=1), to=onnx_type(FP32))
+    path = g.save(tmp_path / "g.onnx", y, updated, dtype=FP32)
+    pool = g.random.standard_normal((2, taps - 1, parts[1])).astype(FP32)
+    lengths = (65, 81, 350, 500, 700, 2048, 2500) if "cuda" in device else (65, 81)
+    for options in ("", ",without=convolutions"):
+        with Session(path, device + options, 1) as session:
+            assert ("convolutions" in provider.last_compiled().many_tokens.fusions) == (not options)
+            for offsets in ([0, 30, 70], *([0, length] for length in lengths)):
+                count, given = len(offsets) - 1, g.feeds(offsets[-1])
+                feeds = {"offsets": offsets, "slots": [1, 0][:count], "pool": pool}
+                feeds["past_lengths"] = [offsets[-1] % 4] * count
+                expected = layer(given["x"].astype(float))
+                x = expected[:, parts[0] : -parts[2]]
+                x[:], state = convolution(x, **feeds)
+                y, updated = session.run(feeds | given).values()
+                assert_close([*y, updated], [*expected, state], TOLERANCES[dtype])
+
+
+def test_features_that_something_else_reads_keep_their_own_convolution(device, tmp_path):
+    g = Graph(64, BF16)
+    y, _ = project(g, g.x, 64, 128, None, biased=False)
+    _, x = g.split(y, 64, 64)
+    y, updated, _ = convolve(g, x, 64, 4)
+    path = g.save(tmp_path / "g.onnx", g.Cast(g.Add(y, x), to=onnx_type(FP32)), updated, dtype=FP32)
+    assert compiled(path, device).many_tokens.steps["CausalConv1d"] == 1

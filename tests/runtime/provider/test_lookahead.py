@@ -106,6 +106,17 @@ def test_every_option_draws_what_the_host_draws(ties, device, tmp_path):
             np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize(("length", "cached"), [(3, 0), (40, 40)])
+def test_a_prompt_is_followed_at_once_unless_its_state_is_cached(length, cached, device, ahead):
+    prompt = list(range(length))
+    with Generator(HYBRID, "cpu", 1) as host, Generator(HYBRID, device) as gpu:
+        expected = host.generate(prompt, GREEDY).token_ids
+        assert gpu.generate(prompt, GREEDY).token_ids == expected
+        assert ahead[:3] == [False, not cached, True]
+        again = gpu.generate(prompt, GREEDY)
+    assert (again.token_ids, again.usage.cached_tokens) == (expected, cached)
+
+
 def test_steady_decoding_runs_ahead_and_fetches_no_logits(device, ahead, monkeypatch):
     monkeypatch.delattr(Flight, "logits")
     prompts, limits = [[1, 2, 3], [4] * 60, [5]], Limits(cache_bytes=0)

@@ -17,22 +17,25 @@
 #include "cuda/boxes.cuh"
 #include "cuda/overlap.cuh"
 #include "cuda/provider/formula.cuh"
+#include "cuda/provider/stages.cuh"
 
 namespace ssmrt::cuda::batch {
 
-inline constexpr int kTokens = kTileSide, kMostGroups = 4, kMostParts = 4, kMostStages = 8;
+inline constexpr int kTokens = kTileSide, kMostGroups = 4, kMostParts = 4;
+inline constexpr int kRoomForANorm = 4096;  // bytes of shared memory
+// The next kernel starts when this many are left to fetch. On an H100, a 2.7b model decodes eight
+// sequences 5% slower if it starts after the last, and 3% if before the first.
+inline constexpr int kLastSteps = 8;
 
 struct Plan {
   int groups, parts;   // warpgroups in a block, and blocks in a cluster
   int features, runs;  // of a block, and the runs of 64 tokens in the layer
-  int steps, stages;   // of a block
-  int stage_bytes;     // a tile of inputs, and then the weights
+  int steps;           // of a block
   int64_t blocks;
+  Ring ring;  // a stage has a tile of inputs, and then the weights; the sums follow the ring
 
   SSMRT_INLINE int pitch() const { return features + 8; }  // of a token's sums
-  SSMRT_INLINE int sums_at() const { return stages * stage_bytes; }
-  SSMRT_INLINE int barriers_at() const { return sums_at() + kTokens * pitch() * sizeof(float); }
-  SSMRT_INLINE int bytes() const { return barriers_at() + 2 * kMostStages * sizeof(uint64_t); }
+  SSMRT_INLINE int sums_bytes() const { return kTokens * pitch() * sizeof(float); }
 };
 
 struct Job {
@@ -42,31 +45,6 @@ struct Job {
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-// A place in the ring.
-class Stage {
- public:
-  __device__ __forceinline__ explicit Stage(const Plan& plan) : plan_(&plan) {}
-
-  __device__ __forceinline__ char* inputs() const {
-    return shared_memory() + slot_ * plan_->stage_bytes;
-  }
-  __device__ __forceinline__ char* weights() const { return inputs() + kTileBytes; }
-  __device__ __forceinline__ uint32_t filled() const {
-    return shared_address(shared_memory()) + plan_->barriers_at() + 16 * slot_;
-  }
-  __device__ __forceinline__ uint32_t emptied() const { return filled() + 8; }
-
-  __device__ __forceinline__ void wait_until_filled() const { wait_phase(filled(), phase_); }
-  __device__ __forceinline__ void wait_until_emptied() const { wait_phase(emptied(), phase_ ^ 1); }
-  __device__ __forceinline__ void advance() {
-    if (++slot_ == plan_->stages) slot_ = 0, phase_ ^= 1;
-  }
-
- private:
-  const Plan* plan_;
-  int slot_ = 0, phase_ = 0;
-};
 
 // Blocks with the same weights are neighbours, so that L2 serves all but one of them.
 class Block {
@@ -86,27 +64,25 @@ class Block {
   // These two are for one thread.
   template <class Form>
   __device__ __forceinline__ void start_filling() const {
-    Stage stage(plan);
     prefetch_description(job_.weights);
     prefetch_description(job_.x);
-    for (int step = 0; step < plan.stages; ++step, stage.advance()) {
-      init_barrier(stage.filled(), 1);
-      init_barrier(stage.emptied(), 128 * plan.groups);
-    }
-    publish_barriers();
-    for (int step = 0; step < plan.stages; ++step, stage.advance())
+    Stage::init_barriers(plan.ring, 128 * plan.groups);
+    Stage stage(plan.ring);
+    for (int step = 0; step < plan.ring.stages; ++step, stage.advance()) {
       fetch_weights<Form>(stage, step);
+    }
   }
 
   template <class Form>
   __device__ __forceinline__ void keep_filling() const {
-    Stage stage(plan);
+    Stage stage(plan.ring);
     for (int step = 0; step < plan.steps; ++step, stage.advance()) {
-      if (step >= plan.stages) {
+      if (step == max(plan.steps - kLastSteps, 0)) let_next_start();
+      if (step >= plan.ring.stages) {
         stage.wait_until_emptied();
         fetch_weights<Form>(stage, step);
       }
-      copy_box(stage.inputs(), job_.x, {first_token_, 0, first_input(step)}, stage.filled());
+      copy_box(stage.data(), job_.x, {first_token_, 0, first_input(step)}, stage.filled());
     }
   }
 
@@ -150,15 +126,16 @@ class Block {
     return (part_ * plan.steps + step) * kTileSide;
   }
   __device__ __forceinline__ float* own_sums() const {
-    return reinterpret_cast<float*>(shared_memory() + plan.sums_at());
+    return reinterpret_cast<float*>(shared_memory() + plan.ring.bytes());
   }
 
   template <class Form>
   __device__ __forceinline__ void fetch_weights(const Stage& stage, int step) const {
     arrive_expecting(stage.filled(), kTileBytes + plan.groups * Form::kBytes);
     const BoxCorner corner = Form::corner(first_feature_, first_input(step));
-    if (plan.runs > 1) return copy_box(stage.weights(), job_.weights, corner, stage.filled());
-    stream_box(stage.weights(), job_.weights, corner, stage.filled());
+    char* to = stage.data() + kTileBytes;
+    if (plan.runs > 1) return copy_box(to, job_.weights, corner, stage.filled());
+    stream_box(to, job_.weights, corner, stage.filled());
   }
 
   const Job& job_;
@@ -189,11 +166,8 @@ __global__ void __launch_bounds__(128 * kMostGroups + 32, 1)
 }
 
 inline bool can_take(const Linear& layer, const Device& device) {
-  return device.hopper && layer.x.type != DType::kFloat32 && layer.inputs % 8 == 0 &&
-         std::max({layer.rows, layer.inputs, layer.features}) <= 1 << 24 &&
-         layer.features % 4 == 0 && layer.x.stride > 0 && rows_start_at(8, layer.x) &&
-         rows_start_at(4, layer.y) &&
-         aligned(16, layer.projection.weight, layer.tiles.data, layer.projection.bias);
+  return can_copy_boxes(layer, device) && layer.features % 4 == 0 && rows_start_at(4, layer.y) &&
+         aligned(16, layer.projection.bias);
 }
 
 template <class Form>
@@ -201,10 +175,10 @@ Plan divide(const Linear& layer, int groups, int parts, const Device& device) {
   Plan plan{groups, parts, groups * Form::kFeatures};
   plan.runs = ceil_div(layer.rows, kTokens);
   plan.steps = ceil_div(layer.inputs, kTileSide * parts);
-  plan.stage_bytes = kTileBytes + round_up(groups * Form::kBytes, 1024);
   plan.blocks = plan.runs * ceil_div(layer.features, plan.features) * parts;
-  const int spare = device.shared_memory - plan.bytes() - 4096;  // the rest is for a norm beside it
-  plan.stages = std::min({kMostStages, plan.steps, spare / plan.stage_bytes});
+  plan.ring = Ring::within(device.shared_memory - plan.sums_bytes() - kRoomForANorm,
+                           kTileBytes + round_up(groups * Form::kBytes, 1024));
+  plan.ring.stages = std::min(plan.ring.stages, plan.steps);
   return plan;
 }
 
@@ -220,10 +194,10 @@ bool run(const Linear& layer, int64_t most_blocks, const Cost& cost, const Conte
   }
   if (!best) return false;
   const Rows x{layer.x.data, layer.x.stride};
-  const Job job{describe_boxes({x, layer.rows, 1, 1, layer.inputs}, kTokens, 1),
+  const Job job{describe_rows(x, layer.rows, layer.inputs, kTokens),
                 Form::describe(layer, best->features), layer, *best};
   launch_early_in_clusters(multiply<Form>, best->blocks, best->parts, 128 * best->groups + 32,
-                           best->bytes(), context, job);
+                           best->ring.bytes() + best->sums_bytes(), context, job);
   return true;
 }
 

@@ -9,17 +9,14 @@ namespace {
 
 // Starts sums += x weights^T, for a tile of inputs and 32 rows of a tile of weights.
 template <class T>
-__device__ __forceinline__ void start_product(float (&d)[16], uint32_t x, uint32_t weights) {
-  const auto describe = [](uint32_t address) {  // 128-byte swizzle, 1024 bytes to eight rows on
-    return uint64_t{0x4000004000010000} | (address & 0x3ffff) >> 4;
-  };
+__device__ __forceinline__ void start_product(float (&d)[16], const char* x, const char* weights) {
 #define SSMRT_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SSMRT_PRODUCT(type)                                                                    \
   asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                     \
                " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16," \
                " %17, 1, 1, 1, 0, 0;"                                                          \
                : SSMRT_FOUR(0), SSMRT_FOUR(4), SSMRT_FOUR(8), SSMRT_FOUR(12)                   \
-               : "l"(describe(x + 32 * k)), "l"(describe(weights + 32 * k))                    \
+               : "l"(describe_tile(x, 32 * k)), "l"(describe_tile(weights, 32 * k))            \
                : "memory")
   begin_products();
 #pragma unroll
@@ -49,8 +46,8 @@ struct Plain {
   static constexpr int kFeatures = 32, kBytes = kFeatures * 128;
 
   static CUtensorMap describe(const Linear& layer, int features) {
-    const Rows weights{layer.projection.weight, layer.inputs};
-    return describe_boxes({weights, layer.features, 1, 1, layer.inputs}, features, 1);
+    return describe_rows({layer.projection.weight, layer.inputs}, layer.features, layer.inputs,
+                         features);
   }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -61,16 +58,14 @@ struct Plain {
   static __device__ __forceinline__ void multiply(const batch::Block& block) {
     const int group = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);
     float sums[16] = {};
-    batch::Stage stage(block.plan);
+    Stage stage(block.plan.ring);
 #pragma unroll 1
     for (int step = 0; step < block.plan.steps; ++step, stage.advance()) {
       stage.wait_until_filled();
-      start_product<T>(sums, shared_address(stage.inputs()),
-                       shared_address(stage.weights()) + group * kBytes);
+      start_product<T>(sums, stage.data(), stage.data() + kTileBytes + group * kBytes);
       finish_product(sums);
       arrive(stage.emptied());
     }
-    let_next_start();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;

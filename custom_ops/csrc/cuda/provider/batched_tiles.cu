@@ -46,7 +46,8 @@ struct Tiled {
     return describe_boxes(layer.tiles.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
                           {kStoredTile / 8, blocks, 1, bands},
                           {kStoredTile, blocks * kStoredTile, blocks * kStoredTile},
-                          {kStoredTile / 8, 2, 1, features / 32}, CU_TENSOR_MAP_SWIZZLE_NONE);
+                          {kStoredTile / 8, 2, 1, features / 32}, CU_TENSOR_MAP_SWIZZLE_NONE,
+                          CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -58,15 +59,15 @@ struct Tiled {
     using Products = TileProducts<T, true>;
     TileSums sums = {};
     pin(sums.at);
-    batch::Stage stage(block.plan);
+    Stage stage(block.plan.ring);
     uint32_t last_stage = 0;
     TileOperand even, odd;
     const auto add_step = [&](int step, TileOperand& weights) {
       stage.wait_until_filled();
-      weights = widen(stage.weights() + threadIdx.x / 64 * 2 * kStoredTile);
+      weights = widen(stage.data() + kTileBytes + threadIdx.x / 64 * 2 * kStoredTile);
       pin(weights.at);
       Products::begin();
-      Products::template multiply<Right::kTransposed>(sums, weights, stage.inputs(), true);
+      Products::template multiply<Right::kTransposed>(sums, weights, stage.data(), true);
       Products::commit();
       wait_products<1>();
       if (step > 0) arrive(last_stage);
@@ -80,7 +81,6 @@ struct Tiled {
       add_step(step + 1, odd);
     }
     Products::template wait<0>(sums);
-    let_next_start();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;

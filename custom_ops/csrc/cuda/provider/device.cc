@@ -87,7 +87,12 @@ class Stream final : public graph::Queue {
   bool run(const Linear& layer, const Companions& with) override {
     const bool followed = follows_a_step_;
     bool ran = false;
-    step({}, [&](Context& context) { ran = run_streamed(layer, with, context); });
+    step({}, [&](Context& context) {
+      ran =
+          layer.rows <= options_.few_tokens
+              ? run_streamed(layer, with, context)
+              : with.convolution && !with.tail && run_on_prompt(layer, *with.convolution, context);
+    });
     follows_a_step_ = ran || followed;
     return ran;
   }
@@ -143,7 +148,7 @@ class Stream final : public graph::Queue {
 
   // False if it is left to the op's own kernels.
   bool run_quantized(Call& call, Context& context) {
-    constexpr int64_t kMostBatched = 512;
+    constexpr int64_t kMostBatched = 1024;  // at 2048, widening is 10% faster on an H100
     Binder binder(QuantizedLinear::schema(), call, context);
     const QuantizedLinear op = QuantizedLinear::bind(binder);
     if (op.tokens <= options_.few_tokens) return false;

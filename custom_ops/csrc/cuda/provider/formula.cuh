@@ -1,6 +1,8 @@
 // The formula that ends a Linear or Pointwise step, and its operands.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/elementary.cuh"
 #include "cuda/launch.cuh"
 #include "ops/fused.h"
@@ -57,6 +59,14 @@ __device__ __forceinline__ void write(const Operand& matrix, int64_t row, int64_
 // Whether every row starts at a multiple of `count` elements.
 inline bool rows_start_at(int count, const Operand& matrix) {
   return matrix.stride % count == 0 && aligned(count * size_of(matrix.type), matrix.data);
+}
+
+// Whether Hopper's tensor memory accelerator can bring a 16-bit layer its inputs and weights.
+inline bool can_copy_boxes(const Linear& layer, const Device& device) {
+  return device.hopper && layer.x.type != DType::kFloat32 && layer.inputs % 8 == 0 &&
+         std::max({layer.rows, layer.inputs, layer.features}) <= 1 << 24 && layer.inputs > 0 &&
+         layer.x.stride > 0 && rows_start_at(8, layer.x) &&
+         aligned(16, layer.projection.weight, layer.tiles.data);
 }
 
 }  // namespace ssmrt::cuda

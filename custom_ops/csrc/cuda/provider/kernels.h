@@ -18,6 +18,9 @@ bool run_streamed(const Linear& layer, const Companions& with, const Context& co
 bool run_batched(const Linear& layer, const Context& context);
 // The same for a layer that has tiles and nothing but a bias beside them, with any number of rows.
 bool run_batched_tiles(const Linear& layer, const Context& context);
+// A layer and the convolution of some of its features, which are not stored. False, with nothing
+// run, unless it is a small plain layer in 16 bits, on Hopper, and the tokens are of one sequence.
+bool run_on_prompt(const Linear& layer, const CausalConv1d& op, const Context& context);
 // Takes any layer without tiles, but reads the weights again for every four rows.
 void run(const Linear& layer, const Context& context);
 void run(const Pointwise& map, const Context& context);
