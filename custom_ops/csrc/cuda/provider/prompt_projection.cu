@@ -244,9 +244,9 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
   if (warp < kWarps) {
     Warpgroup<T, kColumns> warpgroup(job, warp / 4);
     each_pass<kColumns>(job, [&](const Pass& pass) { warpgroup.run(pass); });
-    let_next_start();
   } else if (is_elected()) {
     fill<kColumns>(job);
+    let_next_start();
   }
   __syncwarp();
   synchronize_cluster<false>();  // the other block may still signal this one
