@@ -21,5 +21,7 @@ def one_line(error: Exception) -> str:
     text = re.sub(r"^(\[ONNXRuntimeError\] : \d+ : \w+ : )+", "", text)
     text = re.sub(r"Non-zero status code returned while running (\S+) node\. Name:", r"\1 ", text)
     text = re.sub(r"/\S+\.(?:cc|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)? )?", "", text)
+    text = re.sub(r"\[with ERRTYPE = [^]]*\] | ; GPU=-?\d+ ; hostname=.*? ; line=\d+", "", text)
+    text = re.sub(r" ; expr=(\w+)\(.*\);?", r", in \1", text)
     text = re.sub(rf"{provider.PROVIDER}_\S+ '\S+' Status Message: ", "", text)  # its one node
     return printable(text.replace(" Status Message:", ":"), 500)
