@@ -20,7 +20,7 @@ namespace ssmrt::cuda {
 namespace {
 
 constexpr int kHalo = 8, kTaps = 4, kFeatures = 2 * kTileSide, kWarps = 8;
-constexpr int kMostInputs = 1024;  // beyond which a library's product gains more than fusing saves
+constexpr int kMostInputs = 1024;  // at 2560, a library's product and a convolution are as fast
 constexpr int kSpanBytes = kSpan * 128, kTransposingBytes = 4 * kSpanBytes;
 
 struct Job {
