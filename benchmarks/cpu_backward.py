@@ -14,8 +14,8 @@ from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 from benchmarks.cpu_timing import best_seconds, require_close
 from benchmarks.shapes import dt_bias
 from ssmrt.custom_ops import mamba3_scan, selective_scan, ssd_scan
-from ssmrt.custom_ops.mamba3_scan import chunked as chunked_mamba3
-from ssmrt.custom_ops.ssd_scan import chunked
+from ssmrt.custom_ops.ops.mamba3_scan import chunked as chunked_mamba3
+from ssmrt.custom_ops.ops.ssd_scan import chunked
 
 HEADS, HEAD_DIM, D_STATE = 24, 64, 128
 

@@ -22,7 +22,7 @@ from benchmarks.llama_peer import LlamaPeer, quantize_gguf, write_gguf
 from benchmarks.shapes import SHAPES, write_checkpoint
 from ssmrt.export import export_checkpoint
 from ssmrt.runtime import Generator, Limits, Sampling
-from ssmrt.runtime.library import describe_library
+from ssmrt.runtime.native.library import describe_library
 
 PROMPT, STEPS, TOKENS = 512, 32, 40000
 WITH_PEER = ("mamba2-130m", "mamba-130m")

@@ -8,8 +8,8 @@ import argparse
 import numpy as np
 
 from ssmrt.runtime import Generator, Limits
-from ssmrt.runtime.library import describe_library
-from ssmrt.runtime.timing import time_generation
+from ssmrt.runtime.native.library import describe_library
+from ssmrt.runtime.tools.bench import time_generation
 
 PROMPT, STEPS, TOKENS = 512, 32, 256
 TOLERANCE = 5e-2  # threads change the order of sums, and so which way 8-bit activations round

@@ -14,7 +14,7 @@ import onnxruntime as ort
 import torch
 
 from ssmrt.custom_ops import DOMAIN, VERSION
-from ssmrt.runtime.library import describe_library, library_path
+from ssmrt.runtime.native.library import describe_library, library_path
 
 _ELEMENT_TYPES = {
     torch.float32: ir.DataType.FLOAT,

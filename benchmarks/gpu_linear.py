@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from benchmarks.gpu_calls import Uncached, copies, widened
 from benchmarks.gpu_timing import randn, run_benchmarks
 from ssmrt import custom_ops
-from ssmrt.custom_ops.tiles import pack, unpack
+from ssmrt.custom_ops.core.quant_layout import pack, unpack
 
 BF16 = torch.bfloat16
 

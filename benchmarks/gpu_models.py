@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.quick_export import prepare
 from ssmrt.runtime import Generator, Limits, Sampling
-from ssmrt.runtime.timing import time_generation
+from ssmrt.runtime.tools.bench import time_generation
 
 MODELS = ("mamba2-130m", "mamba2-2.7b", "mamba2-2.7b:int4", "mamba3-130m", "hybrid-130m")
 PROMPT, SHORT_PROMPT, BATCHES, TOKENS = 2048, 8, (1, 8, 64), 256

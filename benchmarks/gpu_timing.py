@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ssmrt.custom_ops import native
+from ssmrt.custom_ops.core import native
 
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _SECONDS_PER_GRAPH = 2e-3

@@ -16,7 +16,7 @@ import transformers
 
 from ssmrt.export import export_checkpoint
 from ssmrt.runtime import Generator
-from ssmrt.runtime.timing import time_generation
+from ssmrt.runtime.tools.bench import time_generation
 
 PROMPT, STEPS, REPEATS = 512, 16, 3
 # With larger weights, 24 random layers amplify rounding until no two implementations agree to 1e-4.

@@ -17,13 +17,13 @@ import torch.nn.functional as F
 from onnx_ir.tensor_adapters import TorchTensor
 
 from benchmarks.shapes import write_checkpoint
-from ssmrt.custom_ops.tiles import TILE, pack
+from ssmrt.custom_ops.core.quant_layout import TILE, pack
 from ssmrt.export.checkpoint.description import describe
 from ssmrt.export.checkpoint.graph import packed_graph
+from ssmrt.export.io.saving import write
 from ssmrt.export.quantization import find_matrices, rewrite
-from ssmrt.export.saving import write
 from ssmrt.models import load
-from ssmrt.runtime.metadata import write_metadata
+from ssmrt.runtime.format.metadata import write_metadata
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -11,7 +11,7 @@ from ssmrt.cli.options import AsJson, Device, Model, StateDtype, Threads
 from ssmrt.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from ssmrt.runtime.profiling import Phase
+    from ssmrt.runtime.tools.profiling import Phase
 
 _REMOTE_VOCABULARY = 128  # a server does not say how many tokens its model has
 
@@ -39,10 +39,11 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Measure a language model's tokens per second, or any other model's time per run."""
-    from ssmrt.runtime import Generator, InputError, Limits, Session, profiling, timing
-    from ssmrt.runtime.array_files import read_arrays, select_inputs
+    from ssmrt.runtime import Generator, InputError, Limits, Session
     from ssmrt.runtime.backends import is_url
-    from ssmrt.runtime.model_file import read_model_file
+    from ssmrt.runtime.format.model_file import read_model_file
+    from ssmrt.runtime.tools import bench, profiling
+    from ssmrt.runtime.tools.array_files import read_arrays, select_inputs
 
     file = None if is_url(model) else read_model_file(model)
     language = file.language if file else None
@@ -60,7 +61,7 @@ def command(
         with Generator(model, device, threads, limits=limits) as generator:
             if language and (slots := generator.statistics().slots) < batch:
                 raise InputError(f"memory holds the state of {slots} sequences; lower --batch")
-            rates = timing.time_generation(
+            rates = bench.time_generation(
                 generator,
                 prompt=prompt,
                 generate=generate,
@@ -83,10 +84,10 @@ def command(
     else:
         with Session(model, device, threads) as session:
             if source is None:
-                inputs = timing.example_inputs(session, batch, prompt)
+                inputs = bench.example_inputs(session, batch, prompt)
             else:
                 inputs = select_inputs(session, read_arrays(source))
-            speed = timing.time_runs(session, inputs, repeats)
+            speed = bench.time_runs(session, inputs, repeats)
         if trace and file:
             phases = profiling.profile_runs(
                 file, device, threads, trace, inputs=inputs, repeats=repeats

@@ -11,7 +11,7 @@ from ssmrt.cli.tables import print_table
 
 def command(as_json: AsJson = False) -> None:
     """Show what this install can do, and how to get what is missing."""
-    from ssmrt.runtime.diagnosis import diagnose
+    from ssmrt.runtime.tools.doctor import diagnose
 
     findings = diagnose()
     if as_json:

@@ -51,7 +51,7 @@ def command(
 
     gc.set_threshold(50_000)  # at the default, tracing spends a tenth of its time collecting
     from ssmrt.export import ExportError, export_checkpoint
-    from ssmrt.export.sources import export_source, is_module_source
+    from ssmrt.export.module.sources import export_source, is_module_source
     from ssmrt.models import CheckpointError
 
     if is_module_source(source):

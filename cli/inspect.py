@@ -15,10 +15,10 @@ from ssmrt.cli.tables import print_table
 
 if TYPE_CHECKING:
     from ssmrt.runtime import StateSpec, TensorSpec
-    from ssmrt.runtime.loaded_model import LoadedModel
-    from ssmrt.runtime.metadata import LanguageMetadata
-    from ssmrt.runtime.provider import Compiled
-    from ssmrt.runtime.survey import Candidate, Choice
+    from ssmrt.runtime.format.metadata import LanguageMetadata
+    from ssmrt.runtime.native.survey import Candidate, Choice
+    from ssmrt.runtime.ort.loaded_model import LoadedModel
+    from ssmrt.runtime.ort.provider import Compiled
 
 
 def command(
@@ -37,11 +37,11 @@ def command(
     """Show a model's inputs, states and ops, and which kernel or provider runs each, and why."""
     from ssmrt.runtime import InputError, ModelError, Session
     from ssmrt.runtime.backends import is_url
-    from ssmrt.runtime.feeds import find_states
-    from ssmrt.runtime.inspection import OpPlacement, place_ops
-    from ssmrt.runtime.loaded_model import LoadedModel
-    from ssmrt.runtime.model_file import read_model_file
-    from ssmrt.runtime.provider import GraphNotTakenError
+    from ssmrt.runtime.format.model_file import read_model_file
+    from ssmrt.runtime.ort.feeds import find_states
+    from ssmrt.runtime.ort.loaded_model import LoadedModel
+    from ssmrt.runtime.ort.provider import GraphNotTakenError
+    from ssmrt.runtime.tools.inspection import OpPlacement, place_ops
 
     facts: dict[str, object] = {"model": model}
     ops: list[OpPlacement] = []
@@ -93,10 +93,10 @@ def command(
 
 
 def _choices(loaded: "LoadedModel", batch: int, length: int, source: Path | None) -> list["Choice"]:
-    from ssmrt.runtime import tuning
-    from ssmrt.runtime.array_files import read_arrays, select_inputs
     from ssmrt.runtime.session import session_over
-    from ssmrt.runtime.timing import example_inputs
+    from ssmrt.runtime.tools import tuning
+    from ssmrt.runtime.tools.array_files import read_arrays, select_inputs
+    from ssmrt.runtime.tools.bench import example_inputs
 
     if not loaded.runs_our_kernels:
         return []

@@ -21,7 +21,7 @@ def command(
 
     A language model given only input_ids writes the logits after each token.
     """
-    from ssmrt.runtime.array_files import read_arrays, run_arrays, write_arrays
+    from ssmrt.runtime.tools.array_files import read_arrays, run_arrays, write_arrays
 
     results, unused = run_arrays(model, read_arrays(source), device, threads)
     write_arrays(output, results)

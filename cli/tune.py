@@ -15,7 +15,7 @@ from ssmrt.cli.progress import progress_bar
 from ssmrt.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from ssmrt.runtime.survey import Choice
+    from ssmrt.runtime.native.survey import Choice
 
 
 def command(
@@ -39,13 +39,14 @@ def command(
     --length tokens (default 4096). Any other is tuned for just those sizes (default 1 and 256).
     Give the --device and --threads that the model will run with.
     """
-    from ssmrt.runtime import InputError, Limits, tuning
-    from ssmrt.runtime.array_files import read_arrays, select_inputs
+    from ssmrt.runtime import InputError, Limits
     from ssmrt.runtime.backends import is_url
-    from ssmrt.runtime.loaded_model import LoadedModel
-    from ssmrt.runtime.model_file import read_model_file
+    from ssmrt.runtime.format.model_file import read_model_file
+    from ssmrt.runtime.ort.loaded_model import LoadedModel
     from ssmrt.runtime.session import session_over
-    from ssmrt.runtime.timing import example_inputs
+    from ssmrt.runtime.tools import tuning
+    from ssmrt.runtime.tools.array_files import read_arrays, select_inputs
+    from ssmrt.runtime.tools.bench import example_inputs
 
     if is_url(model):
         raise InputError("timings hold for one machine; run 'ssmrt tune' where the server runs")

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from ssmrt.custom_ops.attention import attention
-from ssmrt.custom_ops.cached_attention import cached_attention, rotary_embedding
-from ssmrt.custom_ops.causal_conv1d import causal_conv1d
-from ssmrt.custom_ops.definition import DOMAIN, VERSION, Op, references_only
-from ssmrt.custom_ops.depthwise_conv import depthwise_conv
-from ssmrt.custom_ops.mamba3_scan import mamba3_scan
-from ssmrt.custom_ops.moe import moe
-from ssmrt.custom_ops.quantized_embedding import quantized_embedding
-from ssmrt.custom_ops.quantized_linear import quantized_linear
-from ssmrt.custom_ops.quantized_moe import quantized_moe
-from ssmrt.custom_ops.rms_norm import rms_norm
-from ssmrt.custom_ops.selective_scan import selective_scan
-from ssmrt.custom_ops.ssd_scan import ssd_scan
+from ssmrt.custom_ops.core.op import DOMAIN, VERSION, Op, references_only
+from ssmrt.custom_ops.ops.attention import attention
+from ssmrt.custom_ops.ops.cached_attention import cached_attention, rotary_embedding
+from ssmrt.custom_ops.ops.causal_conv1d import causal_conv1d
+from ssmrt.custom_ops.ops.depthwise_conv import depthwise_conv
+from ssmrt.custom_ops.ops.mamba3_scan import mamba3_scan
+from ssmrt.custom_ops.ops.moe import moe
+from ssmrt.custom_ops.ops.quantized_embedding import quantized_embedding
+from ssmrt.custom_ops.ops.quantized_linear import quantized_linear
+from ssmrt.custom_ops.ops.quantized_moe import quantized_moe
+from ssmrt.custom_ops.ops.rms_norm import rms_norm
+from ssmrt.custom_ops.ops.selective_scan import selective_scan
+from ssmrt.custom_ops.ops.ssd_scan import ssd_scan
 
 _ALL: tuple[Op[..., Any], ...] = (
     attention,

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import causal_conv1d, rms_norm
-from ssmrt.custom_ops.activations import ACTIVATIONS
+from ssmrt.custom_ops.core.activations import ACTIVATIONS
 from ssmrt.models.config import NormConfig
 from ssmrt.models.errors import CheckpointError
 from ssmrt.models.states import Packing, StateSpec

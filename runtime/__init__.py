@@ -14,16 +14,16 @@ from ssmrt.runtime.errors import (
     SsmrtError,
 )
 from ssmrt.runtime.generator import Generator
-from ssmrt.runtime.gpu_tensors import GpuTensor
-from ssmrt.runtime.library import library_path
-from ssmrt.runtime.limits import Limits, Statistics
-from ssmrt.runtime.prompts import Chat
-from ssmrt.runtime.request import Request
-from ssmrt.runtime.results import Chunk, Logprob, Reply, Result, Usage
-from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.native.dlpack import GpuTensor
+from ssmrt.runtime.native.library import library_path
 from ssmrt.runtime.session import Session, Stream
-from ssmrt.runtime.state import State
-from ssmrt.runtime.tensors import StateSpec, TensorSpec
+from ssmrt.runtime.types.limits import Limits, Statistics
+from ssmrt.runtime.types.prompts import Chat
+from ssmrt.runtime.types.request import Request
+from ssmrt.runtime.types.results import Chunk, Logprob, Reply, Result, Usage
+from ssmrt.runtime.types.sampling import Sampling
+from ssmrt.runtime.types.state import State
+from ssmrt.runtime.types.tensors import StateSpec, TensorSpec
 
 __all__ = [
     "Chat",

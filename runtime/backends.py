@@ -6,10 +6,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.prompts import Prompt
-from ssmrt.runtime.request import Request
-from ssmrt.runtime.sampling import Sampling
-from ssmrt.runtime.tensors import Array, TensorSpec
+from ssmrt.runtime.types.prompts import Prompt
+from ssmrt.runtime.types.request import Request
+from ssmrt.runtime.types.sampling import Sampling
+from ssmrt.runtime.types.tensors import Array, TensorSpec
 
 
 def is_url(model: object) -> bool:

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from ssmrt.runtime.backends import GeneratorBackend, is_url
 from ssmrt.runtime.engine.local import LocalEngine
 from ssmrt.runtime.errors import InferenceError, InputError, OverloadedError
-from ssmrt.runtime.limits import Limits, Statistics
-from ssmrt.runtime.metadata import LanguageMetadata
-from ssmrt.runtime.model_file import read_model_file
-from ssmrt.runtime.prompts import Chat, Prompt, TokenIds
-from ssmrt.runtime.request import Request
-from ssmrt.runtime.results import Chunk, Result
-from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.format.metadata import LanguageMetadata
+from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.session import Session, refuse_local_options, session_over
-from ssmrt.runtime.state import State
 from ssmrt.runtime.text.tokenizer import Tokenizer
+from ssmrt.runtime.types.limits import Limits, Statistics
+from ssmrt.runtime.types.prompts import Chat, Prompt, TokenIds
+from ssmrt.runtime.types.request import Request
+from ssmrt.runtime.types.results import Chunk, Result
+from ssmrt.runtime.types.sampling import Sampling
+from ssmrt.runtime.types.state import State
 
 
 class Generator:

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from ssmrt.runtime.backends import SessionBackend, is_url
 from ssmrt.runtime.errors import InputError
-from ssmrt.runtime.feeds import check_names, conform, find_states, list_names, zero_state
-from ssmrt.runtime.gpu_tensors import GpuTensor, is_on_gpu, share
-from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.model_file import read_model_file
-from ssmrt.runtime.tensors import Array, StateSpec, TensorSpec
+from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
+from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
+from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.types.tensors import Array, StateSpec, TensorSpec
 
 
 class Session:

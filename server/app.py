@@ -6,10 +6,10 @@ from starlette.exceptions import HTTPException
 
 from ssmrt.server import remote_generation, tokens
 from ssmrt.server.catalog import Catalog
-from ssmrt.server.errors import HttpError, error_response
-from ssmrt.server.gateway import Gateway, route_path
+from ssmrt.server.http.errors import HttpError, error_response
+from ssmrt.server.http.gateway import Gateway, route_path
 from ssmrt.server.inference import routes as inference
-from ssmrt.server.metrics import Metrics
+from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.openai_api import routes as openai_api
 from ssmrt.server.playground import page
 from ssmrt.server.service import Service, server_version

@@ -9,9 +9,9 @@ from typing import Self
 
 from ssmrt.runtime import Generator, InputError, Limits, ModelError, Session
 from ssmrt.runtime.backends import is_url
-from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.remote.tensor_wire import DATATYPES
-from ssmrt.server.errors import HttpError
+from ssmrt.server.http.errors import HttpError
 
 ModelPath = str | os.PathLike[str]
 

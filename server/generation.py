@@ -17,9 +17,9 @@ from ssmrt.runtime import (
     SsmrtError,
     Usage,
 )
-from ssmrt.runtime.prompts import Prompt
-from ssmrt.server.bodies import off_loop
-from ssmrt.server.errors import HttpError
+from ssmrt.runtime.types.prompts import Prompt
+from ssmrt.server.http.bodies import off_loop
+from ssmrt.server.http.errors import HttpError
 from ssmrt.server.service import Call
 
 MAX_STOP_STRINGS = 16

@@ -8,10 +8,10 @@ from starlette.concurrency import run_in_threadpool
 
 from ssmrt.runtime import Chunk
 from ssmrt.runtime.remote.generation_wire import ROUTE, Event, GenerateRequest, PromptRequest
-from ssmrt.server.bodies import body_schema, off_loop
-from ssmrt.server.errors import PlainError
-from ssmrt.server.events import EventStream
 from ssmrt.server.generation import Generation, json_size
+from ssmrt.server.http.bodies import body_schema, off_loop
+from ssmrt.server.http.errors import PlainError
+from ssmrt.server.http.events import EventStream
 from ssmrt.server.inference.requests import check_size
 from ssmrt.server.inference.routes import tensor_response
 from ssmrt.server.service import Call

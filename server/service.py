@@ -11,11 +11,11 @@ from pydantic import BaseModel
 from starlette.requests import Request
 
 from ssmrt.runtime import Generator
-from ssmrt.server.bodies import off_loop, parse_json
 from ssmrt.server.catalog import Catalog
-from ssmrt.server.exchange import exchange_of
+from ssmrt.server.http.bodies import off_loop, parse_json
+from ssmrt.server.http.exchange import exchange_of
 from ssmrt.server.inference.graphs import Graph, GraphMetrics
-from ssmrt.server.metrics import Metrics
+from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.settings import Settings
 
 _Model = TypeVar("_Model", bound=BaseModel)

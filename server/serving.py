@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 from ssmrt.server.app import create_app
 from ssmrt.server.catalog import Catalog, Loading, ModelPath, name_models
-from ssmrt.server.listener import Listener, bind
+from ssmrt.server.http.listener import Listener, bind
+from ssmrt.server.observability.tracing import configure_tracing
 from ssmrt.server.replicas.cluster import deploy
 from ssmrt.server.replicas.front import create_front
 from ssmrt.server.settings import Settings
-from ssmrt.server.tracing import configure_tracing
 
 
 def serve(

@@ -5,8 +5,8 @@ from pydantic import BaseModel
 
 from ssmrt.runtime import InputError
 from ssmrt.runtime.text.tokenizer import Tokenizer
-from ssmrt.server.bodies import body_schema, off_loop
-from ssmrt.server.errors import OpenAIError
+from ssmrt.server.http.bodies import body_schema, off_loop
+from ssmrt.server.http.errors import OpenAIError
 from ssmrt.server.openai_api.requests import Fields, TokenIds
 from ssmrt.server.service import Call
 

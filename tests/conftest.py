@@ -31,7 +31,7 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
-        from ssmrt.runtime.library import describe_library
+        from ssmrt.runtime.native.library import describe_library
 
         if not describe_library().gpu_count:
             pytest.skip("needs an NVIDIA GPU and a build with the CUDA kernels")

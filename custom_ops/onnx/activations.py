@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ssmrt.custom_ops.onnx.tensor import FLOAT, Tensor, constant, maximum, node
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, Tensor, constant, maximum, node
 
 # e^-46 is 1e-20: nothing beside any other term, yet far from the denormals that stall a CPU.
 _LOWEST_EXPONENT = -46.0

@@ -2,11 +2,11 @@
 
 import math
 
+from ssmrt.custom_ops.onnx.builder.control_flow import scan
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, KEEP, Size, Tensor, arange, minimum, where
 from ssmrt.custom_ops.onnx.chunks import dense_chunks, packed_chunks
-from ssmrt.custom_ops.onnx.control_flow import scan
 from ssmrt.custom_ops.onnx.query_block import QUERY_BLOCK, Sight, attend, hiding, scaled
 from ssmrt.custom_ops.onnx.sequences import Dense, packed
-from ssmrt.custom_ops.onnx.tensor import FLOAT, KEEP, Size, Tensor, arange, minimum, where
 
 
 def body(

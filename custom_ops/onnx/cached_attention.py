@@ -4,12 +4,8 @@ One ScatterND is the only reader of each pool, and the attention reads its resul
 bind a pool and its update to one buffer.
 """
 
-from ssmrt.custom_ops.onnx.chunks import packed_chunks
-from ssmrt.custom_ops.onnx.control_flow import require
-from ssmrt.custom_ops.onnx.query_block import QUERY_BLOCK, Sight, attend, scaled
-from ssmrt.custom_ops.onnx.rotation import rotate
-from ssmrt.custom_ops.onnx.sequences import packed
-from ssmrt.custom_ops.onnx.tensor import (
+from ssmrt.custom_ops.onnx.builder.control_flow import require
+from ssmrt.custom_ops.onnx.builder.tensor import (
     FLOAT,
     INT64,
     Tensor,
@@ -18,6 +14,10 @@ from ssmrt.custom_ops.onnx.tensor import (
     concat,
     node,
 )
+from ssmrt.custom_ops.onnx.chunks import packed_chunks
+from ssmrt.custom_ops.onnx.query_block import QUERY_BLOCK, Sight, attend, scaled
+from ssmrt.custom_ops.onnx.rotation import rotate
+from ssmrt.custom_ops.onnx.sequences import packed
 
 
 def body(

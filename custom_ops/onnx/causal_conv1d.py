@@ -1,8 +1,17 @@
 """The portable body of `CausalConv1d`: put each sequence's state before it, and convolve once."""
 
 from ssmrt.custom_ops.onnx.activations import ACTIVATIONS
+from ssmrt.custom_ops.onnx.builder.tensor import (
+    FLOAT,
+    KEEP,
+    Size,
+    Tensor,
+    arange,
+    concat,
+    inverse,
+    node,
+)
 from ssmrt.custom_ops.onnx.sequences import Dense, Packed, sequences_of, slots_of
-from ssmrt.custom_ops.onnx.tensor import FLOAT, KEEP, Size, Tensor, arange, concat, inverse, node
 
 
 def body(

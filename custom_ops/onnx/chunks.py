@@ -7,9 +7,8 @@ sequence has at least one chunk, and its last chunk is filled up with zeros.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ssmrt.custom_ops.onnx.control_flow import Step, branch, scan
-from ssmrt.custom_ops.onnx.sequences import Dense, Packed, Sequences, owners_of
-from ssmrt.custom_ops.onnx.tensor import (
+from ssmrt.custom_ops.onnx.builder.control_flow import Step, branch, scan
+from ssmrt.custom_ops.onnx.builder.tensor import (
     KEEP,
     Size,
     Tensor,
@@ -20,6 +19,7 @@ from ssmrt.custom_ops.onnx.tensor import (
     where,
     zeros,
 )
+from ssmrt.custom_ops.onnx.sequences import Dense, Packed, Sequences, owners_of
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The portable body of `DepthwiseConv`."""
 
 from ssmrt.custom_ops.onnx.activations import ACTIVATIONS
-from ssmrt.custom_ops.onnx.tensor import FLOAT, Tensor, node
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, Tensor, node
 
 
 def body(

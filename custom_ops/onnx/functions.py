@@ -29,8 +29,8 @@ from ssmrt.custom_ops.onnx import (
     selective_scan,
     ssd_scan,
 )
-from ssmrt.custom_ops.onnx.scope import new_scope
-from ssmrt.custom_ops.onnx.tensor import Tensor
+from ssmrt.custom_ops.onnx.builder.scope import new_scope
+from ssmrt.custom_ops.onnx.builder.tensor import Tensor
 
 OPSET = 20
 """The version of the standard ops that exported graphs use."""

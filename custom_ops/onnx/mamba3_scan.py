@@ -9,12 +9,7 @@ import math
 from collections.abc import Callable
 
 from ssmrt.custom_ops.onnx.activations import biased, gated, sigmoid, softplus
-from ssmrt.custom_ops.onnx.chunks import Chunks, chunks_of
-from ssmrt.custom_ops.onnx.rms_norm import normalized
-from ssmrt.custom_ops.onnx.rotation import rotate
-from ssmrt.custom_ops.onnx.sequences import sequences_of, slots_of
-from ssmrt.custom_ops.onnx.ssd_core import CHUNK_ROWS, ssd_core
-from ssmrt.custom_ops.onnx.tensor import (
+from ssmrt.custom_ops.onnx.builder.tensor import (
     FLOAT,
     Tensor,
     arange,
@@ -23,6 +18,11 @@ from ssmrt.custom_ops.onnx.tensor import (
     node,
     where,
 )
+from ssmrt.custom_ops.onnx.chunks import Chunks, chunks_of
+from ssmrt.custom_ops.onnx.rms_norm import normalized
+from ssmrt.custom_ops.onnx.rotation import rotate
+from ssmrt.custom_ops.onnx.sequences import sequences_of, slots_of
+from ssmrt.custom_ops.onnx.ssd_core import CHUNK_ROWS, ssd_core
 
 _DECAY_RATES: dict[str, Callable[[Tensor], Tensor]] = {
     "heavy_tail": lambda a: maximum(a, 0) + 1 / (1 - minimum(a, 0)),

@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ssmrt.custom_ops.onnx.activations import ACTIVATIONS, biased
-from ssmrt.custom_ops.onnx.chunks import packed_chunks
-from ssmrt.custom_ops.onnx.control_flow import branch, scan
-from ssmrt.custom_ops.onnx.sequences import Packed
-from ssmrt.custom_ops.onnx.tensor import (
+from ssmrt.custom_ops.onnx.builder.control_flow import branch, scan
+from ssmrt.custom_ops.onnx.builder.tensor import (
     BOOL,
     FLOAT,
     INT64,
@@ -25,6 +23,8 @@ from ssmrt.custom_ops.onnx.tensor import (
     top_indices,
     where,
 )
+from ssmrt.custom_ops.onnx.chunks import packed_chunks
+from ssmrt.custom_ops.onnx.sequences import Packed
 
 _CHUNK = 256  # each chunk copies its expert's weights out of the stack
 

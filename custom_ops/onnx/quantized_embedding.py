@@ -2,10 +2,18 @@
 
 import numpy as np
 
-from ssmrt.custom_ops.onnx.control_flow import require
-from ssmrt.custom_ops.onnx.tensor import FLOAT, INT64, KEEP, Tensor, arange, concat, constant
+from ssmrt.custom_ops.core.quant_layout import SCALE_BYTES, TILE
+from ssmrt.custom_ops.onnx.builder.control_flow import require
+from ssmrt.custom_ops.onnx.builder.tensor import (
+    FLOAT,
+    INT64,
+    KEEP,
+    Tensor,
+    arange,
+    concat,
+    constant,
+)
 from ssmrt.custom_ops.onnx.tiles import halves, integers, tile_sizes
-from ssmrt.custom_ops.tiles import SCALE_BYTES, TILE
 
 
 def body(weight: Tensor, ids: Tensor, *, rows: int, width: int) -> list[Tensor]:

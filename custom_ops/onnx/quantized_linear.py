@@ -1,9 +1,9 @@
 """The portable body of `QuantizedLinear`."""
 
+from ssmrt.custom_ops.core.quant_layout import TILE
 from ssmrt.custom_ops.onnx.activations import biased
-from ssmrt.custom_ops.onnx.tensor import FLOAT, Tensor, node
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, Tensor, node
 from ssmrt.custom_ops.onnx.tiles import tile_sizes, unpacked
-from ssmrt.custom_ops.tiles import TILE
 
 
 def body(x: Tensor, weight: Tensor, bias: Tensor | None, *, features: int) -> list[Tensor]:

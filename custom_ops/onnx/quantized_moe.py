@@ -1,9 +1,9 @@
 """The portable body of `QuantizedMoE`: that of `MoE`, dequantising only the chosen experts."""
 
+from ssmrt.custom_ops.core.quant_layout import TILE
+from ssmrt.custom_ops.onnx.builder.tensor import Tensor
 from ssmrt.custom_ops.onnx.moe import Experts, Routing, mix
-from ssmrt.custom_ops.onnx.tensor import Tensor
 from ssmrt.custom_ops.onnx.tiles import tile_sizes, unpacked
-from ssmrt.custom_ops.tiles import TILE
 
 
 def body(

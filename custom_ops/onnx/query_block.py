@@ -7,7 +7,7 @@ or a window hides from a whole block.
 import math
 from dataclasses import dataclass
 
-from ssmrt.custom_ops.onnx.tensor import (
+from ssmrt.custom_ops.onnx.builder.tensor import (
     FLOAT,
     KEEP,
     Size,

@@ -1,7 +1,7 @@
 """The portable body of `RMSNorm`."""
 
 from ssmrt.custom_ops.onnx.activations import biased, gated
-from ssmrt.custom_ops.onnx.tensor import FLOAT, KEEP, Tensor, node
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, KEEP, Tensor, node
 
 
 def body(

@@ -1,6 +1,6 @@
 """The rotation of element pairs, shared by rotary embeddings and Mamba-3."""
 
-from ssmrt.custom_ops.onnx.tensor import KEEP, Size, Tensor, concat
+from ssmrt.custom_ops.onnx.builder.tensor import KEEP, Size, Tensor, concat
 
 
 def rotate(

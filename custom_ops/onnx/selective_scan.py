@@ -5,10 +5,10 @@ and holds one state for each sequence, never one for each token.
 """
 
 from ssmrt.custom_ops.onnx.activations import biased, decay_of, gated
+from ssmrt.custom_ops.onnx.builder.control_flow import scan
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, KEEP, Size, Tensor, node
 from ssmrt.custom_ops.onnx.chunks import Chunks, dense_chunks, packed_chunks
-from ssmrt.custom_ops.onnx.control_flow import scan
 from ssmrt.custom_ops.onnx.sequences import Dense, sequences_of, slots_of
-from ssmrt.custom_ops.onnx.tensor import FLOAT, KEEP, Size, Tensor, node
 
 _PACKED_CHUNK = 128  # a packed call keeps one state for each chunk
 

@@ -6,8 +6,8 @@ pool with one Gather and writes it with one ScatterND that depends on what was r
 
 from dataclasses import dataclass
 
-from ssmrt.custom_ops.onnx.control_flow import require
-from ssmrt.custom_ops.onnx.tensor import (
+from ssmrt.custom_ops.onnx.builder.control_flow import require
+from ssmrt.custom_ops.onnx.builder.tensor import (
     INT64,
     Size,
     Tensor,

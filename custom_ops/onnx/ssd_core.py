@@ -6,8 +6,8 @@ Inside a chunk this is two matrix products; only the passing of S between chunks
 """
 
 from ssmrt.custom_ops.onnx.activations import decay_of
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, Size, Tensor, arange
 from ssmrt.custom_ops.onnx.chunks import Chunks
-from ssmrt.custom_ops.onnx.tensor import FLOAT, Size, Tensor, arange
 
 CHUNK_ROWS = 64
 

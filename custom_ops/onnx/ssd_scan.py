@@ -3,10 +3,10 @@
 import math
 
 from ssmrt.custom_ops.onnx.activations import biased, clip, gated, softplus
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, KEEP, Size, Tensor
 from ssmrt.custom_ops.onnx.chunks import chunks_of
 from ssmrt.custom_ops.onnx.sequences import sequences_of, slots_of
 from ssmrt.custom_ops.onnx.ssd_core import CHUNK_ROWS, ssd_core
-from ssmrt.custom_ops.onnx.tensor import FLOAT, KEEP, Size, Tensor
 
 
 def body(

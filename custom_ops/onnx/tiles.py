@@ -10,8 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ssmrt.custom_ops.onnx.tensor import FLOAT, INT64, Tensor, concat, constant, elementwise, node
-from ssmrt.custom_ops.tiles import SCALE_BYTES, TILE
+from ssmrt.custom_ops.core.quant_layout import SCALE_BYTES, TILE
+from ssmrt.custom_ops.onnx.builder.tensor import (
+    FLOAT,
+    INT64,
+    Tensor,
+    concat,
+    constant,
+    elementwise,
+    node,
+)
 
 
 def tile_sizes(tiles: Tensor) -> tuple[int, int, int]:

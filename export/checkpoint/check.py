@@ -12,10 +12,10 @@ from ssmrt.export.checkpoint.expected import expected_logits
 from ssmrt.export.checkpoint.pieces import Piece, run_pieces, widened_pieces
 from ssmrt.export.checkpoint.sample import Sample
 from ssmrt.export.errors import ExportError
-from ssmrt.export.staging import data_path
+from ssmrt.export.io.staging import data_path
 from ssmrt.models import LanguageModel
 from ssmrt.runtime import DeviceError
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 # Relative L2 error of the logits. Rounding leaves about 1e-6, and a wrong op 1e-2 or more; the room
 # between them is for deep models, which amplify rounding.

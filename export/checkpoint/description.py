@@ -12,7 +12,7 @@ from ssmrt.export.dtypes import DType
 from ssmrt.export.errors import ExportError
 from ssmrt.models import LanguageModel, ModelConfig
 from ssmrt.runtime import InputError, Sampling
-from ssmrt.runtime.metadata import GenerationDefaults, LanguageMetadata
+from ssmrt.runtime.format.metadata import GenerationDefaults, LanguageMetadata
 
 _NO_TOKENIZER = (
     "the checkpoint has no tokenizer, so prompts must be token ids; supply one with --tokenizer "

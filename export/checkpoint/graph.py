@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ssmrt.custom_ops.onnx import attach_bodies
 from ssmrt.export.checkpoint.sample import Sample
-from ssmrt.export.tracing import trace
+from ssmrt.export.tracing.trace import trace
 from ssmrt.models import LanguageModel
 
 _AXIS_NAMES = {

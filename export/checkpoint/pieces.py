@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ssmrt.custom_ops import DOMAIN, rms_norm
 from ssmrt.export.checkpoint.sample import Sample
+from ssmrt.export.io.saving import write
 from ssmrt.export.passes.widening import widen
-from ssmrt.export.saving import write
 from ssmrt.runtime import Session
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 # Small enough to be no burden beside a large model, large enough that a small one stays whole.
 PIECE_BYTES = 256 << 20

@@ -8,20 +8,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ssmrt.export.checkpoint.calibration import write_quantized
 from ssmrt.export.checkpoint.check import prepare_trials, prove
 from ssmrt.export.checkpoint.description import describe, tokenizer_notes
 from ssmrt.export.checkpoint.graph import packed_graph
-from ssmrt.export.checkpoint.quantizing import write_quantized
 from ssmrt.export.checkpoint.tokenizer import find_tokenizer
 from ssmrt.export.dtypes import DType, torch_type
 from ssmrt.export.errors import ExportError
+from ssmrt.export.io.saving import save
+from ssmrt.export.io.staging import data_path, staged_folder
 from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
-from ssmrt.export.saving import save
-from ssmrt.export.staging import data_path, staged_folder
 from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.loading import checkpoint_folder, load
-from ssmrt.runtime.metadata import MODEL_FILE, TOKENIZER_FILE, write_metadata
+from ssmrt.runtime.format.metadata import MODEL_FILE, TOKENIZER_FILE, write_metadata
 
 
 def export_checkpoint(

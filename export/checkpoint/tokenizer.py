@@ -9,9 +9,9 @@ from typing import Any
 import tokenizers
 
 from ssmrt.export.errors import ExportError, first_line
-from ssmrt.export.tracing import quiet
+from ssmrt.export.tracing.trace import quiet
 from ssmrt.models import ModelConfig, locate, read_json
-from ssmrt.runtime.metadata import TOKENIZER_FILE
+from ssmrt.runtime.format.metadata import TOKENIZER_FILE
 
 _BYTE_VALUES = 256
 _OLDER_FORMATS = ("tokenizer.model", "vocab.json", "vocab.txt")

@@ -18,7 +18,7 @@ from ssmrt.export.passes.editing import (
     source,
 )
 from ssmrt.export.passes.sizes import probe
-from ssmrt.export.source_lines import at, node_line
+from ssmrt.export.tracing.source_lines import at, node_line
 
 # For each op, its state inputs in the order of its outputs, with their kinds in the file.
 _STATES = {

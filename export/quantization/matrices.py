@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ssmrt.custom_ops.tiles import TILE
+from ssmrt.custom_ops.core.quant_layout import TILE
 from ssmrt.export.passes.editing import (
     KERNEL_TYPES,
     OUR,

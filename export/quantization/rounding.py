@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssmrt.custom_ops.tiles import TILE, pack
+from ssmrt.custom_ops.core.quant_layout import TILE, pack
 from ssmrt.export.errors import ExportError
 
 Quantization = Literal["int8", "int4"]

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ssmrt.export.call import Call
-from ssmrt.export.dimensions import Axis, Dimension, resized
+from ssmrt.export.module.call import Call
+from ssmrt.export.module.dimensions import Axis, Dimension, resized
 from ssmrt.export.verification.reference import RejectedError, run_pytorch
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 Sizes = Mapping[Dimension, int]
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ssmrt.export.building import Plan, build
-from ssmrt.export.call import Call
-from ssmrt.export.saving import save
+from ssmrt.export.io.saving import save
+from ssmrt.export.module.building import Plan, build
+from ssmrt.export.module.call import Call
 from ssmrt.export.verification.reference import Place, first_to_differ, intermediates, watching
 from ssmrt.export.verification.running import open_session, run_file, runnable
 from ssmrt.runtime.errors import SsmrtError

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import references_only
-from ssmrt.export.call import Call, result_leaves, tensors_in
 from ssmrt.export.errors import ExportError, first_line
-from ssmrt.export.source_lines import at, raising_line
+from ssmrt.export.module.call import Call, result_leaves, tensors_in
+from ssmrt.export.tracing.source_lines import at, raising_line
 from ssmrt.export.verification.comparison import distance, largest_distance, to_array
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 Place = tuple[str, int, int]
 """A submodule's name, which of its calls, and which of the tensors that this returned."""

@@ -8,15 +8,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ssmrt.custom_ops import DOMAIN
-from ssmrt.export.call import Call
 from ssmrt.export.errors import ExportError, first_line
+from ssmrt.export.io.saving import save
+from ssmrt.export.module.call import Call
 from ssmrt.export.passes.widening import widen
-from ssmrt.export.saving import save
-from ssmrt.export.source_lines import at, node_line
+from ssmrt.export.tracing.source_lines import at, node_line
 from ssmrt.export.verification.comparison import to_array
 from ssmrt.runtime.errors import ModelError
 from ssmrt.runtime.session import Session
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 
 def has_bf16(model: ir.Model) -> bool:

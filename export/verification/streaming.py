@@ -7,14 +7,14 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
-from ssmrt.export.call import Call
-from ssmrt.export.dimensions import Axis, Dimension
+from ssmrt.export.module.call import Call
+from ssmrt.export.module.dimensions import Axis, Dimension
 from ssmrt.export.verification.cases import fresh_case
 from ssmrt.export.verification.comparison import largest_distance
 from ssmrt.export.verification.running import feeds_for
 from ssmrt.runtime.errors import SsmrtError
 from ssmrt.runtime.session import Session
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 
 def stream_error(module: nn.Module, example: Call, axes: Sequence[Axis], session: Session) -> float:

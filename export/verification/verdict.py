@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ssmrt.export.building import Plan
 from ssmrt.export.errors import ExportError, first_line
-from ssmrt.export.source_lines import at
-from ssmrt.export.tracing import Traced
+from ssmrt.export.module.building import Plan
+from ssmrt.export.tracing.source_lines import at
+from ssmrt.export.tracing.trace import Traced
 from ssmrt.export.verification.cases import Case, other_cases
 from ssmrt.export.verification.comparison import largest_distance, tolerance_for
 from ssmrt.export.verification.localising import first_wrong_module

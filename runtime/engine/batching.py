@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
-from ssmrt.runtime.engine.capacity import Capacity
+from ssmrt.runtime.engine.cache.capacity import Capacity
+from ssmrt.runtime.engine.cache.prefix_cache import Hit, PrefixCache, Snapshot
+from ssmrt.runtime.engine.cache.saved_state import to_state
 from ssmrt.runtime.engine.continuation import Continuation, Job
-from ssmrt.runtime.engine.prefix_cache import Hit, PrefixCache, Snapshot
 from ssmrt.runtime.engine.runner import Runner
-from ssmrt.runtime.engine.saved_state import to_state
 from ssmrt.runtime.engine.scheduler import Piece, Scheduler
 from ssmrt.runtime.engine.steps import Logits
 from ssmrt.runtime.errors import InferenceError, SsmrtError
-from ssmrt.runtime.limits import Statistics
-from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.results import Chunk, Usage
-from ssmrt.runtime.state import State
+from ssmrt.runtime.format.signature import PackedLayout
+from ssmrt.runtime.types.limits import Statistics
+from ssmrt.runtime.types.results import Chunk, Usage
+from ssmrt.runtime.types.state import State
 
 _FetchLogits = Callable[[], Logits | None]
 """The row that a token was drawn from, if it can still be had."""

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.engine.sampler import Sampler, finite, log_probabilities
+from ssmrt.runtime.engine.sampling.grammar import SchemaMatcher
+from ssmrt.runtime.engine.sampling.sampler import Sampler, finite, log_probabilities
 from ssmrt.runtime.engine.scheduler import Sequence
-from ssmrt.runtime.engine.schema import SchemaMatcher
-from ssmrt.runtime.metadata import LanguageMetadata
-from ssmrt.runtime.request import Producer
-from ssmrt.runtime.results import Chunk, FinishReason, Logprob
-from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.text.reply_text import ReplyText
 from ssmrt.runtime.text.tokenizer import Tokenizer
+from ssmrt.runtime.types.request import Producer
+from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob
+from ssmrt.runtime.types.sampling import Sampling
 
 
 @dataclass(eq=False, kw_only=True)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ssmrt.runtime.engine.capacity import Capacity
-from ssmrt.runtime.engine.gpu_slots import GpuSlots
-from ssmrt.runtime.engine.pools import GpuPool, PoolGroup
+from ssmrt.runtime.engine.cache.capacity import Capacity
+from ssmrt.runtime.engine.cache.gpu_slots import GpuSlots
+from ssmrt.runtime.engine.cache.state_pools import GpuPool, PoolGroup
 from ssmrt.runtime.engine.scheduler import Piece
 from ssmrt.runtime.engine.steps import Logits, index_lists
 from ssmrt.runtime.errors import InferenceError
-from ssmrt.runtime.gpu_memory import GpuMemory
-from ssmrt.runtime.model_file import BFLOAT16
-from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.stepper import CompiledGraph, Stepper
+from ssmrt.runtime.format.model_file import BFLOAT16
+from ssmrt.runtime.format.signature import PackedLayout
+from ssmrt.runtime.native.gpu_memory import GpuMemory
+from ssmrt.runtime.native.stepper import CompiledGraph, Stepper
 
 
 class Flight:

@@ -9,28 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.batching import Batcher
-from ssmrt.runtime.engine.capacity import default_cache_bytes, plan_capacity
+from ssmrt.runtime.engine.cache.capacity import default_cache_bytes, plan_capacity
+from ssmrt.runtime.engine.cache.saved_state import from_state
+from ssmrt.runtime.engine.cache.state_pools import footprint_of
 from ssmrt.runtime.engine.continuation import Continuation, Job
 from ssmrt.runtime.engine.gpu_runner import GpuRunner
 from ssmrt.runtime.engine.lookahead import LookaheadBatcher
 from ssmrt.runtime.engine.placement import default_step_tokens, pool_gpu, stored_layout
-from ssmrt.runtime.engine.pools import footprint_of
 from ssmrt.runtime.engine.runner import make_runner
-from ssmrt.runtime.engine.saved_state import from_state
-from ssmrt.runtime.engine.schema import SchemaCompiler
+from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
 from ssmrt.runtime.engine.worker import Worker
 from ssmrt.runtime.errors import InferenceError, InputError, ModelError
+from ssmrt.runtime.format.model_file import ModelFile
 from ssmrt.runtime.host import available_memory
-from ssmrt.runtime.limits import Limits, Statistics
-from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.model_file import ModelFile
-from ssmrt.runtime.prompts import Chat, Prompt
-from ssmrt.runtime.request import Producer, Request
-from ssmrt.runtime.sampling import Sampling
-from ssmrt.runtime.state import State
+from ssmrt.runtime.ort.loaded_model import LoadedModel
 from ssmrt.runtime.text.encoding import PromptEncoder
 from ssmrt.runtime.text.tokenizer import load_tokenizer
-from ssmrt.runtime.tuning import warm_up
+from ssmrt.runtime.tools.tuning import warm_up
+from ssmrt.runtime.types.limits import Limits, Statistics
+from ssmrt.runtime.types.prompts import Chat, Prompt
+from ssmrt.runtime.types.request import Producer, Request
+from ssmrt.runtime.types.sampling import Sampling
+from ssmrt.runtime.types.state import State
 
 _MAX_REPLIES = 4096
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ssmrt.runtime.cuda_driver import Gpu
-from ssmrt.runtime.devices import CUDA_PROVIDER
 from ssmrt.runtime.errors import DeviceError
-from ssmrt.runtime.gpu_memory import GpuMemory, memory_of
-from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.model_file import BFLOAT16
-from ssmrt.runtime.packed import PackedLayout
+from ssmrt.runtime.format.model_file import BFLOAT16
+from ssmrt.runtime.format.signature import PackedLayout
+from ssmrt.runtime.native.cuda_driver import Gpu
+from ssmrt.runtime.native.gpu_memory import GpuMemory, memory_of
+from ssmrt.runtime.ort.devices import CUDA_PROVIDER
+from ssmrt.runtime.ort.loaded_model import LoadedModel
 
 
 def pool_gpu(model: LoadedModel) -> GpuMemory | None:

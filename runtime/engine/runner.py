@@ -5,19 +5,19 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ssmrt.runtime import denormals
-from ssmrt.runtime.devices import CPU_PROVIDER
-from ssmrt.runtime.engine.capacity import Capacity
+from ssmrt.runtime.engine.cache.capacity import Capacity
+from ssmrt.runtime.engine.cache.state_pools import GpuPool, HostPool, Pool, PoolGroup
 from ssmrt.runtime.engine.gpu_runner import GpuRunner
-from ssmrt.runtime.engine.pools import GpuPool, HostPool, Pool, PoolGroup
 from ssmrt.runtime.engine.scheduler import Piece
 from ssmrt.runtime.engine.steps import IndexLists, Logits, as_feeds, index_lists
 from ssmrt.runtime.errors import DeviceError, InferenceError
-from ssmrt.runtime.gpu_memory import GpuMemory
-from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.ort_errors import ORT_ERRORS, one_line
-from ssmrt.runtime.packed import PackedLayout
-from ssmrt.runtime.tensors import Array, StateSpec
+from ssmrt.runtime.format.signature import PackedLayout
+from ssmrt.runtime.native.gpu_memory import GpuMemory
+from ssmrt.runtime.ort import denormals
+from ssmrt.runtime.ort.devices import CPU_PROVIDER
+from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
+from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.types.tensors import Array, StateSpec
 
 _ALLOCATION_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, InferenceError)
 

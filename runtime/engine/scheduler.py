@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from ssmrt.runtime.engine.capacity import Capacity, FreeRows
-from ssmrt.runtime.engine.prefix_cache import Hit, PrefixCache, Row, Snapshot, shared_length
+from ssmrt.runtime.engine.cache.capacity import Capacity, FreeRows
+from ssmrt.runtime.engine.cache.prefix_cache import Hit, PrefixCache, Row, Snapshot, shared_length
 
 # A snapshot of mamba2-130m costs about as much as reading 5 tokens on a CPU.
 MIN_SNAPSHOT_GAIN = 16

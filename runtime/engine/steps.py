@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.scheduler import Piece
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 Logits = NDArray[np.float32]
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ssmrt.runtime.engine.batching import Batcher
 from ssmrt.runtime.engine.continuation import Job
 from ssmrt.runtime.errors import InferenceError, OverloadedError, SsmrtError
-from ssmrt.runtime.limits import Statistics
+from ssmrt.runtime.types.limits import Statistics
 
 _log = logging.getLogger("ssmrt.runtime")
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()

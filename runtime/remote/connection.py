@@ -21,7 +21,7 @@ from ssmrt.runtime.remote.tensor_wire import (
     ModelMetadata,
     decode_tensors,
 )
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 _CONNECT_SECONDS = 10
 _METADATA_SECONDS = 30  # inference itself has no deadline, here as in a local run

@@ -8,10 +8,10 @@ import pydantic
 from pydantic import BaseModel, Field
 
 from ssmrt.runtime.errors import InputError
-from ssmrt.runtime.prompts import Chat, Prompt
 from ssmrt.runtime.remote.tensor_wire import Message
-from ssmrt.runtime.results import Chunk, FinishReason, Logprob, Usage
-from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.types.prompts import Chat, Prompt
+from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob, Usage
+from ssmrt.runtime.types.sampling import Sampling
 
 ROUTE = "/ssmrt/v1/models"
 

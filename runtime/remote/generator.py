@@ -10,12 +10,12 @@ import pydantic
 from numpy.typing import NDArray
 
 from ssmrt.runtime.errors import InferenceError, ModelError, SsmrtError
-from ssmrt.runtime.prompts import Prompt
 from ssmrt.runtime.remote.connection import Connection, read_tensors
 from ssmrt.runtime.remote.generation_wire import ROUTE, Event, encode_request
-from ssmrt.runtime.request import Producer, Request
-from ssmrt.runtime.results import Chunk
-from ssmrt.runtime.sampling import Sampling
+from ssmrt.runtime.types.prompts import Prompt
+from ssmrt.runtime.types.request import Producer, Request
+from ssmrt.runtime.types.results import Chunk
+from ssmrt.runtime.types.sampling import Sampling
 
 _JSON = {"Content-Type": "application/json"}
 

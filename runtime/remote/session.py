@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ssmrt.runtime.remote.connection import Connection, read_tensors
 from ssmrt.runtime.remote.tensor_wire import JSON_LENGTH_HEADER, encode_tensor
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 
 
 class RemoteSession:

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from ssmrt.runtime.errors import InputError
-from ssmrt.runtime.tensors import Array, Dimension, TensorSpec
+from ssmrt.runtime.types.tensors import Array, Dimension, TensorSpec
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 

@@ -12,7 +12,7 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ssmrt.runtime.errors import InputError, ModelError
-from ssmrt.runtime.prompts import Chat
+from ssmrt.runtime.types.prompts import Chat
 
 
 class ChatTemplate:

@@ -7,10 +7,10 @@ from array import array
 import numpy as np
 
 from ssmrt.runtime.errors import InputError
-from ssmrt.runtime.metadata import LanguageMetadata
-from ssmrt.runtime.prompts import Chat, Prompt, TokenIds
+from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.text.chat import ChatTemplate
 from ssmrt.runtime.text.tokenizer import Tokenizer
+from ssmrt.runtime.types.prompts import Chat, Prompt, TokenIds
 
 _PIECE_CHARACTERS = 1 << 15
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from ssmrt.runtime.errors import InputError, ModelError
-from ssmrt.runtime.metadata import TOKENIZER_FILE, LanguageMetadata
+from ssmrt.runtime.format.metadata import TOKENIZER_FILE, LanguageMetadata
 
 
 class Tokenizer(ABC):

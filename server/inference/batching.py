@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ssmrt.runtime import OverloadedError, Session, SsmrtError
-from ssmrt.runtime.tensors import Array
+from ssmrt.runtime.types.tensors import Array
 from ssmrt.server.settings import Settings
 
 Tensors = Mapping[str, Array]

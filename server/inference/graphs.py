@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ssmrt.runtime import InputError, Session
-from ssmrt.runtime.feeds import list_names
+from ssmrt.runtime.ort.feeds import list_names
 from ssmrt.runtime.remote.tensor_wire import DATATYPES, ModelMetadata, TensorMetadata
-from ssmrt.server.errors import HttpError
+from ssmrt.server.http.errors import HttpError
 from ssmrt.server.inference.batching import Batcher, Tensors
 from ssmrt.server.inference.requests import RequestParameters, check_size
 from ssmrt.server.inference.sequences import Sequences

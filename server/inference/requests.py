@@ -14,9 +14,9 @@ from ssmrt.runtime.remote.tensor_wire import (
     Tensor,
     decode_tensors,
 )
-from ssmrt.runtime.tensors import Array
-from ssmrt.server.bodies import byte_count, parse_json
-from ssmrt.server.errors import HttpError
+from ssmrt.runtime.types.tensors import Array
+from ssmrt.server.http.bodies import byte_count, parse_json
+from ssmrt.server.http.errors import HttpError
 from ssmrt.server.settings import Settings
 
 SequenceId = int | str

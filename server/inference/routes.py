@@ -12,8 +12,8 @@ from ssmrt.runtime.remote.tensor_wire import (
     TensorMetadata,
     encode_tensor,
 )
-from ssmrt.server.bodies import body_schema, off_loop
-from ssmrt.server.errors import HttpError, PlainError
+from ssmrt.server.http.bodies import body_schema, off_loop
+from ssmrt.server.http.errors import HttpError, PlainError
 from ssmrt.server.inference.batching import Tensors
 from ssmrt.server.inference.graphs import VERSION, Graph
 from ssmrt.server.inference.requests import InferenceRequest, parse_inference

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from ssmrt.runtime import OverloadedError
-from ssmrt.server.errors import HttpError
+from ssmrt.server.http.errors import HttpError
 from ssmrt.server.inference.batching import Tensors
 from ssmrt.server.inference.requests import SequenceId
 from ssmrt.server.settings import Settings

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from ssmrt.runtime import Chat, Sampling
-from ssmrt.runtime.prompts import Prompt
 from ssmrt.runtime.remote.tensor_wire import Message
-from ssmrt.server.bodies import unsupported
-from ssmrt.server.errors import HttpError
+from ssmrt.runtime.types.prompts import Prompt
+from ssmrt.server.http.bodies import unsupported
+from ssmrt.server.http.errors import HttpError
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 from fastapi import APIRouter, Request, Response
 
 from ssmrt.runtime import Chunk, Generator, InputError, Logprob, Result
-from ssmrt.runtime.prompts import Prompt
-from ssmrt.server.bodies import body_schema, off_loop
-from ssmrt.server.errors import OpenAIError
-from ssmrt.server.events import EventStream
+from ssmrt.runtime.types.prompts import Prompt
 from ssmrt.server.generation import Generation, json_size
+from ssmrt.server.http.bodies import body_schema, off_loop
+from ssmrt.server.http.errors import OpenAIError
+from ssmrt.server.http.events import EventStream
 from ssmrt.server.openai_api.choices import ChatWriter, Echo, TextWriter
 from ssmrt.server.openai_api.requests import ChatRequest, CompletionRequest, GenerationRequest
 from ssmrt.server.openai_api.responses import (

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ssmrt.runtime import DeviceError, InputError, SsmrtError
-from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.server.catalog import Loading
 from ssmrt.server.replicas.replica import Replica
 from ssmrt.server.settings import Settings

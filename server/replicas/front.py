@@ -17,11 +17,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ssmrt.runtime import SsmrtError
 from ssmrt.server.app import guarded_app
-from ssmrt.server.bodies import off_loop, parse_json
-from ssmrt.server.errors import HttpError
-from ssmrt.server.exchange import Exchange, exchange_of
+from ssmrt.server.http.bodies import off_loop, parse_json
+from ssmrt.server.http.errors import HttpError
+from ssmrt.server.http.exchange import Exchange, exchange_of
 from ssmrt.server.inference.requests import RequestParameters, json_length
-from ssmrt.server.metrics import Metrics
+from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.replicas.placement import Member, Placement, sequence_lost
 from ssmrt.server.replicas.replica import Batch, Relayed
 from ssmrt.server.settings import Settings

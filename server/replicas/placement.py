@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ssmrt.server.errors import HttpError
+from ssmrt.server.http.errors import HttpError
 
 
 @dataclass

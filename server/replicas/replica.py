@@ -13,7 +13,7 @@ from starlette.types import Message
 from ssmrt.runtime import SsmrtError, Usage
 from ssmrt.server.app import create_app
 from ssmrt.server.catalog import Catalog, Loading
-from ssmrt.server.exchange import exchange_of
+from ssmrt.server.http.exchange import exchange_of
 from ssmrt.server.settings import Settings
 
 _RELOAD_SECONDS = 10

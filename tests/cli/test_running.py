@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from ssmrt.cli.main import main
-from ssmrt.runtime import diagnosis, tuning
-from ssmrt.runtime.library import describe_library
+from ssmrt.runtime.native.library import describe_library
+from ssmrt.runtime.tools import doctor, tuning
 from tests.runtime.variants import save_graph, with_metadata
 
 
@@ -202,8 +202,8 @@ def test_doctor_names_the_simd_level_and_the_providers(ssmrt):
 
 def test_doctor_fails_on_a_broken_install_and_gives_each_fix(ssmrt, monkeypatch, tmp_path):
     monkeypatch.setenv("SSMRT_LIBRARY", str(tmp_path / "gone.so"))
-    monkeypatch.setattr(diagnosis.ort, "__version__", "1.19.2")
-    monkeypatch.setitem(diagnosis._EXTRAS, "ray", ("serving on Ray", ("not-installed",)))
+    monkeypatch.setattr(doctor.ort, "__version__", "1.19.2")
+    monkeypatch.setitem(doctor._EXTRAS, "ray", ("serving on Ray", ("not-installed",)))
     status, out, _ = ssmrt("doctor", "--json")
     fixes = [json.loads(out)[subject]["fix"] for subject in ("kernels", "onnxruntime", "ray extra")]
     assert (status, fixes) == (1, ["unset it", "upgrade it with pip", "pip install 'ssmrt[ray]'"])
@@ -211,10 +211,10 @@ def test_doctor_fails_on_a_broken_install_and_gives_each_fix(ssmrt, monkeypatch,
 
 def test_doctor_says_what_keeps_a_gpu_from_being_used(ssmrt, monkeypatch):
     cpu_only = dataclasses.replace(describe_library(), cuda_built=False)
-    monkeypatch.setattr(diagnosis, "describe_library", lambda: cpu_only)
-    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_count", lambda: 1)
-    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_name", lambda _: "H100")
-    monkeypatch.setattr(diagnosis.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    monkeypatch.setattr(doctor, "describe_library", lambda: cpu_only)
+    monkeypatch.setattr(doctor.cuda_driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(doctor.cuda_driver, "gpu_name", lambda _: "H100")
+    monkeypatch.setattr(doctor.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
     status, out, _ = ssmrt("doctor")
     assert status == 0
     assert all(part in out for part in ("cuda:0 H100", "nvcc", "pip install onnxruntime-gpu"))
@@ -222,11 +222,11 @@ def test_doctor_says_what_keeps_a_gpu_from_being_used(ssmrt, monkeypatch):
 
 def test_doctor_names_an_old_driver_and_a_missing_cublas(ssmrt, monkeypatch):
     blind = dataclasses.replace(describe_library(), cuda_built=True, gpu_count=0)
-    monkeypatch.setattr(diagnosis, "describe_library", lambda: blind)
-    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_count", lambda: 1)
-    monkeypatch.setattr(diagnosis.cuda_driver, "gpu_name", lambda _: "H100")
-    monkeypatch.setattr(diagnosis.provider, "load_cublas", lambda: False)
-    monkeypatch.setattr(diagnosis.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    monkeypatch.setattr(doctor, "describe_library", lambda: blind)
+    monkeypatch.setattr(doctor.cuda_driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(doctor.cuda_driver, "gpu_name", lambda _: "H100")
+    monkeypatch.setattr(doctor.provider, "load_cublas", lambda: False)
+    monkeypatch.setattr(doctor.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
     found = json.loads(ssmrt("doctor", "--json")[1])
     assert found["cuda kernels"]["fix"] == "update the NVIDIA driver"
     assert found["cuBLASLt"]["fix"] == "pip install 'ssmrt[cuda]'"
@@ -234,7 +234,7 @@ def test_doctor_names_an_old_driver_and_a_missing_cublas(ssmrt, monkeypatch):
 
 def test_doctor_looks_for_the_packages_that_the_extras_install(pytestconfig):
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
-    for name, (_, packages) in diagnosis._EXTRAS.items():
+    for name, (_, packages) in doctor._EXTRAS.items():
         required = project["optional-dependencies"][name]
         assert set(packages) == {re.match(r"[\w.-]+", each)[0] for each in required}
 

@@ -76,7 +76,7 @@ import dataclasses, json, sys
 import numpy as np
 from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.engine.runner import InPlaceRunner
-from ssmrt.runtime.survey import surveying
+from ssmrt.runtime.native.survey import surveying
 
 run, seen = InPlaceRunner.run, []
 def surveyed(runner, pieces):

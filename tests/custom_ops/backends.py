@@ -21,8 +21,8 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from ssmrt.custom_ops import native
-from ssmrt.runtime.library import describe_library, library_path
+from ssmrt.custom_ops.core import native
+from ssmrt.runtime.native.library import describe_library, library_path
 from tests.custom_ops.calls import BF16, FP16, FP32, TOLERANCES, mismatch
 from tests.custom_ops.one_node import ELEMENT_TYPES, bare_model, fixed_axes, portable_model
 

@@ -10,7 +10,7 @@ import torch
 from torch import randn
 
 from ssmrt import custom_ops as ops
-from ssmrt.custom_ops.tiles import TILE, pack
+from ssmrt.custom_ops.core.quant_layout import TILE, pack
 from tests.custom_ops.batches import indices
 from tests.custom_ops.calls import Call
 

@@ -133,7 +133,7 @@ def case(request, monkeypatch, torch_device):
     """With segments and chunks so short that these few tokens span several of each."""
     torch.manual_seed(0)
     op, arguments = CASES[request.param]()
-    monkeypatch.setattr("ssmrt.custom_ops.ssd_core._CHUNK_ROWS", 4)
+    monkeypatch.setattr("ssmrt.custom_ops.ops.ssd_core._CHUNK_ROWS", 4)
     if op._scan:
         shortcut = op._scan.shortcut and replace(op._scan.shortcut, length=lambda _: 5)
         monkeypatch.setattr(op, "_scan", replace(op._scan, length=5, shortcut=shortcut))

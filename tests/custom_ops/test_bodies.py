@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from ssmrt.custom_ops import DOMAIN, OPS
 from ssmrt.custom_ops.onnx import OPSET, attach_bodies
-from ssmrt.runtime.library import library_path
+from ssmrt.runtime.native.library import library_path
 from tests.custom_ops import problems
 from tests.custom_ops.backends import PORTABLE, check
 from tests.custom_ops.batches import cases, dense, packed

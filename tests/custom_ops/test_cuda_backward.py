@@ -9,7 +9,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from ssmrt.custom_ops import native, selective_scan, ssd_scan
+from ssmrt.custom_ops import selective_scan, ssd_scan
+from ssmrt.custom_ops.core import native
 from tests.custom_ops.test_scan_backward import gradients
 
 pytestmark = pytest.mark.cuda

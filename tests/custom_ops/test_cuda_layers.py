@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ssmrt.custom_ops import native
+from ssmrt.custom_ops.core import native
 from tests.custom_ops import problems
 from tests.custom_ops.backends import EAGER_CUDA, check, on
 from tests.custom_ops.batches import cases, dense

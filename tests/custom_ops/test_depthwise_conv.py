@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssmrt.custom_ops.activations import ACTIVATIONS
+from ssmrt.custom_ops.core.activations import ACTIVATIONS
 from tests.custom_ops.backends import check, on_every_backend
 from tests.custom_ops.batches import cases, sizes, some_examples, subsets
 from tests.custom_ops.calls import assert_close

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssmrt.custom_ops.activations import ACTIVATIONS
+from ssmrt.custom_ops.core.activations import ACTIVATIONS
 from tests.custom_ops.backends import check, on_each_implementation, on_every_backend
 from tests.custom_ops.batches import (
     cases,

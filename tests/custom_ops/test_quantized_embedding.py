@@ -1,7 +1,7 @@
 import torch
 
 from ssmrt import custom_ops as ops
-from ssmrt.custom_ops.tiles import pack, unpack
+from ssmrt.custom_ops.core.quant_layout import pack, unpack
 from tests.custom_ops.backends import on_each_implementation, on_every_backend
 from tests.custom_ops.batches import cases
 from tests.custom_ops.calls import Call

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssmrt.custom_ops.tiles import pack
+from ssmrt.custom_ops.core.quant_layout import pack
 from tests.custom_ops.backends import PORTABLE, check, on_every_backend
 from tests.custom_ops.batches import cases, lengths, sizes, some_examples
 from tests.custom_ops.calls import assert_close

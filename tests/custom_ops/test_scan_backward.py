@@ -7,8 +7,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from ssmrt.custom_ops import native, selective_scan, ssd_scan
-from ssmrt.custom_ops.segments import Segments
+from ssmrt.custom_ops import selective_scan, ssd_scan
+from ssmrt.custom_ops.autograd.segments import Segments
+from ssmrt.custom_ops.core import native
 
 SCANS = pytest.mark.parametrize("op", [ssd_scan, selective_scan], ids=lambda op: op.name)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from ssmrt.custom_ops import references_only
 from ssmrt.runtime import Session
-from ssmrt.runtime.library import describe_library
+from ssmrt.runtime.native.library import describe_library
 
 BATCH_AND_LENGTH = {0: "batch", 1: "length"}
 

@@ -4,8 +4,8 @@ from torch import nn
 from torch.export import Dim
 
 from ssmrt.export import ExportError
-from ssmrt.export.call import Call
-from ssmrt.export.dimensions import free_axes, resized
+from ssmrt.export.module.call import Call
+from ssmrt.export.module.dimensions import free_axes, resized
 from ssmrt.export.verification.cases import other_cases
 from tests.export.agreement import Lambda
 

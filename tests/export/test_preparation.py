@@ -1,7 +1,7 @@
 from torch import nn
 
-from ssmrt.export.call import Call
-from ssmrt.export.preparation import as_call
+from ssmrt.export.module.call import Call
+from ssmrt.export.module.preparation import as_call
 
 
 class Net(nn.Module):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from ssmrt.export import export
-from ssmrt.export.sources import export_source
+from ssmrt.export.module.sources import export_source
 from ssmrt.models import DepthwiseClassifier, VisionMamba
 from ssmrt.runtime import Session
 from tests.export.agreement import BATCH_AND_LENGTH, Lambda, assert_agrees, relative_error

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 from ssmrt.export import ExportError
-from ssmrt.export.saving import save
+from ssmrt.export.io.saving import save
 
 
 def lookup(table, declared=None):

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from ssmrt.export import ExportError
-from ssmrt.export.sources import export_source, is_module_source
+from ssmrt.export.module.sources import export_source, is_module_source
 
 SCRIPT = """\
 import torch

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ssmrt.export import ExportError
-from ssmrt.export.staging import data_path, staged_file, staged_folder
+from ssmrt.export.io.staging import data_path, staged_file, staged_folder
 
 
 def contents(folder):

@@ -5,7 +5,7 @@ from torch import nn
 from torch.export import Dim
 
 from ssmrt.custom_ops import causal_conv1d, rms_norm
-from ssmrt.export.tracing import trace
+from ssmrt.export.tracing.trace import trace
 
 
 class Packed(nn.Module):

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssmrt.runtime import Generator, Limits, ModelError, Sampling, SsmrtError
-from ssmrt.runtime.metadata import read_metadata
-from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime.format.metadata import read_metadata
+from ssmrt.runtime.format.model_file import read_model_file
 from tests.conftest import ROOT
 from tests.fuzz.damage import (
     EXTREMES,

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 
 from ssmrt.runtime import InputError
 from ssmrt.runtime.remote.tensor_wire import DTYPES, JSON_LENGTH_HEADER, Tensor, decode_tensors
-from ssmrt.server.errors import HttpError
+from ssmrt.server.http.errors import HttpError
 from ssmrt.server.inference.requests import parse_inference
 from ssmrt.server.settings import Settings
 from tests.fuzz.damage import cases, damaged_bytes, damaged_json, within_memory, works_or_raises

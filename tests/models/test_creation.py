@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from ssmrt.export.upstream.language_model import MambaConfig, MambaLMHeadModel
+from ssmrt.export.mamba_stand_ins.language_model import MambaConfig, MambaLMHeadModel
 from ssmrt.models import CheckpointError, create, load, make_trainable, save
 from tests.models import formulas, tiny_mamba_ssm
 from tests.models.draws import token_ids

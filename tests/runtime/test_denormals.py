@@ -1,7 +1,9 @@
 import subprocess
 import sys
 
-from ssmrt.runtime import Generator, denormals, library
+from ssmrt.runtime import Generator
+from ssmrt.runtime.native import library
+from ssmrt.runtime.ort import denormals
 
 SMALLEST = 5e-324
 

@@ -25,7 +25,7 @@ from ssmrt.runtime import (
 )
 from ssmrt.runtime.engine import local
 from ssmrt.runtime.engine.runner import CopyingRunner
-from ssmrt.runtime.metadata import GenerationDefaults
+from ssmrt.runtime.format.metadata import GenerationDefaults
 from tests.runtime.variants import with_metadata
 
 NAMES = ["mamba1", "mamba2", "hybrid", "mamba3_siso", "mamba3_mimo"]

@@ -8,8 +8,8 @@ import torch
 from ssmrt.export import export
 from ssmrt.models import DepthwiseClassifier, VisionMamba
 from ssmrt.runtime import Generator, Sampling
-from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.ort.loaded_model import LoadedModel
 from tests.export.agreement import assert_agrees, relative_error
 
 OPENVINO = "OpenVINOExecutionProvider"

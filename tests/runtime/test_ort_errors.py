@@ -1,6 +1,6 @@
 import pytest
 
-from ssmrt.runtime.ort_errors import one_line
+from ssmrt.runtime.ort.errors import one_line
 
 TEMPLATE = (
     "[with ERRTYPE = cublasStatus_t; bool THRW = true; SUCCTYPE = cublasStatus_t; "

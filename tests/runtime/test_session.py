@@ -8,15 +8,8 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from ssmrt.runtime import (
-    DeviceError,
-    Generator,
-    InputError,
-    ModelError,
-    Session,
-    SsmrtError,
-    cuda_driver,
-)
+from ssmrt.runtime import DeviceError, Generator, InputError, ModelError, Session, SsmrtError
+from ssmrt.runtime.native import cuda_driver
 from tests.runtime.variants import save_graph
 
 SCALE = """scale (float[batch, 3] x, int32[1] k) => (float[batch, 3] y, float total) {

@@ -6,8 +6,8 @@ import shutil
 import onnx
 import onnx.parser
 
-from ssmrt.runtime.metadata import MODEL_FILE, write_metadata
-from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime.format.metadata import MODEL_FILE, write_metadata
+from ssmrt.runtime.format.model_file import read_model_file
 
 
 def with_metadata(source, target, **changes):

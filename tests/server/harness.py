@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ssmrt.runtime import Limits
 from ssmrt.server import Catalog, Loading, Settings, create_app
-from ssmrt.server.listener import Listener, bind
+from ssmrt.server.http.listener import Listener, bind
 
 PATIENCE = 60  # seconds; reached only when a test is failing
 FOR_EVER = {"prompt": "a", "max_tokens": 1_000_000, "temperature": 0}

@@ -12,8 +12,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from ssmrt.server import gateway
-from ssmrt.server.bodies import _deeper_than
+from ssmrt.server.http import gateway
+from ssmrt.server.http.bodies import _deeper_than
 from tests.server.harness import FOR_EVER, PATIENCE, eventually, serving
 
 KEY = {"Authorization": "Bearer sesame"}

@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from ssmrt.server.errors import HttpError
+from ssmrt.server.http.errors import HttpError
 from ssmrt.server.replicas.placement import Placement
 from tests.server.harness import FOR_EVER, eventually, launched, serve_command
 

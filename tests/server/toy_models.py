@@ -8,7 +8,7 @@ import onnx
 import onnx.parser
 import tokenizers
 
-from ssmrt.runtime.metadata import LanguageMetadata, read_metadata, write_metadata
+from ssmrt.runtime.format.metadata import LanguageMetadata, read_metadata, write_metadata
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
 TEMPLATE = (

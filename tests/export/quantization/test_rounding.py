@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.quantization import round_to_nearest
-from ssmrt.custom_ops.tiles import unpack
+from ssmrt.custom_ops.core.quant_layout import unpack
 from ssmrt.export import ExportError
 from ssmrt.export.quantization import round_matrix
 

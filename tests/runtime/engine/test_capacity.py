@@ -5,8 +5,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ssmrt.runtime import InputError, Limits, StateSpec
-from ssmrt.runtime.engine.capacity import Footprint, FreeRows, plan_capacity
-from ssmrt.runtime.engine.pools import HostPool
+from ssmrt.runtime.engine.cache.capacity import Footprint, FreeRows, plan_capacity
+from ssmrt.runtime.engine.cache.state_pools import HostPool
 
 
 @given(slot=st.integers(0, 500), page=st.integers(0, 500), budget=st.integers(1, 20_000))

@@ -6,8 +6,8 @@ import onnxruntime as ort
 import pytest
 
 from ssmrt.runtime import StateSpec
-from ssmrt.runtime.cuda_driver import Gpu
-from ssmrt.runtime.engine.pools import GpuPool, HostPool, PoolGroup
+from ssmrt.runtime.engine.cache.state_pools import GpuPool, HostPool, PoolGroup
+from ssmrt.runtime.native.cuda_driver import Gpu
 
 SPECS = [
     StateSpec("0.key", np.dtype(ml_dtypes.bfloat16), (2, 4, 3)),

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssmrt.runtime.engine.prefix_cache import PrefixCache, Snapshot
+from ssmrt.runtime.engine.cache.prefix_cache import PrefixCache, Snapshot
 
 # Ids that agree in some of their bytes, since keys are ordered as bytes.
 token_lists = st.lists(st.sampled_from([0, 1, 256, 257]), min_size=1, max_size=6)

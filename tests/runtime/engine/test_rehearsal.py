@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssmrt.runtime import Generator
-from ssmrt.runtime.engine.rehearsal import Step, all_steps, rehearse
+from ssmrt.runtime.tools.rehearsal import Step, all_steps, rehearse
 
 
 def bucket(sequences, length):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ssmrt.runtime import InferenceError, InputError, Sampling
-from ssmrt.runtime.engine.sampler import Sampler
-from ssmrt.runtime.metadata import GenerationDefaults
+from ssmrt.runtime.engine.sampling.sampler import Sampler
+from ssmrt.runtime.format.metadata import GenerationDefaults
 
 
 def sampler(prompt=(0,), defaults=GenerationDefaults(), **options):  # noqa: B008 (it is frozen)

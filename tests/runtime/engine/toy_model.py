@@ -11,13 +11,13 @@ import numpy as np
 
 from ssmrt.runtime import InferenceError, Request, Sampling, StateSpec
 from ssmrt.runtime.engine.batching import Batcher
-from ssmrt.runtime.engine.capacity import Capacity, Footprint
+from ssmrt.runtime.engine.cache.capacity import Capacity, Footprint
+from ssmrt.runtime.engine.cache.state_pools import HostPool, PoolGroup, row_bytes
 from ssmrt.runtime.engine.continuation import Continuation, Job
-from ssmrt.runtime.engine.pools import HostPool, PoolGroup, row_bytes
 from ssmrt.runtime.engine.steps import as_feeds, index_lists
-from ssmrt.runtime.metadata import LanguageMetadata
-from ssmrt.runtime.packed import PackedLayout, check_packed
-from ssmrt.runtime.request import Producer
+from ssmrt.runtime.format.metadata import LanguageMetadata
+from ssmrt.runtime.format.signature import PackedLayout, check_packed
+from ssmrt.runtime.types.request import Producer
 
 KINDS = ["recurrent", "hybrid", "attention"]
 TOKENS, VOCABULARY, PAGE_SIZE = 30, 32, 8

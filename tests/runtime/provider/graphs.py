@@ -5,7 +5,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ssmrt.runtime import Session, provider
+from ssmrt.runtime import Session
+from ssmrt.runtime.ort import provider
 
 FP32, FP16, BF16 = (np.dtype(t) for t in (np.float32, np.float16, ml_dtypes.bfloat16))
 FEW, MANY = 3, 37

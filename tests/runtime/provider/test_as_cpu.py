@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 import pytest
 
-from ssmrt.runtime import DeviceError, Generator, ModelError, Sampling, profiling, tuning
-from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime import DeviceError, Generator, ModelError, Sampling
+from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.tools import profiling, tuning
 from tests.runtime.provider.graphs import assert_close
 from tests.runtime.provider.test_steps import HYBRID
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from ssmrt.runtime import DeviceError, Session, provider
+from ssmrt.runtime import DeviceError, Session
+from ssmrt.runtime.ort import provider
 from tests.runtime.provider.graphs import (
     BF16,
     FEW,

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from ssmrt.custom_ops.tiles import pack, unpack
-from ssmrt.runtime import Session, provider
+from ssmrt.custom_ops.core.quant_layout import pack, unpack
+from ssmrt.runtime import Session
+from ssmrt.runtime.ort import provider
 from tests.runtime.provider.graphs import (
     BF16,
     FP16,

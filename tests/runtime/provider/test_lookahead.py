@@ -7,22 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ssmrt.runtime import (
-    DeviceError,
-    Generator,
-    InferenceError,
-    InputError,
-    Limits,
-    Sampling,
-    cuda_driver,
-    devices,
-    provider,
-)
+from ssmrt.runtime import DeviceError, Generator, InferenceError, InputError, Limits, Sampling
 from ssmrt.runtime.engine.gpu_runner import Flight, GpuRunner
-from ssmrt.runtime.library import describe_library
-from ssmrt.runtime.metadata import GenerationDefaults, LanguageMetadata, write_metadata
-from ssmrt.runtime.sampling import MAX_TOP_LOGPROBS
-from ssmrt.runtime.stepper import Stepper
+from ssmrt.runtime.format.metadata import GenerationDefaults, LanguageMetadata, write_metadata
+from ssmrt.runtime.native import cuda_driver
+from ssmrt.runtime.native.library import describe_library
+from ssmrt.runtime.native.stepper import Stepper
+from ssmrt.runtime.ort import devices, provider
+from ssmrt.runtime.types.sampling import MAX_TOP_LOGPROBS
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.provider.test_steps import HYBRID
 

@@ -4,16 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from ssmrt.runtime import (
-    DeviceError,
-    Generator,
-    InferenceError,
-    Limits,
-    Sampling,
-    Session,
-    provider,
-)
-from ssmrt.runtime.library import describe_library
+from ssmrt.runtime import DeviceError, Generator, InferenceError, Limits, Sampling, Session
+from ssmrt.runtime.native.library import describe_library
+from ssmrt.runtime.ort import provider
 from tests.runtime.provider.graphs import Graph, compiled
 
 

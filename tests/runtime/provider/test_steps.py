@@ -8,11 +8,12 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from packaging.version import Version
 
-from ssmrt.runtime import Generator, Sampling, Session, library_path, provider
-from ssmrt.runtime.engine.pools import GpuPool, HostPool, PoolGroup
-from ssmrt.runtime.gpu_memory import memory_of
-from ssmrt.runtime.loaded_model import LoadedModel
-from ssmrt.runtime.model_file import read_model_file
+from ssmrt.runtime import Generator, Sampling, Session, library_path
+from ssmrt.runtime.engine.cache.state_pools import GpuPool, HostPool, PoolGroup
+from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.native.gpu_memory import memory_of
+from ssmrt.runtime.ort import provider
+from ssmrt.runtime.ort.loaded_model import LoadedModel
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.test_stored import STORED
 

@@ -17,7 +17,7 @@ from ssmrt.runtime import (
     Sampling,
     Session,
 )
-from ssmrt.server.listener import bind
+from ssmrt.server.http.listener import bind
 from tests.server.harness import eventually, serving
 from tests.server.toy_models import with_chat_template, write_graph, write_scripted
 

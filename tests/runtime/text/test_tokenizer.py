@@ -6,8 +6,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from ssmrt.runtime import InputError, ModelError
-from ssmrt.runtime.engine.schema import SchemaCompiler
-from ssmrt.runtime.metadata import LanguageMetadata
+from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
+from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.text.tokenizer import FileTokenizer
 
 CORPUS = ['the cat sat on the mat {"name": "tom", "age": 12, "ok": true}'] * 4

@@ -1,0 +1,1 @@
+"""The backward passes of the scans."""

@@ -1,0 +1,1 @@
+"""What the ops share: their declaration, the native library and the data layouts."""

@@ -1,0 +1,1 @@
+"""A small language for writing ONNX function bodies in Python."""

@@ -1,0 +1,1 @@
+"""Each op's PyTorch reference, which is its definition."""

@@ -1,0 +1,1 @@
+"""Writing an export to disk, whole or not at all."""

@@ -1,0 +1,39 @@
+"""Code that stands in for parts of a model while it is traced, and calls our ops.
+
+The check of the finished file runs the model without these, on its authors' own code.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from ssmrt.export.tracing.patches.attention import attention_patches, intercepting_attention
+from ssmrt.export.tracing.patches.mambapy_blocks import mambapy_patches
+from ssmrt.export.tracing.patches.parallel_scan import (
+    parallel_scans_as_recurrences,
+    recurrence_translations,
+)
+from ssmrt.export.tracing.patches.patch import Patch, patched
+from ssmrt.export.tracing.patches.symbolic_int import free_sizes, model_files
+from ssmrt.export.tracing.patches.transformers_mixers import transformers_patches
+
+__all__ = [
+    "Patch",
+    "free_sizes",
+    "model_files",
+    "patched",
+    "recurrence_translations",
+    "substituted",
+]
+
+
+@contextmanager
+def substituted(module: nn.Module) -> Iterator[None]:
+    """Within the block, the scans and the attention of `module` are our ops."""
+    finders = (attention_patches, mambapy_patches, transformers_patches)
+    with ExitStack() as stack:
+        stack.enter_context(patched([patch for find in finders for patch in find(module)]))
+        stack.enter_context(intercepting_attention(module))
+        stack.enter_context(parallel_scans_as_recurrences())
+        yield

@@ -1,0 +1,102 @@
+"""An `int()`, a `len()` and a `Size.numel()` that leave a size free.
+
+Models derived from Swin recover their batch as `int(windows.shape[0] / count)`, and U-Mamba counts
+its tokens with `x.shape[2:].numel()`. The real functions would fix those at the example's.
+"""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ssmrt.export.tracing.patches.patch import Patch, patched
+
+_NOT_THE_MODEL = {"torch", "transformers", "ssmrt", *sys.stdlib_module_names}
+_SHAPE_READERS = (vars(torch._C.TensorBase)["shape"].__get__, Tensor.size)
+
+
+class _LikeInt(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat):
+            return torch.sym_int(args[0])
+        return int(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, int)
+
+
+class _Int(int, metaclass=_LikeInt):
+    pass
+
+
+def _len(sized: Sized) -> int:
+    return sized.shape[0] if isinstance(sized, Tensor) and sized.dim() else len(sized)
+
+
+class _Size(tuple[int, ...]):
+    """`torch.Size` can be neither changed nor subclassed."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return _Size(part) if isinstance(part, tuple) else part
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+
+class _CountableShapes(TorchFunctionMode):
+    """Hand a `_Size` to the model's functions that mention `numel`, and to no other code."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Size) and func in _SHAPE_READERS:
+            caller = sys._getframe(1)
+            if "numel" in caller.f_code.co_names and _is_the_model(caller.f_globals):
+                return _Size(result)
+        return result
+
+
+def _is_the_model(names: Mapping[str, Any]) -> bool:
+    return str(names.get("__name__")).partition(".")[0] not in _NOT_THE_MODEL
+
+
+def model_files(module: nn.Module) -> list[dict[str, Any]]:
+    """The globals of the files that define the model's own classes."""
+    classes = {base for part in module.modules() for base in type(part).__mro__}
+    methods = (m for base in classes for m in vars(base).values() if type(m) is FunctionType)
+    # A decorator, such as autocast, has the globals of its own file.
+    functions = (f for m in methods for f in (m, inspect.unwrap(m)) if type(f) is FunctionType)
+    files = {id(f.__globals__): f.__globals__ for f in functions}
+    return list(filter(_is_the_model, files.values()))
+
+
+@contextmanager
+def free_sizes(module: nn.Module, files: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """Shadow the builtins in `files`, and watch shapes while `module` itself is running."""
+    builtins = {"int": _Int, "len": _len}
+    running = ExitStack()
+
+    def start(*_: object) -> None:
+        running.enter_context(_CountableShapes())
+
+    with (
+        patched(Patch(f, name, builtins[name]) for f in files for name in builtins.keys() - f),
+        module.register_forward_pre_hook(start),
+        # Modes are a stack: this one is entered last, so that it sees the caller, and left first.
+        module.register_forward_hook(lambda *_: running.close(), prepend=True, always_call=True),
+        running,
+    ):
+        yield

@@ -1,0 +1,86 @@
+"""The scans that every Mamba mixer of transformers calls, hybrids included.
+
+Each modelling file has its own copy of these two functions, with these parameters.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from ssmrt.custom_ops import selective_scan, ssd_scan
+from ssmrt.export.tracing.patches.patch import Patch
+
+
+def transformers_patches(module: nn.Module) -> Iterator[Patch]:
+    scans = {"mamba_selective_scan": _mamba_scan, "mamba2_chunk_scan": _mamba2_scan}
+    files = {base.__module__ for part in module.modules() for base in type(part).__mro__}
+    for file in sorted(files):
+        if file.startswith("transformers.models."):
+            owner = sys.modules[file]
+            yield from (Patch(owner, name, f) for name, f in scans.items() if name in vars(owner))
+
+
+def _wide(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.float()
+
+
+def _mamba_scan(
+    hidden_states: Tensor,  # (batch, channels, length)
+    dt: Tensor,  # like hidden_states
+    A: Tensor,  # (channels, d_state)
+    B: Tensor,  # (batch, d_state, length)
+    C: Tensor,  # like B
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    **_: object,
+) -> Tensor | tuple[Tensor, Tensor]:
+    x, dt, B, C = (u.transpose(1, 2).to(hidden_states.dtype) for u in (hidden_states, dt, B, C))
+    y, state = selective_scan(
+        x,
+        dt,
+        A.float(),
+        B.unsqueeze(2),
+        C.unsqueeze(2),
+        _wide(D),
+        None if z is None else z.transpose(1, 2).to(x.dtype),
+        _wide(delta_bias),
+        dt_softplus=delta_softplus,
+    )
+    return (y.transpose(1, 2), state) if return_last_state else y.transpose(1, 2)
+
+
+def _mamba2_scan(
+    hidden_states: Tensor,  # (batch, length, heads, head_dim)
+    dt: Tensor,  # (batch, length, heads)
+    A: Tensor,  # (heads)
+    B: Tensor,  # (batch, length, groups, d_state)
+    C: Tensor,  # like B
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    **_: object,
+) -> Tensor | tuple[Tensor, Tensor]:
+    dt, B, C = (u.to(hidden_states.dtype) for u in (dt, B, C))
+    y, state = ssd_scan(
+        hidden_states,
+        dt,
+        A.float(),
+        B,
+        C,
+        _wide(D),
+        dt_bias=_wide(dt_bias),
+        state=_wide(initial_states),
+        dt_softplus=dt_softplus,
+        dt_min=float(dt_limit[0]),
+        dt_max=float(dt_limit[1]),
+    )
+    return (y.float(), state) if return_final_states else y.float()

@@ -1,6 +1,0 @@
-"""Stand-ins for mamba_ssm, causal_conv1d and the compiled scan modules, over ssmrt's ops."""
-
-from ssmrt.export.upstream.installation import stand_ins
-from ssmrt.export.upstream.rebinding import rebound
-
-__all__ = ["rebound", "stand_ins"]

@@ -1,0 +1,1 @@
+"""Where sequences keep their state: the pools, the KV cache and the prefix cache."""

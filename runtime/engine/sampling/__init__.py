@@ -1,0 +1,1 @@
+"""Sampling a token from logits, freely or under a grammar."""

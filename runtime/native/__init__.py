@@ -1,0 +1,1 @@
+"""The bindings of the native library and of the CUDA driver."""

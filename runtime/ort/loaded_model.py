@@ -1,0 +1,152 @@
+"""A model loaded into onnxruntime in this process."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
+
+from ssmrt.runtime.errors import InferenceError, InputError, SsmrtError
+from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES, ModelFile
+from ssmrt.runtime.format.signature import PackedLayout, check_packed
+from ssmrt.runtime.native.cuda_driver import Gpu
+from ssmrt.runtime.native.dlpack import GpuTensor, run_bound
+from ssmrt.runtime.native.stepper import CompiledGraph
+from ssmrt.runtime.ort import denormals, provider
+from ssmrt.runtime.ort.devices import open_model
+from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
+from ssmrt.runtime.ort.feeds import named_sizes
+from ssmrt.runtime.types.tensors import Array
+
+# A graph that loaded and then fails for any other reason was given inputs that it cannot take.
+_SYSTEM_FAILURES = (
+    "allocate memory",
+    "bad_alloc",
+    "CUDA failure",
+    "CUDA, ",
+    "CUBLAS failure",
+    "CUDNN fail",
+)
+_RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
+
+
+class LoadedModel:
+    """The local `SessionBackend`, and the weights that a `Generator` runs on."""
+
+    def __init__(
+        self,
+        file: ModelFile,
+        device: str,
+        threads: int | None,
+        *,
+        record_placement: bool = False,
+        trace_folder: Path | None = None,
+    ) -> None:
+        self.file = file
+        self.inputs, self.outputs = file.inputs, file.outputs
+        self.layout = None if file.language is None else PackedLayout.of(file)
+        self._session, self.placement = open_model(
+            file, device, threads, record_placement=record_placement, trace_folder=trace_folder
+        )
+        self.compiled = provider.last_compiled() if self.placement.target else None
+        """What our own provider made of the graph."""
+        target = self.placement.target
+        steps_itself = target and target.place != provider.HOST and trace_folder is None
+        self.graph_on_gpu = CompiledGraph() if steps_itself else None
+        """For steps that do not wait for onnxruntime, whose profiler then cannot see them."""
+        self.device = self.placement.name
+        self.flushes_denormals = self.placement.flushes_denormals(file)
+        self._output_types = {spec.name: spec.dtype for spec in file.outputs}
+        self._has_bf16_ends = any(spec.dtype == BFLOAT16 for spec in file.inputs + file.outputs)
+
+    @property
+    def runs_our_kernels(self) -> bool:
+        return self.placement.our_kernels and self.file.uses_our_ops
+
+    @property
+    def session(self) -> ort.InferenceSession:
+        return self.require_open()
+
+    def require_open(self) -> ort.InferenceSession:
+        if (session := self._session) is None:
+            raise SsmrtError("the model has been closed; open it again")
+        return session
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        self._check(feeds)
+        with _naming_the_cause():
+            return dict(zip(outputs, self.run_unchecked(feeds, outputs), strict=True))
+
+    def run_on_gpu(
+        self, feeds: Mapping[str, Array | GpuTensor], outputs: Sequence[str]
+    ) -> dict[str, GpuTensor]:
+        gpu, specs = Gpu(self.placement.gpu), {spec.name: spec for spec in self.outputs}
+        gpu.wait()  # for the inputs
+        feeds = {  # a language model's indices are checked on the host
+            name: feed.value.numpy()
+            if isinstance(feed, GpuTensor) and self.layout and not name.startswith("past.")
+            else feed
+            for name, feed in feeds.items()
+        }
+        self._check(cast(Mapping[str, Array], feeds))  # which reads no other values
+        values = {
+            n: v.value if isinstance(v, GpuTensor) else host_value(v) for n, v in feeds.items()
+        }
+        with _naming_the_cause():
+            results = run_bound(
+                self.session, values, [specs[n] for n in outputs], self.placement.gpu
+            )
+        return dict(zip(outputs, results, strict=True))
+
+    def _check(self, feeds: Mapping[str, Array]) -> None:
+        if self.layout is not None:
+            check_packed(self.layout, feeds)
+        elif self.file.uses_our_ops:  # other exporters reuse a name for unrelated dimensions
+            named_sizes(self.inputs, feeds, must_agree=True)
+
+    def run_unchecked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        """Raises onnxruntime's own errors."""
+        with denormals.flushed(self.flushes_denormals):
+            if not self._has_bf16_ends:
+                return list(self.session.run(list(outputs), dict(feeds)))
+            values = {name: host_value(array) for name, array in feeds.items()}
+            results = self.session.run_with_ort_values(list(outputs), values)
+        return [
+            _copy_bf16(result) if self._output_types[name] == BFLOAT16 else result.numpy().copy()
+            for name, result in zip(outputs, results, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._session = None
+
+
+@contextlib.contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except _RUN_ERRORS as error:
+        reason = one_line(error)
+        if isinstance(error, ort_state.EPFail | MemoryError) or any(
+            sign in reason for sign in _SYSTEM_FAILURES
+        ):
+            raise InferenceError(f"the model failed to run: {reason}") from None
+        raise InputError(f"the model cannot run on these inputs: {reason}") from None
+
+
+def host_value(array: Array) -> ort.OrtValue:
+    """An OrtValue over the memory of a contiguous array."""
+    if array.dtype == BFLOAT16:
+        bits = array.view(np.uint16)
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, ONNX_TYPES[BFLOAT16])
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _copy_bf16(value: ort.OrtValue) -> Array:
+    array = np.empty(value.shape(), BFLOAT16)
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array

@@ -1,0 +1,1 @@
+"""What the commands `bench`, `doctor`, `inspect`, `run` and `tune` are built on."""

@@ -1,0 +1,133 @@
+"""What this install can do on this machine, and how to get what it lacks."""
+
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+import onnxruntime as ort
+
+from ssmrt.runtime.errors import DeviceError
+from ssmrt.runtime.host import available_memory, default_threads
+from ssmrt.runtime.native import cuda_driver
+from ssmrt.runtime.native.library import LibraryInfo, describe_library, library_path
+from ssmrt.runtime.ort import devices, provider
+
+_EXTRAS = {
+    "export": (
+        "exporting",
+        ("torch", "onnx", "onnx-ir", "onnxscript", "safetensors", "huggingface_hub", "filelock"),
+    ),
+    "otel": ("sending traces", ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http")),
+    "ray": ("serving on Ray", ("ray",)),
+}
+_REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir, from ssmrt's source"
+_ONE_ONNXRUNTIME = "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    status: Literal["ok", "absent", "broken"]
+    """What is absent is optional; what is broken stops models from running on the CPU."""
+    detail: str
+    fix: str | None = None
+
+
+def diagnose() -> list[Finding]:
+    """Loads no model and imports none of the extras."""
+    version = _installed_version("ssmrt")
+    python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    library, kernels = _kernels(version)
+    return [
+        Finding("ssmrt", "ok", f"{version or 'not installed by pip'}, {python}"),
+        kernels,
+        _cpu(library),
+        _onnxruntime(),
+        Finding("providers", "ok", ", ".join(ort.get_available_providers())),
+        *_cuda(library),
+        *(_extra(name, *extra) for name, extra in _EXTRAS.items()),
+    ]
+
+
+def _kernels(version: str | None) -> tuple[LibraryInfo | None, Finding]:
+    try:
+        library = describe_library()
+    except DeviceError as error:
+        return None, _broken("kernels", error)
+    if version not in (None, library.version):
+        detail = f"{library_path()} is from ssmrt {library.version}"
+        fix = "unset SSMRT_LIBRARY" if os.environ.get("SSMRT_LIBRARY") else _REINSTALL
+        return library, Finding("kernels", "broken", detail, fix)
+    built = "the CPU and CUDA" if library.cuda_built else "the CPU only"
+    count = len(library.ops[devices.CPU_PROVIDER])
+    return library, Finding("kernels", "ok", f"{count} ops for {built}, in {library_path()}")
+
+
+def _cpu(library: LibraryInfo | None) -> Finding:
+    cores = default_threads() or os.cpu_count()
+    detail = f"{cores} logical cores, {available_memory() / 1e9:.1f} GB of memory free"
+    if library is not None:
+        cap = os.environ.get("SSMRT_SIMD")
+        detail = f"SIMD level {library.simd}{f' (SSMRT_SIMD={cap})' if cap else ''}, {detail}"
+    return Finding("cpu", "ok", detail)
+
+
+def _onnxruntime() -> Finding:
+    try:
+        devices.check_version()
+    except DeviceError as error:
+        return _broken("onnxruntime", error)
+    return Finding("onnxruntime", "ok", ort.__version__)
+
+
+def _cuda(library: LibraryInfo | None) -> Iterator[Finding]:
+    """The GPU and, only if there is one, each thing that running on it needs."""
+    try:
+        names = [cuda_driver.gpu_name(index) for index in range(cuda_driver.gpu_count())]
+        if not names:
+            raise DeviceError("the NVIDIA driver sees no GPU")
+    except DeviceError as error:
+        fix = "if there is an NVIDIA GPU, check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        yield Finding("gpu", "absent", str(error), fix)
+        return
+    yield Finding("gpu", "ok", ", ".join(f"cuda:{i} {name}" for i, name in enumerate(names)))
+    if library is not None and not library.cuda_built:
+        fix = f"put nvcc on the PATH, then {_REINSTALL}"
+        yield Finding("cuda kernels", "absent", "ssmrt was built without them", fix)
+    elif library is not None and not library.gpu_count:
+        detail = "the CUDA runtime that they were built with sees no GPU"
+        yield Finding("cuda kernels", "absent", detail, "update the NVIDIA driver")
+    if not provider.load_cublas():
+        detail = "it did not load, and language models need it"
+        yield Finding("cuBLASLt", "absent", detail, "pip install 'ssmrt[cuda]'")
+    if devices.CUDA_PROVIDER not in ort.get_available_providers():
+        detail = "this onnxruntime has none, so only language models can use the GPU"
+        yield Finding("cuda provider", "absent", detail, _ONE_ONNXRUNTIME)
+    elif missing := devices.preload_nvidia_libraries():
+        detail = f"{', '.join(missing)} did not load"
+        yield Finding("cuda provider", "absent", detail, "pip install 'ssmrt[cuda]'")
+    else:
+        yield Finding("cuda provider", "ok", "NVIDIA's libraries load")
+
+
+def _extra(name: str, purpose: str, packages: tuple[str, ...]) -> Finding:
+    versions = {package: _installed_version(package) for package in packages}
+    if missing := [package for package, version in versions.items() if version is None]:
+        detail = f"{purpose} needs {', '.join(missing)}"
+        return Finding(f"{name} extra", "absent", detail, f"pip install 'ssmrt[{name}]'")
+    return Finding(f"{name} extra", "ok", ", ".join(f"{p} {v}" for p, v in versions.items()))
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _broken(subject: str, error: DeviceError) -> Finding:
+    cause, _, fix = str(error).rpartition("; ")
+    return Finding(subject, "broken", cause, fix)

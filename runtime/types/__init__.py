@@ -1,0 +1,1 @@
+"""The values that callers give to the runtime and get back."""

@@ -1,0 +1,1 @@
+"""The HTTP plumbing that every route shares."""
