@@ -14,6 +14,7 @@ import numpy as np
 
 from ssmrt.runtime.errors import ModelError, printable
 from ssmrt.runtime.format.metadata import MODEL_FILE, LanguageMetadata, read_metadata
+from ssmrt.runtime.format.module_metadata import ModuleMetadata, read_module_metadata
 from ssmrt.runtime.types.tensors import Dimension, TensorSpec
 
 DOMAIN = "ai.ssmrt"
@@ -65,6 +66,7 @@ class ModelFile:
     uses_our_ops: bool
     has_bf16: bool
     language: LanguageMetadata | None
+    module: ModuleMetadata
 
 
 def read_model_file(model: str | os.PathLike[str]) -> ModelFile:
@@ -142,6 +144,7 @@ def _outline(path: Path, model: "_Message") -> ModelFile:
         has_bf16=ONNX_TYPES[BFLOAT16] in weight_types
         or any(spec.dtype == BFLOAT16 for spec in inputs),
         language=language,
+        module=read_module_metadata(model.entries(_MODEL_METADATA), inputs),
     )
 
 
