@@ -1,8 +1,6 @@
 """The ops of the `ai.ssmrt` domain, as PyTorch functions."""
 
-from typing import Any
-
-from ssmrt.custom_ops.core.op import DOMAIN, VERSION, Op, references_only
+from ssmrt.custom_ops.core.op import DOMAIN, OPS, VERSION, Op, references_only
 from ssmrt.custom_ops.ops.attention import attention
 from ssmrt.custom_ops.ops.cached_attention import cached_attention, rotary_embedding
 from ssmrt.custom_ops.ops.causal_conv1d import causal_conv1d
@@ -15,23 +13,6 @@ from ssmrt.custom_ops.ops.quantized_moe import quantized_moe
 from ssmrt.custom_ops.ops.rms_norm import rms_norm
 from ssmrt.custom_ops.ops.selective_scan import selective_scan
 from ssmrt.custom_ops.ops.ssd_scan import ssd_scan
-
-_ALL: tuple[Op[..., Any], ...] = (
-    attention,
-    cached_attention,
-    causal_conv1d,
-    depthwise_conv,
-    mamba3_scan,
-    moe,
-    quantized_embedding,
-    quantized_linear,
-    quantized_moe,
-    rms_norm,
-    selective_scan,
-    ssd_scan,
-)
-OPS = {op.op_type: op for op in _ALL}
-"""Every op, by the type of its ONNX node."""
 
 __all__ = [
     "DOMAIN",

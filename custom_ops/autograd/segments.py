@@ -5,7 +5,7 @@ enters each segment. It then walks the segments from last to first, differentiat
 and handing the state's gradient on. So its memory is that of one segment, whatever the length.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -38,8 +38,6 @@ class Scan:
 
     segment: Callable[..., Sequence[Tensor]]
     """The op on dense input with every state given, in differentiable PyTorch."""
-    states: tuple[str, ...]
-    """The names of the state inputs, in the order of their outputs."""
     length: int
     """The tokens in a segment."""
     native_backward: bool = False
@@ -55,14 +53,17 @@ class _Sequence:
 
 
 class Segments:
-    def __init__(self, scan: Scan, per_token: Sequence[str], arguments: Arguments) -> None:
+    def __init__(
+        self, scan: Scan, states: Iterable[str], per_token: Iterable[str], arguments: Arguments
+    ) -> None:
         self._scan = scan
+        self._states = list(states)
         self._arguments = arguments
         self._per_token = [name for name in per_token if arguments[name] is not None]
 
     def forward(self, outputs: Sequence[Tensor]) -> None:
         y, *pools = outputs
-        for name, pool in zip(self._scan.states, pools, strict=True):
+        for name, pool in zip(self._states, pools, strict=True):
             if self._arguments[name] is not None:
                 pool.copy_(self._arguments[name])
         for sequence in self._sequences(self._scan.length):
@@ -80,7 +81,7 @@ class Segments:
     ) -> list[Tensor]:
         """The gradients of the inputs `wanted`. `run` is the quickest way to the op's outputs."""
         y_gradient, *pool_gradients = upstream
-        states = self._scan.states
+        states = self._states
         gradients = {name: self._zeros(name) for name in wanted if name not in states}
         gradients |= {name: g.clone() for name, g in zip(states, pool_gradients, strict=True)}
         differentiate: Gradients = partial(pull_back, self._scan.segment, wanted=list(gradients))
@@ -121,7 +122,7 @@ class Segments:
         return spans[::-1] if self._arguments.get("reverse") else spans
 
     def _start(self, sequence: _Sequence, like: Sequence[Tensor]) -> list[Tensor]:
-        given = (self._arguments[name] for name in self._scan.states)
+        given = (self._arguments[name] for name in self._states)
         return [
             torch.zeros_like(other[sequence.rows])
             if pool is None or sequence.fresh
@@ -134,7 +135,7 @@ class Segments:
             **self._arguments,
             **dict.fromkeys(_PACKING),
             **{name: self._arguments[name][span] for name in self._per_token},
-            **dict(zip(self._scan.states, states, strict=True)),
+            **dict(zip(self._states, states, strict=True)),
         }
 
 

@@ -1,11 +1,12 @@
 """What turns a plain reference function into an op of the `ai.ssmrt` domain."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from itertools import compress
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from ssmrt.custom_ops.core import native
 
 DOMAIN = "ai.ssmrt"
 VERSION = 1
+OPS: dict[str, "Op[..., Any]"] = {}
+"""Every op, by the type of its ONNX node. Declaring an op adds it."""
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,24 +71,41 @@ class Op(Generic[P, R]):
         op_type: str,
         name: str,
         reference: Callable[P, R],
+        *,
         outputs: Callable[..., list[Tensor]],
         row_axes: Mapping[str, int],
-        scan: Scan | None = None,
-        *,
+        states: Mapping[str, str],
+        sensitive_inputs: Sequence[str],
         also_typed: Sequence[str] = (),
+        scan: Scan | None = None,
     ) -> None:
-        """Register the op with torch.library.
+        """Declare the op: add it to `OPS` and register it with torch.library.
 
-        `outputs` takes the arguments by keyword and returns uninitialised results. `row_axes`
-        names the inputs that a kernel can read with a gap between tokens, each with the number of
-        trailing axes that one token has. Those, the first input and `also_typed` have the
-        activations' type; other real inputs are fp32.
+        Args:
+            op_type: the type of its ONNX node.
+            name: its name in `torch.ops.ssmrt`, and the module in `onnx/` that holds its body.
+            reference: its definition in plain PyTorch.
+            outputs: gives the results' shapes and types, as uninitialised tensors. It takes the
+                arguments by keyword.
+            row_axes: the inputs that a kernel can read with a gap between tokens, each with the
+                number of trailing axes that one token has.
+            states: the inputs that carry state between calls, in the order of the outputs (after
+                the first) that hold their new values. Each maps to its kind, which names it in an
+                exported file: `past.<layer>.<kind>`.
+            sensitive_inputs: the inputs in which an error grows along the sequence or flips a
+                discrete choice. The weights that compute them are never quantised.
+            also_typed: the first input and those in `row_axes` have the activations' type, and so
+                do these. Other real inputs are fp32.
+            scan: how to run a recurrence in segments, so that its backward pass needs little
+                memory.
         """
         self.op_type = op_type
         self.name = name
         self.reference = reference
         self.outputs = outputs
         self.row_axes = row_axes
+        self.states = states
+        self.sensitive_inputs = tuple(sensitive_inputs)
         self._scan = scan
         self.__doc__ = reference.__doc__
         self.__signature__ = inspect.signature(reference)
@@ -95,6 +115,7 @@ class Op(Generic[P, R]):
         self.attributes = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         self.activations = frozenset((self.inputs[0], *row_axes, *also_typed))
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._check_declaration()
 
         schema = ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}" for p in parameters)
         definition = torch.library.custom_op(
@@ -106,6 +127,27 @@ class Op(Generic[P, R]):
         definition.register_fake(lambda *values: outputs(**self.named(values)))
         self._register_backward(definition, schema)
         self.torch_op: torch._ops.OpOverload = getattr(torch.ops.ssmrt, name).default
+        OPS[op_type] = self
+
+    def _check_declaration(self) -> None:
+        named = {*self.activations, *self.states, *self.sensitive_inputs}
+        if unknown := sorted(named.difference(self.inputs)):
+            raise TypeError(f"{self.op_type} declares {unknown[0]!r}, which is not an input")
+        results = len(get_args(self.__signature__.return_annotation))
+        resumes = self.states or self._scan or "past_lengths" in self.inputs
+        if resumes and not 0 < len(self.states) == results - 1:
+            raise TypeError(f"{self.op_type} must declare a state for each output after its first")
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether its states are a KV cache, indexed by a block table and not by slots."""
+        return "block_table" in self.inputs
+
+    @property
+    def body(self) -> Callable[..., Sequence[Any]]:
+        """The op in standard ONNX ops. It is imported on first use, as training needs no onnx."""
+        module = importlib.import_module(f"ssmrt.custom_ops.onnx.{self.name}")
+        return cast(Callable[..., Sequence[Any]], module.body)
 
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         """The arguments of `torch_op`, which are the inputs and then the attributes, by name."""
@@ -147,7 +189,7 @@ class Op(Generic[P, R]):
             if not plain and native.has_kernels_for(first):
                 self.run_into(outputs, **arguments)
             elif not plain and self._scan:
-                Segments(self._scan, list(self.row_axes), arguments).forward(outputs)
+                Segments(self._scan, self.states, self.row_axes, arguments).forward(outputs)
             else:
                 results = cast(Callable[..., Any], self.reference)(**arguments)
                 results = results if isinstance(results, tuple) else (results,)
@@ -164,7 +206,7 @@ class Op(Generic[P, R]):
             return [gradients[name].to(arguments[name].dtype) for name in wanted]
         with _without_autocast(values[0]):
             if self._scan:
-                segments = Segments(self._scan, list(self.row_axes), arguments)
+                segments = Segments(self._scan, self.states, self.row_axes, arguments)
                 return segments.backward(self._forward, upstream, wanted)
             gradients = pull_back(self.reference, arguments, upstream, wanted)
         # An op's outputs must not alias its inputs or each other.

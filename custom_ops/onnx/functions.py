@@ -7,7 +7,7 @@ for each variant of its node. A body takes the parameters of the op's reference.
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import onnx
@@ -15,20 +15,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ssmrt.custom_ops import DOMAIN, OPS, VERSION
-from ssmrt.custom_ops.onnx import (
-    attention,
-    cached_attention,
-    causal_conv1d,
-    depthwise_conv,
-    mamba3_scan,
-    moe,
-    quantized_embedding,
-    quantized_linear,
-    quantized_moe,
-    rms_norm,
-    selective_scan,
-    ssd_scan,
-)
 from ssmrt.custom_ops.onnx.builder.scope import new_scope
 from ssmrt.custom_ops.onnx.builder.tensor import Tensor
 
@@ -37,20 +23,6 @@ OPSET = 20
 
 _OLDEST_OPSET = 18  # reductions take their axes as an input
 _IR_WITH_OVERLOADS = 10
-_BODIES: dict[str, Callable[..., Sequence[Tensor]]] = {
-    "Attention": attention.body,
-    "CachedAttention": cached_attention.body,
-    "CausalConv1d": causal_conv1d.body,
-    "DepthwiseConv": depthwise_conv.body,
-    "Mamba3Scan": mamba3_scan.body,
-    "MoE": moe.body,
-    "QuantizedEmbedding": quantized_embedding.body,
-    "QuantizedLinear": quantized_linear.body,
-    "QuantizedMoE": quantized_moe.body,
-    "RMSNorm": rms_norm.body,
-    "SelectiveScan": selective_scan.body,
-    "SSDScan": ssd_scan.body,
-}
 
 
 @dataclass(frozen=True)
@@ -112,8 +84,8 @@ def _refusal(like: ir.Function) -> ir.Function:
 
 
 def _variant(node: ir.Node, opset: int) -> _Variant:
-    if node.op_type not in _BODIES:
-        raise ValueError(f"{DOMAIN} has no op {node.op_type!r}; it has {', '.join(_BODIES)}")
+    if node.op_type not in OPS:
+        raise ValueError(f"{DOMAIN} has no op {node.op_type!r}; it has {', '.join(OPS)}")
     if opset < _OLDEST_OPSET:
         raise ValueError(f"{DOMAIN} ops need opset {_OLDEST_OPSET} or later, not {opset}")
     op = OPS[node.op_type]
@@ -162,7 +134,7 @@ def _trace(variant: _Variant) -> onnx.FunctionProto:
     ]
     with new_scope() as scope:
         attributes = dict(zip(op.attributes, variant.attributes, strict=True))
-        results = _BODIES[variant.op_type](*arguments, **attributes)
+        results = op.body(*arguments, **attributes)
         graph = scope.graph(parameters, scope.as_outputs([result.value for result in results]))
     graph.opset_imports[""] = variant.opset
     declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in op.attributes]

@@ -61,5 +61,12 @@ def _outputs(q: Tensor, v: Tensor, **_: object) -> list[Tensor]:
 
 
 attention = Op(
-    "Attention", "attention", reference, _outputs, {"q": 2, "k": 2, "v": 2}, also_typed=["bias"]
+    "Attention",
+    "attention",
+    reference,
+    outputs=_outputs,
+    row_axes={"q": 2, "k": 2, "v": 2},
+    states={},
+    sensitive_inputs=[],
+    also_typed=["bias"],
 )

@@ -78,7 +78,9 @@ cached_attention = Op(
     "CachedAttention",
     "cached_attention",
     reference,
-    _outputs,
-    {"q": 2, "k": 2, "v": 2},
+    outputs=_outputs,
+    row_axes={"q": 2, "k": 2, "v": 2},
+    states={"key_pool": "key", "value_pool": "value"},
+    sensitive_inputs=[],
     also_typed=["key_pool", "value_pool"],
 )

@@ -41,4 +41,12 @@ def _outputs(
     return [x.new_empty(x.shape), new_state(x, state, offsets, weight.shape[-1] - 1, x.shape[-1])]
 
 
-causal_conv1d = Op("CausalConv1d", "causal_conv1d", reference, _outputs, {"x": 1})
+causal_conv1d = Op(
+    "CausalConv1d",
+    "causal_conv1d",
+    reference,
+    outputs=_outputs,
+    row_axes={"x": 1},
+    states={"state": "conv"},
+    sensitive_inputs=[],
+)

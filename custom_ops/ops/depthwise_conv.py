@@ -60,4 +60,12 @@ def _outputs(
     return [x.new_empty((x.shape[0], *inner))]
 
 
-depthwise_conv = Op("DepthwiseConv", "depthwise_conv", reference, _outputs, {})
+depthwise_conv = Op(
+    "DepthwiseConv",
+    "depthwise_conv",
+    reference,
+    outputs=_outputs,
+    row_axes={},
+    states={},
+    sensitive_inputs=[],
+)

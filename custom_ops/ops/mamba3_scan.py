@@ -187,7 +187,9 @@ mamba3_scan = Op(
     "Mamba3Scan",
     "mamba3_scan",
     reference,
-    _outputs,
-    {"x": 2, "dt": 1, "A": 1, "trap": 1, "angles": 2, "B": 3, "C": 3, "z": 2},
-    Scan(chunked, ("angle_state", "state", "k_state", "x_state"), length=128, shortcut=THROUGH_SSD),
+    outputs=_outputs,
+    row_axes={"x": 2, "dt": 1, "A": 1, "trap": 1, "angles": 2, "B": 3, "C": 3, "z": 2},
+    states={"angle_state": "angle", "state": "ssm", "k_state": "k", "x_state": "x"},
+    sensitive_inputs=["dt", "A", "trap", "angles"],
+    scan=Scan(chunked, length=128, shortcut=THROUGH_SSD),
 )

@@ -66,4 +66,13 @@ def _outputs(x: Tensor, **_: object) -> list[Tensor]:
     return [x.new_empty(x.shape)]
 
 
-moe = Op("MoE", "moe", reference, _outputs, {}, also_typed=["w_in", "w_out"])
+moe = Op(
+    "MoE",
+    "moe",
+    reference,
+    outputs=_outputs,
+    row_axes={},
+    states={},
+    sensitive_inputs=["router_logits"],
+    also_typed=["w_in", "w_out"],
+)

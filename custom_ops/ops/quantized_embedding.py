@@ -26,4 +26,12 @@ def _outputs(weight: Tensor, ids: Tensor, width: int, **_: object) -> list[Tenso
     return [weight.new_empty((*ids.shape, width), dtype=torch.float32)]
 
 
-quantized_embedding = Op("QuantizedEmbedding", "quantized_embedding", reference, _outputs, {})
+quantized_embedding = Op(
+    "QuantizedEmbedding",
+    "quantized_embedding",
+    reference,
+    outputs=_outputs,
+    row_axes={},
+    states={},
+    sensitive_inputs=[],
+)

@@ -27,4 +27,12 @@ def _outputs(x: Tensor, features: int, **_: object) -> list[Tensor]:
     return [x.new_empty((*x.shape[:-1], features))]
 
 
-quantized_linear = Op("QuantizedLinear", "quantized_linear", reference, _outputs, {"x": 1})
+quantized_linear = Op(
+    "QuantizedLinear",
+    "quantized_linear",
+    reference,
+    outputs=_outputs,
+    row_axes={"x": 1},
+    states={},
+    sensitive_inputs=[],
+)

@@ -48,4 +48,12 @@ def _outputs(x: Tensor, **_: object) -> list[Tensor]:
     return [x.new_empty(x.shape)]
 
 
-quantized_moe = Op("QuantizedMoE", "quantized_moe", reference, _outputs, {})
+quantized_moe = Op(
+    "QuantizedMoE",
+    "quantized_moe",
+    reference,
+    outputs=_outputs,
+    row_axes={},
+    states={},
+    sensitive_inputs=["router_logits"],
+)

@@ -49,4 +49,12 @@ def _outputs(x: Tensor, residual: Tensor | None, **_: object) -> list[Tensor]:
     return [y] if residual is None else [y, state_like(x, *x.shape)]
 
 
-rms_norm = Op("RMSNorm", "rms_norm", reference, _outputs, {"x": 1, "gate": 1})
+rms_norm = Op(
+    "RMSNorm",
+    "rms_norm",
+    reference,
+    outputs=_outputs,
+    row_axes={"x": 1, "gate": 1},
+    states={},
+    sensitive_inputs=[],
+)

@@ -99,7 +99,9 @@ selective_scan = Op(
     "SelectiveScan",
     "selective_scan",
     reference,
-    _outputs,
-    {"x": 1, "dt": 1, "B": 2, "C": 2, "z": 1},
-    Scan(chunked, ("state",), length=32, native_backward=True),
+    outputs=_outputs,
+    row_axes={"x": 1, "dt": 1, "B": 2, "C": 2, "z": 1},
+    states={"state": "ssm"},
+    sensitive_inputs=["dt"],
+    scan=Scan(chunked, length=32, native_backward=True),
 )

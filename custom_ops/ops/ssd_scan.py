@@ -91,7 +91,9 @@ ssd_scan = Op(
     "SSDScan",
     "ssd_scan",
     reference,
-    _outputs,
-    {"x": 2, "dt": 1, "B": 2, "C": 2, "z": 2},
-    Scan(chunked, ("state",), length=256, native_backward=True),
+    outputs=_outputs,
+    row_axes={"x": 2, "dt": 1, "B": 2, "C": 2, "z": 2},
+    states={"state": "ssm"},
+    sensitive_inputs=["dt"],
+    scan=Scan(chunked, length=256, native_backward=True),
 )

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ssmrt.custom_ops import OPS
 from ssmrt.export.errors import ExportError
 from ssmrt.export.passes.editing import (
     OUR,
@@ -20,13 +21,7 @@ from ssmrt.export.passes.editing import (
 from ssmrt.export.passes.sizes import probe
 from ssmrt.export.tracing.source_lines import at, node_line
 
-# For each op, its state inputs in the order of its outputs, with their kinds in the file.
-_STATES = {
-    OUR + "CausalConv1d": {"state": "conv"},
-    OUR + "SelectiveScan": {"state": "ssm"},
-    OUR + "SSDScan": {"state": "ssm"},
-    OUR + "Mamba3Scan": {"angle_state": "angle", "state": "ssm", "k_state": "k", "x_state": "x"},
-}
+_STATES = {OUR + name: op.states for name, op in OPS.items() if op.states and not op.is_paged}
 _LAST = 2**63 - 1
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from ssmrt.custom_ops import DOMAIN, OPS
 from ssmrt.custom_ops.core.quant_layout import TILE
 from ssmrt.export.passes.editing import (
     KERNEL_TYPES,
@@ -25,14 +26,6 @@ from ssmrt.export.passes.editing import (
 
 PRODUCTS = ("Gemm", "MatMul")
 EXPERTS = OUR + "MoE"
-
-# Errors in these grow along the sequence through the decay, or flip a choice of experts.
-_SENSITIVE = {
-    OUR + "SSDScan": ("dt",),
-    OUR + "SelectiveScan": ("dt",),
-    OUR + "Mamba3Scan": ("dt", "A", "trap", "angles"),
-    EXPERTS: ("router_logits",),
-}
 _PASSED_THROUGH = ("Add", "Cast", "Identity", "Reshape", "Softplus", "Transpose", "Unsqueeze")
 
 
@@ -70,7 +63,7 @@ class Matrix:
 def find_matrices(model: ir.Model) -> list[Matrix]:
     first_sensitive: dict[ir.Node, int] = {}
     for node in model.graph:
-        for name in _SENSITIVE.get(kind(node), ()):
+        for name in OPS[node.op_type].sensitive_inputs if node.domain == DOMAIN else ():
             for product, row in _origin(named_input(node, name), 0):
                 first_sensitive[product] = min(row, first_sensitive.get(product, row))
     found = (_matrix(value, first_sensitive) for value in model.graph.initializers.values())
