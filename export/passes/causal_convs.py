@@ -15,6 +15,7 @@ from ssmrt.export.passes.editing import (
     readers,
     replace,
     shape_of,
+    source,
 )
 
 
@@ -43,7 +44,7 @@ def specialise_causal_convs(model: ir.Model) -> None:
         steps = [*attributes.get_ints("strides", ()), *attributes.get_ints("dilations", ())]
         is_plain = attributes.get_int("channels_last", 0) and all(step == 1 for step in steps)
         is_causal = width > 1 and list(attributes.get_ints("pads", ())) == [width - 1, 0]
-        if is_plain and is_causal and node.inputs[0] and node.inputs[0].shape == y.shape:
+        if is_plain and is_causal and shape_of(source(node))[-1] == channels:
             causal = insert(
                 node,
                 OUR + "CausalConv1d",

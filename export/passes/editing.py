@@ -72,8 +72,9 @@ def integers(value: ir.Value | None) -> list[int] | None:
 
 
 def scalar(value: ir.Value | None) -> float | None:
+    """One with several axes does not count: broadcasting would add them to a result."""
     array = constant(value)
-    return float(array.item()) if array is not None and array.size == 1 else None
+    return float(array.item()) if array is not None and array.shape in ((), (1,)) else None
 
 
 def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:

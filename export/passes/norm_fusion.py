@@ -32,7 +32,7 @@ def fuse_norms(model: ir.Model) -> None:
         add = only_reader(mean.outputs[0], "Add")
         eps = scalar(add.inputs[1]) if add else None
         scaling = _scaling(add.outputs[0], x) if add else None
-        if eps is None or scaling is None or not isinstance(x.shape[-1], int):
+        if eps is None or eps < 0 or scaling is None or not isinstance(x.shape[-1], int):
             continue
         inputs, result = [x], scaling.outputs[0]
         if product := only_reader(result, "Mul"):

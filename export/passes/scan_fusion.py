@@ -18,6 +18,7 @@ from ssmrt.export.passes.editing import (
     set_input,
     source,
 )
+from ssmrt.export.passes.sizes import same_shape
 
 
 def fuse_into_scans(model: ir.Model) -> None:
@@ -46,7 +47,7 @@ def _fuse_bias(scan: ir.Node) -> None:
     for index in range(2):
         raw, bias = source(add, index), constant(add.inputs[1 - index])
         if bias is not None and bias.ndim and bias.size == bias.shape[-1] == dt.shape[-1]:
-            if raw.shape == dt.shape:
+            if same_shape(raw, dt):
                 set_input(scan, "dt", raw)
                 summed = bias.astype(np.float32).reshape(-1) + total
                 set_input(scan, "dt_bias", insert_constant(scan, summed))
@@ -62,7 +63,7 @@ def _fuse_gate(scan: ir.Node) -> None:
         return
     for factor in product.inputs:
         z = silu_input(factor)
-        if z is not None and z.shape == y.shape:
+        if z is not None and same_shape(z, y):
             set_input(scan, "z", z)
             replace(product.outputs[0], y)
             return

@@ -1,10 +1,11 @@
-"""Comparing sizes that are formulas, by trying them on large primes.
+"""Comparing sizes that are formulas of PyTorch's symbols.
 
-Two formulas of PyTorch's symbols that agree there are equal, bar a coincidence that the check of
-the finished file would catch.
+Two sizes count as equal only if algebra shows it. Trying values proves nothing: `Min(64, length)`
+is 64 at every large length. An unknown size equals no size, not even another unknown one.
 """
 
 import math
+import re
 import zlib
 from collections.abc import Sequence
 from functools import cache
@@ -14,39 +15,34 @@ import sympy
 
 from ssmrt.export.passes.editing import Size
 
-
-def probe(size: Size, trial: int = 0) -> int | None:
-    """The value of `size` in one of several trials, or None if it is not known."""
-    if isinstance(size, int):
-        return size
-    return None if size.value is None else _evaluate(size.value, trial)
-
-
-@cache
-def _evaluate(formula: str, trial: int) -> int | None:
-    size = ir.SymbolicDim(formula)
-    try:
-        value = size.evaluate({name: _prime(name, trial) for name in size.free_symbols()})
-    except ValueError:
-        return None
-    return value if isinstance(value, int) else None
-
-
-def _prime(symbol: str, trial: int) -> int:
-    return int(sympy.nextprime(10**6 + zlib.crc32(f"{symbol} {trial}".encode()) % 10**8))
+_SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 
 
 def difference(first: Size, second: Size) -> int | None:
     """`first - second`, if that is the same whatever the inputs' sizes."""
-    found = set()
-    for trial in range(2):
-        a, b = probe(first, trial), probe(second, trial)
-        found.add(None if a is None or b is None else a - b)
-    return found.pop() if len(found) == 1 else None
+    return _integer(_formula(first) - _formula(second))
+
+
+def ratio(first: Size, second: Size) -> int | None:
+    """`first / second`, if that is the same whole number whatever the inputs' sizes."""
+    return _integer(_formula(first) / _formula(second))
+
+
+def same_shape(first: ir.Value, second: ir.Value) -> bool:
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return False
+    return all(difference(a, b) == 0 for a, b in zip(first.shape, second.shape, strict=True))
+
+
+def probe(size: Size) -> int | None:
+    """The value of `size` when every symbol is a large prime. It is an estimate, not a proof."""
+    if isinstance(size, int):
+        return size
+    return None if size.value is None else _at_primes(size.value)
 
 
 def volume(shape: Sequence[Size]) -> int:
-    """A stand-in for the number of elements, good for telling which tensor is larger."""
+    """An estimate of the number of elements, good for telling which tensor is larger."""
     return math.prod(probe(size) or 1 for size in shape)
 
 
@@ -68,5 +64,44 @@ def reshape_groups(
                 return None
             runs[side].append(axis)
             products[side] *= size
+        # The estimates only proposed these runs.
+        if _integer(_product(before, runs[0]) - _product(after, runs[1])) != 0:
+            return None
         groups.append(runs)
     return groups
+
+
+def _product(shape: Sequence[Size], axes: Sequence[int]) -> sympy.Expr:
+    return sympy.Mul(*(_formula(shape[axis]) for axis in axes))
+
+
+def _integer(formula: sympy.Expr) -> int | None:
+    simplest = formula if formula.is_Integer else sympy.expand(formula)
+    return int(simplest) if simplest.is_Integer else None
+
+
+def _formula(size: Size) -> sympy.Expr:
+    if isinstance(size, int):
+        return sympy.Integer(size)
+    return sympy.Dummy() if size.value is None else _parsed(size.value)
+
+
+@cache
+def _parsed(text: str) -> sympy.Expr:
+    """A function that sympy does not know stays a function of which nothing is known."""
+    names = _SYMBOL.findall(text)
+    symbols = {name: sympy.Symbol(name, integer=True, nonnegative=True) for name in names}
+    try:
+        return sympy.parse_expr(text, symbols)
+    except (SyntaxError, TypeError, ValueError):
+        return sympy.Symbol(text)
+
+
+@cache
+def _at_primes(text: str) -> int | None:
+    formula = _parsed(text)
+    primes = {
+        symbol: sympy.Integer(sympy.nextprime(10**6 + zlib.crc32(symbol.name.encode()) % 10**8))
+        for symbol in formula.free_symbols
+    }
+    return _integer(formula.xreplace(primes))

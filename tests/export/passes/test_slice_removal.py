@@ -30,3 +30,17 @@ def test_a_slice_to_the_full_length_goes_and_one_to_a_fixed_length_stays():
         time=[1],
     )
     assert rewritten(model, remove_slices) == {"Slice": 1, "Neg": 1}
+
+
+def test_a_slice_of_a_table_to_a_free_length_stays():
+    model = parse(
+        """g(float[s0,s1] x) => (float[s0,s1] y) <float[1,"Min(64, s1)"] rows> {
+            length = Shape<start=1>(x)
+            rows = Slice(table, zero, length, time)
+            y = Add(x, rows)
+        }""",
+        table=random(1, 64),
+        zero=[0],
+        time=[1],
+    )
+    assert rewritten(model, remove_slices)["Slice"] == 1
