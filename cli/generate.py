@@ -13,7 +13,9 @@ from ssmrt.cli.options import Device, Model, Threads
 def command(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or - to read stdin.")],
-    max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 256,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The longest reply. Default: 256, or the model's if lower.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Keep the likeliest K tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
@@ -41,7 +43,7 @@ def command(
     except (ValueError, RecursionError) as error:
         raise InputError(f"{json_schema} is not JSON ({error}); give a JSON schema") from None
     sampling = Sampling(
-        max_tokens=max_tokens,
+        max_tokens=Sampling.max_tokens if max_tokens is None else max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,

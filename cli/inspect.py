@@ -138,6 +138,7 @@ def _language_facts(language: "LanguageMetadata") -> dict[str, object]:
         "chat_template": language.chat_template is not None,
         "context_limit": language.context_limit,
         "sampling_defaults": dataclasses.asdict(language.defaults),
+        "generation_rules": tuple(name for name, rule in vars(language.rules).items() if rule),
         "notes": language.notes,
     }
 

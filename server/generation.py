@@ -18,6 +18,7 @@ from ssmrt.runtime import (
     Usage,
 )
 from ssmrt.runtime.types.prompts import Prompt
+from ssmrt.runtime.types.sampling import DefaultMaxTokens
 from ssmrt.server.http.bodies import off_loop
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.service import Call
@@ -79,9 +80,8 @@ class Generation:
         if sampling.logprobs is not None:
             most = min(most, settings.max_logprobs // (choices * (1 + sampling.logprobs)))
         if sampling.max_tokens is None:
-            self.sampling = dataclasses.replace(
-                sampling, max_tokens=min(most, default_tokens or most)
-            )
+            default = DefaultMaxTokens(min(most, default_tokens or most))
+            self.sampling = dataclasses.replace(sampling, max_tokens=default)
         elif sampling.max_tokens > most:
             message = f"the reply could be over the limit on its size; lower max_tokens to {most}"
             raise HttpError(400, message, param="max_tokens")

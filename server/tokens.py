@@ -59,10 +59,10 @@ async def detokenize(request: Request) -> Text:
     count = call.generator(asked.model).metadata.token_count
     if asked.tokens and not 0 <= min(asked.tokens) <= max(asked.tokens) < count:
         raise InputError(f"token ids must be from 0 to {count - 1}")
-    spelled = await off_loop(
-        len(asked.tokens), lambda: b"".join(map(tokenizer.token_bytes, asked.tokens))
+    text = await off_loop(
+        len(asked.tokens), lambda: tokenizer.decode(asked.tokens, skip_special_tokens=False)
     )
-    return Text(prompt=spelled.decode(errors="replace"))  # special tokens included
+    return Text(prompt=text)
 
 
 @router.get("/tokenizer_info")

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.sampling.grammar import SchemaMatcher
+from ssmrt.runtime.engine.sampling.rules import depend_on_tokens, rule_biases
 from ssmrt.runtime.engine.sampling.sampler import Sampler, finite, log_probabilities
 from ssmrt.runtime.engine.scheduler import Sequence
 from ssmrt.runtime.format.metadata import LanguageMetadata
@@ -65,10 +66,12 @@ class Continuation(Sequence):
         self.index = index
         self._sampler = Sampler(job.sampling, job.metadata.defaults, job.prompt, index)
         self._schema = job.schema.copy() if job.schema else None
-        starts_text = job.is_chat and job.tokenizer is not None and job.tokenizer.adds_leading_space
-        self._text = ReplyText(job.sampling.stop, drop_leading_space=starts_text)
+        self._rules_vary = depend_on_tokens(job.metadata.rules)
+        self._apply_rules()
         ignores_ends = job.sampling.ignore_end_tokens and job.schema is None
         self._end_tokens = () if ignores_ends else job.metadata.end_tokens
+        stop = (*job.sampling.stop, *(() if ignores_ends else job.metadata.rules.stop_strings))
+        self._text = job.tokenizer and ReplyText(job.tokenizer, stop, starts_text=job.is_chat)
 
     @property
     def drawn(self) -> int:
@@ -79,7 +82,7 @@ class Continuation(Sequence):
         """Whether its next two draws can be asked for before the first is known."""
         wants_logits = self.drawn == 0 and (self.job.sampling.n > 1 or self.scored is not None)
         needs_this_step = wants_logits or self.marks or self.suspect or self.job.keep_state
-        return not (needs_this_step or self._schema or self._sampler.penalises)
+        return not (needs_this_step or self._schema or self._sampler.penalises or self._rules_vary)
 
     def extend(self, logits: NDArray[np.float32]) -> Chunk:
         """Draws the next token. Raises `SsmrtError` if there is none to draw."""
@@ -101,23 +104,36 @@ class Continuation(Sequence):
         prompt_logprobs = self._prompt_logprobs()
         self.tokens.append(token)
         job.drawn += 1
+        if self._rules_vary:
+            self._apply_rules()
 
         text, is_over = "", token in self._end_tokens
         if not is_over:
-            if job.tokenizer is not None:
-                text = self._text.push(job.tokenizer.text_bytes(token))
-            is_over = self._text.stopped or (schema is not None and schema.accept(token))
+            text = self._text.push(token) if self._text else ""
+            is_over = self._hit_stop_string or (schema is not None and schema.accept(token))
         reason: FinishReason | None = None
         if is_over or self.drawn == job.max_tokens:
-            text += self._text.flush()
-            reason = "stop" if is_over or self._text.stopped else "length"
+            text += self._flush_text()
+            reason = "stop" if is_over or self._hit_stop_string else "length"
         logprobs = () if ranked is None else (job.logprob(ranked),)
         return Chunk(self.index, text, (token,), logprobs, prompt_logprobs, reason)
 
     def end(self, reason: FinishReason) -> Chunk:
         """The last chunk of a reply that ends without another token."""
         scores = () if reason == "cancelled" else self._prompt_logprobs()
-        return Chunk(self.index, self._text.flush(), prompt_logprobs=scores, finish_reason=reason)
+        return Chunk(self.index, self._flush_text(), prompt_logprobs=scores, finish_reason=reason)
+
+    def _apply_rules(self) -> None:
+        self._sampler.set_rule_biases(
+            rule_biases(self.job.metadata, self.tokens, len(self.job.prompt))
+        )
+
+    @property
+    def _hit_stop_string(self) -> bool:
+        return self._text is not None and self._text.stopped
+
+    def _flush_text(self) -> str:
+        return self._text.flush() if self._text else ""
 
     def _prompt_logprobs(self) -> tuple[Logprob, ...]:
         return () if self.drawn else tuple(self.job.prompt_logprobs)

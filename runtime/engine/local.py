@@ -29,7 +29,7 @@ from ssmrt.runtime.tools.tuning import warm_up
 from ssmrt.runtime.types.limits import Limits, Statistics
 from ssmrt.runtime.types.prompts import Chat, Prompt
 from ssmrt.runtime.types.request import Producer, Request
-from ssmrt.runtime.types.sampling import Sampling
+from ssmrt.runtime.types.sampling import DefaultMaxTokens, Sampling
 from ssmrt.runtime.types.state import State
 
 _MAX_REPLIES = 4096
@@ -166,6 +166,11 @@ class LocalEngine:
             if length > limit:
                 raise InputError(f"the prompt has {length} tokens and {reason.format(limit)}")
         rooms = [max_tokens]
+        if isinstance(max_tokens, DefaultMaxTokens):
+            rules = self.metadata.rules
+            rooms.append(rules.max_new_tokens)
+            if rules.max_length is not None and length < rules.max_length:
+                rooms.append(rules.max_length - length)
         if context is not None:
             rooms.append(context - length)
         if self._max_length is not None:

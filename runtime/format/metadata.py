@@ -31,6 +31,37 @@ class GenerationDefaults:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GenerationRules:
+    """What the checkpoint's generation_config.json asks of every reply. Lengths count tokens."""
+
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+    """A token is never sampled where it would complete one of these."""
+    banned_first: tuple[int, ...] = ()
+    """Never a reply's first token."""
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    """Each bias is added to the logit of the token that would complete its sequence."""
+    no_repeat_ngram_size: int = 0
+    min_new_tokens: int = 0
+    min_length: int = 0
+    """This and `max_length` count the prompt too."""
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    """The two maximums apply only to a request that chooses no `max_tokens`."""
+    stop_strings: tuple[str, ...] = ()
+    """They end a reply as the end tokens do."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerOptions:
+    """The settings of tokenizer_config.json for which tokenizer.json has no place."""
+
+    split_special_tokens: bool = False
+    """Encode a special token's spelling as ordinary text."""
+    clean_up_spaces: bool = False
+    """Decode without the space before punctuation and English contractions."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LanguageMetadata:
     """What generation needs beyond the graph."""
 
@@ -42,12 +73,16 @@ class LanguageMetadata:
     """Identifies the weights, so that a saved state is refused by any other model."""
     tokenizer: Literal["bytes", "file"] | None = None
     """With "file", `TOKENIZER_FILE` lies beside the model."""
+    tokenizer_options: TokenizerOptions = TokenizerOptions()
     end_tokens: tuple[int, ...] = ()
     chat_template: str | None = None
+    tool_chat_template: str | None = None
+    """Used instead of `chat_template` for a chat that has tools."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     """Variables of the chat template, such as {"bos_token": "<s>"}."""
     context_limit: int | None = None
     defaults: GenerationDefaults = GenerationDefaults()
+    rules: GenerationRules = GenerationRules()
     notes: tuple[str, ...] = ()
     """Choices made at export that the checkpoint left open."""
 
@@ -92,3 +127,17 @@ def _check_ranges(language: LanguageMetadata) -> None:
     if language.context_limit is not None and language.context_limit < 1:
         raise InputError("context_limit must be at least 1")
     Sampling(**asdict(language.defaults))
+    check_rules(language.rules, language.token_count)
+
+
+def check_rules(rules: GenerationRules, token_count: int) -> None:
+    """Raises `InputError` unless a model with `token_count` tokens can follow the rules."""
+    sequences = [*rules.banned_sequences, *(tokens for tokens, _ in rules.sequence_bias)]
+    named = [*rules.banned_first, *(token for tokens in sequences for token in tokens)]
+    if not all(sequences) or not all(0 <= token < token_count for token in named):
+        raise InputError(f"banned and biased tokens must be ids from 0 to {token_count - 1}")
+    for _, bias in rules.sequence_bias:
+        Sampling(logit_bias={0: bias})
+    Sampling(stop=rules.stop_strings)
+    if any(most is not None and most < 1 for most in (rules.max_new_tokens, rules.max_length)):
+        raise InputError("max_new_tokens and max_length must be at least 1")

@@ -11,7 +11,7 @@ from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.remote.tensor_wire import Message
 from ssmrt.runtime.types.prompts import Chat, Prompt
 from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob, Usage
-from ssmrt.runtime.types.sampling import Sampling
+from ssmrt.runtime.types.sampling import DefaultMaxTokens, Sampling
 
 ROUTE = "/ssmrt/v1/models"
 
@@ -98,7 +98,12 @@ def encode_request(prompt: Prompt, sampling: Sampling | None = None) -> bytes:
             body["prompt"] = list(map(operator.index, prompt))
         if sampling is not None:
             bias = {int(token): max(bias, _BANNED) for token, bias in sampling.logit_bias.items()}
-            body["sampling"] = vars(dataclasses.replace(sampling, logit_bias=bias))
+            options = vars(dataclasses.replace(sampling, logit_bias=bias))
+            body["sampling"] = {
+                name: value
+                for name, value in options.items()
+                if not isinstance(value, DefaultMaxTokens)  # the server has the same default
+            }
         return pydantic.TypeAdapter(object).dump_json(body, fallback=lambda scalar: scalar.item())
     except (TypeError, ValueError, AttributeError):
         raise InputError(

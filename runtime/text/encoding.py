@@ -1,7 +1,6 @@
 """Turning any form of prompt into checked token ids."""
 
 import contextlib
-import functools
 from array import array
 
 import numpy as np
@@ -24,6 +23,7 @@ class PromptEncoder:
         self._metadata = metadata
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
+        self._templates: dict[str, ChatTemplate] = {}
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -33,11 +33,15 @@ class PromptEncoder:
             )
         return self._tokenizer
 
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        if self._metadata.chat_template is None:
+    def _template_for(self, chat: Chat) -> ChatTemplate:
+        source = self._metadata.chat_template
+        if chat.tools is not None:
+            source = self._metadata.tool_chat_template or source
+        if source is None:
             raise InputError("this model has no chat template; send a plain prompt instead")
-        return ChatTemplate(self._metadata.chat_template, self._metadata.special_tokens)
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(source, self._metadata.special_tokens)
+        return self._templates[source]
 
     def encode(
         self, prompt: Prompt, *, is_start: bool = True, limit: int | None = None
@@ -48,7 +52,7 @@ class PromptEncoder:
         """
         if isinstance(prompt, Chat):
             # The template writes the special tokens itself.
-            prompt, is_start = self._template.render(prompt), False
+            prompt, is_start = self._template_for(prompt).render(prompt), False
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer("a text prompt")
             if limit is not None and _is_far_over(prompt, limit, tokenizer):

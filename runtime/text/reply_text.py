@@ -1,43 +1,59 @@
 """A reply's text as it grows: whole characters only, and never part of a stop string."""
 
-import codecs
 from collections.abc import Sequence
+
+from ssmrt.runtime.text.tokenizer import Tokenizer
 
 
 class ReplyText:
-    """Takes each token's bytes and gives back the text that is now certain."""
+    """Takes a reply's tokens and gives back the text that is now certain.
 
-    def __init__(self, stop: Sequence[str] = (), *, drop_leading_space: bool = False) -> None:
+    Special tokens are not part of the text. One that a stop string spells out still counts
+    towards that stop string.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, starts_text: bool = False
+    ) -> None:
         self.stopped = False
+        self._special_tokens = tokenizer.special_tokens
+        self._detokenizer = tokenizer.detokenizer(starts_text=starts_text)
         self._stop = stop
-        self._drop_leading_space = drop_leading_space
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # The characters that may begin a stop string, and what each shows: "" in a special token.
         self._held = ""
+        self._shown: list[str] = []
 
-    def push(self, data: bytes) -> str:
-        return self._release(self._decoder.decode(data))
+    def push(self, token_id: int) -> str:
+        special = self._special_tokens.get(token_id)
+        if special is None:
+            return self._release(self._detokenizer.step(token_id))
+        if not any(special in stop for stop in self._stop):
+            return ""
+        return self._release(self._detokenizer.flush(), special)
 
     def flush(self) -> str:
         """What was held back, once the reply has ended."""
         if self.stopped:
             return ""
-        text = self._release(self._decoder.decode(b"", final=True)) + self._held
-        self._held = ""
-        return text
+        text = self._release(self._detokenizer.flush())
+        return text if self.stopped else text + self._take(len(self._held))
 
-    def _release(self, text: str) -> str:
-        if self._drop_leading_space and text:
-            text, self._drop_leading_space = text.removeprefix(" "), False
+    def _release(self, text: str, special: str = "") -> str:
         if not self._stop:
             return text
-        text = self._held + text
+        held = self._held = self._held + text + special
+        self._shown += [*text, *[""] * len(special)]
         # The stop string that ends first wins, so that token boundaries make no difference.
-        found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at) for stop in self._stop if (at := held.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            self.stopped = True
+            return self._take(min(found)[1])
         certain = 0
-        while not any(stop.startswith(text[certain:]) for stop in self._stop):
+        while not any(stop.startswith(held[certain:]) for stop in self._stop):
             certain += 1
-        self._held = text[certain:]
-        return text[:certain]
+        return self._take(certain)
+
+    def _take(self, count: int) -> str:
+        text = "".join(self._shown[:count])
+        self._held, self._shown = self._held[count:], self._shown[count:]
+        return text

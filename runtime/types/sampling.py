@@ -10,6 +10,18 @@ from ssmrt.runtime.errors import InputError
 MAX_TOP_LOGPROBS = 100
 
 
+class DefaultMaxTokens(int):
+    """A `max_tokens` that the caller did not choose, which the checkpoint's own limit may lower."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> dict[str, str]:
+        """Lets the server's OpenAPI schema show the default as the integer that it is."""
+        return {"type": "int"}
+
+
+DEFAULT_MAX_TOKENS = DefaultMaxTokens(256)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How to choose tokens and when to stop.
@@ -18,7 +30,7 @@ class Sampling:
     default applies. The order is bias, penalties, schema, temperature, top-k, top-p, min-p.
     """
 
-    max_tokens: int | None = 256
+    max_tokens: int | None = DEFAULT_MAX_TOKENS
     """None runs to an end token or the context limit. 0 only reads the prompt."""
     temperature: float | None = None
     """0 always takes the likeliest token."""

@@ -7,10 +7,11 @@ from pydantic import ConfigDict, Field, model_validator
 from ssmrt.runtime import Chat, Sampling
 from ssmrt.runtime.remote.tensor_wire import Message
 from ssmrt.runtime.types.prompts import Prompt
+from ssmrt.runtime.types.sampling import DefaultMaxTokens
 from ssmrt.server.http.bodies import unsupported
 from ssmrt.server.http.errors import HttpError
 
-_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_COMPLETION_TOKENS = DefaultMaxTokens(16)  # OpenAI's default for /v1/completions
 
 # Features that we lack, each with the values that ask for nothing. Clients send these by habit.
 _ASKS_NOTHING: dict[str, tuple[object, ...]] = {

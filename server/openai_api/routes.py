@@ -159,7 +159,7 @@ def _text_writer(
         ids = request.prompt_ids
         text = prompt if isinstance(prompt, str) else ""
         if tokenizer and not text and (asked.echo or logprobs):
-            text = b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
+            text = tokenizer.decode(ids, skip_special_tokens=False)
         first_token = Logprob(ids[0], tokenizer.token_bytes(ids[0]) if tokenizer else b"", 0.0)
         echoes += [Echo(text, first_token)] * request.n
     return TextWriter(

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,23 +42,28 @@ class Sampler:
         self._top_p, self._min_p = setting("top_p"), setting("min_p")
         self._repetition = setting("repetition_penalty")
         self._presence, self._frequency = sampling.presence_penalty, sampling.frequency_penalty
-        self._bias_tokens, self._bias = _NO_BIAS
-        if biases := sampling.logit_bias:
-            self._bias_tokens = np.array(list(biases), np.intp)
-            self._bias = np.array(
-                [b if b > -1e38 else -np.inf for b in biases.values()], np.float32
-            )
+        self._logit_bias = sampling.logit_bias
         self._seen = set(prompt) if self._repetition != 1 else set()
         self._counts: Counter[int] = Counter()
         self.penalises = bool(self._seen or self._presence or self._frequency)
         """Whether a draw depends on the tokens before it."""
-        self._adjusts = self.penalises or bool(self._bias.size)
+        self.set_rule_biases({})
         self._logprobs = -1 if sampling.logprobs is None else sampling.logprobs
         self._unspent: list[NDArray[np.float64]] = []  # so that a retried draw gets the same
         self._random: np.random.Generator | None = None
         if self._temperature >= _GREEDY_BELOW and self._top_k != 1:
             seed = None if sampling.seed is None else [index, int(sampling.seed) % (1 << 64)]
             self._random = np.random.default_rng(seed)
+
+    def set_rule_biases(self, biases: Mapping[int, float]) -> None:
+        """From now on, add these to the request's own `logit_bias`."""
+        own = self._logit_bias
+        total = {token: own.get(token, 0) + biases.get(token, 0) for token in (*own, *biases)}
+        self._bias_tokens, self._bias = _NO_BIAS
+        if total:
+            self._bias_tokens = np.array(list(total), np.intp)
+            self._bias = np.array([b if b > -1e38 else -np.inf for b in total.values()], np.float32)
+        self._adjusts = self.penalises or bool(total)
 
     def draw(self, logits: Floats, forbidden: NDArray[np.bool_] | None = None) -> int:
         """`logits` is left as it was."""
@@ -102,7 +107,9 @@ class Sampler:
         if token == _LOGITS_NOT_FINITE:
             require_finite(math.nan)
         if token == _NO_TOKEN_ALLOWED:
-            raise InputError("logit_bias and the schema leave no token to choose")
+            raise InputError(
+                "logit_bias, the schema and the model's rules leave no token to choose"
+            )
         del self._unspent[:1]
         if self.penalises:
             self._counts[token] += 1

@@ -8,10 +8,13 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from ssmrt.runtime import InputError, ModelError
 from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
 from ssmrt.runtime.format.metadata import LanguageMetadata
-from ssmrt.runtime.text.tokenizer import FileTokenizer
+from ssmrt.runtime.text.tokenizer import load_tokenizer
 
 CORPUS = ['the cat sat on the mat {"name": "tom", "age": 12, "ok": true}'] * 4
 TEXT = "the cat  said: naïve 赋 😀\n\tok"
+WITH_A_FILE = LanguageMetadata(
+    family="toy", dtype="fp32", token_count=1, fingerprint="", tokenizer="file"
+)
 
 
 def byte_level():
@@ -55,10 +58,10 @@ def pair(request, tmp_path_factory):
     theirs = request.param()
     theirs.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     theirs.enable_truncation(4)
-    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
-    path.write_text(theirs.to_str(), encoding="utf-8-sig")
+    folder = tmp_path_factory.mktemp("tokenizer")
+    (folder / "tokenizer.json").write_text(theirs.to_str(), encoding="utf-8-sig")
     theirs.no_truncation()
-    return theirs, FileTokenizer(path)
+    return theirs, load_tokenizer(folder, WITH_A_FILE)
 
 
 def test_it_encodes_and_decodes_as_the_library_does(pair):
@@ -66,8 +69,17 @@ def test_it_encodes_and_decodes_as_the_library_does(pair):
     ids = ours.encode(TEXT)
     assert ids == theirs.encode(TEXT).ids
     assert ours.encode(TEXT, add_special_tokens=False) == ids[1:]
-    assert ours.decode(ids) == " " * ours.adds_leading_space + theirs.decode(ids)
+    assert ours.decode([*ids, ours.size]) == TEXT
+    assert ours.decode(ids, skip_special_tokens=False) == theirs.decode(ids, False)
     assert (ours.token_bytes(0), ours.token_bytes(ours.size)) == (b"<s>", b"")
+
+
+def test_a_token_has_its_own_bytes_even_if_they_are_part_of_a_character(pair):
+    ours = pair[1]
+    text = "".join(map(chr, range(0x300))) + "赋\ufffd😀"
+    spelled = b"".join(map(ours.token_bytes, ours.encode(text, add_special_tokens=False)))
+    assert spelled.removeprefix(b" ") == text.encode()
+    assert set(map(ours.token_bytes, range(ours.size))) >= {bytes([b]) for b in range(256)}
 
 
 def test_a_lone_surrogate_is_refused(pair):
@@ -78,7 +90,7 @@ def test_a_lone_surrogate_is_refused(pair):
 def test_a_damaged_file_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ModelError, match=r"tokenizer\.json cannot be read"):
-        FileTokenizer(tmp_path / "tokenizer.json")
+        load_tokenizer(tmp_path, WITH_A_FILE)
 
 
 @pytest.mark.parametrize("seed", range(3))
