@@ -16,6 +16,7 @@ from ssmrt.cli.tables import print_table
 if TYPE_CHECKING:
     from ssmrt.runtime import StateSpec, TensorSpec
     from ssmrt.runtime.format.metadata import LanguageMetadata
+    from ssmrt.runtime.format.module_metadata import ModuleMetadata
     from ssmrt.runtime.native.survey import Candidate, Choice
     from ssmrt.runtime.ort.loaded_model import LoadedModel
     from ssmrt.runtime.ort.provider import Compiled
@@ -54,7 +55,7 @@ def command(
         file = read_model_file(model)
         inputs, outputs = file.inputs, file.outputs
         facts |= {"bytes": file.size, "nodes": sum(file.ops.values())}
-        facts |= _language_facts(file.language) if file.language else {}
+        facts |= _language_facts(file.language) if file.language else _module_facts(file.module)
         try:
             loaded = LoadedModel(file, device, threads, record_placement=True)
         except (ModelError, GraphNotTakenError) as error:  # still worth a look where it cannot run
@@ -140,6 +141,13 @@ def _language_facts(language: "LanguageMetadata") -> dict[str, object]:
         "sampling_defaults": dataclasses.asdict(language.defaults),
         "generation_rules": tuple(name for name, rule in vars(language.rules).items() if rule),
         "notes": language.notes,
+    }
+
+
+def _module_facts(module: "ModuleMetadata") -> dict[str, object]:
+    return {
+        "conditions": tuple(map(str, module.conditions)),
+        "independent_rows": module.independent_rows,
     }
 
 

@@ -14,6 +14,7 @@ UNARY: Mapping[str, Callable[..., float]] = {
 }
 BINARY: Mapping[str, Callable[..., float]] = {
     "+": operator.add,
+    "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
     "//": operator.floordiv,
@@ -22,8 +23,11 @@ BINARY: Mapping[str, Callable[..., float]] = {
     "min": min,
     "max": max,
     "==": operator.eq,
+    "!=": operator.ne,
     "<": operator.lt,
     "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
     "and": operator.and_,
     "or": operator.or_,
 }
@@ -36,6 +40,10 @@ class Size:
     input: str
     axis: int
     name: str
+    """What the text of a condition calls it."""
+
+    def __str__(self) -> str:
+        return f"{self.name} (axis {self.axis} of '{self.input}')"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ssmrt.runtime.errors import InputError
+from ssmrt.runtime.errors import InputError, printable
+from ssmrt.runtime.format.conditions import Condition
 from ssmrt.runtime.format.model_file import BFLOAT16
 from ssmrt.runtime.types.tensors import Array, StateSpec, TensorSpec
 
@@ -101,6 +102,20 @@ def named_sizes(
                     f"{size} in '{spec.name}'; they must agree"
                 )
     return sizes
+
+
+def check_conditions(conditions: Sequence[Condition], feeds: Mapping[str, Array]) -> None:
+    """Refuses sizes for which the graph would be wrong."""
+    if not conditions:
+        return
+    shapes = {name: getattr(feed, "shape", ()) for name, feed in feeds.items()}
+    for condition in conditions:
+        if not condition.holds(shapes):
+            found = " and ".join(
+                f"{size} is {shapes[size.input][size.axis]}" for size in condition.sizes
+            )
+            needs = printable(f"{found}, but the model needs {condition}", most=600)
+            raise InputError(f"{needs}; give other sizes, or export the model for these")
 
 
 def zero_state(spec: TensorSpec, inputs: Sequence[TensorSpec], feeds: Mapping[str, Array]) -> Array:

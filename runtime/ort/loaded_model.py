@@ -19,7 +19,7 @@ from ssmrt.runtime.native.stepper import CompiledGraph
 from ssmrt.runtime.ort import denormals, provider
 from ssmrt.runtime.ort.devices import open_model
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
-from ssmrt.runtime.ort.feeds import named_sizes
+from ssmrt.runtime.ort.feeds import check_conditions, named_sizes
 from ssmrt.runtime.types.tensors import Array
 
 # A graph that loaded and then fails for any other reason was given inputs that it cannot take.
@@ -107,6 +107,7 @@ class LoadedModel:
             check_packed(self.layout, feeds)
         elif self.file.uses_our_ops:  # other exporters reuse a name for unrelated dimensions
             named_sizes(self.inputs, feeds, must_agree=True)
+        check_conditions(self.file.module.conditions, feeds)
 
     def run_unchecked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         """Raises onnxruntime's own errors."""
