@@ -10,7 +10,7 @@ C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
 .PHONY: dist distcheck
-.PHONY: fuzz test-arm
+.PHONY: fuzz test-arm oldest-nvcc
 
 setup: .venv/installed
 
@@ -101,7 +101,19 @@ distcheck: setup dist
 build/dist-tools/installed: cmake/fetch_toolchain.py
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet auditwheel build patchelf py-rattler
-	$(@D)/bin/python cmake/fetch_toolchain.py $(@D)/gcc
+	$(@D)/bin/python cmake/fetch_toolchain.py manylinux $(@D)/gcc
+	touch $@
+
+# The library for sm_80 and sm_90a, from the oldest nvcc that we support. It needs no GPU.
+OLDEST_NVCC := $(CURDIR)/build/oldest-nvcc/toolchain/bin
+oldest-nvcc: build/oldest-nvcc/toolchain/installed
+	CUDACXX=$(OLDEST_NVCC)/nvcc CUDAHOSTCXX=$(OLDEST_NVCC)/$(MACHINE)-conda-linux-gnu-g++ \
+	  CXX=$(OLDEST_NVCC)/$(MACHINE)-conda-linux-gnu-g++ SSMRT_CUDA_CODE= \
+	  cmake -S . -B build/oldest-nvcc/library -G Ninja -DSSMRT_CUDA=ON
+	cmake --build build/oldest-nvcc/library
+
+build/oldest-nvcc/toolchain/installed: cmake/fetch_toolchain.py | .venv/tools
+	$(BIN)/python cmake/fetch_toolchain.py oldest-nvcc $(@D)
 	touch $@
 
 format: setup

@@ -1,20 +1,31 @@
-"""Put the compiler that builds manylinux wheels, from conda-forge, under the folder given."""
+"""Put one of the toolchains below, from conda-forge, under the folder given."""
 
+import argparse
 import asyncio
 import platform
 import re
-import sys
 from pathlib import Path
 
 from rattler import VirtualPackage, install, solve
 
 TARGET = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}[platform.machine()]
 # onnxruntime's own wheels need glibc 2.28, so an older one would gain nothing.
-PACKAGES = (f"gxx_impl_{TARGET} 13.*", f"sysroot_{TARGET} 2.28.*")
+SYSROOT = f"sysroot_{TARGET} 2.28.*"
+TOOLCHAINS = {
+    "manylinux": (f"gxx_impl_{TARGET} 13.*", SYSROOT),
+    # The oldest CUDA that we support, and the newest GCC that it accepts.
+    "oldest-nvcc": (
+        "cuda-version 12.0.*",
+        "cuda-nvcc-impl",
+        "cuda-cudart-static",
+        f"gxx_impl_{TARGET} 12.*",
+        SYSROOT,
+    ),
+}
 
 
-async def fetch(prefix: Path) -> None:
-    records = await solve(["conda-forge"], PACKAGES, virtual_packages=VirtualPackage.detect())
+async def fetch(packages: tuple[str, ...], prefix: Path) -> None:
+    records = await solve(["conda-forge"], packages, virtual_packages=VirtualPackage.detect())
     await install(records, prefix, show_progress=False)
     # As packaged, the compiler makes all that it links search this folder at run time.
     for specs in prefix.glob("lib/gcc/*/*/specs"):
@@ -22,4 +33,8 @@ async def fetch(prefix: Path) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(fetch(Path(sys.argv[1]).resolve()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("toolchain", choices=TOOLCHAINS)
+    parser.add_argument("prefix", type=Path)
+    options = parser.parse_args()
+    asyncio.run(fetch(TOOLCHAINS[options.toolchain], options.prefix.resolve()))
