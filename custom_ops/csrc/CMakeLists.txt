@@ -1,6 +1,6 @@
 include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc ops/*.cc ort/*.cc tune/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc core/*.cc ops/*.cc ort/*.cc tune/*.cc)
 add_library(ssmrt SHARED ${sources})
 # These files are small beside the headers that they include, so they are built as two units.
 file(GLOB ort_sources CONFIGURE_DEPENDS ort/*.cc)
@@ -24,7 +24,14 @@ if(LINUX)
 endif()
 
 add_subdirectory(cpu)
-add_subdirectory(graph)
+
+# One unit, built for a short build and not for speed: the kernels do the work.
+file(GLOB_RECURSE graph_sources CONFIGURE_DEPENDS compiler/*.cc executor/*.cc generation/*.cc)
+add_library(ssmrt_graph OBJECT ${graph_sources})
+set_target_properties(ssmrt_graph PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(ssmrt_graph PRIVATE $<IF:$<BOOL:${SSMRT_SANITIZE}>,-O0,-O1>)
+target_link_libraries(ssmrt PRIVATE ssmrt_graph)
+
 if(SSMRT_WITH_CUDA)
   add_subdirectory(cuda)
 endif()

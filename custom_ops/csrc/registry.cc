@@ -2,15 +2,15 @@
 
 #include <cstring>
 
+#include "core/binder.h"
 #include "cpu/kernels.h"
-#include "ops/binder.h"
 #include "tune/buckets.h"
-#include "tune/cpu_rig.h"
+#include "tune/cpu_timer.h"
 #include "tune/tuner.h"
 #if SSMRT_CUDA
-#include "cuda/backward/kernels.h"
 #include "cuda/kernels.h"
-#include "cuda/rig.h"
+#include "cuda/runtime/timer.h"
+#include "cuda/scan/backward/kernels.h"
 #endif
 
 namespace ssmrt {
@@ -23,11 +23,11 @@ struct HostMemory final : DeviceMemory {
 
 // `launch(op, chooser)` runs a validated op on the device.
 template <typename Op, typename Launch>
-void run(Call& call, DeviceMemory& memory, tune::Rig& rig, const Launch& launch) {
+void run(Call& call, DeviceMemory& memory, tune::Timer& timer, const Launch& launch) {
   Binder binder(Op::schema(), call, memory);
   const Op op = Op::bind(binder);
   if (!binder.has_work()) return;
-  tune::Tuner tuner(Op::schema(), [&op] { return tune::bucket(op); }, rig);
+  tune::Tuner tuner(Op::schema(), [&op] { return tune::bucket(op); }, timer);
   if (tune::Tuner::tunes()) {
     tuner.tune(call, [&](Call& scratch) {
       Binder again(Op::schema(), scratch, memory);
@@ -51,9 +51,9 @@ class BoundOp final : Chooser {
  private:
   size_t choose(const Offer* offers, size_t count) override {
     if (!chosen_) {
-      tune::CpuRig rig(threads_);
+      tune::CpuTimer timer(threads_);
       chosen_ = tune::Tuner(
-                    Op::schema(), [this] { return tune::bucket(op_); }, rig)
+                    Op::schema(), [this] { return tune::bucket(op_); }, timer)
                     .choose(offers, count);
     }
     return *chosen_;
@@ -77,15 +77,15 @@ RegisteredOp entry() {
   RegisteredOp registered{Op::schema(), nullptr, nullptr, bind_call<Op>};
   registered.run_on_cpu = [](Call& call, const cpu::Context& context) {
     HostMemory memory;
-    tune::CpuRig rig(context.threads);
-    run<Op>(call, memory, rig, [&](const Op& op, Chooser& chooser) {
+    tune::CpuTimer timer(context.threads);
+    run<Op>(call, memory, timer, [&](const Op& op, Chooser& chooser) {
       cpu::run(op, {context.parallel_for, context.pool, context.threads, &chooser});
     });
   };
 #if SSMRT_CUDA
   registered.run_on_cuda = [](Call& call, cuda::Context& context) {
-    cuda::Rig rig(context);
-    run<Op>(call, context, rig, [&](const Op& op, Chooser& chooser) {
+    cuda::Timer timer(context);
+    run<Op>(call, context, timer, [&](const Op& op, Chooser& chooser) {
       context.start(chooser);
       cuda::run(op, context);
     });
@@ -106,8 +106,8 @@ RegisteredOp backward_entry() {
   registered.run_on_cuda = [](Call& call, cuda::Context& context) {
     Binder binder(Backward<Scan>::schema(), call, context);
     const auto op = Backward<Scan>::bind(binder);
-    cuda::Rig rig(context);
-    tune::Tuner tuner(Backward<Scan>::schema(), [&op] { return tune::bucket(op.scan); }, rig);
+    cuda::Timer timer(context);
+    tune::Tuner tuner(Backward<Scan>::schema(), [&op] { return tune::bucket(op.scan); }, timer);
     context.start(tuner);
     cuda::backward::run(op, {context, &tuner, dynamic_cast<Lender&>(call)});
   };

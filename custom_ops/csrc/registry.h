@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "ops/call.h"
+#include "core/call.h"
 
 namespace ssmrt {
 namespace cpu {

@@ -4,7 +4,7 @@
 #include "cpu/kernels.h"
 #include "registry.h"
 #if SSMRT_CUDA
-#include "cuda/context.h"
+#include "cuda/runtime/context.h"
 #endif
 
 namespace ssmrt {

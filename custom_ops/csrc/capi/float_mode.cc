@@ -1,4 +1,4 @@
-#include "cpu/float_mode.h"
+#include "cpu/simd/float_mode.h"
 
 #include "capi/ssmrt.h"
 

@@ -4,11 +4,11 @@
 #include <thread>
 
 #include "capi/status.h"
+#include "core/tasks.h"
 #include "cpu/kernels.h"
 #include "registry.h"
-#include "tasks.h"
 #if SSMRT_CUDA
-#include "cuda/context.h"
+#include "cuda/runtime/context.h"
 #endif
 
 namespace ssmrt {

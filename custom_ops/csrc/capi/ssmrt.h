@@ -88,10 +88,10 @@ SSMRT_EXPORT void ssmrt_release_program(SsmrtProgram* program);
 SSMRT_EXPORT SsmrtStatus ssmrt_is_ssd_pool(const SsmrtProgram* program, const char* name,
                                            int32_t* answer);
 
-// The methods of graph/stepper.h, for a program on a GPU. `step` is six counts (tokens, sequences,
-// logit rows, table width, follows, draws) and then the indices.
+// The methods of generation/stepper.h, for a program on a GPU. `step` is six counts (tokens,
+// sequences, logit rows, table width, follows, draws) and then the indices.
 typedef struct SsmrtStepper SsmrtStepper;
-SSMRT_EXPORT SsmrtStatus ssmrt_make_stepper(const SsmrtProgram* program, int64_t most_draws,
+SSMRT_EXPORT SsmrtStatus ssmrt_make_stepper(const SsmrtProgram* program, int64_t max_samples,
                                             int64_t token_count, int32_t bf16_scans,
                                             SsmrtStepper** made);
 SSMRT_EXPORT void ssmrt_release_stepper(SsmrtStepper* stepper);

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "capi/ssmrt.h"
-#include "ops/call.h"
+#include "core/call.h"
 
 namespace ssmrt {
 

@@ -1,6 +1,6 @@
 #include "capi/status.h"
-#include "graph/report.h"
-#include "graph/stepper.h"
+#include "executor/report.h"
+#include "generation/stepper.h"
 
 using ssmrt::status_of;
 
@@ -31,10 +31,10 @@ SsmrtStatus ssmrt_is_ssd_pool(const SsmrtProgram* program, const char* name, int
   });
 }
 
-SsmrtStatus ssmrt_make_stepper(const SsmrtProgram* program, int64_t most_draws, int64_t token_count,
-                               int32_t bf16_scans, SsmrtStepper** made) {
+SsmrtStatus ssmrt_make_stepper(const SsmrtProgram* program, int64_t max_samples,
+                               int64_t token_count, int32_t bf16_scans, SsmrtStepper** made) {
   return status_of(
-      [&] { *made = new SsmrtStepper(program->executor(), most_draws, token_count, bf16_scans); });
+      [&] { *made = new SsmrtStepper(program->executor(), max_samples, token_count, bf16_scans); });
 }
 
 void ssmrt_release_stepper(SsmrtStepper* stepper) { delete stepper; }

@@ -1,34 +1,9 @@
-target_sources(ssmrt PRIVATE dispatch.cc float_mode.cc routing.cc tasks.cc)
+set(plain_sources dispatch.cc moe/routing.cc simd/float_mode.cc tasks.cc)
+target_sources(ssmrt PRIVATE ${plain_sources})
 
-set(kernel_sources
-    activation.cc
-    attention.cc
-    attention_core.cc
-    cached_attention.cc
-    causal_conv1d.cc
-    dense_product.cc
-    depthwise_channels.cc
-    depthwise_conv.cc
-    depthwise_space.cc
-    level.cc
-    linear.cc
-    mamba3_scan.cc
-    matmul.cc
-    moe.cc
-    pointwise.cc
-    quantized_embedding.cc
-    quantized_linear.cc
-    rms_norm.cc
-    rows.cc
-    selective_scan.cc
-    selective_scan_backward.cc
-    ssd_chunk_backward.cc
-    ssd_core.cc
-    ssd_scan.cc
-    ssd_scan_backward.cc
-    stencil.cc
-    tile_product.cc
-    transpose.cc)
+# Everything else is compiled once for each instruction set.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cc)
+list(REMOVE_ITEM kernel_sources ${plain_sources})
 
 # Builds the kernels for one Highway target as the Level `symbol`. No -m flag is passed: simd.h
 # says why. Each build is one translation unit, as Highway's headers take seconds to parse.

@@ -1,6 +1,6 @@
 #include "cpu/level.h"
 
-#include "cpu/simd.h"
+#include "cpu/simd/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {

@@ -1,8 +1,8 @@
 // A task owns whole rows, and takes each through the first-level cache in pieces.
-#include "cpu/activation.h"
-#include "cpu/elementary.h"
-#include "cpu/formula.h"
-#include "cpu/rows.h"
+#include "cpu/simd/activation.h"
+#include "cpu/simd/convert.h"
+#include "cpu/simd/epilogue.h"
+#include "cpu/simd/math.h"
 #include "cpu/tasks.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -45,7 +45,8 @@ void map_rows(const Pointwise& map, Range rows) {
     for (int64_t first = 0; first < map.width; first += kPiece) {
       const int64_t count = std::min(kPiece, map.width - first);
       x.read(map.x_rows ? map.x_rows[row] : row, first, count, values);
-      evaluate(map.formula, values, other ? other.view(row, first, count, others) : nullptr, count);
+      evaluate(map.epilogue, values, other ? other.view(row, first, count, others) : nullptr,
+               count);
       y.write(row, first, count, values);
     }
   }
@@ -53,11 +54,11 @@ void map_rows(const Pointwise& map, Range rows) {
 
 }  // namespace
 
-void evaluate(const Formula& formula, float* values, const float* other, int64_t count) {
-  apply_function(formula.function, values, count);
-  if (formula.scale != 1) scale(values, count, formula.scale, values);
-  if (formula.combine == Combine::kNone) return;
-  const bool adds = formula.combine == Combine::kAdd;
+void evaluate(const Epilogue& epilogue, float* values, const float* other, int64_t count) {
+  apply_function(epilogue.function, values, count);
+  if (epilogue.scale != 1) scale(values, count, epilogue.scale, values);
+  if (epilogue.combine == Combine::kNone) return;
+  const bool adds = epilogue.combine == Combine::kAdd;
   for_each_vector(count, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
     const Vec a = load(values + i, lanes), b = load(other + i, lanes);
     store(adds ? hn::Add(a, b) : hn::Mul(a, b), values + i);

@@ -1,17 +1,17 @@
 // A row is spread over its band, four weights to a cache line, so fetching those bounds the kernel.
-#include "cpu/rows.h"
+#include "cpu/simd/convert.h"
 #include "cpu/tasks.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-void unpack_row(const Tiles& weight, int64_t row, int64_t width, float* to) {
-  constexpr int64_t kRun = Tiles::kSide;
+void unpack_row(const QuantizedMatrix& weight, int64_t row, int64_t width, float* to) {
+  constexpr int64_t kRun = QuantizedMatrix::kSide;
   const int64_t output = row % kRun;
   for (int64_t block = 0; block < weight.blocks; ++block) {
     const uint8_t* tile = weight.tile(row / kRun, block);
-    const uint8_t* integers = tile + Tiles::kScaleBytes + 4 * output;
+    const uint8_t* integers = tile + QuantizedMatrix::kScaleBytes + 4 * output;
     uint16_t bits = static_cast<uint16_t>(tile[2 * output] | tile[2 * output + 1] << 8);
     HWY_ALIGN float scale[kLanes];
     widen(DType::kFloat16, &bits, 0, 1, 1, scale, 0);

@@ -2,8 +2,8 @@
 // statistics and the output are computed, so memory bounds the kernel.
 #include <cmath>
 
-#include "cpu/elementary.h"
-#include "cpu/rows.h"
+#include "cpu/simd/convert.h"
+#include "cpu/simd/math.h"
 #include "cpu/tasks.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -1,6 +1,6 @@
 #include "cpu/tasks.h"
 
-#include "cpu/float_mode.h"
+#include "cpu/simd/float_mode.h"
 
 namespace ssmrt::cpu {
 namespace {

@@ -2,7 +2,7 @@
 // the context's device is current. A kernel only enqueues work, and throws if a launch fails.
 #pragma once
 
-#include "cuda/context.h"
+#include "cuda/runtime/context.h"
 #include "ops/attention.h"
 #include "ops/cached_attention.h"
 #include "ops/causal_conv1d.h"

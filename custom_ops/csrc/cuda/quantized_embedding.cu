@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/kernels.h"
-#include "cuda/launch.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace ssmrt::cuda {
 namespace {
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const QuantizedEmbedding
   for (int64_t column = blockIdx.y * kThreads + threadIdx.x; column < op.width;
        column += gridDim.y * kThreads) {
     const uint8_t* tile = op.weight.tile(id / 32, column / 32);
-    const uint8_t* integers = tile + Tiles::kScaleBytes + 4 * row + column % 4;
+    const uint8_t* integers = tile + QuantizedMatrix::kScaleBytes + 4 * row + column % 4;
     const int group = column % 32 / 4;
     const int integer = op.weight.bits == 8
                             ? static_cast<int8_t>(integers[128 * group])

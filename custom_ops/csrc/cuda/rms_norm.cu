@@ -3,10 +3,10 @@
 // that do not fit, or are not made of aligned vectors, are read again for each statistic.
 #include <algorithm>
 
-#include "cuda/elementary.cuh"
+#include "cuda/arch/math.cuh"
+#include "cuda/arch/pdl.cuh"
+#include "cuda/arch/warp_reduce.cuh"
 #include "cuda/kernels.h"
-#include "cuda/lanes.cuh"
-#include "cuda/overlap.cuh"
 
 namespace ssmrt::cuda {
 namespace {
@@ -113,11 +113,11 @@ __global__ void __launch_bounds__(kMostThreads)
     return team_sum(sum, scratch) * plan.inverse_size;
   };
 
-  let_next_start();
+  pdl_launch_dependents();
   if (op.weight && threadIdx.x % 8 == 0 && blockIdx.x < kFirstBlocks) {
     each_vector([&](int, unsigned i, bool) { prefetch_to_l2(op.weight + start + i); });
   }
-  wait_for_previous();
+  pdl_wait();
   fetch(inputs, op.x);
   if (op.gate.data) fetch(gates, op.gate);
   if (op.residual) {
@@ -176,8 +176,8 @@ void run_resident(const RmsNorm& op, const Context& context) {
   const ResidentPlan plan = {static_cast<unsigned>(op.width / op.group_size),
                              static_cast<unsigned>(rows_of(op)), 1.0f / op.group_size};
   with_type(op.type, [&](auto type) {
-    launch_early(resident_norm<decltype(type)>, ceil_div(plan.rows, block.y), block, 0, context, op,
-                 plan);
+    launch_pdl(resident_norm<decltype(type)>, ceil_div(plan.rows, block.y), block, 0, context, op,
+               plan);
   });
 }
 

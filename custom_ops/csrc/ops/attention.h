@@ -1,7 +1,7 @@
 // Scaled dot-product attention. The definition is the reference in attention.py.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 #include "ops/attention_heads.h"
 
 namespace ssmrt {

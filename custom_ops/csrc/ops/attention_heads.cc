@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 

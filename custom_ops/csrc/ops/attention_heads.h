@@ -1,7 +1,7 @@
 // What Attention and CachedAttention have in common.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 
 namespace ssmrt {
 

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 namespace {

@@ -1,7 +1,7 @@
 // Causal attention over a paged pool. The definition is the reference in cached_attention.py.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 #include "ops/attention_heads.h"
 
 namespace ssmrt {

@@ -1,6 +1,6 @@
 #include "ops/causal_conv1d.h"
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 

@@ -1,7 +1,7 @@
 // A depthwise causal convolution. The definition is the reference in causal_conv1d.py.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 
 namespace ssmrt {
 

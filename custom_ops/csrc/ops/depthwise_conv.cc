@@ -1,6 +1,6 @@
 #include "ops/depthwise_conv.h"
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 namespace {

@@ -1,7 +1,7 @@
 // A 1-D or 2-D depthwise convolution. The definition is the reference in depthwise_conv.py.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 
 namespace ssmrt {
 

@@ -2,10 +2,10 @@
 // and round once, as they store.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
+#include "core/quantized_matrix.h"
 #include "ops/causal_conv1d.h"
 #include "ops/rms_norm.h"
-#include "ops/tiles.h"
 
 namespace ssmrt {
 
@@ -20,7 +20,7 @@ enum class Function : int32_t { kNone, kSigmoid, kSilu, kRelu, kRelu2, kGelu, kG
 enum class Combine : int32_t { kNone, kAdd, kMultiply };
 
 // What becomes of a value u, in this order: function(u), times scale, combined with another value.
-struct Formula {
+struct Epilogue {
   Function function = Function::kNone;
   float scale = 1;
   Combine combine = Combine::kNone;
@@ -35,7 +35,7 @@ struct Pointwise {
   int64_t rows, width;
   Operand x, other, y;
   const int32_t* x_rows;  // optional: the row of x for each row of y
-  Formula formula;
+  Epilogue epilogue;
 };
 
 // A matrix and its optional bias, both of the type of the layer's input.
@@ -60,8 +60,9 @@ struct Linear {
   Operand x, other, y;
   InputNorm norm;
   Projection projection, second;
-  Formula formula;
-  Tiles tiles{};  // if it has data, in place of the projection's weight; the bias is then fp32
+  Epilogue epilogue;
+  QuantizedMatrix
+      tiles{};  // if it has data, in place of the projection's weight; the bias is then fp32
 
   SSMRT_INLINE RmsNorm norm_into(void* normalised) const {
     RmsNorm op{};
@@ -81,7 +82,7 @@ struct Linear {
   // Whether a library's matrix product can do all of it.
   bool is_plain() const {
     const bool storable = y.type == x.type || (y.type == DType::kFloat32 && !projection.bias);
-    return storable && !tiles.data && !norm.present && formula.is_identity();
+    return storable && !tiles.data && !norm.present && epilogue.is_identity();
   }
 };
 

@@ -1,7 +1,7 @@
 // The Mamba-3 scan, SISO and MIMO. The definition is the reference in mamba3_scan.py.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 
 namespace ssmrt {
 

@@ -1,6 +1,6 @@
 #include "ops/moe.h"
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 namespace {
@@ -74,12 +74,14 @@ Moe Moe::bind(Binder& in) {
 
 QuantizedMoe QuantizedMoe::bind(Binder& in) {
   QuantizedMoe op{bind_routing(in)};
-  in.require(op.width % Tiles::kSide == 0, "the width must be a multiple of 32, but is ", op.width);
+  in.require(op.width % QuantizedMatrix::kSide == 0, "the width must be a multiple of 32, but is ",
+             op.width);
   op.quantized = true;
-  op.hidden = in.last_sizes("w_out", 4)[2] * Tiles::kSide;
-  op.gated = in.shape("w_in", 4)[1] * Tiles::kSide != op.hidden;
-  op.in_tiles = Tiles::bind(in, "w_in", op.experts, op.gated ? 2 * op.hidden : op.hidden, op.width);
-  op.out_tiles = Tiles::bind(in, "w_out", op.experts, op.width, op.hidden);
+  op.hidden = in.last_sizes("w_out", 4)[2] * QuantizedMatrix::kSide;
+  op.gated = in.shape("w_in", 4)[1] * QuantizedMatrix::kSide != op.hidden;
+  op.in_tiles =
+      QuantizedMatrix::bind(in, "w_in", op.experts, op.gated ? 2 * op.hidden : op.hidden, op.width);
+  op.out_tiles = QuantizedMatrix::bind(in, "w_out", op.experts, op.width, op.hidden);
   in.require(op.in_tiles.bits == op.out_tiles.bits, "w_in and w_out must have the same bits");
   op.y = in.output(0, in.shape("x"));
   return op;

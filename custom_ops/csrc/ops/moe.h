@@ -1,8 +1,8 @@
 // Routing and experts. The definition is the reference in moe.py.
 #pragma once
 
-#include "ops/arguments.h"
-#include "ops/tiles.h"
+#include "core/arguments.h"
+#include "core/quantized_matrix.h"
 
 namespace ssmrt {
 
@@ -15,13 +15,13 @@ struct Moe {
   DType type;
   int64_t tokens, width, hidden, experts;
   int64_t top_k, groups, top_groups;
-  const void* x;               // (tokens, width)
-  const float* router_logits;  // (tokens, experts); NaN must still choose valid experts
-  const void* w_in;            // (experts, gated ? 2 * hidden : hidden, width)
-  const void* w_out;           // (experts, width, hidden)
-  Tiles in_tiles, out_tiles;   // in place of those two when `quantized`
-  const float* score_bias;     // optional: (experts)
-  void* y;                     // (tokens, width)
+  const void* x;                        // (tokens, width)
+  const float* router_logits;           // (tokens, experts); NaN must still choose valid experts
+  const void* w_in;                     // (experts, gated ? 2 * hidden : hidden, width)
+  const void* w_out;                    // (experts, width, hidden)
+  QuantizedMatrix in_tiles, out_tiles;  // in place of those two when `quantized`
+  const float* score_bias;              // optional: (experts)
+  void* y;                              // (tokens, width)
   Activation activation;
   bool quantized, gated, sigmoid, normalize;
   float scale;

@@ -1,6 +1,6 @@
 #include "ops/quantized_embedding.h"
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 
@@ -19,7 +19,7 @@ QuantizedEmbedding QuantizedEmbedding::bind(Binder& in) {
   const int64_t rows = in.integer("rows", 1, INT32_MAX);
   op.width = in.integer("width", 1, INT32_MAX);
   op.tokens = in.shape("ids").elements();
-  op.weight = Tiles::bind(in, "weight", 0, rows, op.width);
+  op.weight = QuantizedMatrix::bind(in, "weight", 0, rows, op.width);
   const int32_t* ids = in.data<int32_t>("ids", in.shape("ids"));
   for (int64_t t = 0; t < op.tokens; ++t) {
     in.require(ids[t] >= 0 && ids[t] < rows, "id ", ids[t], " is outside the ", rows, " rows");

@@ -1,8 +1,8 @@
 // Rows of a quantised matrix. The definition is the reference in quantized_embedding.py.
 #pragma once
 
-#include "ops/arguments.h"
-#include "ops/tiles.h"
+#include "core/arguments.h"
+#include "core/quantized_matrix.h"
 
 namespace ssmrt {
 
@@ -11,7 +11,7 @@ struct QuantizedEmbedding {
   static QuantizedEmbedding bind(Binder& in);
 
   int64_t tokens, width;  // the width need not be whole tiles
-  Tiles weight;
+  QuantizedMatrix weight;
   const int32_t* ids;  // (tokens)
   float* y;            // (tokens, width)
 };

@@ -1,6 +1,6 @@
 #include "ops/quantized_linear.h"
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 
@@ -25,7 +25,7 @@ QuantizedLinear QuantizedLinear::bind(Binder& in) {
   op.tokens = tokens.elements();
 
   op.x = in.rows("x", tokens, {op.inputs});
-  op.weight = Tiles::bind(in, "weight", 0, op.features, op.inputs);
+  op.weight = QuantizedMatrix::bind(in, "weight", 0, op.features, op.inputs);
   op.bias = in.data<float>("bias", {op.features});
 
   op.y = in.output(0, tokens + Shape{op.features});

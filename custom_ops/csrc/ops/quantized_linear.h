@@ -1,8 +1,8 @@
 // A linear layer on quantised weights. The definition is the reference in quantized_linear.py.
 #pragma once
 
-#include "ops/arguments.h"
-#include "ops/tiles.h"
+#include "core/arguments.h"
+#include "core/quantized_matrix.h"
 
 namespace ssmrt {
 
@@ -13,7 +13,7 @@ struct QuantizedLinear {
   DType type;
   int64_t tokens, inputs, features;  // neither size need be whole tiles
   Rows x;                            // (inputs)
-  Tiles weight;
+  QuantizedMatrix weight;
   const float* bias;  // optional: (features)
   void* y;            // (tokens, features)
 };

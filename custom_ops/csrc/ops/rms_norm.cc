@@ -1,6 +1,6 @@
 #include "ops/rms_norm.h"
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 

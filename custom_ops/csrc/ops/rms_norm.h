@@ -2,7 +2,7 @@
 // rms_norm.py.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 
 namespace ssmrt {
 

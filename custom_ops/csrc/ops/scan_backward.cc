@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 namespace {

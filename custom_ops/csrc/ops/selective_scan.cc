@@ -1,6 +1,6 @@
 #include "ops/selective_scan.h"
 
-#include "ops/binder.h"
+#include "core/binder.h"
 
 namespace ssmrt {
 

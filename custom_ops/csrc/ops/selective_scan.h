@@ -1,7 +1,7 @@
 // The Mamba-1 scan. The definition is the reference in selective_scan.py.
 #pragma once
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 
 namespace ssmrt {
 

@@ -4,7 +4,7 @@
 #define ORT_API_MANUAL_INIT
 #include <onnxruntime_cxx_api.h>
 
-#include "ops/call.h"
+#include "core/call.h"
 
 namespace ssmrt::ort {
 

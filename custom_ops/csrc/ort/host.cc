@@ -4,7 +4,7 @@
 #include <mutex>
 #include <thread>
 
-#include "tasks.h"
+#include "core/tasks.h"
 
 namespace ssmrt::ort {
 

@@ -5,7 +5,7 @@
 #include "cpu/kernels.h"
 #include "ort/host.h"
 #if SSMRT_CUDA
-#include "cuda/context.h"
+#include "cuda/runtime/context.h"
 #endif
 
 namespace ssmrt::ort {

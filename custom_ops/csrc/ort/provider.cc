@@ -1,9 +1,9 @@
 #include "ort/provider.h"
 
+#include "compiler/lowering/lowering.h"
 #include "cpu/kernels.h"
-#include "graph/executor.h"
-#include "graph/lowering.h"
-#include "graph/report.h"
+#include "executor/executor.h"
+#include "executor/report.h"
 #include "ort/host.h"
 #include "ort/provider_graph.h"
 

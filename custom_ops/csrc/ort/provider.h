@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "graph/device.h"
-#include "graph/options.h"
+#include "compiler/options.h"
+#include "executor/device.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {

@@ -1,10 +1,10 @@
 #include "ort/provider_devices.h"
 
-#include "graph/recycler.h"
+#include "executor/caching_allocator.h"
 #include "ort/provider.h"
 #if SSMRT_CUDA
-#include "cuda/context.h"
-#include "cuda/provider/device.h"
+#include "cuda/runtime/context.h"
+#include "cuda/runtime/stream.h"
 #endif
 
 namespace ssmrt::ort {
@@ -61,7 +61,7 @@ bool OfferedDevice::holds(const OrtMemoryDevice* memory) const {
 
 OfferedDevices::OfferedDevices(bool host_only) : OrtDataTransferImpl{} {
   const auto recycled = [](auto device) {
-    return std::make_unique<graph::Recycler>(std::move(device));
+    return std::make_unique<graph::CachingAllocator>(std::move(device));
   };
 #if SSMRT_CUDA
   // onnxruntime has room for eight devices of one provider.

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "graph/device.h"
+#include "executor/device.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {

@@ -1,7 +1,7 @@
 // onnxruntime's graph, read into the compiler's plain data.
 #pragma once
 
-#include "graph/source.h"
+#include "compiler/source.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "tune/trials.h"
+#include "tune/measure.h"
 
 namespace ssmrt::tune {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "ops/arguments.h"
+#include "core/arguments.h"
 
 namespace ssmrt {
 

@@ -99,7 +99,7 @@ bool Tuner::surveys() { return this_thread.survey.has_value(); }
 void Tuner::tune(Call& call, const Bind& bind) {
   const std::string name = key();
   if (!this_thread.tried.insert(name).second || !cache().find(name).empty()) return;
-  const std::vector<Timing> timings = run_trials(schema_, call, bind, rig_);
+  const std::vector<Timing> timings = measure_candidates(schema_, call, bind, timer_);
   if (timings.empty()) return;
   if (std::string error = cache().store(name, timings); !error.empty()) {
     this_thread.survey->cache_error = std::move(error);

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "tune/trials.h"
+#include "tune/measure.h"
 
 namespace ssmrt::tune {
 
@@ -34,8 +34,8 @@ void prefer_kernel(std::string name);
 class Tuner final : public Chooser {
  public:
   // `bucket` is asked only if there is a choice to look up.
-  Tuner(const Schema& schema, std::function<std::string()> bucket, Rig& rig)
-      : schema_(schema), bucket_(std::move(bucket)), rig_(rig) {}
+  Tuner(const Schema& schema, std::function<std::string()> bucket, Timer& timer)
+      : schema_(schema), bucket_(std::move(bucket)), timer_(timer) {}
 
   // Whether this thread is in a survey that tunes. Nothing is ever timed otherwise.
   static bool tunes();
@@ -45,11 +45,11 @@ class Tuner final : public Chooser {
   size_t choose(const Offer* offers, size_t count) override;
 
  private:
-  std::string key() const { return rig_.name() + ": " + schema_.type + " " + bucket_(); }
+  std::string key() const { return timer_.name() + ": " + schema_.type + " " + bucket_(); }
 
   const Schema& schema_;
   std::function<std::string()> bucket_;
-  Rig& rig_;
+  Timer& timer_;
 };
 
 }  // namespace ssmrt::tune

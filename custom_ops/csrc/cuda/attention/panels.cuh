@@ -5,8 +5,8 @@
 // NaN, which a weight of zero would not hide.
 #pragma once
 
+#include "cuda/arch/mma_tile.cuh"
 #include "cuda/attention/pass.cuh"
-#include "cuda/tile.cuh"
 
 namespace ssmrt::cuda::attention {
 
@@ -17,8 +17,8 @@ __device__ __forceinline__ void copy_row(uint32_t to, int row, const uint16_t* f
   const int piece = threadIdx.x % 8;
 #pragma unroll
   for (int panel = 0; panel < kWidth / 64; ++panel) {
-    copy_async(to + panel * kRows * 128 + piece_offset(row, piece), from + 64 * panel + 8 * piece,
-               64 * panel + 8 * piece < size);
+    cp_async(to + panel * kRows * 128 + piece_offset(row, piece), from + 64 * panel + 8 * piece,
+             64 * panel + 8 * piece < size);
   }
 }
 
@@ -68,12 +68,12 @@ __device__ __forceinline__ void load_queries(uint32_t (&queries)[kWidth / 16][4]
     const uint16_t* from = problem.q.row<uint16_t>(0) + tile.q_offset(problem, first_row + row);
     copy_row<16, kWidth>(shared_address(own), row, from, problem.head_dim);
   }
-  commit_copies();
-  wait_copies();
+  cp_async_commit();
+  cp_async_wait();
   __syncwarp();
 #pragma unroll
   for (int k = 0; k < kWidth / 16; ++k) {
-    load_matrices(queries[k], shared_address(own) + k / 4 * 2048 + block_by_columns(0, k % 4));
+    ldmatrix(queries[k], shared_address(own) + k / 4 * 2048 + block_by_columns(0, k % 4));
   }
   __syncwarp();
 }

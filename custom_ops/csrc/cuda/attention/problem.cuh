@@ -1,7 +1,7 @@
 // Dense, packed and paged attention as one problem, so that all three share their kernels.
 #pragma once
 
-#include "cuda/divisor.cuh"
+#include "cuda/arch/fast_divmod.cuh"
 #include "cuda/kernels.h"
 
 namespace ssmrt::cuda::attention {
@@ -13,9 +13,9 @@ struct Problem {
   Rows q, k, v;      // when paged, k and v are the pools, with a row for each head and position
   const int32_t* block_table;  // null unless paged
   int64_t table_width;
-  Divisor page_size;
+  FastDivmod page_size;
   int heads, kv_heads;
-  Divisor group;  // query heads that share a key/value head
+  FastDivmod group;  // query heads that share a key/value head
   int head_dim, value_dim;
   int window;
   float scale;
@@ -26,7 +26,7 @@ struct Problem {
   void set_heads(const AttentionHeads& given) {
     heads = given.count;
     kv_heads = given.kv_count;
-    group = Divisor(given.count / given.kv_count);
+    group = FastDivmod(given.count / given.kv_count);
     head_dim = given.head_dim;
     value_dim = given.value_dim;
     window = given.window;

@@ -4,8 +4,8 @@
 
 #include <cmath>
 
+#include "cuda/arch/math.cuh"
 #include "cuda/attention/pass.cuh"
-#include "cuda/elementary.cuh"
 
 namespace ssmrt::cuda::attention {
 
@@ -64,8 +64,8 @@ class Softmax {
   __device__ __forceinline__ void normalize(float (&sums)[kBlocks][4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      total_[half] += __shfl_xor_sync(kWholeWarp, total_[half], 1);
-      total_[half] += __shfl_xor_sync(kWholeWarp, total_[half], 2);
+      total_[half] += __shfl_xor_sync(kFullMask, total_[half], 1);
+      total_[half] += __shfl_xor_sync(kFullMask, total_[half], 2);
       fade_[half] = total_[half] == 0 ? 0.0f : approx_reciprocal(total_[half]);
     }
     fade(sums);
@@ -124,7 +124,7 @@ class Softmax {
   template <int kBlocks>
   __device__ __forceinline__ void hide_unseen(int first_key, float (&scores)[kBlocks][4]) const {
     const bool sees_all = first_key >= seen_[1].begin && first_key + 8 * kBlocks <= seen_[0].end;
-    if (__all_sync(kWholeWarp, sees_all)) return;
+    if (__all_sync(kFullMask, sees_all)) return;
     const int first = first_key + 2 * (threadIdx.x % 4);
     each(scores, [&](float& score, int half, int column) {
       if (column < seen_[half].begin - first || column >= seen_[half].end - first) {
@@ -140,8 +140,8 @@ class Softmax {
     each(scores, [&](float& score, int half, int) { tops[half] = fmaxf(tops[half], score); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float top = fmaxf(tops[half], __shfl_xor_sync(kWholeWarp, tops[half], 1));
-      top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2));
+      float top = fmaxf(tops[half], __shfl_xor_sync(kFullMask, tops[half], 1));
+      top = fmaxf(top, __shfl_xor_sync(kFullMask, top, 2));
       top = fmaxf(top * factor, top_[half]);
       tops[half] = top == -INFINITY ? 0.0f : top;
       fade_[half] = approx_exp2((top_[half] - tops[half]) * (kBaseTwo ? 1.0f : kLog2E));

@@ -1,0 +1,366 @@
+// A rule looks at one step and at the step that feeds it. A buffer's elements are written once, so
+// the merged step can take the place of the later of the two.
+#include "compiler/fusion.h"
+
+namespace ssmrt::graph {
+namespace {
+
+// One sweep over a program. Its `uses` date from before the sweep: they may name a step that has
+// since been emptied, in which case no rule matches until the next sweep.
+struct Sweep {
+  Program& program;
+  std::vector<Uses> uses;
+
+  template <class Kind>
+  Kind* step(int at) const {
+    return std::get_if<Kind>(&program.steps[at]);
+  }
+
+  // The step that alone writes the buffer of `view`, if nothing but `reads` views of the step
+  // `reader` ever see it.
+  template <class Kind>
+  Kind* feeder(const View& view, int reader, size_t reads = 1) const {
+    if (!view || program[view].place != Place::kArena) return nullptr;
+    const Uses& own = uses[view.buffer];
+    const bool is_private = own.writers.size() == 1 && own.readers.size() == reads &&
+                            own.readers.front() == reader && own.readers.back() == reader;
+    return is_private ? step<Kind>(own.writers[0]) : nullptr;
+  }
+
+  void remove_feeder(const View& view) { program.steps[uses[view.buffer].writers[0]] = {}; }
+};
+
+// The parts of a formula as bits, in the order in which they apply.
+int parts_of(const Epilogue& epilogue) {
+  return (epilogue.function != Function::kNone) | (epilogue.scale != 1) << 1 |
+         (epilogue.combine != Combine::kNone) << 2;
+}
+
+bool only_combines(const PointwiseStep& step, Combine how) {
+  return parts_of(step.epilogue) == 4 && step.epilogue.combine == how;
+}
+
+// Tries `rule` on a Pointwise step, and again with its operands exchanged if they commute.
+template <bool (*kRule)(Sweep&, int, const PointwiseStep&)>
+bool either_way(Sweep& sweep, int at) {
+  const PointwiseStep* found = sweep.step<PointwiseStep>(at);
+  if (!found || found->x_rows) return false;
+  PointwiseStep step = *found;
+  if (kRule(sweep, at, step)) return true;
+  if (parts_of(step.epilogue) != 4) return false;
+  std::swap(step.x, step.other);
+  return kRule(sweep, at, step);
+}
+
+// Makes the Pointwise step `last` the end of its feeder, if one formula can say both.
+template <class Feeder>
+bool append_to_feeder(Sweep& sweep, int at, const PointwiseStep& last) {
+  const Feeder* feeder = sweep.feeder<Feeder>(last.x, at);
+  if (!feeder || !(feeder->y == last.x)) return false;
+  if constexpr (std::is_same_v<Feeder, LinearStep>) {
+    if (feeder->tail_y) return false;  // which may be read before the step's new place
+  }
+  const int before = parts_of(feeder->epilogue), after = parts_of(last.epilogue);
+  if (after && before >= (after & -after)) return false;
+  Feeder merged = *feeder;
+  if (after & 1) merged.epilogue.function = last.epilogue.function;
+  if (after & 2) merged.epilogue.scale = last.epilogue.scale;
+  if (after & 4) merged.epilogue.combine = last.epilogue.combine, merged.other = last.other;
+  merged.y = last.y;
+  sweep.remove_feeder(last.x);
+  sweep.program.steps[at] = merged;
+  return true;
+}
+
+// sigmoid(u) * u is SiLU, and relu(u) * relu(u) its square.
+bool fuse_activation(Sweep& sweep, int at, const PointwiseStep& product) {
+  if (!only_combines(product, Combine::kMultiply)) return false;
+  const bool is_square = product.x == product.other;
+  const auto* inner = sweep.feeder<PointwiseStep>(product.x, at, is_square ? 2 : 1);
+  if (!inner || !(inner->y == product.x) || inner->x_rows || parts_of(inner->epilogue) != 1) {
+    return false;
+  }
+  const Function function = inner->epilogue.function;
+  const bool is_silu = function == Function::kSigmoid && inner->x == product.other;
+  if (!is_silu && !(is_square && function == Function::kRelu)) return false;
+  sweep.program.steps[at] =
+      PointwiseStep{inner->x, {}, {}, product.y, {is_silu ? Function::kSilu : Function::kRelu2}};
+  sweep.remove_feeder(product.x);
+  return true;
+}
+
+// Whether a layer's output may become some columns of a wider one, at no cost in memory or speed.
+bool is_stackable(const Sweep& sweep, const LinearStep& layer) {
+  const Program& program = sweep.program;
+  const auto is_unshared = [&](const View& weight) {
+    return !weight || static_cast<size_t>(weight.buffer) >= sweep.uses.size() ||
+           sweep.uses[weight.buffer].readers.size() == 1;
+  };
+  // Kernels on GPUs want rows that start at multiples of 16 bytes.
+  if (program[layer.y].place != Place::kArena || !is_unshared(layer.weight) ||
+      !is_unshared(layer.bias) || layer.y.width() * size_of(program[layer.y].type) % 16) {
+    return false;
+  }
+  for (int reader : sweep.uses[layer.y.buffer].readers) {
+    const OpStep* call = sweep.step<OpStep>(reader);
+    for (size_t port = 0; call && port < call->inputs.size(); ++port) {
+      const View& view = call->inputs[port];
+      if (view.buffer == layer.y.buffer && !call->takes_strided(port, view)) return false;
+    }
+  }
+  return true;
+}
+
+View stack_weights(Program& program, const View& first, const View& second, const Shape& shape) {
+  std::vector<Piece> pieces = program[first].pieces;
+  pieces.insert(pieces.end(), program[second].pieces.begin(), program[second].pieces.end());
+  const View both = program.add(Place::kWeight, program[first].type, shape, -1);
+  program.buffers.back().pieces = std::move(pieces);
+  return both;
+}
+
+void stack_layers(Sweep& sweep, LinearStep& first, const LinearStep& second) {
+  Program& program = sweep.program;
+  const int64_t offset = first.y.width(), features = offset + second.y.width();
+  first.weight = stack_weights(program, first.weight, second.weight, {features, first.x.width()});
+  if (first.bias) first.bias = stack_weights(program, first.bias, second.bias, {features});
+  first.y.shape = {features};
+  program.buffers[first.y.buffer].width = features;
+  for (int reader : sweep.uses[second.y.buffer].readers) {
+    for_each_view(program.steps[reader], [&](View& view, bool) {
+      if (view.buffer == second.y.buffer) view = {first.y.buffer, offset + view.offset, view.shape};
+    });
+  }
+}
+
+// Layers on the same input, such as q, k and v, become one. This one takes the earlier place.
+bool fuse_siblings(Sweep& sweep, int at) {
+  const LinearStep* second = sweep.step<LinearStep>(at);
+  if (!second || !is_stackable(sweep, *second)) return false;
+  for (int reader : sweep.uses[second->x.buffer].readers) {
+    LinearStep* first = reader < at ? sweep.step<LinearStep>(reader) : nullptr;
+    if (first && first->x == second->x && !first->bias == !second->bias &&
+        is_stackable(sweep, *first)) {
+      stack_layers(sweep, *first, *second);
+      sweep.program.steps[at] = {};
+      return true;
+    }
+  }
+  return false;
+}
+
+// A product stores its result where, and in the type in which, a copy or Cast would put it.
+bool fuse_store(Sweep& sweep, int at, const PointwiseStep& copy) {
+  const LinearStep* layer = sweep.feeder<LinearStep>(copy.x, at);
+  if (!layer || !copy.epilogue.is_identity()) return false;
+  const DType from = sweep.program[layer->x].type, to = sweep.program[copy.y].type;
+  return (to == from || (to == DType::kFloat32 && !layer->bias)) &&
+         append_to_feeder<LinearStep>(sweep, at, copy);
+}
+
+// activation(one half of a layer) * the other half.
+bool fuse_gate(Sweep& sweep, int at, const PointwiseStep& gating) {
+  const LinearStep* layer = sweep.feeder<LinearStep>(gating.x, at, 2);
+  if (!layer || gating.other.buffer != gating.x.buffer || !sweep.program.is_whole(layer->y) ||
+      !layer->epilogue.is_identity() || sweep.program[layer->weight].type == DType::kUInt8) {
+    return false;
+  }
+  const int64_t features = gating.y.width(), inputs = layer->x.width();
+  const auto rows_for = [&](const View& weight, const View& half, int64_t width) {
+    return weight ? View{weight.buffer, half.offset * width, {features, width}} : View{};
+  };
+  LinearStep merged = *layer;
+  merged.weight = rows_for(layer->weight, gating.x, inputs);
+  merged.bias = rows_for(layer->bias, gating.x, 1);
+  merged.second_weight = rows_for(layer->weight, gating.other, inputs);
+  merged.second_bias = rows_for(layer->bias, gating.other, 1);
+  merged.epilogue = gating.epilogue;
+  merged.y = gating.y;
+  sweep.remove_feeder(gating.x);
+  sweep.program.steps[at] = merged;
+  return true;
+}
+
+bool is_plain_norm(const Program& program, const OpStep& norm) {
+  if (!norm.is("RMSNorm") || norm.input("bias")) return false;
+  const auto integer = [&](const char* name) { return std::get<int64_t>(norm.attribute(name)); };
+  const View x = norm.input("x"), weight = norm.input("weight");
+  // A call would check all this as it ran, and the merged step does not.
+  const auto is_like_x = [&](const View& view, DType type) {
+    return !view || (program[view].type == type && view.shape == x.shape &&
+                     program[view].counted_by == program[x].counted_by);
+  };
+  const bool fits =
+      is_like_x(norm.input("residual"), DType::kFloat32) &&
+      is_like_x(norm.input("gate"), program[x].type) &&
+      (!weight || (program[weight].place == Place::kWeight &&
+                   program[weight].type == DType::kFloat32 && weight.shape == x.shape));
+  return fits && x.shape.rank() == 1 && !integer("subtract_mean") &&
+         (integer("group_size") == 0 || integer("group_size") == x.width()) &&
+         !(norm.input("gate") && integer("norm_before_gate"));
+}
+
+// A projection normalises its own input: the norm's divisor is one factor for each token.
+bool fuse_norm(Sweep& sweep, int at) {
+  LinearStep* layer = sweep.step<LinearStep>(at);
+  if (!layer || layer->normalises) return false;
+  const View normalised = layer->x;
+  const OpStep* norm = sweep.feeder<OpStep>(normalised, at);
+  if (!norm || !(norm->outputs[0] == normalised) || !is_plain_norm(sweep.program, *norm)) {
+    return false;
+  }
+  const View sum = norm->outputs[1];
+  if (sum) {
+    const std::vector<int>& readers = sweep.uses[sum.buffer].readers;
+    if (!readers.empty() && readers.front() <= at) return false;
+  }
+  layer->normalises = true;
+  layer->eps = std::get<float>(norm->attribute("eps"));
+  layer->x = norm->input("x");
+  layer->norm_weight = norm->input("weight");
+  layer->residual = norm->input("residual");
+  layer->gate = norm->input("gate");
+  layer->sum = sum;
+  sweep.remove_feeder(normalised);
+  return true;
+}
+
+// A quantised layer becomes a Linear step, to which the rules for those then apply.
+bool fuse_tiles(Sweep& sweep, int at) {
+  const OpStep* call = sweep.step<OpStep>(at);
+  if (!call || !call->is("QuantizedLinear")) return false;
+  LinearStep layer{};
+  layer.x = call->input("x");
+  layer.weight = call->input("weight");
+  layer.bias = call->input("bias");
+  layer.y = call->outputs[0];
+  // A call would check all this as it ran, and the merged step does not.
+  const auto is_weight = [&](const View& view, DType type, const Shape& shape) {
+    const Buffer& buffer = sweep.program[view];
+    return buffer.place == Place::kWeight && buffer.type == type && view.shape == shape;
+  };
+  const auto has_bits = [&](int bits) {
+    const QuantizedMatrix tiles = QuantizedMatrix::of(layer.y.width(), layer.x.width(), bits);
+    return is_weight(layer.weight, DType::kUInt8, {tiles.bands, tiles.blocks, tiles.tile_bytes()});
+  };
+  if (layer.x.shape.rank() != 1 || layer.x.width() == 0 || !(has_bits(4) || has_bits(8)) ||
+      (layer.bias && !is_weight(layer.bias, DType::kFloat32, layer.y.shape))) {
+    return false;
+  }
+  sweep.program.steps[at] = layer;
+  return true;
+}
+
+// Quantising leaves a layer's sensitive features as a second, plain one. It joins the first.
+bool fuse_tail(Sweep& sweep, int at) {
+  const LinearStep* tail = sweep.step<LinearStep>(at);
+  const auto has_tiles = [&](const LinearStep& layer) {
+    return sweep.program[layer.weight].type == DType::kUInt8;
+  };
+  if (!tail || has_tiles(*tail)) return false;
+  for (int reader : sweep.uses[tail->x.buffer].readers) {
+    LinearStep* layer = reader < at ? sweep.step<LinearStep>(reader) : nullptr;
+    if (!layer || !has_tiles(*layer) || !(layer->x == tail->x) || layer->tail_y) continue;
+    layer->tail_weight = tail->weight;
+    layer->tail_bias = tail->bias;
+    layer->tail_y = tail->y;
+    sweep.program.steps[at] = {};
+    return true;
+  }
+  return false;
+}
+
+// The thread that finishes a feature also takes it through the convolution that comes next.
+bool fuse_convolution(Sweep& sweep, int at) {
+  const OpStep* call = sweep.step<OpStep>(at);
+  LinearStep* layer = at > 0 ? sweep.step<LinearStep>(at - 1) : nullptr;
+  if (!call || !call->is("CausalConv1d") || !layer || layer->convolution) return false;
+  const View x = call->input("x");
+  if (x.buffer != layer->y.buffer || x.offset < layer->y.offset ||
+      x.offset + x.width() > layer->y.offset + layer->y.width()) {
+    return false;
+  }
+  for (const char* name : {"weight", "bias"}) {
+    const View view = call->input(name);
+    if (view && sweep.program[view].place != Place::kWeight) return false;
+  }
+  int reads = 0;  // of those features, which a kernel may then leave unstored
+  for (const Step& step : sweep.program.steps) {
+    for_each_view(step, [&](const View& view, bool is_written) {
+      reads += !is_written && view.buffer == x.buffer && view.offset < x.offset + x.width() &&
+               x.offset < view.offset + view.width();
+    });
+  }
+  if (reads > 1 || sweep.program[x].place != Place::kArena) return false;
+  layer->convolution = *call;
+  sweep.program.steps[at] = {};
+  return true;
+}
+
+// A GPU moves rows fastest if they start on lines of its cache. Where only parts of a layer's
+// output are read, its readers take rows that lie apart already.
+bool pad_rows(Sweep& sweep, int at) {
+  const LinearStep* layer = sweep.step<LinearStep>(at);
+  if (!layer || sweep.program[layer->y].place != Place::kArena) return false;
+  Buffer& buffer = sweep.program.buffers[layer->y.buffer];
+  const int64_t line = 128 / size_of(buffer.type);
+  bool may_pad = buffer.width % line && sweep.uses[layer->y.buffer].writers.size() == 1;
+  for (int reader : sweep.uses[layer->y.buffer].readers) {
+    for_each_view(sweep.program.steps[reader], [&](const View& view, bool) {
+      may_pad &= view.buffer != layer->y.buffer || !sweep.program.is_whole(view);
+    });
+  }
+  if (may_pad) buffer.width += line - buffer.width % line;
+  return may_pad;
+}
+
+struct Rule {
+  const char* name;
+  Stage stage;
+  bool (*apply)(Sweep& sweep, int at);
+};
+
+// In the order in which they run, which they rely on: layers are plain until `stores`, and have no
+// second output until `norms`.
+constexpr Rule kRules[] = {
+    {"activations", Stage::kAny, either_way<fuse_activation>},
+    {"chains", Stage::kAny, either_way<append_to_feeder<PointwiseStep>>},
+    {"siblings", Stage::kAny, fuse_siblings},
+    {"stores", Stage::kAny, either_way<fuse_store>},
+    {"tiles", Stage::kGpuFirst, fuse_tiles},
+    {"tails", Stage::kGpuFirst, fuse_tail},
+    {"gates", Stage::kFew, either_way<fuse_gate>},
+    {"epilogues", Stage::kFew, either_way<append_to_feeder<LinearStep>>},
+    {"norms", Stage::kFew, fuse_norm},
+    {"padding", Stage::kGpuMany, pad_rows},
+    {"convolutions", Stage::kGpuLast, fuse_convolution},
+};
+
+int sweep_once(Program& program, const Rule& rule) {
+  Sweep sweep{program, find_uses(program)};
+  int matches = 0;
+  for (size_t at = 0; at < program.steps.size(); ++at) {
+    matches += rule.apply(sweep, static_cast<int>(at));
+  }
+  const auto is_empty = [](const Step& step) { return step.index() == 0; };
+  program.steps.erase(std::remove_if(program.steps.begin(), program.steps.end(), is_empty),
+                      program.steps.end());
+  return matches;
+}
+
+}  // namespace
+
+std::vector<std::string> rule_names() {
+  std::vector<std::string> names;
+  for (const Rule& rule : kRules) names.push_back(rule.name);
+  return names;
+}
+
+void fuse(Program& program, Stage stage, const std::set<std::string>& without, RuleCounts& counts) {
+  for (const Rule& rule : kRules) {
+    if (rule.stage != stage || without.count(rule.name)) continue;
+    while (const int matches = sweep_once(program, rule)) counts[rule.name] += matches;
+  }
+}
+
+}  // namespace ssmrt::graph

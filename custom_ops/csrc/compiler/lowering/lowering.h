@@ -1,0 +1,19 @@
+// From a graph to a program with at most a few steps for each node.
+#pragma once
+
+#include <stdexcept>
+
+#include "compiler/ir.h"
+#include "compiler/source.h"
+
+namespace ssmrt::graph {
+
+// Why a graph cannot be taken whole, as a clause that names the node or tensor.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Reads only the constants that are sizes or scalars. The program points into the others.
+Program lower(const Source& source);
+
+}  // namespace ssmrt::graph

@@ -1,0 +1,34 @@
+// An ONNX graph as plain data, which is all that the compiler sees of its host.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/call.h"
+
+namespace ssmrt::graph {
+
+// No kernel takes it: such inputs are narrowed on the host, and such constants are sizes.
+inline constexpr DType kInt64{7};
+
+struct SourceTensor {
+  std::string name;
+  DType type = DType::kAbsent;  // absent if it is not a tensor of known rank
+  std::vector<int64_t> shape;   // a free size is negative
+  const void* data = nullptr;   // of a constant, in host memory
+};
+
+struct SourceNode {
+  std::string name, domain, type;
+  std::vector<std::string> inputs, outputs;  // an absent one is empty
+  std::map<std::string, AttributeValue> attributes;
+};
+
+struct Source {
+  std::vector<SourceTensor> inputs, constants;
+  std::vector<SourceNode> nodes;  // each after those that it reads
+  std::vector<std::string> outputs;
+};
+
+}  // namespace ssmrt::graph

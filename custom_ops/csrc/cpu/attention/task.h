@@ -1,0 +1,111 @@
+// One task's view of an attention problem: its queries, the keys they see, and where results go.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/attention/flash.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+
+inline constexpr int64_t kKeyBlock = 64;  // divides the usual page
+
+// The heads that share a key/value head count as further queries: query i is head i % group of
+// the sequence's token i / group.
+struct AttentionTask {
+  const AttentionProblem* problem;
+  int64_t sequence, kv_head;
+  Range queries, keys;
+  // Set when other tasks take other keys of these queries. For each query it gets the weighted
+  // values, the greatest score and the sum of the weights.
+  float* partial;
+
+  int64_t group() const { return problem->heads.count / problem->heads.kv_count; }
+  int64_t head(int64_t query) const { return kv_head * group() + query % group(); }
+  const AttendedSequence& span() const { return problem->sequences[sequence]; }
+  bool has_addends() const { return problem->mask.data || problem->bias.data; }
+
+  // The keys that causality and the window leave to a query; `end` may be below `begin`.
+  Range visible(int64_t query) const {
+    const int64_t position = span().position + query / group(), window = problem->heads.window;
+    return {window ? std::max(keys.begin, position + 1 - window) : keys.begin,
+            problem->causal ? std::min(keys.end, position + 1) : keys.end};
+  }
+  Range visible_to_any(Range some) const {
+    return {visible(some.begin).begin, visible(some.end - 1).end};
+  }
+
+  void read_query(int64_t query, float* to) const {
+    const int64_t size = problem->heads.head_dim;
+    problem->q.read(span().first_query + query / group(), head(query) * size, size, to);
+    scale(to, size, problem->heads.scale, to);
+  }
+
+  // A block of `from`, which is k or v, in rows of whole vectors. Without `copy` it may be left
+  // where it lies.
+  Matrix read_keys(const Input& from, int64_t size, Range block, bool copy, const Tile& to) const {
+    const int32_t* pages = span().pages;
+    const int64_t page_size = problem->page_size;
+    for (int64_t key = block.begin, end; key < block.end; key = end) {
+      end = pages ? std::min(block.end, (key / page_size + 1) * page_size) : block.end;
+      const int64_t row = pages ? paged_row(pages, page_size, problem->heads.kv_count, kv_head, key)
+                                : span().first_key + key;
+      const int64_t column = pages ? 0 : kv_head * size;
+      if (!copy && end - key == block.size() && from.is_fp32() && size % kLanes == 0) {
+        return {from.view(row, column, size, nullptr), from.stride()};
+      }
+      from.read(row, end - key, column, size, to[key - block.begin], to.pitch());
+    }
+    return {to[0], to.pitch()};
+  }
+
+  // The hardware foresees the rows of a page, but not rows that have other heads between them.
+  void prefetch_keys(Range some) const {
+    if (span().pages) return;
+    const int64_t head_dim = problem->heads.head_dim, value_dim = problem->heads.value_dim;
+    for (int64_t key = some.begin; key < some.end; ++key) {
+      problem->k.prefetch(span().first_key + key, kv_head * head_dim, head_dim);
+      problem->v.prefetch(span().first_key + key, kv_head * value_dim, value_dim);
+    }
+  }
+
+  // What a query adds to its scores of a block of keys: the bias, or -inf where the mask hides one.
+  void read_addends(int64_t query, Range block, float* to) const {
+    const auto offset = [&](const Attention::Broadcast& of) HWY_ATTR {
+      return sequence * of.batch_stride + head(query) * of.head_stride +
+             query / group() * of.query_stride + block.begin * of.key_stride;
+    };
+    const Attention::Broadcast &bias = problem->bias, &mask = problem->mask;
+    const int64_t count = block.size();
+    if (bias.data)
+      Input(problem->type, bias.data, 0).read(0, offset(bias), bias.key_stride ? count : 1, to);
+    if (!bias.data || !bias.key_stride) fill(to, count, bias.data ? to[0] : 0.0f);
+    if (!mask.data) return;
+
+    const uint8_t* sees = static_cast<const uint8_t*>(mask.data) + offset(mask);
+    if (!mask.key_stride) return *sees ? void() : fill(to, count, -INFINITY);
+    const hn::RebindToSigned<Tag> integers;
+    for (int64_t j = 0; j < count; j += kLanes) {
+      const auto bytes =
+          hn::LoadN(hn::Rebind<uint8_t, Tag>(), sees + j, static_cast<size_t>(count - j));
+      const auto hidden = hn::Eq(hn::PromoteTo(integers, bytes), hn::Zero(integers));
+      store(hn::IfThenElse(hn::RebindMask(kTag, hidden), splat(-INFINITY), load(to + j)), to + j);
+    }
+  }
+
+  // Takes a query's weighted values, which it may overwrite.
+  void finish(int64_t query, float* values, float greatest, float sum) const {
+    const int64_t size = problem->heads.value_dim;
+    if (partial) {
+      float* to = std::copy_n(values, size, partial + (query - queries.begin) * (size + 2));
+      to[0] = greatest;
+      to[1] = sum;
+      return;
+    }
+    sum == 0 ? fill(values, size, 0.0f) : scale(values, size, 1.0f / sum, values);
+    problem->y.write(span().first_query + query / group(), head(query) * size, size, values);
+  }
+};
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,14 @@
+// The elementwise end of a fused kernel.
+#pragma once
+
+#include "cpu/simd/simd.h"
+#include "ops/fused.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+
+// In place, on `count` values in scratch. `other` is read only if the formula combines.
+void evaluate(const Epilogue& epilogue, float* values, const float* other, int64_t count);
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

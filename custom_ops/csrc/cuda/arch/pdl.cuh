@@ -1,0 +1,49 @@
+// Programmatic dependent launch: on Hopper, a kernel starts while the one before it still runs.
+//
+// Such a kernel calls pdl_launch_dependents(), reads what no earlier kernel of the step writes, and
+// then calls pdl_wait(). Every block waits, and writes nothing until it has.
+#pragma once
+
+#include "cuda/runtime/launch.cuh"
+
+namespace ssmrt::cuda {
+
+__device__ __forceinline__ void pdl_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// As launch(), on Hopper, for a kernel that keeps to the above. A `cluster` of 0 blocks is none.
+template <class... Parameters, class... Arguments>
+void launch_pdl_clusters(void (*kernel)(Parameters...), unsigned blocks, unsigned cluster,
+                         dim3 block, size_t shared, const Context& context,
+                         const Arguments&... arguments) {
+  allow_shared_memory(kernel, shared, context);
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = context.overlaps;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster, 1, 1};
+  const cudaLaunchConfig_t config{blocks,           block,      shared,
+                                  context.stream(), attributes, cluster ? 2u : 1u};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+// The same on any card.
+template <class... Parameters, class... Arguments>
+void launch_pdl(void (*kernel)(Parameters...), int64_t blocks, dim3 block, size_t shared,
+                const Context& context, const Arguments&... arguments) {
+  if (!context.overlaps || !context.device().hopper || blocks < 1 || blocks > INT32_MAX) {
+    return launch(kernel, blocks, block, shared, context, arguments...);
+  }
+  launch_pdl_clusters(kernel, blocks, 0, block, shared, context, arguments...);
+}
+
+}  // namespace ssmrt::cuda

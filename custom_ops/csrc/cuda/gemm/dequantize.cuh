@@ -1,0 +1,39 @@
+// A tile's integers as 16-bit floats, exactly and two at a time.
+#pragma once
+
+#include "cuda/arch/convert.cuh"
+
+namespace ssmrt::cuda::linear {
+
+// They become fp16 if T is, and otherwise bf16.
+template <class T>
+class Integers {
+ public:
+  using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
+
+  // From the lowest four bits, or eight, of each half of the word.
+  static __device__ __forceinline__ uint32_t of_nibbles(uint32_t word) {
+    return subtract(in_unit_place(word, 0x000f000fu), kUnitPlace | 0x00080008u);
+  }
+  static __device__ __forceinline__ uint32_t of_bytes(uint32_t word) {
+    return subtract(in_unit_place(word, 0x007f007fu), in_unit_place(word, 0x00800080u));
+  }
+
+ private:
+  // Two of the number whose last bit is worth 1: 1024 in fp16, 128 in bf16. In both, bit 7 is then
+  // worth 128, so subtracting it reads two's complement.
+  static constexpr uint32_t kUnitPlace = kIsHalf<T> ? 0x64006400u : 0x43004300u;
+
+  // (word & mask) | kUnitPlace, for which the compiler would spend an instruction on each constant.
+  static __device__ __forceinline__ uint32_t in_unit_place(uint32_t word, uint32_t mask) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(kUnitPlace));
+    return word;
+  }
+
+  static __device__ __forceinline__ uint32_t subtract(uint32_t a, uint32_t b) {
+    const Pair result = __hsub2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
+    return reinterpret_cast<const uint32_t&>(result);
+  }
+};
+
+}  // namespace ssmrt::cuda::linear

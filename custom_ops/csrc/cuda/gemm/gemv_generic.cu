@@ -1,0 +1,142 @@
+// The general kernel for a fused linear layer: any type, size and alignment, four tokens at a time.
+//
+// A warp streams two rows of weights: two features, or one and its gate. The block takes the inputs
+// through shared memory in chunks of one piece for each thread, and the next chunk's weights are in
+// flight meanwhile. Every block works out the norm for itself, which is cheap because its divisor
+// can wait until the sums are complete. Memory bounds it.
+#include "cuda/arch/pdl.cuh"
+#include "cuda/arch/warp_reduce.cuh"
+#include "cuda/gemm/kernels.h"
+#include "cuda/gemm/prologue_epilogue.cuh"
+
+namespace ssmrt::cuda {
+namespace {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kTokens = 4;
+
+template <class T, int kCount>
+struct ChunkOfWeights {
+  Piece<T, kCount> pieces[2][kWarps];
+
+  // This lane's pieces of the chunk that starts at `first`; zeros past the end.
+  __device__ __forceinline__ void load(const T* const (&rows)[2], int64_t first, int64_t inputs) {
+#pragma unroll
+    for (int i = 0; i < 2 * kWarps; ++i) {
+      const int64_t at = first + (i / 2 * 32 + threadIdx.x % 32) * kCount;
+      pieces[i % 2][i / 2] = at < inputs
+                                 ? *reinterpret_cast<const Piece<T, kCount>*>(rows[i % 2] + at)
+                                 : Piece<T, kCount>{};
+    }
+  }
+};
+
+template <class T, int kCount>
+__device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
+                                          const ChunkOfWeights<T, kCount>& weights,
+                                          const float (&staged)[kTokens][kCount][kThreads],
+                                          int tokens) {
+#pragma unroll
+  for (int piece = 0; piece < kWarps; ++piece) {
+    float first[kCount], second[kCount];
+    widen(weights.pieces[0][piece], first);
+    widen(weights.pieces[1][piece], second);
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) {
+      if (token >= tokens) break;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const float input = staged[token][i][32 * piece + threadIdx.x % 32];
+        sums[token][0] = fmaf(input, first[i], sums[token][0]);
+        sums[token][1] = fmaf(input, second[i], sums[token][1]);
+      }
+    }
+  }
+}
+
+template <class T, int kCount>
+__global__ void __launch_bounds__(kThreads)
+    project(const __grid_constant__ Linear layer, unsigned blocks_across) {
+  __shared__ float staged[kTokens][kCount][kThreads], warp_squares[kTokens][kWarps];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int64_t across = blockIdx.x % blocks_across,
+                first_token = blockIdx.x / blocks_across * int64_t{kTokens};
+  const int tokens = layer.rows - first_token < kTokens ? layer.rows - first_token : kTokens;
+  const bool is_gated = layer.second.weight;
+  const int64_t feature = (across * kWarps + warp) * (is_gated ? 1 : 2);
+  // Features past the last stand for the last; they are never stored.
+  const auto row_of = [&](const Projection& projection, int64_t wanted) {
+    return static_cast<const T*>(projection.weight) +
+           (wanted < layer.features ? wanted : layer.features - 1) * layer.inputs;
+  };
+  const T* const rows[2] = {
+      row_of(layer.projection, feature),
+      is_gated ? row_of(layer.second, feature) : row_of(layer.projection, feature + 1)};
+
+  float sums[kTokens][2] = {}, squares[kTokens] = {};
+  ChunkOfWeights<T, kCount> next;
+  pdl_launch_dependents();
+  next.load(rows, 0, layer.inputs);
+  pdl_wait();
+  for (int64_t first = 0; first < layer.inputs; first += kThreads * kCount) {
+    const ChunkOfWeights<T, kCount> weights = next;
+    next.load(rows, first + kThreads * kCount, layer.inputs);
+    const int64_t at = first + threadIdx.x * kCount;
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) {
+      if (token >= tokens) break;
+      float values[kCount] = {};
+      if (at < layer.inputs) {
+        InputPiece<T, kCount> piece;
+        piece.load(layer, first_token + token, at);
+        squares[token] += piece.use(layer, first_token + token, at, across == 0, values);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) staged[token][i][threadIdx.x] = values[i];
+    }
+    __syncthreads();
+    add_chunk(sums, weights, staged, tokens);
+    __syncthreads();
+  }
+
+  // Lane 2t finishes token t's first feature, and lane 2t + 1 its second.
+  float products[2] = {};
+#pragma unroll
+  for (int token = 0; token < kTokens; ++token) {
+    if (token >= tokens) break;
+    const float first = warp_sum(sums[token][0]), second = warp_sum(sums[token][1]);
+    if (lane / 2 == token) products[0] = lane % 2 ? second : first, products[1] = second;
+    const float share = warp_sum(squares[token]);
+    if (lane == 0) warp_squares[token][warp] = share;
+  }
+  __syncthreads();
+  if (lane / 2 >= tokens || (is_gated && lane % 2) || feature + lane % 2 >= layer.features) return;
+  float all_squares = 0;
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) all_squares += warp_squares[lane / 2][other];
+  const float factor = norm_factor(layer, all_squares);
+  const int64_t own_token = first_token + lane / 2, own_feature = feature + lane % 2;
+  OutputElement<T> output;
+  output.load_biases(layer, own_feature);
+  output.load_other(layer, own_token, own_feature);
+  output.store(layer, own_token, own_feature, products[0] * factor, products[1] * factor);
+}
+
+}  // namespace
+
+void run(const Linear& layer, const Context& context) {
+  const int64_t across = ceil_div(layer.features, layer.second.weight ? kWarps : 2 * kWarps);
+  with_type(layer.x.type, [&](auto type) {
+    using T = decltype(type);
+    constexpr int kCount = 16 / sizeof(T);
+    const InputNorm& norm = layer.norm;
+    const bool whole_pieces = layer.inputs % kCount == 0 && rows_start_at(kCount, layer.x) &&
+                              rows_start_at(kCount, norm.gate) &&
+                              aligned(16, layer.projection.weight, layer.second.weight, norm.weight,
+                                      norm.residual, norm.sum);
+    launch_pdl(whole_pieces ? project<T, kCount> : project<T, 1>,
+               across * ceil_div(layer.rows, kTokens), kThreads, 0, context, layer,
+               static_cast<unsigned>(across));
+  });
+}
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,147 @@
+// How a warp takes a matrix through shared memory, for each way of storing one.
+//
+// The features are divided into units, and a unit's inputs into steps of about 1 KB of weights.
+// fetch() starts a step's copy into a stage. add() multiplies a stage that has landed by the staged
+// inputs, with the weights as the left operand and the eight tokens as columns. sums[run][i] is for
+// row(run, i / 2) of the unit, and token 2 (lane % 4) + i % 2.
+#pragma once
+
+#include "cuda/gemm/qgemm_fragments.cuh"
+#include "ops/fused.h"
+
+namespace ssmrt::cuda {
+
+// As cp_async, for bytes that are read once: L2 drops them before activations and state.
+__device__ __forceinline__ void copy_weights(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(valid ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+
+// A unit is 16 features, or 8 and their second projection. A lane multiplies what it copied.
+template <class T>
+class DenseStream {
+ public:
+  using Element = T;
+  static constexpr int kRuns = 1, kStepInputs = 32, kStageBytes = 1024;
+  static constexpr bool kStartsNextAtOnce = true;
+
+  static SSMRT_INLINE int unit_features(const Linear& layer) {
+    return layer.second.weight ? 8 : 16;
+  }
+  static __device__ __forceinline__ int row(int, int half) {
+    return threadIdx.x % 32 / 4 + 8 * half;
+  }
+
+  __device__ __forceinline__ explicit DenseStream(const Linear& layer) : layer_(layer) {}
+
+  // Features past the last stand for the last; they are never stored.
+  __device__ __forceinline__ void seek(int unit) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool is_second = half && layer_.second.weight;
+      const int feature = unit * unit_features(layer_) + row(0, half && !is_second);
+      rows_[half] = static_cast<const T*>((is_second ? layer_.second : layer_.projection).weight) +
+                    min(feature, static_cast<int>(layer_.features) - 1) * layer_.inputs;
+    }
+  }
+
+  __device__ __forceinline__ void fetch(uint32_t stage, int step) const {
+    const int at = kStepInputs * step + 8 * (threadIdx.x % 4);
+    const uint32_t to = stage + 16 * (threadIdx.x % 32);
+    copy_weights(to, rows_[0] + at, at < static_cast<int>(layer_.inputs));
+    copy_weights(to + 512, rows_[1] + at, at < static_cast<int>(layer_.inputs));
+  }
+
+  __device__ __forceinline__ void add(float (&sums)[kRuns][4], const char* stage, const T* inputs,
+                                      int) const {
+    const uint4* own = reinterpret_cast<const uint4*>(stage) + threadIdx.x % 32;
+    const uint4 low = own[0], high = own[32];
+    const uint4 x = reinterpret_cast<const uint4*>(inputs)[threadIdx.x % 4];
+    mma<T>(sums[0], {low.x, high.x, low.y, high.y}, x.x, x.y);
+    mma<T>(sums[0], {low.z, high.z, low.w, high.w}, x.z, x.w);
+  }
+
+ private:
+  const Linear& layer_;
+  const T* rows_[2];
+};
+
+// A unit is a band, and a step is one 8-bit tile or two 4-bit ones.
+template <class T, int kBits>
+class TileStream {
+ public:
+  using Element = T;
+  static constexpr int kTiles = 8 / kBits, kTileBytes = QuantizedMatrix::kScaleBytes + 128 * kBits;
+  static constexpr int kRuns = 2, kStepInputs = 32 * kTiles, kStageBytes = kTiles * kTileBytes;
+  // Starting the next kernel only after the wait makes a 2.7b model's step 8% faster on an H100.
+  static constexpr bool kStartsNextAtOnce = false;
+
+  static SSMRT_INLINE int unit_features(const Linear&) { return 32; }
+  static __device__ __forceinline__ int row(int run, int half) {
+    return 16 * run + threadIdx.x % 32 / 4 * 2 + half;
+  }
+
+  __device__ __forceinline__ explicit TileStream(const Linear& layer) : tiles_(layer.tiles) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      const int at = 512 * i + 16 * (threadIdx.x % 32), start = at < kTileBytes ? 0 : kTileBytes;
+      places_[i] = start + place(at - start);
+    }
+  }
+
+  __device__ __forceinline__ void seek(int unit) {
+    own_ = tiles_.data + unit * tiles_.blocks * kTileBytes + 16 * (threadIdx.x % 32);
+  }
+
+  __device__ __forceinline__ void fetch(uint32_t stage, int step) const {
+    const int at = 16 * (threadIdx.x % 32);
+    const int left = (static_cast<int>(tiles_.blocks) - step * kTiles) * kTileBytes;
+    const uint8_t* from = own_ + step * kStageBytes;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (i == 2 && 1024 + at >= kStageBytes) break;
+      copy_weights(stage + places_[i], from + 512 * i, 512 * i + at < left);
+    }
+  }
+
+  // An fp32 input has a second part, `apart` elements on.
+  __device__ __forceinline__ void add(float (&sums)[kRuns][4], const char* stage,
+                                      const linear::Narrow<T>* inputs, int apart) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i, stage += kTileBytes, inputs += 32) {
+      linear::SlabTile tile = {};
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const char* own =
+            stage + place(QuantizedMatrix::kScaleBytes + 128 * (threadIdx.x % 4) + 4 * row(run, 0));
+        tile.scales[run] = *reinterpret_cast<const uint32_t*>(stage + 2 * row(run, 0));
+        tile.integers[run][0] = *reinterpret_cast<const uint2*>(own);
+        if (kBits == 8) tile.integers[run][1] = *reinterpret_cast<const uint2*>(own + 512);
+      }
+      linear::TileInputs<T> x;
+#pragma unroll
+      for (int part = 0; part < x.kParts; ++part) {
+        const uint2* fours =
+            reinterpret_cast<const uint2*>(inputs + part * apart) + threadIdx.x % 4;
+        x.parts[part] = {{fours[0].x, fours[0].y, fours[4].x, fours[4].y}};
+      }
+      linear::WideTile<T>(tile, kBits).add_product(sums, x);
+    }
+    __syncwarp();
+  }
+
+ private:
+  // Where a byte of a tile is staged. Four groups are read at once, so each starts in other banks.
+  static __device__ __forceinline__ int place(int byte) {
+    const int at = byte - static_cast<int>(QuantizedMatrix::kScaleBytes);
+    return at < 0 ? byte : QuantizedMatrix::kScaleBytes + (at ^ (at >> 7 & 3) << 5);
+  }
+
+  const QuantizedMatrix& tiles_;
+  const uint8_t* own_;  // this lane's first piece of the band
+  int places_[3];       // of its pieces in a stage
+};
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,142 @@
+// What a fused linear layer does around its product: the norm before, and the formula and a
+// convolution after.
+#pragma once
+
+#include "cuda/gemm/epilogue.cuh"
+#include "ops/causal_conv1d.h"
+
+namespace ssmrt::cuda {
+
+// kCount elements of a row, as stored.
+template <class T, int kCount>
+using Piece = std::conditional_t<kCount == 1, T, Vector<T, kCount>>;
+
+template <class Stored, int kCount>
+__device__ __forceinline__ void widen(const Stored& piece, float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    values[0] = to_float(piece);
+  } else {
+    piece.widen(values);
+  }
+}
+
+// A piece of a token's input. All its operands are loaded before any is used.
+template <class T, int kCount>
+class InputPiece {
+ public:
+  __device__ __forceinline__ void load(const Linear& layer, int64_t token, int64_t at) {
+    const InputNorm& norm = layer.norm;
+    x_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(layer.x, token, at));
+    if (norm.residual) load_floats(norm.residual + token * layer.inputs + at, residual_);
+    if (norm.gate.data)
+      gate_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(norm.gate, token, at));
+    if (norm.weight) load_floats(norm.weight + at, weight_);
+  }
+
+  // All of the norm but its divisor. Returns the sum of squares.
+  __device__ __forceinline__ float use(const Linear& layer, int64_t token, int64_t at,
+                                       bool keeps_sum, float (&values)[kCount]) const {
+    const InputNorm& norm = layer.norm;
+    widen(x_, values);
+    if (norm.residual) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] += residual_[i];
+      if (keeps_sum) store_floats(norm.sum + token * layer.inputs + at, values);
+    }
+    if (norm.gate.data) {
+      float gate[kCount];
+      widen(gate_, gate);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] *= silu(gate[i]);
+    }
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      squares = fmaf(values[i], values[i], squares);
+      if (norm.weight) values[i] *= weight_[i];
+    }
+    return squares;
+  }
+
+ private:
+  Piece<T, kCount> x_, gate_;
+  float residual_[kCount], weight_[kCount];
+};
+
+__device__ __forceinline__ float norm_factor(const Linear& layer, float squares) {
+  return layer.norm.present ? rsqrtf(squares / layer.inputs + layer.norm.eps) : 1.0f;
+}
+
+// One element of the output. Its operands are loaded well before its product is known.
+template <class T>
+class OutputElement {
+ public:
+  __device__ __forceinline__ void load_biases(const Linear& layer, int64_t feature) {
+    const auto bias_of = [&](const Projection& projection) {
+      if (!projection.bias) return 0.0f;
+      return layer.tiles.data ? static_cast<const float*>(projection.bias)[feature]
+                              : to_float(static_cast<const T*>(projection.bias)[feature]);
+    };
+    biases_[0] = bias_of(layer.projection);
+    biases_[1] = bias_of(layer.second);
+  }
+
+  __device__ __forceinline__ void load_other(const Linear& layer, int64_t token, int64_t feature) {
+    read(layer.other, token, feature, other_);
+  }
+
+  __device__ __forceinline__ float store(const Linear& layer, int64_t token, int64_t feature,
+                                         float product, float second_product) const {
+    const float other = layer.second.weight ? second_product + biases_[1] : other_[0];
+    const float value = evaluate(layer.epilogue, product + biases_[0], other);
+    write(layer.y, token, feature, {value});
+    return value;
+  }
+
+ private:
+  float biases_[2], other_[1] = {};
+};
+
+// One channel of a convolution, for a sequence of one token. Taps are padded with zeros in front.
+template <class T>
+class ConvolutionStep {
+ public:
+  static constexpr int kTaps = 4;
+
+  // Does all that it can without the token. Channels that the convolution lacks are ignored.
+  __device__ __forceinline__ void load(const CausalConv1d& op, int sequence, int channel) {
+    if (channel < 0 || channel >= op.channels) return;
+    const float* before = op.state.before(op.sequences, sequence);
+    const int absent = kTaps - op.width;
+    const float* weights = op.weight + channel * op.width - absent;
+    after_ = op.state.after(op.sequences, sequence) + channel;
+    sum_ = op.bias ? op.bias[channel] : 0;
+    newest_weight_ = weights[kTaps - 1];
+#pragma unroll
+    for (int i = 0; i < kTaps - 1; ++i) {
+      const bool is_real = i >= absent && before;
+      const float seen = is_real ? before[(i - absent) * op.channels + channel] : 0;
+      sum_ = fmaf(is_real ? weights[i] : 0, seen, sum_);
+      if (i > 0) kept_[i - 1] = seen;
+    }
+  }
+
+  __device__ __forceinline__ void store(const CausalConv1d& op, int sequence, int channel,
+                                        float x) const {
+    if (!after_) return;
+    x = to_float(from_float<T>(x));  // as a prompt's kernel would have read it
+    const float y = fmaf(newest_weight_, x, sum_);
+    static_cast<T*>(op.y)[sequence * op.channels + channel] = from_float<T>(op.silu ? silu(y) : y);
+#pragma unroll
+    for (int i = 0; i < kTaps - 1; ++i) {
+      const int row = i - (kTaps - static_cast<int>(op.width));
+      if (row >= 0) after_[row * op.channels] = i < kTaps - 2 ? kept_[i] : x;
+    }
+  }
+
+ private:
+  float* after_ = nullptr;
+  float sum_, newest_weight_, kept_[kTaps - 2];
+};
+
+}  // namespace ssmrt::cuda

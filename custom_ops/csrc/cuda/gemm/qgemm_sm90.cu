@@ -1,0 +1,145 @@
+// A quantised linear layer on a batch. Widening the weights and the tensor cores bound it.
+//
+// A warpgroup multiplies two bands by 64 tokens. It widens a step's weights into registers while
+// the last step's product runs, which rounds each, an integer times its scale, to 16 bits.
+#include "cuda/gemm/dequantize.cuh"
+#include "cuda/gemm/kernels.h"
+#include "cuda/gemm/small_m_sm90.cuh"
+
+namespace ssmrt::cuda {
+namespace {
+
+// Multiplies pairs by an fp16 scale. bf16 has fewer bits, so there it is the sum of two parts.
+template <class T>
+class Scale {
+ public:
+  __device__ __forceinline__ explicit Scale(__half scale) {
+    if constexpr (kIsHalf<T>) {
+      high_ = __half2half2(scale);
+    } else {
+      high_ = __float2bfloat162_rn(to_float(scale));
+      low_ = __float2bfloat162_rn(to_float(scale) - __high2float(high_));
+    }
+  }
+
+  __device__ __forceinline__ uint32_t apply(uint32_t integers) const {
+    Pair pair = reinterpret_cast<const Pair&>(integers);
+    pair = kIsHalf<T> ? __hmul2_rn(pair, high_) : __hfma2(pair, high_, __hmul2_rn(pair, low_));
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+
+ private:
+  using Pair = typename linear::Integers<T>::Pair;
+  Pair high_, low_ = {};
+};
+
+// Two warps share a band. Lane 4 r + t has rows 2 r and 2 r + 1 of its warp's 16.
+template <class T, int kBits>
+struct Tiled {
+  using Bias = float;
+  static constexpr int kStoredTile = QuantizedMatrix::kScaleBytes + 128 * kBits;
+  static constexpr int kFeatures = 64, kBytes = 4 * kStoredTile;
+
+  // A box is (bands, two tiles, the words of a tile).
+  static CUtensorMap describe(const Linear& layer, unsigned features) {
+    const cuuint64_t blocks = layer.tiles.blocks, bands = layer.tiles.bands;
+    return make_tensor_map(layer.tiles.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                           {kStoredTile / 8, blocks, 1, bands},
+                           {kStoredTile, blocks * kStoredTile, blocks * kStoredTile},
+                           {kStoredTile / 8, 2, 1, features / 32}, CU_TENSOR_MAP_SWIZZLE_NONE,
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  static __device__ __forceinline__ TmaCoord corner(int feature, int input) {
+    return {feature / 32, input / 32, 0};
+  }
+
+  static __device__ __forceinline__ void multiply(const batch::Block& block) {
+    using Products = TileProducts<T, true>;
+    TileSums sums = {};
+    fence_registers(sums.at);
+    Stage stage(block.plan.ring);
+    uint32_t last_stage = 0;
+    TileOperand even, odd;
+    const auto add_step = [&](int step, TileOperand& weights) {
+      stage.wait_until_filled();
+      weights = widen(stage.data() + kTileBytes + threadIdx.x / 64 * 2 * kStoredTile);
+      fence_registers(weights.at);
+      Products::begin();
+      Products::template multiply<Right::kTransposed>(sums, weights, stage.data(), true);
+      Products::commit();
+      wgmma_wait<1>();
+      if (step > 0) mbarrier_arrive(last_stage);
+      last_stage = stage.emptied();
+      stage.advance();
+    };
+#pragma unroll 1
+    for (int step = 0; step < block.plan.steps; step += 2) {
+      add_step(step, even);
+      if (step + 1 == block.plan.steps) break;
+      add_step(step + 1, odd);
+    }
+    Products::template wait<0>(sums);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      if (token >= block.tokens()) break;
+      const float (&own)[4] = sums.at[i / 2];
+      *reinterpret_cast<float2*>(block.sums_of(token) + feature()) = {own[i % 2], own[2 + i % 2]};
+    }
+  }
+
+ private:
+  // Of the block's features, the first of this lane's two.
+  static __device__ __forceinline__ int feature() {
+    return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 * 2;
+  }
+
+  static __device__ __forceinline__ TileOperand widen(const char* two_tiles) {
+    using Integers = linear::Integers<T>;
+    TileOperand weights;
+    const int row = feature() % 32, t = threadIdx.x % 4;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const char* tile = two_tiles + k / 2 * kStoredTile;
+      const __half2 scales = *reinterpret_cast<const __half2*>(tile + 2 * row);
+      // Inputs 2 t and 2 t + 1 of 16 are in group t / 2, and those 8 further in group t / 2 + 2.
+      const char* group = tile + QuantizedMatrix::kScaleBytes +
+                          128 * (t / 2 + (kBits == 8 ? k % 2 * 4 : 0)) + 4 * row;
+      const uint2 near = *reinterpret_cast<const uint2*>(group),
+                  far = *reinterpret_cast<const uint2*>(group + 256);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const bool is_odd = i % 2;
+        const uint32_t both =
+            __byte_perm(is_odd ? near.y : near.x, is_odd ? far.y : far.x, t % 2 ? 0x7362 : 0x5140);
+        const uint32_t integers = kBits == 4 ? Integers::of_nibbles(both >> (i / 2 * 8 + k % 2 * 4))
+                                             : Integers::of_bytes(both >> i / 2 * 8);
+        weights.at[k][i] = Scale<T>(is_odd ? scales.y : scales.x).apply(integers);
+      }
+    }
+    return weights;
+  }
+#endif
+};
+
+}  // namespace
+
+bool run_batched_tiles(const Linear& layer, const Context& context) {
+  const Device& device = context.device();
+  if (!batch::can_take(layer, device)) return false;
+  const auto cycles = [&](const batch::Plan& plan) {
+    const int64_t waves = ceil_div(plan.blocks, device.sm_count);
+    return waves * (plan.steps * (100 + 125 * plan.groups) + 3000 + 200 * plan.parts);
+  };
+  bool ran = false;
+  with_16_bit_type(layer.x.type, [&](auto type) {
+    using T = decltype(type);
+    ran = layer.tiles.bits == 4 ? batch::run<Tiled<T, 4>>(layer, INT32_MAX, cycles, context)
+                                : batch::run<Tiled<T, 8>>(layer, INT32_MAX, cycles, context);
+  });
+  return ran;
+}
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,215 @@
+// Linear layers on quantised weights, plain or of experts. Both kernels take any sizes and type.
+#include <algorithm>
+
+#include "cuda/gemm/qgemm_fragments.cuh"
+#include "cuda/kernels.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace ssmrt::cuda {
+namespace linear {
+namespace {
+
+constexpr int kFew = 8, kMostFewWarps = 16, kTilesInFlight = 4;
+
+// For few choices, where memory is the bound. A block owns one slab and a group of eight. Its warps
+// take the tiles in turn, each with several loads in flight, and then add up their sums.
+template <class T>
+__global__ void __launch_bounds__(32 * kMostFewWarps)
+    multiply_few(const __grid_constant__ Layer layer, FastDivmod groups, bool in_fours) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  int number = blockIdx.x;
+  Group group;
+  if (!layer.find_group<kFew>(groups.peel(number), group)) return;
+  const Slab slab(layer, group.expert, number);
+  const T* input = layer.input<T>(group.choice(min(lane / 4, group.count - 1)));
+
+  const int blocks = layer.tiles.blocks;
+  float sums[2][4] = {};
+  for (int first = warp; first < blocks; first += kTilesInFlight * warps) {
+    SlabTile tiles[kTilesInFlight];
+    TileInputs<T> inputs[kTilesInFlight];
+#pragma unroll
+    for (int i = 0; i < kTilesInFlight; ++i)
+      tiles[i] = slab.load(min(first + i * warps, blocks - 1));
+    const auto load_inputs = [&](bool fours) {
+#pragma unroll
+      for (int i = 0; i < kTilesInFlight; ++i) {
+        const int at = 32 * (first + i * warps) + 4 * (lane % 4);
+        inputs[i] = TileInputs<T>::load(input, at, layer.depth, fours);
+      }
+    };
+    in_fours ? load_inputs(true) : load_inputs(false);
+#pragma unroll
+    for (int i = 0; i < kTilesInFlight; ++i) {
+      if (first + i * warps >= blocks) break;
+      WideTile<T>(tiles[i], layer.tiles.bits).add_product(sums, inputs[i]);
+    }
+  }
+
+  // Warp 0 finishes the even rows of the group, and warp 1 the odd ones.
+  float* shares = reinterpret_cast<float*>(shared_memory()) + 4 * lane;
+#pragma unroll
+  for (int odd = 0; odd < 2; ++odd) {
+    const float share[4] = {sums[0][odd], sums[0][2 + odd], sums[1][odd], sums[1][2 + odd]};
+    store_floats(shares + (2 * warp + odd) * 128, share);
+  }
+  __syncthreads();
+  const int row = 2 * (lane % 4) + warp;
+  if (warp > 1 || row >= group.count) return;
+  float totals[4] = {};
+#pragma unroll 4
+  for (int other = 0; other < warps; ++other) {
+    float share[4];
+    load_floats(shares + (2 * other + warp) * 128, share);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) totals[i] += share[i];
+  }
+  slab.store<T>(group.choice(row), totals);
+}
+
+constexpr int kMany = 64, kManyWarps = 8, kChunkTiles = 4;
+
+// Shared memory holds a chunk of the group's inputs as (part, tile, row, lane % 4).
+template <class T>
+using Piece = Vector<Narrow<T>, 8>;
+constexpr int kPartPieces = kChunkTiles * kMany * 4;
+static_assert(kMany * 4 == 32 * kManyWarps, "a thread stages one piece of each tile");
+
+template <class T>
+__device__ __forceinline__ void stage_chunk(Piece<T>* staged, const T* input, int first, int depth,
+                                            bool in_fours) {
+  const auto stage = [&](int i, bool fours) {
+    const int at = 32 * (first + i) + 4 * (threadIdx.x % 4);
+    const TileInputs<T> inputs = TileInputs<T>::load(input, at, depth, fours);
+#pragma unroll
+    for (int part = 0; part < inputs.kParts; ++part) {
+      staged[part * kPartPieces + i * kMany * 4 + threadIdx.x] = inputs.parts[part];
+    }
+  };
+  if (in_fours) {
+#pragma unroll
+    for (int i = 0; i < kChunkTiles; ++i) stage(i, true);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < kChunkTiles; ++i) stage(i, false);
+  }
+}
+
+// For many choices, where tensor cores are the bound. A block owns eight slabs, one for each warp,
+// and a group of 64, whose inputs pass through shared memory. A tile is widened once for all 64.
+template <class T>
+__global__ void __launch_bounds__(32 * kManyWarps, 2)
+    multiply_many(const __grid_constant__ Layer layer, FastDivmod across, bool in_fours) {
+  const int lane = threadIdx.x % 32, blocks = layer.tiles.blocks, slabs = layer.tiles.bands;
+  int number = blockIdx.x;
+  const int slab_number = across.peel(number) * kManyWarps + threadIdx.x / 32;
+  Group group;
+  if (!layer.find_group<kMany>(number, group)) return;
+  const Slab slab(layer, group.expert, min(slab_number, slabs - 1));
+  const T* input =
+      layer.input<T>(group.choice(min(static_cast<int>(threadIdx.x / 4), group.count - 1)));
+  auto* staged = reinterpret_cast<Piece<T>*>(shared_memory());
+
+  float sums[kMany / 8][2][4] = {};
+  SlabTile next = slab.load(0);
+#pragma unroll 1
+  for (int block = 0; block < blocks; ++block) {
+    if (block % kChunkTiles == 0) {
+      __syncthreads();
+      stage_chunk(staged, input, block, layer.depth, in_fours);
+      __syncthreads();
+    }
+    const WideTile<T> tile(next, layer.tiles.bits);
+    next = slab.load(min(block + 1, blocks - 1));
+#pragma unroll
+    for (int j = 0; j < kMany / 8; ++j) {
+      if (j % 2 == 0 && 8 * j >= group.count) break;
+      TileInputs<T> inputs;
+#pragma unroll
+      for (int part = 0; part < inputs.kParts; ++part) {
+        inputs.parts[part] =
+            staged[part * kPartPieces + block % kChunkTiles * kMany * 4 + 32 * j + lane];
+      }
+      tile.add_product(sums[j], inputs);
+    }
+  }
+
+  // The sums move down one place at a time, so that one copy of the code stores them all.
+  if (slab_number >= slabs) return;
+#pragma unroll 1
+  for (int row = 2 * (lane % 4); row < group.count; row += 8) {
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const float (&own)[2][4] = sums[0];
+      if (row + odd >= group.count) break;
+      slab.store<T>(group.choice(row + odd),
+                    {own[0][odd], own[0][2 + odd], own[1][odd], own[1][2 + odd]});
+    }
+#pragma unroll
+    for (int i = 0; i < kMany - 8; ++i)
+      sums[i / 8][i / 4 % 2][i % 4] = sums[i / 8 + 1][i / 4 % 2][i % 4];
+  }
+}
+
+template <bool kManyTokens>
+void run_plain(const QuantizedLinear& op, const Context& context) {
+  if (op.tokens > 1 << 30) throw InvalidArgument("the input is too large for one call: split it");
+  Layer layer{};
+  layer.tokens = layer.choices = op.tokens;
+  layer.experts = 1;
+  layer.depth = op.inputs;
+  layer.width = op.features;
+  layer.inputs = op.x;
+  layer.tiles = op.weight;
+  layer.bias = op.bias;
+  layer.outputs = op.y;
+  apply_quantized(layer, op.type, kManyTokens, context);
+}
+
+bool many_suits(const QuantizedLinear& op, const Context& context) {
+  const int64_t blocks = ceil_div(op.tokens, kMany) * ceil_div(op.weight.bands, kManyWarps);
+  return op.tokens > 2 * kFew && 2 * blocks > context.device().sm_count;
+}
+
+constexpr Candidate<QuantizedLinear, Context> kCandidates[] = {
+    {"many", run_plain<true>, nullptr, many_suits},
+    {"few", run_plain<false>},
+};
+
+}  // namespace
+
+void apply_quantized(Layer layer, DType type, bool many, const Context& context) {
+  if (layer.depth > 1 << 30) throw InvalidArgument("a GPU takes at most 2^30 inputs of a layer");
+  QuantizedMatrix& tiles = layer.tiles;
+  if (!aligned(8, tiles.data)) {  // only a view into another tensor can be
+    const int64_t bytes = layer.experts * tiles.bands * tiles.blocks * tiles.tile_bytes();
+    uint8_t* copy = context.scratch<uint8_t>(bytes);
+    check(cudaMemcpyAsync(copy, tiles.data, bytes, cudaMemcpyDeviceToDevice, context.stream()),
+          "aligning weights");
+    tiles.data = copy;
+  }
+  const bool in_fours = layer.depth % 4 == 0 && rows_aligned(4 * size_of(type), type, layer.inputs);
+  with_type(type, [&](auto element) {
+    using T = decltype(element);
+    if (many) {
+      const FastDivmod across(ceil_div(tiles.bands, kManyWarps));
+      launch(multiply_many<T>, layer.most_groups(kMany) * across.value(), 32 * kManyWarps,
+             TileInputs<T>::kParts * kPartPieces * 16, context, layer, across, in_fours);
+    } else {
+      const FastDivmod groups(layer.most_groups(kFew));
+      const int64_t blocks = groups.value() * tiles.bands;
+      const int64_t to_fill = ceil_div(16 * context.device().sm_count, blocks);
+      const int64_t warps = std::clamp<int64_t>(
+          std::min(to_fill, ceil_div(tiles.blocks, kTilesInFlight)), 2, kMostFewWarps);
+      launch(multiply_few<T>, blocks, 32 * warps, 1024 * warps, context, layer, groups, in_fours);
+    }
+  });
+}
+
+}  // namespace linear
+
+void run(const QuantizedLinear& op, const Context& context) {
+  run_best(linear::kCandidates, op, context);
+}
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,155 @@
+// An experts' layer as one matrix product for each expert, on tensor cores.
+//
+// A block multiplies 128 of an expert's choices by 128 of its weight rows. Its eight warps keep
+// 64 x 32 sums each in registers, while three stages of 128 bytes of every row pass through shared
+// memory. The inputs are gathered as they are copied, so nothing is sorted.
+#pragma once
+
+#include "cuda/arch/mma_3xtf32.cuh"
+#include "cuda/arch/mma_tile.cuh"
+#include "cuda/moe/layer.cuh"
+
+namespace ssmrt::cuda::linear {
+
+inline constexpr int kGroupSide = 128;
+inline constexpr int kGroupThreads = 256;
+inline constexpr int kGroupStages = 3;
+inline constexpr int kOperandBytes = kGroupSide * 128;
+inline constexpr int kGroupSharedBytes = kGroupStages * 2 * kOperandBytes;
+
+// One thread's share of the copies: a piece of every 32nd row of both operands. In a gated layer,
+// runs of eight gates and of their eight values alternate, so that a thread ends with both.
+template <class T>
+class GroupCopier {
+ public:
+  __device__ __forceinline__ GroupCopier(const Layer& layer, const Group& group,
+                                         int64_t first_output)
+      : depth_(layer.depth), count_(group.count) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = 32 * i + threadIdx.x / 8;
+      inputs_[i] = layer.input<T>(group.members[min(row, group.count - 1)]);
+      const int output = layer.gated ? row / 16 * 8 + row % 8 : row;
+      weights_[i] =
+          layer.weight_row<T>(group.expert, first_output + output, layer.gated && row & 8);
+    }
+  }
+
+  __device__ __forceinline__ void start(int step, uint32_t stage) const {
+    const int at = (8 * step + threadIdx.x % 8) * (16 / sizeof(T));
+    const uint32_t to = stage + piece_offset(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool present = 32 * i + static_cast<int>(threadIdx.x) / 8 < count_;
+      cp_async(to + 4096 * i, inputs_[i] + at, at < depth_ && present);
+      cp_async(to + 4096 * i + kOperandBytes, weights_[i] + at, at < depth_);
+    }
+  }
+
+ private:
+  const T *inputs_[4], *weights_[4];
+  int depth_, count_;
+};
+
+// Adds one stage's terms to the warp's sums. Warp w has the choices from 64 (w / 4) and the weight
+// rows from 32 (w % 4). Both element sizes take 32 bytes of a row at a time, in the same way.
+template <class T>
+__device__ __forceinline__ void add_stage(float (&sums)[4][4][4], uint32_t stage) {
+  const int warp = threadIdx.x / 32;
+#pragma unroll(sizeof(T) == 2 ? 4 : 1)
+  for (int k = 0; k < 4; ++k) {
+    uint32_t b[2][4];
+    ldmatrix(b[0], stage + kOperandBytes + block_by_rows(warp % 4 * 2, k));
+    ldmatrix(b[1], stage + kOperandBytes + block_by_rows(warp % 4 * 2 + 1, k));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t a[4];
+      ldmatrix(a, stage + block_by_columns(warp / 4 * 4 + i, k));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t b0 = b[j / 2][j % 2 * 2], b1 = b[j / 2][j % 2 * 2 + 1];
+        if constexpr (sizeof(T) == 2) {
+          mma<T>(sums[i][j], a, b0, b1);
+        } else {
+          add_split_product(sums[i][j], SplitOperand<4>(a), SplitOperand<2>({b0, b1}));
+        }
+      }
+    }
+  }
+}
+
+// The sums go through shared memory, so that each thread finishes eight outputs of one choice.
+inline constexpr int kSumsPitch = kGroupSide + 8;
+
+__device__ __forceinline__ void spill_sums(const float (&sums)[4][4][4], float* spilled) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  spilled += (warp / 4 * 64 + lane / 4) * kSumsPitch + warp % 4 * 32 + lane % 4 * 2;
+#pragma unroll
+  for (int row = 0; row < 8; ++row) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float* pair = &sums[row / 2][j][row % 2 * 2];
+      *reinterpret_cast<float2*>(spilled + 8 * row * kSumsPitch + 8 * j) =
+          make_float2(pair[0], pair[1]);
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_outputs(const Layer& layer, const Group& group,
+                                              int64_t first_output, const float* spilled) {
+  const int shift = layer.gated ? 3 : 4;  // a row has 2^shift runs of eight outputs
+  const int run = threadIdx.x % (1 << shift);
+  const int64_t output = first_output + 8 * run;
+  if (output >= layer.width) return;
+  for (int row = threadIdx.x >> shift; row < group.count; row += kGroupThreads >> shift) {
+    const int choice = group.members[row];
+    const float* from = spilled + row * kSumsPitch + (run << (7 - shift));
+    float results[8], values[8];
+    load_floats(from, results);
+    if (layer.gated) load_floats(from + 8, values);
+    activate(layer.activation, results);
+    const float factor = layer.factor(choice);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) results[i] *= layer.gated ? values[i] : factor;
+    store_floats(static_cast<T*>(layer.outputs) + choice * layer.width + output, results);
+  }
+}
+
+// blockIdx.x counts the tiles of weight rows within the groups.
+template <class T>
+__global__ void __launch_bounds__(kGroupThreads, sizeof(T) == 2 ? 2 : 1)
+    multiply_groups(const Layer layer, FastDivmod across) {
+  int number = blockIdx.x;
+  const int64_t first_output = across.peel(number) * (layer.gated ? kGroupSide / 2 : kGroupSide);
+  Group group;
+  if (!layer.find_group<kGroupSide>(number, group)) return;
+
+  const GroupCopier<T> copier(layer, group, first_output);
+  const int steps = (layer.depth * sizeof(T) + 127) / 128;
+  const bool has_rows = threadIdx.x < 128 || group.count > 64;
+  const auto stage = [](int step) {
+    return shared_address(shared_memory()) + step % kGroupStages * 2 * kOperandBytes;
+  };
+  const auto fetch = [&](int step) {
+    if (step < steps) copier.start(step, stage(step));
+    cp_async_commit();
+  };
+
+  float sums[4][4][4] = {};
+  for (int step = 0; step < kGroupStages - 1; ++step) fetch(step);
+  for (int step = 0; step < steps; ++step) {
+    cp_async_wait<kGroupStages - 2>();
+    __syncthreads();
+    fetch(step + kGroupStages - 1);
+    if (has_rows) add_stage<T>(sums, stage(step));
+  }
+
+  float* spilled = reinterpret_cast<float*>(shared_memory());
+  __syncthreads();
+  if (has_rows) spill_sums(sums, spilled);
+  __syncthreads();
+  store_outputs<T>(layer, group, first_output, spilled);
+}
+
+}  // namespace ssmrt::cuda::linear

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "cuda/runtime/context.h"
+#include "tune/timer.h"
+
+namespace ssmrt::cuda {
+
+class Timer final : public tune::Timer {
+ public:
+  explicit Timer(const Context& context) : context_(context) {}
+
+  std::string name() const override { return context_.device().name; }
+  std::shared_ptr<void> allocate(int64_t bytes) override;
+  void read(void* to, const void* from, int64_t bytes) override;
+  double time(const std::function<void()>& action) override;
+
+ private:
+  const Context& context_;
+};
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,78 @@
+// The two ends of a step: its input, and its draws. A block makes one draw, in passes over a row
+// that lies in L2.
+#include "cuda/arch/warp_reduce.cuh"
+#include "cuda/gemm/kernels.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace ssmrt::cuda {
+namespace {
+
+constexpr int kUploadThreads = 256, kSampleThreads = 1024;
+
+__global__ void __launch_bounds__(kUploadThreads)
+    feed_step(const __grid_constant__ BatchUpload feed) {
+  const int64_t word = blockIdx.x * int64_t{kUploadThreads} + threadIdx.x;
+  if (word < feed.words()) feed.move(word);
+}
+
+struct WholeBlock {
+  __device__ int rank() const { return threadIdx.x; }
+  __device__ int size() const { return kSampleThreads; }
+  __device__ void sync() const { __syncthreads(); }
+
+  template <int kCount>
+  __device__ void sum(float (&values)[kCount]) const {
+    __shared__ float shares[kCount][32];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float share = warp_sum(values[i]);
+      if (threadIdx.x % 32 == 0) shares[i][threadIdx.x / 32] = share;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = warp_sum(shares[i][threadIdx.x % 32]);
+    __syncthreads();
+  }
+
+  __device__ Ranked best(Ranked own) const {
+    __shared__ float values[32];
+    __shared__ int32_t indices[32];
+    own = best_in_warp(own);
+    if (threadIdx.x % 32 == 0) {
+      values[threadIdx.x / 32] = own.value;
+      indices[threadIdx.x / 32] = own.index;
+    }
+    __syncthreads();
+    own = best_in_warp({values[threadIdx.x % 32], indices[threadIdx.x % 32]});
+    __syncthreads();
+    return own;
+  }
+
+  static __device__ Ranked best_in_warp(Ranked own) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const Ranked other{__shfl_xor_sync(kFullMask, own.value, distance),
+                         __shfl_xor_sync(kFullMask, own.index, distance)};
+      if (other.beats(own)) own = other;
+    }
+    return own;
+  }
+};
+
+__global__ void __launch_bounds__(kSampleThreads, 1)
+    sample_tokens(const __grid_constant__ Sampling draws) {
+  const WholeBlock team;
+  Sampler<WholeBlock>(draws, blockIdx.x, team).run();
+}
+
+}  // namespace
+
+void run(const BatchUpload& feed, const Context& context) {
+  launch(feed_step, ceil_div(feed.words(), kUploadThreads), kUploadThreads, 0, context, feed);
+}
+
+void run(const Sampling& draws, const Context& context) {
+  launch(sample_tokens, int64_t{draws.count}, kSampleThreads, 0, context, draws);
+}
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,200 @@
+// One chunk of the fused Mamba-2 and Mamba-3 scan on tensor cores, for fp16 and bf16.
+//
+// Four warps, the first of their block, own 64 channels of a head and take chunks of 64 rows. The
+// state S (channels x d_state) stays in its accumulators throughout; x, B and C pass through shared
+// memory once. Everything is transposed, so that S is a left operand and never has to leave the
+// registers:
+//
+//   M    = (C B^T) . (the decay and weight between two rows)       lower triangular
+//   Y^T  = (S C^T) diag(entering) + X^T M^T + D X^T
+//   S   <- decay S + X^T diag(leaving) B
+#pragma once
+
+#include "cuda/scan/chunked_sm80/state.cuh"
+
+namespace ssmrt::cuda {
+
+template <class Op, class T, int kSlabs, bool kHopper>
+class ChunkAlgebra {
+ public:
+  ChunkState<kSlabs> state;
+
+  // `mix` is a tile for M.
+  __device__ __forceinline__ ChunkAlgebra(const Op& op, const ChunkWork& work, char* mix)
+      : op_(op), work_(work), mix_(mix) {
+    load_factors();
+    for (int across = threadIdx.x / 32 + 1; across < 4; ++across) {
+      Products::template store<false>(mix, threadIdx.x / 32, across, {0, 0, 0, 0});
+    }
+  }
+
+  // Replaces the chunk's x by its output, and advances the state. The caller's other work fits in
+  // while the state's product runs, and after the last fence, which would wait for its loads.
+  template <class Meanwhile, class Loads>
+  __device__ __forceinline__ void scan(ChunkTiles<kSlabs>& tiles, const ChunkWeights& weights,
+                                       Meanwhile meanwhile, Loads loads) {
+    tiles_ = &tiles;
+    weights_ = &weights;
+    // Only up to a state of 128 are there registers for two products in flight.
+    constexpr bool kOverlapped = kSlabs <= 2;
+    TileSums scores, y;
+    wait_for_state();  // it is there, but ptxas serialises every product unless told so again
+    Products::begin();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      Products::multiply_lower(scores, tiles_->C[slab], tiles_->B[slab], slab > 0);
+    }
+    Products::commit();
+    if constexpr (!kOverlapped) {
+      Products::template wait<0>(scores);
+      store_mix(scores);
+    }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const TileOperand entering = to_operand<T>(state.slabs[slab]);
+      Products::begin();
+      Products::template multiply<Right::kTransposed>(y, entering, tiles_->C[slab], slab > 0);
+      if (!kOverlapped || slab + 1 == kSlabs) Products::commit();
+      if constexpr (!kOverlapped) Products::template wait<0>(y);
+    }
+    decay_state();
+    if constexpr (kOverlapped) {
+      // Waits for nothing, but keeps the decay here, where the warp would stand idle.
+#pragma unroll
+      for (TileSums& slab : state.slabs) Products::template wait<3>(slab);
+      Products::template wait<1>(scores);
+      store_mix(scores);
+    }
+    const TileOperand x = load_x();
+    add_to_state(x);
+    meanwhile();
+    Products::template wait<1>(y);
+    decay_and_skip(y, x);
+    Products::publish();
+    loads();
+    named_barrier_sync(1, kChunkThreads);
+
+    Products::begin();
+    Products::template multiply<Right::kLowerTransposed>(y, x, mix_, true);
+    Products::commit();
+    wait_for_state();
+    Products::template wait<0>(y);
+    const TileOperand output = to_operand<T>(y);
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      Products::template store<true>(tiles_->x, k, threadIdx.x / 32, output.at[k]);
+    }
+  }
+
+  // Only advances the state.
+  template <class Meanwhile>
+  __device__ __forceinline__ void advance(ChunkTiles<kSlabs>& tiles, const ChunkWeights& weights,
+                                          Meanwhile meanwhile) {
+    tiles_ = &tiles;
+    weights_ = &weights;
+    decay_state();
+    add_to_state(load_x());
+    meanwhile();
+    wait_for_state();
+  }
+
+ private:
+  using Products = TileProducts<T, kHopper>;
+
+  __device__ __forceinline__ void load_factors() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int p = min(work_.channel + state.channel(half), static_cast<int>(op_.head_dim) - 1);
+      skip_[half] = skip_of(op_, work_.head, p);
+      if constexpr (kIsMamba3<Op>) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          const int rank = (2 * threadIdx.x + e) & ((1 << rank_shift_of(op_)) - 1);
+          mimo_x_[half][e] =
+              rank < op_.rank ? mimo_factor(op_, op_.mimo_x, work_.head, rank, p) : 0;
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ TileOperand load_x() {
+    TileOperand x = load_transposed(tiles_->x);
+    if constexpr (kIsMamba3<Op>) {
+      if (op_.mimo_x) {
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const float2 pair = unpack<T>(x.at[i / 4][i % 4]);
+          x.at[i / 4][i % 4] = pack<T>(pair.x * mimo_x_[i % 2][0], pair.y * mimo_x_[i % 2][1]);
+        }
+      }
+    }
+    return x;
+  }
+
+  __device__ __forceinline__ void decay_state() { state.scale(weights_->entering[kChunkRows - 1]); }
+
+  __device__ __forceinline__ void add_to_state(const TileOperand& x) {
+    const TileOperand weighted = weigh_columns<T>(x, weights_->leaving);
+    Products::begin();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      Products::template multiply<Right::kPlain>(state.slabs[slab], weighted, tiles_->B[slab],
+                                                 true);
+    }
+    Products::commit();
+  }
+
+  __device__ __forceinline__ void wait_for_state() {
+#pragma unroll
+    for (TileSums& slab : state.slabs) Products::template wait<0>(slab);
+  }
+
+  // This warp's 16 rows of M, up to the diagonal. The rest stays zero.
+  __device__ __forceinline__ void store_mix(const TileSums& scores) {
+    const int warp = threadIdx.x / 32, shift = rank_shift_of(op_);
+    const float position[2] = {weights_->position[state.channel(0)],
+                               weights_->position[state.channel(1)]};
+    const auto store_block = [&](int across, bool diagonal) {
+      uint32_t block[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int j = 2 * across + i / 2, half = i % 2;
+        const float2 from = column_weights(weights_->position, j),
+                     later = column_weights(weights_->later, j);
+        float2 by = make_float2(approx_exp2(position[half] - from.x) * later.x,
+                                approx_exp2(position[half] - from.y) * later.y);
+        if (diagonal) by = diagonal_weights<Op>(*weights_, shift, position[half], across, i);
+        block[i] = pack<T>(scores.at[j][2 * half] * by.x, scores.at[j][2 * half + 1] * by.y);
+      }
+      Products::template store<false>(mix_, warp, across, block);
+    };
+#pragma unroll
+    for (int across = 0; across < 4; ++across) {
+      if (across < 3 && across < warp) {
+        store_block(across, false);
+      } else if (across == warp) {
+        store_block(across, true);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void decay_and_skip(TileSums& y, const TileOperand& x) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float2 pair = unpack<T>(x.at[i / 4][i % 4]),
+                   by = column_weights(weights_->entering, i / 2);
+      float* sums = &y.at[i / 2][2 * (i % 2)];
+      sums[0] = fmaf(sums[0], by.x, skip_[i % 2] * pair.x);
+      sums[1] = fmaf(sums[1], by.y, skip_[i % 2] * pair.y);
+    }
+  }
+
+  const Op& op_;
+  const ChunkWork& work_;
+  char* mix_;
+  ChunkTiles<kSlabs>* tiles_;
+  const ChunkWeights* weights_;
+  float skip_[2], mimo_x_[2][2];
+};
+
+}  // namespace ssmrt::cuda

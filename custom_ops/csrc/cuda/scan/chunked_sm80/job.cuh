@@ -1,0 +1,133 @@
+// One block's segment of the tensor-core scan: where it lies, what it starts from and what it
+// leaves.
+//
+// A whole sequence takes one pass. A split one takes two: the first leaves what each segment adds
+// to the state, and the second folds those into the state that enters its segment.
+#pragma once
+
+#include "cuda/scan/chunked_sm80/algebra.cuh"
+#include "cuda/scan/chunked_sm80/epilogue.cuh"
+#include "cuda/scan/chunked_sm80/rotary.cuh"
+
+namespace ssmrt::cuda {
+
+struct ChunkedPlan {
+  Segmentation segments;
+  int slices;  // blocks across a head
+  void* state_records = nullptr;
+  float* angle_records = nullptr;
+};
+
+template <class T, int kSlabs>
+struct ChunkMemory {
+  ChunkTiles<kSlabs> tiles[2];
+  char mix[kTileBytes];
+  ChunkWeights weights[2];
+  RotationMemory<T> rotation;
+  OutputFactors factors;
+  ChunkSteps steps;
+
+  static __device__ __forceinline__ ChunkMemory& shared() {
+    return *reinterpret_cast<ChunkMemory*>(shared_memory());
+  }
+};
+
+// kOutputs is false in the first pass, where the block of segment i writes record i: it scans
+// segment i - 1 from zero.
+template <class Op, bool kOutputs>
+class ChunkJob {
+ public:
+  ChunkWork work;
+
+  // Calls visit(job) for each job of this block. All its warps call this.
+  template <class Visit>
+  static __device__ __forceinline__ void each(const Op& op, const ChunkedPlan& plan, Visit visit) {
+    const unsigned width = op.heads * plan.slices;
+    for (unsigned number = blockIdx.x / width;; number += gridDim.x / width) {
+      const Segment segment = plan.segments.find(op.sequences, number, !kOutputs);
+      if (segment.sequence < 0) return;
+      visit(ChunkJob(op, plan, segment, blockIdx.x % width));
+    }
+  }
+
+  __device__ __forceinline__ int sequence() const { return segment_.sequence; }
+  __device__ __forceinline__ bool ends_sequence() const {
+    return kOutputs && segment_.index + 1 == segment_.count;
+  }
+
+  template <class T, int kSlabs>
+  __device__ __forceinline__ void start_state(ChunkState<kSlabs>& state) const {
+    if (kOutputs && segment_.count > 1) {
+      float weight = 1;
+      for (int i = 0; i <= segment_.index; ++i) {
+        state.add(record<kSlabs>(i), weight);
+        weight *= record<kSlabs>(i).decay;
+      }
+    } else if (!back()) {
+      state.load(op_, work, op_.state.before(op_.sequences, sequence()));
+      if constexpr (kIsMamba3<Op>) state.template settle<T>(op_, work, sequence());
+    }
+  }
+
+  template <int kSlabs>
+  __device__ __forceinline__ void leave_state(ChunkState<kSlabs>& state,
+                                              float log2_decay = 0) const {
+    if constexpr (!kOutputs) state.record(record<kSlabs>(0), approx_exp2(log2_decay));
+    if (ends_sequence()) state.store(op_, work, op_.state.after(op_.sequences, sequence()));
+  }
+
+  __device__ __forceinline__ void start_angles(float* angles) const {
+    const int j = chunk_thread();
+    if (j >= op_.pairs) return;
+    float angle = 0;
+    if (segment_.count > 1) {
+      for (int i = segment_.index; i >= back(); --i) {
+        angle = wrap_angle(angle + plan_.angle_records[record_number(i) * op_.pairs + j]);
+      }
+    } else if (const float* before = op_.angle_state.before(op_.sequences, sequence())) {
+      angle = before[work.head * op_.pairs + j];
+    }
+    angles[j] = angle;
+  }
+
+ private:
+  __device__ __forceinline__ ChunkJob(const Op& op, const ChunkedPlan& plan, const Segment& segment,
+                                      int column)
+      : op_(op), plan_(plan), segment_(segment), column_(column) {
+    const int skipped = (segment.index - back()) * plan.segments.length;
+    work.head = column / plan.slices;
+    work.group = work.head / (static_cast<int>(op.heads) / static_cast<int>(op.groups));
+    work.channel = column % plan.slices * kTileSide;
+    work.first = op.sequences.begin(segment.sequence) + skipped;
+    work.rest = __shfl_sync(kFullMask, int(op.sequences.length(segment.sequence)), 0) - skipped;
+    work.length = kOutputs || back() ? min(work.rest, plan.segments.length) : 0;
+  }
+
+  __device__ __forceinline__ int back() const { return !kOutputs && segment_.index > 0; }
+
+  // Of the segment that lies `before` this one.
+  __device__ __forceinline__ int record_number(int before) const {
+    return (segment_.record - before) * static_cast<int>(op_.heads) * plan_.slices + column_;
+  }
+
+  template <int kSlabs>
+  __device__ __forceinline__ StateRecord<kSlabs>& record(int before) const {
+    return static_cast<StateRecord<kSlabs>*>(plan_.state_records)[record_number(before)];
+  }
+
+  const Op& op_;
+  const ChunkedPlan& plan_;
+  Segment segment_;
+  int column_;
+};
+
+// Stands for the rotator in Mamba-2.
+struct NoRotator {
+  template <class... Arguments>
+  __device__ NoRotator(const Arguments&...) {}
+};
+
+template <class Op, class T>
+using RotatorOf = std::conditional_t<kIsMamba3<Op>, ChunkRotator<T>, NoRotator>;
+
+}  // namespace ssmrt::cuda

@@ -1,0 +1,217 @@
+// One of the two warpgroups that make the outputs, each of every other chunk:
+//
+//   M = (C B^T) . (the decay and weight between two rows) + D       lower triangular
+//   Y = diag(entering) C S^T + M X
+//
+// A warp owns 16 rows. It fetches those of C itself, and C and M never leave its registers.
+#pragma once
+
+#include "cuda/arch/wgmma_rs.cuh"
+#include "cuda/scan/pipelined_sm90/rotary.cuh"
+
+namespace ssmrt::cuda::pipeline {
+
+template <class V>
+class Writer {
+ public:
+  using Op = typename V::Op;
+
+  // The two take their rows in opposite orders, so that every scheduler gets as much of M.
+  __device__ __forceinline__ Writer(const Op& op, const Plan& plan, int head, int number)
+      : op_(op),
+        plan_(plan),
+        memory_(Memory<V>::shared()),
+        number_(number),
+        down_(uniform_warp() ^ 3 * number),
+        skip_(skips_by_channel() ? 0 : skip_of(op, head, 0)) {
+    if constexpr (V::kRotates) {
+      Rotator<V>::load_constants(op, head);
+      if (number == 0) memory_.factors.load(op, head);
+      named_barrier_sync(kAmongWriters, kWriters * kChunkThreads);
+    }
+  }
+
+  __device__ __forceinline__ void run(const Job& job) {
+    int chunk = job.first_turn<kWriters>(0, number_);
+    fetch_C(job, chunk);
+    if constexpr (!V::kRotates) {
+      if (plan_.pieces.value() > 1 && number_ == 0 && down_ == 0) release_later_blocks(job);
+      // Until the lead is over, the parity of a stage's barrier does not tell which chunk it holds.
+      if (job.lead > 0 && chunk < job.chunks) mbarrier_wait(memory_.state_given(number_), phase_);
+    }
+    Output output(op_, job.work, V::kShift, down_);
+#pragma unroll 1
+    for (; chunk < job.chunks; chunk += kWriters, phase_ ^= 1) write(job, chunk, output);
+    tma_store_wait();
+  }
+
+ private:
+  using T = typename V::T;
+  using Products = typename V::Products;
+  using Output = ChunkOutput<Op, T>;
+
+  // Tells them that the carrier has read the initial state, which the last will overwrite, and left
+  // its record. The fence takes as long as two chunks of a lead, so the carrier does not do this.
+  __device__ __forceinline__ void release_later_blocks(const Job& job) const {
+    named_barrier_sync(kRecordLeft, kRecordThreads);
+    const int block = job.piece + 1 + threadIdx.x % 32;
+    if (block < plan_.pieces.value()) mbarrier_arrive_remote(block, memory_.recorded());
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write(const Job& job, int chunk, Output& output) {
+    const int stage = job.stage(chunk);
+    auto& own = memory_.writers[number_];
+    const auto& tiles = memory_.stages[stage];
+    const Weights& weights = memory_.weights[stage];
+
+    mbarrier_wait(memory_.C_landed(number_, down_), phase_);
+    TileOperand C[kSlabs] = {load_rows(own.C[0], down_), load_rows(own.C[1], down_)};
+    mbarrier_wait(memory_.fed(stage), job.phase(chunk));
+    if constexpr (V::kRotates) {
+      Rotator<V>::rotate(stage, down_, C);
+      mbarrier_wait(memory_.rotated(stage), job.phase(chunk));
+    }
+    TileSums scores, y;
+    wgmma_rs(scores, C, tiles.B);
+    __syncwarp();
+    fetch_C(job, chunk + kWriters);
+    mbarrier_wait(memory_.state_given(number_), phase_);
+    wgmma_rs(y, C, own.state);
+    Products::template wait<0>(scores);
+    Products::template wait<0>(y);
+    mbarrier_arrive(memory_.state_used(number_));
+
+    const TileOperand mix = mix_of(scores, weights);
+    output.fetch_gate(chunk * V::kTokens);
+    decay(y, weights);
+    if (__builtin_expect(skips_by_channel(), 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
+    fence_registers(y.at);
+    Products::begin();
+    Products::template multiply<Right::kPlain>(y, mix, tiles.x, true);
+    Products::commit();
+    Products::template wait<0>(y);
+    if constexpr (V::kRotates) {
+      if (chunk + 1 == job.chunks) Rotator<V>::leave(op_, job, stage);
+    }
+    mbarrier_arrive(memory_.used(stage));
+
+    store(job.work, chunk * V::kTokens, to_operand<T>(y), output);
+  }
+
+  // Whole boxes of finished rows leave without passing through registers again.
+  __device__ __forceinline__ void store(const ChunkWork& work, int at, const TileOperand& y,
+                                        const Output& output) const {
+    char* tile = memory_.writers[number_].y;
+    const int token = at + kWarpRows * down_;
+    if constexpr (!V::kRotates) tma_store_wait();
+    __syncwarp();
+    store_rows<V>(tile, down_, y);
+    if (!V::kRotates && !op_.z.data && token + kWarpRows <= work.length) {
+      Products::publish();
+      __syncwarp();
+      if (!elect_one()) return;
+      return tma_store(tile + down_ * (kTileBytes / 4), plan_.y,
+                       {static_cast<int>(work.first) + token, work.head, work.channel});
+    }
+    __syncwarp();
+    output.write(at, tile, memory_.factors);
+  }
+
+  // Rows beyond the sequence may hold anything: they reach only outputs that are not written.
+  __device__ __forceinline__ void fetch_C(const Job& job, int chunk) const {
+    if (chunk >= job.chunks || !elect_one()) return;
+    const uint32_t landed = memory_.C_landed(number_, down_);
+    const int token = job.work.first + chunk * V::kTokens + (kWarpRows * down_ >> V::kShift);
+    mbarrier_arrive_expect_tx(landed, kSlabs * kTileBytes / 4);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      tma_load(memory_.writers[number_].C[slab] + down_ * (kTileBytes / 4), plan_.C,
+               {token, job.work.group, slab * kTileSide}, landed);
+    }
+  }
+
+  // sums = C right^T
+  static __device__ __forceinline__ void wgmma_rs(TileSums& sums, const TileOperand (&C)[kSlabs],
+                                                  const char (&right)[kSlabs][kTileBytes]) {
+    Products::begin();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      Products::template multiply<Right::kTransposed>(sums, C[slab], right[slab], slab > 0);
+    }
+    Products::commit();
+  }
+
+  __device__ __forceinline__ int row(int half) const {
+    return kWarpRows * down_ + threadIdx.x % 32 / 4 + 8 * half;
+  }
+
+  // Straight code for each warp's share of the triangle.
+  __device__ __forceinline__ TileOperand mix_of(const TileSums& scores,
+                                                const Weights& weights) const {
+    if (down_ < 2) return down_ == 0 ? mix_of<0>(scores, weights) : mix_of<1>(scores, weights);
+    return down_ == 2 ? mix_of<2>(scores, weights) : mix_of<3>(scores, weights);
+  }
+
+  // Left of the diagonal's 16 x 16 block, a decay is one factor for the row and one for the column.
+  // They meet at the end of the column's block, so neither exceeds 1.
+  template <int kDown>
+  __device__ __forceinline__ TileOperand mix_of(const TileSums& scores,
+                                                const Weights& weights) const {
+    const float position[2] = {weights.position[row(0)], weights.position[row(1)]};
+    const int beyond = threadIdx.x % 32 / 4 - 2 * (threadIdx.x % 4);  // a row past its column
+    const float2 skip = make_float2(beyond == 0 ? skip_ : 0, beyond == 1 ? skip_ : 0);
+    TileOperand mix = {};
+#pragma unroll
+    for (int n = 0; n < 4 * (kDown + 1); ++n) {
+      const int across = n / 4, i = n % 4;
+      const float* pair = &scores.at[n / 2][2 * (i % 2)];
+      if (across < kDown) {
+        const float end = weights.position[kWarpRows * (across + 1) - 1];
+        const float rows = approx_exp2(position[i % 2] - end);
+        const float2 columns = column_weights(weights.passing, n / 2);
+        mix.at[across][i] = pack<T>(pair[0] * columns.x * rows, pair[1] * columns.y * rows);
+      } else if (i != 2) {
+        const float2 by = diagonal_weights<Op>(weights, V::kShift, position[i % 2], kDown, i);
+        const float2 added = i == 1 ? make_float2(0, 0) : skip;
+        mix.at[across][i] = pack<T>(fmaf(pair[0], by.x, added.x), fmaf(pair[1], by.y, added.y));
+      }
+    }
+    return mix;
+  }
+
+  __device__ __forceinline__ void decay(TileSums& y, const Weights& weights) const {
+    const float entering[2] = {weights.entering[row(0)], weights.entering[row(1)]};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) y.at[i / 4][i % 4] *= entering[i % 4 / 2];
+  }
+
+  // Such a D cannot go into M.
+  __device__ __forceinline__ bool skips_by_channel() const {
+    if constexpr (!V::kRotates) return op_.D_per_channel && op_.D;
+    return false;
+  }
+
+  __device__ __forceinline__ void add_skip(const ChunkWork& work, TileSums& y,
+                                           const TileOperand& x) const {
+    const float* D = op_.D + work.head * op_.head_dim + work.channel + 2 * (threadIdx.x % 4);
+    const int channels = op_.head_dim - work.channel;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float2 pair = unpack<T>(x.at[i / 4][i % 4]);
+      const int channel = i / 2 * 8;
+      float* sums = &y.at[i / 2][2 * (i % 2)];
+      sums[0] = fmaf(channel < channels ? D[channel] : 0.0f, pair.x, sums[0]);
+      sums[1] = fmaf(channel < channels ? D[channel + 1] : 0.0f, pair.y, sums[1]);
+    }
+  }
+
+  const Op& op_;
+  const Plan& plan_;
+  Memory<V>& memory_;
+  int number_, down_;  // which writer, and which 16 rows
+  int phase_ = 0;      // the parity of the chunks that it has written
+  float skip_;
+};
+
+}  // namespace ssmrt::cuda::pipeline

@@ -1,0 +1,40 @@
+// A graph compiled for one device, ready to run.
+#pragma once
+
+#include <mutex>
+
+#include "executor/execution_context.h"
+
+namespace ssmrt::graph {
+
+class Executor {
+ public:
+  // Throws a Refusal or OutOfMemory. Nothing of `source` is needed afterwards.
+  Executor(const Source& source, const Options& options, Device& device);
+
+  // On a device in host memory, this must come before the first run. The constants must then last.
+  void borrow_constants(const Weights::FindConstant& find) { compiled_.weights.borrow(find); }
+
+  // The tensors are on the device, and of the source's types and fixed sizes. An output may be the
+  // pool that it replaces. Bad indices change no state. Any number of threads may run at once.
+  RunReport run(std::vector<Tensor> inputs, const MakeOutput& make_output,
+                const cpu::Context& threads);
+
+  const Compiled& compiled() const { return compiled_; }
+  Device& device() const { return device_; }
+
+ private:
+  struct KeptContext {
+    std::unique_ptr<ExecutionContext> context;
+    std::mutex busy;
+  };
+
+  std::pair<ExecutionContext*, std::unique_lock<std::mutex>> take_context();
+
+  Device& device_;
+  Compiled compiled_;
+  std::mutex mutex_;
+  std::list<KeptContext> contexts_;  // as many as have ever been busy at once
+};
+
+}  // namespace ssmrt::graph

@@ -1,0 +1,166 @@
+#include "executor/frame.h"
+
+#include <utility>
+
+#include "core/binder.h"
+
+namespace ssmrt::graph {
+namespace {
+
+class StepCall final : public Call {
+ public:
+  StepCall(const Frame& frame, const OpStep& step) : frame_(frame), step_(step) {}
+
+  const std::vector<Attribute>& attributes() const override { return step_.attributes; }
+  Tensor input(size_t index) override { return frame_.tensor(step_.inputs[index]); }
+  bool may_be_replayed() const override { return frame_.may_be_replayed; }
+
+  void* output(size_t index, DType type, const Shape& shape) override {
+    const Tensor planned = frame_.tensor(step_.outputs[index]);
+    if (planned.type != type || !(planned.shape == shape)) {
+      const Schema& schema = step_.op->schema;
+      throw InvalidArgument(std::string(schema.type) + ": the output " +
+                            std::string(schema.outputs[index].name) +
+                            " is not of the planned shape");
+    }
+    return const_cast<void*>(planned.data);
+  }
+
+ private:
+  const Frame& frame_;
+  const OpStep& step_;
+};
+
+struct UntouchedMemory final : DeviceMemory {
+  void copy(void*, const void*, int64_t) override {}
+  const int32_t* upload(const int32_t* indices, int64_t) override { return indices; }
+};
+
+struct QueuedMemory final : DeviceMemory {
+  QueuedMemory(Queue& own, const Mirror& sent) : queue(own), indices(sent) {}
+  void copy(void* to, const void* from, int64_t bytes) override { queue.copy(to, from, bytes); }
+  const int32_t* upload(const int32_t* given, int64_t) override { return indices.on_device(given); }
+
+  Queue& queue;
+  const Mirror& indices;
+};
+
+Pointwise bind(const Frame& frame, const PointwiseStep& step) {
+  Pointwise map{
+      frame.rows(step.y),    step.y.width(), frame.operand(step.x), frame.operand(step.other),
+      frame.operand(step.y), nullptr,        step.epilogue};
+  if (step.x_rows) {
+    map.x_rows = frame.indices.on_device(static_cast<const int32_t*>(frame.address(step.x_rows)));
+    if (frame.program[step.x].place == Place::kWeight) map.x.stride = map.width;
+  }
+  return map;
+}
+
+Linear bind(const Frame& frame, const LinearStep& step) {
+  const auto floats = [&](const View& view) { return static_cast<float*>(frame.address(view)); };
+  Linear layer{};
+  layer.rows = frame.rows(step.y);
+  layer.inputs = step.x.width();
+  layer.features = step.y.width();
+  layer.x = frame.operand(step.x);
+  layer.other = frame.operand(step.other);
+  layer.y = frame.operand(step.y);
+  layer.norm = {step.normalises,       step.eps,         floats(step.norm_weight),
+                floats(step.residual), floats(step.sum), frame.operand(step.gate)};
+  layer.projection = {frame.address(step.weight), frame.address(step.bias)};
+  layer.second = {frame.address(step.second_weight), frame.address(step.second_bias)};
+  layer.epilogue = step.epilogue;
+  if (frame.program[step.weight].type == DType::kUInt8) {
+    layer.tiles = QuantizedMatrix::of(layer.features, layer.inputs, 4);
+    if (step.weight.shape[2] != layer.tiles.tile_bytes()) layer.tiles.bits = 8;
+    layer.tiles.data = static_cast<const uint8_t*>(std::exchange(layer.projection.weight, nullptr));
+  }
+  return layer;
+}
+
+void enqueue_layer(const Frame& frame, const LinearStep& step, Queue& queue) {
+  const Linear layer = bind(frame, step);
+  Linear tail = layer;
+  Companions with;
+  if (step.tail_y) {
+    tail.tiles = {};
+    tail.features = step.tail_y.width();
+    tail.y = frame.operand(step.tail_y);
+    tail.projection = {frame.address(step.tail_weight), frame.address(step.tail_bias)};
+    with.tail = &tail;
+  }
+  if (layer.rows > 0 && step.convolution) {
+    StepCall call(frame, *step.convolution);
+    QueuedMemory memory(queue, frame.indices);
+    Binder binder(CausalConv1d::schema(), call, memory);
+    const CausalConv1d convolution = CausalConv1d::bind(binder);
+    if (queue.run(layer, {&convolution, with.tail})) return;
+    if (with.tail && queue.run(layer, {&convolution})) return queue.run(tail);
+  }
+  if (layer.rows > 0 && !(with.tail && queue.run(layer, with))) {
+    queue.run(layer);
+    if (with.tail) queue.run(tail);
+  }
+  if (step.convolution) {
+    StepCall call(frame, *step.convolution);
+    queue.run(*step.convolution->op, call, frame.indices);
+  }
+}
+
+}  // namespace
+
+void* Frame::address(const View& view) const {
+  if (!view) return nullptr;
+  const Buffer& buffer = program[view];
+  const void* first = buffer.place == Place::kArena    ? arena + layout.offsets[view.buffer]
+                      : buffer.place == Place::kWeight ? weights.address(view.buffer)
+                      : buffer.place == Place::kOutput ? outputs[buffer.port]
+                                                       : inputs[buffer.port].data;
+  return static_cast<char*>(const_cast<void*>(first)) + view.offset * size_of(buffer.type);
+}
+
+Tensor Frame::tensor(const View& view) const {
+  if (!view) return {};
+  const Buffer& buffer = program[view];
+  if (buffer.place == Place::kIndices) return inputs[buffer.port];
+  if (buffer.place == Place::kWeight) return {address(view), buffer.type, view.shape};
+  return {address(view), buffer.type, Shape{rows(view)} + view.shape,
+          program.is_whole(view) ? 0 : buffer.width};
+}
+
+Operand Frame::operand(const View& view) const {
+  if (!view) return {};
+  const Buffer& buffer = program[view];
+  return {address(view), buffer.type, buffer.place == Place::kWeight ? 0 : buffer.width};
+}
+
+void Frame::check(const Step& step, const std::vector<SourceTensor>& declared) const {
+  if (const auto* op_step = std::get_if<OpStep>(&step)) {
+    StepCall call(*this, *op_step);
+    UntouchedMemory memory;
+    op_step->op->bind(call, memory);
+    return;
+  }
+  const auto& gather = std::get<PointwiseStep>(step);
+  const auto* chosen = static_cast<const int32_t*>(address(gather.x_rows));
+  const int64_t size = tensor(gather.x).shape[0];
+  for (int64_t i = 0; i < rows(gather.y); ++i) {
+    if (chosen[i] >= 0 && chosen[i] < size) continue;
+    throw InvalidArgument(declared[program[gather.x_rows].port].name + " holds " +
+                          std::to_string(chosen[i]) + ", which is outside the " +
+                          std::to_string(size) + " rows that it selects from");
+  }
+}
+
+void Frame::enqueue(const Step& step, Queue& queue) const {
+  if (const auto* op_step = std::get_if<OpStep>(&step)) {
+    StepCall call(*this, *op_step);
+    queue.run(*op_step->op, call, indices);
+  } else if (const auto* layer = std::get_if<LinearStep>(&step)) {
+    enqueue_layer(*this, *layer, queue);
+  } else if (const auto& map = std::get<PointwiseStep>(step); rows(map.y) * map.y.width() > 0) {
+    queue.run(bind(*this, map));
+  }
+}
+
+}  // namespace ssmrt::graph

@@ -1,0 +1,33 @@
+// One run of a program, with all sizes and addresses known.
+#pragma once
+
+#include <vector>
+
+#include "compiler/memory_plan.h"
+#include "executor/device.h"
+#include "executor/weights.h"
+
+namespace ssmrt::graph {
+
+struct Frame {
+  const Program& program;
+  const Weights& weights;
+  const Layout& layout;
+  char* arena;
+  const std::vector<Tensor>& inputs;  // with the indices staged
+  const std::vector<void*>& outputs;
+  const Mirror& indices;
+  bool may_be_replayed;
+
+  // Throws InvalidArgument if a step would refuse its indices, or read outside a table.
+  void check(const Step& step, const std::vector<SourceTensor>& declared) const;
+  void enqueue(const Step& step, Queue& queue) const;
+
+  int64_t rows(const View& view) const { return inputs[program[view].counted_by].shape[0]; }
+  // Null if the view is absent.
+  void* address(const View& view) const;
+  Tensor tensor(const View& view) const;
+  Operand operand(const View& view) const;
+};
+
+}  // namespace ssmrt::graph

@@ -1,0 +1,122 @@
+// The processor. A recording keeps each kernel's arguments as they were bound, as a CUDA graph
+// does, so a replayed step neither validates nor chooses kernels again.
+#include <cstring>
+#include <list>
+#include <new>
+#include <utility>
+
+#include "compiler/memory_plan.h"
+#include "cpu/kernels.h"
+#include "executor/device.h"
+#include "executor/in_parts.h"
+
+namespace ssmrt::graph {
+namespace {
+
+struct HostGraph final : CapturedGraph {
+  std::vector<BoundKernel> kernels;
+};
+
+struct LoneThread {
+  int rank() const { return 0; }
+  int size() const { return 1; }
+  void sync() const {}
+  void sum(float*) const {}
+  Ranked best(Ranked own) const { return own; }
+};
+
+void run_layer(const Linear& layer, cpu::Context threads) {
+  if (!layer.tiles.data) return cpu::run(layer, threads);
+  Untuned chooser;
+  threads.chooser = &chooser;
+  std::list<std::vector<char>> memory;
+  run_in_parts(
+      layer, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); },
+      [&](const auto& op) { cpu::run(op, threads); });
+}
+
+class HostQueue final : public Queue, DeviceMemory {
+ public:
+  void begin(const cpu::Context& threads) override { threads_ = &threads; }
+  void wait() override {}
+  void wait_for(int) override {}
+  void mark(int) override {}
+  void end() override {}
+  void abandon() noexcept override { recording_ = nullptr; }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    enqueue([=](const cpu::Context&) { std::memcpy(to, from, bytes); });
+  }
+
+  void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
+    if (!recording_) return op.run_on_cpu(call, *threads_);
+    indices_ = indices;
+    enqueue(op.bind(call, *this));
+  }
+  void run(const Linear& layer) override {
+    enqueue([layer](const cpu::Context& threads) { run_layer(layer, threads); });
+  }
+  void run(const Pointwise& map) override {
+    enqueue([map](const cpu::Context& threads) { cpu::run(map, threads); });
+  }
+  void run(const BatchUpload& feed) override {
+    for (int64_t word = 0; word < feed.words(); ++word) feed.move(word);
+  }
+  void run(const Sampling& draws) override {
+    const LoneThread team;
+    for (int number = 0; number < draws.count; ++number) Sampler(draws, number, team).run();
+  }
+
+  std::unique_ptr<CapturedGraph> record(const std::function<void()>& enqueue_all) override {
+    recording_ = std::make_unique<HostGraph>();
+    enqueue_all();
+    return std::move(recording_);
+  }
+
+  bool replay(const CapturedGraph& recording) override {
+    for (const BoundKernel& kernel : static_cast<const HostGraph&>(recording).kernels) {
+      kernel(*threads_);
+    }
+    return true;
+  }
+
+ private:
+  const int32_t* upload(const int32_t* indices, int64_t) override {
+    return indices_.on_device(indices);
+  }
+
+  void enqueue(BoundKernel kernel) {
+    recording_ ? recording_->kernels.push_back(std::move(kernel)) : kernel(*threads_);
+  }
+
+  const cpu::Context* threads_ = nullptr;
+  Mirror indices_;
+  std::unique_ptr<HostGraph> recording_;
+};
+
+class HostDevice final : public Device {
+ public:
+  explicit HostDevice(bool is_mock) : is_mock_(is_mock) {}
+
+  bool is_in_host_memory() const override { return !is_mock_; }
+  void* allocate(int64_t bytes) override { return operator new(bytes, kAligned, std::nothrow); }
+  void* allocate_staging(int64_t bytes) override { return allocate(bytes); }
+  void free(void* memory) noexcept override { operator delete(memory, kAligned); }
+  void free_staging(void* memory) noexcept override { free(memory); }
+  void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+  std::unique_ptr<Queue> make_queue(const QueueOptions& options) override {
+    if (options.bf16_scans) throw InvalidArgument("only a GPU keeps state in bf16");
+    return std::make_unique<HostQueue>();
+  }
+
+ private:
+  static constexpr std::align_val_t kAligned{kAlignment};
+  bool is_mock_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_host_device() { return std::make_unique<HostDevice>(false); }
+std::unique_ptr<Device> make_mock_gpu() { return std::make_unique<HostDevice>(true); }
+
+}  // namespace ssmrt::graph

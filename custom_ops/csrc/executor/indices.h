@@ -1,0 +1,40 @@
+// A run's index inputs. onnxruntime puts them on the device, but ops check them on the host, and a
+// recording needs them at an address that stays. So they come back, and leave again as one block.
+#pragma once
+
+#include <vector>
+
+#include "compiler/ir.h"
+#include "compiler/source.h"
+#include "executor/device.h"
+
+namespace ssmrt::graph {
+
+// Room for any likely decoding step from the start, as moving a block outdates all recordings.
+int64_t room_for(int64_t bytes);
+
+class Indices {
+ public:
+  Indices(Device& device, const std::vector<SourceTensor>& inputs);
+
+  // Replaces each index input on the device with a copy in host memory.
+  void fetch(std::vector<Tensor>& inputs, Queue& queue);
+  // Replaces each index input in host memory with its int32 copy in the mirror, which is not sent.
+  // A table gets a power of two of columns, the new ones holding -1, so that its width seldom
+  // changes as sequences grow.
+  void stage(std::vector<Tensor>& inputs, Queue& queue);
+
+  const Mirror& mirror() const { return mirror_; }
+
+ private:
+  struct Input {
+    size_t port;
+    std::string name;
+  };
+
+  std::vector<Input> inputs_;
+  Block fetched_, staged_, sent_;
+  Mirror mirror_;
+};
+
+}  // namespace ssmrt::graph

@@ -1,0 +1,66 @@
+#include "executor/weights.h"
+
+#include <cstring>
+
+#include "compiler/memory_plan.h"
+
+namespace ssmrt::graph {
+namespace {
+
+std::vector<char> transposed(const Piece& piece, int64_t size) {
+  const int64_t rows = piece.constant->shape[0], columns = piece.constant->shape[1];
+  const auto* from = static_cast<const char*>(piece.constant->data);
+  std::vector<char> result(piece.elements * size);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column, from += size) {
+      std::memcpy(&result[(column * rows + row) * size], from, size);
+    }
+  }
+  return result;
+}
+
+void send(Device& device, const Buffer& weight, char* to) {
+  const int64_t size = size_of(weight.type);
+  for (const Piece& piece : weight.pieces) {
+    if (piece.transposed) {
+      device.copy(to, transposed(piece, size).data(), piece.elements * size);
+    } else if (piece.elements) {
+      device.copy(to, piece.constant->data, piece.elements * size);
+    }
+    to += piece.elements * size;
+  }
+}
+
+}  // namespace
+
+Weights::Weights(Device& device, std::initializer_list<const Program*> programs)
+    : block_(device, Block::kDevice, "the weights") {
+  const std::vector<Buffer>& buffers = (*programs.begin())->buffers;
+  std::map<int, int64_t> offsets;  // by buffer
+  for (const Program* program : programs) {
+    for (const Step& step : program->steps) {
+      for_each_view(step, [&](const View& view, bool) {
+        const Buffer& buffer = buffers[view.buffer];
+        if (buffer.place != Place::kWeight) return;
+        if (device.is_in_host_memory() && buffer.pieces.size() == 1 &&
+            !buffer.pieces[0].transposed) {
+          borrowed_[view.buffer] = buffer.pieces[0].constant->name;
+        } else if (offsets.emplace(view.buffer, bytes_).second) {
+          bytes_ += aligned_size(buffer.width * size_of(buffer.type));
+        }
+      });
+    }
+  }
+  char* const first = block_.reserve(bytes_);
+  addresses_.resize(buffers.size());
+  for (const auto& [buffer, offset] : offsets) {
+    send(device, buffers[buffer], first + offset);
+    addresses_[buffer] = first + offset;
+  }
+}
+
+void Weights::borrow(const FindConstant& find) {
+  for (const auto& [buffer, name] : borrowed_) addresses_[buffer] = find(name);
+}
+
+}  // namespace ssmrt::graph
