@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self, cast, overload
 
 import numpy as np
@@ -29,7 +30,8 @@ class Generator:
 
     `model`, `device`, `threads` and `api_key` are as for `Session`. A prompt is text, token ids or
     a `Chat`. With `state`, the prompt follows that state's tokens and may be empty; with
-    `keep_state`, each reply comes back with the state at its end.
+    `keep_state`, each reply comes back with the state at its end. Only calls with the same
+    `cache_salt` share the prefix cache, so give each user whose prompts are private their own.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Generator:
         *,
         state: State | None = None,
         keep_state: bool = False,
+        cache_salt: str | None = None,
     ) -> Result: ...
 
     @overload
@@ -70,6 +73,7 @@ class Generator:
         *,
         state: State | None = None,
         keep_state: bool = False,
+        cache_salt: str | None = None,
     ) -> list[Result]: ...
 
     def generate(
@@ -79,11 +83,14 @@ class Generator:
         *,
         state: State | None = None,
         keep_state: bool = False,
+        cache_salt: str | None = None,
     ) -> Result | list[Result]:
         """Continues one prompt, or a list of prompts together, with one `Sampling` or one each."""
         if not _is_batch(prompt):
             one = cast(Prompt, prompt), cast(Sampling | None, sampling)
-            return self.submit(*one, state=state, keep_state=keep_state).result()
+            return self.submit(
+                *one, state=state, keep_state=keep_state, cache_salt=cache_salt
+            ).result()
         prompts = cast(Sequence[Prompt], prompt)
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
@@ -94,7 +101,9 @@ class Generator:
             for each in zip(prompts, samplings, strict=True):
                 while True:
                     try:
-                        request = self.submit(*each, state=state, keep_state=keep_state)
+                        request = self.submit(
+                            *each, state=state, keep_state=keep_state, cache_salt=cache_salt
+                        )
                         break
                     except OverloadedError:  # by this very list, perhaps: let some of it finish
                         if not requests:
@@ -110,11 +119,14 @@ class Generator:
         *,
         state: State | None = None,
         keep_state: bool = False,
+        cache_salt: str | None = None,
     ) -> Iterator[Chunk]:
         """Yields a chunk for each token. Closing or dropping the iterator stops the work."""
 
         def chunks() -> Iterator[Chunk]:
-            with self.submit(prompt, sampling, state=state, keep_state=keep_state) as request:
+            with self.submit(
+                prompt, sampling, state=state, keep_state=keep_state, cache_salt=cache_salt
+            ) as request:
                 yield Chunk()
                 yield from request
 
@@ -129,18 +141,25 @@ class Generator:
         *,
         state: State | None = None,
         keep_state: bool = False,
+        cache_salt: str | None = None,
     ) -> Request:
         """Queues a request and returns at once. Raises `OverloadedError` if the queue is full."""
         sampling = Sampling() if sampling is None else sampling
         if not isinstance(sampling, Sampling):
             raise InputError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         if state is None and not keep_state:
-            return self._backend.submit(prompt, sampling)
-        return self._local("saved state").submit(prompt, sampling, state, keep_state)
+            return self._backend.submit(prompt, sampling, cache_salt=cache_salt)
+        return self._local("saved state").submit(
+            prompt, sampling, state, keep_state, cache_salt=cache_salt
+        )
 
-    def prefill(self, prompt: Prompt, *, state: State | None = None) -> State:
+    def prefill(
+        self, prompt: Prompt, *, state: State | None = None, cache_salt: str | None = None
+    ) -> State:
         """Reads a prompt and returns the state after it, to save or to continue from."""
-        result = self.submit(prompt, Sampling(max_tokens=0), state=state, keep_state=True).result()
+        result = self.submit(
+            prompt, Sampling(max_tokens=0), state=state, keep_state=True, cache_salt=cache_salt
+        ).result()
         if result.state is None:
             raise InferenceError("the generator was closed before the prompt had been read")
         return result.state
@@ -148,6 +167,19 @@ class Generator:
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each token: (tokens, vocabulary with its padding)."""
         return self._backend.logits(prompt)
+
+    def check_schema(
+        self,
+        schema: Mapping[str, object],
+        *,
+        cache_salt: str | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> None:
+        """Does the check of a JSON schema that `submit` would otherwise do on its first use.
+
+        That can take two seconds. Setting `cancelled` stops it, with an `InferenceError`.
+        """
+        self._local("checking a schema").check_schema(schema, cache_salt, cancelled)
 
     def warm_up(self, seconds: float = 2.0) -> None:
         """Runs the commonest steps on scratch state, and tunes the kernels that are not yet tuned.

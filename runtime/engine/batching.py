@@ -1,15 +1,19 @@
 """Continuous batching. A step is: admit, make room, plan, run, deliver."""
 
 import dataclasses
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
+import numpy as np
+
 from ssmrt.runtime.engine.cache.capacity import Capacity
 from ssmrt.runtime.engine.cache.prefix_cache import Hit, PrefixCache, Snapshot
-from ssmrt.runtime.engine.cache.saved_state import to_state
+from ssmrt.runtime.engine.cache.saved_state import has_finite_pages, to_state
 from ssmrt.runtime.engine.continuation import Continuation, Job
 from ssmrt.runtime.engine.runner import Runner
+from ssmrt.runtime.engine.sampling.grammar import wait_for_any
 from ssmrt.runtime.engine.scheduler import Piece, Scheduler
 from ssmrt.runtime.engine.steps import Logits
 from ssmrt.runtime.errors import InferenceError, SsmrtError
@@ -20,6 +24,11 @@ from ssmrt.runtime.types.state import State
 
 _FetchLogits = Callable[[], Logits | None]
 """The row that a token was drawn from, if it can still be had."""
+
+# A step is held up for a schema's mask until this long after it was asked for. Most take far less.
+_MASK_GRACE_SECONDS = 0.002
+# With nothing else to run the wait is longer, but new jobs must still be noticed.
+_MASK_IDLE_SECONDS = 0.005
 
 
 class Batcher:
@@ -56,7 +65,7 @@ class Batcher:
 
     def fail(self, job: Job, error: SsmrtError) -> None:
         for reply in job.unfinished:
-            self._scheduler.release(reply)
+            self._release(reply)
         job.unfinished.clear()
         self.on_job_end(job)
         # The error's frames would keep the model alive for as long as the request.
@@ -87,6 +96,7 @@ class Batcher:
     def _plan(self) -> list[Piece]:
         for reply, hit in self._scheduler.admit():
             self._start(reply, hit)
+        self._collect_masks()
         while victim := self._scheduler.grow():
             self._counts["preemptions"] += 1
             self._remember(victim)
@@ -104,9 +114,46 @@ class Batcher:
             self._load(reply, hit)
         if not reply.private:
             reply.origin = None
+        try:
+            reply.start_matcher()
+        except SsmrtError as error:
+            self.fail(job, error)
+            return
         if reply.pending == 0:
             known = hit.snapshot.logits if hit and not reply.reads_only else None
-            self._deliver(reply, None if known is None else known[None])
+            reply.cached_logits = None if known is None else known[None]
+            if not reply.paused:
+                self._deliver(reply, reply.cached_logits)
+
+    def _collect_masks(self) -> None:
+        """Resumes the paused replies whose matchers have answered, after a short wait for them."""
+        running = self._scheduler.running
+        while paused := {r.matcher: r for r in running if r.paused and r.matcher is not None}:
+            asked_at = max(matcher.asked_at or 0 for matcher in paused)
+            seconds = asked_at + _MASK_GRACE_SECONDS - time.monotonic()
+            if len(paused) == len(running):
+                seconds = _MASK_IDLE_SECONDS
+            answered = [paused[matcher] for matcher in wait_for_any(paused, seconds)]
+            for reply in answered:
+                if reply.slot >= 0:  # or another reply of its job has just failed
+                    self._resume(reply)
+            if not answered:
+                return
+
+    def _resume(self, reply: Continuation) -> None:
+        try:
+            if (last := reply.resume()) is not None:
+                self._remember(reply)
+                self._end_reply(reply, last, self._state(reply))
+            elif reply.pending == 0:
+                self._deliver(reply, reply.cached_logits)
+        except SsmrtError as error:
+            self.fail(reply.job, error)
+
+    def _release(self, reply: Continuation) -> None:
+        self._scheduler.release(reply)
+        if reply.matcher is not None:
+            reply.matcher.close()
 
     def _isolate(self, pieces: list[Piece], error: InferenceError) -> None:
         """A failed step spoils every state in it. Each starts again alone, to find the cause."""
@@ -166,7 +213,7 @@ class Batcher:
 
     def _end_reply(self, reply: Continuation, chunk: Chunk, state: State | None = None) -> None:
         job, usage = reply.job, None
-        self._scheduler.release(reply)
+        self._release(reply)
         job.unfinished.remove(reply)
         if not job.unfinished:
             usage = Usage(len(job.prompt), job.drawn, job.cached_tokens or 0)
@@ -180,16 +227,25 @@ class Batcher:
         is_marked = reply.consumed in reply.marks
         reply.marks.discard(reply.consumed)
         if is_marked or self._scheduler.worth_saving(reply, reply.consumed, reply.saved):
-            self._cache.add(self._snapshot(reply, logits()))
+            snapshot = self._snapshot(reply, logits())
+            # An overflow can spoil the keys of earlier tokens, which other prompts would reuse
+            # from a snapshot that can be cut short. A sampled token shows that there was none.
+            is_unchecked = snapshot.slot is None and not reply.drawn
+            if not is_unchecked or has_finite_pages(snapshot, self._layout):
+                self._cache.add(snapshot)
             reply.saved = reply.consumed
 
     def _state(self, reply: Continuation) -> State | None:
         if not reply.job.keep_state:
             return None
         fingerprint = reply.job.metadata.fingerprint
-        return to_state(
-            self._snapshot(reply, on_host=True), reply.tokens[-1], self._layout, fingerprint
-        )
+        snapshot = self._snapshot(reply, on_host=True)
+        state = to_state(snapshot, reply.tokens[-1], self._layout, fingerprint)
+        if not all(np.isfinite(tensor).all() for tensor in state.tensors.values()):
+            raise InferenceError(
+                "the model's state is not finite; if it is an fp16 export, try bf16 or fp32"
+            )
+        return state
 
     def _snapshot(
         self, reply: Continuation, logits: Logits | None = None, *, on_host: bool = False
@@ -202,7 +258,8 @@ class Batcher:
         unsaved = reply.pages[len(reply.saved_pages) : footprint.pages_for(length)]
         pages = reply.saved_pages + self._runner.pages.read(unsaved)
         reply.saved_pages = pages[: length // footprint.page_size]
-        return Snapshot(reply.key(length), slot, pages, None if logits is None else logits.copy())
+        logits = None if logits is None else logits.copy()
+        return Snapshot(reply.key(length), slot, pages, logits, reply.scope)
 
     def _settle(self) -> None:
         """Waits until the pools may be read."""

@@ -1,8 +1,9 @@
 """The engine of a model in this process: it checks a request, makes it a job and hands it over."""
 
-import functools
+import threading
 import weakref
 from array import array
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.batching import Batcher
 from ssmrt.runtime.engine.cache.capacity import default_cache_bytes, plan_capacity
+from ssmrt.runtime.engine.cache.prefix_cache import scope_of
 from ssmrt.runtime.engine.cache.saved_state import from_state
 from ssmrt.runtime.engine.cache.state_pools import footprint_of
 from ssmrt.runtime.engine.continuation import Continuation, Job
@@ -59,6 +61,7 @@ class LocalEngine:
         self._limits = limits
         self._step_tokens = limits.step_tokens or default_step_tokens(self.model)
         self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
+        self._schemas = SchemaCompiler(self.encoder, self.metadata)
         batcher = self._make_batcher()
         self._max_length = batcher.capacity.max_length
         bounds = (limits.max_prompt_tokens, self.metadata.context_limit, self._max_length)
@@ -79,9 +82,13 @@ class LocalEngine:
         batcher = LookaheadBatcher if isinstance(runner, GpuRunner) else Batcher
         return batcher(runner, layout, capacity, cache_bytes, self._step_tokens)
 
-    @functools.cached_property
-    def _schemas(self) -> SchemaCompiler:
-        return SchemaCompiler(self.encoder.require_tokenizer("json_schema"), self.metadata)
+    def check_schema(
+        self,
+        schema: Mapping[str, object],
+        cache_salt: str | None,
+        cancelled: threading.Event | None,
+    ) -> None:
+        self._schemas.compile(schema, scope_of(cache_salt), cancelled)
 
     def submit(
         self,
@@ -89,6 +96,8 @@ class LocalEngine:
         sampling: Sampling,
         state: State | None = None,
         keep_state: bool = False,
+        *,
+        cache_salt: str | None = None,
     ) -> Request:
         self._check_options(sampling)
         tokens = self.encoder.encode(prompt, is_start=state is None, limit=self._longest_prompt)
@@ -104,8 +113,9 @@ class LocalEngine:
         room = self._room(len(tokens), sampling.max_tokens)
         job, request = self._make_job(tokens, sampling, room)
         job.is_chat, job.keep_state = isinstance(prompt, Chat), keep_state
+        job.scope = scope_of(cache_salt)
         if sampling.json_schema is not None:
-            job.schema = self._schemas.compile(sampling.json_schema)
+            job.schema = self._schemas.compile(sampling.json_schema, job.scope)
         job.unfinished = [Continuation(job, index) for index in range(sampling.n)]
         first = job.unfinished[0]
         first.origin, first.private = origin, origin is not None
@@ -185,4 +195,5 @@ class LocalEngine:
 
     def close(self) -> None:
         self._worker.close()
+        self._schemas.close()
         self.model.close()

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from ssmrt.runtime.engine.cache.capacity import Capacity, FreeRows
-from ssmrt.runtime.engine.cache.prefix_cache import Hit, PrefixCache, Row, Snapshot, shared_length
+from ssmrt.runtime.engine.cache.prefix_cache import (
+    Hit,
+    PrefixCache,
+    Row,
+    Snapshot,
+    shared_length,
+    whole_blocks,
+)
 
 # A snapshot of mamba2-130m costs about as much as reading 5 tokens on a CPU.
 MIN_SNAPSHOT_GAIN = 16
@@ -30,6 +37,10 @@ class Sequence:
     """A state to start from, whatever the cache holds."""
     private: bool = False
     """Its origin came from outside, so its state stays out of the cache."""
+    scope: bytes = b""
+    """The part of the prefix cache that it reads and writes."""
+    paused: bool = False
+    """It keeps its slot but sits out the steps, because its schema's next mask has not arrived."""
     suspect: bool = False
     """It was in a step that failed, and runs alone until it shows that it was not the cause."""
 
@@ -111,10 +122,10 @@ class Scheduler(Generic[S]):
         if not self._cache:
             return None
         if sequence.scored is None and not sequence.reads_only:
-            whole = self._cache.get(sequence.key(sequence.goal))
+            whole = self._cache.get(sequence.key(sequence.goal), sequence.scope)
             if whole is not None and whole.logits is not None:
                 return Hit(whole, whole.length)
-        hit = self._cache.find(sequence.key(limit))
+        hit = self._cache.find(sequence.key(limit), sequence.scope)
         return hit if hit is not None and hit.length >= MIN_SNAPSHOT_GAIN else None
 
     def worth_saving(self, sequence: Sequence, length: int, since: int) -> bool:
@@ -130,11 +141,14 @@ class Scheduler(Generic[S]):
         if sequence.scored is not None or sequence.origin is not None:
             return False
         for other in self.running:
-            if other.pending < MIN_SNAPSHOT_GAIN and not other.marks:
+            is_nearly_done = other.pending < MIN_SNAPSHOT_GAIN and not other.marks
+            if is_nearly_done or other.scope != sequence.scope:
                 continue
             shared = shared_length(sequence.key(sequence.goal), other.key(other.goal))
             if shared < other.goal or other.reads_only:  # no logits will be saved there
                 shared = min(shared, sequence.first_wanted)
+            if shared < other.goal:  # where two prompts part must not show, only in which block
+                shared = whole_blocks(shared)
             if self.worth_saving(other, shared, max(start, other.consumed)) or (
                 shared in other.marks and shared > start
             ):
@@ -146,21 +160,23 @@ class Scheduler(Generic[S]):
         """A recurrent state is of use only at a point where a later prompt will part from this."""
         if not (self._footprint.slot_bytes and self._cache.capacity) or sequence.scored is not None:
             return set()
-        places = []
-        if nearest := self._cache.nearest(sequence.key(sequence.first_wanted)):
-            places.append(nearest.length)
+        places = [self._cache.branch_point(sequence.key(sequence.first_wanted), sequence.scope)]
         if sequence.goal - max([sequence.consumed, *places]) >= _LONG_PROMPT:
-            places.append(sequence.goal - _QUESTION_TOKENS)
+            places.append(whole_blocks(sequence.goal - _QUESTION_TOKENS))
         return {place for place in places if self.worth_saving(sequence, place, sequence.consumed)}
 
     def grow(self) -> S | None:
-        """Gives each running sequence the pages that it now needs, or names one to preempt."""
+        """Gives each running sequence the pages that it now needs, or names one to preempt.
+
+        A paused sequence is left alone, because the answer that it awaits may end it.
+        """
         if not self._footprint.page_bytes:
             return None
-        for sequence in self.running:
+        ready = [s for s in self.running if not s.paused]
+        for sequence in ready:
             while len(sequence.pages) < self._footprint.pages_for(sequence.goal):
                 if not self.free_pages:
-                    return self.running[-1]
+                    return ready[-1]
                 sequence.pages.append(self.free_pages.take())
         return None
 
@@ -177,7 +193,8 @@ class Scheduler(Generic[S]):
 
     def plan(self) -> list[Piece]:
         """A token for every running reply, and up to `step_tokens` more from prompts."""
-        sequences = [s for s in self.running if s.suspect][:1] or self.running
+        ready = [s for s in self.running if not s.paused]
+        sequences = [s for s in ready if s.suspect][:1] or ready
         lengths = {s: 1 for s in sequences if s.pending == 1}
         wants = {s: _longest_piece(s) for s in sequences if s.pending > 1}
         if wants:

@@ -34,6 +34,7 @@ class PromptRequest(Message):
 
 class GenerateRequest(PromptRequest):
     sampling: Sampling = Sampling()
+    cache_salt: str | None = None
 
 
 class Token(BaseModel):
@@ -88,7 +89,9 @@ class Event(BaseModel):
         )
 
 
-def encode_request(prompt: Prompt, sampling: Sampling | None = None) -> bytes:
+def encode_request(
+    prompt: Prompt, sampling: Sampling | None = None, cache_salt: str | None = None
+) -> bytes:
     """The JSON of a `GenerateRequest`, or of a `PromptRequest` when there is no `sampling`."""
     try:
         body: dict[str, object] = {"prompt": prompt}
@@ -104,6 +107,8 @@ def encode_request(prompt: Prompt, sampling: Sampling | None = None) -> bytes:
                 for name, value in options.items()
                 if not isinstance(value, DefaultMaxTokens)  # the server has the same default
             }
+        if cache_salt is not None:
+            body["cache_salt"] = cache_salt
         return pydantic.TypeAdapter(object).dump_json(body, fallback=lambda scalar: scalar.item())
     except (TypeError, ValueError, AttributeError):
         raise InputError(

@@ -31,11 +31,13 @@ class RemoteGenerator:
         self.device = self._connection.metadata.device
         self._readers: dict[Producer, threading.Thread] = {}
 
-    def submit(self, prompt: Prompt, sampling: Sampling) -> Request:
+    def submit(
+        self, prompt: Prompt, sampling: Sampling, *, cache_salt: str | None = None
+    ) -> Request:
         """Returns once the server has accepted the request, and raises if it refuses."""
         # Cancelling shuts the socket, so it must never go back to the pool for another request.
         headers = {**_JSON, "Connection": "close"}
-        body = encode_request(prompt, sampling)
+        body = encode_request(prompt, sampling, cache_salt)
         response = self._connection.post(ROUTE, "generate", body, headers, stream=True)
         request = Request(sampling.n)
         producer = Producer(request, on_cancel=lambda: _hang_up(response))

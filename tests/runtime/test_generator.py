@@ -167,6 +167,8 @@ def test_nan_fails_alone_and_leaves_nothing_in_its_slot_or_pages(exported, name,
         with pytest.raises(InferenceError, match="not finite"):
             bad.result()
         assert after.result() == fresh
+        with pytest.raises(InferenceError, match="not finite"):
+            generator.prefill("x" * 20, state=dataclasses.replace(state, tensors=spoilt))
         assert generator.generate("import os\n" * 9 + "x" * 20, greedy(1)).token_ids
 
 
@@ -186,6 +188,14 @@ def test_a_saved_state_continues_and_forks_in_another_generator(exported, name, 
     assert bytes(state.token_ids).decode() == start + first.text
     assert [fork.text for fork in forks] == [result.text for result in expected]
     assert forks[0].usage.cached_tokens == len(start) + 9
+
+
+def test_only_calls_with_the_same_salt_share_the_cache(generator):
+    prompt = "# A prompt that no other test sends.\n"
+    results = [generator.generate(prompt, greedy(1), cache_salt=s) for s in ("a", None, "", "a")]
+    assert [result.usage.cached_tokens for result in results] == [0, 0, 0, len(prompt)]
+    with pytest.raises(InputError, match="cache_salt must be a string"):
+        generator.generate(prompt, cache_salt=7)
 
 
 def test_another_models_state_is_refused(generator, exported):

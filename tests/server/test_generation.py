@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from ssmrt.runtime import Chat, Generator, Limits, Sampling
+from ssmrt.runtime import Chat, Generator, InferenceError, Limits, Sampling
 from tests.server.harness import FOR_EVER, eventually, serving
 
 
@@ -58,6 +58,14 @@ def test_nan_fails_its_own_request_and_does_not_stay_in_the_slot(one_slot):
     *before, last = one_slot.events("p")
     assert (texts([*before, last]), last["error"]["type"]) == (["q", "#"], "server_error")
     assert one_slot.text("s") == "ok END!x"
+
+
+def test_logits_that_are_not_finite_are_an_error_here_and_over_http(toy_server):
+    with Generator(f"{toy_server.url}/scripted") as remote:
+        for generator in (remote, toy_server.catalog.generators["scripted"]):
+            assert generator.logits("ab").shape[0] == 2
+            with pytest.raises(InferenceError, match="not finite"):
+                generator.logits("a#b")
 
 
 def test_nan_does_not_reach_the_requests_beside_it(toy_server):

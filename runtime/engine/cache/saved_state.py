@@ -59,6 +59,15 @@ def from_state(state: State, layout: PackedLayout, fingerprint: str) -> Snapshot
     return Snapshot(array("i", state.token_ids[:-1]).tobytes(), slot, tuple(pages))
 
 
+def has_finite_pages(snapshot: Snapshot, layout: PackedLayout) -> bool:
+    """Whether the keys and values of the snapshot's tokens are all finite."""
+    return all(
+        np.isfinite(part[:, : snapshot.length - index * layout.page_size]).all()
+        for index, page in enumerate(snapshot.pages)
+        for part in _split(page, layout.paged_states).values()
+    )
+
+
 def _blank(specs: tuple[StateSpec, ...]) -> Row:
     return np.zeros(sum(map(row_bytes, specs)), np.uint8)
 

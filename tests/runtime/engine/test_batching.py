@@ -89,8 +89,53 @@ def test_requests_that_arrive_together_read_their_shared_prefix_once(kind):
     requests = [engine.submit(prompt, 4) for prompt in prompts]
     engine.drain()
     results = [request.result() for request in requests]
-    assert [result.usage.cached_tokens for result in results] == [0, 200, 200, 200]
+    assert [result.usage.cached_tokens for result in results] == [0, 192, 192, 192]
     assert [result.token_ids for result in results] == [greedy(kind, p, 4) for p in prompts]
+
+
+@every_kind
+@pytest.mark.parametrize("together", [False, True])
+def test_scopes_share_nothing(kind, together):
+    engine, prompt, requests = ToyEngine(kind), tokens(40, 0), []
+    for scope in (b"a", b"b", b"", b"a"):
+        requests.append(engine.submit(prompt, 4, scope=scope))
+        if not together:
+            engine.drain()
+    engine.drain()
+    assert [request.result().usage.cached_tokens for request in requests] == [0, 0, 0, 40]
+
+
+@every_kind
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(("length", "known"), [(60, 36), (60, 50), (600, 535)])
+def test_a_right_guess_at_the_next_token_looks_like_a_wrong_one(kind, together, length, known):
+    secret = tokens(length, 0)
+
+    def observed(guess):
+        engine = ToyEngine(kind)
+        _theirs = engine.submit(secret, 2)
+        if not together:
+            engine.drain()
+        start = [*secret[:known], guess, (secret[known + 1] + 1) % TOKENS]
+        usages = [engine.generate(start + tokens(20, seed), 1).usage for seed in (1, 2)]
+        return usages, engine.runner.steps, engine.statistics
+
+    assert observed(secret[known]) == observed((secret[known] + 1) % TOKENS)
+
+
+def test_keys_that_are_not_finite_stay_out_of_the_cache():
+    engine, start = ToyEngine("attention"), tokens(40, 0)
+    [pool], run = engine.runner.pages.pools, engine.runner.run
+
+    def overflow(pieces):
+        logits = run(pieces)
+        pool.array[pieces[0].sequence.pages[0]] = np.nan
+        return logits
+
+    engine.runner.run = overflow
+    engine.generate([*start, 1, 2], 0)
+    engine.runner.run = run
+    assert engine.generate([*start, 3], 5).token_ids == greedy("attention", [*start, 3], 5)
 
 
 def test_a_second_question_about_a_long_document_skips_most_of_it():

@@ -6,8 +6,11 @@ from hypothesis import strategies as st
 
 from ssmrt.runtime.engine.cache.prefix_cache import PrefixCache, Snapshot
 
-# Ids that agree in some of their bytes, since keys are ordered as bytes.
-token_lists = st.lists(st.sampled_from([0, 1, 256, 257]), min_size=1, max_size=6)
+# Runs of ids that agree in some of their bytes, since keys are ordered as bytes.
+runs = st.tuples(st.sampled_from([0, 1, 256, 257]), st.sampled_from([1, 8, 16]))
+token_lists = st.lists(runs, min_size=1, max_size=6).map(
+    lambda chosen: [token for token, count in chosen for _ in range(count)]
+)
 
 
 def key(tokens):
@@ -23,12 +26,16 @@ def row(size):
 
 
 @given(stored=st.lists(token_lists, max_size=12), query=token_lists, recurrent=st.booleans())
-def test_it_finds_the_longest_usable_prefix(stored, query, recurrent):
+def test_it_finds_the_longest_whole_snapshot_or_run_of_whole_blocks_in_its_scope(
+    stored, query, recurrent
+):
     cache = PrefixCache(1 << 20)
+    cache.add(Snapshot(key(query), row(1) if recurrent else None, (), scope=b"another"))
     for tokens in stored:
         cache.add(Snapshot(key(tokens), row(1) if recurrent else None, ()))
     shared = [(agreement(tokens, query), len(tokens)) for tokens in stored]
-    expected = max((n for n, length in shared if n == length or not recurrent), default=0)
+    usable = (n if n == length else 0 if recurrent else n // 16 * 16 for n, length in shared)
+    expected = max(usable, default=0)
     hit = cache.find(key(query))
     assert (hit.length if hit else 0) == expected
     assert not hit or hit.snapshot.key.startswith(key(query[:expected]))

@@ -100,7 +100,7 @@ class ToyEngine:
         self.runner = ToyRunner(kind, layout, capacity)
         self.batcher = Batcher(self.runner, layout, capacity, cache_bytes, step_tokens)
 
-    def submit(self, prompt, max_tokens, tokenizer=None, **options):
+    def submit(self, prompt, max_tokens, tokenizer=None, scope=b"", **options):
         sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0, **options})
         request = Request(sampling.n)
         job = Job(
@@ -110,6 +110,7 @@ class ToyEngine:
             max_tokens=max_tokens,
             metadata=METADATA,
             tokenizer=tokenizer,
+            scope=scope,
         )
         job.unfinished = [Continuation(job, index) for index in range(sampling.n)]
         job.unfinished[0].scored = None if sampling.prompt_logprobs is None else 0
