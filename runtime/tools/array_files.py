@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ssmrt.runtime.backends import is_url
-from ssmrt.runtime.errors import InputError
+from ssmrt.runtime.errors import InferenceError, InputError, printable
 from ssmrt.runtime.format.model_file import BFLOAT16, read_model_file
 from ssmrt.runtime.generator import Generator
 from ssmrt.runtime.replacing import replacing
@@ -57,17 +57,39 @@ def run_arrays(
 ) -> tuple[dict[str, Array], list[str]]:
     """The model's outputs, and the names of the arrays that it had no use for.
 
-    A language model given `input_ids` alone, as (tokens) or (batch, tokens), gives `logits`.
+    A language model given `input_ids` alone or one unnamed array, as (tokens) or (batch, tokens),
+    gives `logits`.
     """
-    wants_logits = "input_ids" in arrays and "offsets" not in arrays
-    if wants_logits and not is_url(model) and read_model_file(model).language is not None:
-        limits = Limits(max_sequences=1, cache_bytes=0)
-        ids = arrays["input_ids"]
+    ids_name = UNNAMED if arrays.keys() == {UNNAMED} else "input_ids"
+    wants_logits = ids_name in arrays and "offsets" not in arrays
+    if wants_logits and _is_language_model(model):
+        limits = None if is_url(model) else Limits(max_sequences=1, cache_bytes=0)
+        ids = arrays[ids_name]
         with Generator(model, device, threads, limits=limits) as generator:
             is_batch = ids.ndim == 2 and len(ids) > 0
             logits = np.stack([*map(generator.logits, ids)]) if is_batch else generator.logits(ids)
-        return {"logits": logits}, [name for name in arrays if name != "input_ids"]
+        return {"logits": logits}, [name for name in arrays if name != ids_name]
     with Session(model, device, threads) as session:
         inputs = select_inputs(session, arrays)
         unused = [name for name in arrays if name not in inputs and len(arrays) > 1]
         return session.run(inputs), unused
+
+
+def require_finite(arrays: Mapping[str, Array]) -> None:
+    """Raises `InferenceError` if an output holds NaN or infinity."""
+    for name, array in arrays.items():
+        is_float = isinstance(array, np.ndarray) and (
+            array.dtype.kind in "fc" or array.dtype == BFLOAT16
+        )
+        if is_float and (count := array.size - np.count_nonzero(np.isfinite(array))):
+            raise InferenceError(
+                f"output '{printable(name)}' is not finite in {count} of {array.size} values; "
+                "check the inputs, try an fp32 export, or pass --allow-non-finite if that is meant"
+            )
+
+
+def _is_language_model(model: str) -> bool:
+    if not is_url(model):
+        return read_model_file(model).language is not None
+    with Session(model) as session:
+        return {"input_ids", "offsets", "logit_rows"} <= {spec.name for spec in session.inputs}

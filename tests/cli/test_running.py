@@ -100,6 +100,18 @@ def test_run_gives_a_language_models_logits(ssmrt, exported, checkpoint, tmp_pat
     assert ssmrt("run", exported("mamba2"), "-i", source, "-o", tmp_path / "out.npz")[0] == 0
     logits = np.load(tmp_path / "out.npz")["logits"]
     np.testing.assert_allclose(logits, np.load(source)["logits"], atol=1e-3, strict=True)
+    np.save(ids := tmp_path / "ids.npy", np.load(source)["input_ids"][0])
+    assert ssmrt("run", exported("mamba2"), "-i", ids, "-o", tmp_path / "out.npz")[0] == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["logits"], logits[0])
+
+
+def test_run_writes_outputs_that_are_not_finite_only_when_told_to(ssmrt, negate, tmp_path):
+    np.save(tmp_path / "in.npy", [[1, np.inf, np.nan]])
+    command = ("run", negate, "-i", tmp_path / "in.npy", "-o", tmp_path / "out.npz")
+    status, _, err = ssmrt(*command)
+    assert (status, (tmp_path / "out.npz").exists()) == (2, False)
+    assert "not finite in 2 of 3 values" in err
+    assert ssmrt(*command, "--allow-non-finite")[0] == 0
 
 
 @pytest.mark.parametrize(
