@@ -27,6 +27,7 @@ add_subdirectory(cpu)
 
 # One unit, built for a short build and not for speed: the kernels do the work.
 file(GLOB_RECURSE graph_sources CONFIGURE_DEPENDS compiler/*.cc executor/*.cc generation/*.cc)
+list(FILTER graph_sources EXCLUDE REGEX "/cuda_device.cc$")
 add_library(ssmrt_graph OBJECT ${graph_sources})
 set_target_properties(ssmrt_graph PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(ssmrt_graph PRIVATE $<IF:$<BOOL:${SSMRT_SANITIZE}>,-O0,-O1>)

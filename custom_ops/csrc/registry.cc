@@ -4,8 +4,8 @@
 
 #include "core/binder.h"
 #include "cpu/kernels.h"
+#include "cpu/timer.h"
 #include "tune/buckets.h"
-#include "tune/cpu_timer.h"
 #include "tune/tuner.h"
 #if SSMRT_CUDA
 #include "cuda/kernels.h"
@@ -51,7 +51,7 @@ class BoundOp final : Chooser {
  private:
   size_t choose(const Offer* offers, size_t count) override {
     if (!chosen_) {
-      tune::CpuTimer timer(threads_);
+      cpu::Timer timer(threads_);
       chosen_ = tune::Tuner(
                     Op::schema(), [this] { return tune::bucket(op_); }, timer)
                     .choose(offers, count);
@@ -77,7 +77,7 @@ RegisteredOp entry() {
   RegisteredOp registered{Op::schema(), nullptr, nullptr, bind_call<Op>};
   registered.run_on_cpu = [](Call& call, const cpu::Context& context) {
     HostMemory memory;
-    tune::CpuTimer timer(context.threads);
+    cpu::Timer timer(context.threads);
     run<Op>(call, memory, timer, [&](const Op& op, Chooser& chooser) {
       cpu::run(op, {context.parallel_for, context.pool, context.threads, &chooser});
     });

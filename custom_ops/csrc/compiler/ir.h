@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "compiler/source.h"
-#include "ops/fused.h"
+#include "ops/gemm.h"
 #include "registry.h"
 
 namespace ssmrt::graph {
@@ -69,7 +69,7 @@ struct OpStep {
   bool takes_strided(size_t port, const View& view) const;
 };
 
-// The members of these two are those of their kernels' arguments, in ops/fused.h.
+// The members of these two are those of their kernels' arguments, in ops/gemm.h.
 struct PointwiseStep {
   View x, x_rows, other, y;
   Epilogue epilogue;

@@ -83,7 +83,7 @@ void run(const CausalConv1d& op, const Context& context) {
 void run(const DepthwiseConv& op, const Context& context) {
   chosen().kernels.depthwise_conv(op, context);
 }
-void run(const Linear& layer, const Context& context) { chosen().kernels.linear(layer, context); }
+void run(const Gemm& gemm, const Context& context) { chosen().kernels.linear(gemm, context); }
 void run(const Mamba3Scan& op, const Context& context) {
   chosen().kernels.mamba3_scan(op, context);
 }

@@ -7,7 +7,7 @@
 #include "ops/cached_attention.h"
 #include "ops/causal_conv1d.h"
 #include "ops/depthwise_conv.h"
-#include "ops/fused.h"
+#include "ops/gemm.h"
 #include "ops/mamba3_scan.h"
 #include "ops/moe.h"
 #include "ops/quantized_embedding.h"
@@ -38,7 +38,7 @@ void run(const Attention& op, const Context& context);
 void run(const CachedAttention& op, const Context& context);
 void run(const CausalConv1d& op, const Context& context);
 void run(const DepthwiseConv& op, const Context& context);
-void run(const Linear& layer, const Context& context);
+void run(const Gemm& gemm, const Context& context);
 void run(const Mamba3Scan& op, const Context& context);
 void run(const Moe& op, const Context& context);
 void run(const Pointwise& map, const Context& context);

@@ -10,7 +10,7 @@ void attention(const Attention& op, const Context& context);
 void cached_attention(const CachedAttention& op, const Context& context);
 void causal_conv1d(const CausalConv1d& op, const Context& context);
 void depthwise_conv(const DepthwiseConv& op, const Context& context);
-void linear(const Linear& layer, const Context& context);
+void linear(const Gemm& gemm, const Context& context);
 void mamba3_scan(const Mamba3Scan& op, const Context& context);
 void moe(const Moe& op, const Context& context);
 void pointwise(const Pointwise& map, const Context& context);

@@ -13,7 +13,7 @@ struct Level {
   Kernel<CachedAttention> cached_attention;
   Kernel<CausalConv1d> causal_conv1d;
   Kernel<DepthwiseConv> depthwise_conv;
-  Kernel<Linear> linear;
+  Kernel<Gemm> linear;
   Kernel<Mamba3Scan> mamba3_scan;
   Kernel<Moe> moe;
   Kernel<Pointwise> pointwise;

@@ -2,7 +2,7 @@
 // it, so types and the formula are chosen as it runs.
 #include "cuda/arch/pdl.cuh"
 #include "cuda/gemm/epilogue.cuh"
-#include "cuda/gemm/kernels.h"
+#include "cuda/kernels.h"
 
 namespace ssmrt::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // The two ends of a step: its input, and its draws. A block makes one draw, in passes over a row
 // that lies in L2.
 #include "cuda/arch/warp_reduce.cuh"
-#include "cuda/gemm/kernels.h"
+#include "cuda/kernels.h"
 #include "cuda/runtime/launch.cuh"
 
 namespace ssmrt::cuda {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "ops/batch_upload.h"
-#include "ops/fused.h"
+#include "ops/gemm.h"
 #include "ops/sampling.h"
 #include "registry.h"
 
@@ -43,9 +43,9 @@ class Queue {
   // In any direction. Host memory must be from `allocate_staging`.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void run(const RegisteredOp& op, Call& call, const Mirror& indices) = 0;
-  virtual void run(const Linear& layer) = 0;
+  virtual void run(const Gemm& gemm) = 0;
   // All in one launch. False, with nothing run, if it cannot.
-  virtual bool run(const Linear&, const Companions&) { return false; }
+  virtual bool run(const Gemm&, const Companions&) { return false; }
   virtual void run(const Pointwise& map) = 0;
   virtual void run(const BatchUpload& feed) = 0;
   virtual void run(const Sampling& draws) = 0;
@@ -112,6 +112,7 @@ class Block {
   int64_t bytes_ = 0;
 };
 
+std::unique_ptr<Device> make_cuda_device(int ordinal);  // only in a build with CUDA
 std::unique_ptr<Device> make_host_device();
 // The same kernels on memory of their own, as a GPU has, so that its paths can be tested without
 // one.

@@ -56,49 +56,50 @@ Pointwise bind(const Frame& frame, const PointwiseStep& step) {
   return map;
 }
 
-Linear bind(const Frame& frame, const LinearStep& step) {
+Gemm bind(const Frame& frame, const LinearStep& step) {
   const auto floats = [&](const View& view) { return static_cast<float*>(frame.address(view)); };
-  Linear layer{};
-  layer.rows = frame.rows(step.y);
-  layer.inputs = step.x.width();
-  layer.features = step.y.width();
-  layer.x = frame.operand(step.x);
-  layer.other = frame.operand(step.other);
-  layer.y = frame.operand(step.y);
-  layer.norm = {step.normalises,       step.eps,         floats(step.norm_weight),
-                floats(step.residual), floats(step.sum), frame.operand(step.gate)};
-  layer.projection = {frame.address(step.weight), frame.address(step.bias)};
-  layer.second = {frame.address(step.second_weight), frame.address(step.second_bias)};
-  layer.epilogue = step.epilogue;
+  Gemm gemm{};
+  gemm.m = frame.rows(step.y);
+  gemm.k = step.x.width();
+  gemm.n = step.y.width();
+  gemm.x = frame.operand(step.x);
+  gemm.other = frame.operand(step.other);
+  gemm.y = frame.operand(step.y);
+  gemm.norm = {step.normalises,       step.eps,         floats(step.norm_weight),
+               floats(step.residual), floats(step.sum), frame.operand(step.gate)};
+  gemm.projection = {frame.address(step.weight), frame.address(step.bias)};
+  gemm.second = {frame.address(step.second_weight), frame.address(step.second_bias)};
+  gemm.epilogue = step.epilogue;
   if (frame.program[step.weight].type == DType::kUInt8) {
-    layer.tiles = QuantizedMatrix::of(layer.features, layer.inputs, 4);
-    if (step.weight.shape[2] != layer.tiles.tile_bytes()) layer.tiles.bits = 8;
-    layer.tiles.data = static_cast<const uint8_t*>(std::exchange(layer.projection.weight, nullptr));
+    gemm.quantized = QuantizedMatrix::of(gemm.n, gemm.k, 4);
+    if (step.weight.shape[2] != gemm.quantized.tile_bytes()) gemm.quantized.bits = 8;
+    gemm.quantized.data =
+        static_cast<const uint8_t*>(std::exchange(gemm.projection.weight, nullptr));
   }
-  return layer;
+  return gemm;
 }
 
-void enqueue_layer(const Frame& frame, const LinearStep& step, Queue& queue) {
-  const Linear layer = bind(frame, step);
-  Linear tail = layer;
+void enqueue_gemm(const Frame& frame, const LinearStep& step, Queue& queue) {
+  const Gemm gemm = bind(frame, step);
+  Gemm tail = gemm;
   Companions with;
   if (step.tail_y) {
-    tail.tiles = {};
-    tail.features = step.tail_y.width();
+    tail.quantized = {};
+    tail.n = step.tail_y.width();
     tail.y = frame.operand(step.tail_y);
     tail.projection = {frame.address(step.tail_weight), frame.address(step.tail_bias)};
     with.tail = &tail;
   }
-  if (layer.rows > 0 && step.convolution) {
+  if (gemm.m > 0 && step.convolution) {
     StepCall call(frame, *step.convolution);
     QueuedMemory memory(queue, frame.indices);
     Binder binder(CausalConv1d::schema(), call, memory);
     const CausalConv1d convolution = CausalConv1d::bind(binder);
-    if (queue.run(layer, {&convolution, with.tail})) return;
-    if (with.tail && queue.run(layer, {&convolution})) return queue.run(tail);
+    if (queue.run(gemm, {&convolution, with.tail})) return;
+    if (with.tail && queue.run(gemm, {&convolution})) return queue.run(tail);
   }
-  if (layer.rows > 0 && !(with.tail && queue.run(layer, with))) {
-    queue.run(layer);
+  if (gemm.m > 0 && !(with.tail && queue.run(gemm, with))) {
+    queue.run(gemm);
     if (with.tail) queue.run(tail);
   }
   if (step.convolution) {
@@ -156,8 +157,8 @@ void Frame::enqueue(const Step& step, Queue& queue) const {
   if (const auto* op_step = std::get_if<OpStep>(&step)) {
     StepCall call(*this, *op_step);
     queue.run(*op_step->op, call, indices);
-  } else if (const auto* layer = std::get_if<LinearStep>(&step)) {
-    enqueue_layer(*this, *layer, queue);
+  } else if (const auto* gemm = std::get_if<LinearStep>(&step)) {
+    enqueue_gemm(*this, *gemm, queue);
   } else if (const auto& map = std::get<PointwiseStep>(step); rows(map.y) * map.y.width() > 0) {
     queue.run(bind(*this, map));
   }

@@ -8,7 +8,7 @@
 #include "compiler/memory_plan.h"
 #include "cpu/kernels.h"
 #include "executor/device.h"
-#include "executor/in_parts.h"
+#include "ops/gemm_unfused.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -25,13 +25,13 @@ struct LoneThread {
   Ranked best(Ranked own) const { return own; }
 };
 
-void run_layer(const Linear& layer, cpu::Context threads) {
-  if (!layer.tiles.data) return cpu::run(layer, threads);
+void run_gemm(const Gemm& gemm, cpu::Context threads) {
+  if (!gemm.quantized.data) return cpu::run(gemm, threads);
   Untuned chooser;
   threads.chooser = &chooser;
   std::list<std::vector<char>> memory;
-  run_in_parts(
-      layer, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); },
+  run_unfused(
+      gemm, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); },
       [&](const auto& op) { cpu::run(op, threads); });
 }
 
@@ -53,8 +53,8 @@ class HostQueue final : public Queue, DeviceMemory {
     indices_ = indices;
     enqueue(op.bind(call, *this));
   }
-  void run(const Linear& layer) override {
-    enqueue([layer](const cpu::Context& threads) { run_layer(layer, threads); });
+  void run(const Gemm& gemm) override {
+    enqueue([gemm](const cpu::Context& threads) { run_gemm(gemm, threads); });
   }
   void run(const Pointwise& map) override {
     enqueue([map](const cpu::Context& threads) { cpu::run(map, threads); });

@@ -4,7 +4,6 @@
 #include "ort/provider.h"
 #if SSMRT_CUDA
 #include "cuda/runtime/context.h"
-#include "cuda/runtime/stream.h"
 #endif
 
 namespace ssmrt::ort {
@@ -66,7 +65,8 @@ OfferedDevices::OfferedDevices(bool host_only) : OrtDataTransferImpl{} {
 #if SSMRT_CUDA
   // onnxruntime has room for eight devices of one provider.
   for (int gpu = 0; !host_only && gpu < std::min(cuda::device_count(), 8); ++gpu) {
-    all.emplace_back("cuda:" + std::to_string(gpu), kNvidia, gpu, recycled(cuda::make_device(gpu)));
+    all.emplace_back("cuda:" + std::to_string(gpu), kNvidia, gpu,
+                     recycled(graph::make_cuda_device(gpu)));
   }
 #endif
   all.emplace_back("host", kOurVendor, 0, graph::make_host_device());

@@ -9,21 +9,21 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 
 namespace {
 
-void project_features(const Linear& layer, Range tokens, Range features) {
-  const DType type = layer.x.type;
-  const Input x(type, layer.x.data, layer.x.stride);
-  const Input other(layer.other.type, layer.other.data, layer.other.stride);
-  const Output y(layer.y.type, layer.y.data, layer.y.stride);
+void project_features(const Gemm& gemm, Range tokens, Range features) {
+  const DType type = gemm.x.type;
+  const Input x(type, gemm.x.data, gemm.x.stride);
+  const Input other(gemm.other.type, gemm.other.data, gemm.other.stride);
+  const Output y(gemm.y.type, gemm.y.data, gemm.y.stride);
   const int64_t count = tokens.size();
   const int64_t most = std::min(features.size(), DenseProduct::kMostOutputs);
-  const Tile converted(x.is_fp32() ? 0 : count, layer.inputs), scratch(1, most);
-  const Tile first(count, most), second(layer.second.weight ? count : 0, most);
+  const Tile converted(x.is_fp32() ? 0 : count, gemm.k), scratch(1, most);
+  const Tile first(count, most), second(gemm.second.weight ? count : 0, most);
 
-  DenseProduct product(type, layer.inputs, count, most);
+  DenseProduct product(type, gemm.k, count, most);
   if (x.is_fp32()) {
-    product.take({x.view(tokens.begin, 0, layer.inputs, nullptr), x.stride()}, count);
+    product.take({x.view(tokens.begin, 0, gemm.k, nullptr), x.stride()}, count);
   } else {
-    x.read(tokens.begin, count, 0, layer.inputs, converted);
+    x.read(tokens.begin, count, 0, gemm.k, converted);
     product.take({converted[0], converted.pitch()}, count);
   }
   const auto project = [&](const Projection& projection, Range block, const Tile& sums) HWY_ATTR {
@@ -38,43 +38,42 @@ void project_features(const Linear& layer, Range tokens, Range features) {
 
   for (int64_t begin = features.begin; begin < features.end; begin += most) {
     const Range block{begin, std::min(features.end, begin + most)};
-    project(layer.projection, block, first);
-    if (layer.second.weight) project(layer.second, block, second);
-    for (int64_t t = 0; t < count && !layer.epilogue.is_identity(); ++t) {
-      const float* with = layer.second.weight ? second[t]
+    project(gemm.projection, block, first);
+    if (gemm.second.weight) project(gemm.second, block, second);
+    for (int64_t t = 0; t < count && !gemm.epilogue.is_identity(); ++t) {
+      const float* with = gemm.second.weight ? second[t]
                           : other ? other.view(tokens.begin + t, begin, block.size(), scratch[0])
                                   : nullptr;
-      evaluate(layer.epilogue, first[t], with, block.size());
+      evaluate(gemm.epilogue, first[t], with, block.size());
     }
     y.write(tokens.begin, count, begin, block.size(), first[0], first.pitch());
   }
 }
 
-void project_all(const Linear& layer, const Context& context) {
+void project_all(const Gemm& gemm, const Context& context) {
   // Reading a weight costs about as much as eight tokens' use of it.
-  const int64_t threads =
-      useful_threads(context, (layer.rows + 8.0) * layer.inputs * layer.features);
+  const int64_t threads = useful_threads(context, (gemm.m + 8.0) * gemm.k * gemm.n);
   constexpr int64_t kUnit = 48;  // features: whole cache lines, and whole blocks of 6 or 8 rows
   const Split panels =
-      split_evenly(ceil_div(layer.rows, kPanel), DenseProduct::kMostTokens / kPanel, 1, 1);
-  const int64_t units = ceil_div(layer.features, kUnit);
+      split_evenly(ceil_div(gemm.m, kPanel), DenseProduct::kMostTokens / kPanel, 1, 1);
+  const int64_t units = ceil_div(gemm.n, kUnit);
   // Few tokens cost nothing to take again, and with small tasks a faster core does more of them.
-  const int64_t most_units = layer.rows <= 4 ? (1 << 17) / (kUnit * layer.inputs) : units;
+  const int64_t most_units = gemm.m <= 4 ? (1 << 17) / (kUnit * gemm.k) : units;
   const Split features = split_evenly(units, most_units, panels.parts, threads);
   parallel_for(context, threads, panels.parts * features.parts, [&](int64_t task) {
-    project_features(layer, panels[task / features.parts].scaled(kPanel, layer.rows),
-                     features[task % features.parts].scaled(kUnit, layer.features));
+    project_features(gemm, panels[task / features.parts].scaled(kPanel, gemm.m),
+                     features[task % features.parts].scaled(kUnit, gemm.n));
   });
 }
 
 }  // namespace
 
-void linear(const Linear& layer, const Context& context) {
-  if (!layer.norm.present) return project_all(layer, context);
-  const Buffer normalised(layer.rows * layer.inputs);
-  run(layer.norm_into(normalised.data()), context);
-  Linear rest = layer;
-  rest.x = {normalised.data(), layer.x.type, layer.inputs};
+void linear(const Gemm& gemm, const Context& context) {
+  if (!gemm.norm.present) return project_all(gemm, context);
+  const Buffer normalised(gemm.m * gemm.k);
+  run(gemm.norm_into(normalised.data()), context);
+  Gemm rest = gemm;
+  rest.x = {normalised.data(), gemm.x.type, gemm.k};
   project_all(rest, context);
 }
 

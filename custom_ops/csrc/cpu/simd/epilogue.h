@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd/simd.h"
-#include "ops/fused.h"
+#include "ops/pointwise.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {

@@ -141,24 +141,23 @@ Cublas::Cublas() : handle_(make(library().create, library().destroy)) {
   workspace_.reset(workspace, cudaFree);
 }
 
-std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Linear& layer) const {
+std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Gemm& gemm) const {
   const Library& api = library();
   auto plan = std::make_shared<Plan>();
   plan->product = make(api.create_product, api.destroy_product, kComputeFp32, CUDA_R_32F);
   set<int32_t>(api.set_product, plan->product, kTransposeOfA, kTransposed);
-  if (layer.projection.bias) {
+  if (gemm.projection.bias) {
     set<uint32_t>(api.set_product, plan->product, kEpilogue, kBiasEpilogue);
-    set(api.set_product, plan->product, kBiasPointer, layer.projection.bias);
+    set(api.set_product, plan->product, kBiasPointer, gemm.projection.bias);
   }
-  plan->weight = make_layout(layer.x.type, layer.inputs, layer.features, layer.inputs);
-  plan->x = make_layout(layer.x.type, layer.inputs, layer.rows, layer.x.stride);
-  plan->y = make_layout(layer.y.type, layer.features, layer.rows, layer.y.stride);
+  plan->weight = make_layout(gemm.x.type, gemm.k, gemm.n, gemm.k);
+  plan->x = make_layout(gemm.x.type, gemm.k, gemm.m, gemm.x.stride);
+  plan->y = make_layout(gemm.y.type, gemm.n, gemm.m, gemm.y.stride);
 
   const auto preference = make(api.create_preference, api.destroy_preference);
   set<uint64_t>(api.set_preference, preference, kMostWorkspace, kWorkspaceBytes);
   set<uint32_t>(api.set_preference, preference, kReductionSchemes, kReduceInComputeType);
-  const void* const operands[] = {layer.projection.weight, layer.x.data, layer.y.data,
-                                  layer.y.data};
+  const void* const operands[] = {gemm.projection.weight, gemm.x.data, gemm.y.data, gemm.y.data};
   for (int i = 0; i < 4; ++i) {
     set(api.set_preference, preference, kAlignmentOfA + i, alignment_of(operands[i]));
   }
@@ -170,31 +169,31 @@ std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Linear& layer) const {
   return found ? plan : nullptr;
 }
 
-bool Cublas::multiply(const Linear& layer, cudaStream_t stream) {
-  const void* const bias = layer.projection.bias;
-  const Key key{layer.rows,
-                layer.inputs,
-                layer.features,
-                static_cast<int64_t>(layer.x.type),
-                static_cast<int64_t>(layer.y.type),
-                layer.x.stride,
-                layer.y.stride,
-                alignment_of(layer.projection.weight),
-                alignment_of(layer.x.data),
-                alignment_of(layer.y.data),
+bool Cublas::multiply(const Gemm& gemm, cudaStream_t stream) {
+  const void* const bias = gemm.projection.bias;
+  const Key key{gemm.m,
+                gemm.k,
+                gemm.n,
+                static_cast<int64_t>(gemm.x.type),
+                static_cast<int64_t>(gemm.y.type),
+                gemm.x.stride,
+                gemm.y.stride,
+                alignment_of(gemm.projection.weight),
+                alignment_of(gemm.x.data),
+                alignment_of(gemm.y.data),
                 bias != nullptr};
   auto found = plans_.find(key);
   if (found == plans_.end()) {
     if (plans_.size() == kMostPlans) plans_.clear();
-    found = plans_.emplace(key, make_plan(layer)).first;
+    found = plans_.emplace(key, make_plan(gemm)).first;
   }
   const Plan* const plan = found->second.get();
   if (!plan) return false;
   if (bias) set(library().set_product, plan->product, kBiasPointer, bias);
   const float one = 1, zero = 0;
-  library().multiply(handle_.get(), plan->product.get(), &one, layer.projection.weight,
-                     plan->weight.get(), layer.x.data, plan->x.get(), &zero, layer.y.data,
-                     plan->y.get(), layer.y.data, plan->y.get(), plan->chosen.algorithm,
+  library().multiply(handle_.get(), plan->product.get(), &one, gemm.projection.weight,
+                     plan->weight.get(), gemm.x.data, plan->x.get(), &zero, gemm.y.data,
+                     plan->y.get(), gemm.y.data, plan->y.get(), plan->chosen.algorithm,
                      workspace_.get(), kWorkspaceBytes, stream);
   return true;
 }

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "cuda/runtime/context.h"
-#include "ops/fused.h"
+#include "ops/gemm.h"
 
 namespace ssmrt::cuda {
 
@@ -18,13 +18,13 @@ class Cublas {
   Cublas();
 
   // Enqueues a plain layer. False, with nothing done, if the library has no kernel for it.
-  bool multiply(const Linear& layer, cudaStream_t stream);
+  bool multiply(const Gemm& gemm, cudaStream_t stream);
 
  private:
   struct Plan;
   using Key = std::array<int64_t, 11>;
 
-  std::shared_ptr<Plan> make_plan(const Linear& layer) const;
+  std::shared_ptr<Plan> make_plan(const Gemm& gemm) const;
 
   std::shared_ptr<void> handle_, workspace_;
   std::map<Key, std::shared_ptr<Plan>> plans_;  // null where there is no kernel

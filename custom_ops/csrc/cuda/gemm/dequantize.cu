@@ -9,13 +9,12 @@ namespace {
 constexpr int kWarps = 8;
 
 template <class T>
-__global__ void __launch_bounds__(32 * kWarps)
-    widen(const __grid_constant__ Linear layer, T* matrix) {
-  const QuantizedMatrix& tiles = layer.tiles;
+__global__ void __launch_bounds__(32 * kWarps) widen(const __grid_constant__ Gemm gemm, T* matrix) {
+  const QuantizedMatrix& tiles = gemm.quantized;
   const unsigned number = blockIdx.x * kWarps + threadIdx.x / 32, blocks = tiles.blocks;
   const int lane = threadIdx.x % 32, band = number / blocks, block = number % blocks;
   const int64_t row = band * QuantizedMatrix::kSide + lane;
-  if (row >= layer.features) return;
+  if (row >= gemm.n) return;
   const uint8_t* tile = tiles.tile(band, block);
   const float scale = to_float(reinterpret_cast<const __half*>(tile)[lane]);
   const auto* words = reinterpret_cast<const uint32_t*>(tile + QuantizedMatrix::kScaleBytes) + lane;
@@ -31,28 +30,27 @@ __global__ void __launch_bounds__(32 * kWarps)
 #pragma unroll
   for (int piece = 0; piece < 4; ++piece) {
     const int64_t at = block * QuantizedMatrix::kSide + 8 * piece;
-    if (at < layer.inputs) store_floats(matrix + row * layer.inputs + at, values[piece]);
+    if (at < gemm.k) store_floats(matrix + row * gemm.k + at, values[piece]);
   }
 }
 
 }  // namespace
 
-std::optional<Linear> widen_for_many_tokens(Linear layer, const Context& context) {
+std::optional<Gemm> widen_for_many_tokens(Gemm gemm, const Context& context) {
   constexpr int64_t kFewestTokens = 128, kMostElements = 1 << 28;
-  const QuantizedMatrix tiles = layer.tiles;
-  if (layer.rows < kFewestTokens || layer.x.type == DType::kFloat32 || layer.projection.bias ||
-      layer.inputs % 8 || layer.features * layer.inputs > kMostElements ||
-      !aligned(4, tiles.data)) {
+  const QuantizedMatrix tiles = gemm.quantized;
+  if (gemm.m < kFewestTokens || gemm.x.type == DType::kFloat32 || gemm.projection.bias ||
+      gemm.k % 8 || gemm.n * gemm.k > kMostElements || !aligned(4, tiles.data)) {
     return std::nullopt;
   }
-  with_16_bit_type(layer.x.type, [&](auto type) {
-    auto* matrix = context.scratch<decltype(type)>(layer.features * layer.inputs);
+  with_16_bit_type(gemm.x.type, [&](auto type) {
+    auto* matrix = context.scratch<decltype(type)>(gemm.n * gemm.k);
     launch(widen<decltype(type)>, ceil_div(tiles.bands * tiles.blocks, kWarps), 32 * kWarps, 0,
-           context, layer, matrix);
-    layer.projection.weight = matrix;
+           context, gemm, matrix);
+    gemm.projection.weight = matrix;
   });
-  layer.tiles = {};
-  return layer;
+  gemm.quantized = {};
+  return gemm;
 }
 
 }  // namespace ssmrt::cuda

@@ -5,7 +5,7 @@
 
 #include "cuda/arch/math.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "ops/fused.h"
+#include "ops/gemm.h"
 
 namespace ssmrt::cuda {
 
@@ -62,11 +62,10 @@ inline bool rows_start_at(int count, const Operand& matrix) {
 }
 
 // Whether Hopper's tensor memory accelerator can bring a 16-bit layer its inputs and weights.
-inline bool can_copy_boxes(const Linear& layer, const Device& device) {
-  return device.hopper && layer.x.type != DType::kFloat32 && layer.inputs % 8 == 0 &&
-         std::max({layer.rows, layer.inputs, layer.features}) <= 1 << 24 && layer.inputs > 0 &&
-         layer.x.stride > 0 && rows_start_at(8, layer.x) &&
-         aligned(16, layer.projection.weight, layer.tiles.data);
+inline bool can_copy_boxes(const Gemm& gemm, const Device& device) {
+  return device.hopper && gemm.x.type != DType::kFloat32 && gemm.k % 8 == 0 &&
+         std::max({gemm.m, gemm.k, gemm.n}) <= 1 << 24 && gemm.k > 0 && gemm.x.stride > 0 &&
+         rows_start_at(8, gemm.x) && aligned(16, gemm.projection.weight, gemm.quantized.data);
 }
 
 }  // namespace ssmrt::cuda

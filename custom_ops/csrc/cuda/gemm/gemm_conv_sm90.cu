@@ -25,7 +25,7 @@ constexpr int kSpanBytes = kSpan * 128, kTransposingBytes = 4 * kSpanBytes;
 
 struct Job {
   CUtensorMap weights, halo, x;  // `halo` and then `x` are boxes of half a pass's columns
-  Linear layer;
+  Gemm gemm;
   CausalConv1d convolution;
   int first_channel;  // the feature at which the convolution starts
   FastDivmod runs;
@@ -66,7 +66,7 @@ __device__ __forceinline__ void fill(const Job& job) {
       for (int step = 0; step < primed; ++step, ahead.advance()) fetch_weights(ahead, step);
       pdl_wait();
     }
-    const int token = pass.token + half, halo = token < 0 ? token + job.layer.rows : token;
+    const int token = pass.token + half, halo = token < 0 ? token + job.gemm.m : token;
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step, stage.advance()) {
       if (step >= primed) {
@@ -166,8 +166,8 @@ class Warpgroup {
       if (opens) convolver.open(op, own_channel, sums[0]);
       store(pass, {op.y, op.type, op.channels}, channel, op.channels,
             [&](int j, int half) { return j ? convolver.pair(half, sums[j - 1], sums[j]) : 0; });
-    } else if (feature < job_.layer.features) {
-      store(pass, job_.layer.y, feature, job_.layer.features,
+    } else if (feature < job_.gemm.n) {
+      store(pass, job_.gemm.y, feature, job_.gemm.n,
             [&](int j, int half) { return pack<T>(sums[j][2 * half], sums[j][2 * half + 1]); });
     }
   }
@@ -198,7 +198,7 @@ class Warpgroup {
   __device__ __forceinline__ void store(const Pass& pass, const Operand& y, int first, int width,
                                         Pair pair) {
     const int thread = threadIdx.x % 128, column = first + thread % 8 * 8;
-    const int tokens = column < width ? job_.layer.rows - pass.token : 0;
+    const int tokens = column < width ? job_.gemm.m - pass.token : 0;
     T* to = element<T>(y, pass.token + thread / 8, column);
 #pragma unroll
     for (int span = 0; span < kColumns / kSpan; ++span, turn_ ^= 1) {
@@ -258,15 +258,15 @@ struct Division {
 
 // Shared memory's traffic takes 256 + 3 n cycles for a step of n columns, and a pass's end about 16
 // n.
-Division divide(const Linear& layer, const Device& device) {
+Division divide(const Gemm& gemm, const Device& device) {
   const auto cycles = [&](const Division& each) {
     return each.rounds *
-           (ceil_div(layer.inputs, kTileSide) * (256 + 3 * each.columns) + 16 * each.columns);
+           (ceil_div(gemm.k, kTileSide) * (256 + 3 * each.columns) + 16 * each.columns);
   };
   Division best{};
   for (int columns = kSpan; columns <= kMostSpans * kSpan; columns += kSpan) {
-    Division next{columns, ceil_div(layer.rows, columns - kHalo)};
-    next.passes = next.runs * ceil_div(layer.features, 2 * kFeatures);
+    Division next{columns, ceil_div(gemm.m, columns - kHalo)};
+    next.passes = next.runs * ceil_div(gemm.n, 2 * kFeatures);
     next.rounds = ceil_div(next.passes, device.sm_count / 2);
     if (!best.columns || cycles(next) < cycles(best)) best = next;
   }
@@ -280,30 +280,28 @@ constexpr void (*kKernels[])(Job) = {project_prompt<T, kSpan>, project_prompt<T,
 
 }  // namespace
 
-bool run_on_prompt(const Linear& layer, const CausalConv1d& op, const Context& context) {
+bool run_on_prompt(const Gemm& gemm, const CausalConv1d& op, const Context& context) {
   const Device& device = context.device();
-  const int64_t first_channel = op.x.row<uint16_t>(0) - static_cast<const uint16_t*>(layer.y.data);
-  if (!can_copy_boxes(layer, device) || !layer.is_plain() || layer.projection.bias ||
-      layer.inputs > kMostInputs || layer.rows < kHalo || layer.features % 8 ||
-      !rows_start_at(8, layer.y) || op.type != layer.x.type || op.sequences.count != 1 ||
-      op.width > kTaps || !op.silu || first_channel % kTileSide || op.channels % kTileSide ||
-      !aligned(16, op.y)) {
+  const int64_t first_channel = op.x.row<uint16_t>(0) - static_cast<const uint16_t*>(gemm.y.data);
+  if (!can_copy_boxes(gemm, device) || !gemm.is_plain() || gemm.projection.bias ||
+      gemm.k > kMostInputs || gemm.m < kHalo || gemm.n % 8 || !rows_start_at(8, gemm.y) ||
+      op.type != gemm.x.type || op.sequences.count != 1 || op.width > kTaps || !op.silu ||
+      first_channel % kTileSide || op.channels % kTileSide || !aligned(16, op.y)) {
     return false;
   }
-  const Division division = divide(layer, device);
+  const Division division = divide(gemm, device);
   if (division.passes > INT32_MAX / 2) return false;
-  const Rows x{layer.x.data, layer.x.stride}, weights{layer.projection.weight, layer.inputs};
-  Job job{make_matrix_tensor_map(weights, layer.features, layer.inputs, kFeatures),
-          make_matrix_tensor_map(x, layer.rows, layer.inputs, kHalo),
-          make_matrix_tensor_map(x, layer.rows, layer.inputs, division.columns / 2 - kHalo), layer,
-          op};
+  const Rows x{gemm.x.data, gemm.x.stride}, weights{gemm.projection.weight, gemm.k};
+  Job job{make_matrix_tensor_map(weights, gemm.n, gemm.k, kFeatures),
+          make_matrix_tensor_map(x, gemm.m, gemm.k, kHalo),
+          make_matrix_tensor_map(x, gemm.m, gemm.k, division.columns / 2 - kHalo), gemm, op};
   job.first_channel = first_channel;
   job.runs = FastDivmod(division.runs);
   job.passes = division.passes;
-  job.steps = ceil_div(layer.inputs, kTileSide);
+  job.steps = ceil_div(gemm.k, kTileSide);
   job.ring =
       Ring::within(device.shared_memory - kTransposingBytes, (kFeatures + division.columns) * 128);
-  with_16_bit_type(layer.x.type, [&](auto type) {
+  with_16_bit_type(gemm.x.type, [&](auto type) {
     launch_pdl_clusters(kKernels<decltype(type)>[division.columns / kSpan - 1],
                         2 * ceil_div(division.passes, division.rounds), 2, 32 * (kWarps + 1),
                         job.ring.bytes() + kTransposingBytes, context, job);

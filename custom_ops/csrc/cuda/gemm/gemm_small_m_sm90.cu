@@ -45,9 +45,8 @@ struct Plain {
   using Bias = T;
   static constexpr int kFeatures = 32, kBytes = kFeatures * 128;
 
-  static CUtensorMap describe(const Linear& layer, int features) {
-    return make_matrix_tensor_map({layer.projection.weight, layer.inputs}, layer.features,
-                                  layer.inputs, features);
+  static CUtensorMap describe(const Gemm& gemm, int features) {
+    return make_matrix_tensor_map({gemm.projection.weight, gemm.k}, gemm.n, gemm.k, features);
   }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -83,15 +82,15 @@ struct Plain {
 
 }  // namespace
 
-bool run_batched(const Linear& layer, const Context& context) {
+bool run_batched(const Gemm& gemm, const Context& context) {
   const Device& device = context.device();
-  if (layer.rows > batch::kTokens || !batch::can_take(layer, device)) return false;
+  if (gemm.m > batch::kTokens || !batch::can_take(gemm, device)) return false;
   const auto read_by_a_block = [&](const batch::Plan& plan) {
-    return plan.steps * (plan.features + layer.rows) + 64 * plan.parts;
+    return plan.steps * (plan.features + gemm.m) + 64 * plan.parts;
   };
   bool ran = false;
-  with_16_bit_type(layer.x.type, [&](auto type) {
-    ran = batch::run<Plain<decltype(type)>>(layer, device.sm_count, read_by_a_block, context);
+  with_16_bit_type(gemm.x.type, [&](auto type) {
+    ran = batch::run<Plain<decltype(type)>>(gemm, device.sm_count, read_by_a_block, context);
   });
   return ran;
 }

@@ -31,7 +31,7 @@ struct StreamPlan {
 };
 
 struct StreamedLayer {
-  Linear layer;
+  Gemm gemm;
   CausalConv1d convolution;  // it has no channels if absent
   StreamPlan plan;
 };
@@ -39,9 +39,9 @@ struct StreamedLayer {
 template <class Stream>
 class WeightRing {
  public:
-  __device__ __forceinline__ WeightRing(const Linear& layer, const StreamPlan& plan, int first_unit,
+  __device__ __forceinline__ WeightRing(const Gemm& gemm, const StreamPlan& plan, int first_unit,
                                         int units)
-      : stream(layer), plan_(plan), unit_(first_unit), end_(first_unit + units) {
+      : stream(gemm), plan_(plan), unit_(first_unit), end_(first_unit + units) {
     if (step_ >= plan.steps) end_ = 0;
     stream.seek(unit_);
 #pragma unroll 1
@@ -83,16 +83,16 @@ class StagedInputs {
  public:
   using Staged = linear::Narrow<T>;
 
-  __device__ __forceinline__ StagedInputs(const Linear& layer, const StreamPlan& plan, int group)
+  __device__ __forceinline__ StagedInputs(const Gemm& gemm, const StreamPlan& plan, int group)
       : first(group * plan.tokens),
-        count(min(plan.tokens, static_cast<int>(layer.rows) - first)),
-        layer_(layer),
+        count(min(plan.tokens, static_cast<int>(gemm.m) - first)),
+        gemm_(gemm),
         plan_(plan) {}
 
   // The norm's divisor waits for the sums, but fp16 lacks the range for that.
   __device__ __forceinline__ void stage(bool keeps_sum) const {
 #pragma unroll 1
-    for (int pass = 0; pass <= (kIsHalf<T> && layer_.norm.present); ++pass) {
+    for (int pass = 0; pass <= (kIsHalf<T> && gemm_.norm.present); ++pass) {
 #pragma unroll 1
       for (int chunk = threadIdx.x / 32; chunk < count * plan_.chunks; chunk += blockDim.x / 32) {
         stage_chunk(chunk, pass, keeps_sum);
@@ -120,17 +120,17 @@ class StagedInputs {
     float sum = 0;
 #pragma unroll 4
     for (int i = 0; i < plan_.chunks; ++i) sum += squares()[token * plan_.chunks + i];
-    return norm_factor(layer_, sum);
+    return norm_factor(gemm_, sum);
   }
 
   __device__ __forceinline__ void stage_chunk(int chunk, bool divides, bool keeps_sum) const {
     const int token = plan_.by_chunks.quotient(chunk);
     const int at = (chunk - token * plan_.chunks) * kChunk + threadIdx.x % 32 * 8;
     float values[8] = {}, sum = 0;
-    if (at < layer_.inputs) {
+    if (at < gemm_.k) {
       InputPiece<T, 8> piece;
-      piece.load(layer_, first + token, at);
-      sum = piece.use(layer_, first + token, at, keeps_sum, values);
+      piece.load(gemm_, first + token, at);
+      sum = piece.use(gemm_, first + token, at, keeps_sum, values);
     }
     if (divides) {
       const float divisor = factor(token);
@@ -150,7 +150,7 @@ class StagedInputs {
     if (!divides && threadIdx.x % 32 == 0) squares()[chunk] = sum;
   }
 
-  const Linear& layer_;
+  const Gemm& gemm_;
   const StreamPlan& plan_;
 };
 
@@ -158,36 +158,36 @@ template <class Stream>
 __device__ __forceinline__ void stream_block(const StreamedLayer& job, int block) {
   using T = typename Stream::Element;
   constexpr int kRows = 16 * Stream::kRuns;
-  const Linear& layer = job.layer;
+  const Gemm& gemm = job.gemm;
   const StreamPlan& plan = job.plan;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const int first_unit = block % plan.across * plan.turns;
   const int units = min(plan.turns, plan.units - first_unit);
   if (Stream::kStartsNextAtOnce) pdl_launch_dependents();
-  WeightRing<Stream> ring(layer, plan, first_unit, units);
-  const StagedInputs<T> inputs(layer, plan, block / plan.across);
-  for (int at = 32 * threadIdx.x; layer.norm.weight && at < layer.inputs; at += 32 * blockDim.x) {
-    prefetch_to_l2(layer.norm.weight + at);
+  WeightRing<Stream> ring(gemm, plan, first_unit, units);
+  const StagedInputs<T> inputs(gemm, plan, block / plan.across);
+  for (int at = 32 * threadIdx.x; gemm.norm.weight && at < gemm.k; at += 32 * blockDim.x) {
+    prefetch_to_l2(gemm.norm.weight + at);
   }
 
   // Outputs, and each warp's shares of them, are in the order (token, unit, row).
   const int rows = plan.turns * kRows, own_token = threadIdx.x / rows;
   const int own_unit = threadIdx.x % rows / kRows, own_row = threadIdx.x % kRows;
-  const int feature = (first_unit + own_unit) * Stream::unit_features(layer) + own_row;
+  const int feature = (first_unit + own_unit) * Stream::unit_features(gemm) + own_row;
   const int token = inputs.first + own_token;
-  const bool finishes = own_token < inputs.count && own_row < Stream::unit_features(layer) &&
-                        feature < layer.features;
+  const bool finishes =
+      own_token < inputs.count && own_row < Stream::unit_features(gemm) && feature < gemm.n;
   OutputElement<T> output;
   ConvolutionStep<T> convolution;
   if (finishes) {
-    output.load_biases(layer, feature);
+    output.load_biases(gemm, feature);
     convolution.load(job.convolution, token, feature - plan.first_channel);
   }
 
   pdl_wait();
   if (!Stream::kStartsNextAtOnce) pdl_launch_dependents();
   inputs.stage(first_unit == 0);
-  if (finishes) output.load_other(layer, token, feature);
+  if (finishes) output.load_other(gemm, token, feature);
   const auto* x = inputs.row(min(lane / 4, inputs.count - 1));
   float* shares = reinterpret_cast<float*>(shared_memory() + plan.shares_at);
   const int apart = plan.tokens * rows;
@@ -213,9 +213,9 @@ __device__ __forceinline__ void stream_block(const StreamedLayer& job, int block
 #pragma unroll
   for (int other = 0; other < kMostWarps; ++other) {
     if (other < warps) product += shares[other * apart + threadIdx.x];
-    if (other < warps && layer.second.weight) second += shares[other * apart + threadIdx.x + 8];
+    if (other < warps && gemm.second.weight) second += shares[other * apart + threadIdx.x + 8];
   }
-  const float value = output.store(layer, token, feature, product * factor, second * factor);
+  const float value = output.store(gemm, token, feature, product * factor, second * factor);
   convolution.store(job.convolution, token, feature - plan.first_channel, value);
 }
 
@@ -235,14 +235,14 @@ __global__ void __launch_bounds__(32 * kMostWarps, kBlocksAtOnce)
 
 // Takes as many tokens at once as fit in shared memory. It has no blocks if not even one does.
 template <class Stream>
-StreamPlan plan_stream(const Linear& layer, int warps, const Device& device) {
+StreamPlan plan_stream(const Gemm& gemm, int warps, const Device& device) {
   constexpr int kRows = 16 * Stream::kRuns;
   StreamPlan plan{};
-  plan.units = ceil_div(layer.features, Stream::unit_features(layer));
-  plan.steps = ceil_div(layer.inputs, Stream::kStepInputs);
-  plan.chunks = ceil_div(layer.inputs, kChunk);
+  plan.units = ceil_div(gemm.n, Stream::unit_features(gemm));
+  plan.steps = ceil_div(gemm.k, Stream::kStepInputs);
+  plan.chunks = ceil_div(gemm.k, kChunk);
   plan.by_chunks = FastDivmod(plan.chunks);
-  for (plan.tokens = std::min<int64_t>(layer.rows, kMostTokens); plan.tokens; plan.tokens /= 2) {
+  for (plan.tokens = std::min<int64_t>(gemm.m, kMostTokens); plan.tokens; plan.tokens /= 2) {
     plan.turns = std::min<int64_t>(ceil_div(plan.units, kBlocksAtOnce * device.sm_count),
                                    32 * warps / (plan.tokens * kRows));
     plan.stages = std::min<int64_t>(kStages, plan.turns * ceil_div(plan.steps, warps));
@@ -252,7 +252,7 @@ StreamPlan plan_stream(const Linear& layer, int warps, const Device& device) {
     plan.bytes = plan.squares_at + plan.tokens * plan.chunks * sizeof(float);
     if (plan.bytes > device.shared_memory) continue;
     plan.across = ceil_div(plan.units, plan.turns);
-    plan.blocks = plan.across * ceil_div(layer.rows, plan.tokens);
+    plan.blocks = plan.across * ceil_div(gemm.m, plan.tokens);
     break;
   }
   return plan;
@@ -268,13 +268,13 @@ int warps_for(int64_t steps) {
 }
 
 template <class Stream>
-bool run_stream(const Linear& layer, const Companions& with, const Context& context) {
+bool run_stream(const Gemm& gemm, const Companions& with, const Context& context) {
   using T = typename Stream::Element;
-  const int warps = warps_for(ceil_div(layer.inputs, Stream::kStepInputs));
-  StreamedLayer job{layer, {}, plan_stream<Stream>(layer, warps, context.device())}, tail{};
+  const int warps = warps_for(ceil_div(gemm.k, Stream::kStepInputs));
+  StreamedLayer job{gemm, {}, plan_stream<Stream>(gemm, warps, context.device())}, tail{};
   if (with.convolution) {
     job.convolution = *with.convolution;
-    job.plan.first_channel = job.convolution.x.row<T>(0) - static_cast<const T*>(layer.y.data);
+    job.plan.first_channel = job.convolution.x.row<T>(0) - static_cast<const T*>(gemm.y.data);
   }
   if constexpr (sizeof(T) == 2) {
     if (with.tail) {
@@ -287,36 +287,35 @@ bool run_stream(const Linear& layer, const Companions& with, const Context& cont
   return true;
 }
 
-bool can_stream(const Linear& layer) {
-  const InputNorm& norm = layer.norm;
-  const int piece = 16 / size_of(layer.x.type);
-  return layer.inputs % 8 == 0 && layer.inputs <= 1 << 16 &&
-         layer.rows * layer.features <= 1 << 30 && rows_start_at(piece, layer.x) &&
-         rows_start_at(piece, norm.gate) &&
-         aligned(16, layer.projection.weight, layer.second.weight, layer.tiles.data, norm.weight,
+bool can_stream(const Gemm& gemm) {
+  const InputNorm& norm = gemm.norm;
+  const int piece = 16 / size_of(gemm.x.type);
+  return gemm.k % 8 == 0 && gemm.k <= 1 << 16 && gemm.m * gemm.n <= 1 << 30 &&
+         rows_start_at(piece, gemm.x) && rows_start_at(piece, norm.gate) &&
+         aligned(16, gemm.projection.weight, gemm.second.weight, gemm.quantized.data, norm.weight,
                  norm.residual, norm.sum);
 }
 
 }  // namespace
 
-bool run_streamed(const Linear& layer, const Companions& with, const Context& context) {
-  if (!can_stream(layer) || (with.tail && !(layer.tiles.data && can_stream(*with.tail)))) {
+bool run_streamed(const Gemm& gemm, const Companions& with, const Context& context) {
+  if (!can_stream(gemm) || (with.tail && !(gemm.quantized.data && can_stream(*with.tail)))) {
     return false;
   }
   if (const CausalConv1d* op = with.convolution) {
-    const bool decodes = op->sequences.count == layer.rows && op->sequences.max_length == 1;
-    if (!decodes || op->width > ConvolutionStep<float>::kTaps || op->type != layer.x.type) {
+    const bool decodes = op->sequences.count == gemm.m && op->sequences.max_length == 1;
+    if (!decodes || op->width > ConvolutionStep<float>::kTaps || op->type != gemm.x.type) {
       return false;
     }
   }
   bool ran = false;
-  with_type(layer.x.type, [&](auto type) {
+  with_type(gemm.x.type, [&](auto type) {
     using T = decltype(type);
-    if (layer.tiles.data) {
-      ran = (layer.tiles.bits == 4 ? run_stream<TileStream<T, 4>>
-                                   : run_stream<TileStream<T, 8>>)(layer, with, context);
+    if (gemm.quantized.data) {
+      ran = (gemm.quantized.bits == 4 ? run_stream<TileStream<T, 4>>
+                                      : run_stream<TileStream<T, 8>>)(gemm, with, context);
     } else if constexpr (sizeof(T) == 2) {
-      ran = run_stream<DenseStream<T>>(layer, with, context);
+      ran = run_stream<DenseStream<T>>(gemm, with, context);
     }
   });
   return ran;

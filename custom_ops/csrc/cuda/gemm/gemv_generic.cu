@@ -55,40 +55,40 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
 
 template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads)
-    project(const __grid_constant__ Linear layer, unsigned blocks_across) {
+    project(const __grid_constant__ Gemm gemm, unsigned blocks_across) {
   __shared__ float staged[kTokens][kCount][kThreads], warp_squares[kTokens][kWarps];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int64_t across = blockIdx.x % blocks_across,
                 first_token = blockIdx.x / blocks_across * int64_t{kTokens};
-  const int tokens = layer.rows - first_token < kTokens ? layer.rows - first_token : kTokens;
-  const bool is_gated = layer.second.weight;
+  const int tokens = gemm.m - first_token < kTokens ? gemm.m - first_token : kTokens;
+  const bool is_gated = gemm.second.weight;
   const int64_t feature = (across * kWarps + warp) * (is_gated ? 1 : 2);
   // Features past the last stand for the last; they are never stored.
   const auto row_of = [&](const Projection& projection, int64_t wanted) {
     return static_cast<const T*>(projection.weight) +
-           (wanted < layer.features ? wanted : layer.features - 1) * layer.inputs;
+           (wanted < gemm.n ? wanted : gemm.n - 1) * gemm.k;
   };
   const T* const rows[2] = {
-      row_of(layer.projection, feature),
-      is_gated ? row_of(layer.second, feature) : row_of(layer.projection, feature + 1)};
+      row_of(gemm.projection, feature),
+      is_gated ? row_of(gemm.second, feature) : row_of(gemm.projection, feature + 1)};
 
   float sums[kTokens][2] = {}, squares[kTokens] = {};
   ChunkOfWeights<T, kCount> next;
   pdl_launch_dependents();
-  next.load(rows, 0, layer.inputs);
+  next.load(rows, 0, gemm.k);
   pdl_wait();
-  for (int64_t first = 0; first < layer.inputs; first += kThreads * kCount) {
+  for (int64_t first = 0; first < gemm.k; first += kThreads * kCount) {
     const ChunkOfWeights<T, kCount> weights = next;
-    next.load(rows, first + kThreads * kCount, layer.inputs);
+    next.load(rows, first + kThreads * kCount, gemm.k);
     const int64_t at = first + threadIdx.x * kCount;
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       if (token >= tokens) break;
       float values[kCount] = {};
-      if (at < layer.inputs) {
+      if (at < gemm.k) {
         InputPiece<T, kCount> piece;
-        piece.load(layer, first_token + token, at);
-        squares[token] += piece.use(layer, first_token + token, at, across == 0, values);
+        piece.load(gemm, first_token + token, at);
+        squares[token] += piece.use(gemm, first_token + token, at, across == 0, values);
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) staged[token][i][threadIdx.x] = values[i];
@@ -109,32 +109,32 @@ __global__ void __launch_bounds__(kThreads)
     if (lane == 0) warp_squares[token][warp] = share;
   }
   __syncthreads();
-  if (lane / 2 >= tokens || (is_gated && lane % 2) || feature + lane % 2 >= layer.features) return;
+  if (lane / 2 >= tokens || (is_gated && lane % 2) || feature + lane % 2 >= gemm.n) return;
   float all_squares = 0;
 #pragma unroll
   for (int other = 0; other < kWarps; ++other) all_squares += warp_squares[lane / 2][other];
-  const float factor = norm_factor(layer, all_squares);
+  const float factor = norm_factor(gemm, all_squares);
   const int64_t own_token = first_token + lane / 2, own_feature = feature + lane % 2;
   OutputElement<T> output;
-  output.load_biases(layer, own_feature);
-  output.load_other(layer, own_token, own_feature);
-  output.store(layer, own_token, own_feature, products[0] * factor, products[1] * factor);
+  output.load_biases(gemm, own_feature);
+  output.load_other(gemm, own_token, own_feature);
+  output.store(gemm, own_token, own_feature, products[0] * factor, products[1] * factor);
 }
 
 }  // namespace
 
-void run(const Linear& layer, const Context& context) {
-  const int64_t across = ceil_div(layer.features, layer.second.weight ? kWarps : 2 * kWarps);
-  with_type(layer.x.type, [&](auto type) {
+void run(const Gemm& gemm, const Context& context) {
+  const int64_t across = ceil_div(gemm.n, gemm.second.weight ? kWarps : 2 * kWarps);
+  with_type(gemm.x.type, [&](auto type) {
     using T = decltype(type);
     constexpr int kCount = 16 / sizeof(T);
-    const InputNorm& norm = layer.norm;
-    const bool whole_pieces = layer.inputs % kCount == 0 && rows_start_at(kCount, layer.x) &&
+    const InputNorm& norm = gemm.norm;
+    const bool whole_pieces = gemm.k % kCount == 0 && rows_start_at(kCount, gemm.x) &&
                               rows_start_at(kCount, norm.gate) &&
-                              aligned(16, layer.projection.weight, layer.second.weight, norm.weight,
+                              aligned(16, gemm.projection.weight, gemm.second.weight, norm.weight,
                                       norm.residual, norm.sum);
     launch_pdl(whole_pieces ? project<T, kCount> : project<T, 1>,
-               across * ceil_div(layer.rows, kTokens), kThreads, 0, context, layer,
+               across * ceil_div(gemm.m, kTokens), kThreads, 0, context, gemm,
                static_cast<unsigned>(across));
   });
 }

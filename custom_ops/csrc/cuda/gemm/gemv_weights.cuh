@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/gemm/qgemm_fragments.cuh"
-#include "ops/fused.h"
+#include "ops/gemm.h"
 
 namespace ssmrt::cuda {
 
@@ -26,31 +26,29 @@ class DenseStream {
   static constexpr int kRuns = 1, kStepInputs = 32, kStageBytes = 1024;
   static constexpr bool kStartsNextAtOnce = true;
 
-  static SSMRT_INLINE int unit_features(const Linear& layer) {
-    return layer.second.weight ? 8 : 16;
-  }
+  static SSMRT_INLINE int unit_features(const Gemm& gemm) { return gemm.second.weight ? 8 : 16; }
   static __device__ __forceinline__ int row(int, int half) {
     return threadIdx.x % 32 / 4 + 8 * half;
   }
 
-  __device__ __forceinline__ explicit DenseStream(const Linear& layer) : layer_(layer) {}
+  __device__ __forceinline__ explicit DenseStream(const Gemm& gemm) : gemm_(gemm) {}
 
   // Features past the last stand for the last; they are never stored.
   __device__ __forceinline__ void seek(int unit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool is_second = half && layer_.second.weight;
-      const int feature = unit * unit_features(layer_) + row(0, half && !is_second);
-      rows_[half] = static_cast<const T*>((is_second ? layer_.second : layer_.projection).weight) +
-                    min(feature, static_cast<int>(layer_.features) - 1) * layer_.inputs;
+      const bool is_second = half && gemm_.second.weight;
+      const int feature = unit * unit_features(gemm_) + row(0, half && !is_second);
+      rows_[half] = static_cast<const T*>((is_second ? gemm_.second : gemm_.projection).weight) +
+                    min(feature, static_cast<int>(gemm_.n) - 1) * gemm_.k;
     }
   }
 
   __device__ __forceinline__ void fetch(uint32_t stage, int step) const {
     const int at = kStepInputs * step + 8 * (threadIdx.x % 4);
     const uint32_t to = stage + 16 * (threadIdx.x % 32);
-    copy_weights(to, rows_[0] + at, at < static_cast<int>(layer_.inputs));
-    copy_weights(to + 512, rows_[1] + at, at < static_cast<int>(layer_.inputs));
+    copy_weights(to, rows_[0] + at, at < static_cast<int>(gemm_.k));
+    copy_weights(to + 512, rows_[1] + at, at < static_cast<int>(gemm_.k));
   }
 
   __device__ __forceinline__ void add(float (&sums)[kRuns][4], const char* stage, const T* inputs,
@@ -63,7 +61,7 @@ class DenseStream {
   }
 
  private:
-  const Linear& layer_;
+  const Gemm& gemm_;
   const T* rows_[2];
 };
 
@@ -77,12 +75,12 @@ class TileStream {
   // Starting the next kernel only after the wait makes a 2.7b model's step 8% faster on an H100.
   static constexpr bool kStartsNextAtOnce = false;
 
-  static SSMRT_INLINE int unit_features(const Linear&) { return 32; }
+  static SSMRT_INLINE int unit_features(const Gemm&) { return 32; }
   static __device__ __forceinline__ int row(int run, int half) {
     return 16 * run + threadIdx.x % 32 / 4 * 2 + half;
   }
 
-  __device__ __forceinline__ explicit TileStream(const Linear& layer) : tiles_(layer.tiles) {
+  __device__ __forceinline__ explicit TileStream(const Gemm& gemm) : tiles_(gemm.quantized) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       const int at = 512 * i + 16 * (threadIdx.x % 32), start = at < kTileBytes ? 0 : kTileBytes;

@@ -24,24 +24,24 @@ __device__ __forceinline__ void widen(const Stored& piece, float (&values)[kCoun
 template <class T, int kCount>
 class InputPiece {
  public:
-  __device__ __forceinline__ void load(const Linear& layer, int64_t token, int64_t at) {
-    const InputNorm& norm = layer.norm;
-    x_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(layer.x, token, at));
-    if (norm.residual) load_floats(norm.residual + token * layer.inputs + at, residual_);
+  __device__ __forceinline__ void load(const Gemm& gemm, int64_t token, int64_t at) {
+    const InputNorm& norm = gemm.norm;
+    x_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(gemm.x, token, at));
+    if (norm.residual) load_floats(norm.residual + token * gemm.k + at, residual_);
     if (norm.gate.data)
       gate_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(norm.gate, token, at));
     if (norm.weight) load_floats(norm.weight + at, weight_);
   }
 
   // All of the norm but its divisor. Returns the sum of squares.
-  __device__ __forceinline__ float use(const Linear& layer, int64_t token, int64_t at,
-                                       bool keeps_sum, float (&values)[kCount]) const {
-    const InputNorm& norm = layer.norm;
+  __device__ __forceinline__ float use(const Gemm& gemm, int64_t token, int64_t at, bool keeps_sum,
+                                       float (&values)[kCount]) const {
+    const InputNorm& norm = gemm.norm;
     widen(x_, values);
     if (norm.residual) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] += residual_[i];
-      if (keeps_sum) store_floats(norm.sum + token * layer.inputs + at, values);
+      if (keeps_sum) store_floats(norm.sum + token * gemm.k + at, values);
     }
     if (norm.gate.data) {
       float gate[kCount];
@@ -63,33 +63,33 @@ class InputPiece {
   float residual_[kCount], weight_[kCount];
 };
 
-__device__ __forceinline__ float norm_factor(const Linear& layer, float squares) {
-  return layer.norm.present ? rsqrtf(squares / layer.inputs + layer.norm.eps) : 1.0f;
+__device__ __forceinline__ float norm_factor(const Gemm& gemm, float squares) {
+  return gemm.norm.present ? rsqrtf(squares / gemm.k + gemm.norm.eps) : 1.0f;
 }
 
 // One element of the output. Its operands are loaded well before its product is known.
 template <class T>
 class OutputElement {
  public:
-  __device__ __forceinline__ void load_biases(const Linear& layer, int64_t feature) {
+  __device__ __forceinline__ void load_biases(const Gemm& gemm, int64_t feature) {
     const auto bias_of = [&](const Projection& projection) {
       if (!projection.bias) return 0.0f;
-      return layer.tiles.data ? static_cast<const float*>(projection.bias)[feature]
-                              : to_float(static_cast<const T*>(projection.bias)[feature]);
+      return gemm.quantized.data ? static_cast<const float*>(projection.bias)[feature]
+                                 : to_float(static_cast<const T*>(projection.bias)[feature]);
     };
-    biases_[0] = bias_of(layer.projection);
-    biases_[1] = bias_of(layer.second);
+    biases_[0] = bias_of(gemm.projection);
+    biases_[1] = bias_of(gemm.second);
   }
 
-  __device__ __forceinline__ void load_other(const Linear& layer, int64_t token, int64_t feature) {
-    read(layer.other, token, feature, other_);
+  __device__ __forceinline__ void load_other(const Gemm& gemm, int64_t token, int64_t feature) {
+    read(gemm.other, token, feature, other_);
   }
 
-  __device__ __forceinline__ float store(const Linear& layer, int64_t token, int64_t feature,
+  __device__ __forceinline__ float store(const Gemm& gemm, int64_t token, int64_t feature,
                                          float product, float second_product) const {
-    const float other = layer.second.weight ? second_product + biases_[1] : other_[0];
-    const float value = evaluate(layer.epilogue, product + biases_[0], other);
-    write(layer.y, token, feature, {value});
+    const float other = gemm.second.weight ? second_product + biases_[1] : other_[0];
+    const float value = evaluate(gemm.epilogue, product + biases_[0], other);
+    write(gemm.y, token, feature, {value});
     return value;
   }
 

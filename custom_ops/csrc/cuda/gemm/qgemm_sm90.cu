@@ -41,9 +41,9 @@ struct Tiled {
   static constexpr int kFeatures = 64, kBytes = 4 * kStoredTile;
 
   // A box is (bands, two tiles, the words of a tile).
-  static CUtensorMap describe(const Linear& layer, unsigned features) {
-    const cuuint64_t blocks = layer.tiles.blocks, bands = layer.tiles.bands;
-    return make_tensor_map(layer.tiles.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
+  static CUtensorMap describe(const Gemm& gemm, unsigned features) {
+    const cuuint64_t blocks = gemm.quantized.blocks, bands = gemm.quantized.bands;
+    return make_tensor_map(gemm.quantized.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
                            {kStoredTile / 8, blocks, 1, bands},
                            {kStoredTile, blocks * kStoredTile, blocks * kStoredTile},
                            {kStoredTile / 8, 2, 1, features / 32}, CU_TENSOR_MAP_SWIZZLE_NONE,
@@ -126,18 +126,18 @@ struct Tiled {
 
 }  // namespace
 
-bool run_batched_tiles(const Linear& layer, const Context& context) {
+bool run_batched_tiles(const Gemm& gemm, const Context& context) {
   const Device& device = context.device();
-  if (!batch::can_take(layer, device)) return false;
+  if (!batch::can_take(gemm, device)) return false;
   const auto cycles = [&](const batch::Plan& plan) {
     const int64_t waves = ceil_div(plan.blocks, device.sm_count);
     return waves * (plan.steps * (100 + 125 * plan.groups) + 3000 + 200 * plan.parts);
   };
   bool ran = false;
-  with_16_bit_type(layer.x.type, [&](auto type) {
+  with_16_bit_type(gemm.x.type, [&](auto type) {
     using T = decltype(type);
-    ran = layer.tiles.bits == 4 ? batch::run<Tiled<T, 4>>(layer, INT32_MAX, cycles, context)
-                                : batch::run<Tiled<T, 8>>(layer, INT32_MAX, cycles, context);
+    ran = gemm.quantized.bits == 4 ? batch::run<Tiled<T, 4>>(gemm, INT32_MAX, cycles, context)
+                                   : batch::run<Tiled<T, 8>>(gemm, INT32_MAX, cycles, context);
   });
   return ran;
 }

@@ -40,7 +40,7 @@ struct Plan {
 
 struct Job {
   CUtensorMap x, weights;
-  Linear layer;
+  Gemm gemm;
   Plan plan;
 };
 
@@ -58,7 +58,7 @@ class Block {
         first_token_((blockIdx.x >> shift_) % plan.runs * kTokens) {}
 
   __device__ __forceinline__ int tokens() const {
-    return min(static_cast<int>(job_.layer.rows) - first_token_, kTokens);
+    return min(static_cast<int>(job_.gemm.m) - first_token_, kTokens);
   }
 
   // These two are for one thread.
@@ -98,13 +98,13 @@ class Block {
   template <class Form>
   __device__ __forceinline__ void finish() const {
     constexpr int kRowsAtOnce = 4 * 128 / Form::kFeatures;
-    const Linear& layer = job_.layer;
+    const Gemm& gemm = job_.gemm;
     const int across = plan.features / 4, column = threadIdx.x % across * 4;
     const int feature = first_feature_ + column;
-    if (feature >= layer.features) return;
+    if (feature >= gemm.n) return;
     float bias[4] = {};
-    if (layer.projection.bias) {
-      load_floats(static_cast<const typename Form::Bias*>(layer.projection.bias) + feature, bias);
+    if (gemm.projection.bias) {
+      load_floats(static_cast<const typename Form::Bias*>(gemm.projection.bias) + feature, bias);
     }
     for (int row = threadIdx.x / across; (row << shift_) + part_ < tokens(); row += kRowsAtOnce) {
       float totals[4] = {bias[0], bias[1], bias[2], bias[3]};
@@ -115,7 +115,7 @@ class Block {
 #pragma unroll
         for (int i = 0; i < 4; ++i) totals[i] += share[i];
       }
-      write(layer.y, first_token_ + (row << shift_) + part_, feature, totals);
+      write(gemm.y, first_token_ + (row << shift_) + part_, feature, totals);
     }
   }
 
@@ -165,17 +165,17 @@ __global__ void __launch_bounds__(128 * kMostGroups + 32, 1)
 #endif
 }
 
-inline bool can_take(const Linear& layer, const Device& device) {
-  return can_copy_boxes(layer, device) && layer.features % 4 == 0 && rows_start_at(4, layer.y) &&
-         aligned(16, layer.projection.bias);
+inline bool can_take(const Gemm& gemm, const Device& device) {
+  return can_copy_boxes(gemm, device) && gemm.n % 4 == 0 && rows_start_at(4, gemm.y) &&
+         aligned(16, gemm.projection.bias);
 }
 
 template <class Form>
-Plan divide(const Linear& layer, int groups, int parts, const Device& device) {
+Plan divide(const Gemm& gemm, int groups, int parts, const Device& device) {
   Plan plan{groups, parts, groups * Form::kFeatures};
-  plan.runs = ceil_div(layer.rows, kTokens);
-  plan.steps = ceil_div(layer.inputs, kTileSide * parts);
-  plan.blocks = plan.runs * ceil_div(layer.features, plan.features) * parts;
+  plan.runs = ceil_div(gemm.m, kTokens);
+  plan.steps = ceil_div(gemm.k, kTileSide * parts);
+  plan.blocks = plan.runs * ceil_div(gemm.n, plan.features) * parts;
   plan.ring = Ring::within(device.shared_memory - plan.sums_bytes() - kRoomForANorm,
                            kTileBytes + round_up(groups * Form::kBytes, 1024));
   plan.ring.stages = std::min(plan.ring.stages, plan.steps);
@@ -184,18 +184,18 @@ Plan divide(const Linear& layer, int groups, int parts, const Device& device) {
 
 // Runs the division of least cost(plan) among those with up to `most_blocks`, if there is one.
 template <class Form, class Cost>
-bool run(const Linear& layer, int64_t most_blocks, const Cost& cost, const Context& context) {
+bool run(const Gemm& gemm, int64_t most_blocks, const Cost& cost, const Context& context) {
   std::optional<Plan> best;
   for (int groups = 1; groups <= kMostGroups; ++groups) {
     for (int parts = 1; parts <= kMostParts; parts *= 2) {
-      const Plan plan = divide<Form>(layer, groups, parts, context.device());
+      const Plan plan = divide<Form>(gemm, groups, parts, context.device());
       if (plan.blocks <= most_blocks && (!best || cost(plan) < cost(*best))) best = plan;
     }
   }
   if (!best) return false;
-  const Rows x{layer.x.data, layer.x.stride};
-  const Job job{make_matrix_tensor_map(x, layer.rows, layer.inputs, kTokens),
-                Form::describe(layer, best->features), layer, *best};
+  const Rows x{gemm.x.data, gemm.x.stride};
+  const Job job{make_matrix_tensor_map(x, gemm.m, gemm.k, kTokens),
+                Form::describe(gemm, best->features), gemm, *best};
   launch_pdl_clusters(multiply<Form>, best->blocks, best->parts, 128 * best->groups + 32,
                       best->ring.bytes() + best->sums_bytes(), context, job);
   return true;

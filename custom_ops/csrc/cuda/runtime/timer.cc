@@ -1,15 +1,8 @@
 #include "cuda/runtime/timer.h"
 
+#include "cuda/runtime/stream.h"
+
 namespace ssmrt::cuda {
-namespace {
-
-std::shared_ptr<CUevent_st> make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreate(&event), "making a timer");
-  return {event, cudaEventDestroy};
-}
-
-}  // namespace
 
 std::shared_ptr<void> Timer::allocate(int64_t bytes) {
   void* data = nullptr;

@@ -2,7 +2,6 @@
 // others get the rows of their sequences widened into scratch memory.
 #include <vector>
 
-#include "cuda/gemm/kernels.h"
 #include "cuda/kernels.h"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/scan/decode/ssd.h"

@@ -2,11 +2,11 @@
 
 #include "tune/timer.h"
 
-namespace ssmrt::tune {
+namespace ssmrt::cpu {
 
-class CpuTimer final : public Timer {
+class Timer final : public tune::Timer {
  public:
-  explicit CpuTimer(int threads) : threads_(threads) {}
+  explicit Timer(int threads) : threads_(threads) {}
 
   std::string name() const override;
   std::shared_ptr<void> allocate(int64_t bytes) override;
@@ -17,4 +17,4 @@ class CpuTimer final : public Timer {
   int threads_;
 };
 
-}  // namespace ssmrt::tune
+}  // namespace ssmrt::cpu

@@ -1,4 +1,4 @@
-#include "tune/cpu_timer.h"
+#include "cpu/timer.h"
 
 #include <chrono>
 #include <cstring>
@@ -7,7 +7,7 @@
 
 #include "cpu/kernels.h"
 
-namespace ssmrt::tune {
+namespace ssmrt::cpu {
 namespace {
 
 std::string processor_name() {
@@ -22,23 +22,23 @@ std::string processor_name() {
 
 }  // namespace
 
-std::string CpuTimer::name() const {
-  static const std::string kProcessor = processor_name() + ", " + cpu::simd_level() + ", threads ";
+std::string Timer::name() const {
+  static const std::string kProcessor = processor_name() + ", " + simd_level() + ", threads ";
   return kProcessor + std::to_string(threads_);
 }
 
-std::shared_ptr<void> CpuTimer::allocate(int64_t bytes) {
+std::shared_ptr<void> Timer::allocate(int64_t bytes) {
   constexpr std::align_val_t kAlignment{64};  // as onnxruntime's tensors
   return {std::memset(::operator new(bytes, kAlignment), 0xff, bytes),
           [kAlignment](void* data) { ::operator delete(data, kAlignment); }};
 }
 
-void CpuTimer::read(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+void Timer::read(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
-double CpuTimer::time(const std::function<void()>& action) {
+double Timer::time(const std::function<void()>& action) {
   const auto start = std::chrono::steady_clock::now();
   action();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-}  // namespace ssmrt::tune
+}  // namespace ssmrt::cpu

@@ -1,0 +1,204 @@
+// A GPU. Each execution context has one stream, and replays its steps as CUDA graphs.
+#include <optional>
+
+#include "core/binder.h"
+#include "cuda/gemm/cublaslt.h"
+#include "cuda/gemm/kernels.h"
+#include "cuda/kernels.h"
+#include "cuda/runtime/cuda_graph.h"
+#include "executor/device.h"
+#include "ops/gemm_unfused.h"
+#include "tune/tuner.h"
+
+namespace ssmrt::cuda {
+namespace {
+
+struct StepGraph final : graph::CapturedGraph {
+  StepGraph(const Stream& stream, const std::function<void()>& enqueue)
+      : scratch_version(stream.context().scratch_version()), graph(stream.get(), enqueue) {}
+
+  int64_t scratch_version;
+  CudaGraph graph;
+};
+
+// Needs its GPU to be current while it is made.
+class CudaQueue final : public graph::Queue {
+ public:
+  CudaQueue(int ordinal, const graph::QueueOptions& options)
+      : ordinal_(ordinal), options_(options) {}
+
+  void begin(const cpu::Context&) override { guard_.emplace(ordinal_); }
+  void wait() override { check(cudaStreamSynchronize(stream_.get()), "running a step"); }
+  void wait_for(int mark) override {
+    check(cudaEventSynchronize(marks_[mark].get()), "running a step");
+  }
+  void mark(int number) override {
+    check(cudaEventRecord(marks_[number].get(), stream_.get()), "marking a step's end");
+  }
+  void end() override { guard_.reset(); }
+  void abandon() noexcept override {
+    cudaStreamSynchronize(stream_.get());
+    cudaGetLastError();
+    guard_.reset();
+  }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    follows_a_step_ = false;
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
+  }
+
+  void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
+    step(indices, [&](Context& context) {
+      if (options_.bf16_scans && &op.schema == &SsdScan::schema()) {
+        return run_narrow_scan(call, context);
+      }
+      if (&op.schema == &QuantizedLinear::schema() && run_quantized(call, context)) return;
+      op.run_on_cuda(call, context);
+    });
+  }
+
+  void run(const Gemm& gemm) override {
+    step({}, [&](Context& context) {
+      if (gemm.m > options_.few_tokens && gemm.is_plain()) {
+        if (run_batched(gemm, context) || cublas_.multiply(gemm, stream_.get())) return;
+      }
+      if (run_streamed(gemm, {}, context)) return;
+      if (!gemm.quantized.data) return cuda::run(gemm, context);
+      run_unfused(
+          gemm, [&](int64_t bytes) { return context.scratch<char>(bytes); },
+          [&](const auto& op) { cuda::run(op, context); });
+    });
+  }
+
+  bool run(const Gemm& gemm, const Companions& with) override {
+    const bool followed = follows_a_step_;
+    bool ran = false;
+    step({}, [&](Context& context) {
+      ran = gemm.m <= options_.few_tokens
+                ? run_streamed(gemm, with, context)
+                : with.convolution && !with.tail && run_on_prompt(gemm, *with.convolution, context);
+    });
+    follows_a_step_ = ran || followed;
+    return ran;
+  }
+
+  void run(const Pointwise& map) override {
+    step({}, [&](Context& context) { cuda::run(map, context); });
+  }
+  void run(const BatchUpload& feed) override {
+    follows_a_step_ = false;
+    cuda::run(feed, stream_.context());
+  }
+  void run(const Sampling& draws) override { cuda::run(draws, stream_.context()); }
+
+  // Another thread can invalidate a capture. The step itself has already run, so that is an error
+  // only if it keeps happening.
+  std::unique_ptr<graph::CapturedGraph> record(const std::function<void()>& enqueue) override {
+    constexpr int kMostFailures = 3;
+    try {
+      follows_a_step_ = false;
+      auto captured = std::make_unique<StepGraph>(stream_, enqueue);
+      failures_ = 0;
+      return captured;
+    } catch (const std::runtime_error& error) {
+      if (++failures_ < kMostFailures) return nullptr;
+      throw std::runtime_error(error.what() + std::string("; the option replay=0 avoids graphs"));
+    }
+  }
+
+  bool replay(const graph::CapturedGraph& graph) override {
+    const auto& captured = static_cast<const StepGraph&>(graph);
+    if (captured.scratch_version != stream_.context().scratch_version()) return false;
+    captured.graph.launch(stream_.get());
+    return true;
+  }
+
+ private:
+  // The tuner repeats one op on the same state, which an early start would read too soon.
+  template <class Launch>
+  void step(const Mirror& indices, const Launch& launch) {
+    Context context = stream_.context(indices);
+    Untuned chooser;
+    context.start(chooser);
+    context.overlaps = options_.overlap && follows_a_step_ && !tune::Tuner::tunes();
+    follows_a_step_ = true;
+    launch(context);
+  }
+
+  static void run_narrow_scan(Call& call, Context& context) {
+    Binder binder(SsdScan::schema(), call, context);
+    const SsdScan scan = SsdScan::bind(binder);
+    binder.require(scan.sequences.slots, "state in bf16 needs slots");
+    run_on_bf16_state(scan, binder.data<int32_t>("offsets", {scan.sequences.count + 1}), context);
+  }
+
+  // False if it is left to the op's own kernels.
+  bool run_quantized(Call& call, Context& context) {
+    constexpr int64_t kMostBatched = 1024;  // at 2048, widening is 10% faster on an H100
+    Binder binder(QuantizedLinear::schema(), call, context);
+    const QuantizedLinear op = QuantizedLinear::bind(binder);
+    if (op.tokens <= options_.few_tokens) return false;
+    Gemm gemm{};
+    gemm.m = op.tokens;
+    gemm.k = op.inputs;
+    gemm.n = op.features;
+    gemm.x = {const_cast<void*>(op.x.data), op.type, op.x.stride};
+    gemm.y = {op.y, op.type, op.features};
+    gemm.projection.bias = op.bias;
+    gemm.quantized = op.weight;
+    if (op.tokens <= kMostBatched && run_batched_tiles(gemm, context)) return true;
+    const auto widened = widen_for_many_tokens(gemm, context);
+    return widened && cublas_.multiply(*widened, stream_.get());
+  }
+
+  int ordinal_;
+  graph::QueueOptions options_;
+  Stream stream_;
+  Event marks_[2] = {make_event(cudaEventDisableTiming), make_event(cudaEventDisableTiming)};
+  Cublas cublas_;
+  bool follows_a_step_ = false;  // and not a copy or a feed
+  std::optional<DeviceGuard> guard_;
+  int failures_ = 0;
+};
+
+class Gpu final : public graph::Device {
+ public:
+  explicit Gpu(int ordinal) : ordinal_(ordinal) {}
+
+  void* allocate(int64_t bytes) override { return obtain(cudaMalloc, bytes); }
+  void* allocate_staging(int64_t bytes) override { return obtain(cudaMallocHost, bytes); }
+  void free(void* memory) noexcept override { cudaFree(memory); }
+  void free_staging(void* memory) noexcept override { cudaFreeHost(memory); }
+
+  // A plain cudaMemcpy from pageable memory may return before the bytes have arrived.
+  void copy(void* to, const void* from, int64_t bytes) override {
+    const DeviceGuard guard(ordinal_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying");
+    check(cudaStreamSynchronize(cudaStreamPerThread), "copying");
+  }
+
+  std::unique_ptr<graph::Queue> make_queue(const graph::QueueOptions& options) override {
+    const DeviceGuard guard(ordinal_);
+    return std::make_unique<CudaQueue>(ordinal_, options);
+  }
+
+ private:
+  void* obtain(cudaError_t (*allocator)(void**, size_t), int64_t bytes) const {
+    const DeviceGuard guard(ordinal_);
+    void* memory = nullptr;
+    const cudaError_t status = allocator(&memory, bytes);
+    if (status != cudaErrorMemoryAllocation) check(status, "allocating memory");
+    cudaGetLastError();
+    return status == cudaSuccess ? memory : nullptr;
+  }
+
+  int ordinal_;
+};
+
+}  // namespace
+
+}  // namespace ssmrt::cuda
+
+std::unique_ptr<ssmrt::graph::Device> ssmrt::graph::make_cuda_device(int ordinal) {
+  return std::make_unique<cuda::Gpu>(ordinal);
+}

@@ -1,0 +1,68 @@
+// One GEMM problem: a linear layer with whatever the compiler has fused into it. Kernels accumulate
+// in fp32.
+#pragma once
+
+#include "core/arguments.h"
+#include "core/quantized_matrix.h"
+#include "ops/causal_conv1d.h"
+#include "ops/pointwise.h"
+#include "ops/rms_norm.h"
+
+namespace ssmrt {
+
+// A matrix and its optional bias, both of the type of the layer's input.
+struct Projection {
+  const void* weight = nullptr;  // (n, k)
+  const void* bias = nullptr;    // (n)
+};
+
+// The prologue: RMSNorm over whole rows, of (x + residual) * silu(gate).
+struct InputNorm {
+  bool present = false;
+  float eps = 0;
+  const float* weight = nullptr;    // optional: (k)
+  const float* residual = nullptr;  // optional: (m, k)
+  float* sum = nullptr;             // with a residual: x + residual
+  Operand gate;                     // optional, of x's type
+};
+
+// y = epilogue(projection(norm(x)), other), where a second projection may take the place of
+// `other`.
+struct Gemm {
+  int64_t m, n, k;      // tokens, output features and input features
+  Operand x, other, y;  // (m, k), and twice (m, n)
+  InputNorm norm;
+  Projection projection, second;
+  Epilogue epilogue;
+  QuantizedMatrix
+      quantized{};  // if it has data, in place of the projection's weight; the bias is then fp32
+
+  SSMRT_INLINE RmsNorm norm_into(void* normalised) const {
+    RmsNorm op{};
+    op.type = x.type;
+    op.tokens = m;
+    op.width = op.group_size = k;
+    op.x = {x.data, x.stride};
+    op.gate = {norm.gate.data, norm.gate.stride};
+    op.weight = norm.weight;
+    op.residual = norm.residual;
+    op.sum = norm.sum;
+    op.y = normalised;
+    op.eps = norm.eps;
+    return op;
+  }
+
+  // Whether it is only x W^T + bias on unquantised weights, as cuBLAS computes.
+  bool is_plain() const {
+    const bool storable = y.type == x.type || (y.type == DType::kFloat32 && !projection.bias);
+    return storable && !quantized.data && !norm.present && epilogue.is_identity();
+  }
+};
+
+// Work that can share a layer's launch. Either may be absent.
+struct Companions {
+  const CausalConv1d* convolution = nullptr;  // of some of its features, which need not be stored
+  const Gemm* tail = nullptr;  // beside a quantised layer: the features that were left unquantised
+};
+
+}  // namespace ssmrt

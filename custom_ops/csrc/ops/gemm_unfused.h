@@ -1,0 +1,27 @@
+// A quantised GEMM as three kernels: its prologue, the multiplication and its epilogue.
+#pragma once
+
+#include "ops/gemm.h"
+#include "ops/quantized_linear.h"
+#include "ops/rms_norm.h"
+
+namespace ssmrt {
+
+// `allocate(bytes)` gives memory that lasts for the call, and `run(arguments)` runs a kernel.
+template <class Allocate, class Run>
+void run_unfused(const Gemm& gemm, const Allocate& allocate, const Run& run) {
+  const DType type = gemm.x.type;
+  Rows x{gemm.x.data, gemm.x.stride};
+  if (gemm.norm.present) {
+    const RmsNorm norm = gemm.norm_into(allocate(gemm.m * gemm.k * size_of(type)));
+    run(norm);
+    x = {norm.y, gemm.k};
+  }
+  void* const product = allocate(gemm.m * gemm.n * size_of(type));
+  run(QuantizedLinear{type, gemm.m, gemm.k, gemm.n, x, gemm.quantized,
+                      static_cast<const float*>(gemm.projection.bias), product});
+  run(Pointwise{
+      gemm.m, gemm.n, {product, type, gemm.n}, gemm.other, gemm.y, nullptr, gemm.epilogue});
+}
+
+}  // namespace ssmrt
