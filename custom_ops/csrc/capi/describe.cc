@@ -1,6 +1,6 @@
 #include <string>
 
-#include "capi/ssmrt.h"
+#include "capi/status.h"
 #include "cpu/kernels.h"
 #include "registry.h"
 #if SSMRT_CUDA
@@ -32,4 +32,15 @@ std::string describe() {
 const char* ssmrt_describe(void) {
   static const std::string kDescription = ssmrt::describe();
   return kDescription.c_str();
+}
+
+SsmrtStatus ssmrt_probe_gpu([[maybe_unused]] int32_t ordinal) {
+  return ssmrt::status_of([&] {
+#if SSMRT_CUDA
+    ssmrt::cuda::probe(ordinal);
+#else
+    throw std::runtime_error(
+        "this build of ssmrt has no CUDA kernels; put nvcc on the PATH and reinstall it");
+#endif
+  });
 }

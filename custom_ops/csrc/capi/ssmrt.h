@@ -56,6 +56,9 @@ SSMRT_EXPORT SsmrtStatus ssmrt_run(const SsmrtCall* call);
 // Why this thread's last call failed.
 SSMRT_EXPORT const char* ssmrt_last_error(void);
 
+// Runs a kernel on a GPU. If none can run there, ssmrt_last_error() has the cause and the fix.
+SSMRT_EXPORT SsmrtStatus ssmrt_probe_gpu(int32_t ordinal);
+
 // JSON: version, simd, cuda_built, gpu_count, and ops (the op types for each provider).
 SSMRT_EXPORT const char* ssmrt_describe(void);
 

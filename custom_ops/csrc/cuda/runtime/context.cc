@@ -40,24 +40,6 @@ struct Upload {
   Buffer buffer;
 };
 
-Device query_device(int ordinal) {
-  const auto attribute = [ordinal](cudaDeviceAttr which) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, which, ordinal), "reading the GPU's properties");
-    return value;
-  };
-  const int architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-                           attribute(cudaDevAttrComputeCapabilityMinor);
-  cudaDeviceProp properties;
-  check(cudaGetDeviceProperties(&properties, ordinal), "reading the GPU's name");
-  return {ordinal,
-          architecture,
-          attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          properties.name,
-          architecture == 90 && runs_hopper_code()};
-}
-
 }  // namespace
 
 struct Workspace {
@@ -96,12 +78,6 @@ std::shared_ptr<Workspaces> shared_workspaces() {
 
 std::shared_ptr<Workspaces> make_workspaces() { return std::make_shared<Workspaces>(); }
 
-void check(cudaError_t status, const char* doing) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would be blamed for it
-  throw std::runtime_error(std::string("CUDA, ") + doing + ": " + cudaGetErrorString(status));
-}
-
 int device_count() {
   int count = 0;
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
@@ -120,11 +96,7 @@ Context::Context(Workspaces& workspaces, void* stream, const Mirror& sent)
     : stream_(static_cast<cudaStream_t>(stream)),
       workspace_(workspaces.of(stream_)),
       lock_(workspace_.mutex),
-      sent_(sent) {
-  if (device().architecture < 80) {
-    throw std::runtime_error("ssmrt's CUDA kernels need compute capability 8.0 (Ampere) or later");
-  }
-}
+      sent_(sent) {}
 
 const Device& Context::device() const { return workspace_.device; }
 

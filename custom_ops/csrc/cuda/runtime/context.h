@@ -17,9 +17,6 @@ void check(cudaError_t status, const char* doing);
 // The number of GPUs; 0 where there is no driver.
 int device_count();
 
-// Whether the current GPU runs the sm_90a build. SSMRT_CUDA_ARCH=80 makes it take the sm_80 paths.
-bool runs_hopper_code();
-
 struct Device {
   int ordinal;
   int architecture;  // 80 for sm_80
@@ -28,6 +25,13 @@ struct Device {
   std::string name;
   bool hopper;  // kernels may use the instructions of sm_90a
 };
+
+// Describes the current GPU, which is number `ordinal`. If it cannot run this build's kernels,
+// throws the cause and the fix. It launches nothing, so it is safe while a graph is captured.
+Device query_device(int ordinal);
+
+// Runs a kernel on a GPU, or throws why none can run there.
+void probe(int ordinal);
 
 // Makes a GPU current for a scope.
 class DeviceGuard {

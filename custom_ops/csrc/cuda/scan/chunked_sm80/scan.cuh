@@ -45,6 +45,17 @@ bool splitting_suits(const Op& op, const Context& context) {
   return pieces_to_fill(op, context, kBlocks) >= 3;
 }
 
+template <class Op>
+void sum_angles_of_segments(const Op& op, int64_t records, ChunkedPlan& plan,
+                            const Context& context) {
+  if (op.pairs == 0) return;
+  plan.angle_records = context.scratch<float>(records * op.pairs);
+  with_16_bit_type(op.type, [&](auto type) {
+    launch(sum_angles<decltype(type)>, records, 256, 0, context, op, plan.segments,
+           plan.angle_records);
+  });
+}
+
 template <int kSlabs, class Op>
 void run_chunked_scan(const Op& op, int64_t pieces, const Context& context) {
   ChunkedPlan plan = {segment(op.sequences, kChunkRows >> rank_shift_of(op), pieces),
@@ -52,17 +63,14 @@ void run_chunked_scan(const Op& op, int64_t pieces, const Context& context) {
   const int64_t width = op.heads * plan.slices, records = plan.segments.records * width;
   const int64_t blocks = std::min(plan.segments.expected, INT32_MAX / width) * width;
   const bool hopper = context.device().hopper;
+  if (records > 0) {
+    plan.state_records = context.scratch<StateRecord<kSlabs>>(records);
+    if constexpr (kIsMamba3<Op>) sum_angles_of_segments(op, records, plan, context);
+  }
   with_16_bit_type(op.type, [&](auto type) {
     using T = decltype(type);
     constexpr size_t kShared = sizeof(ChunkMemory<T, kSlabs>);
     if (records > 0) {
-      plan.state_records = context.scratch<StateRecord<kSlabs>>(records);
-      if constexpr (kIsMamba3<Op>) {
-        if (op.pairs > 0) {
-          plan.angle_records = context.scratch<float>(records * op.pairs);
-          launch(sum_angles<T>, records, 256, 0, context, op, plan.segments, plan.angle_records);
-        }
-      }
       launch(hopper ? chunked_scan<Op, T, kSlabs, true, false>
                     : chunked_scan<Op, T, kSlabs, false, false>,
              records, kChunkThreads, kShared, context, op, plan);
