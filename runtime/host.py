@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, container limits included."""
 
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -34,6 +35,12 @@ def available_memory() -> int:
         case [limit], ["anon", used, *_] if limit.isdecimal():
             available = min(available, max(int(limit) - int(used), 0))
     return available
+
+
+def release_free_memory() -> None:
+    """Returns to the system the freed blocks that glibc would keep for this process."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _words(path: Path) -> list[str]:

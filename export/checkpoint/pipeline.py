@@ -21,7 +21,8 @@ from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
 from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.loading import checkpoint_folder, load
-from ssmrt.runtime.format.metadata import MODEL_FILE, TOKENIZER_FILE, write_metadata
+from ssmrt.runtime.format.checksums import write_checksums
+from ssmrt.runtime.format.metadata import MODEL_FILE, write_metadata
 
 
 def export_checkpoint(
@@ -68,14 +69,14 @@ def export_checkpoint(
     specs = tuple(model.state_specs())
     notes = (*metadata.notes, *tokenizer_notes(text, model.config))
 
-    stale = [data_path(Path(MODEL_FILE)).name, TOKENIZER_FILE]
-    with staged_folder(output, replaces=stale) as folder:
+    tokenizer_file = text.backend.to_str().encode() if text and text.backend else None
+    with staged_folder(output, tokenizer_file) as folder:
         announce("Running PyTorch", 0.1)
         trials = prepare_trials(model)
 
         announce("Tracing", 0.25)
         graph = packed_graph(model)
-        graph.metadata_props.update(write_metadata(metadata))
+        graph.metadata_props.update(write_metadata(metadata) | write_checksums(tokenizer_file))
 
         path = folder / ("unquantised.onnx" if bits else MODEL_FILE)
         size = save(
@@ -105,8 +106,6 @@ def export_checkpoint(
                 f"with the same likeliest token {quantized.agreement:.1%} of the time. The error "
                 "above is that before quantising",
             )
-        if text and text.backend:
-            (folder / TOKENIZER_FILE).write_text(text.backend.to_str(), encoding="utf-8")
 
     announce("Done", 1)
     seconds = time.monotonic() - started

@@ -1,6 +1,6 @@
 """Writing a model to disk without holding a second copy of its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.io.staging import data_path
+from ssmrt.runtime.format import checksums
 
 Progress = Callable[[int, int], None]
 """Called with the bytes of weights written so far, and their total."""
 
-# Protobuf stops at 2 GiB, but embedded weights are copied several times on the way in and out,
-# while a side file is mapped.
+# Protobuf stops at 2 GiB, but embedded weights are copied several times on the way in and out.
 _EMBEDDED_LIMIT = 256 << 20
 # Shape inference reads axes, pads and the like, and cannot read them from a side file.
 _SMALL_TENSOR = 1024
@@ -46,7 +46,7 @@ def write(
     external_data: bool | None = None,
     progress: Progress | None = None,
 ) -> int:
-    """Write `model`, and return the bytes written.
+    """Write `model` with a checksum of each weight, and return the bytes written.
 
     Weights go to the side file `<name>.data` if `external_data` is true, if it is None and they
     are large, or if they do not fit in a protobuf. `model` is left as it was.
@@ -61,9 +61,10 @@ def write(
     limit = _EMBEDDED_LIMIT if external_data is None else onnx.checker.MAXIMUM_PROTOBUF * 0.95
     side_file = bool(weights) and (bool(external_data) or total > limit)
     try:
-        if side_file:
-            _move_out(weights, data_path(path), total, progress)
-        path.write_bytes(ir.to_proto(model).SerializeToString())
+        moved = _move_out(weights, data_path(path), total, progress) if side_file else {}
+        proto = ir.to_proto(model)
+        _add_checksums(proto, moved)
+        path.write_bytes(proto.SerializeToString())
     finally:
         for value, tensor in weights.items():
             value.const_value = tensor
@@ -74,12 +75,14 @@ def write(
 
 def _move_out(
     weights: dict[ir.Value, ir.TensorProtocol], path: Path, total: int, progress: Progress | None
-) -> None:
-    written = 0
+) -> dict[int, str]:
+    """Returns the checksum of the weight at each offset."""
+    written, moved = 0, {}
     with path.open("wb") as file:
         for value, tensor in weights.items():
             offset = _align(file, _PAGE if tensor.nbytes >= 16 * _PAGE else 64)
             data = _raw_bytes(tensor)
+            moved[offset] = checksums.checksum(data)
             for start in range(0, len(data), _PIECE):
                 written += file.write(data[start : start + _PIECE])
                 if progress is not None:
@@ -93,6 +96,33 @@ def _move_out(
                 name=value.name or "",
                 base_dir=path.parent,
             )
+    return moved
+
+
+def _add_checksums(model: onnx.ModelProto, moved: Mapping[int, str]) -> None:
+    if not any(entry.key == checksums.MODEL_KEY for entry in model.metadata_props):
+        for key, value in checksums.write_checksums().items():
+            model.metadata_props.add(key=key, value=value)
+    for tensor in _tensors(model.graph):
+        entries = {entry.key: entry.value for entry in tensor.metadata_props}
+        entries.pop(checksums.TENSOR_KEY, None)  # of the file that the tensor was loaded from
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        if tensor.HasField("raw_data"):
+            entries[checksums.TENSOR_KEY] = checksums.checksum(tensor.raw_data)
+        elif place and (offset := int(place.get("offset", 0))) in moved:
+            entries[checksums.TENSOR_KEY] = moved[offset]
+        del tensor.metadata_props[:]
+        for key, value in entries.items():
+            tensor.metadata_props.add(key=key, value=value)
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)
 
 
 def _align(file: BinaryIO, alignment: int) -> int:

@@ -2,16 +2,21 @@
 
 Files are written to a hidden folder on the target's file system and renamed into place once the
 block ends without an error. Until then, and after any failure, earlier output is as it was.
+Only the files of an earlier export, or of the model that the user named, are ever replaced.
 """
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ssmrt.export.errors import ExportError
-from ssmrt.export.io.workspace import unwinding_on_sigterm, workspace_in
+from ssmrt.export.io.ownership import earlier_model
+from ssmrt.export.io.workspace import Workspace, unwinding_on_sigterm, workspace_in
+from ssmrt.runtime.format.contents import private_folder
+from ssmrt.runtime.format.metadata import MODEL_FILE, TOKENIZER_FILE
+from ssmrt.runtime.replacing import copy_permissions
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -27,20 +32,58 @@ def staged_file(target: str | os.PathLike[str]) -> Iterator[Path]:
     path = Path(target)
     if path.is_dir():
         raise ExportError(f"{path} is a folder; name a file, such as {path / 'model.onnx'}")
-    with staged_folder(path.parent, replaces=[data_path(path).name]) as folder:
-        yield folder / path.name
+    with _workspace(path.parent) as workspace:
+        yield workspace.new / path.name
+        earlier = earlier_model(path)
+        weights = earlier.side_files & {data_path(path).name}
+        arriving = [file.name for file in workspace.new.iterdir()]
+        _require_room(path.parent, arriving, replaceable={path.name, *weights})
+        _swap(workspace, path, stale=weights if earlier.is_export else ())
 
 
 @contextmanager
-def staged_folder(
-    target: str | os.PathLike[str], *, replaces: Iterable[str] = ()
-) -> Iterator[Path]:
-    """Yield an empty folder whose files end up in the folder `target`.
+def staged_folder(target: str | os.PathLike[str], tokenizer: bytes | None = None) -> Iterator[Path]:
+    """Yield a folder in which to write a language model, which then replaces that in `target`.
 
-    Other files in `target` stay, except those named in `replaces`: parts of an earlier output
-    that must not outlive it, even if the new one has no file of that name.
+    `tokenizer` is the content of its tokenizer's file. The user's own files in `target` stay, and
+    one that is in the way is refused before the block starts.
     """
-    folder = Path(target)
+    model = Path(target, MODEL_FILE)
+    with _workspace(model.parent) as workspace:
+        _claim_folder(model, tokenizer)
+        if tokenizer is not None:
+            (workspace.new / TOKENIZER_FILE).write_bytes(tokenizer)
+        yield workspace.new
+        _swap(workspace, model, stale=_claim_folder(model, tokenizer))
+
+
+def _claim_folder(model: Path, tokenizer: bytes | None) -> set[str]:
+    """Returns the names of the earlier export's files, if nothing else is in the way."""
+    earlier, folder = earlier_model(model), model.parent
+    needed, owned = {model.name, data_path(model).name}, set[str]()
+    if earlier.is_export:
+        owned = {model.name, *(earlier.side_files & needed)}
+        owned |= {TOKENIZER_FILE} if earlier.has_tokenizer else set()
+    present = folder / TOKENIZER_FILE
+    if tokenizer is not None and not (present.is_file() and present.read_bytes() == tokenizer):
+        needed.add(TOKENIZER_FILE)
+    _require_room(folder, sorted(needed), replaceable=owned)
+    return owned
+
+
+def _require_room(folder: Path, names: Collection[str], replaceable: Collection[str]) -> None:
+    for path in (folder / name for name in names):
+        if path.is_dir() and not path.is_symlink():
+            raise ExportError(f"{path} is a folder and is in the way; move it or write elsewhere")
+        if os.path.lexists(path) and path.name not in replaceable:
+            raise ExportError(
+                f"{path} is in the way, and is not as an earlier export wrote it; move it or "
+                "write elsewhere"
+            )
+
+
+@contextmanager
+def _workspace(folder: Path) -> Iterator[Workspace]:
     if folder.exists() and not folder.is_dir():
         raise ExportError(f"{folder} is a file, not a folder; remove it or write elsewhere")
     with unwinding_on_sigterm(), _undone_on_failure(folder), ExitStack() as stack:
@@ -50,8 +93,8 @@ def staged_folder(
         except OSError as error:
             message = f"cannot write to {folder}: {error.strerror}; write elsewhere"
             raise ExportError(message) from error
-        yield workspace.new
-        _swap(workspace.new, folder, workspace.old, replaces)
+        with private_folder(workspace.new):
+            yield workspace
 
 
 @contextmanager
@@ -71,17 +114,19 @@ def _undone_on_failure(folder: Path) -> Iterator[None]:
         raise
 
 
-def _swap(new: Path, folder: Path, old: Path, replaces: Iterable[str]) -> None:
+def _swap(workspace: Workspace, model: Path, stale: Collection[str]) -> None:
+    """`stale` names the earlier files that must go even if no new one takes their place."""
+    folder = model.parent
     # A graph leaves first and arrives last, so it is never seen beside another export's weights.
-    arriving = sorted(new.iterdir(), key=lambda path: path.suffix == ".onnx")
-    names = dict.fromkeys([*(path.name for path in reversed(arriving)), *replaces])
+    arriving = sorted(workspace.new.iterdir(), key=lambda path: path.name == model.name)
+    names = dict.fromkeys([*(path.name for path in reversed(arriving)), *stale])
     leaving = [folder / name for name in names if os.path.lexists(folder / name)]
-    for path in leaving:
-        if path.is_dir() and not path.is_symlink():
-            raise ExportError(f"{path} is a folder and is in the way; move it or write elsewhere")
     for path in arriving:
         _flush(path)
-    moves = [(path, old / path.name) for path in leaving]
+        # A file that the earlier model did not have is as private as that model was.
+        if like := next((p for p in (folder / path.name, model) if p.is_file()), None):
+            copy_permissions(like, path)
+    moves = [(path, workspace.old / path.name) for path in leaving]
     moves += [(path, folder / path.name) for path in arriving]
     started = []
     try:

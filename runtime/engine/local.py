@@ -54,7 +54,7 @@ class LocalEngine:
                 f"{file.path} is not an exported language model; use Session or 'ssmrt run'"
             )
         self.metadata = file.language
-        self.tokenizer = load_tokenizer(file.path.parent, self.metadata)
+        self.tokenizer = load_tokenizer(file)
         self.model = LoadedModel(file, device, threads, trace_folder=trace_folder)
         self.device = self.model.device
         self._layout = stored_layout(self.model, limits.state_dtype)

@@ -35,6 +35,13 @@ def gpu_count() -> int:
     return count.value
 
 
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs, such as (12, 4)."""
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def gpu_name(index: int) -> str:
     device, name = c_int(), ctypes.create_string_buffer(256)
     _call("cuInit", 0)

@@ -55,12 +55,20 @@ def _load(_override: str | None) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(path)
         library.ssmrt_describe.restype = library.ssmrt_end_survey.restype = ctypes.c_char_p
+        library.ssmrt_last_error.restype = ctypes.c_char_p
         library.ssmrt_flush_denormals.restype = ctypes.c_uint64
     except (OSError, AttributeError) as error:
         raise DeviceError(
             f"the native library does not load ({error}); reinstall ssmrt, or use device 'portable'"
         ) from None
     return library
+
+
+def probe_gpu(index: int) -> None:
+    """Runs one of our kernels on that GPU. The error names the cause and the fix."""
+    library = native_library()
+    if library.ssmrt_probe_gpu(index):
+        raise DeviceError(library.ssmrt_last_error().decode(errors="replace"))
 
 
 def describe_library() -> LibraryInfo:

@@ -17,9 +17,10 @@ from ssmrt.runtime.native.cuda_driver import Gpu
 from ssmrt.runtime.native.dlpack import GpuTensor, run_bound
 from ssmrt.runtime.native.stepper import CompiledGraph
 from ssmrt.runtime.ort import denormals, provider
-from ssmrt.runtime.ort.devices import open_model
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 from ssmrt.runtime.ort.feeds import check_conditions, named_sizes
+from ssmrt.runtime.ort.selection import open_model
+from ssmrt.runtime.ort.session_factory import SessionSettings
 from ssmrt.runtime.types.tensors import Array
 
 # A graph that loaded and then fails for any other reason was given inputs that it cannot take.
@@ -49,9 +50,11 @@ class LoadedModel:
         self.file = file
         self.inputs, self.outputs = file.inputs, file.outputs
         self.layout = None if file.language is None else PackedLayout.of(file)
-        self._session, self.placement = open_model(
-            file, device, threads, record_placement=record_placement, trace_folder=trace_folder
-        )
+        opened = open_model(file, device, SessionSettings(threads, record_placement, trace_folder))
+        self._session: ort.InferenceSession | None = opened.session
+        self.placement = opened.device
+        self.digest = opened.digest
+        """Identifies the graph and the weights that were loaded, whatever the files hold now."""
         self.compiled = provider.last_compiled() if self.placement.target else None
         """What our own provider made of the graph."""
         target = self.placement.target

@@ -4,12 +4,13 @@ import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import tokenizers
 
 from ssmrt.runtime.errors import InputError, ModelError
-from ssmrt.runtime.format.metadata import TOKENIZER_FILE, LanguageMetadata, TokenizerOptions
+from ssmrt.runtime.format.contents import read_tokenizer
+from ssmrt.runtime.format.metadata import TOKENIZER_FILE, TokenizerOptions
+from ssmrt.runtime.format.model_file import ModelFile
 from ssmrt.runtime.text.detokenizer import (
     ByteDetokenizer,
     CleaningDetokenizer,
@@ -143,13 +144,17 @@ class FileTokenizer(Tokenizer):
 _BYTE_LEVEL_TO_LATIN_1 = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 
 
-def load_tokenizer(folder: Path, metadata: LanguageMetadata) -> Tokenizer | None:
-    if metadata.tokenizer != "file":
-        return ByteTokenizer() if metadata.tokenizer == "bytes" else None
-    path = folder / TOKENIZER_FILE
+def load_tokenizer(file: ModelFile) -> Tokenizer | None:
+    metadata = file.language
+    if metadata is None or metadata.tokenizer is None:
+        return None
+    if metadata.tokenizer == "bytes":
+        return ByteTokenizer()
+    source = read_tokenizer(file)
     try:
-        return FileTokenizer(path.read_text(encoding="utf-8-sig"), metadata.tokenizer_options)
+        return FileTokenizer(source.decode("utf-8-sig"), metadata.tokenizer_options)
     except Exception as error:  # noqa: BLE001 (the library raises plain Exception)
         raise ModelError(
-            f"{path} cannot be read ({error}); keep the exported folder whole"
+            f"the {TOKENIZER_FILE} of {file.path} cannot be read ({error}); keep the exported "
+            "folder whole"
         ) from None

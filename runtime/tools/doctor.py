@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
@@ -12,8 +12,11 @@ import onnxruntime as ort
 from ssmrt.runtime.errors import DeviceError
 from ssmrt.runtime.host import available_memory, default_threads
 from ssmrt.runtime.native import cuda_driver
-from ssmrt.runtime.native.library import LibraryInfo, describe_library, library_path
-from ssmrt.runtime.ort import devices, provider
+from ssmrt.runtime.native.library import LibraryInfo, describe_library, library_path, probe_gpu
+from ssmrt.runtime.ort import devices, gpu_checks
+from ssmrt.runtime.ort.session_factory import check_version
+
+Status = Literal["ok", "absent", "broken"]
 
 _EXTRAS = {
     "export": (
@@ -30,7 +33,7 @@ _ONE_ONNXRUNTIME = "pip uninstall onnxruntime onnxruntime-gpu, then pip install 
 @dataclass(frozen=True)
 class Finding:
     subject: str
-    status: Literal["ok", "absent", "broken"]
+    status: Status
     """What is absent is optional; what is broken stops models from running on the CPU."""
     detail: str
     fix: str | None = None
@@ -56,7 +59,7 @@ def _kernels(version: str | None) -> tuple[LibraryInfo | None, Finding]:
     try:
         library = describe_library()
     except DeviceError as error:
-        return None, _broken("kernels", error)
+        return None, _finding("kernels", "broken", error)
     if version not in (None, library.version):
         detail = f"{library_path()} is from ssmrt {library.version}"
         fix = "unset SSMRT_LIBRARY" if os.environ.get("SSMRT_LIBRARY") else _REINSTALL
@@ -77,9 +80,9 @@ def _cpu(library: LibraryInfo | None) -> Finding:
 
 def _onnxruntime() -> Finding:
     try:
-        devices.check_version()
+        check_version()
     except DeviceError as error:
-        return _broken("onnxruntime", error)
+        return _finding("onnxruntime", "broken", error)
     return Finding("onnxruntime", "ok", ort.__version__)
 
 
@@ -97,20 +100,29 @@ def _cuda(library: LibraryInfo | None) -> Iterator[Finding]:
     if library is not None and not library.cuda_built:
         fix = f"put nvcc on the PATH, then {_REINSTALL}"
         yield Finding("cuda kernels", "absent", "ssmrt was built without them", fix)
-    elif library is not None and not library.gpu_count:
-        detail = "the CUDA runtime that they were built with sees no GPU"
-        yield Finding("cuda kernels", "absent", detail, "update the NVIDIA driver")
-    if not provider.load_cublas():
-        detail = "it did not load, and language models need it"
-        yield Finding("cuBLASLt", "absent", detail, "pip install 'ssmrt[cuda]'")
+    elif library is not None:
+        yield _on_each_gpu("cuda kernels", probe_gpu, len(names))
+    try:
+        yield Finding("cuBLASLt", "ok", f"version {gpu_checks.load_cublaslt()}")
+    except DeviceError as error:
+        yield _finding("cuBLASLt", "absent", error)
     if devices.CUDA_PROVIDER not in ort.get_available_providers():
         detail = "this onnxruntime has none, so only language models can use the GPU"
         yield Finding("cuda provider", "absent", detail, _ONE_ONNXRUNTIME)
-    elif missing := devices.preload_nvidia_libraries():
+    elif missing := gpu_checks.preload_nvidia_libraries():
         detail = f"{', '.join(missing)} did not load"
         yield Finding("cuda provider", "absent", detail, "pip install 'ssmrt[cuda]'")
     else:
-        yield Finding("cuda provider", "ok", "NVIDIA's libraries load")
+        yield _on_each_gpu("cuda provider", gpu_checks.require_cuda_provider, len(names))
+
+
+def _on_each_gpu(subject: str, probe: Callable[[int], None], count: int) -> Finding:
+    try:
+        for index in range(count):
+            probe(index)
+    except DeviceError as error:
+        return _finding(subject, "absent", error)
+    return Finding(subject, "ok", "a kernel ran on each GPU")
 
 
 def _extra(name: str, purpose: str, packages: tuple[str, ...]) -> Finding:
@@ -128,6 +140,6 @@ def _installed_version(package: str) -> str | None:
         return None
 
 
-def _broken(subject: str, error: DeviceError) -> Finding:
-    cause, _, fix = str(error).rpartition("; ")
-    return Finding(subject, "broken", cause, fix)
+def _finding(subject: str, status: Status, error: DeviceError) -> Finding:
+    cause, separator, fix = str(error).rpartition("; ")
+    return Finding(subject, status, cause, fix) if separator else Finding(subject, status, fix)

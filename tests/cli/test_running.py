@@ -226,22 +226,11 @@ def test_doctor_says_what_keeps_a_gpu_from_being_used(ssmrt, monkeypatch):
     monkeypatch.setattr(doctor, "describe_library", lambda: cpu_only)
     monkeypatch.setattr(doctor.cuda_driver, "gpu_count", lambda: 1)
     monkeypatch.setattr(doctor.cuda_driver, "gpu_name", lambda _: "H100")
+    monkeypatch.setattr(doctor.cuda_driver, "cuda_version", lambda: (13, 0))
     monkeypatch.setattr(doctor.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
     status, out, _ = ssmrt("doctor")
     assert status == 0
     assert all(part in out for part in ("cuda:0 H100", "nvcc", "pip install onnxruntime-gpu"))
-
-
-def test_doctor_names_an_old_driver_and_a_missing_cublas(ssmrt, monkeypatch):
-    blind = dataclasses.replace(describe_library(), cuda_built=True, gpu_count=0)
-    monkeypatch.setattr(doctor, "describe_library", lambda: blind)
-    monkeypatch.setattr(doctor.cuda_driver, "gpu_count", lambda: 1)
-    monkeypatch.setattr(doctor.cuda_driver, "gpu_name", lambda _: "H100")
-    monkeypatch.setattr(doctor.provider, "load_cublas", lambda: False)
-    monkeypatch.setattr(doctor.ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    found = json.loads(ssmrt("doctor", "--json")[1])
-    assert found["cuda kernels"]["fix"] == "update the NVIDIA driver"
-    assert found["cuBLASLt"]["fix"] == "pip install 'ssmrt[cuda]'"
 
 
 def test_doctor_looks_for_the_packages_that_the_extras_install(pytestconfig):

@@ -1,31 +1,46 @@
 import errno
 import os
+import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ssmrt.export import ExportError
+from ssmrt.export.io.saving import write
 from ssmrt.export.io.staging import data_path, staged_file, staged_folder
+from tests.export.test_saving import lookup
+from tests.runtime.test_stored import STORED
+from tests.runtime.variants import save_graph, with_metadata
+
+NEW = {"model.onnx": "graph", "model.onnx.data": "weights"}
 
 
 def contents(folder):
-    return {path.name: path.read_text() for path in folder.iterdir()}
+    return {path.name: path.read_text("latin-1") for path in folder.iterdir()}
 
 
 @pytest.fixture
 def earlier(tmp_path):
-    files = {"net.onnx": "old graph", "net.onnx.data": "old weights", "notes.txt": "mine"}
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    return files
+    table = np.zeros((32, 32), np.float32)
+    write(lookup(table), tmp_path / "net.onnx", external_data=True)
+    (tmp_path / "notes.txt").write_text("mine")
+    return contents(tmp_path)
+
+
+def export_to(folder, tokenizer=None):
+    with staged_folder(folder, tokenizer) as staged:
+        (staged / "model.onnx").write_text("graph")
+        (staged / "model.onnx.data").write_text("weights")
+    return contents(folder)
 
 
 def test_a_file_and_its_weights_replace_the_earlier_pair(tmp_path, earlier):
     with staged_file(tmp_path / "net.onnx") as path:
         path.write_text("graph")
         data_path(path).write_text("weights")
-        assert (tmp_path / "net.onnx").read_text() == "old graph"
+        assert (tmp_path / "net.onnx").read_text("latin-1") == earlier["net.onnx"]
     assert contents(tmp_path) == earlier | {"net.onnx": "graph", "net.onnx.data": "weights"}
 
 
@@ -35,10 +50,57 @@ def test_stale_weights_do_not_outlive_their_graph(tmp_path, earlier):
     assert contents(tmp_path) == {"net.onnx": "graph", "notes.txt": "mine"}
 
 
-def test_a_folder_keeps_the_users_files(tmp_path, earlier):
-    with staged_folder(tmp_path, replaces=["net.onnx.data"]) as folder:
-        (folder / "net.onnx").write_text("graph")
-    assert contents(tmp_path) == {"net.onnx": "graph", "notes.txt": "mine"}
+def test_a_side_file_that_the_earlier_model_does_not_use_is_the_users(tmp_path):
+    (tmp_path / "net.onnx.data").write_text("mine")
+    with staged_file(tmp_path / "net.onnx") as path:
+        path.write_text("graph")
+    with pytest.raises(ExportError, match="in the way"), staged_file(tmp_path / "net.onnx") as path:
+        path.write_text("another graph")
+        data_path(path).write_text("weights")
+    assert contents(tmp_path) == {"net.onnx": "graph", "net.onnx.data": "mine"}
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_an_earlier_export_is_replaced_whole_even_if_its_weights_are_damaged(tmp_path, release):
+    folder = with_metadata(STORED / release / "fp32", tmp_path / "out", tokenizer="file")
+    shutil.copy(STORED / "0.2" / "fp32" / "tokenizer.json", folder)
+    (folder / "model.onnx.data").write_text("cut short")
+    assert export_to(folder) == NEW
+
+
+@pytest.mark.parametrize("release", [None, "0.1", "0.2"])
+def test_the_users_tokenizer_is_neither_removed_nor_overwritten(tmp_path, release):
+    if release:  # the first has no tokenizer, and the second another
+        shutil.copytree(STORED / release / "fp32", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "tokenizer.json").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(ExportError, match="json is in the way"), staged_folder(tmp_path, b"new"):
+        pytest.fail("entered")
+    assert contents(tmp_path) == before
+    assert export_to(tmp_path) == NEW | {"tokenizer.json": "mine"}
+
+
+def test_a_tokenizer_that_is_already_there_is_not_in_the_way(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("same")
+    assert export_to(tmp_path, b"same") == NEW | {"tokenizer.json": "same"}
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+def test_another_tools_model_in_the_folder_is_not_overwritten(tmp_path, name):
+    save_graph(tmp_path / name, "theirs (float x) => (float y) { y = Neg(x) }")
+    before = contents(tmp_path)
+    with pytest.raises(ExportError, match=f"{name} is in the way"):
+        export_to(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_permissions_are_kept_and_a_new_file_is_as_private_as_the_model(tmp_path):
+    folder = shutil.copytree(STORED / "0.1" / "fp32", tmp_path / "out")
+    (folder / "model.onnx").chmod(0o600)
+    (folder / "model.onnx.data").chmod(0o440)
+    export_to(folder, b"new")
+    modes = {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()}
+    assert modes == {"model.onnx": 0o600, "model.onnx.data": 0o440, "tokenizer.json": 0o600}
 
 
 @pytest.mark.parametrize(
@@ -120,7 +182,7 @@ def test_earlier_output_that_a_killed_export_had_moved_aside_is_kept(tmp_path, e
     killed_while_writing(tmp_path / "net.onnx", signal.SIGKILL, between_renames=True)
     with staged_folder(tmp_path):
         pass
-    assert [path.read_text() for path in tmp_path.glob(".*/old/*")] == ["old graph"]
+    assert contents(*tmp_path.glob(".*/old")) == {"net.onnx": earlier["net.onnx"]}
 
 
 def test_a_failure_leaves_no_new_folders(tmp_path):

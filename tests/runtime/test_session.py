@@ -228,11 +228,10 @@ def test_what_is_not_a_whole_model_is_refused(tmp_path, scale):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
-def test_a_path_that_is_not_utf8_is_refused_by_name(tmp_path, scale):
+def test_a_path_that_is_not_utf8_opens(tmp_path, scale):
     latin1 = tmp_path / "caf\udce9.onnx"
     latin1.write_bytes(scale.read_bytes())
-    with pytest.raises(ModelError, match="needs a UTF-8 path"):
-        Session(latin1, "cpu", 1)
+    assert Session(latin1, "cpu", 1).run({"x": X, "k": [1]})["total"] == 15
 
 
 def test_a_truncated_or_missing_weights_file_is_named(tmp_path):

@@ -1,5 +1,7 @@
 import errno
+import os
 import struct
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -52,3 +54,44 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path, failu
         file.write(b"half")
         raise failure
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o666])
+def test_a_replaced_file_keeps_its_mode_and_its_draft_is_private(tmp_path, mode):
+    path = tmp_path / "s"
+    path.touch()
+    path.chmod(mode)
+    with replacing(path) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == 0o600
+    assert path.stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize(("allowed", "expected"), [(True, (7, 9, 0o664)), (False, (0, 0, 0o644))])
+def test_the_owner_and_group_are_kept_or_else_no_group_gains(
+    tmp_path, monkeypatch, allowed, expected
+):
+    path = tmp_path / "s"
+    path.touch()
+    os.chown(path, 7, 9)
+    path.chmod(0o664)
+    if not allowed:
+        monkeypatch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+    STATE.save(path)
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == expected
+
+
+def test_an_access_list_is_kept(tmp_path):
+    """Its mask shows as the group's bits, so the mode alone would let the whole group read."""
+    owner, one_user, group, mask, others = (1, 6, 0), (2, 4, 7), (4, 0, 0), (16, 4, 0), (32, 0, 0)
+    entries = b"".join(struct.pack("<HHI", *e) for e in (owner, one_user, group, mask, others))
+    path, name = tmp_path / "s", "system.posix_acl_access"
+    path.touch()
+    try:
+        os.setxattr(path, name, struct.pack("<I", 2) + entries)
+    except OSError:
+        pytest.skip("this file system has no access lists")
+    before = os.getxattr(path, name)
+    STATE.save(path)
+    assert os.getxattr(path, name) == before

@@ -1,8 +1,11 @@
 """Every release must open what earlier ones wrote. Never rewrite a folder of stored/; add one.
 
-Each holds exports of a transformers Bamba with random weights (one Mamba-2 layer, one attention
+0.1 holds exports of a transformers Bamba with random weights (one Mamba-2 layer, one attention
 layer) and their states after 16 tokens. The fp32 logits in expected.npz are transformers' own,
 and the int4 logits those of that release's portable bodies.
+
+0.2 holds the first exports with checksums: a Mamba-2 with a tokenizer, and a module whose weights
+are inline. Their expected results are those of transformers and of PyTorch.
 """
 
 from pathlib import Path
@@ -10,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ssmrt.runtime import Generator, Sampling, State
+from ssmrt.runtime import Generator, Sampling, Session, State
 
 STORED = Path(__file__).parent / "stored"
 
@@ -34,3 +37,13 @@ def test_an_earlier_export_and_its_saved_state_still_run(release, device, name, 
     found = np.array([top[token] for token in range(64)])
     error = found - found.mean() - (expected[17] - expected[17].mean())
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected[17])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:nodes", "portable"])
+def test_exports_with_checksums_still_run(device):
+    stored = np.load(STORED / "0.2" / "expected.npz")
+    with Generator(STORED / "0.2" / "fp32", device, 1) as generator:
+        logits = generator.logits(str(stored["text"]))
+    y = Session(STORED / "0.2" / "module.onnx", device, 1).run({"x": stored["x"]})["y"]
+    np.testing.assert_allclose(logits, stored["logits"], atol=1e-4)
+    np.testing.assert_allclose(y, stored["y"], atol=1e-5)

@@ -4,6 +4,7 @@
 #include "capi/ssmrt.h"
 #include "ort/host.h"
 #include "ort/kernel.h"
+#include "ort/provider_factory.h"
 #include "registry.h"
 
 namespace ssmrt::ort {
@@ -100,5 +101,6 @@ extern "C" SSMRT_EXPORT OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionOpti
   return to_status([&] {
     static OrtCustomOpDomain* const kOps = make_domain();
     Ort::ThrowOnError(Ort::GetApi().AddCustomOpDomain(options, kOps));
+    add_requested_provider(options);
   });
 }

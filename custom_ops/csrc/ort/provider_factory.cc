@@ -1,4 +1,9 @@
 // CreateEpFactories: the entry point of the plugin provider.
+#include "ort/provider_factory.h"
+
+#include <map>
+#include <mutex>
+
 #include "capi/ssmrt.h"
 #include "ort/host.h"
 #include "ort/provider.h"
@@ -7,15 +12,34 @@
 namespace ssmrt::ort {
 namespace {
 
+// The devices that a factory has, and whether onnxruntime may give them to any session.
+enum class Scope { kAll, kHost, kUnlisted };
+
 // It offers no custom op domains, so the nodes of a graph that it leaves keep their bodies. It has
 // no streams for onnxruntime to order either: a run and a copy are complete when they return.
 class Factory : public OrtEpFactory {
  public:
-  explicit Factory(bool host_only) : OrtEpFactory{}, devices_(host_only) {
+  explicit Factory(Scope scope) : OrtEpFactory{}, scope_(scope), devices_(scope == Scope::kHost) {
     ort_version_supported = ORT_API_VERSION;
     describe_provider();
     serve_sessions();
     serve_memory();
+  }
+
+  // The device of that name, for a session that asks for it. Tensors can then be made on it.
+  Ort::ConstEpDevice open(Ort::Env& environment, const std::string& name) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = opened_.find(name); found != opened_.end()) return found->second;
+    for (OfferedDevice& device : devices_.all) {
+      Ort::EpDevice offer(device.offer(this));
+      if (name != offer.EpMetadata().GetValue("device")) continue;
+      if (!device.device().is_in_host_memory()) {
+        environment.CreateSharedAllocator(offer, OrtDeviceMemoryType_DEFAULT, OrtDeviceAllocator,
+                                          nullptr);
+      }
+      return opened_[name] = Ort::ConstEpDevice(offer.release());
+    }
+    throw InvalidArgument(std::string(kProviderName) + " has no device " + name);
   }
 
  private:
@@ -32,7 +56,9 @@ class Factory : public OrtEpFactory {
                              OrtEpDevice** offers, size_t room, size_t* count) noexcept {
       return to_status([&] {
         const std::deque<OfferedDevice>& all = devices(self).all;
-        for (*count = 0; *count < std::min(room, all.size()); ++*count) {
+        const size_t listed =
+            static_cast<Factory*>(self)->scope_ == Scope::kUnlisted ? 0 : all.size();
+        for (*count = 0; *count < std::min(room, listed); ++*count) {
           offers[*count] = all[*count].offer(self);
         }
       });
@@ -70,30 +96,50 @@ class Factory : public OrtEpFactory {
     };
   }
 
+  Scope scope_;
   OfferedDevices devices_;
+  std::mutex mutex_;
+  std::map<std::string, Ort::ConstEpDevice> opened_;
 };
 
 // Never freed: tensors may outlive the registration, and at exit the CUDA runtime may be gone
 // first.
-template <bool kHostOnly>
+template <Scope kScope>
 Factory* factory() {
-  static Factory* const kFactory = new Factory(kHostOnly);
+  static Factory* const kFactory = new Factory(kScope);
   return kFactory;
 }
 
+Factory* factory_registered_as(const std::string& name) {
+  if (name == kProviderName + std::string(".host")) return factory<Scope::kHost>();
+  if (name == kProviderName + std::string(".unlisted")) return factory<Scope::kUnlisted>();
+  return factory<Scope::kAll>();
+}
+
 }  // namespace
+
+void add_requested_provider(OrtSessionOptions* options) {
+  Ort::UnownedSessionOptions session(options);
+  const std::string name = session.GetConfigEntryOrDefault("ssmrt.provider.device", "");
+  if (name.empty()) return;
+  Ort::Env environment;  // another reference to the one that the process has
+  Factory* const owner = name == "host" ? factory<Scope::kHost>() : factory<Scope::kUnlisted>();
+  session.AppendExecutionProvider_V2(environment, {owner->open(environment, name)},
+                                     Ort::KeyValuePairs());
+}
+
 }  // namespace ssmrt::ort
 
 // Under the name SsmrtExecutionProvider.host it offers only the host, and leaves CUDA unstarted.
+// Under SsmrtExecutionProvider.unlisted it offers no device, only copies to and from their memory.
 extern "C" SSMRT_EXPORT OrtStatus* CreateEpFactories(const char* name, const OrtApiBase* base,
                                                      const OrtLogger*, OrtEpFactory** factories,
                                                      size_t room, size_t* count) {
   using namespace ssmrt::ort;
   if (OrtStatus* too_old = connect(*base)) return too_old;
   return to_status([&] {
-    const bool host_only = name == kProviderName + std::string(".host");
     *count = std::min<size_t>(room, 1);
-    if (*count) factories[0] = host_only ? factory<true>() : factory<false>();
+    if (*count) factories[0] = factory_registered_as(name);
   });
 }
 

@@ -57,7 +57,7 @@ def test_a_profile_has_every_op_in_either_mode(mode, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_graph_that_is_not_taken_runs_node_by_node(device, monkeypatch, tmp_path):
+def test_a_graph_that_is_not_taken_runs_node_by_node(device, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("SSMRT_CPU", "compiled")
     path = shutil.copytree(HYBRID, tmp_path / "model") / "model.onnx"
     model = onnx.load(path, load_external_data=False)
@@ -67,6 +67,7 @@ def test_a_graph_that_is_not_taken_runs_node_by_node(device, monkeypatch, tmp_pa
     path.write_bytes(model.SerializeToString())
     placement = LoadedModel(read_model_file(path), device, 1).placement
     assert placement.target is None and "not compiled, as the Neg node" in placement.reason
+    assert "runs node by node, which is slower, as the Neg node" in caplog.text
     assert_close([logits(path.parent, device)], [-logits(HYBRID, "portable")], 1e-4)
 
 
@@ -74,7 +75,7 @@ def test_missing_weights_are_the_models_fault_in_either_mode(mode, tmp_path):
     folder = shutil.copytree(HYBRID, tmp_path / "model")
     file = read_model_file(folder)
     os.truncate(folder / "model.onnx.data", 100)
-    with pytest.raises(ModelError, match="cannot load"):
+    with pytest.raises(ModelError, match="changed while the model was being opened"):
         LoadedModel(file, "cpu", 1)
 
 
@@ -86,7 +87,6 @@ def test_an_unknown_mode_is_refused(monkeypatch):
 
 FORKS = """
 import os, sys
-import onnxruntime as ort
 from ssmrt.runtime import Generator, Sampling
 
 def reply():
@@ -94,7 +94,7 @@ def reply():
         return generator.generate([1, 2, 3], Sampling(max_tokens=9, temperature=0)).token_ids
 
 first = reply()
-assert [d.ep_metadata["device"] for d in ort.get_ep_devices() if "Ssmrt" in d.ep_name] == ["host"]
+assert "libcuda.so" not in open("/proc/self/maps").read()
 if os.fork() == 0:
     os._exit(reply() != first)
 assert os.wait()[1] == 0
@@ -103,7 +103,7 @@ print(list(first))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_the_host_offers_no_gpu_and_survives_a_fork():
+def test_the_host_starts_no_cuda_and_survives_a_fork():
     environment = os.environ | {"SSMRT_CPU": "compiled"}
     printed = subprocess.check_output([sys.executable, "-c", FORKS, HYBRID], env=environment)
     with Generator(HYBRID, "portable", 1) as generator:

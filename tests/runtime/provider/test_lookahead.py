@@ -10,10 +10,8 @@ import pytest
 from ssmrt.runtime import DeviceError, Generator, InferenceError, InputError, Limits, Sampling
 from ssmrt.runtime.engine.gpu_runner import Flight, GpuRunner
 from ssmrt.runtime.format.metadata import GenerationDefaults, LanguageMetadata, write_metadata
-from ssmrt.runtime.native import cuda_driver
-from ssmrt.runtime.native.library import describe_library
 from ssmrt.runtime.native.stepper import Stepper
-from ssmrt.runtime.ort import devices, provider
+from ssmrt.runtime.ort import provider
 from ssmrt.runtime.types.sampling import MAX_TOP_LOGPROBS
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.provider.test_steps import HYBRID
@@ -194,18 +192,6 @@ def test_closing_frees_the_device_although_a_failed_request_is_kept(device):
         with pytest.raises(InputError):
             request.result()
     assert stepper() is None
-
-
-def test_a_gpu_that_only_the_driver_sees_is_an_error_unless_auto(monkeypatch):
-    library = replace(describe_library(), cuda_built=True)
-    if library.gpu_count:
-        pytest.skip("needs a machine without a GPU")
-    monkeypatch.setattr(devices, "describe_library", lambda: library)
-    monkeypatch.setattr(cuda_driver, "gpu_count", lambda: 1)
-    with pytest.raises(DeviceError, match="update the NVIDIA driver"):
-        Generator(HYBRID, "cuda")
-    with Generator(HYBRID, "auto") as generator:
-        assert generator.device == "cpu"
 
 
 @pytest.mark.parametrize("name", ["mamba1", "hybrid", "mamba3_mimo"])

@@ -13,6 +13,7 @@ from ssmrt.runtime.engine.cache.state_pools import GpuPool, HostPool, PoolGroup
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.native.gpu_memory import memory_of
 from ssmrt.runtime.ort import provider
+from ssmrt.runtime.ort.devices import DeviceName
 from ssmrt.runtime.ort.loaded_model import LoadedModel
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.test_stored import STORED
@@ -180,7 +181,11 @@ def plain_session(path, device):
     options.intra_op_num_threads = 1
     if Version(ort.__version__) < Version("1.27"):  # which cannot load the bodies
         options.register_custom_ops_library(library_path())
-    provider.add_provider(options, provider.find_target(device))
+    if not any(each.ep_name == provider.PROVIDER for each in ort.get_ep_devices()):
+        ort.register_execution_provider_library("ssmrt", library_path())
+    place = DeviceName.parse(device).place
+    chosen = [each for each in ort.get_ep_devices() if each.ep_metadata.get("device") == place]
+    options.add_provider_for_devices(chosen, {})
     return ort.InferenceSession(path, options)
 
 

@@ -7,14 +7,22 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from ssmrt.runtime import InputError, ModelError
 from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
-from ssmrt.runtime.format.metadata import LanguageMetadata
+from ssmrt.runtime.format.metadata import LanguageMetadata, write_metadata
+from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.text.tokenizer import load_tokenizer
+from tests.runtime.variants import save_graph
 
 CORPUS = ['the cat sat on the mat {"name": "tom", "age": 12, "ok": true}'] * 4
 TEXT = "the cat  said: naïve 赋 😀\n\tok"
 WITH_A_FILE = LanguageMetadata(
     family="toy", dtype="fp32", token_count=1, fingerprint="", tokenizer="file"
 )
+
+
+def load_from(folder):
+    graph = "empty (float x) => (float y) { y = Neg(x) }"
+    path = save_graph(folder / "model.onnx", graph, write_metadata(WITH_A_FILE))
+    return load_tokenizer(read_model_file(path))
 
 
 def byte_level():
@@ -61,7 +69,7 @@ def pair(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     (folder / "tokenizer.json").write_text(theirs.to_str(), encoding="utf-8-sig")
     theirs.no_truncation()
-    return theirs, load_tokenizer(folder, WITH_A_FILE)
+    return theirs, load_from(folder)
 
 
 def test_it_encodes_and_decodes_as_the_library_does(pair):
@@ -89,8 +97,8 @@ def test_a_lone_surrogate_is_refused(pair):
 
 def test_a_damaged_file_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
-    with pytest.raises(ModelError, match=r"tokenizer\.json cannot be read"):
-        load_tokenizer(tmp_path, WITH_A_FILE)
+    with pytest.raises(ModelError, match=r"tokenizer\.json of .* cannot be read"):
+        load_from(tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(3))
