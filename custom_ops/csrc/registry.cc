@@ -5,7 +5,6 @@
 #include "core/binder.h"
 #include "cpu/kernels.h"
 #include "cpu/timer.h"
-#include "tune/buckets.h"
 #include "tune/tuner.h"
 #if SSMRT_CUDA
 #include "cuda/kernels.h"
@@ -27,7 +26,7 @@ void run(Call& call, DeviceMemory& memory, tune::Timer& timer, const Launch& lau
   Binder binder(Op::schema(), call, memory);
   const Op op = Op::bind(binder);
   if (!binder.has_work()) return;
-  tune::Tuner tuner(Op::schema(), [&op] { return tune::bucket(op); }, timer);
+  tune::Tuner tuner(Op::schema(), [&op] { return op.bucket().text(); }, timer);
   if (tune::Tuner::tunes()) {
     tuner.tune(call, [&](Call& scratch) {
       Binder again(Op::schema(), scratch, memory);
@@ -53,7 +52,7 @@ class BoundOp final : Chooser {
     if (!chosen_) {
       cpu::Timer timer(threads_);
       chosen_ = tune::Tuner(
-                    Op::schema(), [this] { return tune::bucket(op_); }, timer)
+                    Op::schema(), [this] { return op_.bucket().text(); }, timer)
                     .choose(offers, count);
     }
     return *chosen_;
@@ -107,7 +106,7 @@ RegisteredOp backward_entry() {
     Binder binder(Backward<Scan>::schema(), call, context);
     const auto op = Backward<Scan>::bind(binder);
     cuda::Timer timer(context);
-    tune::Tuner tuner(Backward<Scan>::schema(), [&op] { return tune::bucket(op.scan); }, timer);
+    tune::Tuner tuner(Backward<Scan>::schema(), [&op] { return op.scan.bucket().text(); }, timer);
     context.start(tuner);
     cuda::backward::run(op, {context, &tuner, dynamic_cast<Lender&>(call)});
   };
@@ -118,14 +117,10 @@ RegisteredOp backward_entry() {
 }  // namespace
 
 const std::vector<RegisteredOp>& registered_ops() {
-  static const std::vector<RegisteredOp> kOps = {
-      entry<Attention>(),          entry<CachedAttention>(),
-      entry<CausalConv1d>(),       entry<DepthwiseConv>(),
-      entry<Mamba3Scan>(),         entry<Moe>(),
-      entry<QuantizedEmbedding>(), entry<QuantizedLinear>(),
-      entry<QuantizedMoe>(),       entry<RmsNorm>(),
-      entry<SelectiveScan>(),      entry<SsdScan>(),
-  };
+#define SSMRT_ENTRY(Op, kernel) entry<Op>(),
+  static const std::vector<RegisteredOp> kOps = {SSMRT_OPS(SSMRT_ENTRY)
+                                                     SSMRT_DERIVED_OPS(SSMRT_ENTRY)};
+#undef SSMRT_ENTRY
   return kOps;
 }
 

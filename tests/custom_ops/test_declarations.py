@@ -1,7 +1,8 @@
-"""An op's declaration is complete, and its body agrees with it."""
+"""An op's declaration is complete, and its body and the library's schema agree with it."""
 
 import importlib
 import inspect
+import json
 import pkgutil
 
 import pytest
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ssmrt import custom_ops
 from ssmrt.custom_ops import OPS, Op
+from ssmrt.runtime.native.library import native_library
 
 
 def test_every_declared_op_is_exported():
@@ -22,6 +24,17 @@ def test_every_declared_op_is_exported():
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_the_body_takes_the_parameters_of_the_reference(op):
     assert tuple(inspect.signature(op.body).parameters) == op.inputs + op.attributes
+
+
+def test_the_library_declares_the_same_ops():
+    schemas = json.loads(native_library().ssmrt_describe())["schemas"]
+    assert schemas.keys() == OPS.keys()
+    for op in OPS.values():
+        schema = schemas[op.op_type]
+        assert tuple(schema["inputs"]) == op.inputs
+        assert set(schema["attributes"]) == set(op.attributes)
+        updates = {at: state for at, state in enumerate(schema["updates"]) if state}
+        assert updates == dict(enumerate(op.states, 1))
 
 
 def recurrence(x: Tensor, dt: Tensor, state: Tensor, past_lengths: Tensor) -> tuple[Tensor, Tensor]:

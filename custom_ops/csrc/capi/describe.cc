@@ -1,6 +1,7 @@
 #include <string>
 
 #include "capi/status.h"
+#include "core/json.h"
 #include "cpu/kernels.h"
 #include "registry.h"
 #if SSMRT_CUDA
@@ -10,20 +11,30 @@
 namespace ssmrt {
 namespace {
 
+std::string describe(const Schema& schema) {
+  const auto name = [](const auto& part) { return json::quoted(part.name); };
+  const auto state = [](const OutputPort& port) {
+    return port.is_state ? json::quoted(port.like) : "null";
+  };
+  return json::quoted(schema.type) + R"(: {"inputs": [)" + json::joined(schema.inputs, name) +
+         R"(], "attributes": [)" + json::joined(schema.defaults, name) + R"(], "updates": [)" +
+         json::joined(schema.outputs, state) + "]}";
+}
+
 std::string describe() {
-  std::string types;
-  for (const RegisteredOp& op : registered_ops()) {
-    types += std::string(types.empty() ? "\"" : ", \"") + op.schema.type + '"';
-  }
-  std::string json = R"({"version": ")" SSMRT_VERSION R"(", "simd": ")";
-  json += cpu::simd_level();
+  const std::string types = json::joined(
+      registered_ops(), [](const RegisteredOp& op) { return json::quoted(op.schema.type); });
+  const std::string schemas =
+      json::joined(registered_ops(), [](const RegisteredOp& op) { return describe(op.schema); });
+  std::string text = R"({"version": ")" SSMRT_VERSION R"(", "simd": ")";
+  text += cpu::simd_level();
 #if SSMRT_CUDA
-  json += R"(", "cuda_built": true, "gpu_count": )" + std::to_string(cuda::device_count());
-  json += R"(, "ops": {"CUDAExecutionProvider": [)" + types + "], ";
+  text += R"(", "cuda_built": true, "gpu_count": )" + std::to_string(cuda::device_count());
+  text += R"(, "ops": {"CUDAExecutionProvider": [)" + types + "], ";
 #else
-  json += R"(", "cuda_built": false, "gpu_count": 0, "ops": {)";
+  text += R"(", "cuda_built": false, "gpu_count": 0, "ops": {)";
 #endif
-  return json + R"("CPUExecutionProvider": [)" + types + "]}}";
+  return text + R"("CPUExecutionProvider": [)" + types + R"(]}, "schemas": {)" + schemas + "}}";
 }
 
 }  // namespace

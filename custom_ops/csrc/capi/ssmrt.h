@@ -59,7 +59,8 @@ SSMRT_EXPORT const char* ssmrt_last_error(void);
 // Runs a kernel on a GPU. If none can run there, ssmrt_last_error() has the cause and the fix.
 SSMRT_EXPORT SsmrtStatus ssmrt_probe_gpu(int32_t ordinal);
 
-// JSON: version, simd, cuda_built, gpu_count, and ops (the op types for each provider).
+// JSON: version, simd, cuda_built, gpu_count, ops (the op types for each provider) and schemas
+// (each op's inputs, attributes, and for each output the state that it updates).
 SSMRT_EXPORT const char* ssmrt_describe(void);
 
 // Starts recording which kernels this thread's calls run. With `tune`, the candidates for each

@@ -3,16 +3,13 @@
 namespace ssmrt::graph {
 
 View OpStep::input(std::string_view name) const {
-  for (size_t port = 0; port < inputs.size(); ++port) {
-    if (op->schema.inputs[port].name == name) return inputs[port];
-  }
-  return {};
+  const size_t port = op->schema.input_index(name);
+  return port < inputs.size() ? inputs[port] : View{};
 }
 
 View OpStep::pool_of(size_t port) const {
-  constexpr std::string_view kPrefix = "new_";
-  const std::string_view name = op->schema.outputs[port].name;
-  return name.substr(0, kPrefix.size()) == kPrefix ? input(name.substr(kPrefix.size())) : View{};
+  const OutputPort& output = op->schema.outputs[port];
+  return output.is_state ? input(output.like) : View{};
 }
 
 const AttributeValue& OpStep::attribute(std::string_view name) const {
@@ -26,9 +23,8 @@ bool OpStep::takes_strided(size_t port, const View& view) const {
   if (op->schema.inputs[port].holds != Holds::kActivations) return false;
   if (input("offsets")) return true;
   // These take every axis but the last for tokens, and tokens must be evenly spaced.
-  const std::string_view type = op->schema.type;
   const bool one_token = view.shape.rank() > 0 && view.shape.end()[-1] == view.width();
-  return one_token && (type == "RMSNorm" || type == "QuantizedLinear");
+  return one_token && op->schema.takes_strided_tokens;
 }
 
 View Program::add(Place place, DType type, const Shape& shape, int counted_by) {

@@ -15,6 +15,7 @@
 namespace ssmrt {
 
 class Binder;
+class Bucket;
 struct Schema;
 
 // Element types, by ONNX's numbers.
@@ -68,6 +69,7 @@ struct State {
   const float* in = nullptr;
   float* out = nullptr;
   int64_t row_size = 0;
+  DType type = DType::kFloat32;  // bf16 only where the port holds kState
 
   // What sequence b starts from; null means zeros, whatever its row holds.
   SSMRT_INLINE const float* before(const Sequences& sequences, int64_t b) const {

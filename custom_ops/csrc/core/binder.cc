@@ -36,8 +36,9 @@ Binder::Binder(const Schema& schema, Call& call, DeviceMemory& memory)
     }
     require(type() == DType::kFloat32 || type() == DType::kFloat16 || type() == DType::kBFloat16,
             port.name, " must be fp32, fp16 or bf16, but is ", type());
-    require(given.type == port.type(type()), port.name, " must be ", port.type(type()), ", but is ",
-            given.type);
+    const bool is_bf16_state = port.holds == Holds::kState && given.type == DType::kBFloat16;
+    require(given.type == port.type(type()) || is_bf16_state, port.name, " must be ",
+            port.type(type()), ", but is ", given.type);
     require(is_possible(given.shape), port.name, " cannot have shape ", given.shape);
   }
 }
@@ -124,15 +125,18 @@ Sequences Binder::sequences(const Shape& tokens) const {
 void* Binder::output(size_t index, const Shape& shape) {
   require(is_possible(shape), "an output of shape ", shape, " is too large");
   has_work_ |= shape.elements() > 0;
-  return call_.output(index, schema_.outputs[index].type(type()), shape);
+  const OutputPort& port = schema_.outputs[index];
+  const bool follows_input = port.is_state && has(port.like);
+  return call_.output(index, follows_input ? input(port.like).type : port.type(type()), shape);
 }
 
 State Binder::state(std::string_view name, size_t index, const Sequences& sequences,
                     const Shape& row) {
+  const DType stored = has(name) ? input(name).type : DType::kFloat32;
   if (!has("slots")) {
     const Shape whole = Shape{sequences.count} + row;
     const float* in = data<float>(name, whole);
-    return {in, static_cast<float*>(output(index, whole)), row.elements()};
+    return {in, static_cast<float*>(output(index, whole)), row.elements(), stored};
   }
   require(has(name), "slots need the pool ", name);
   const int64_t pool_size = shape(name, row.rank() + 1)[0];
@@ -144,10 +148,10 @@ State Binder::state(std::string_view name, size_t index, const Sequences& sequen
   const Shape whole = Shape{pool_size} + row;
   if (pool_size == sequences.count) {  // every row is rewritten, so none needs copying
     const float* in = data<float>(name, whole);
-    return {in, static_cast<float*>(output(index, whole)), row.elements()};
+    return {in, static_cast<float*>(output(index, whole)), row.elements(), stored};
   }
   float* pool = static_cast<float*>(updated(name, index, whole));
-  return {pool, pool, row.elements()};
+  return {pool, pool, row.elements(), stored};
 }
 
 void* Binder::updated(std::string_view name, size_t index, const Shape& shape) {

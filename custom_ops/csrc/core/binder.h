@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "core/bucket.h"
 #include "core/call.h"
 
 namespace ssmrt {

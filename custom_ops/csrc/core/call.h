@@ -21,6 +21,11 @@ struct InvalidArgument : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+// A valid request that this model, device or build cannot serve.
+struct Unsupported : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 class Shape {
  public:
   static constexpr size_t kMaxRank = 8;
@@ -65,8 +70,9 @@ struct Tensor {
   int64_t row_stride = 0;  // elements between tokens, or 0 when contiguous
 };
 
-// What an input or output holds. Indices are int32 and always in host memory.
-enum class Holds { kActivations, kFloat32, kBool, kIndices, kBytes };
+// What an input or output holds. Indices are int32 and always in host memory. kState is fp32 in a
+// model file, but the caller may keep it in bf16.
+enum class Holds { kActivations, kFloat32, kBool, kIndices, kBytes, kState };
 enum class Presence { kRequired, kOptional };
 
 struct Port {
@@ -75,10 +81,37 @@ struct Port {
   Presence presence = Presence::kRequired;
 
   DType type(DType activations) const {
-    constexpr DType kFixed[] = {DType::kAbsent, DType::kFloat32, DType::kBool, DType::kInt32,
-                                DType::kUInt8};
+    constexpr DType kFixed[] = {DType::kAbsent, DType::kFloat32, DType::kBool,
+                                DType::kInt32,  DType::kUInt8,   DType::kFloat32};
     return holds == Holds::kActivations ? activations : kFixed[static_cast<int>(holds)];
   }
+};
+
+// An output, with its shape as far as the compiler must know it to plan memory before any call.
+struct OutputPort : Port {
+  // Shaped like the input `like`, and absent if that is. `last_size` may name an attribute, which
+  // then replaces the last size of activations, or adds an axis to indices.
+  static OutputPort shaped_like(std::string_view name, Holds holds, std::string_view like,
+                                const char* last_size = nullptr,
+                                Presence presence = Presence::kRequired) {
+    return {{name, holds, presence}, like, last_size, false};
+  }
+  // The new value of the state input `state`. The caller may give the same memory for both.
+  static OutputPort updating(std::string_view name, Holds holds, std::string_view state) {
+    return {{name, holds}, state, nullptr, true};
+  }
+  // Only the op's `bind` knows its shape, so the compiler does not take the op.
+  static OutputPort unplanned(std::string_view name, Holds holds) {
+    return {{name, holds}, {}, nullptr, false};
+  }
+
+  std::string_view like;
+  const char* last_size;
+  bool is_state;
+
+ private:
+  OutputPort(Port port, std::string_view input, const char* attribute, bool state)
+      : Port(port), like(input), last_size(attribute), is_state(state) {}
 };
 
 using AttributeValue = std::variant<int64_t, float, std::string, std::vector<int64_t>>;
@@ -92,9 +125,16 @@ struct Attribute {
 struct Schema {
   const char* type;
   std::vector<Port> inputs;
-  std::vector<Port> outputs;
+  std::vector<OutputPort> outputs;
   std::vector<Attribute> defaults;
+  // Whether its activations may have gaps between tokens. Those of an op with `offsets` always may.
+  bool takes_strided_tokens = false;
 
+  // The number of inputs if there is none of this name.
+  size_t input_index(std::string_view name) const {
+    const auto has_name = [&](const Port& port) { return port.name == name; };
+    return std::find_if(inputs.begin(), inputs.end(), has_name) - inputs.begin();
+  }
   bool takes_activations() const { return inputs[0].holds == Holds::kActivations; }
 };
 

@@ -73,38 +73,9 @@ const Choice& chosen() {
 const char* simd_level() { return chosen().name; }
 bool has_byte_dot_product() { return chosen().byte_dot_product; }
 
-void run(const Attention& op, const Context& context) { chosen().kernels.attention(op, context); }
-void run(const CachedAttention& op, const Context& context) {
-  chosen().kernels.cached_attention(op, context);
-}
-void run(const CausalConv1d& op, const Context& context) {
-  chosen().kernels.causal_conv1d(op, context);
-}
-void run(const DepthwiseConv& op, const Context& context) {
-  chosen().kernels.depthwise_conv(op, context);
-}
-void run(const Gemm& gemm, const Context& context) { chosen().kernels.linear(gemm, context); }
-void run(const Mamba3Scan& op, const Context& context) {
-  chosen().kernels.mamba3_scan(op, context);
-}
-void run(const Moe& op, const Context& context) { chosen().kernels.moe(op, context); }
-void run(const Pointwise& map, const Context& context) { chosen().kernels.pointwise(map, context); }
-void run(const QuantizedEmbedding& op, const Context& context) {
-  chosen().kernels.quantized_embedding(op, context);
-}
-void run(const QuantizedLinear& op, const Context& context) {
-  chosen().kernels.quantized_linear(op, context);
-}
-void run(const RmsNorm& op, const Context& context) { chosen().kernels.rms_norm(op, context); }
-void run(const SelectiveScan& op, const Context& context) {
-  chosen().kernels.selective_scan(op, context);
-}
-void run(const SsdScan& op, const Context& context) { chosen().kernels.ssd_scan(op, context); }
-void run(const Backward<SelectiveScan>& op, const Context& context) {
-  chosen().kernels.selective_scan_backward(op, context);
-}
-void run(const Backward<SsdScan>& op, const Context& context) {
-  chosen().kernels.ssd_scan_backward(op, context);
-}
+#define SSMRT_DISPATCH(Op, kernel) \
+  void run(const Op& op, const Context& context) { chosen().kernels.kernel(op, context); }
+SSMRT_CPU_KERNELS(SSMRT_DISPATCH)
+#undef SSMRT_DISPATCH
 
 }  // namespace ssmrt::cpu

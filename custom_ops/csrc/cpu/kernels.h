@@ -3,19 +3,9 @@
 
 #include <cstddef>
 
-#include "ops/attention.h"
-#include "ops/cached_attention.h"
-#include "ops/causal_conv1d.h"
-#include "ops/depthwise_conv.h"
+#include "ops/all_ops.h"
 #include "ops/gemm.h"
-#include "ops/mamba3_scan.h"
-#include "ops/moe.h"
-#include "ops/quantized_embedding.h"
-#include "ops/quantized_linear.h"
-#include "ops/rms_norm.h"
 #include "ops/scan_backward.h"
-#include "ops/selective_scan.h"
-#include "ops/ssd_scan.h"
 #include "tune/candidate.h"
 
 namespace ssmrt::cpu {
@@ -34,20 +24,16 @@ struct Context {
 // The instruction set whose kernels run: "scalar", "avx2", "avx512" or "neon".
 const char* simd_level();
 
-void run(const Attention& op, const Context& context);
-void run(const CachedAttention& op, const Context& context);
-void run(const CausalConv1d& op, const Context& context);
-void run(const DepthwiseConv& op, const Context& context);
-void run(const Gemm& gemm, const Context& context);
-void run(const Mamba3Scan& op, const Context& context);
-void run(const Moe& op, const Context& context);
-void run(const Pointwise& map, const Context& context);
-void run(const QuantizedEmbedding& op, const Context& context);
-void run(const QuantizedLinear& op, const Context& context);
-void run(const RmsNorm& op, const Context& context);
-void run(const SelectiveScan& op, const Context& context);
-void run(const SsdScan& op, const Context& context);
-void run(const Backward<SelectiveScan>& op, const Context& context);
-void run(const Backward<SsdScan>& op, const Context& context);
+// Every op, and the kernels that are not ops of a model file.
+#define SSMRT_CPU_KERNELS(X)                          \
+  SSMRT_OPS(X)                                        \
+  X(Gemm, linear)                                     \
+  X(Pointwise, pointwise)                             \
+  X(Backward<SelectiveScan>, selective_scan_backward) \
+  X(Backward<SsdScan>, ssd_scan_backward)
+
+#define SSMRT_DECLARE(Op, kernel) void run(const Op& op, const Context& context);
+SSMRT_CPU_KERNELS(SSMRT_DECLARE)
+#undef SSMRT_DECLARE
 
 }  // namespace ssmrt::cpu

@@ -5,25 +5,10 @@
 
 namespace ssmrt::cpu {
 
-template <class Op>
-using Kernel = void (*)(const Op& op, const Context& context);
-
 struct Level {
-  Kernel<Attention> attention;
-  Kernel<CachedAttention> cached_attention;
-  Kernel<CausalConv1d> causal_conv1d;
-  Kernel<DepthwiseConv> depthwise_conv;
-  Kernel<Gemm> linear;
-  Kernel<Mamba3Scan> mamba3_scan;
-  Kernel<Moe> moe;
-  Kernel<Pointwise> pointwise;
-  Kernel<QuantizedEmbedding> quantized_embedding;
-  Kernel<QuantizedLinear> quantized_linear;
-  Kernel<RmsNorm> rms_norm;
-  Kernel<SelectiveScan> selective_scan;
-  Kernel<SsdScan> ssd_scan;
-  Kernel<Backward<SelectiveScan>> selective_scan_backward;
-  Kernel<Backward<SsdScan>> ssd_scan_backward;
+#define SSMRT_MEMBER(Op, kernel) void (*kernel)(const Op& op, const Context& context);
+  SSMRT_CPU_KERNELS(SSMRT_MEMBER)
+#undef SSMRT_MEMBER
 };
 
 // Each is defined by one build of level.cc; the last two exist only on x86-64.

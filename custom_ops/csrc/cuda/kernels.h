@@ -3,34 +3,20 @@
 #pragma once
 
 #include "cuda/runtime/context.h"
-#include "ops/attention.h"
-#include "ops/batch_upload.h"
-#include "ops/cached_attention.h"
-#include "ops/causal_conv1d.h"
-#include "ops/depthwise_conv.h"
-#include "ops/mamba3_scan.h"
-#include "ops/moe.h"
+#include "ops/all_ops.h"
 #include "ops/pointwise.h"
-#include "ops/quantized_embedding.h"
-#include "ops/quantized_linear.h"
-#include "ops/rms_norm.h"
-#include "ops/sampling.h"
-#include "ops/selective_scan.h"
-#include "ops/ssd_scan.h"
+
+namespace ssmrt {
+struct BatchUpload;
+struct Sampling;
+}  // namespace ssmrt
 
 namespace ssmrt::cuda {
 
-void run(const Attention& op, const Context& context);
-void run(const CachedAttention& op, const Context& context);
-void run(const CausalConv1d& op, const Context& context);
-void run(const DepthwiseConv& op, const Context& context);
-void run(const Mamba3Scan& op, const Context& context);
-void run(const Moe& op, const Context& context);
-void run(const QuantizedEmbedding& op, const Context& context);
-void run(const QuantizedLinear& op, const Context& context);
-void run(const RmsNorm& op, const Context& context);
-void run(const SelectiveScan& op, const Context& context);
-void run(const SsdScan& op, const Context& context);
+#define SSMRT_DECLARE(Op, kernel) void run(const Op& op, const Context& context);
+SSMRT_OPS(SSMRT_DECLARE)
+#undef SSMRT_DECLARE
+
 // The same on a pool that really holds bf16. False, with nothing run, unless the pipeline suits.
 bool run_pipelined_on_bf16(const SsdScan& op, const Context& context);
 // For a packed call with slots, in place on a pool of bf16. `offsets` is the host's copy.

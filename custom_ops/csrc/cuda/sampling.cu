@@ -3,6 +3,8 @@
 #include "cuda/arch/warp_reduce.cuh"
 #include "cuda/kernels.h"
 #include "cuda/runtime/launch.cuh"
+#include "ops/batch_upload.h"
+#include "ops/sampling.h"
 
 namespace ssmrt::cuda {
 namespace {

@@ -49,7 +49,8 @@ class CudaQueue final : public graph::Queue {
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     step(indices, [&](Context& context) {
-      if (options_.bf16_scans && &op.schema == &SsdScan::schema()) {
+      if (&op.schema == &SsdScan::schema() &&
+          call.input(op.schema.input_index("state")).type == DType::kBFloat16) {
         return run_narrow_scan(call, context);
       }
       if (&op.schema == &QuantizedLinear::schema() && run_quantized(call, context)) return;

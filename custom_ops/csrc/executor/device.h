@@ -60,7 +60,6 @@ class Queue {
 struct QueueOptions {
   int64_t few_tokens;  // products of up to this many rows go to our own kernels
   bool overlap;        // kernels may start before the last has ended
-  bool bf16_scans;     // the pools of SSDScan hold bf16, and are updated in place
 };
 
 // Its methods may be called from any thread, and are complete on return.

@@ -27,12 +27,11 @@ std::vector<int64_t> key_of(const Frame& frame) {
 
 }  // namespace
 
-ExecutionContext::ExecutionContext(const Compiled& compiled, Device& device, bool bf16_scans)
+ExecutionContext::ExecutionContext(const Compiled& compiled, Device& device)
     : compiled_(compiled),
       arena_(device, Block::kDevice, "a step's activations"),
       indices_(device, compiled.inputs),
-      queue_(
-          device.make_queue({compiled.options.few_tokens, compiled.options.overlap, bf16_scans})) {}
+      queue_(device.make_queue({compiled.options.few_tokens, compiled.options.overlap})) {}
 
 RunReport ExecutionContext::run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
                                 const cpu::Context& threads, Trace* trace) {

@@ -32,7 +32,7 @@ struct Compiled {
 
 class ExecutionContext {
  public:
-  ExecutionContext(const Compiled& compiled, Device& device, bool bf16_scans = false);
+  ExecutionContext(const Compiled& compiled, Device& device);
 
   // With a `trace`, every step is launched and waited for.
   RunReport run(std::vector<Tensor>& inputs, const MakeOutput& make_output,

@@ -16,7 +16,8 @@ class StepCall final : public Call {
   bool may_be_replayed() const override { return frame_.may_be_replayed; }
 
   void* output(size_t index, DType type, const Shape& shape) override {
-    const Tensor planned = frame_.tensor(step_.outputs[index]);
+    Tensor planned = frame_.tensor(step_.outputs[index]);
+    if (const View pool = step_.pool_of(index)) planned.type = frame_.tensor(pool).type;
     if (planned.type != type || !(planned.shape == shape)) {
       const Schema& schema = step_.op->schema;
       throw InvalidArgument(std::string(schema.type) + ": the output " +
@@ -125,7 +126,9 @@ Tensor Frame::tensor(const View& view) const {
   const Buffer& buffer = program[view];
   if (buffer.place == Place::kIndices) return inputs[buffer.port];
   if (buffer.place == Place::kWeight) return {address(view), buffer.type, view.shape};
-  return {address(view), buffer.type, Shape{rows(view)} + view.shape,
+  // The caller may keep a pool in another type than the file declares.
+  const DType type = buffer.place == Place::kInput ? inputs[buffer.port].type : buffer.type;
+  return {address(view), type, Shape{rows(view)} + view.shape,
           program.is_whole(view) ? 0 : buffer.width};
 }
 

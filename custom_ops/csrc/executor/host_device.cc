@@ -104,8 +104,7 @@ class HostDevice final : public Device {
   void free(void* memory) noexcept override { operator delete(memory, kAligned); }
   void free_staging(void* memory) noexcept override { free(memory); }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
-  std::unique_ptr<Queue> make_queue(const QueueOptions& options) override {
-    if (options.bf16_scans) throw InvalidArgument("only a GPU keeps state in bf16");
+  std::unique_ptr<Queue> make_queue(const QueueOptions&) override {
     return std::make_unique<HostQueue>();
   }
 

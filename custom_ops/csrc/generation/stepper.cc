@@ -50,7 +50,8 @@ Stepper::Stepper(std::shared_ptr<Executor> executor, int64_t max_samples, int64_
       requests_(executor_->device(), Block::kDevice, "sampling"),
       next_ids_(executor_->device(), Block::kDevice, "sampling"),
       turns_{Turn(executor_->device()), Turn(executor_->device())},
-      context_(executor_->compiled(), executor_->device(), bf16_scans) {
+      context_(executor_->compiled(), executor_->device()),
+      bf16_scans_(bf16_scans) {
   const Program& program = executor_->compiled().common.program;
   replaced_.assign(program.outputs.size(), -1);
   each_pool(program, [&](const OpStep&, const Buffer& pool, const Buffer& updated) {
@@ -82,7 +83,9 @@ void Stepper::bind(const std::string& name, void* data, int64_t rows) {
   if (port == pools_.size()) throw InvalidArgument("the graph does not use " + name);
   const SourceTensor& input = executor_->compiled().inputs[port];
   const Shape row(input.shape.data() + 1, input.shape.size() - 1);
-  pools_[port] = {data, input.type, Shape{rows} + row};
+  const bool is_bf16 = bf16_scans_ && pool_owners(executor_->compiled())[port]->is("SSDScan") &&
+                       input.shape.size() == 4;
+  pools_[port] = {data, is_bf16 ? DType::kBFloat16 : input.type, Shape{rows} + row};
 }
 
 template <class Work>

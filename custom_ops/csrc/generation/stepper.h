@@ -62,6 +62,7 @@ class Stepper {
   Block logits_, scratch_, requests_, next_ids_;
   std::array<Turn, 2> turns_;
   ExecutionContext context_;
+  bool bf16_scans_;
 };
 
 // For each input, the op that updates it if it is a pool, or else null.

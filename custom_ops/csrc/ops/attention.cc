@@ -31,7 +31,7 @@ const Schema& Attention::schema() {
        {"mask", Holds::kBool, Presence::kOptional},
        {"bias", Holds::kActivations, Presence::kOptional},
        {"offsets", Holds::kIndices, Presence::kOptional}},
-      {{"y", Holds::kActivations}},
+      {OutputPort::unplanned("y", Holds::kActivations)},
       {{"scale", std::numeric_limits<float>::quiet_NaN()},
        {"causal", int64_t{0}},
        {"align_end", int64_t{1}},
@@ -62,6 +62,14 @@ Attention Attention::bind(Binder& in) {
 
   op.y = in.output(0, queries + Shape{op.heads.count, op.heads.value_dim});
   return op;
+}
+
+Bucket Attention::bucket() const {
+  return heads.bucket(type)
+      .flag("causal", causal)
+      .flag("masked", mask.data || bias.data)
+      .rounded(queries)
+      .rounded("keys", keys.max_length);
 }
 
 }  // namespace ssmrt

@@ -9,6 +9,7 @@ namespace ssmrt {
 struct Attention {
   static const Schema& schema();
   static Attention bind(Binder& in);
+  Bucket bucket() const;
 
   // A tensor broadcast to (batch, heads, queries, keys). An axis of size 1 has stride 0.
   struct Broadcast {

@@ -17,4 +17,13 @@ AttentionHeads AttentionHeads::bind(Binder& in) {
   return {q[0], v[0], q[1], v[1], in.integer("window", 0, INT32_MAX), scale};
 }
 
+Bucket AttentionHeads::bucket(DType activations) const {
+  return Bucket(activations)
+      .exact("heads", count)
+      .exact("kv_heads", kv_count)
+      .exact("head_dim", head_dim)
+      .exact("value_dim", value_dim)
+      .exact("window", window);
+}
+
 }  // namespace ssmrt

@@ -15,6 +15,9 @@ struct AttentionHeads {
   int64_t head_dim, value_dim;
   int64_t window;  // 0: none
   float scale;
+
+  // The start of an attention op's bucket.
+  Bucket bucket(DType activations) const;
 };
 
 }  // namespace ssmrt

@@ -51,9 +51,9 @@ const Schema& CachedAttention::schema() {
        {"past_lengths", Holds::kIndices},
        {"block_table", Holds::kIndices},
        {"frequencies", Holds::kFloat32, Presence::kOptional}},
-      {{"y", Holds::kActivations},
-       {"new_key_pool", Holds::kActivations},
-       {"new_value_pool", Holds::kActivations}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "q"),
+       OutputPort::updating("new_key_pool", Holds::kActivations, "key_pool"),
+       OutputPort::updating("new_value_pool", Holds::kActivations, "value_pool")},
       {{"scale", std::numeric_limits<float>::quiet_NaN()},
        {"window", int64_t{0}},
        {"interleaved", int64_t{0}},
@@ -91,6 +91,13 @@ CachedAttention CachedAttention::bind(Binder& in) {
   op.value_pool = in.updated("value_pool", 2, pool);
   op.y = in.output(0, in.shape("q"));
   return op;
+}
+
+Bucket CachedAttention::bucket() const {
+  return heads.bucket(type)
+      .exact("page", page_size)
+      .rounded(sequences)
+      .rounded("context", max_context);
 }
 
 }  // namespace ssmrt

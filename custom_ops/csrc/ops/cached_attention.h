@@ -9,6 +9,7 @@ namespace ssmrt {
 struct CachedAttention {
   static const Schema& schema();
   static CachedAttention bind(Binder& in);
+  Bucket bucket() const;
 
   DType type;
   Sequences sequences;   // always with offsets and past_lengths

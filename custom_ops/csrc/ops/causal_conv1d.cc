@@ -14,7 +14,8 @@ const Schema& CausalConv1d::schema() {
        {"offsets", Holds::kIndices, Presence::kOptional},
        {"slots", Holds::kIndices, Presence::kOptional},
        {"past_lengths", Holds::kIndices, Presence::kOptional}},
-      {{"y", Holds::kActivations}, {"new_state", Holds::kFloat32}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "x"),
+       OutputPort::updating("new_state", Holds::kFloat32, "state")},
       {{"activation", std::string("none")}},
   };
   return kSchema;
@@ -36,6 +37,10 @@ CausalConv1d CausalConv1d::bind(Binder& in) {
   op.state = in.state("state", 1, op.sequences, {op.width - 1, op.channels});
   op.y = in.output(0, in.shape("x"));
   return op;
+}
+
+Bucket CausalConv1d::bucket() const {
+  return Bucket(type).exact("channels", channels).exact("width", width).rounded(sequences);
 }
 
 }  // namespace ssmrt

@@ -8,6 +8,7 @@ namespace ssmrt {
 struct CausalConv1d {
   static const Schema& schema();
   static CausalConv1d bind(Binder& in);
+  Bucket bucket() const;
 
   DType type;
   Sequences sequences;

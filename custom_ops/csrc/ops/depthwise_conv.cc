@@ -39,7 +39,7 @@ const Schema& DepthwiseConv::schema() {
       {{"x", Holds::kActivations},
        {"weight", Holds::kFloat32},
        {"bias", Holds::kFloat32, Presence::kOptional}},
-      {{"y", Holds::kActivations}},
+      {OutputPort::unplanned("y", Holds::kActivations)},
       {{"strides", std::vector<int64_t>()},
        {"dilations", std::vector<int64_t>()},
        {"pads", std::vector<int64_t>()},
@@ -78,6 +78,21 @@ DepthwiseConv DepthwiseConv::bind(Binder& in) {
   const Shape filters{weight[0]};
   op.y = in.output(0, Shape{op.batch} + (op.channels_last ? outputs + filters : filters + outputs));
   return op;
+}
+
+Bucket DepthwiseConv::bucket() const {
+  Bucket key(type);
+  key.exact("channels", channels)
+      .exact("multiplier", multiplier)
+      .flag("channels_last", channels_last)
+      .rounded("batch", batch);
+  for (const auto& [name, axis] : {std::pair("rows", rows), std::pair("columns", columns)}) {
+    key.rounded(name, axis.output)
+        .exact("taps", axis.taps)
+        .exact("stride", axis.stride)
+        .exact("dilation", axis.dilation);
+  }
+  return key;
 }
 
 }  // namespace ssmrt

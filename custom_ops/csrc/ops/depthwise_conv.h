@@ -8,6 +8,7 @@ namespace ssmrt {
 struct DepthwiseConv {
   static const Schema& schema();
   static DepthwiseConv bind(Binder& in);
+  Bucket bucket() const;
 
   // Output o reads inputs o * stride - pad + tap * dilation, and zeros outside [0, input).
   struct Axis {

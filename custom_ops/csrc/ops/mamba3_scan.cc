@@ -30,11 +30,11 @@ const Schema& Mamba3Scan::schema() {
        {"offsets", Holds::kIndices, Presence::kOptional},
        {"slots", Holds::kIndices, Presence::kOptional},
        {"past_lengths", Holds::kIndices, Presence::kOptional}},
-      {{"y", Holds::kActivations},
-       {"new_angle_state", Holds::kFloat32},
-       {"new_state", Holds::kFloat32},
-       {"new_k_state", Holds::kFloat32},
-       {"new_x_state", Holds::kFloat32}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "x"),
+       OutputPort::updating("new_angle_state", Holds::kFloat32, "angle_state"),
+       OutputPort::updating("new_state", Holds::kFloat32, "state"),
+       OutputPort::updating("new_k_state", Holds::kFloat32, "k_state"),
+       OutputPort::updating("new_x_state", Holds::kFloat32, "x_state")},
       {{"decay", std::string("heavy_tail")},
        {"A_floor", 1e-4f},
        {"interleaved", int64_t{1}},
@@ -91,6 +91,16 @@ Mamba3Scan Mamba3Scan::bind(Binder& in) {
   op.x_state = in.state("x_state", 4, op.sequences, head);
   op.y = in.output(0, tokens + head);
   return op;
+}
+
+Bucket Mamba3Scan::bucket() const {
+  return Bucket(type)
+      .exact("heads", heads)
+      .exact("head_dim", head_dim)
+      .exact("groups", groups)
+      .exact("d_state", d_state)
+      .exact("rank", rank)
+      .rounded(sequences);
 }
 
 }  // namespace ssmrt

@@ -8,6 +8,7 @@ namespace ssmrt {
 struct Mamba3Scan {
   static const Schema& schema();
   static Mamba3Scan bind(Binder& in);
+  Bucket bucket() const;
 
   enum class Decay : int32_t { kHeavyTail, kSoftplus, kNone };
 

@@ -13,7 +13,7 @@ Schema make_schema(const char* type, Holds weights) {
        {"w_in", weights},
        {"w_out", weights},
        {"score_bias", Holds::kFloat32, Presence::kOptional}},
-      {{"y", Holds::kActivations}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "x")},
       {{"top_k", int64_t{1}},
        {"scoring", std::string("softmax")},
        {"normalize", int64_t{0}},
@@ -85,6 +85,17 @@ QuantizedMoe QuantizedMoe::bind(Binder& in) {
   in.require(op.in_tiles.bits == op.out_tiles.bits, "w_in and w_out must have the same bits");
   op.y = in.output(0, in.shape("x"));
   return op;
+}
+
+Bucket Moe::bucket() const {
+  Bucket key(type);
+  key.exact("width", width)
+      .exact("hidden", hidden)
+      .exact("experts", experts)
+      .exact("top_k", top_k)
+      .flag("gated", gated);
+  if (quantized) key.exact("bits", in_tiles.bits);
+  return key.rounded("tokens", tokens);
 }
 
 }  // namespace ssmrt

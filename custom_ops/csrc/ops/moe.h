@@ -9,6 +9,7 @@ namespace ssmrt {
 struct Moe {
   static const Schema& schema();
   static Moe bind(Binder& in);
+  Bucket bucket() const;
 
   static constexpr int64_t kMaxExperts = 1024;
 

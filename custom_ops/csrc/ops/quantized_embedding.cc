@@ -8,7 +8,7 @@ const Schema& QuantizedEmbedding::schema() {
   static const Schema kSchema = {
       "QuantizedEmbedding",
       {{"weight", Holds::kBytes}, {"ids", Holds::kIndices}},
-      {{"y", Holds::kFloat32}},
+      {OutputPort::shaped_like("y", Holds::kFloat32, "ids", "width")},
       {{"rows", int64_t{0}}, {"width", int64_t{0}}},
   };
   return kSchema;
@@ -28,6 +28,13 @@ QuantizedEmbedding QuantizedEmbedding::bind(Binder& in) {
 
   op.y = static_cast<float*>(in.output(0, in.shape("ids") + Shape{op.width}));
   return op;
+}
+
+Bucket QuantizedEmbedding::bucket() const {
+  return Bucket(DType::kFloat32)
+      .exact("bits", weight.bits)
+      .exact("width", width)
+      .rounded("tokens", tokens);
 }
 
 }  // namespace ssmrt

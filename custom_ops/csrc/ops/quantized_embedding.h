@@ -9,6 +9,7 @@ namespace ssmrt {
 struct QuantizedEmbedding {
   static const Schema& schema();
   static QuantizedEmbedding bind(Binder& in);
+  Bucket bucket() const;
 
   int64_t tokens, width;  // the width need not be whole tiles
   QuantizedMatrix weight;

@@ -10,8 +10,9 @@ const Schema& QuantizedLinear::schema() {
       {{"x", Holds::kActivations},
        {"weight", Holds::kBytes},
        {"bias", Holds::kFloat32, Presence::kOptional}},
-      {{"y", Holds::kActivations}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "x", "features")},
       {{"features", int64_t{0}}},
+      /*takes_strided_tokens=*/true,
   };
   return kSchema;
 }
@@ -30,6 +31,14 @@ QuantizedLinear QuantizedLinear::bind(Binder& in) {
 
   op.y = in.output(0, tokens + Shape{op.features});
   return op;
+}
+
+Bucket QuantizedLinear::bucket() const {
+  return Bucket(type)
+      .exact("bits", weight.bits)
+      .exact("inputs", inputs)
+      .exact("features", features)
+      .rounded("tokens", tokens);
 }
 
 }  // namespace ssmrt

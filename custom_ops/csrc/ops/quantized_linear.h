@@ -9,6 +9,7 @@ namespace ssmrt {
 struct QuantizedLinear {
   static const Schema& schema();
   static QuantizedLinear bind(Binder& in);
+  Bucket bucket() const;
 
   DType type;
   int64_t tokens, inputs, features;  // neither size need be whole tiles

@@ -12,11 +12,13 @@ const Schema& RmsNorm::schema() {
        {"bias", Holds::kFloat32, Presence::kOptional},
        {"residual", Holds::kFloat32, Presence::kOptional},
        {"gate", Holds::kActivations, Presence::kOptional}},
-      {{"y", Holds::kActivations}, {"sum", Holds::kFloat32, Presence::kOptional}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "x"),
+       OutputPort::shaped_like("sum", Holds::kFloat32, "residual", nullptr, Presence::kOptional)},
       {{"eps", 1e-5f},
        {"group_size", int64_t{0}},
        {"norm_before_gate", int64_t{0}},
        {"subtract_mean", int64_t{0}}},
+      /*takes_strided_tokens=*/true,
   };
   return kSchema;
 }
@@ -45,6 +47,15 @@ RmsNorm RmsNorm::bind(Binder& in) {
   op.y = in.output(0, whole);
   if (in.has("residual")) op.sum = static_cast<float*>(in.output(1, whole));
   return op;
+}
+
+Bucket RmsNorm::bucket() const {
+  return Bucket(type)
+      .exact("width", width)
+      .exact("group_size", group_size)
+      .flag("residual", residual)
+      .flag("gate", gate.data)
+      .rounded("tokens", tokens);
 }
 
 }  // namespace ssmrt

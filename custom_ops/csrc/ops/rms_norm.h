@@ -9,6 +9,7 @@ namespace ssmrt {
 struct RmsNorm {
   static const Schema& schema();
   static RmsNorm bind(Binder& in);
+  Bucket bucket() const;
 
   DType type;
   int64_t tokens, width;

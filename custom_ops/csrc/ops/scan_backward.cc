@@ -14,10 +14,15 @@ Schema backward_schema(const char* type, Schema schema) {
   schema.type = type;
   schema.inputs.push_back({"y_gradient", Holds::kActivations});
   schema.inputs.push_back({"new_state_gradient", Holds::kFloat32});
-  schema.outputs = {
-      {"x", Holds::kActivations}, {"state", Holds::kFloat32}, {"dt", Holds::kActivations},
-      {"A", Holds::kFloat32},     {"B", Holds::kFloat32},     {"C", Holds::kFloat32},
-      {"D", Holds::kFloat32},     {"z", Holds::kActivations}, {"dt_bias", Holds::kFloat32}};
+  for (Port& port : schema.inputs) {
+    if (port.holds == Holds::kState) port.holds = Holds::kFloat32;
+  }
+  schema.outputs.clear();
+  for (std::string_view name : {"x", "state", "dt", "A", "B", "C", "D", "z", "dt_bias"}) {
+    const bool is_activation = name == "x" || name == "dt" || name == "z";
+    const Holds holds = is_activation ? Holds::kActivations : Holds::kFloat32;
+    schema.outputs.push_back(OutputPort::shaped_like(name, holds, name));
+  }
   return schema;
 }
 

@@ -19,7 +19,8 @@ const Schema& SelectiveScan::schema() {
        {"offsets", Holds::kIndices, Presence::kOptional},
        {"slots", Holds::kIndices, Presence::kOptional},
        {"past_lengths", Holds::kIndices, Presence::kOptional}},
-      {{"y", Holds::kActivations}, {"new_state", Holds::kFloat32}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "x"),
+       OutputPort::updating("new_state", Holds::kFloat32, "state")},
       {{"dt_softplus", int64_t{1}}, {"reverse", int64_t{0}}},
   };
   return kSchema;
@@ -51,6 +52,14 @@ SelectiveScan SelectiveScan::bind(Binder& in) {
   op.state = in.state("state", 1, op.sequences, {op.channels, op.d_state});
   op.y = in.output(0, tokens + channels);
   return op;
+}
+
+Bucket SelectiveScan::bucket() const {
+  return Bucket(type)
+      .exact("channels", channels)
+      .exact("groups", groups)
+      .exact("d_state", d_state)
+      .rounded(sequences);
 }
 
 }  // namespace ssmrt

@@ -8,6 +8,7 @@ namespace ssmrt {
 struct SelectiveScan {
   static const Schema& schema();
   static SelectiveScan bind(Binder& in);
+  Bucket bucket() const;
 
   DType type;
   Sequences sequences;

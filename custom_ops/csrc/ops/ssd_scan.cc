@@ -17,11 +17,12 @@ const Schema& SsdScan::schema() {
        {"D", Holds::kFloat32, Presence::kOptional},
        {"z", Holds::kActivations, Presence::kOptional},
        {"dt_bias", Holds::kFloat32, Presence::kOptional},
-       {"state", Holds::kFloat32, Presence::kOptional},
+       {"state", Holds::kState, Presence::kOptional},
        {"offsets", Holds::kIndices, Presence::kOptional},
        {"slots", Holds::kIndices, Presence::kOptional},
        {"past_lengths", Holds::kIndices, Presence::kOptional}},
-      {{"y", Holds::kActivations}, {"new_state", Holds::kFloat32}},
+      {OutputPort::shaped_like("y", Holds::kActivations, "x"),
+       OutputPort::updating("new_state", Holds::kState, "state")},
       {{"dt_softplus", int64_t{1}}, {"dt_min", 0.0f}, {"dt_max", INFINITY}},
   };
   return kSchema;
@@ -56,6 +57,16 @@ SsdScan SsdScan::bind(Binder& in) {
   op.state = in.state("state", 1, op.sequences, head + Shape{op.d_state});
   op.y = in.output(0, tokens + head);
   return op;
+}
+
+Bucket SsdScan::bucket() const {
+  return Bucket(type)
+      .exact("heads", heads)
+      .exact("head_dim", head_dim)
+      .exact("groups", groups)
+      .exact("d_state", d_state)
+      .flag("bf16_state", state.type == DType::kBFloat16)
+      .rounded(sequences);
 }
 
 }  // namespace ssmrt

@@ -8,6 +8,7 @@ namespace ssmrt {
 struct SsdScan {
   static const Schema& schema();
   static SsdScan bind(Binder& in);
+  Bucket bucket() const;
 
   DType type;
   Sequences sequences;

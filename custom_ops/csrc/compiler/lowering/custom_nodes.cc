@@ -4,22 +4,9 @@
 namespace ssmrt::graph {
 namespace {
 
-// The ops whose outputs are shaped as `first_output` and `further_output` say.
-constexpr std::string_view kStateless[] = {"MoE", "QuantizedEmbedding", "QuantizedLinear",
-                                           "QuantizedMoE", "RMSNorm"};
-constexpr std::string_view kStateful[] = {"CachedAttention", "CausalConv1d", "Mamba3Scan",
-                                          "SelectiveScan", "SSDScan"};
-
-template <size_t kCount>
-bool is_among(const std::string_view (&types)[kCount], std::string_view type) {
-  return std::find(types, types + kCount, type) != types + kCount;
-}
-
 const RegisteredOp& op_of(const NodeReader& in) {
-  if (is_among(kStateless, in.node.type) || is_among(kStateful, in.node.type)) {
-    for (const RegisteredOp& op : registered_ops()) {
-      if (op.schema.type == in.node.type) return op;
-    }
+  for (const RegisteredOp& op : registered_ops()) {
+    if (op.schema.type == in.node.type && !op.schema.outputs[0].like.empty()) return op;
   }
   in.refuse("is not part of a packed language model");
 }
@@ -56,28 +43,27 @@ int64_t size_attribute(const NodeReader& in, const char* name) {
   return size;
 }
 
-View first_output(const NodeReader& in) {
-  if (in.node.type == "QuantizedEmbedding") {
-    return in.temporary(in.token_indices(1), DType::kFloat32, {size_attribute(in, "width")});
+// Absent if the node does not have this output.
+View plan_output(const NodeReader& in, const OpStep& step, const OutputPort& port) {
+  const View like = step.input(port.like);
+  if (port.is_state) {
+    in.require(bool(step.input("offsets")), "takes a dense batch and not packed tokens");
+    in.require(like && in.program[like].place == Place::kInput,
+               "has state that is not an input of the graph");
+    return in.temporary(like, in.program[like].type, like.shape);
   }
-  const View x = in.activations(0);
-  in.require(x.shape.rank() > 0, "has an input with too few axes");
-  Shape shape = x.shape;
-  if (in.node.type == "QuantizedLinear") {
-    shape = Shape(x.shape.begin(), x.shape.rank() - 1) + Shape{size_attribute(in, "features")};
+  if (!like) return {};
+  const size_t input = step.op->schema.input_index(port.like);
+  Shape row;
+  if (in.program[like].place == Place::kIndices) {
+    in.token_indices(input);
+  } else {
+    row = in.activations(input).shape;
+    in.require(row.rank() > 0, "has an input with too few axes");
+    if (port.last_size) row = Shape(row.begin(), row.rank() - 1);
   }
-  return in.temporary(x, in.program[x].type, shape);
-}
-
-View further_output(const NodeReader& in, const OpStep& step, size_t port) {
-  if (in.node.type == "RMSNorm") {
-    const View& x = step.inputs[0];
-    return step.input("residual") ? in.temporary(x, DType::kFloat32, x.shape) : View{};
-  }
-  const View pool = step.pool_of(port);
-  in.require(pool && in.program[pool].place == Place::kInput,
-             "has state that is not an input of the graph");
-  return in.temporary(pool, in.program[pool].type, pool.shape);
+  if (port.last_size) row = row + Shape{size_attribute(in, port.last_size)};
+  return in.temporary(like, port.type(in.program[step.inputs[0]].type), row);
 }
 
 }  // namespace
@@ -87,10 +73,8 @@ void lower_our_node(const NodeReader& in) {
   OpStep step{&op, op.schema.defaults, {}, {}};
   read_attributes(in, step);
   read_inputs(in, step);
-  in.require(!is_among(kStateful, in.node.type) || step.input("offsets"),
-             "takes a dense batch and not packed tokens");
   for (size_t port = 0; port < op.schema.outputs.size(); ++port) {
-    const View view = port == 0 ? first_output(in) : further_output(in, step, port);
+    const View view = plan_output(in, step, op.schema.outputs[port]);
     step.outputs.push_back(view);
     if (view) in.define(port, view);
   }

@@ -2,6 +2,7 @@
 // cache and they share each chunk's C B^T. Short sequences update the pool directly instead.
 #include <cmath>
 
+#include "core/call.h"
 #include "cpu/scan/ssd_core.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/math.h"
@@ -130,6 +131,9 @@ void run_ssd(const SsdScan& op, const Context& context) {
 }  // namespace
 
 void ssd_scan(const SsdScan& op, const Context& context) {
+  if (op.state.type != DType::kFloat32)
+    throw InvalidArgument("SSDScan: state must be fp32 on a CPU, but is bf16");
+
   // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.
   static constexpr Candidate<SsdScan, Context> kCandidates[] = {
       {"chunks_of_32", run_ssd<32>, declines_chunks},
