@@ -10,7 +10,7 @@ C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
 .PHONY: dist distcheck
-.PHONY: fuzz test-arm oldest-nvcc
+.PHONY: fuzz test-arm oldest-nvcc oldest-packages
 
 setup: .venv/installed
 
@@ -103,6 +103,10 @@ build/dist-tools/installed: cmake/fetch_toolchain.py
 	$(@D)/bin/pip install --quiet auditwheel build patchelf py-rattler
 	$(@D)/bin/python cmake/fetch_toolchain.py manylinux $(@D)/gcc
 	touch $@
+
+# The main job on the lowest version of each dependency that pyproject.toml allows.
+oldest-packages: setup
+	$(BIN)/pytest -v -m slow tests/install/test_oldest_packages.py
 
 # The library for sm_80 and sm_90a, from the oldest nvcc that we support. It needs no GPU.
 OLDEST_NVCC := $(CURDIR)/build/oldest-nvcc/toolchain/bin

@@ -21,7 +21,17 @@ Status = Literal["ok", "absent", "broken"]
 _EXTRAS = {
     "export": (
         "exporting",
-        ("torch", "onnx", "onnx-ir", "onnxscript", "safetensors", "huggingface_hub", "filelock"),
+        (
+            "torch",
+            "onnx",
+            "onnx-ir",
+            "onnxscript",
+            "safetensors",
+            "huggingface_hub",
+            "filelock",
+            "sentencepiece",
+            "transformers",
+        ),
     ),
     "otel": ("sending traces", ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http")),
     "ray": ("serving on Ray", ("ray",)),

@@ -45,10 +45,10 @@ class Environment:
     def doctor(self, **variables):
         return json.loads(self.run("ssmrt", "doctor", "--json", **variables).splitlines()[-1])
 
-    def complete(self, model, prompt, tokens, **variables):
+    def complete(self, model, prompt, tokens, *options, **variables):
         """Serves `model`, and returns the ids of its greedy reply."""
         command = ("ssmrt", "serve", model, "--port", "0", "--device", "cpu", "--threads", "1")
-        with self.start(*command, **variables) as server:
+        with self.start(*command, *options, **variables) as server:
             try:
                 while not (line := server.stdout.readline()).startswith("Serving"):
                     assert line, "the server did not start"
