@@ -59,7 +59,7 @@ class SchemaMatcher:
         return self._connection.fileno()
 
     def receive(self) -> None:
-        """Takes the answer that `wait_for_any` saw. Raises `SsmrtError` if it is an error."""
+        """Waits for the answer, unless `wait_for_any` saw it. Raises `SsmrtError` on an error."""
         answer = b""
         with contextlib.suppress(ConnectionError):
             answer = self._connection.recv(_LONGEST_ERROR_BYTES + self._token_count // 8)

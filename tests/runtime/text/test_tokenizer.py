@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from ssmrt.runtime import InputError, ModelError
 from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
 from ssmrt.runtime.format.metadata import LanguageMetadata, write_metadata
 from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.text.encoding import PromptEncoder
 from ssmrt.runtime.text.tokenizer import load_tokenizer
 from tests.runtime.variants import save_graph
 
@@ -109,10 +111,14 @@ def test_any_path_that_a_schema_allows_spells_a_value_that_fits_it(pair, seed):
     )
     fields = {"name": {"type": "string", "maxLength": 5}, "age": {"enum": [12, 130]}}
     schema = {"type": "object", "properties": fields, "required": [*fields]}
-    matcher = SchemaCompiler(ours, metadata).compile(schema | {"additionalProperties": False})
-    ids = []
-    while not ids or not matcher.accept(ids[-1]):
-        ids.append(int(random.choice(np.flatnonzero(~matcher.forbidden()))))
+    compiler = SchemaCompiler(PromptEncoder(metadata, ours, metadata.token_count), metadata)
+    start, ids = compiler.compile(schema | {"additionalProperties": False}, scope=b""), []
+    with contextlib.closing(compiler), contextlib.closing(start()) as matcher:
+        matcher.receive()
+        while not matcher.is_complete:
+            ids.append(int(random.choice(np.flatnonzero(~matcher.forbidden()))))
+            matcher.accept(ids[-1])
+            matcher.receive()
     value = json.loads(ours.decode(ids))
     assert value.keys() == {"name", "age"}
     assert len(value["name"]) <= 5
