@@ -9,6 +9,10 @@ class InputError(SsmrtError, ValueError):
     """A prompt, tensor, option or saved state that cannot be used as given."""
 
 
+class MemoryLimitError(InputError):
+    """Inputs on which a run needs more memory than `max_run_bytes`."""
+
+
 class ModelError(SsmrtError):
     """A model file that is missing, damaged, too new or of the wrong kind."""
 

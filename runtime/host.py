@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 from pathlib import Path
 
@@ -35,6 +36,12 @@ def available_memory() -> int:
         case [limit], ["anon", used, *_] if limit.isdecimal():
             available = min(available, max(int(limit) - int(used), 0))
     return available
+
+
+def resident_memory() -> int:
+    """Bytes of this process that are in memory; 0 where the system does not say."""
+    words = _words(Path("/proc/self/statm"))
+    return int(words[1]) * mmap.PAGESIZE if words else 0
 
 
 def release_free_memory() -> None:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from ssmrt.runtime.backends import SessionBackend, is_url
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.format.module_metadata import ModuleMetadata
 from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -22,7 +23,8 @@ class Session:
     `model` is an ONNX file, an exported folder or `http://host:port/name`. `device` is "auto",
     "cpu", "cuda", "cuda:N", "cpu:nodes", "cuda:nodes", "portable" or the name of an onnxruntime
     provider, such as our own "SsmrtExecutionProvider"; one that cannot be had raises `DeviceError`.
-    `api_key` is for a server that asks for one.
+    `api_key` is for a server that asks for one. With `max_run_bytes`, inputs that need more host
+    memory than that raise `InputError`.
     """
 
     def __init__(
@@ -32,14 +34,21 @@ class Session:
         threads: int | None = None,
         *,
         api_key: str | None = None,
+        max_run_bytes: int | None = None,
     ) -> None:
         if is_url(model):
             from ssmrt.runtime.remote import RemoteSession
 
-            refuse_local_options(device=device != "auto", threads=threads is not None)
+            refuse_local_options(
+                device=device != "auto",
+                threads=threads is not None,
+                max_run_bytes=max_run_bytes is not None,
+            )
             self._attach(RemoteSession(str(model), api_key=api_key))
         else:
-            self._attach(LoadedModel(read_model_file(model), device, threads))
+            self._attach(
+                LoadedModel(read_model_file(model), device, threads, max_run_bytes=max_run_bytes)
+            )
 
     def _attach(self, backend: SessionBackend) -> None:
         self._backend = backend
@@ -66,6 +75,17 @@ class Session:
     def states(self) -> tuple[StateSpec, ...]:
         """The pairs of `past.*` input and `present.*` output."""
         return self._states
+
+    @property
+    def module_metadata(self) -> ModuleMetadata:
+        """What export derived from the graph. Nothing is known of a model on a server."""
+        model = self._backend
+        return model.file.module if isinstance(model, LoadedModel) else ModuleMetadata()
+
+    @property
+    def digest(self) -> str | None:
+        """Equal for two sessions that loaded the same graph and weights; None on a server's."""
+        return self._backend.digest if isinstance(self._backend, LoadedModel) else None
 
     def run(
         self, inputs: Mapping[str, ArrayLike | GpuTensor], outputs: Sequence[str] | None = None
@@ -120,6 +140,11 @@ class Session:
         if not self._states:
             raise InputError("the model carries no state; export it with its state to stream it")
         return Stream(self)
+
+    def release_memory(self) -> None:
+        """Gives back the host memory that earlier runs took, which is otherwise kept for reuse."""
+        if isinstance(self._backend, LoadedModel):
+            self._backend.release_memory()
 
     def close(self) -> None:
         """Frees the model, or the connection to its server."""

@@ -10,13 +10,14 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
-from ssmrt.runtime.errors import InferenceError, InputError, SsmrtError
+from ssmrt.runtime.errors import InferenceError, InputError, MemoryLimitError, SsmrtError
 from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES, ModelFile
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
+from ssmrt.runtime.host import release_free_memory
 from ssmrt.runtime.native.cuda_driver import Gpu
 from ssmrt.runtime.native.dlpack import GpuTensor, run_bound
 from ssmrt.runtime.native.stepper import CompiledGraph
-from ssmrt.runtime.ort import denormals, provider
+from ssmrt.runtime.ort import arena, denormals, provider
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 from ssmrt.runtime.ort.feeds import check_conditions, named_sizes
 from ssmrt.runtime.ort.selection import open_model
@@ -46,11 +47,14 @@ class LoadedModel:
         *,
         record_placement: bool = False,
         trace_folder: Path | None = None,
+        max_run_bytes: int | None = None,
     ) -> None:
         self.file = file
         self.inputs, self.outputs = file.inputs, file.outputs
         self.layout = None if file.language is None else PackedLayout.of(file)
-        opened = open_model(file, device, SessionSettings(threads, record_placement, trace_folder))
+        self._max_run_bytes = max_run_bytes
+        settings = SessionSettings(threads, record_placement, trace_folder, max_run_bytes)
+        opened = open_model(file, device, settings)
         self._session: ort.InferenceSession | None = opened.session
         self.placement = opened.device
         self.digest = opened.digest
@@ -82,7 +86,36 @@ class LoadedModel:
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
         self._check(feeds)
         with _naming_the_cause():
-            return dict(zip(outputs, self.run_unchecked(feeds, outputs), strict=True))
+            run = self.run_unchecked if self._max_run_bytes is None else self._run_within_limit
+            return dict(zip(outputs, run(feeds, outputs), strict=True))
+
+    def _run_within_limit(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        for _ in range(2):  # at first the arena may be full of free regions that are too small
+            try:
+                results = self.run_unchecked(feeds, outputs)
+            except ORT_ERRORS as error:
+                if not arena.is_full(error):
+                    raise
+                self.release_memory()
+            else:  # an output that stayed in the arena would keep its whole region there
+                return [r.copy() if isinstance(r, np.ndarray) else r for r in results]
+        raise MemoryLimitError(
+            f"these inputs need more than the {(self._max_run_bytes or 0) >> 20} MiB that one run "
+            "may take; split them, or raise the limit (--max-run-mib, or max_run_bytes)"
+        )
+
+    def release_memory(self) -> None:
+        """Gives the host memory that earlier runs took back to the system."""
+        feeds = {
+            spec.name: np.zeros(
+                [s if isinstance(s, int) else 1 for s in spec.shape or ()], spec.dtype
+            )
+            for spec in self.inputs
+            if spec.dtype is not None
+        }
+        with contextlib.suppress(*ORT_ERRORS):  # the run stops before its first node
+            self._run(feeds, [self.outputs[0].name], arena.shrinking_run())
+        release_free_memory()
 
     def run_on_gpu(
         self, feeds: Mapping[str, Array | GpuTensor], outputs: Sequence[str]
@@ -114,11 +147,16 @@ class LoadedModel:
 
     def run_unchecked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         """Raises onnxruntime's own errors."""
+        return self._run(feeds, outputs, None)
+
+    def _run(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], options: ort.RunOptions | None
+    ) -> list[Array]:
         with denormals.flushed(self.flushes_denormals):
             if not self._has_bf16_ends:
-                return list(self.session.run(list(outputs), dict(feeds)))
+                return list(self.session.run(list(outputs), dict(feeds), options))
             values = {name: host_value(array) for name, array in feeds.items()}
-            results = self.session.run_with_ort_values(list(outputs), values)
+            results = self.session.run_with_ort_values(list(outputs), values, options)
         return [
             _copy_bf16(result) if self._output_types[name] == BFLOAT16 else result.numpy().copy()
             for name, result in zip(outputs, results, strict=True)
@@ -132,6 +170,8 @@ class LoadedModel:
 def _naming_the_cause() -> Iterator[None]:
     try:
         yield
+    except SsmrtError:
+        raise
     except _RUN_ERRORS as error:
         reason = one_line(error)
         if isinstance(error, ort_state.EPFail | MemoryError) or any(

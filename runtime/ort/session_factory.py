@@ -13,7 +13,7 @@ from ssmrt.runtime.format.contents import Contents
 from ssmrt.runtime.format.model_file import ModelFile, without_overloads
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.native.library import library_path
-from ssmrt.runtime.ort import denormals, gpu_checks, provider
+from ssmrt.runtime.ort import arena, denormals, gpu_checks, provider
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, CUDA_PROVIDER, Device
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 
@@ -34,11 +34,14 @@ class SessionSettings:
     record_placement: bool = False
     trace_folder: Path | None = None
     """With this, onnxruntime times every node, and `end_profiling` writes a trace there."""
+    max_run_bytes: int | None = None
 
     def __post_init__(self) -> None:
         threads = self.threads
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
             raise InputError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
+        if (most := self.max_run_bytes) is not None and not (isinstance(most, int) and most > 0):
+            raise InputError(f"max_run_bytes must be a positive integer, not {most!r}")
 
 
 def check_version() -> None:
@@ -60,7 +63,10 @@ def create_session(
     options = _options(file, device, settings)
     borrowed = _add_weights(options, file, contents, device)
     create = _create_on_our_provider if device.target else _create_node_by_node
-    with denormals.flushed(device.flushes_denormals(file)):
+    with (
+        denormals.flushed(device.flushes_denormals(file)),
+        arena.limited(options, file, settings.max_run_bytes),
+    ):
         session = create(file, contents.graph, device, options)
     session.borrowed_weights = borrowed  # they must live as long as the session
     session._model_bytes = None  # a copy of any inline weights, kept only for `set_providers`
