@@ -16,8 +16,8 @@ def command(
     source: Annotated[
         str,
         typer.Argument(
-            help="A checkpoint's folder, a hub id, timm:NAME, or file.py:function that returns "
-            "(module, example_args)."
+            help="The folder or hub id of a checkpoint or a LoRA adapter, timm:NAME, or "
+            "file.py:function that returns (module, example_args)."
         ),
     ],
     output: Annotated[
@@ -29,6 +29,16 @@ def command(
     quantize: Annotated[
         Literal["int8", "int4"] | None, typer.Option(help="Store the large matrices as integers.")
     ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            help="How far off the file may be: the relative L2 error of a module, or the KL "
+            "divergence in nats of a quantised language model."
+        ),
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of the source's hub id.")
+    ] = None,
     tokenizer: Annotated[
         str | None,
         typer.Option(
@@ -36,12 +46,19 @@ def command(
             "vocabulary is 256."
         ),
     ] = None,
+    tokenizer_revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of the tokenizer's hub id.")
+    ] = None,
+    generation_config: Annotated[
+        Path | None, typer.Option(help="A file to use as the checkpoint's generation_config.json.")
+    ] = None,
     mamba3_decay: Annotated[
-        Literal["heavy_tail", "softplus"],
+        Literal["heavy_tail", "softplus"] | None,
         typer.Option(
-            help="Mamba-3's A: softplus if trained with mamba_ssm 2.3.2.post1 or earlier."
+            help="Mamba-3's A: softplus if trained with mamba_ssm 2.3.2.post1 or earlier. "
+            "Default: the one with the lower loss on a short text."
         ),
-    ] = "heavy_tail",
+    ] = None,
 ) -> None:
     """Export a model to ONNX, and check the file against PyTorch."""
     from ssmrt.runtime import SsmrtError
@@ -55,9 +72,19 @@ def command(
     from ssmrt.models import CheckpointError
 
     if is_module_source(source):
-        if tokenizer is not None:
-            raise ExportError("--tokenizer is for language-model checkpoints; leave it out")
-        typer.echo(export_source(source, output, dtype=dtype, quantize=quantize))
+        for_checkpoints = {
+            "--revision": revision,
+            "--tokenizer": tokenizer,
+            "--tokenizer-revision": tokenizer_revision,
+            "--generation-config": generation_config,
+            "--mamba3-decay": mamba3_decay,
+        }
+        for flag, value in for_checkpoints.items():
+            if value is not None:
+                raise ExportError(f"{flag} is for language-model checkpoints; leave it out")
+        typer.echo(
+            export_source(source, output, dtype=dtype, quantize=quantize, tolerance=tolerance)
+        )
         return
     try:
         with progress_bar() as progress:
@@ -66,8 +93,12 @@ def command(
                 output,
                 dtype,
                 quantize,
+                revision=revision,
                 tokenizer=tokenizer,
+                tokenizer_revision=tokenizer_revision,
+                generation_config=generation_config,
                 mamba3_decay=mamba3_decay,
+                tolerance=tolerance,
                 progress=progress,
             )
     except CheckpointError as error:

@@ -1,14 +1,15 @@
 """What a language model is made of, in terms that belong to no family."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from ssmrt.models.errors import CheckpointError
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 Mamba3Decay = Literal["heavy_tail", "softplus"]
 
+MAX_CONTEXT = 2**31 - 1  # positions are int32
 _MAX_HEAD_DIM = 256  # of the attention ops
 
 
@@ -84,6 +85,7 @@ class RotaryConfig:
     frequencies: tuple[float, ...]  # radians per position, one for each rotated pair
     interleaved: bool = False
     scale: float = 1.0  # multiplies the cosine and the sine
+    scaled_context: int = 0  # the context length that linear or YaRN scaling gives
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,3 +194,6 @@ class ModelConfig:
     embedding_scale: float = 1.0
     context_limit: int | None = None
     notes: tuple[str, ...] = ()  # choices that the checkpoint left open, to show to the user
+
+    def with_note(self, note: str) -> Self:
+        return replace(self, notes=(*self.notes, note))

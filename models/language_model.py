@@ -1,13 +1,16 @@
 """A language model: an embedding, blocks and a head."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.models.block import Block, Hidden
 from ssmrt.models.checkpoint.settings import Settings
-from ssmrt.models.config import ModelConfig
+from ssmrt.models.config import Mamba3Config, Mamba3Decay, ModelConfig
 from ssmrt.models.layers import Linear, Norm, parameter, widen
+from ssmrt.models.mamba3 import Mamba3
 from ssmrt.models.states import Packing, States, StateSpec
 
 
@@ -37,6 +40,19 @@ class LanguageModel(nn.Module):
         for block in self.blocks:
             hidden, _ = block(hidden)
         return self.head(hidden)
+
+    @property
+    def has_mamba3(self) -> bool:
+        return any(isinstance(block.mamba, Mamba3Config) for block in self.config.blocks)
+
+    def set_mamba3_decay(self, decay: Mamba3Decay) -> None:
+        """Choose the definition of A in every Mamba-3 layer. The weights stay as they are."""
+        blocks = list(self.config.blocks)
+        for index, block in enumerate(self.blocks):
+            if isinstance(mixer := block.mamba, Mamba3):
+                mixer.config = replace(mixer.config, decay=decay)
+                blocks[index] = replace(blocks[index], mamba=mixer.config)
+        self.config = replace(self.config, blocks=tuple(blocks))
 
     def state_specs(self) -> list[StateSpec]:
         """The pools that `step` takes and returns, named `<layer>.<kind>`."""

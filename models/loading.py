@@ -1,94 +1,179 @@
 """From a checkpoint to a language model."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 import torch
 
-from ssmrt.models.checkpoint.location import locate
-from ssmrt.models.checkpoint.settings import read_settings
-from ssmrt.models.checkpoint.tensors import StoredTensors, read_tensors
-from ssmrt.models.checkpoint.weights import fill, is_plain
-from ssmrt.models.config import Mamba3Config, Mamba3Decay, ModelConfig
+from ssmrt.models.checkpoint.adapter import ADAPTER_WEIGHTS, read_adapter_settings, with_adapter
+from ssmrt.models.checkpoint.location import Location, find_location
+from ssmrt.models.checkpoint.settings import Settings, read_settings
+from ssmrt.models.checkpoint.tensors import (
+    EMBEDDING,
+    HEAD,
+    StoredTensors,
+    find_weights,
+    is_plain,
+    read_tensors,
+)
+from ssmrt.models.checkpoint.weights import fill
+from ssmrt.models.config import Mamba3Decay, ModelConfig
 from ssmrt.models.errors import CheckpointError
 from ssmrt.models.families import find_family
 from ssmrt.models.language_model import LanguageModel
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+DECAY_ASSUMED = (
+    "Mamba-3's A was assumed to be heavy_tail; for a model trained with mamba_ssm 2.3.2.post1 or "
+    "an earlier release, set the Mamba-3 decay to softplus"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A base model's files, and those of a LoRA adapter, which may be in the same folder."""
+
+    base: Location
+    adapter: Location | None = None
+
+    @property
+    def locations(self) -> list[Location]:
+        """Where to look for a tokenizer or generation settings, in order."""
+        return list(dict.fromkeys([self.adapter or self.base, self.base]))
+
 
 def load(
     source: str | os.PathLike[str],
     *,
     dtype: torch.dtype = torch.float32,
-    mamba3_decay: Mamba3Decay = "heavy_tail",
+    mamba3_decay: Mamba3Decay | None = None,
+    revision: str | None = None,
 ) -> LanguageModel:
     """Read a language model in the layout of mamba_ssm or of transformers.
 
-    The model is in eval mode and takes no gradients. Weights that are stored in `dtype` and need
-    no rearranging stay memory-mapped; the rest are converted one at a time.
+    The model is in eval mode and takes no gradients. It holds its own copy of the weights, so the
+    files may be changed or deleted afterwards.
 
     Args:
-        source: a checkpoint's folder, or a hub id such as "state-spaces/mamba2-130m".
+        source: a checkpoint's folder, or a hub id such as "state-spaces/mamba2-130m". A PEFT LoRA
+            adapter there is merged into its base model.
         dtype: the type of the matrices and activations. Norms, decays, the residual, recurrent
             state and the logits are fp32 regardless.
         mamba3_decay: how Mamba-3 makes A positive, which a checkpoint does not record:
-            "softplus" up to mamba_ssm 2.3.2.post1, "heavy_tail" after it.
+            "softplus" up to mamba_ssm 2.3.2.post1, "heavy_tail" after it. By default
+            "heavy_tail" is assumed, and `config.notes` says so.
+        revision: a branch, tag or commit of a hub id.
 
     Raises:
         CheckpointError: the checkpoint is missing, damaged, inconsistent or not supported.
     """
     if dtype not in _DTYPES:
         raise CheckpointError(f"dtype {dtype} is not supported; use one of {_DTYPES}")
-    if mamba3_decay not in get_args(Mamba3Decay):
+    check_decay(mamba3_decay)
+    model = read_model(find_checkpoint(source, revision), dtype, memory_mapped=False)
+    if model.has_mamba3:
+        model.set_mamba3_decay(mamba3_decay or "heavy_tail")
+        if mamba3_decay is None:
+            model.config = model.config.with_note(DECAY_ASSUMED)
+    return model
+
+
+def check_decay(decay: Mamba3Decay | None) -> None:
+    if decay not in (None, *get_args(Mamba3Decay)):
         raise CheckpointError(
-            f"mamba3_decay {mamba3_decay!r} is not known; use one of {get_args(Mamba3Decay)}"
+            f"mamba3_decay {decay!r} is not known; use one of {get_args(Mamba3Decay)}"
         )
-    folder = checkpoint_folder(source)
-    settings = read_settings(folder)
+
+
+def find_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    """From the hub, weights come only once their family and any adapter are known to be usable."""
+    location = find_location(source, revision)
+    adapter = read_adapter_settings(location.folder)
+    if adapter is None:
+        return Checkpoint(_with_weights(location))
+    location.fetch_weights(ADAPTER_WEIGHTS)
+    if (location.folder / "config.json").exists() and find_weights(_with_weights(location).folder):
+        return Checkpoint(location, location)
+    return Checkpoint(_with_weights(_find_base(location, adapter)), location)
+
+
+def _with_weights(location: Location) -> Location:
+    find_family(read_settings(location.folder))
+    location.fetch_weights()
+    return location
+
+
+def _find_base(adapter: Location, settings: Settings) -> Location:
+    key = "base_model_name_or_path"
+    name, revision = settings.values.get(key), settings.values.get("revision")
+    if not name or not isinstance(name, str):
+        settings.refuse(key, "set it to the base model's folder or hub id")
+    # PEFT records the path as training saw it, so a relative one is tried from the adapter too.
+    folders = [start / name for start in (Path(), adapter.folder, adapter.folder.parent)]
+    folder = next(filter(os.path.isdir, folders), None)
+    try:
+        base = find_location(folder or name, None if folder or not revision else str(revision))
+    except CheckpointError as error:
+        settings.refuse(key, f"set it to where the base model is now ({error})")
+    if read_adapter_settings(base.folder) is not None:
+        settings.refuse(key, "that folder holds an adapter too, so name a base model without one")
+    return base
+
+
+def read_model(checkpoint: Checkpoint, dtype: torch.dtype, *, memory_mapped: bool) -> LanguageModel:
+    """With `memory_mapped`, weights that need no conversion stay in the checkpoint's files."""
+    settings = read_settings(checkpoint.base.folder)
     describe = find_family(settings)
-    stored = read_tensors(folder)
+    stored = read_tensors(checkpoint.base.folder)
     config, layout = describe(settings, stored.tensors.keys())
-    config = _with_decay(_with_stored_tying(config, stored), mamba3_decay)
+    _require_head(settings, config, stored)
+    if checkpoint.adapter and (adapter := read_adapter_settings(checkpoint.adapter.folder)):
+        stored = with_adapter(
+            stored, checkpoint.adapter.folder, adapter, is_tied=config.tie_embeddings
+        )
+        rows = stored.tensors[EMBEDDING].shape[:1] if EMBEDDING in stored.adapted else ()
+        if rows and rows[0] != config.vocab_size:  # fine-tuning added tokens
+            settings = replace(settings, values={**settings.values, "vocab_size": rows[0]})
+            config, layout = describe(settings, stored.tensors.keys())
+        config = config.with_note("the LoRA adapter is merged into the base model's weights")
     with torch.device("meta"):
-        model = LanguageModel(config, dtype)
-    fill(model, stored, layout)
+        model = LanguageModel(_with_stored_tying(config, stored), dtype)
+    fill(model, stored, layout, copy=not memory_mapped)
     model.settings = settings
     return model.eval()
 
 
-def checkpoint_folder(source: str | os.PathLike[str]) -> Path:
-    """The folder that `load` reads. The hub's weights come only if their family is supported."""
-    return locate(source, check=lambda folder: find_family(read_settings(folder)))
+def _require_head(settings: Settings, config: ModelConfig, stored: StoredTensors) -> None:
+    """A tied head is not stored, so only the saved class tells a language model from a backbone."""
+    if HEAD in stored.tensors:
+        return
+    classes = settings.values.get("architectures")
+    classes = classes if isinstance(classes, list) else []
+    if classes:
+        if any(str(name).endswith(("CausalLM", "LMHeadModel")) for name in classes):
+            return
+    elif stored.root or config.family == "mamba_ssm":  # whose config is always a language model's
+        return
+    raise CheckpointError(
+        f"{stored.folder} holds {f'a {classes[0]}' if classes else 'a bare backbone'}, which has "
+        "no language-model head; save the model from its ForCausalLM class, or export its hidden "
+        "states as a module (ssmrt export file.py:function)"
+    )
 
 
 def _with_stored_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfig:
     """Where both matrices are stored, their values say whether they are tied."""
-    embedding, head = stored.tensors.get("embedding.weight"), stored.tensors.get("lm_head.weight")
-    if embedding is None or head is None:
+    if not stored.tensors.keys() >= {EMBEDDING, HEAD}:
         return config
-    comparable = is_plain(embedding) and is_plain(head) and embedding.dtype == head.dtype
-    tied = comparable and torch.equal(embedding, head)
-    notes = config.notes
+    tied = is_plain(stored.tensors[EMBEDDING]) and is_plain(stored.tensors[HEAD])
+    if tied:
+        embedding, head = stored.read(EMBEDDING), stored.read(HEAD)
+        tied = embedding.dtype == head.dtype and torch.equal(embedding, head)
     if config.tie_embeddings and not tied:
-        notes += ("config.json ties the embedding to the head, but they differ: both are kept",)
-    return replace(config, tie_embeddings=tied, notes=notes)
-
-
-def _with_decay(config: ModelConfig, decay: Mamba3Decay) -> ModelConfig:
-    if not any(isinstance(block.mamba, Mamba3Config) for block in config.blocks):
-        return config
-    blocks = tuple(
-        replace(block, mamba=replace(block.mamba, decay=decay))
-        if isinstance(block.mamba, Mamba3Config)
-        else block
-        for block in config.blocks
-    )
-    note = {
-        "heavy_tail": "Mamba-3's A is heavy-tail; for a model trained with mamba_ssm 2.3.2.post1 "
-        "or an earlier release, set the Mamba-3 decay to softplus",
-        "softplus": "Mamba-3's A is softplus, as in mamba_ssm releases up to 2.3.2.post1",
-    }[decay]
-    return replace(config, blocks=blocks, notes=(*config.notes, note))
+        config = config.with_note(
+            "config.json ties the embedding to the head, but they differ: both are kept"
+        )
+    return replace(config, tie_embeddings=tied)

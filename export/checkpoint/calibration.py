@@ -24,7 +24,12 @@ from ssmrt.export.passes.widening import widen
 from ssmrt.export.quantization import Matrix, find_matrices, rewrite, round_matrix
 from ssmrt.models import StateSpec
 from ssmrt.runtime import Generator, Limits, Result, Sampling
-from ssmrt.runtime.format.metadata import MODEL_FILE, LanguageMetadata, write_metadata
+from ssmrt.runtime.format.metadata import (
+    MODEL_FILE,
+    GenerationRules,
+    LanguageMetadata,
+    write_metadata,
+)
 
 _CALIBRATION_TEXTS = 32
 _HELD_OUT_TEXTS, _HELD_OUT_LENGTH = 8, 64
@@ -33,16 +38,50 @@ _OPENINGS_PER_TEXT, _OPENING_LENGTH = 4, 8
 # between the two after many layers, and a misread tile leaves far more. A model that amplifies
 # rounding shows it for its weights too, and gets that many times their effect.
 _KERNEL_TOLERANCE, _KERNEL_FACTOR = 0.15, 2
+# In nats. This much raises perplexity by about two thirds. int4 costs SmolLM2-135M, which is small
+# enough to suffer from it, about a third of this.
+_MAX_DIVERGENCE = 0.5
 
 
 @dataclass(frozen=True)
 class Quantized:
     graph: ir.Model
+    bits: int
     size: int
     divergence: float
     """The mean KL divergence of its next-token distribution from the unquantised one, in nats."""
     agreement: float
     """How often the two have the same likeliest token."""
+
+    def require_within(self, limit: float) -> None:
+        if not self.divergence <= limit:
+            milder = "int8 or " if self.bits < 8 else ""
+            raise ExportError(
+                f"in int{self.bits} the model diverges from the unquantised one by "
+                f"{self.divergence:.2g} nats (KL) where {limit:.2g} is allowed, so nothing was "
+                f"written; export it in {milder}a 16-bit type, or accept that with --tolerance"
+            )
+
+    def summary(self, unquantized_size: int) -> str:
+        return (
+            f"int{self.bits} makes it {self.size / unquantized_size:.0%} of the size. On text of "
+            f"its own it diverges from the unquantised model by {self.divergence:.2g} nats (KL), "
+            f"with the same likeliest token {self.agreement:.1%} of the time. The error above is "
+            "that before quantising"
+        )
+
+
+def divergence_limit(tolerance: float | None, *, is_quantized: bool) -> float:
+    """The user's `tolerance` once it is checked, or the default."""
+    if tolerance is None:
+        return _MAX_DIVERGENCE
+    if not is_quantized:
+        raise ExportError(
+            "a checkpoint's tolerance limits what quantising may cost; add --quantize or omit it"
+        )
+    if not isinstance(tolerance, int | float) or not tolerance >= 0:
+        raise ExportError(f"the tolerance must be a number of at least 0, not {tolerance!r}")
+    return tolerance
 
 
 def write_quantized(
@@ -74,7 +113,7 @@ def write_quantized(
     graph.metadata_props.update(write_metadata(_describe(metadata, tiles, bits)))
     size = save(graph, target, external_data=True)
     held_out = Sample.of_texts(texts[:_HELD_OUT_TEXTS], specs)
-    return Quantized(graph, size, *_compare(original, target, held_out, metadata.token_count))
+    return Quantized(graph, bits, size, *_compare(original, target, held_out, metadata.token_count))
 
 
 def _round(matrix: Matrix, bits: int, moments: Tensor | None = None) -> Tensor:
@@ -92,7 +131,8 @@ def _write_texts(
     draft = ir.load(original)
     rewrite(draft, tiles, find_matrices(draft))
     widen(draft)
-    draft.metadata_props.update(write_metadata(replace(metadata, dtype="fp32", tokenizer=None)))
+    unruled = replace(metadata, dtype="fp32", tokenizer=None, rules=GenerationRules())
+    draft.metadata_props.update(write_metadata(unruled))
     random = np.random.default_rng(0)
     limits = Limits(max_sequences=min(len(lengths), 16), cache_bytes=0)
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:

@@ -25,7 +25,12 @@ def expected_logits(model: LanguageModel, sample: Sample, *, wide: bool) -> NDAr
     """
     pools = sample.pools(wide=wide)
     logits = []
-    with torch.no_grad(), references_only(), _WideProducts(wide), _watching_blocks(model):
+    with (
+        torch.no_grad(),
+        references_only(),
+        Fp32Matmuls(fp32_activations=wide),
+        _watching_blocks(model),
+    ):
         for feeds in sample.steps:
             results = step(model, feeds | pools)
             logits.append(results.pop("logits"))
@@ -34,16 +39,17 @@ def expected_logits(model: LanguageModel, sample: Sample, *, wide: bool) -> NDAr
     return torch.cat(logits).numpy()
 
 
-class _WideProducts(TorchFunctionMode):
-    """Widens one matrix at a time, as it is used.
+class Fp32Matmuls(TorchFunctionMode):
+    """Upcasts one weight matrix at a time, as it is used.
 
-    That keeps memory small, and is far quicker than 16-bit products on most CPUs. The result is
-    rounded to the input's type, so the embedding decides whether the model runs wide.
+    That keeps memory small, and is far quicker than a 16-bit GEMM on most CPUs. Each result is
+    rounded to its input's type. With `fp32_activations` the embedding's output is upcast too, and
+    so the whole model computes in fp32.
     """
 
-    def __init__(self, wide: bool) -> None:
+    def __init__(self, *, fp32_activations: bool) -> None:
         super().__init__()
-        self.wide = wide
+        self.fp32_activations = fp32_activations
 
     def __torch_function__(
         self,
@@ -55,7 +61,7 @@ class _WideProducts(TorchFunctionMode):
         if func is F.linear:
             return func(*(None if arg is None else arg.float() for arg in args)).to(args[0].dtype)
         result = func(*args, **(kwargs or {}))
-        return result.float() if func is F.embedding and self.wide else result
+        return result.float() if func is F.embedding and self.fp32_activations else result
 
 
 @contextmanager
@@ -76,4 +82,7 @@ def _require_finite(values: Tensor, place: str, dtype: torch.dtype) -> None:
         return
     if dtype == torch.float16:
         raise ExportError(f"fp16 overflows in {place}; export in bf16 or fp32 instead")
-    raise ExportError(f"{place} gives values that are not finite; the weights are damaged")
+    raise ExportError(
+        f"in PyTorch, {place} gives values that are not finite, so nothing can be checked; the "
+        "checkpoint is damaged or its training diverged, so use another"
+    )

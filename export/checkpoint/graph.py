@@ -6,7 +6,9 @@ import onnx_ir as ir
 from torch import Tensor, nn
 
 from ssmrt.custom_ops.onnx import attach_bodies
+from ssmrt.export.checkpoint.faults import own_fault
 from ssmrt.export.checkpoint.sample import Sample
+from ssmrt.export.errors import ExportError
 from ssmrt.export.tracing.trace import trace
 from ssmrt.models import LanguageModel
 
@@ -50,12 +52,15 @@ def packed_graph(model: LanguageModel) -> ir.Model:
     example = Sample.for_tracing(model)
     feeds = example.steps[0] | example.pools()
     axes = _AXIS_NAMES | {f"past.{s.name}": ("pages" if s.paged else "slots",) for s in specs}
-    graph = trace(
-        _Positional(model, list(feeds)),
-        (list(feeds.values()),),
-        input_names=list(feeds),
-        output_names=["logits", *(f"present.{spec.name}" for spec in specs)],
-        dynamic_shapes=([dict(enumerate(axes[name])) for name in feeds],),
-    )
+    try:
+        graph = trace(
+            _Positional(model, list(feeds)),
+            (list(feeds.values()),),
+            input_names=list(feeds),
+            output_names=["logits", *(f"present.{spec.name}" for spec in specs)],
+            dynamic_shapes=([dict(enumerate(axes[name])) for name in feeds],),
+        )
+    except ExportError as error:  # whose advice is for a model that the user wrote
+        raise own_fault("tracing", error) from error
     attach_bodies(graph)
     return graph

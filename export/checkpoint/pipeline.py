@@ -1,4 +1,4 @@
-"""Read, trace, write, prove."""
+"""Exporting a checkpoint: read it, trace it, write the file and check that against PyTorch."""
 
 import gc
 import os
@@ -8,11 +8,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ssmrt.export.checkpoint.calibration import write_quantized
+from ssmrt.export.checkpoint.calibration import divergence_limit, write_quantized
 from ssmrt.export.checkpoint.check import prepare_trials, prove
-from ssmrt.export.checkpoint.description import describe, tokenizer_notes
+from ssmrt.export.checkpoint.description import describe
+from ssmrt.export.checkpoint.faults import blaming_ssmrt
+from ssmrt.export.checkpoint.generation import read_generation_settings
 from ssmrt.export.checkpoint.graph import packed_graph
-from ssmrt.export.checkpoint.tokenizer import find_tokenizer
+from ssmrt.export.checkpoint.probe import choose_mamba3_decay
+from ssmrt.export.checkpoint.tokenizer import named_tokenizer, own_tokenizer
+from ssmrt.export.checkpoint.tokenizer_check import check_fit, prove_tokenizer
 from ssmrt.export.dtypes import DType, torch_type
 from ssmrt.export.errors import ExportError
 from ssmrt.export.io.saving import save
@@ -20,7 +24,7 @@ from ssmrt.export.io.staging import data_path, staged_folder
 from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
 from ssmrt.models.config import Mamba3Decay
-from ssmrt.models.loading import checkpoint_folder, load
+from ssmrt.models.loading import check_decay, find_checkpoint, read_model
 from ssmrt.runtime.format.checksums import write_checksums
 from ssmrt.runtime.format.metadata import MODEL_FILE, write_metadata
 
@@ -31,8 +35,12 @@ def export_checkpoint(
     dtype: DType = "fp32",
     quantize: Quantization | None = None,
     *,
+    revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
-    mamba3_decay: Mamba3Decay = "heavy_tail",
+    tokenizer_revision: str | None = None,
+    generation_config: str | os.PathLike[str] | None = None,
+    mamba3_decay: Mamba3Decay | None = None,
+    tolerance: float | None = None,
     progress: Callable[[str, float], None] | None = None,
 ) -> Report:
     """Export a language model to the folder `output`, and check the file against PyTorch.
@@ -40,12 +48,17 @@ def export_checkpoint(
     Whatever goes wrong, `output` is left as it was.
 
     Args:
-        source: a checkpoint's folder or hub id, in the layout of mamba_ssm or of transformers.
+        source: a checkpoint's folder or hub id, in the layout of mamba_ssm or of transformers, or
+            those of a PEFT LoRA adapter.
         dtype: the type of the matrices and activations.
         quantize: stores the large matrices as "int8" or "int4".
+        revision: a branch, tag or commit, if `source` is a hub id.
         tokenizer: a folder, a tokenizer.json, a hub id or "bytes". The default is the checkpoint's
             own, or bytes if the vocabulary is 256.
-        mamba3_decay: see `ssmrt.models.load`.
+        tokenizer_revision: a branch, tag or commit, if `tokenizer` is a hub id.
+        generation_config: a file to use in place of the checkpoint's generation_config.json.
+        mamba3_decay: see `ssmrt.models.load`. By default, the model's loss on a short text decides.
+        tolerance: with `quantize`, the KL divergence from the unquantised model to accept, in nats.
         progress: called with the stage at hand and the share that is done: of the export, and
             then of any quantising.
 
@@ -54,59 +67,72 @@ def export_checkpoint(
         ExportError: any other cause.
     """
     started = time.monotonic()
-    announce = progress or (lambda stage, done: None)
     element_type = torch_type(dtype)
     bits = None if quantize is None else bits_of(quantize)
+    limit = divergence_limit(tolerance, is_quantized=bits is not None)
+    check_decay(mamba3_decay)
+    if tokenizer is None and tokenizer_revision is not None:
+        raise ExportError("--tokenizer-revision needs --tokenizer; for the source, use --revision")
+    if tokenizer == source and tokenizer_revision is None:
+        tokenizer_revision = revision
 
-    announce("Reading", 0)
-    checkpoint = checkpoint_folder(source)
-    if Path(output).is_dir() and checkpoint.samefile(output):
-        raise ExportError(f"{output} is the checkpoint's own folder; write elsewhere")
-    model = load(checkpoint, dtype=element_type, mamba3_decay=mamba3_decay)
-    text = find_tokenizer(tokenizer, checkpoint, model.config)
-    metadata = describe(model, dtype, checkpoint, text)
+    with blaming_ssmrt(progress) as announce:
+        announce("Reading", 0)
+        text = None if tokenizer is None else named_tokenizer(tokenizer, tokenizer_revision)
+        checkpoint = find_checkpoint(source, revision)
+        if Path(output).is_dir() and any(at.folder.samefile(output) for at in checkpoint.locations):
+            raise ExportError(f"{output} is the checkpoint's own folder; write elsewhere")
+        model = read_model(checkpoint, element_type, memory_mapped=True)
+        generation = read_generation_settings(generation_config, checkpoint.locations, model)
+        text = text or own_tokenizer(checkpoint.locations, model.config.token_count)
+        text_notes = check_fit(text, model, is_own=tokenizer is None)
+        if mamba3_decay is not None:
+            model.set_mamba3_decay(mamba3_decay)
+        elif model.has_mamba3:
+            choose_mamba3_decay(model, text.runtime if text else None)
+        metadata = describe(model, dtype, generation, text)
+        if text is not None:
+            prove_tokenizer(text, metadata)
+        tokenizer_file = text.file if text else None
+        specs = tuple(model.state_specs())
+        notes = (*metadata.notes, *text_notes)
 
-    specs = tuple(model.state_specs())
-    notes = (*metadata.notes, *tokenizer_notes(text, model.config))
+        with staged_folder(output, tokenizer_file) as folder:
+            announce("Running PyTorch", 0.1)
+            trials = prepare_trials(model)
 
-    tokenizer_file = text.backend.to_str().encode() if text and text.backend else None
-    with staged_folder(output, tokenizer_file) as folder:
-        announce("Running PyTorch", 0.1)
-        trials = prepare_trials(model)
+            announce("Tracing", 0.25)
+            graph = packed_graph(model)
+            graph.metadata_props.update(write_metadata(metadata) | write_checksums(tokenizer_file))
 
-        announce("Tracing", 0.25)
-        graph = packed_graph(model)
-        graph.metadata_props.update(write_metadata(metadata) | write_checksums(tokenizer_file))
+            def writing(done: int, total: int) -> None:
+                announce("Writing", 0.6 + 0.15 * done / max(total, 1))
 
-        path = folder / ("unquantised.onnx" if bits else MODEL_FILE)
-        size = save(
-            graph,
-            path,
-            external_data=True,
-            progress=lambda done, total: announce("Writing", 0.6 + 0.15 * done / max(total, 1)),
-        )
-        report = Report.of(graph, output, size)
+            path = folder / ("unquantised.onnx" if bits else MODEL_FILE)
+            size = save(graph, path, external_data=True, progress=writing)
+            report = Report.of(graph, output, size)
 
-        announce("Checking", 0.75)
-        del model, graph  # converted weights must not sit beside onnxruntime's copy
-        gc.collect()
-        proof = prove(path, trials)
+            announce("Checking", 0.75)
+            del model, graph, text  # converted weights must not sit beside onnxruntime's copy
+            gc.collect()
+            proof = prove(path, trials)
 
-        if bits:
-            quantized = write_quantized(
-                path, folder / MODEL_FILE, bits, metadata, specs, partial(announce, "Quantising")
-            )
-            path.unlink()
-            data_path(path).unlink(missing_ok=True)
-            report = Report.of(quantized.graph, output, quantized.size)
-            report = replace(report, divergence=quantized.divergence)
-            notes += (
-                f"{quantize} makes it {quantized.size / size:.0%} of the size. On text of its own "
-                f"it diverges from the unquantised model by {quantized.divergence:.2g} nats (KL), "
-                f"with the same likeliest token {quantized.agreement:.1%} of the time. The error "
-                "above is that before quantising",
-            )
+            if bits:
+                quantized = write_quantized(
+                    path,
+                    folder / MODEL_FILE,
+                    bits,
+                    metadata,
+                    specs,
+                    partial(announce, "Quantising"),
+                )
+                quantized.require_within(limit)
+                path.unlink()
+                data_path(path).unlink(missing_ok=True)
+                report = Report.of(quantized.graph, output, quantized.size)
+                report = replace(report, divergence=quantized.divergence)
+                notes += (quantized.summary(size),)
+        announce("Done", 1)
 
-    announce("Done", 1)
     seconds = time.monotonic() - started
     return replace(report, error=proof.error, checked=proof.runs, notes=notes, seconds=seconds)

@@ -1,7 +1,14 @@
-"""The tokenizer that travels with an export, with its chat template and special tokens."""
+"""The tokenizer that travels with an export, with its chat templates and special tokens.
 
+transformers reads the files, since what tokenizer_config.json means depends on the tokenizer's
+class. Its result is stored as one tokenizer.json, which the runtime reads without transformers.
+"""
+
+import json
 import os
-from collections.abc import Mapping
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,63 +17,153 @@ import tokenizers
 
 from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.tracing.trace import quiet
-from ssmrt.models import ModelConfig, locate, read_json
-from ssmrt.runtime.format.metadata import TOKENIZER_FILE
+from ssmrt.models import read_json
+from ssmrt.models.checkpoint.location import Location, find_location
+from ssmrt.runtime.format.metadata import TOKENIZER_FILE, TokenizerOptions
+from ssmrt.runtime.text.tokenizer import ByteTokenizer, FileTokenizer, Tokenizer
 
 _BYTE_VALUES = 256
-_OLDER_FORMATS = ("tokenizer.model", "vocab.json", "vocab.txt")
+_SETTINGS = "tokenizer_config.json"
+_SIDE_FILES = (
+    *(_SETTINGS, "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+# The files that can hold a vocabulary, best first, each with the class that reads it as it is.
+_VOCABULARIES = {
+    TOKENIZER_FILE: "TokenizersBackend",
+    "tokenizer.model": "TokenizersBackend",
+    "spiece.model": "T5Tokenizer",
+    "sentencepiece.bpe.model": "XLMRobertaTokenizer",
+    "vocab.json": "GPT2Tokenizer",
+    "vocab.txt": "BertTokenizer",
+}
+_MERGES = "merges.txt"
+_PLAIN_TEXT = "hello world, this is a test"
 
 
 @dataclass(frozen=True)
-class Tokenizer:
-    backend: tokenizers.Tokenizer | None
-    """None when a token is a byte."""
-    chat_template: str | None = None
+class ExportedTokenizer:
+    runtime: Tokenizer
+    """What the runtime will make of the export."""
+    reference: Any = None
+    """transformers' tokenizer, which `runtime` must equal. None when a token is a byte."""
+    options: TokenizerOptions = field(default_factory=TokenizerOptions)
+    chat_templates: Mapping[str, str] = field(default_factory=dict)
+    """By transformers' names, such as "default" and "tool_use"."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
+    """By the names that chat templates use, such as "eos_token"."""
+    end_token: int | None = None
+    notes: tuple[str, ...] = ()
 
     @property
-    def size(self) -> int:
-        return _BYTE_VALUES if self.backend is None else max(self.backend.get_vocab().values()) + 1
-
-    @property
-    def end_token(self) -> int | None:
-        text = self.special_tokens.get("eos_token")
-        return self.backend.token_to_id(text) if self.backend and text else None
+    def file(self) -> bytes | None:
+        """The content of the exported tokenizer.json, if there is one."""
+        return self.runtime.source.encode() if isinstance(self.runtime, FileTokenizer) else None
 
 
-def find_tokenizer(
-    given: str | os.PathLike[str] | None, checkpoint: Path, config: ModelConfig
-) -> Tokenizer | None:
-    """The tokenizer asked for, else the checkpoint's own, else bytes if the vocabulary is 256."""
-    if given is None:
-        own = _read_folder(checkpoint)
-        return own or (Tokenizer(None) if config.token_count == _BYTE_VALUES else None)
-    if given == "bytes":
-        tokenizer: Tokenizer | None = Tokenizer(None)
-    elif Path(given).is_file():
-        tokenizer = _with_settings(_read_file(Path(given)), Path(given).parent)
-    else:
-        tokenizer = _read_folder(locate(given, weights=False))
-    if tokenizer is None:
-        raise ExportError(f"{given} has no {TOKENIZER_FILE}; name a folder or hub id that has one")
-    if tokenizer.size > config.vocab_size:
-        raise ExportError(
-            f"the tokenizer {given} has {tokenizer.size} tokens and the model only "
-            f"{config.vocab_size}; name the tokenizer that the model was trained with"
-        )
-    return tokenizer
+def own_tokenizer(locations: Sequence[Location], token_count: int) -> ExportedTokenizer | None:
+    """That of the first location with a vocabulary, or else bytes if there are 256 tokens."""
+    for index, location in enumerate(locations):
+        if vocabulary := _fetch_vocabulary(location):
+            # An adapter's folder may hold just a new chat template, or a tokenizer and no config.
+            return _read(vocabulary, [each.folder for each in locations[: index + 1]], locations)
+    described = any((location.folder / _SETTINGS).exists() for location in locations)
+    is_bytes = token_count == _BYTE_VALUES and not described
+    return ExportedTokenizer(ByteTokenizer()) if is_bytes else None
 
 
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
+def named_tokenizer(name: str | os.PathLike[str], revision: str | None) -> ExportedTokenizer:
+    """`name` is "bytes", a tokenizer's file, a folder or a hub id."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    if revision is not None and (name == "bytes" or path.is_file()):
+        raise ExportError(f"the tokenizer {name} is no hub id, so it has no revision; omit it")
+    if name == "bytes":
+        return ExportedTokenizer(ByteTokenizer())
+    if path.is_file():
+        return _read(path, [path.parent], [])
+    location = find_location(name, revision)
+    if (vocabulary := _fetch_vocabulary(location)) is None:
+        raise ExportError(f"{name} has no {TOKENIZER_FILE}; name a folder or hub id that has one")
+    return _read(vocabulary, [location.folder], [location])
 
 
-def _read_folder(folder: Path) -> Tokenizer | None:
-    if (folder / TOKENIZER_FILE).is_file():
-        return _with_settings(_read_file(folder / TOKENIZER_FILE), folder)
-    if any((folder / name).is_file() for name in _OLDER_FORMATS):
-        return _with_settings(_convert_older_format(folder), folder)
-    return None
+def _fetch_vocabulary(location: Location) -> Path | None:
+    location.fetch([TOKENIZER_FILE, *_SIDE_FILES])
+    if not (location.folder / TOKENIZER_FILE).is_file():
+        location.fetch([*_VOCABULARIES, _MERGES])
+    return next(filter(Path.is_file, (location.folder / name for name in _VOCABULARIES)), None)
+
+
+def _read(
+    vocabulary: Path, folders: Sequence[Path], models: Sequence[Location]
+) -> ExportedTokenizer:
+    """Side files come from the first of `folders` that has them, and config.json from `models`."""
+    configs = (location.folder / "config.json" for location in models)
+    config = next((read_json(path) for path in configs if path.is_file()), {})
+    with tempfile.TemporaryDirectory() as scratch, quiet():
+        folder = Path(scratch)
+        own_class = _stage(vocabulary, folders, config, folder)
+        settings = read_json(folder / _SETTINGS) if (folder / _SETTINGS).exists() else {}
+        if settings.get("auto_map") and models:
+            raise ExportError(
+                f"auto_map in {_SETTINGS} names the tokenizer's own code, which ssmrt never runs; "
+                f"if the file alone gives the same ids, pass --tokenizer {vocabulary}"
+            )
+        is_declared = bool(settings.get("tokenizer_class") or config.get("tokenizer_class"))
+        reference, notes = _load(folder, vocabulary, own_class, is_declared=is_declared)
+
+    backend = reference.backend_tokenizer
+    # Left over from training, these would cut or pad prompts, or split them at random.
+    backend.no_truncation()
+    backend.no_padding()
+    is_bpe = isinstance(backend.model, tokenizers.models.BPE)
+    if is_bpe:
+        backend.model.dropout = None
+    # transformers cleans up after BPE only when that is asked for twice.
+    insists = settings.get(
+        "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    )
+    options = TokenizerOptions(
+        split_special_tokens=bool(reference.split_special_tokens),
+        clean_up_spaces=bool(reference.clean_up_tokenization_spaces and (insists or not is_bpe)),
+    )
+    special = reference.special_tokens_map
+    return ExportedTokenizer(
+        FileTokenizer(backend.to_str(), options),
+        reference,
+        options,
+        _chat_templates(reference, vocabulary.parent),
+        {name: token for name, token in special.items() if isinstance(token, str)},
+        reference.eos_token_id,
+        (*notes, *_overruled_settings(settings, reference)),
+    )
+
+
+def _stage(vocabulary: Path, folders: Sequence[Path], config: Mapping[str, Any], to: Path) -> str:
+    """Copies the files as the plain UTF-8 that transformers needs. Returns the vocabulary's class.
+
+    Nothing else is copied, so transformers finds no code and no hub id to follow.
+    """
+    name = vocabulary.name
+    if name not in _VOCABULARIES:
+        name = "tokenizer.model" if vocabulary.suffix == ".model" else TOKENIZER_FILE
+    files = {
+        str(path.relative_to(folder)): path
+        for folder in reversed(folders)
+        for pattern in (*_SIDE_FILES, _MERGES)
+        for path in folder.glob(pattern)
+    }
+    for target, path in (files | {name: vocabulary}).items():
+        (to / target).parent.mkdir(exist_ok=True)
+        if target.endswith(".model"):
+            shutil.copyfile(path, to / target)
+        elif target.endswith(".json"):
+            (to / target).write_text(json.dumps(read_json(path)), encoding="utf-8")
+        else:
+            (to / target).write_text(_read_text(path), encoding="utf-8")
+    keys = ("model_type", "tokenizer_class", "transformers_version")
+    (to / "config.json").write_text(json.dumps({key: config[key] for key in keys if key in config}))
+    return _VOCABULARIES[name]
 
 
 def _read_text(path: Path) -> str:
@@ -76,75 +173,79 @@ def _read_text(path: Path) -> str:
         raise ExportError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 
 
-def _read_file(path: Path) -> tokenizers.Tokenizer:
-    text = _read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
+def _load(
+    folder: Path, vocabulary: Path, own_class: str, *, is_declared: bool
+) -> tuple[Any, tuple[str, ...]]:
+    """AutoTokenizer's result, unless it garbles the vocabulary; and a note if it does.
+
+    AutoTokenizer rebuilds a tokenizer around the vocabulary by the rules of one class, which it
+    guesses from the model's type if none is declared. A SentencePiece model beside a Mamba config
+    becomes GPT-NeoX's byte-level BPE in this way, and loses every space.
+    """
+    automatic = _load_as("AutoTokenizer", folder)
+    if _round_trip(automatic) == _PLAIN_TEXT:
+        return automatic, ()
+    literal = _load_as(own_class, folder)
+    restored = _round_trip(literal)
+    may_stand = _round_trip(automatic) is not None and is_declared and restored != _PLAIN_TEXT
+    if may_stand or (_round_trip(automatic) is not None and restored == _round_trip(automatic)):
+        return automatic, ()
+    if isinstance(literal, Exception) or restored is None:
+        cause = first_line(literal) if isinstance(literal, Exception) else "it encodes nothing"
         raise ExportError(
-            f"{path} is not a tokenizer ({first_line(error)}); download it again"
-        ) from error
-    if not backend.get_vocab_size():
-        raise ExportError(f"{path} has an empty vocabulary; download it again")
-    return backend
+            f"{vocabulary} is not a tokenizer that transformers can read ({cause}); download it "
+            "again, or name another with --tokenizer"
+        )
+    if _round_trip(automatic) is None:
+        return literal, ()
+    note = (
+        f"transformers' AutoTokenizer would read {vocabulary.name} as a {type(automatic).__name__}"
+        ", which garbles text, so it was read by its own rules"
+    )
+    return literal, (note,)
 
 
-def _convert_older_format(folder: Path) -> tokenizers.Tokenizer:
+def _load_as(class_name: str, folder: Path) -> Any:
+    """The tokenizer, or the exception that loading it raised."""
     try:
-        with quiet():
-            from transformers import AutoTokenizer
-
-            converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return tokenizers.Tokenizer.from_str(converted.backend_tokenizer.to_str())
-    except Exception as error:  # tokenizers and sentencepiece raise nothing more specific
+        import transformers
+    except ImportError as error:
         raise ExportError(
-            f"{folder} has no {TOKENIZER_FILE}, and converting its older tokenizer files failed "
-            f"({first_line(error)}); pip install transformers sentencepiece, or pass --tokenizer"
+            "exporting a tokenizer needs transformers; install ssmrt's [export] extra"
         ) from error
+    try:
+        return getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # noqa: BLE001 (tokenizers and sentencepiece raise plain Exception)
+        return error
 
 
-def _with_settings(backend: tokenizers.Tokenizer, folder: Path) -> Tokenizer:
-    settings = read_optional_json(folder / "tokenizer_config.json")
-    # Left over from training, these would silently cut or pad prompts.
-    backend.no_truncation()
-    backend.no_padding()
-    older = read_optional_json(folder / "added_tokens.json")
-    listed = {str(index): {"content": text} for text, index in older.items()}
-    _add_listed_tokens(backend, settings.get("added_tokens_decoder") or listed)
-    special_tokens = {}
-    for source in (read_optional_json(folder / "special_tokens_map.json"), settings):
-        for name, token in source.items():
-            text = token.get("content") if isinstance(token, dict) else token
-            if name.endswith("_token") and isinstance(text, str):
-                special_tokens[name] = text
-    # Tokenizer classes have defaults that they do not save, but the model beside them has the ids.
-    config = read_optional_json(folder / "config.json")
-    for name in ("bos_token", "eos_token"):
-        index = config.get(f"{name}_id")
-        token = backend.get_added_tokens_decoder().get(index) if isinstance(index, int) else None
-        if token is not None and name not in settings:
-            special_tokens.setdefault(name, token.content)
-    return Tokenizer(backend, _chat_template(folder, settings), special_tokens)
+def _round_trip(tokenizer: Any) -> str | None:
+    """What a plain sentence comes back as. None unless the tokenizers library runs it."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or not backend.get_vocab_size():
+        return None
+    try:
+        ids = tokenizer.encode(_PLAIN_TEXT, add_special_tokens=False)
+    except Exception:  # noqa: BLE001 (a small vocabulary may have no token for unknown text)
+        return ""
+    return str(tokenizer.decode(ids, skip_special_tokens=True)).strip()
 
 
-def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: object) -> None:
-    """Fine-tuning may add tokens beside tokenizer.json alone, listed by consecutive ids."""
-    if not isinstance(listed, dict):
-        return
-    while isinstance(token := listed.get(str(backend.get_vocab_size())), dict):
-        names = ("single_word", "lstrip", "rstrip", "normalized", "special")
-        flags = {name: bool(token[name]) for name in names if name in token}
-        before = backend.get_vocab_size()
-        backend.add_tokens([tokenizers.AddedToken(str(token.get("content", "")), **flags)])
-        if backend.get_vocab_size() == before:
-            return
+def _chat_templates(reference: Any, folder: Path) -> dict[str, str]:
+    templates = reference.chat_template
+    if templates is None and (folder / "chat_template.json").is_file():  # as processors save it
+        templates = read_json(folder / "chat_template.json").get("chat_template")
+    named = templates if isinstance(templates, dict) else {"default": templates}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
-def _chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return _read_text(folder / "chat_template.jinja")
-    template = (read_optional_json(folder / "chat_template.json") or settings).get("chat_template")
-    if isinstance(template, list):
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = next((e.get("template") for e in named if e.get("name") == "default"), None)
-    return template if isinstance(template, str) else None
+def _overruled_settings(settings: Mapping[str, Any], reference: Any) -> list[str]:
+    """Beside a tokenizer.json, transformers 5 takes these two from that file alone."""
+    added = reference.encode("")
+    states = {"add_bos_token": reference.bos_token_id, "add_eos_token": reference.eos_token_id}
+    return [
+        f"{_SETTINGS} sets {key}, but {TOKENIZER_FILE} adds no such token, and as in transformers "
+        "that file counts"
+        for key, token in states.items()
+        if settings.get(key) and token is not None and token not in added
+    ]

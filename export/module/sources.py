@@ -41,6 +41,7 @@ def export_source(
     *,
     dtype: DType = "fp32",
     quantize: Quantization | None = None,
+    tolerance: float | None = None,
 ) -> Report:
     """Export to `path` if it ends in .onnx, and otherwise to model.onnx in the folder `path`."""
     element_type = torch_type(dtype)
@@ -52,6 +53,8 @@ def export_source(
         module.to(element_type)
         if quantize is not None:
             options["quantize"] = quantize
+        if tolerance is not None:
+            options["tolerance"] = tolerance
         if {"dynamic_shapes", "dynamic_axes"} & options.keys():
             return _export(module, call, target, options)
         return _export_as_free_as_possible(module, call, target, options)

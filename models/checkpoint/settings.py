@@ -15,6 +15,7 @@ T = TypeVar("T")
 _SPECIAL_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 _MAX_SIZE = 2**24
 _MAX_LAYERS = 4096
+_LARGEST_FP32 = 3.4028234e38
 
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -49,13 +50,14 @@ def read_settings(folder: Path) -> "Settings":
 
 @dataclass(frozen=True)
 class Settings:
-    """One object of config.json. A key that is missing or null takes the default given.
+    """One object of a JSON config. A key that is missing or null takes the default given.
 
     Where several keys are given, they are names of one value and the first that is set counts.
     """
 
     values: Mapping[str, object]
     path: str = ""  # of this object in the file, for messages
+    file: str = "config.json"
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -65,13 +67,13 @@ class Settings:
 
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = f"is {json.dumps(self.values[key])[:80]}" if key in self.values else "is missing"
-        raise CheckpointError(f"{self.path}{key} {found} in config.json; {expected}")
+        raise CheckpointError(f"{self.path}{key} {found} in {self.file}; {expected}")
 
     def refuse_unknown(self, known: Collection[str]) -> None:
         for key in self.values:
             if key not in known:
                 raise CheckpointError(
-                    f"config.json has the option {self.path + key!r}, which may change the maths "
+                    f"{self.file} has the option {self.path + key!r}, which may change the maths "
                     f"and is not supported; the supported ones are {', '.join(sorted(known))}"
                 )
 
@@ -79,7 +81,7 @@ class Settings:
         key, value = self._find(keys, {})
         if not isinstance(value, dict):
             self.refuse(key, "it must be an object")
-        return Settings(value, f"{self.path}{key}.")
+        return Settings(value, f"{self.path}{key}.", self.file)
 
     def flag(self, *keys: str, default: bool) -> bool:
         key, value = self._find(keys, default)
@@ -124,12 +126,17 @@ class Settings:
         return numbers
 
     def limits(self, *keys: str) -> tuple[float, float]:
-        """A range `[low, high]`. Strict JSON writers turn an infinite end into null or text."""
+        """A range `[low, high]`.
+
+        Strict JSON has no infinity, so writers put null, text or a huge number in its place.
+        """
         key, value = self._find(keys, [0.0, math.inf])
         ends = value if isinstance(value, list) and len(value) == 2 else [None, None]
         low = _number(ends[0])
         high = math.inf if ends[1] in (None, "inf", "Infinity") else _number(ends[1])
-        if not (low <= high and low < math.inf):
+        if isinstance(ends[1], int | float) and ends[1] > _LARGEST_FP32:
+            high = math.inf
+        if not (low <= high and low <= _LARGEST_FP32):
             self.refuse(key, "it must be a range such as [0.0, Infinity]")
         return max(low, 0.0), high
 

@@ -5,8 +5,8 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -16,6 +16,9 @@ from torch import Tensor
 from ssmrt.models.checkpoint.settings import read_json
 from ssmrt.models.errors import CheckpointError
 
+EMBEDDING, HEAD = "embedding.weight", "lm_head.weight"
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STANDARD_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -23,6 +26,8 @@ _STANDARD_FILES = (
     "pytorch_model.bin.index.json",
 )
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+# What trainers and PEFT save beside the weights.
+_NOT_WEIGHTS = (".", "training_args", "adapter_model", "optimizer", "scheduler", "rng_state")
 # Keys under which training loops save the state dict, beside the optimiser's and the like.
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "module")
 # What torch.compile, activation checkpointing and FSDP put into a path, at any depth.
@@ -48,16 +53,35 @@ class StoredTensors:
     tensors: Mapping[str, Tensor]
     root: str
     names_on_disk: Mapping[str, str]
+    updates: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """What merges an adapter into a tensor. It runs on reading, for one copy at a time."""
+    adapted: frozenset[str] = frozenset()
+    """The tensors that an adapter updates or replaces."""
+
+    def read(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        return self.updates[name](tensor) if name in self.updates else tensor
 
     def name_on_disk(self, name: str) -> str:
         """For messages: what the file calls, or would call, this tensor."""
-        return self.names_on_disk.get(name, name if name == "lm_head.weight" else self.root + name)
+        return self.names_on_disk.get(name, name if name == HEAD else self.root + name)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is a dense floating-point tensor that has data."""
+    return tensor.dtype in _FLOATS and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def read_state_dict(folder: Path) -> dict[str, Tensor]:
     """The tensors under their names on disk."""
-    path = _weights_file(folder)
-    return _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
+    paths = find_weights(folder)
+    if len(paths) != 1 or "-of-" in paths[0].name:
+        has = f" (it has {', '.join(path.name for path in paths[:4])})" if paths else ""
+        raise CheckpointError(
+            f"found no weights to read in {folder}{has}; it needs one of "
+            f"{', '.join(_STANDARD_FILES)}"
+        )
+    return _read_shards(paths[0]) if paths[0].name.endswith(".index.json") else read_file(paths[0])
 
 
 def read_tensors(folder: Path) -> StoredTensors:
@@ -69,7 +93,7 @@ def read_tensors(folder: Path) -> StoredTensors:
     root = roots.most_common(1)[0][0] if roots else ""
     names_on_disk: dict[str, str] = {}
     for name, unwrapped in paths.items():
-        relative = _relative(unwrapped, root)
+        relative = relative_name(unwrapped, root)
         if relative in names_on_disk:
             raise CheckpointError(
                 f"{folder} holds both {names_on_disk[relative]!r} and {name!r}, which name the "
@@ -80,27 +104,22 @@ def read_tensors(folder: Path) -> StoredTensors:
     return StoredTensors(folder, tensors, root, names_on_disk)
 
 
-def _relative(name: str, root: str) -> str:
+def relative_name(name: str, root: str) -> str:
     """Drop `backbone.` or `model.`, and whatever a trainer or DataParallel put before it."""
     outer = root[: root.rfind(".", 0, -1) + 1]
     name = name.removeprefix(root if name.startswith(root) else outer)
-    return "embedding.weight" if name in _EMBEDDINGS else name
+    return EMBEDDING if name in _EMBEDDINGS else name
 
 
-def _weights_file(folder: Path) -> Path:
+def find_weights(folder: Path) -> list[Path]:
+    """The first file with a standard name, or else every file that may hold a model's weights."""
     for name in _STANDARD_FILES:
         if (folder / name).exists():
-            return folder / name
-    others = sorted(
+            return [folder / name]
+    return sorted(
         path
         for path in folder.iterdir()
-        if path.suffix in _SUFFIXES and not path.name.startswith((".", "training_args"))
-    )
-    if len(others) == 1 and "-of-" not in others[0].name:
-        return others[0]
-    has = f" (it has {', '.join(path.name for path in others[:4])})" if others else ""
-    raise CheckpointError(
-        f"found no weights to read in {folder}{has}; it needs one of {', '.join(_STANDARD_FILES)}"
+        if path.suffix in _SUFFIXES and not path.name.startswith(_NOT_WEIGHTS)
     )
 
 
@@ -120,13 +139,14 @@ def _read_shards(index: Path) -> dict[str, Tensor]:
         # Should a tensor be in several shards, the index says which copy counts.
         tensors |= {
             name: tensor
-            for name, tensor in _read_file(shard).items()
+            for name, tensor in read_file(shard).items()
             if weight_map.get(name) == file or name not in tensors
         }
     return tensors
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def read_file(path: Path) -> dict[str, Tensor]:
+    """The tensors of one safetensors file or pickle."""
     try:
         with path.open("rb") as file:
             start = file.read(32)

@@ -1,21 +1,21 @@
 """From stored tensors to a model's parameters and back, by a family's table of names."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from ssmrt.models.checkpoint.tensors import StoredTensors
+from ssmrt.models.checkpoint.tensors import EMBEDDING, HEAD, StoredTensors, is_plain
 from ssmrt.models.errors import CheckpointError
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Buffers that some versions save, though the config determines them.
 _DERIVED = re.compile(r"(.*\.)?(rotary_emb\.(original_)?inv_freq|mup_vector|b_c_rms|dt_rms)")
 # Stored with heads and their channels on one axis.
 _FLATTENED = ("mamba.D", "mamba.norm_weight")
-_ENDS = {"embedding": "embedding.weight", "lm_head": "lm_head"}
+_ENDS = {"embedding": EMBEDDING, "lm_head": "lm_head"}
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,16 @@ def _under(prefix: str, source: Source) -> Source:
     return prefix + source
 
 
-def fill(model: nn.Module, stored: StoredTensors, layout: Layout) -> None:
+def fill(model: nn.Module, stored: StoredTensors, layout: Layout, *, copy: bool) -> None:
     """Replace each parameter of `model`, which is on the meta device, with the stored one.
 
     Every name and shape is checked before any weight is read. Parameters with one source become
-    one tensor.
+    one tensor. Without `copy`, those that need no conversion stay memory-mapped.
     """
     targets = dict(model.named_parameters())
     names: Names = {**_ENDS, **layout.names}
     if "lm_head.weight" not in targets:
-        names = {**names, "embedding": ("embedding.weight", "lm_head.weight")}
+        names = {**names, "embedding": (EMBEDDING, HEAD)}
     plan: dict[str, tuple[str, ...]] = {}
     claimed: set[str] = set()
     for name, target in targets.items():
@@ -85,11 +85,14 @@ def fill(model: nn.Module, stored: StoredTensors, layout: Layout) -> None:
         for part in plan[name]:
             _check(stored, part, _stored_shape(name, target, plan[name]))
     _refuse_leftovers(stored, claimed, layout.unused)
+    _refuse_adapted_shared_weights(stored, plan)
 
     made: dict[tuple[str, ...], nn.Parameter] = {}
     for name, parts in plan.items():
         if parts not in made:
             value = _convert(name, targets[name], stored, parts, layout.scales.get(name, 1.0))
+            if copy and value.data_ptr() == stored.tensors[parts[0]].data_ptr():
+                value = value.clone()
             made[parts] = nn.Parameter(value, requires_grad=False)
         module, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(module), leaf, made[parts])
@@ -133,10 +136,6 @@ def _stored_shape(name: str, target: Tensor, parts: tuple[str, ...]) -> tuple[in
     return tuple(target.shape)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    return tensor.dtype in _FLOATS and tensor.layout == torch.strided and not tensor.is_meta
-
-
 def _check(stored: StoredTensors, name: str, shape: tuple[int, ...]) -> None:
     tensor = stored.tensors.get(name)
     subject = f"tensor {stored.name_on_disk(name)!r} in {stored.folder}"
@@ -174,23 +173,39 @@ def _refuse_leftovers(stored: StoredTensors, claimed: set[str], unused: tuple[st
         )
 
 
+def _refuse_adapted_shared_weights(
+    stored: StoredTensors, plan: Mapping[str, tuple[str, ...]]
+) -> None:
+    """PEFT adapts each use of a shared weight separately, which one merged matrix cannot hold."""
+    uses = Counter(part for parts in plan.values() for part in parts)
+    for name in sorted(stored.adapted - {EMBEDDING, HEAD}):
+        if uses[name] != 1:
+            raise CheckpointError(
+                f"the adapter changes {stored.name_on_disk(name)!r}, which several layers share, "
+                "so it cannot be merged; train it without that module"
+            )
+
+
 def _convert(
     name: str, target: Tensor, stored: StoredTensors, parts: tuple[str, ...], scale: Scale
 ) -> Tensor:
-    tensors = [stored.tensors[part] for part in parts]
-    if len(tensors) > 1:
+    if len(parts) > 1:
         value = torch.empty(target.shape, dtype=target.dtype)
-        for rows, tensor in zip(value.view(len(tensors), -1), tensors, strict=True):
-            rows.copy_(tensor.reshape(-1))
+        for rows, part in zip(value.view(len(parts), -1), parts, strict=True):
+            rows.copy_(stored.read(part).reshape(-1))
     else:
-        value = tensors[0].reshape(target.shape)
+        value = stored.read(parts[0]).reshape(target.shape)
         if name.endswith("mamba.A"):
             value = -value.float().exp()
         if scale != 1.0:
             value = _scaled(value, scale)
         value = value.to(target.dtype).contiguous()
-    narrowed = target.dtype == torch.float16 and value.data_ptr() != tensors[0].data_ptr()
-    if narrowed and any(end.isinf() for end in value.aminmax()):
+    is_converted = value.data_ptr() != stored.tensors[parts[0]].data_ptr()
+    if (
+        is_converted
+        and target.dtype == torch.float16
+        and any(end.isinf() for end in value.aminmax())
+    ):
         raise CheckpointError(
             f"tensor {stored.name_on_disk(parts[0])!r} overflows fp16; use bf16 or fp32"
         )

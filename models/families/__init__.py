@@ -49,4 +49,21 @@ def find_family(settings: Settings) -> Family:
             "model_type",
             f"the supported families are {', '.join(_BY_MODEL_TYPE)}, and mamba_ssm's own layout",
         )
+    _refuse_other_models(settings, model_type)
     return _BY_MODEL_TYPE[model_type]
+
+
+def _refuse_other_models(settings: Settings, model_type: str) -> None:
+    """For a config that names a supported family and describes something else."""
+    for key in ("per_layer_config", "kv_sharing_modes"):
+        if settings.values.get(key):
+            settings.refuse(key, "that option is not supported")
+    # Published checkpoints carry a copy of their family's code, under the family's class name.
+    code = settings.section("auto_map")
+    own_class = str(code.values.get("AutoModelForCausalLM") or "").rpartition(".")[2]
+    if own_class.lower() not in ("", f"{model_type.replace('_', '')}forcausallm"):
+        code.refuse(
+            "AutoModelForCausalLM",
+            f"that class may differ from {model_type}, and ssmrt never runs a checkpoint's code. "
+            "Remove auto_map if the two compute the same, or export the model as a module",
+        )

@@ -44,6 +44,9 @@ def mamba_ssm(settings: Settings, stored: Collection[str]) -> tuple[ModelConfig,
     layers = range(settings.layer_count("n_layer", default=64))
     attention_layers = settings.indices("attn_layer_idx").intersection(layers)
 
+    if settings.number("norm_epsilon", default=_EPS) != _EPS:
+        settings.refuse("norm_epsilon", f"that option comes from a fork; only {_EPS} is supported")
+
     options = settings.section("ssm_cfg")
     generations: dict[str, Callable[[Settings, int], Mamba1Config | Mamba2Config | Mamba3Config]]
     generations = {"Mamba1": _mamba1, "Mamba2": _mamba2, "Mamba3": _mamba3}

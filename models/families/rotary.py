@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ssmrt.models.checkpoint.settings import Settings
-from ssmrt.models.config import RotaryConfig
+from ssmrt.models.config import MAX_CONTEXT, RotaryConfig
 from ssmrt.models.errors import CheckpointError
 
 _MAX_ROTATED = 4096
@@ -43,12 +43,30 @@ def read_rotary(settings: Settings, head_dim: int, fraction: float | None = None
     frequencies = plain_frequencies(base, rotated)
     stretch = rope.choice("rope_type", "type", among=_STRETCHES, default="default")
     frequencies, scale = stretch(frequencies, base, rope, settings)
-    return RotaryConfig(frequencies=tuple(frequencies.tolist()), scale=scale)
+    context = 0.0
+    if stretch is _linear:
+        context = rope.number("factor") * settings.number("max_position_embeddings", default=0)
+    elif stretch is _yarn:
+        context = _yarn_factor(rope, settings) * _trained_length(rope, settings)
+    return RotaryConfig(
+        frequencies=tuple(frequencies.tolist()),
+        scale=scale,
+        scaled_context=int(min(context, MAX_CONTEXT)),
+    )
 
 
 def _trained_length(rope: Settings, settings: Settings) -> int:
+    """Where both state it, the top level wins, as in transformers."""
     key = "original_max_position_embeddings"
-    return rope.size(key) if rope.has(key) else settings.size(key, "max_position_embeddings")
+    if rope.has(key) and not settings.has(key):
+        return rope.size(key)
+    return settings.size(key, "max_position_embeddings")
+
+
+def _yarn_factor(rope: Settings, settings: Settings) -> float:
+    if rope.is_null("factor"):
+        return settings.size("max_position_embeddings") / _trained_length(rope, settings)
+    return rope.number("factor", positive=True)
 
 
 def _unchanged(plain: Tensor, base: float, rope: Settings, top: Settings) -> tuple[Tensor, float]:
@@ -72,7 +90,7 @@ def _llama3(plain: Tensor, base: float, rope: Settings, top: Settings) -> tuple[
 def _yarn(plain: Tensor, base: float, rope: Settings, top: Settings) -> tuple[Tensor, float]:
     """As `_llama3`, but the blend is linear in the pair's index, and q and k are amplified."""
     trained, pairs = _trained_length(rope, top), len(plain)
-    factor = rope.number("factor", positive=True)
+    factor = _yarn_factor(rope, top)
     if base <= 1:
         rope.refuse("rope_theta", "it must be above 1")
 

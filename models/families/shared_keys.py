@@ -2,6 +2,7 @@
 
 from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.config import (
+    MAX_CONTEXT,
     Activation,
     AttentionConfig,
     BlockConfig,
@@ -54,17 +55,18 @@ def read_model(
     default_vocabulary: int,
     default_tied: bool = False,
     default_context: int | None = None,
+    least_context: int = 0,
 ) -> ModelConfig:
     vocab_size = settings.size("vocab_size", default=default_vocabulary)
-    context_limit, notes = None, []
-    if any(block.attention or block.side for block in blocks):
-        if not settings.flag("is_causal", default=True):
-            settings.refuse("is_causal", "only causal attention can generate text")
-        context_limit = settings.size(
-            "max_position_embeddings", default=default_context, most=2**31 - 1
+    context_limit = None
+    attentions = [block.side.attention if block.side else block.attention for block in blocks]
+    if attention := next(filter(None, attentions), None):
+        context_limit = max(
+            settings.size("max_position_embeddings", default=default_context, most=MAX_CONTEXT),
+            attention.rotary.scaled_context if attention.rotary else 0,
+            least_context,
         )
-        if settings.has("sliding_window"):
-            notes.append("sliding_window in config.json is not applied, as in transformers")
+        _require_full_causal_attention(settings, context_limit)
     return ModelConfig(
         family=str(settings.values["model_type"]),
         d_model=d_model,
@@ -74,8 +76,24 @@ def read_model(
         norm=NormConfig(eps=eps),
         tie_embeddings=settings.flag("tie_word_embeddings", default=default_tied),
         context_limit=context_limit,
-        notes=tuple(notes),
     )
+
+
+def _require_full_causal_attention(settings: Settings, context_limit: int) -> None:
+    """A window that spans the whole context changes nothing, and so is accepted."""
+    if not settings.flag("is_causal", default=True):
+        settings.refuse("is_causal", "only causal attention can generate text")
+    windows = ["attention_chunk_size"]
+    if settings.flag("use_sliding_window", default=True):
+        windows.append("sliding_window")
+    for key in windows:
+        if settings.size(key, default=context_limit, most=MAX_CONTEXT) < context_limit:
+            settings.refuse(
+                key,
+                f"attention over less than the context ({context_limit} tokens) is not supported. "
+                "Lower max_position_embeddings to the window, or remove the key if the model was "
+                "trained without it",
+            )
 
 
 def read_attention(

@@ -1,6 +1,5 @@
 """Zamba2: Mamba-2 layers, some of which are fed by one of a few shared transformers."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -54,9 +53,8 @@ def zamba2(settings: Settings, stored: Collection[str]) -> tuple[ModelConfig, La
         default_vocabulary=32000,
         default_tied=True,
         default_context=4096,
+        least_context=16384 if settings.flag("use_long_context", default=False) else 0,
     )
-    if config.context_limit and settings.flag("use_long_context", default=False):
-        config = replace(config, context_limit=max(config.context_limit, 16384))
 
     hybrids = [layer for layer, hybrid in enumerate(is_hybrid) if hybrid]
     plain = {"norm": "input_layernorm", **mamba_names("mamba", mamba)}
@@ -91,7 +89,8 @@ def _mamba(settings: Settings, d_model: int, stored: Collection[str]) -> Mamba2C
         out_bias=bias,
         conv_bias=has_conv_bias or settings.flag("use_conv_bias", default=True),
         norm=NormConfig(eps=1e-5),
-        dt_limit=(settings.number("time_step_min", default=0.001), math.inf),
+        # transformers 5.27 clamps dt at time_step_min. Zyphra's own code and vLLM do not.
+        dt_limit=settings.limits("time_step_limit"),
     )
 
 

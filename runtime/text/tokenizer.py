@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import tokenizers
 
-from ssmrt.runtime.errors import InputError, ModelError
+from ssmrt.runtime.errors import InputError, ModelError, printable
 from ssmrt.runtime.format.contents import read_tokenizer
 from ssmrt.runtime.format.metadata import TOKENIZER_FILE, TokenizerOptions
 from ssmrt.runtime.format.model_file import ModelFile
@@ -96,8 +96,13 @@ class FileTokenizer(Tokenizer):
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this releases the GIL and skips character offsets.
-        [encoding] = self._backend.encode_batch_fast([text], False, add_special_tokens)
+        try:
+            # Unlike `encode`, this releases the GIL and skips character offsets.
+            [encoding] = self._backend.encode_batch_fast([text], False, add_special_tokens)
+        except Exception as error:  # noqa: BLE001 (the library raises plain Exception)
+            raise InputError(
+                f"the model's tokenizer cannot encode this text ({printable(str(error))})"
+            ) from None
         return list(encoding.ids)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:

@@ -13,7 +13,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ssmrt.models import CheckpointError, load, locate
+from ssmrt.models import CheckpointError, load
+from ssmrt.models.loading import find_checkpoint, read_model
 from tests.models import tiny_mamba_ssm, tiny_transformers
 from tests.models.draws import token_ids
 from tests.models.tiny_mamba_ssm import write
@@ -127,7 +128,9 @@ def test_every_file_format_loads_the_same_from_an_odd_path(
     assert torch.equal(load(str(writer(folder, config, weights)))(IDS), expected)
 
 
-@pytest.mark.parametrize("limit", ["Infinity", '{"__float__": "Infinity"}', "null", "1e999"])
+@pytest.mark.parametrize(
+    "limit", ["Infinity", '{"__float__": "Infinity"}', "null", "1e999", "1e308", "9" * 400]
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_loads_the_same_however_it_was_written(
     limit, encoding, config, weights, expected, tmp_path
@@ -150,14 +153,37 @@ def test_head_that_differs_from_its_tied_embedding_is_kept(config, weights, expe
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("writer", [write, write_safetensors, write_shards])
-def test_matrices_stay_in_the_file(writer, config, weights, tmp_path):
-    model = load(writer(tmp_path, config, weights))
+def test_for_export_matrices_stay_in_the_file(writer, config, weights, tmp_path):
+    checkpoint = find_checkpoint(writer(tmp_path, config, weights))
+    model = read_model(checkpoint, torch.float32, memory_mapped=True)
     lines = [
         line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line
     ]
     mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     for name, weight in model.named_parameters():
         assert name.endswith(".A") or any(weight.data_ptr() in span for span in mapped), name
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_loaded_model_does_not_depend_on_its_files(writer, config, weights, expected, tmp_path):
+    model = load(writer(tmp_path, config, weights))
+    for path in tmp_path.iterdir():
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    assert torch.equal(model(IDS), expected)
+    for path in tmp_path.iterdir():
+        torch.save(model.state_dict(), path)
+    assert torch.equal(model(IDS), expected)
+
+
+@pytest.mark.parametrize("class_is_saved", [True, False])
+@pytest.mark.parametrize("name", ["mamba", "llama-gelu"])
+def test_a_backbone_does_not_get_a_tied_head(name, class_is_saved, tmp_path):
+    tiny_transformers.build(name).base_model.save_pretrained(tmp_path)
+    if not class_is_saved:
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(without(config, "architectures")))
+    refused(tmp_path, "no language-model head")
 
 
 @pytest.mark.parametrize(
@@ -250,6 +276,7 @@ def test_missing_or_wrong_files_say_what_is_needed(config, weights, tmp_path):
         (None, {"quantization_config": {"bits": 4}}, ["quantization_config"]),
         (None, {"d_model": "wide"}, ['d_model is "wide"']),
         (None, {"n_layer": 10**12}, ["n_layer", "4096"]),
+        (None, {"norm_epsilon": 1e-3}, ["norm_epsilon"]),
         (None, {"n_layer": 0}, ["n_layer"]),
         (None, {"rms_norm": "yes"}, ["rms_norm", "true or false"]),
         (None, {"ssm_cfg": []}, ["ssm_cfg", "object"]),
@@ -289,6 +316,11 @@ def test_bad_mamba_ssm_config_is_named(section, changes, fragments, tmp_path):
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ("llama", {"head_dim": 2**24}, ["16777216", "1 to 256"]),
         ("llama", {"is_causal": False}, ["is_causal"]),
+        ("llama", {"sliding_window": 16}, ["sliding_window is 16", "2048 tokens"]),
+        ("llama", {"attention_chunk_size": 16}, ["attention_chunk_size"]),
+        ("jamba", {"sliding_window": 4096}, ["sliding_window"]),
+        ("llama", {"per_layer_config": {"1": {"head_dim": 8}}}, ["per_layer_config"]),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.LoopedForCausalLM"}}, ["Looped"]),
         ("bamba", {"mamba_d_head": 3}, ["mamba_d_head", "64"]),
         ("jamba", {"num_experts_per_tok": 17}, ["17 of 16 experts"]),
         ("jamba", {"attn_layer_offset": 8}, ["attn_layer_offset"]),
@@ -322,42 +354,3 @@ def test_missing_expert_is_named(tmp_path):
     )
     save_file(without(load(path.read_bytes()), name), path)
     refused(tmp_path, name, "missing")
-
-
-@pytest.fixture
-def hub(config, weights, tmp_path, monkeypatch):
-    """A hub with one model in two formats. Returns the folder that downloads go to."""
-    import huggingface_hub
-    from huggingface_hub.utils import filter_repo_objects
-
-    remote, cache = write(tmp_path / "remote", config, weights), tmp_path / "cache"
-    write_safetensors(remote, config, weights)
-    (remote / "tokenizer.json").write_text("{}")
-    (remote / "modeling.py").write_text("")
-    cache.mkdir()
-
-    def snapshot_download(repo_id, tqdm_class, **patterns):
-        if repo_id != "owner/model":
-            raise ConnectionError("no route\nto the hub")
-        for name in filter_repo_objects([path.name for path in remote.iterdir()], **patterns):
-            (cache / name).write_bytes((remote / name).read_bytes())
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    return cache
-
-
-def test_hub_id_brings_the_tokenizer_and_one_copy_of_the_weights(hub, expected):
-    small = {"config.json", "tokenizer.json"}
-    assert {path.name for path in locate("owner/model", weights=False).iterdir()} == small
-    assert torch.equal(load("owner/model")(IDS), expected)
-    assert {path.name for path in hub.iterdir()} == small | {"model.safetensors"}
-    refused("owner/other", "not a folder", "no route")
-    refused("gpt2", "openai-community/gpt2", "no route")
-    refused("mistyped", "no folder")
-
-
-def test_no_weights_are_downloaded_for_a_family_that_is_refused(hub):
-    (hub.parent / "remote" / "config.json").write_text('{"model_type": "bert"}')
-    refused("owner/model", "bert")
-    assert {path.name for path in hub.iterdir()} == {"config.json", "tokenizer.json"}

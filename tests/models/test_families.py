@@ -89,6 +89,54 @@ def test_older_spellings_of_a_config_load_the_same(name, edit, tmp_path):
     assert load(tmp_path).config == expected
 
 
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"sliding_window": None}),
+        ("llama", {"sliding_window": 2048}),
+        ("llama", {"sliding_window": 16, "use_sliding_window": False}),
+        ("mamba", {"sliding_window": 16}),
+        ("nemotron_h", {"auto_map": {"AutoModelForCausalLM": "modeling.NemotronHForCausalLM"}}),
+    ],
+)
+def test_a_key_that_changes_nothing_is_accepted(name, changes, tmp_path):
+    tiny_transformers.save(name, tmp_path)
+    expected = load(tmp_path).config
+    edit_config(tmp_path, **changes)
+    assert load(tmp_path).config == expected
+
+
+@pytest.mark.parametrize(
+    ("rope", "top_level", "context"),
+    [
+        ({"type": "linear", "factor": 4.0}, {}, 256),
+        ({"type": "yarn", "factor": 4.0}, {}, 256),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}, {}, 64),
+        ({"type": "yarn", "factor": None, "original_max_position_embeddings": 16}, {}, 64),
+        (
+            {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16},
+            {"original_max_position_embeddings": 48},
+            192,
+        ),
+        ({"type": "dynamic", "factor": 4.0}, {}, 64),
+    ],
+)
+def test_scaled_rotary_equals_transformers_over_its_context(rope, top_level, context, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    tiny_transformers.save("llama", tmp_path)
+    edit_config(tmp_path, rope_scaling=rope, max_position_embeddings=64, **top_level)
+    ours, ids = load(tmp_path), token_ids(1, context)
+    assert ours.config.context_limit == context
+    expected = reference_logits(AutoModelForCausalLM.from_pretrained(tmp_path), ids).detach()
+    assert relative_error(ours(ids), expected) < 1e-5
+
+
 def test_shared_transformer_is_one_set_of_tensors(tmp_path):
     theirs = tiny_transformers.save("zamba2", tmp_path)
     ours = load(tmp_path)

@@ -76,7 +76,7 @@ _ZAMBA = {
     "n_mamba_heads": 4,
     "chunk_size": 16,
     "adapter_rank": 4,
-    "time_step_min": 0.3,
+    "time_step_min": 0.3,  # steers only initialisation, and must not clamp
     "time_step_max": 0.5,
     "rms_norm_eps": 1e-2,
 }
@@ -231,6 +231,9 @@ def build(name):
     config = transformers.AutoConfig.for_model(model_type, **(_ALL | options))
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomise(model.state_dict())
+    if model_type == "zamba2":  # its authors' code puts no floor on dt, and transformers 5.27 does
+        for mixer in (m for m in model.modules() if hasattr(m, "time_step_limit")):
+            mixer.time_step_limit = (0.0, float("inf"))
     return model.eval().requires_grad_(False)
 
 

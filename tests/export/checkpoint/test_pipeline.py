@@ -144,8 +144,32 @@ def test_no_room_for_the_widened_pieces_is_said_plainly(one_layer, earlier):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.parametrize(
+    ("broken", "stage"),
+    [
+        ("ssmrt.export.checkpoint.pipeline.read_model", "reading"),
+        ("torch.onnx.export", "tracing"),
+    ],
+)
+def test_a_fault_of_ours_is_one_line_that_says_so(one_layer, earlier, monkeypatch, broken, stage):
+    def fail(*arguments, **options):
+        raise KeyError("lost")
+
+    monkeypatch.setattr(broken, fail)
+    with pytest.raises(ExportError, match=f"^ssmrt failed while {stage}.*lost.*a fault in ssmrt"):
+        export_checkpoint(one_layer(), earlier)
+
+
+def test_nan_in_pytorchs_logits_fails_the_check(one_layer, earlier):
+    source = one_layer(lambda weights: weights["backbone.norm_f.weight"].fill_(3e38))
+    with pytest.raises(ExportError, match=r"in PyTorch, the head .* nothing can be checked"):
+        export_checkpoint(source, earlier)
+
+
 def test_bad_options_are_refused_by_name(one_layer, earlier):
     with pytest.raises(ExportError, match="'fp8' is not supported"):
         export_checkpoint(one_layer(), earlier, "fp8")
+    with pytest.raises(ExportError, match="add --quantize"):
+        export_checkpoint(one_layer(), earlier, tolerance=0.1)
     with pytest.raises(ExportError, match="own folder"):
         export_checkpoint(one_layer(), one_layer())

@@ -102,6 +102,19 @@ def test_every_family_quantises(family, tmp_path):
     assert np.median(list(map(error, by_nodes, expected))) < 3 * noise
 
 
+def test_a_file_that_quantising_ruins_is_refused_unless_a_tolerance_allows_it(tmp_path):
+    model = tiny_transformers.build("llama")
+    # One input that is always zero has huge weights, which leave the others no integer steps.
+    model.model.norm.weight.mul_(5)[0] = 0
+    model.lm_head.weight[:, 0] = 1000
+    model.save_pretrained(tmp_path / "in")
+    with pytest.raises(ExportError, match=r"in int8 the model diverges .* --tolerance"):
+        export_checkpoint(tmp_path / "in", tmp_path / "out", quantize="int8")
+    assert not (tmp_path / "out").exists()
+    report = export_checkpoint(tmp_path / "in", tmp_path / "out", quantize="int8", tolerance=100)
+    assert report.divergence > 0.5
+
+
 def test_an_unknown_quantisation_is_refused(checkpoint, tmp_path):
     with pytest.raises(ExportError, match="'int3' is not supported; use int8 or int4"):
         export_checkpoint(checkpoint("mamba2"), tmp_path, quantize="int3")

@@ -1,0 +1,173 @@
+"""A PEFT LoRA adapter, merged into the tensors of its base model."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from ssmrt.models.checkpoint.settings import Settings, read_json
+from ssmrt.models.checkpoint.tensors import (
+    EMBEDDING,
+    HEAD,
+    StoredTensors,
+    is_plain,
+    read_file,
+    relative_name,
+)
+from ssmrt.models.errors import CheckpointError
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_MERGE_WITH_PEFT = "merge the adapter with PEFT's merge_and_unload() and save the result"
+# The options that are applied, that only say which tensors the file holds, or that only steer
+# training. Any other must be unset: it selects a variant, perhaps of a later PEFT.
+_KNOWN_OPTIONS = {
+    *("peft_type", "task_type", "base_model_name_or_path", "revision", "init_lora_weights"),
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+    *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "lora_dropout", "eva_config"),
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "megatron_core"),
+    "qalora_group_size",
+}
+# The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base model's weights.
+_PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
+_LORA_TENSOR = re.compile(
+    r"(.+)\.lora_([AB](?=\.weight$)|B\.bias$|embedding_[AB]$|magnitude_vector)(?:\.weight)?"
+)
+# Under these, PEFT saves the base model's own tensor, and not a copy that it trained.
+_BASE_WRAPPER = re.compile(r"\.(base_layer|original_module)(?=\.)")
+
+
+def read_adapter_settings(folder: Path) -> Settings | None:
+    """The config of the adapter in `folder`, if there is one. Refuses what cannot be merged."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        if strays := [name for name in ADAPTER_WEIGHTS if (folder / name).exists()]:
+            raise CheckpointError(
+                f"{folder} has {strays[0]} but no {ADAPTER_CONFIG}, which gives the adapter's "
+                "scale; restore that file, or move the adapter away to read the base model alone"
+            )
+        return None
+    settings = Settings(read_json(folder / ADAPTER_CONFIG), file=ADAPTER_CONFIG)
+    if settings.values.get("peft_type") != "LORA":
+        settings.refuse("peft_type", f"only LORA is supported, so {_MERGE_WITH_PEFT}")
+    if settings.values.get("task_type") not in (None, "CAUSAL_LM"):
+        settings.refuse("task_type", "only an adapter for CAUSAL_LM gives a language model")
+    if settings.values.get("init_lora_weights") not in _PLAIN_INITIALISATIONS:
+        settings.refuse("init_lora_weights", f"that changes the base too, so {_MERGE_WITH_PEFT}")
+    for key, value in settings.values.items():
+        if value and key not in _KNOWN_OPTIONS:
+            settings.refuse(key, f"that variant of LoRA is not supported, so {_MERGE_WITH_PEFT}")
+    return settings
+
+
+def with_adapter(
+    base: StoredTensors, folder: Path, settings: Settings, *, is_tied: bool
+) -> StoredTensors:
+    """`base` with the adapter in `folder`. Each matrix is merged only when it is read.
+
+    As in PEFT's forward pass, adapting one of a tied embedding and head leaves the other as it was.
+    """
+    path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
+    if path is None:
+        raise CheckpointError(f"{folder} has no {ADAPTER_WEIGHTS[0]}; download or save it again")
+    tensors = dict(base.tensors)
+    if is_tied and len(ends := tensors.keys() & {EMBEDDING, HEAD}) == 1:
+        tensors[EMBEDDING] = tensors[HEAD] = tensors[ends.pop()]
+
+    updates: dict[str, Callable[[Tensor], Tensor]] = {}
+    trained: dict[str, Tensor] = {}
+    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in read_file(path).items():
+        key = key.removeprefix("base_model.model.")
+        if not is_plain(tensor):
+            raise _unmergeable(path, key, "is not a plain floating-point tensor")
+        if match := _LORA_TENSOR.fullmatch(key):
+            factors[match[1]][match[2]] = tensor
+            continue
+        name = _name_in_base(_BASE_WRAPPER.sub("", key).replace(".modules_to_save.", "."), tensors)
+        if name is None:
+            raise _unmergeable(path, key, "has no place in the base model")
+        if not _BASE_WRAPPER.search(key):
+            trained[name] = tensor
+            continue
+        for each in (EMBEDDING, HEAD) if is_tied and name in (EMBEDDING, HEAD) else (name,):
+            trained.setdefault(each, tensor)
+    tensors |= trained
+
+    for module, parts in factors.items():
+        scale = _scale(settings, module)
+        if (offset := parts.pop("B.bias", None)) is not None:
+            name = _name_in_base(f"{module}.bias", tensors)
+            if name is None or tensors[name].shape != offset.shape:
+                raise _unmergeable(path, module, "has a lora_bias, and its base layer no such bias")
+            trained[name] = tensors[name] = tensors[name].float() + scale * offset.float()
+        name = _name_in_base(f"{module}.weight", tensors)
+        if name is None:
+            raise _unmergeable(path, module, "has no place in the base model")
+        if parts.keys() == {"embedding_A", "embedding_B"}:
+            parts = {"A": parts["embedding_B"].t(), "B": parts["embedding_A"].t()}
+        if not _fit(parts, tensors[name], _rank(settings, module), settings):
+            raise _unmergeable(path, module, "does not fit the base model's matrix and the config")
+        updates[name] = partial(_merge, parts, scale)
+    adapted = frozenset(trained) | frozenset(updates)
+    return replace(base, tensors=tensors, updates=updates, adapted=adapted)
+
+
+def _name_in_base(key: str, tensors: Mapping[str, Tensor]) -> str | None:
+    """PEFT names a module by its path in memory, whose root may differ from that on disk."""
+    root = re.match(r"((?:.*?\.)??)(layers\.\d+\.|[^.]+\.[^.]+$)", key)
+    name = relative_name(key, root[1] if root else "")
+    return name if name in tensors else None
+
+
+def _rank(settings: Settings, module: str) -> float:
+    return _setting_for(settings, module, "rank_pattern", "r")
+
+
+def _scale(settings: Settings, module: str) -> float:
+    alpha = _setting_for(settings, module, "alpha_pattern", "lora_alpha")
+    rank = _rank(settings, module)
+    return alpha / (math.sqrt(rank) if settings.flag("use_rslora", default=False) else rank)
+
+
+def _setting_for(settings: Settings, module: str, patterns_key: str, key: str) -> float:
+    """The value of the first pattern that matches the end of `module`, or else that of `key`."""
+    patterns = settings.section(patterns_key)
+    for pattern in patterns.values:
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return patterns.number(pattern, positive=key == "r")
+        except re.error:
+            settings.refuse(patterns_key, "its keys must be regular expressions")
+    return settings.number(key, default=8, positive=key == "r")
+
+
+def _fit(parts: Mapping[str, Tensor], weight: Tensor, rank: float, settings: Settings) -> bool:
+    if weight.dim() != 2:
+        return False
+    rows, columns = weight.shape
+    shapes: dict[str, tuple[float, ...]] = {"A": (rank, columns), "B": (rows, rank)}
+    if settings.flag("use_dora", default=False):
+        shapes["magnitude_vector"] = (rows,)
+    return {name: tuple(part.shape) for name, part in parts.items()} == shapes
+
+
+def _merge(parts: Mapping[str, Tensor], scale: float, weight: Tensor) -> Tensor:
+    """In fp32. DoRA then gives each row the length that it learned."""
+    merged = weight.float().addmm(parts["B"].float(), parts["A"].float(), alpha=scale)
+    if (magnitude := parts.get("magnitude_vector")) is not None:
+        merged *= (magnitude.float() / merged.norm(dim=1))[:, None]
+    return merged
+
+
+def _unmergeable(path: Path, name: str, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name!r} in {path} {reason}; check that the adapter was trained on this base model, or "
+        f"{_MERGE_WITH_PEFT}"
+    )
