@@ -26,11 +26,6 @@ from ssmrt.models.language_model import LanguageModel
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-DECAY_ASSUMED = (
-    "Mamba-3's A was assumed to be heavy_tail; for a model trained with mamba_ssm 2.3.2.post1 or "
-    "an earlier release, set the Mamba-3 decay to softplus"
-)
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -74,11 +69,22 @@ def load(
         raise CheckpointError(f"dtype {dtype} is not supported; use one of {_DTYPES}")
     check_decay(mamba3_decay)
     model = read_model(find_checkpoint(source, revision), dtype, memory_mapped=False)
-    if model.has_mamba3:
-        model.set_mamba3_decay(mamba3_decay or "heavy_tail")
-        if mamba3_decay is None:
-            model.config = model.config.with_note(DECAY_ASSUMED)
+    apply_decay(model, mamba3_decay)
     return model
+
+
+def apply_decay(model: LanguageModel, decay: Mamba3Decay | None, evidence: str = "") -> None:
+    """Sets Mamba-3's definition of A, or with None assumes one, and adds a note that says which."""
+    if not model.has_mamba3:
+        return
+    model.set_mamba3_decay(decay or "heavy_tail")
+    note = {
+        "heavy_tail": "Mamba-3's A is heavy-tail",
+        "softplus": "Mamba-3's A is softplus",
+        None: "Mamba-3's A is assumed to be heavy-tail; for a model trained with mamba_ssm "
+        "2.3.2.post1 or an earlier release, set the Mamba-3 decay to softplus",
+    }[decay]
+    model.config = model.config.with_note(f"{note}. {evidence}" if evidence else note)
 
 
 def check_decay(decay: Mamba3Decay | None) -> None:

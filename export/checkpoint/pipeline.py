@@ -24,7 +24,7 @@ from ssmrt.export.io.staging import data_path, staged_folder
 from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
 from ssmrt.models.config import Mamba3Decay
-from ssmrt.models.loading import check_decay, find_checkpoint, read_model
+from ssmrt.models.loading import apply_decay, check_decay, find_checkpoint, read_model
 from ssmrt.runtime.format.checksums import write_checksums
 from ssmrt.runtime.format.metadata import MODEL_FILE, write_metadata
 
@@ -86,10 +86,10 @@ def export_checkpoint(
         generation = read_generation_settings(generation_config, checkpoint.locations, model)
         text = text or own_tokenizer(checkpoint.locations, model.config.token_count)
         text_notes = check_fit(text, model, is_own=tokenizer is None)
-        if mamba3_decay is not None:
-            model.set_mamba3_decay(mamba3_decay)
-        elif model.has_mamba3:
+        if mamba3_decay is None and model.has_mamba3:
             choose_mamba3_decay(model, text.runtime if text else None)
+        else:
+            apply_decay(model, mamba3_decay)
         metadata = describe(model, dtype, generation, text)
         if text is not None:
             prove_tokenizer(text, metadata)

@@ -9,7 +9,7 @@ from ssmrt.export.checkpoint.expected import Fp32Matmuls
 from ssmrt.export.checkpoint.probe_text import PASSAGES
 from ssmrt.models import LanguageModel
 from ssmrt.models.config import Mamba3Decay
-from ssmrt.models.loading import DECAY_ASSUMED
+from ssmrt.models.loading import apply_decay
 from ssmrt.runtime import InputError
 from ssmrt.runtime.text.tokenizer import Tokenizer
 
@@ -22,13 +22,13 @@ def probability_beyond(model: LanguageModel, tokenizer: Tokenizer) -> float:
 
 def choose_mamba3_decay(model: LanguageModel, tokenizer: Tokenizer | None) -> None:
     """Sets the definition of A under which the model predicts the text better, and notes why."""
-    decay: Mamba3Decay = "heavy_tail"
-    note = DECAY_ASSUMED
+    decay: Mamba3Decay | None = None
+    evidence = ""
     if passages := _encode_passages(model, tokenizer) if tokenizer else []:
         heavy_tail = _losses(model, passages, "heavy_tail")
         softplus = _losses(model, passages, "softplus")
-        measured = (
-            f"loss on a short text is {heavy_tail.mean():.3f} with heavy_tail and "
+        evidence = (
+            f"The loss on a short text is {heavy_tail.mean():.3f} with heavy_tail and "
             f"{softplus.mean():.3f} with softplus, in nats a token"
         )
         gain = heavy_tail - softplus
@@ -37,11 +37,9 @@ def choose_mamba3_decay(model: LanguageModel, tokenizer: Tokenizer | None) -> No
         knows_text = min(heavy_tail.mean(), softplus.mean()) < math.log(model.config.token_count)
         if knows_text and gain.mean().abs() > standard_error:
             decay = "softplus" if gain.mean() > 0 else "heavy_tail"
-            note = f"Mamba-3's A is {decay}: the model's {measured}"
         else:
-            note += f". Its {measured}, which does not decide it"
-    model.set_mamba3_decay(decay)
-    model.config = model.config.with_note(note)
+            evidence += ", which does not decide it"
+    apply_decay(model, decay, evidence)
 
 
 def _encode_passages(model: LanguageModel, tokenizer: Tokenizer) -> list[list[int]]:

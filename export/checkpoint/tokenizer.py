@@ -15,6 +15,7 @@ from typing import Any
 
 import tokenizers
 
+from ssmrt.export.checkpoint.probe_text import PASSAGES
 from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.tracing.trace import quiet
 from ssmrt.models import read_json
@@ -26,7 +27,7 @@ _BYTE_VALUES = 256
 _SETTINGS = "tokenizer_config.json"
 _SIDE_FILES = (
     *(_SETTINGS, "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 # The files that can hold a vocabulary, best first, each with the class that reads it as it is.
 _VOCABULARIES = {
@@ -65,7 +66,7 @@ def own_tokenizer(locations: Sequence[Location], token_count: int) -> ExportedTo
     """That of the first location with a vocabulary, or else bytes if there are 256 tokens."""
     for index, location in enumerate(locations):
         if vocabulary := _fetch_vocabulary(location):
-            # An adapter's folder may hold just a new chat template, or a tokenizer and no config.
+            # An adapter's folder may hold just a new chat template, or a tokenizer but no config.
             return _read(vocabulary, [each.folder for each in locations[: index + 1]], locations)
     described = any((location.folder / _SETTINGS).exists() for location in locations)
     is_bytes = token_count == _BYTE_VALUES and not described
@@ -175,38 +176,41 @@ def _read_text(path: Path) -> str:
 
 def _load(
     folder: Path, vocabulary: Path, own_class: str, *, is_declared: bool
-) -> tuple[Any, tuple[str, ...]]:
-    """AutoTokenizer's result, unless it garbles the vocabulary; and a note if it does.
+) -> tuple[Any, list[str]]:
+    """AutoTokenizer's result, unless it garbles the vocabulary; and notes.
 
     AutoTokenizer rebuilds a tokenizer around the vocabulary by the rules of one class, which it
     guesses from the model's type if none is declared. A SentencePiece model beside a Mamba config
     becomes GPT-NeoX's byte-level BPE in this way, and loses every space.
     """
-    automatic = _load_as("AutoTokenizer", folder)
-    if _round_trip(automatic) == _PLAIN_TEXT:
-        return automatic, ()
-    literal = _load_as(own_class, folder)
-    restored = _round_trip(literal)
-    may_stand = _round_trip(automatic) is not None and is_declared and restored != _PLAIN_TEXT
-    if may_stand or (_round_trip(automatic) is not None and restored == _round_trip(automatic)):
-        return automatic, ()
-    if isinstance(literal, Exception) or restored is None:
-        cause = first_line(literal) if isinstance(literal, Exception) else "it encodes nothing"
+    automatic, _ = _load_as("AutoTokenizer", folder)
+    works = _restores_text(automatic)
+    if works and (is_declared or type(automatic).__name__ == own_class):
+        return automatic, []
+    literal, failure = _load_as(own_class, folder)
+    rebuilt = f"AutoTokenizer rebuilds {vocabulary.name} as a {type(automatic).__name__}"
+    if works:
+        if not _restores_text(literal) or _probe_ids(literal) == _probe_ids(automatic):
+            return automatic, []
+        return automatic, [
+            f"{rebuilt}, and so does this export, but the file's own rules give other ids; if "
+            f"the model was trained with those, pass --tokenizer {vocabulary}"
+        ]
+    # A vocabulary that is not for English restores no sentence under any class.
+    if automatic is not None and is_declared and not _restores_text(literal):
+        return automatic, []
+    if literal is None:
         raise ExportError(
-            f"{vocabulary} is not a tokenizer that transformers can read ({cause}); download it "
+            f"{vocabulary} is not a tokenizer that transformers can read ({failure}); download it "
             "again, or name another with --tokenizer"
         )
-    if _round_trip(automatic) is None:
-        return literal, ()
-    note = (
-        f"transformers' AutoTokenizer would read {vocabulary.name} as a {type(automatic).__name__}"
-        ", which garbles text, so it was read by its own rules"
-    )
-    return literal, (note,)
+    if automatic is None or type(automatic) is type(literal):
+        return literal, []
+    return literal, [f"{rebuilt}, which garbles text, so the file was read by its own rules"]
 
 
-def _load_as(class_name: str, folder: Path) -> Any:
-    """The tokenizer, or the exception that loading it raised."""
+def _load_as(class_name: str, folder: Path) -> tuple[Any, str]:
+    """The tokenizer, or None and the reason."""
     try:
         import transformers
     except ImportError as error:
@@ -214,21 +218,26 @@ def _load_as(class_name: str, folder: Path) -> Any:
             "exporting a tokenizer needs transformers; install ssmrt's [export] extra"
         ) from error
     try:
-        return getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False)
+        loaded = getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False)
+        has_tokens = loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False)
     except Exception as error:  # noqa: BLE001 (tokenizers and sentencepiece raise plain Exception)
-        return error
+        return None, first_line(error)
+    return (loaded, "") if has_tokens else (None, "its vocabulary is empty")
 
 
-def _round_trip(tokenizer: Any) -> str | None:
-    """What a plain sentence comes back as. None unless the tokenizers library runs it."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or not backend.get_vocab_size():
-        return None
+def _restores_text(tokenizer: Any) -> bool:
+    """Whether a plain sentence comes back from its own ids."""
+    if tokenizer is None:
+        return False
     try:
         ids = tokenizer.encode(_PLAIN_TEXT, add_special_tokens=False)
     except Exception:  # noqa: BLE001 (a small vocabulary may have no token for unknown text)
-        return ""
-    return str(tokenizer.decode(ids, skip_special_tokens=True)).strip()
+        return False
+    return bool(tokenizer.decode(ids, skip_special_tokens=True).strip() == _PLAIN_TEXT)
+
+
+def _probe_ids(tokenizer: Any) -> object:
+    return tokenizer.encode("".join(PASSAGES), add_special_tokens=False)
 
 
 def _chat_templates(reference: Any, folder: Path) -> dict[str, str]:

@@ -59,6 +59,7 @@ def test_mamba3_decay_is_an_option_and_is_reported(decay, tmp_path):
     config, weights = tiny_mamba_ssm.save("mamba3", tmp_path)
     model, ids = load(tmp_path, mamba3_decay=decay), token_ids(1, 9)
     assert relative_error(model(ids), formulas.language_model(weights, config, ids, decay)) < 1e-5
+    assert f"A is {decay.replace('_', '-')}" in model.config.notes[0]
 
 
 def test_padding_of_the_vocabulary_is_recorded(tmp_path):

@@ -27,7 +27,7 @@ def decay_of(model):
 def test_upstreams_models_are_found_to_be_heavy_tail(checkpoint, name):
     model = load(checkpoint(name), mamba3_decay="softplus")
     choose_mamba3_decay(model, ByteTokenizer())
-    (note,) = model.config.notes
+    note = model.config.notes[-1]
     heavy_tail, softplus = map(float, re.search(BOTH_LOSSES, note).groups())
     assert (decay_of(model), heavy_tail < softplus) == ("heavy_tail", True)
     assert "assumed" not in note
@@ -64,7 +64,7 @@ def test_where_nothing_decides_it_heavy_tail_is_said_to_be_assumed(tmp_path):
     assert "assumed" in load(tmp_path).config.notes[0]
     for tokenizer in (None, ByteTokenizer()):
         model = load(tmp_path, mamba3_decay="softplus")
-        assert (decay_of(model), model.config.notes) == ("softplus", ())
+        assert decay_of(model) == "softplus"
         choose_mamba3_decay(model, tokenizer)
         assert decay_of(model) == "heavy_tail"
-        assert "assumed" in model.config.notes[0]
+        assert "assumed" in model.config.notes[-1]

@@ -163,6 +163,23 @@ def test_a_tokenizer_json_is_not_rebuilt_as_a_class_that_garbles_it(tmp_path):
     assert "GPTNeoXTokenizer" in tokenizer.notes[0]
 
 
+def test_a_vocabulary_that_is_not_for_english_keeps_its_own_rules(tmp_path):
+    save_word_level(tmp_path, ["<unk>", "ACG", "TTA"], unk_token="<unk>")
+    save_json(tmp_path / "config.json", {"model_type": "mamba"})
+    assert exported_from(tmp_path)[0].runtime.encode("TTA ACG") == [2, 1]
+
+
+def test_a_guessed_class_that_changes_the_ids_is_followed_and_reported(tmp_path):
+    backend = byte_level()
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    assert_equals_transformers(tmp_path)
+    assert "pass --tokenizer" in exported_from(tmp_path)[0].notes[0]
+    as_it_is = named_tokenizer(tmp_path / "tokenizer.json", None).runtime
+    assert as_it_is.encode("The Cat") == backend.encode("the cat").ids
+
+
 @pytest.mark.parametrize("where", ["chat_template.jinja", "chat_template.json", "a list"])
 def test_chat_templates_are_found_wherever_they_were_saved(tmp_path, where):
     named = [{"name": "tool_use", "template": "world"}, {"name": "default", "template": TEMPLATE}]
