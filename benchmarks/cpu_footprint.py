@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 
 from benchmarks.cpu_timing import pin_threads
@@ -22,9 +23,9 @@ THREADS = 2
 ONE_SEQUENCE = Limits(max_sequences=1, cache_bytes=0)
 
 
-def anonymous_megabytes():
+def megabytes(kind="RssAnon"):
     status = Path("/proc/self/status").read_text()
-    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) * 1024 / 1e6
+    return int(re.search(rf"{kind}:\s+(\d+)", status)[1]) * 1024 / 1e6
 
 
 def seconds_for(generator, prompt_length, new_tokens=1):
@@ -37,13 +38,20 @@ def seconds_for(generator, prompt_length, new_tokens=1):
 
 
 def opening(export):
-    before, start = anonymous_megabytes(), time.perf_counter()
-    with Generator(export, "cpu", THREADS, limits=ONE_SEQUENCE) as generator:
-        seconds = time.perf_counter() - start
-        seconds_for(generator, 512, 8)
-        held = anonymous_megabytes() - before
     size = (export / "model.onnx.data").stat().st_size / 1e6
-    print(f"opens in {seconds:.2f} s; holds {held:.0f} MB, state included, for {size:.0f} MB")
+    for device in ("cpu", "cpu:nodes"):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, start, cpu_start = megabytes("VmRSS"), time.perf_counter(), time.process_time()
+        with Generator(export, device, THREADS, limits=ONE_SEQUENCE) as generator:
+            seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+            peak = megabytes("VmHWM") - before
+            seconds_for(generator, 512, 8)
+            held = megabytes("VmRSS") - before
+        del generator
+        print(
+            f"{device}: opens in {seconds:.2f} s ({cpu_seconds:.2f} s of CPU time) with a peak of "
+            f"{peak:.0f} MB; then holds {held:.0f} MB, state included, for a file of {size:.0f} MB"
+        )
 
 
 def long_prompt(export):
@@ -51,7 +59,7 @@ def long_prompt(export):
         seconds_for(generator, 512)
         for length in (5_000, 50_000):
             each = 1e6 * seconds_for(generator, length) / length
-            print(f"{length} tokens: {each:.0f} us each, {anonymous_megabytes():.0f} MB in use")
+            print(f"{length} tokens: {each:.0f} us each, {megabytes():.0f} MB in use")
 
 
 def denormals(export):
@@ -61,6 +69,10 @@ def denormals(export):
         weights = np.memmap(copy / "model.onnx.data", np.uint32, "r+")
         weights[::7] = 0x10000  # 9e-41, as bits: a conversion might flush it
         weights.flush()
+        model = onnx.load(copy / "model.onnx", load_external_data=False)
+        kept = {e.key: e.value for e in model.metadata_props if e.key != "ssmrt.checksums"}
+        onnx.helper.set_model_props(model, kept)
+        (copy / "model.onnx").write_bytes(model.SerializeToString())
         for name, folder in (("ordinary", export), ("denormal", copy)):
             with Generator(folder, "cpu", THREADS, limits=ONE_SEQUENCE) as generator:
                 seconds = min(seconds_for(generator, 4, 2) for _ in range(2))
