@@ -1,9 +1,13 @@
 """Runs exported models: `Session` for any ONNX file, `Generator` for language models."""
 
 import os
+import sys
 
 # onnxruntime reports usage over the network unless this is set before it is first imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if "ORT_DISABLE_TELEMETRY" not in os.environ:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if "onnxruntime" in sys.modules:
+        sys.modules["onnxruntime"].disable_telemetry_events()
 
 from ssmrt.runtime.errors import (
     DeviceError,

@@ -93,6 +93,9 @@ def _onnxruntime() -> Finding:
         check_version()
     except DeviceError as error:
         return _finding("onnxruntime", "broken", error)
+    if _installed_version("onnxruntime") and _installed_version("onnxruntime-gpu"):
+        detail = f"{ort.__version__}, but onnxruntime and onnxruntime-gpu overwrite each other"
+        return Finding("onnxruntime", "ok", detail, _ONE_ONNXRUNTIME)
     return Finding("onnxruntime", "ok", ort.__version__)
 
 
@@ -118,7 +121,8 @@ def _cuda(library: LibraryInfo | None) -> Iterator[Finding]:
         yield _finding("cuBLASLt", "absent", error)
     if devices.CUDA_PROVIDER not in ort.get_available_providers():
         detail = "this onnxruntime has none, so only language models can use the GPU"
-        yield Finding("cuda provider", "absent", detail, _ONE_ONNXRUNTIME)
+        fix = _ONE_ONNXRUNTIME if platform.machine() != "aarch64" else "install a build with CUDA"
+        yield Finding("cuda provider", "absent", detail, fix)
     elif missing := gpu_checks.preload_nvidia_libraries():
         detail = f"{', '.join(missing)} did not load"
         yield Finding("cuda provider", "absent", detail, "pip install 'ssmrt[cuda]'")

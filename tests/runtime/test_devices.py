@@ -1,13 +1,17 @@
 """Choosing a device, on machines with faked GPUs that cannot run our kernels."""
 
+import importlib
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import onnxruntime as ort
 import pytest
 
+import ssmrt.runtime
 from ssmrt.export.checkpoint import check
 from ssmrt.models import load
 from ssmrt.runtime import DeviceError, Generator, Session
@@ -148,3 +152,15 @@ def test_the_applications_other_sessions_never_get_our_provider(tmp_path, device
     printed = subprocess.check_output([sys.executable, "-c", APPLICATION, HYBRID, other, device])
     before, after = json.loads(printed)
     assert after == before
+
+
+@pytest.mark.parametrize(("setting", "calls"), [(None, 1), ("1", 0)])
+def test_telemetry_is_turned_off_even_if_onnxruntime_was_imported_first(
+    monkeypatch, setting, calls
+):
+    monkeypatch.setattr(ort, "disable_telemetry_events", disable := mock.Mock())
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    if setting:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", setting)
+    importlib.reload(ssmrt.runtime)
+    assert disable.call_count == calls and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
