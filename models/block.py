@@ -17,7 +17,7 @@ from ssmrt.models.config import (
     SideConfig,
 )
 from ssmrt.models.experts import Experts
-from ssmrt.models.layers import Linear, Norm, widen
+from ssmrt.models.layers import Linear, Norm, upcast
 from ssmrt.models.mamba1 import Mamba1
 from ssmrt.models.mamba2 import Mamba2
 from ssmrt.models.mamba3 import Mamba3
@@ -36,8 +36,8 @@ class Hidden(NamedTuple):
     embedded: Tensor | None = None  # the embedded tokens, if any block reads them
 
 
-class Side(nn.Module):
-    """A transformer beside the residual path, with no residual connections of its own."""
+class SideTransformer(nn.Module):
+    """Zamba2's transformer beside the residual path, with no residual connections of its own."""
 
     def __init__(
         self, d_model: int, config: SideConfig, norm: NormConfig, dtype: torch.dtype
@@ -68,14 +68,14 @@ def _mamba(
 
 
 class Block(nn.Module):
-    """Mixers across tokens on one norm, then MLP and experts on another. See `BlockConfig`."""
+    """A norm and the token mixers, then a norm and the MLP or experts. See `BlockConfig`."""
 
     def __init__(
         self, index: int, d_model: int, config: BlockConfig, norm: NormConfig, dtype: torch.dtype
     ) -> None:
         super().__init__()
         self.prefix = f"{index}."
-        self.side = Side(d_model, config.side, norm, dtype) if config.side else None
+        self.side = SideTransformer(d_model, config.side, norm, dtype) if config.side else None
         self.norm = Norm(d_model, norm) if config.mamba or config.attention else None
         self.mamba = _mamba(d_model, config.mamba, dtype) if config.mamba else None
         self.attention = (
@@ -108,7 +108,7 @@ class Block(nn.Module):
             if self.side is None or embedded is None:
                 u, residual = self.norm.after_adding(update, residual)
             else:
-                residual = widen(update) if residual is None else widen(update) + residual
+                residual = upcast(update) if residual is None else upcast(update) + residual
                 joined = torch.cat([residual.to(update.dtype), embedded], -1)
                 aside, present = self.side(joined, packing, own)
                 u, _ = self.norm.after_adding(aside, residual)

@@ -1,4 +1,4 @@
-"""What a language model is made of, in terms that belong to no family."""
+"""What a language model is made of, in the same terms for every checkpoint family."""
 
 import math
 from dataclasses import dataclass, replace
@@ -162,7 +162,8 @@ class ExpertsConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SideConfig:
-    """A transformer that reads `[residual | embedded tokens]` and adds to a mixer's input."""
+    """Zamba2's shared transformer. It reads `[residual | embedded tokens]`, and its output is
+    added to a mixer's input."""
 
     attention: AttentionConfig
     mlp: MLPConfig
@@ -193,7 +194,7 @@ class ModelConfig:
     tie_embeddings: bool
     embedding_scale: float = 1.0
     context_limit: int | None = None
-    notes: tuple[str, ...] = ()  # choices that the checkpoint left open, to show to the user
+    notes: tuple[str, ...] = ()  # what was assumed or merged, to show to the user
 
     def with_note(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))

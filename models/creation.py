@@ -28,7 +28,7 @@ CONFIG_KEYS = (
 
 
 def create(config: Mapping[str, object]) -> LanguageModel:
-    """A new fp32 model, ready to train, with weights drawn as mamba_ssm draws them.
+    """A new fp32 model, ready to train, with weights initialised as in mamba_ssm.
 
     Args:
         config: what mamba_ssm's config.json holds, with the same defaults.
@@ -43,10 +43,10 @@ def create(config: Mapping[str, object]) -> LanguageModel:
     settings.refuse_unknown(CONFIG_KEYS)
     model = LanguageModel(mamba_ssm(settings, ())[0])
     model.settings = settings
-    _draw_layers(model)
+    _init_layers(model)
     for module in model.modules():
         if isinstance(module, Mamba1 | Mamba2 | Mamba3):
-            _draw_mixer(module, settings.section("ssm_cfg"))
+            _init_mixer(module, settings.section("ssm_cfg"))
     return make_trainable(model)
 
 
@@ -69,7 +69,7 @@ class _NegativeExponential(nn.Module):
         return (-A).log()
 
 
-def _draw_layers(model: LanguageModel) -> None:
+def _init_layers(model: LanguageModel) -> None:
     nn.init.normal_(model.embedding, std=initialisation.EMBEDDING_STD)
     for module in model.modules():
         if isinstance(module, Linear | CausalConv):
@@ -86,12 +86,12 @@ def _draw_layers(model: LanguageModel) -> None:
         for module in model.modules()
         if isinstance(module, Mamba1 | Mamba2 | Mamba3 | Attention | MLP)
     ]
-    # Upstream's backbone counts the MLPs too, but its language model then draws these again.
+    # Upstream's backbone counts the MLPs too, but its language model then initialises these again.
     for projection in branches:
         initialisation.draw_residual_projection(projection.weight, len(model.blocks))
 
 
-def _draw_mixer(mixer: Mamba1 | Mamba2 | Mamba3, options: Settings) -> None:
+def _init_mixer(mixer: Mamba1 | Mamba2 | Mamba3, options: Settings) -> None:
     low = options.number("dt_min", default=0.001, positive=True)
     high = options.number("dt_max", default=0.1, positive=True)
     floor = options.number("dt_init_floor", default=1e-4)

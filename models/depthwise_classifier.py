@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import depthwise_conv, rms_norm
-from ssmrt.models.layers import widen
+from ssmrt.models.layers import upcast
 
 
 class _LayerNorm(nn.Module):
@@ -16,7 +16,9 @@ class _LayerNorm(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = rms_norm(x, widen(self.weight), widen(self.bias), eps=1e-6, subtract_mean=True)
+        y: Tensor = rms_norm(
+            x, upcast(self.weight), upcast(self.bias), eps=1e-6, subtract_mean=True
+        )
         return y
 
 
@@ -45,8 +47,8 @@ class _Block(nn.Module):
         before, after = (self.filter.shape[-1] - 1) // 2, self.filter.shape[-1] // 2
         y = depthwise_conv(
             x,
-            widen(self.filter),
-            widen(self.bias),
+            upcast(self.filter),
+            upcast(self.bias),
             pads=(before, before, after, after),
             channels_last=True,
         )

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ssmrt.custom_ops import moe
 from ssmrt.models.config import ExpertsConfig
-from ssmrt.models.layers import Linear, parameter, widen
+from ssmrt.models.layers import Linear, parameter, upcast
 
 
 class Experts(nn.Module):
@@ -26,7 +26,7 @@ class Experts(nn.Module):
         config = self.config
         y: Tensor = moe(
             self.to_latent(u) if config.d_latent else u,
-            self.router(widen(u)),
+            self.router(upcast(u)),
             self.w_in,
             self.w_out,
             self.score_bias,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ssmrt.models.block import Block, Hidden
 from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.config import Mamba3Config, Mamba3Decay, ModelConfig
-from ssmrt.models.layers import Linear, Norm, parameter, widen
+from ssmrt.models.layers import Linear, Norm, parameter, upcast
 from ssmrt.models.mamba3 import Mamba3
 from ssmrt.models.states import Packing, States, StateSpec
 
@@ -96,14 +96,14 @@ class LanguageModel(nn.Module):
             self._check_ids(input_ids)
         x = F.embedding(input_ids, self.embedding)
         if self.config.embedding_scale != 1:
-            x = (widen(x) * self.config.embedding_scale).to(x.dtype)
+            x = (upcast(x) * self.config.embedding_scale).to(x.dtype)
         return Hidden(x, embedded=x if any(block.side for block in self.config.blocks) else None)
 
     def head(self, hidden: Hidden, logit_rows: Tensor | None = None) -> Tensor:
         x, _ = self.norm.after_adding(hidden.update, hidden.residual)
         if logit_rows is not None:
             x = F.embedding(logit_rows, x)  # a gather of rows that exports as one node
-        return widen(F.linear(x, self.embedding) if self.lm_head is None else self.lm_head(x))
+        return upcast(F.linear(x, self.embedding) if self.lm_head is None else self.lm_head(x))
 
     def _check_ids(self, input_ids: Tensor) -> None:
         outside = input_ids[(input_ids < 0) | (input_ids >= self.config.vocab_size)]

@@ -2,7 +2,7 @@
 
 Parameters are left uninitialised, for `load` or `create` to fill, and have the shapes and types
 that the ops take: matrices in the model's type, everything small in fp32. No layer remembers its
-type, so `.float()` and `.double()` give a wider copy of the same function.
+type, so `.float()` and `.double()` give the same function at a higher precision.
 """
 
 import math
@@ -29,8 +29,8 @@ def parameter(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
-def widen(x: Tensor) -> Tensor:
-    """`x` in fp32, unless it is wider already."""
+def upcast(x: Tensor) -> Tensor:
+    """`x` in fp32, unless it is fp32 or fp64 already."""
     return x.float() if x.dtype.itemsize < 4 else x
 
 
@@ -44,7 +44,7 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 class Linear(nn.Module):
-    """`x @ weight.T + bias`, plus a low-rank term where layers share `weight` but not that."""
+    """`x @ weight.T + bias`, plus a low-rank term of its own if layers share `weight`."""
 
     def __init__(
         self, d_in: int, d_out: int, dtype: torch.dtype, bias: bool = False, adapter_rank: int = 0
@@ -79,7 +79,7 @@ class Norm(nn.Module):
     def after_adding(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum in fp32."""
         if residual is None:
-            return self(x), widen(x)
+            return self(x), upcast(x)
         y, total = rms_norm(
             x,
             self.weight,
@@ -123,7 +123,7 @@ class CausalConv(nn.Module):
     def _through_torch(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """torch's channels-last convolution has a backward kernel, which the op lacks."""
         channels, taps = self.weight.shape
-        seen = F.pad(widen(x), (0, 0, taps - 1, 0))
+        seen = F.pad(upcast(x), (0, 0, taps - 1, 0))
         image = seen[:, None].permute(0, 3, 1, 2)
         y = F.conv2d(image, self.weight[:, None, None], self.bias, groups=channels)
         y = ACTIVATIONS[self.activation](y.permute(0, 2, 3, 1).squeeze(1))

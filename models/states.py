@@ -7,14 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-PAGE_SIZE = 64
+PAGE_SIZE = 64  # tokens in one page of the KV cache
 
 States = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class StateSpec:
-    """One pool of state. Its first axis, left out of `shape`, counts pages or slots."""
+    """One pool: a layer's state of one kind, for every sequence.
+
+    Its first axis is left out of `shape`. It counts pages in the KV cache, which is `paged`, and
+    slots, one for each sequence, in a recurrent state.
+    """
 
     name: str
     shape: tuple[int, ...]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import depthwise_conv, rms_norm, selective_scan
-from ssmrt.models.layers import widen
+from ssmrt.models.layers import upcast
 
 _TAPS = 4
 
@@ -43,11 +43,11 @@ def _scan(
 ) -> Tensor:
     """The ops read backwards themselves, so no activation is ever flipped."""
     assert conv1d.bias is not None
-    taps, d_state = widen(conv1d.weight[:, 0]), A_log.shape[1]
+    taps, d_state = upcast(conv1d.weight[:, 0]), A_log.shape[1]
     x = depthwise_conv(
         x,
         taps.flip(-1) if reverse else taps,
-        widen(conv1d.bias),
+        upcast(conv1d.bias),
         pads=(0, _TAPS - 1) if reverse else (_TAPS - 1, 0),
         channels_last=True,
         activation="silu",
@@ -56,12 +56,12 @@ def _scan(
     y, _ = selective_scan(
         x,
         F.linear(dt, dt_proj.weight),
-        -widen(A_log).exp(),
+        -upcast(A_log).exp(),
         B[:, :, None],
         C[:, :, None],
-        widen(D),
+        upcast(D),
         z,
-        widen(dt_proj.bias),
+        upcast(dt_proj.bias),
         reverse=reverse,
     )
     return y
@@ -92,8 +92,8 @@ class _AddNorm(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum in fp32."""
         if residual is None:
-            return rms_norm(x, widen(self.weight)), widen(x)
-        y, total = rms_norm(x, widen(self.weight), None, residual)
+            return rms_norm(x, upcast(self.weight)), upcast(x)
+        y, total = rms_norm(x, upcast(self.weight), None, residual)
         return y, total
 
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from ssmrt.export.checkpoint.check import relative_error
-from ssmrt.export.checkpoint.pieces import Passage, run_pieces, widened_pieces
 from ssmrt.export.checkpoint.sample import LONGEST_TEXT, Sample
+from ssmrt.export.checkpoint.subgraphs import SampleRun, fp32_subgraphs, run_subgraphs
 from ssmrt.export.errors import ExportError
 from ssmrt.export.io.saving import save
 from ssmrt.export.passes.widening import widen
@@ -35,8 +35,8 @@ _CALIBRATION_TEXTS = 32
 _HELD_OUT_TEXTS, _HELD_OUT_LENGTH = 8, 64
 _OPENINGS_PER_TEXT, _OPENING_LENGTH = 4, 8
 # Our kernels round activations to 8 bits and the portable bodies do not. That leaves a few percent
-# between the two after many layers, and a misread tile leaves far more. A model that amplifies
-# rounding shows it for its weights too, and gets that many times their effect.
+# between the two after many layers, and misread weights leave far more. A model that amplifies
+# rounding also amplifies that of its weights, so it is allowed the factor times their effect.
 _KERNEL_TOLERANCE, _KERNEL_FACTOR = 0.15, 2
 # In nats. This much raises perplexity by about two thirds. int4 costs SmolLM2-135M, which is small
 # enough to suffer from it, about a third of this.
@@ -97,20 +97,20 @@ def write_quantized(
     matrices = find_matrices(graph)
     if not matrices:
         raise ExportError("the model has no matrix of at least 32 x 32; export it unquantised")
-    tiles = {matrix.name: _round(matrix, 8) for matrix in matrices}
+    quantized = {matrix.name: _round(matrix, 8) for matrix in matrices}
     lengths = [_HELD_OUT_LENGTH] * _HELD_OUT_TEXTS
     lengths += [LONGEST_TEXT] * _CALIBRATION_TEXTS if bits < 8 else []
-    texts = _write_texts(original, tiles, metadata, lengths)
+    texts = _write_texts(original, quantized, metadata, lengths)
     progress(0.25)
     if bits < 8:
-        tiles.clear()
+        quantized.clear()
         sample = Sample.of_texts(texts[_HELD_OUT_TEXTS:], specs)
         for matrix, moments in _with_moments(original, matrices, sample):
-            tiles[matrix.name] = _round(matrix, bits, moments)
-            progress(0.25 + 0.6 * len(tiles) / len(matrices))
+            quantized[matrix.name] = _round(matrix, bits, moments)
+            progress(0.25 + 0.6 * len(quantized) / len(matrices))
 
-    rewrite(graph, tiles, matrices)
-    graph.metadata_props.update(write_metadata(_describe(metadata, tiles, bits)))
+    rewrite(graph, quantized, matrices)
+    graph.metadata_props.update(write_metadata(_describe(metadata, quantized, bits)))
     size = save(graph, target, external_data=True)
     held_out = Sample.of_texts(texts[:_HELD_OUT_TEXTS], specs)
     return Quantized(graph, bits, size, *_compare(original, target, held_out, metadata.token_count))
@@ -125,11 +125,14 @@ def _round(matrix: Matrix, bits: int, moments: Tensor | None = None) -> Tensor:
 
 
 def _write_texts(
-    original: Path, tiles: Mapping[str, Tensor], metadata: LanguageMetadata, lengths: Sequence[int]
+    original: Path,
+    quantized: Mapping[str, Tensor],
+    metadata: LanguageMetadata,
+    lengths: Sequence[int],
 ) -> list[list[int]]:
     """Samples from the 8-bit model, which is nearly the original and much quicker."""
     draft = ir.load(original)
-    rewrite(draft, tiles, find_matrices(draft))
+    rewrite(draft, quantized, find_matrices(draft))
     widen(draft)
     unruled = replace(metadata, dtype="fp32", tokenizer=None, rules=GenerationRules())
     draft.metadata_props.update(write_metadata(unruled))
@@ -138,8 +141,9 @@ def _write_texts(
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         save(draft, Path(folder, MODEL_FILE), external_data=True)
         with Generator(folder, device="cpu", limits=limits) as generator:
-            # After a token that it was never trained on, a model may never find its way to text. So
-            # the texts start where the short openings that it was surest of have ended.
+            # After a token that it was never trained on, a model may never produce real text. So
+            # it first continues random tokens briefly, and the texts start from the last tokens of
+            # the continuations to which it gave the highest probability.
             count = _OPENINGS_PER_TEXT * len(lengths)
             anywhere = random.integers(metadata.token_count, size=count).tolist()
             openings = _continue(generator, anywhere, [_OPENING_LENGTH] * count)
@@ -171,11 +175,11 @@ def _with_moments(
 ) -> Iterator[tuple[Matrix, Tensor | None]]:
     """Each matrix with the sum of x x^T over its inputs, as soon as all of them have been seen."""
     exposed = {name for matrix in matrices for name in matrix.inputs}
-    passage = Passage(sample, "cpu")
+    sample_run = SampleRun(sample, "cpu")
     sums: dict[str, Tensor] = {}
     waiting = list(matrices)
-    for piece in widened_pieces(original, exposed):
-        for results in passage.through(piece):
+    for subgraph in fp32_subgraphs(original, exposed):
+        for results in sample_run.through(subgraph):
             for name in exposed & results.keys():
                 x = torch.from_numpy(results[name])
                 if name not in sums:
@@ -190,18 +194,18 @@ def _with_moments(
 
 
 def _describe(
-    metadata: LanguageMetadata, tiles: Mapping[str, Tensor], bits: int
+    metadata: LanguageMetadata, quantized: Mapping[str, Tensor], bits: int
 ) -> LanguageMetadata:
     digest = hashlib.sha256(metadata.fingerprint.encode())
-    for name in sorted(tiles):
-        digest.update(tiles[name].numpy().data)
+    for name in sorted(quantized):
+        digest.update(quantized[name].numpy().data)
     notes = (*metadata.notes, f"the weights are int{bits}")
     return replace(metadata, fingerprint=digest.hexdigest(), notes=notes)
 
 
 def _compare(original: Path, target: Path, sample: Sample, token_count: int) -> tuple[float, float]:
-    logits = run_pieces(widened_pieces(target), sample, ("cpu", "portable"))
-    expected = run_pieces(widened_pieces(original), sample, ("cpu",))
+    logits = run_subgraphs(fp32_subgraphs(target), sample, ("cpu", "portable"))
+    expected = run_subgraphs(fp32_subgraphs(original), sample, ("cpu",))
     from_weights = relative_error(logits["portable"], expected["cpu"])
     gap = relative_error(logits["cpu"], logits["portable"])
     if not gap <= max(_KERNEL_TOLERANCE, _KERNEL_FACTOR * from_weights):

@@ -18,17 +18,17 @@ from ssmrt.export.errors import ExportError
 from ssmrt.models import Hidden, LanguageModel
 
 
-def expected_logits(model: LanguageModel, sample: Sample, *, wide: bool) -> NDArray[np.float32]:
-    """The logits of every step, joined. With `wide`, a 16-bit model computes in fp32.
+def expected_logits(model: LanguageModel, sample: Sample, *, fp32: bool) -> NDArray[np.float32]:
+    """The logits of every step, joined. With `fp32`, a 16-bit model computes in fp32.
 
     Raises ExportError, naming the block, if a value overflows or is not a number.
     """
-    pools = sample.pools(wide=wide)
+    pools = sample.pools(fp32=fp32)
     logits = []
     with (
         torch.no_grad(),
         references_only(),
-        Fp32Matmuls(fp32_activations=wide),
+        Fp32Matmuls(fp32_activations=fp32),
         _watching_blocks(model),
     ):
         for feeds in sample.steps:

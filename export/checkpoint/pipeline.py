@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ssmrt.export.checkpoint.calibration import divergence_limit, write_quantized
-from ssmrt.export.checkpoint.check import prepare_trials, prove
+from ssmrt.export.checkpoint.check import prove, pytorch_references
 from ssmrt.export.checkpoint.description import describe
 from ssmrt.export.checkpoint.faults import blaming_ssmrt
 from ssmrt.export.checkpoint.generation import read_generation_settings
@@ -99,7 +99,7 @@ def export_checkpoint(
 
         with staged_folder(output, tokenizer_file) as folder:
             announce("Running PyTorch", 0.1)
-            trials = prepare_trials(model)
+            references = pytorch_references(model)
 
             announce("Tracing", 0.25)
             graph = packed_graph(model)
@@ -115,7 +115,7 @@ def export_checkpoint(
             announce("Checking", 0.75)
             del model, graph, text  # converted weights must not sit beside onnxruntime's copy
             gc.collect()
-            proof = prove(path, trials)
+            proof = prove(path, references)
 
             if bits:
                 quantized = write_quantized(

@@ -1,4 +1,4 @@
-"""Made-up inputs for a language model's packed graph."""
+"""Synthetic inputs for a language model's packed graph."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssmrt.models import LanguageModel, StateSpec
 
-LONGEST_TEXT = 256  # what the four pages of a slot hold
+LONGEST_TEXT = 256  # the tokens that fit in the four KV cache pages of slot 0
 
 _SLOTS = 3
 _PAGES = 7
@@ -27,12 +27,12 @@ class Sample:
 
     @classmethod
     def for_tracing(cls, model: LanguageModel) -> Self:
-        return cls._draw(model, [{0: 6, 2: 5}], seed=0)
+        return cls._random(model, [{0: 6, 2: 5}], seed=0)
 
     @classmethod
     def for_checking(cls, model: LanguageModel, seed: int) -> Self:
-        """Lengths that cross a chunk and a page, then a mixed step, then a lone token."""
-        return cls._draw(model, [{2: 67, 0: 2}, {0: 1, 2: 5}, {2: 1}], seed)
+        """A prefill that crosses a scan chunk and a KV cache page, a mixed step, then a decode."""
+        return cls._random(model, [{2: 67, 0: 2}, {0: 1, 2: 5}, {2: 1}], seed)
 
     @classmethod
     def of_texts(cls, texts: Sequence[Sequence[int]], specs: tuple[StateSpec, ...]) -> Self:
@@ -40,7 +40,7 @@ class Sample:
         return cls(tuple(_feeds(torch.tensor(t), {0: len(t)}, [0], specs) for t in texts), specs)
 
     @classmethod
-    def _draw(cls, model: LanguageModel, lengths: Sequence[Mapping[int, int]], seed: int) -> Self:
+    def _random(cls, model: LanguageModel, lengths: Sequence[Mapping[int, int]], seed: int) -> Self:
         """`lengths` has, for each step, the number of new tokens in each slot."""
         random = torch.Generator().manual_seed(seed)
         specs = tuple(model.state_specs())
@@ -53,14 +53,14 @@ class Sample:
                 consumed[slot] += length
         return cls(tuple(steps), specs)
 
-    def pools(self, *, wide: bool = False) -> dict[str, Tensor]:
+    def pools(self, *, fp32: bool = False) -> dict[str, Tensor]:
         """The `past.*` inputs of the first step: NaN, which no fresh sequence may read.
 
-        They are views of one element, and so take no memory. `wide` makes all of them fp32.
+        They are views of one element, and so take no memory. `fp32` makes all of them fp32.
         """
         return {
             f"past.{spec.name}": torch.tensor(
-                math.nan, dtype=torch.float32 if wide else spec.dtype
+                math.nan, dtype=torch.float32 if fp32 else spec.dtype
             ).expand(_PAGES if spec.paged else _SLOTS, *spec.shape)
             for spec in self.specs
         }

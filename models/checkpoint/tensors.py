@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, memory-mapped, under names freed of the wrappers they were saved in."""
+"""A checkpoint's tensors, memory-mapped, and named without the prefixes that trainers add."""
 
 import pickle
 import re
@@ -34,7 +34,7 @@ _CONTAINERS = ("state_dict", "model_state_dict", "model", "module")
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _LAYER = re.compile(r"((?:.*?\.)??)layers\.\d+\.")
 # Plain data that trainers save among their hyperparameters and scores.
-_BYSTANDERS = (
+_SKIPPED_TYPES = (
     *("argparse.Namespace", "numpy.dtype", "numpy.ndarray"),
     *(f"numpy.{m}.multiarray.{f}" for m in ("core", "_core") for f in ("scalar", "_reconstruct")),
     *(f"{m}.{os}Path" for m in ("pathlib", "pathlib._local") for os in ("Posix", "Windows")),
@@ -167,7 +167,7 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 class _Skipped:
-    """What a pickle gets in place of a bystander, so that not even that is built."""
+    """Stands in for each of `_SKIPPED_TYPES` in a pickle, so that none of them is built."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -177,7 +177,7 @@ class _Skipped:
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:
-    skipping = torch.serialization.safe_globals([(_Skipped, name) for name in _BYSTANDERS])
+    skipping = torch.serialization.safe_globals([(_Skipped, name) for name in _SKIPPED_TYPES])
     try:
         with warnings.catch_warnings(), skipping:
             warnings.simplefilter("ignore")

@@ -27,7 +27,7 @@ class PerExpert:
 
 Source = str | PerExpert
 Names = Mapping[str, Source | tuple[Source, ...]]
-# One factor, or runs of (rows, factor).
+# One factor for a whole parameter, or a (row count, factor) for each band of its rows.
 Scale = float | tuple[tuple[int, float], ...]
 
 
@@ -120,7 +120,7 @@ def _sources(name: str, names: Names) -> list[Source]:
 def _expand(source: Source, target: Tensor, stored: StoredTensors) -> tuple[str, ...]:
     if isinstance(source, str):
         return (source,)
-    # A count beyond the number of stored tensors is sure to meet a missing one by then.
+    # A config may claim millions of experts. One more than the stored tensors shows a missing one.
     count = min(len(target), len(stored.tensors) + 1)
     return tuple(name.format(e=e) for e in range(count) for name in source.names)
 

@@ -1,6 +1,7 @@
 """Rotary frequencies from a config.
 
-They are computed in fp32 as in training: position times frequency magnifies the last bit.
+They are computed in fp32, as in training, because multiplying a frequency by a large position
+magnifies a difference in its last bit.
 """
 
 import math
@@ -41,12 +42,12 @@ def read_rotary(settings: Settings, head_dim: int, fraction: float | None = None
                 where.refuse("partial_rotary_factor", "this family supports only 1.0")
     rotated = int(head_dim * rope.number("partial_rotary_factor", default=fraction or 1.0))
     frequencies = plain_frequencies(base, rotated)
-    stretch = rope.choice("rope_type", "type", among=_STRETCHES, default="default")
-    frequencies, scale = stretch(frequencies, base, rope, settings)
+    scaling = rope.choice("rope_type", "type", among=_SCALINGS, default="default")
+    frequencies, scale = scaling(frequencies, base, rope, settings)
     context = 0.0
-    if stretch is _linear:
+    if scaling is _linear:
         context = rope.number("factor") * settings.number("max_position_embeddings", default=0)
-    elif stretch is _yarn:
+    elif scaling is _yarn:
         context = _yarn_factor(rope, settings) * _trained_length(rope, settings)
     return RotaryConfig(
         frequencies=tuple(frequencies.tolist()),
@@ -78,7 +79,7 @@ def _linear(plain: Tensor, base: float, rope: Settings, top: Settings) -> tuple[
 
 
 def _llama3(plain: Tensor, base: float, rope: Settings, top: Settings) -> tuple[Tensor, float]:
-    """Slow the pairs that turned few times over the trained length, blending into the rest."""
+    """Divides the low frequencies by the factor, keeps the high ones, and blends those between."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high < low:
         rope.refuse("high_freq_factor", "it must be at least low_freq_factor")
@@ -112,7 +113,7 @@ def _yarn(plain: Tensor, base: float, rope: Settings, top: Settings) -> tuple[Te
     return frequencies, rope.number("attention_factor", default=scale, positive=True)
 
 
-_STRETCHES: dict[str, Callable[[Tensor, float, Settings, Settings], tuple[Tensor, float]]] = {
+_SCALINGS: dict[str, Callable[[Tensor, float, Settings, Settings], tuple[Tensor, float]]] = {
     "default": _unchanged,
     "dynamic": _unchanged,  # it departs from the default only beyond the context limit
     "linear": _linear,

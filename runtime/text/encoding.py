@@ -11,7 +11,7 @@ from ssmrt.runtime.text.chat import ChatTemplate
 from ssmrt.runtime.text.tokenizer import Tokenizer
 from ssmrt.runtime.types.prompts import Chat, Prompt, TokenIds
 
-_PIECE_CHARACTERS = 1 << 15
+_CHUNK_CHARACTERS = 1 << 15
 
 
 class PromptEncoder:
@@ -48,7 +48,8 @@ class PromptEncoder:
     ) -> "array[int]":
         """`is_start` is False for text that follows other tokens.
 
-        Text far over `limit` tokens is refused unread; the exact check is the caller's.
+        Text far over `limit` tokens is refused before all of it is tokenized. The caller checks
+        the exact length.
         """
         if isinstance(prompt, Chat):
             # The template writes the special tokens itself.
@@ -62,7 +63,7 @@ class PromptEncoder:
 
     def _checked(self, token_ids: TokenIds) -> "array[int]":
         if type(token_ids) is list and token_ids and type(token_ids[0]) is int:
-            with contextlib.suppress(TypeError, OverflowError):  # a fifth of numpy's time
+            with contextlib.suppress(TypeError, OverflowError):  # 5x as fast as np.asarray
                 token_ids = array("I", token_ids)
         try:
             ids = np.asarray(token_ids)
@@ -82,14 +83,14 @@ class PromptEncoder:
 
 
 def _is_far_over(text: str, limit: int, tokenizer: Tokenizer) -> bool:
-    """Counts piece by piece, since a megabyte at once takes a second and some 200 MB.
+    """Counts chunk by chunk, since tokenizing a megabyte at once takes a second and some 200 MB.
 
-    A cut adds a few tokens at most, which the factor of two more than covers.
+    Cutting the text adds a few tokens at most, which the factor of two more than covers.
     """
     count = 0
-    for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
-        piece = text[end - _PIECE_CHARACTERS : end].encode(errors="replace").decode()
-        count += len(tokenizer.encode(piece, add_special_tokens=False))
+    for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+        chunk = text[end - _CHUNK_CHARACTERS : end].encode(errors="replace").decode()
+        count += len(tokenizer.encode(chunk, add_special_tokens=False))
         if count > 2 * limit:
             return True
     return False

@@ -31,7 +31,7 @@ class Sampling:
     """
 
     max_tokens: int | None = DEFAULT_MAX_TOKENS
-    """None runs to an end token or the context limit. 0 only reads the prompt."""
+    """None runs to an end token or the context limit. 0 only prefills the prompt."""
     temperature: float | None = None
     """0 always takes the likeliest token."""
     top_k: int | None = None
@@ -49,7 +49,7 @@ class Sampling:
     """The reply ends before the first of these. Stored as a tuple."""
     ignore_end_tokens: bool = False
     n: int = 1
-    """Replies to draw. They share one pass over the prompt."""
+    """How many replies to sample. They share one prefill of the prompt."""
     logprobs: int | None = None
     """Report each reply token's log-probability, with this many likeliest alternatives."""
     prompt_logprobs: int | None = None

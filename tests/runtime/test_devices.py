@@ -71,8 +71,8 @@ def test_doctor_gives_the_cause_and_a_fix(cause):
 
 
 def test_the_check_of_an_export_passes_over_the_gpu(exported, checkpoint, cause):
-    trials = check.prepare_trials(load(checkpoint("mamba2")))
-    proof = check.prove(exported("mamba2") / "model.onnx", trials)
+    references = check.pytorch_references(load(checkpoint("mamba2")))
+    proof = check.prove(exported("mamba2") / "model.onnx", references)
     assert proof.runs and not any("cuda" in run for run in proof.runs)
 
 

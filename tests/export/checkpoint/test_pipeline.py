@@ -1,4 +1,4 @@
-"""What export does with narrow types, faulty graphs and interruptions."""
+"""What export does with 16-bit types, faulty graphs and interruptions."""
 
 import errno
 import resource
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ssmrt.export import ExportError, export_checkpoint
-from ssmrt.export.checkpoint import check, pieces, pipeline
+from ssmrt.export.checkpoint import check, pipeline, subgraphs
 from ssmrt.models import load
 from ssmrt.runtime import Generator, ModelError
 from tests.export.checkpoint.test_trained import error
@@ -47,12 +47,12 @@ def earlier(exported, tmp_path):
 
 def test_bf16_is_checked_block_by_block_and_runs_only_compiled_on_the_cpu(tmp_path, monkeypatch):
     model = tiny_transformers.save("jamba", tmp_path / "in")
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(subgraphs, "SUBGRAPH_BYTES", 20_000)
     report = export_checkpoint(tmp_path / "in", tmp_path / "out", "bf16")
     assert report.error < 1e-5
     assert "block by block" in report.checked[0]
     assert set(contents(tmp_path / "out")) == {"model.onnx", "model.onnx.data"}
-    assert sum(1 for _ in pieces.widened_pieces(tmp_path / "out" / "model.onnx")) > 2
+    assert sum(1 for _ in subgraphs.fp32_subgraphs(tmp_path / "out" / "model.onnx")) > 2
     with pytest.raises(ModelError, match="fp32"):
         Generator(tmp_path / "out", device="cpu:nodes")
     with Generator(tmp_path / "out", device="cpu") as generator:
@@ -107,14 +107,14 @@ def test_a_graph_that_computes_something_else_is_not_kept(one_layer, earlier, mo
 @pytest.mark.parametrize("faulty", ["cuda", "cuda:nodes"])
 def test_a_gpu_is_checked_compiled_and_node_by_node(checkpoint, exported, monkeypatch, faulty):
     def on_the_cpu(parts, sample, devices, **options):
-        logits = pieces.run_pieces(parts, sample, ["cpu"], **options)["cpu"]
+        logits = subgraphs.run_subgraphs(parts, sample, ["cpu"], **options)["cpu"]
         return {device: -logits if device == faulty else logits for device in devices}
 
     path = exported("mamba2") / "model.onnx"
-    trials = check.prepare_trials(load(checkpoint("mamba2")))
-    monkeypatch.setattr(check, "run_pieces", on_the_cpu)
+    references = check.pytorch_references(load(checkpoint("mamba2")))
+    monkeypatch.setattr(check, "run_subgraphs", on_the_cpu)
     with pytest.raises(ExportError, match=f"on {faulty}, .* CUDA_VISIBLE_DEVICES="):
-        check.prove(path, trials)
+        check.prove(path, references)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_fault_while_writing_leaves_the_earlier_export(one_layer, earlier, fau
         export_checkpoint(one_layer(), earlier, progress=progress)
 
 
-def test_no_room_for_the_widened_pieces_is_said_plainly(one_layer, earlier):
+def test_no_room_for_the_fp32_subgraphs_is_said_plainly(one_layer, earlier):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def progress(stage, _):
