@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMostThreads)
   };
   const auto apply_gate = [&](int v, unsigned, bool) {
     float gate[kWidth];
-    gates[v].widen(gate);
+    gates[v].upcast(gate);
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) values[v][e] *= silu(gate[e]);
   };
@@ -124,13 +124,13 @@ __global__ void __launch_bounds__(kMostThreads)
     each_vector([&](int v, unsigned i, bool) { load_floats(op.residual + flat + i, values[v]); });
     each_vector([&](int v, unsigned i, bool real) {
       float x[kWidth];
-      inputs[v].widen(x);
+      inputs[v].upcast(x);
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) values[v][e] += x[e];
       if (real) store_floats(op.sum + flat + i, values[v]);
     });
   } else {
-    each_vector([&](int v, unsigned, bool) { inputs[v].widen(values[v]); });
+    each_vector([&](int v, unsigned, bool) { inputs[v].upcast(values[v]); });
   }
   if (op.gate.data && !op.norm_before_gate) each_vector(apply_gate);
   if (op.subtract_mean) {

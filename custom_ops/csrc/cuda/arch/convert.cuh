@@ -108,7 +108,7 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
     *static_cast<Vector*>(address) = *this;
   }
 
-  static __device__ __forceinline__ Vector narrow(const float (&values)[kCount]) {
+  static __device__ __forceinline__ Vector downcast(const float (&values)[kCount]) {
     Vector vector;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -121,7 +121,7 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
     return vector;
   }
 
-  __device__ __forceinline__ void widen(float (&values)[kCount]) const {
+  __device__ __forceinline__ void upcast(float (&values)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if constexpr (sizeof(T) == 4) {
@@ -140,7 +140,7 @@ __device__ __forceinline__ void load_floats(const T* address, float (&values)[kC
   if constexpr (kCount == 1) {
     values[0] = to_float(*address);
   } else {
-    Vector<T, kCount>::load(address).widen(values);
+    Vector<T, kCount>::load(address).upcast(values);
   }
 }
 
@@ -149,7 +149,7 @@ __device__ __forceinline__ void store_floats(T* address, const float (&values)[k
   if constexpr (kCount == 1) {
     *address = from_float<T>(values[0]);
   } else {
-    Vector<T, kCount>::narrow(values).store(address);
+    Vector<T, kCount>::downcast(values).store(address);
   }
 }
 

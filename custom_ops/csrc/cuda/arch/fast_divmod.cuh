@@ -20,8 +20,9 @@ class FastDivmod {
     return (__umulhi(dividend, multiplier_) + dividend) >> shift_;
   }
 
-  // Replaces a flat index by its quotient and returns the remainder, its innermost coordinate.
-  __device__ __forceinline__ int peel(int& index) const {
+  // Replaces `index` by the quotient and returns the remainder. Repeated calls split a flat index
+  // into its coordinates, the innermost first.
+  __device__ __forceinline__ int divmod(int& index) const {
     const int whole = index;
     index = quotient(whole);
     return whole - index * value_;

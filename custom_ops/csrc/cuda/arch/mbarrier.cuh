@@ -1,5 +1,6 @@
-// The sm_90a instructions by which the warps of a block, and the blocks of a cluster, divide a job:
-// barriers in shared memory, the cluster's barrier, and the trading of registers.
+// Synchronisation for warp-specialised kernels on sm_90a: mbarriers, the cluster barrier, and
+// setmaxnreg, which moves registers from producers to consumers. An mbarrier is given by its
+// shared_address().
 #pragma once
 
 #include "cuda/arch/ptx_sm80.cuh"
@@ -10,7 +11,7 @@ __device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Lets copies complete on the barriers that this thread has initialised.
+// Makes the mbarriers that this thread has initialised visible to TMA and to the cluster.
 __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -19,9 +20,10 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// As if this thread arrived twice.
-__device__ __forceinline__ void mbarrier_arrive_twice(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 2;" ::"r"(barrier) : "memory");
+// Counts as `count` arrivals.
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier, int count) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(count)
+               : "memory");
 }
 
 // Counts towards a barrier of named_barrier_sync(), without waiting.
@@ -29,12 +31,12 @@ __device__ __forceinline__ void named_barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Arrives once the copies that this thread has started have landed.
+// Arrives when this thread's earlier cp_async() copies are complete.
 __device__ __forceinline__ void cp_async_mbarrier_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// Waits for the end of the phase of this parity. On a new barrier, phase 1 has just ended.
+// Waits until the phase of this parity is complete. On a new mbarrier, parity 1 passes at once.
 __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended;\n"
@@ -44,7 +46,7 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, int parity) {
       : "memory");
 }
 
-// True in one lane of the warp, which calls this.
+// True in exactly one lane. The whole warp must call it.
 __device__ __forceinline__ bool elect_one() {
   int elected;
   asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
@@ -52,11 +54,11 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
-// A barrier of all the cluster's threads. Unless `kPublishes`, it orders only
-// fence_mbarrier_init().
-template <bool kPublishes>
+// A barrier among all threads of the cluster. Without kRelease, it orders no memory access but
+// those before fence_mbarrier_init().
+template <bool kRelease>
 __device__ __forceinline__ void cluster_sync() {
-  if constexpr (kPublishes) {
+  if constexpr (kRelease) {
     asm volatile("barrier.cluster.arrive.release;" ::: "memory");
   } else {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -64,8 +66,8 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-// Arrives at the same barrier in another block of the cluster, which must not have ended. Those who
-// mbarrier_wait_cluster() there then see this thread's earlier writes.
+// Arrives at the same mbarrier in another block of the cluster, which must still be running. After
+// mbarrier_wait_cluster(), threads there see this thread's earlier writes.
 __device__ __forceinline__ void mbarrier_arrive_remote(int block, uint32_t barrier) {
   asm volatile(
       "{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1;"
@@ -74,7 +76,8 @@ __device__ __forceinline__ void mbarrier_arrive_remote(int block, uint32_t barri
       : "memory");
 }
 
-// The same without its fence, which is slow.
+// A remote arrive without cluster-wide release ordering, which is costly. Use it only when no data
+// is handed over.
 __device__ __forceinline__ void mbarrier_arrive_remote_relaxed(int block, uint32_t barrier) {
   asm volatile(
       "{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1;"

@@ -1,9 +1,9 @@
-// Products of 64 x 64 tiles of 16-bit elements, by a block of four warps.
+// GEMMs of 64 x 64 tiles of 16-bit elements, by four warps.
 //
-// Warp w owns rows 16 w to 16 w + 15 of the left operand and of the result, in registers; the
-// right operand is a tile in shared memory. mma.sync and Hopper's wgmma lay those registers out
-// alike, so a kernel is written once over `TileProducts`. On Hopper the products are asynchronous,
-// and are bracketed by begin(), commit() and wait(); elsewhere those three do nothing.
+// Warp w holds rows 16 w to 16 w + 15 of A and of the accumulator in registers, and B is a tile in
+// shared memory. mma.sync and wgmma lay those registers out alike, so a kernel is written once over
+// `TileMma`. wgmma is asynchronous, so GEMMs stand between fence() and commit(), and wait() comes
+// before their results are read. With mma.sync those three do nothing.
 #pragma once
 
 #include "cuda/arch/ptx_sm80.cuh"
@@ -14,95 +14,94 @@ namespace ssmrt::cuda {
 inline constexpr int kTileSide = 64;
 inline constexpr int kTileBytes = kTileSide * kTileSide * 2;
 
-// Where a piece (8 elements, 16 bytes) of a row lies in a tile that starts on a 1024-byte
-// boundary. This is wgmma's 128-byte swizzle; it also keeps ldmatrix free of bank conflicts.
-__device__ __forceinline__ int piece_offset(int row, int piece) {
-  return row * 128 + ((piece ^ (row & 7)) << 4);
+// The byte offset of a row's `vector`th 16 bytes, in a tile that starts on a 1024-byte boundary.
+// This is the 128-byte swizzle of wgmma and TMA. It also keeps ldmatrix free of bank conflicts.
+__device__ __forceinline__ int swizzle_offset(int row, int vector) {
+  return row * 128 + ((vector ^ (row & 7)) << 4);
 }
 
-// A warp's 16 x 64 sums. at[j][i] is row lane / 4 + 8 (i / 2), column 8 j + 2 (lane % 4) + i % 2.
-struct TileSums {
+// A warp's 16 x 64: at[j][i] is row lane / 4 + 8 (i / 2), column 8 j + 2 (lane % 4) + i % 2.
+struct Accumulator {
   float at[8][4];
 };
 
-// The same elements in 16 bits: at[k][i] is the pair that TileSums has at [2 k + i / 2][2 (i % 2)].
-struct TileOperand {
+// A warp's 16 x 64 of A. at[k][i] packs the pair at Accumulator::at[2 k + i / 2][2 (i % 2)].
+struct FragmentA {
   uint32_t at[4][4];
 };
 
 template <class T>
-__device__ __forceinline__ TileOperand to_operand(const TileSums& sums) {
-  TileOperand operand;
+__device__ __forceinline__ FragmentA to_fragment(const Accumulator& sums) {
+  FragmentA fragment;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = &sums.at[2 * k + i / 2][2 * (i % 2)];
-      operand.at[k][i] = pack<T>(pair[0], pair[1]);
+      fragment.at[k][i] = pack<T>(pair[0], pair[1]);
     }
   }
-  return operand;
+  return fragment;
 }
 
-// The row that this lane names when a warp moves the 16 x 16 block (`down`, `across`) of a tile as
-// four 8 x 8 matrices, the second of which lies below the first, or beside it.
-__device__ __forceinline__ int block_by_columns(int down, int across) {
+// This lane's byte offset for ldmatrix or stmatrix on the 16 x 16 block (`down`, `across`) of a
+// tile. The block's four 8 x 8 matrices are taken in column-major or in row-major order.
+__device__ __forceinline__ int ldmatrix_col_major(int down, int across) {
   const int lane = threadIdx.x % 32;
-  return down * 2048 + (piece_offset(lane % 16, lane / 16) ^ (across << 5));
+  return down * 2048 + (swizzle_offset(lane % 16, lane / 16) ^ (across << 5));
 }
 
-__device__ __forceinline__ int block_by_rows(int down, int across) {
+__device__ __forceinline__ int ldmatrix_row_major(int down, int across) {
   const int lane = threadIdx.x % 32;
-  return down * 2048 + (piece_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2) ^ (across << 5));
+  return down * 2048 + (swizzle_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2) ^ (across << 5));
 }
 
 // This warp's rows of the transpose of `tile`.
-__device__ __forceinline__ TileOperand load_transposed(const char* tile) {
-  TileOperand operand;
+__device__ __forceinline__ FragmentA load_transposed(const char* tile) {
+  FragmentA fragment;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    ldmatrix_trans(operand.at[k], shared_address(tile) + block_by_rows(k, threadIdx.x / 32));
+    ldmatrix_trans(fragment.at[k], shared_address(tile) + ldmatrix_row_major(k, threadIdx.x / 32));
   }
-  return operand;
+  return fragment;
 }
 
-// A tile from `offset` bytes on, as wgmma takes it: the start, 1024 bytes between runs of eight
-// rows (both in units of 16), and the 128-byte swizzle.
-__device__ __forceinline__ uint64_t describe_tile(const char* tile, int offset) {
-  const uint32_t low = ((shared_address(tile) & 0x3ffff) >> 4 | 64 << 16) + offset / 16;
-  return low | uint64_t{64} << 32 | uint64_t{1} << 62;
+// wgmma's descriptor of a tile, from `offset` bytes on. The mask drops the block's rank in its
+// cluster from the address.
+__device__ __forceinline__ uint64_t tile_descriptor(const char* tile, int offset) {
+  return wgmma_descriptor<1024>(shared_address(tile) & 0x3ffff, offset);
 }
 
-// How a product reads its right operand. kLowerTransposed promises zeros above the diagonal.
-enum class Right { kPlain, kTransposed, kLowerTransposed };
+// Whether B is the tile or its transpose. kLowerTransposed promises zeros above the diagonal.
+enum class OperandB { kPlain, kTransposed, kLowerTransposed };
 
-template <class T, bool kHopper>
-struct TileProducts;
+template <class T, bool kWgmma>
+struct TileMma;
 
 template <class T>
-struct TileProducts<T, false> {
-  // Makes this thread's writes to shared memory visible to products that follow a barrier.
-  static __device__ __forceinline__ void publish() {}
-  static __device__ __forceinline__ void begin() {}
+struct TileMma<T, false> {
+  // Makes this thread's writes to shared memory visible to GEMMs that follow a barrier.
+  static __device__ __forceinline__ void fence_shared() {}
+  static __device__ __forceinline__ void fence() {}
   static __device__ __forceinline__ void commit() {}
   // Waits for all but the newest kPending commits; `sums` may be used afterwards.
   template <int kPending>
-  static __device__ __forceinline__ void wait(TileSums&) {}
+  static __device__ __forceinline__ void wait(Accumulator&) {}
 
   // sums = left right, added to what it holds if `add`.
-  template <Right kRight>
-  static __device__ __forceinline__ void multiply(TileSums& sums, const TileOperand& left,
-                                                  const char* right, bool add) {
+  template <OperandB kB>
+  static __device__ __forceinline__ void gemm(Accumulator& sums, const FragmentA& left,
+                                              const char* right, bool add) {
     if (!add) sums = {};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
-      for (int j = kRight == Right::kLowerTransposed ? k : 0; j < 4; ++j) {
+      for (int j = kB == OperandB::kLowerTransposed ? k : 0; j < 4; ++j) {
         uint32_t b[4];
-        if constexpr (kRight == Right::kPlain) {
-          ldmatrix_trans(b, shared_address(right) + block_by_columns(k, j));
+        if constexpr (kB == OperandB::kPlain) {
+          ldmatrix_trans(b, shared_address(right) + ldmatrix_col_major(k, j));
         } else {
-          ldmatrix(b, shared_address(right) + block_by_rows(j, k));
+          ldmatrix(b, shared_address(right) + ldmatrix_row_major(j, k));
         }
         mma<T>(sums.at[2 * j], left.at[k], b[0], b[1]);
         mma<T>(sums.at[2 * j + 1], left.at[k], b[2], b[3]);
@@ -111,14 +110,14 @@ struct TileProducts<T, false> {
   }
 
   // The same for left right^T, where only the 16 x 16 blocks up to the diagonal are wanted.
-  static __device__ __forceinline__ void multiply_lower(TileSums& sums, const char* left,
-                                                        const char* right, bool add) {
+  static __device__ __forceinline__ void gemm_lower(Accumulator& sums, const char* left,
+                                                    const char* right, bool add) {
     const int warp = threadIdx.x / 32;
     if (!add) sums = {};
-    TileOperand a;
+    FragmentA a;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      ldmatrix(a.at[k], shared_address(left) + block_by_columns(warp, k));
+      ldmatrix(a.at[k], shared_address(left) + ldmatrix_col_major(warp, k));
     }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -126,14 +125,14 @@ struct TileProducts<T, false> {
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         uint32_t b[4];
-        ldmatrix(b, shared_address(right) + block_by_rows(j, k));
+        ldmatrix(b, shared_address(right) + ldmatrix_row_major(j, k));
         mma<T>(sums.at[2 * j], a.at[k], b[0], b[1]);
         mma<T>(sums.at[2 * j + 1], a.at[k], b[2], b[3]);
       }
     }
   }
 
-  // Writes one 16 x 16 block of an operand, or its transpose, to block (`down`, `across`).
+  // Writes one 16 x 16 block of a fragment, or its transpose, to block (`down`, `across`).
   template <bool kTransposed>
   static __device__ __forceinline__ void store(char* tile, int down, int across,
                                                const uint32_t (&block)[4]) {
@@ -141,69 +140,56 @@ struct TileProducts<T, false> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int below = kTransposed ? i / 2 : i % 2, beside = kTransposed ? i % 2 : i / 2;
-      const int offset = piece_offset(16 * down + 8 * below + lane / 4, 2 * across + beside);
+      const int offset = swizzle_offset(16 * down + 8 * below + lane / 4, 2 * across + beside);
       reinterpret_cast<uint32_t*>(tile + offset)[lane % 4] =
           kTransposed ? movmatrix_trans(block[i]) : block[i];
     }
   }
 };
 
+// Starts and commits sums += left right^T, where `left` is a tile and `right` has 8 kBlocks rows.
+template <class T, int kBlocks>
+__device__ __forceinline__ void wgmma_tile(float (&sums)[kBlocks][4], const char* left,
+                                           const char* right) {
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    wgmma<T, false>(sums, tile_descriptor(left, 32 * k), tile_descriptor(right, 32 * k), true);
+  }
+  wgmma_commit();
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-#define SSMRT_EACH_SUM(s)                                                           \
-  SSMRT_FOUR_SUMS(s.at[0]), SSMRT_FOUR_SUMS(s.at[1]), SSMRT_FOUR_SUMS(s.at[2]),     \
-      SSMRT_FOUR_SUMS(s.at[3]), SSMRT_FOUR_SUMS(s.at[4]), SSMRT_FOUR_SUMS(s.at[5]), \
-      SSMRT_FOUR_SUMS(s.at[6]), SSMRT_FOUR_SUMS(s.at[7])
-#define SSMRT_FOUR_SUMS(d) "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-// Operand 32 says whether to add to the sums; `rest` numbers its own from 33.
-#define SSMRT_WGMMA_OF(type, rest, ...)                                          \
-  asm volatile(                                                                  \
-      "{ .reg .pred add; setp.ne.b32 add, %32, 0;"                               \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "   \
-      "%30, %31}, " rest "; }"                                                   \
-      : SSMRT_EACH_SUM(sums)                                                     \
-      : __VA_ARGS__                                                              \
-      : "memory")
-#define SSMRT_WGMMA(...)                 \
-  if constexpr (kIsHalf<T>) {            \
-    SSMRT_WGMMA_OF("f16", __VA_ARGS__);  \
-  } else {                               \
-    SSMRT_WGMMA_OF("bf16", __VA_ARGS__); \
-  }
-
 template <class T>
-struct TileProducts<T, true> {
-  static __device__ __forceinline__ void publish() { fence_proxy_async(); }
-  static __device__ __forceinline__ void begin() { wgmma_fence(); }
+struct TileMma<T, true> {
+  static __device__ __forceinline__ void fence_shared() { fence_proxy_async(); }
+  static __device__ __forceinline__ void fence() { wgmma_fence(); }
   static __device__ __forceinline__ void commit() { wgmma_commit(); }
 
   template <int kPending>
-  static __device__ __forceinline__ void wait(TileSums& sums) {
+  static __device__ __forceinline__ void wait(Accumulator& sums) {
     wgmma_wait<kPending>();
-    asm volatile("" : SSMRT_EACH_SUM(sums)::"memory");  // keeps their uses below the wait
+    fence_registers(sums.at);
   }
 
-  template <Right kRight>
-  static __device__ __forceinline__ void multiply(TileSums& sums, const TileOperand& left,
-                                                  const char* right, bool add) {
-    constexpr int kAlongRows = kRight == Right::kPlain;  // the sum runs down the tile's rows
+  template <OperandB kB>
+  static __device__ __forceinline__ void gemm(Accumulator& sums, const FragmentA& left,
+                                              const char* right, bool add) {
+    constexpr bool kNMajor = kB == OperandB::kPlain;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const uint32_t* a = left.at[k];
-      SSMRT_WGMMA("{%33, %34, %35, %36}, %37, add, 1, 1, %38", "r"(int{add || k > 0}), "r"(a[0]),
-                  "r"(a[1]), "r"(a[2]), "r"(a[3]),
-                  "l"(describe_tile(right, k * (kAlongRows ? 2048 : 32))), "n"(kAlongRows));
+      wgmma<T, kNMajor>(sums.at, left.at[k], tile_descriptor(right, k * (kNMajor ? 2048 : 32)),
+                        add || k > 0);
     }
   }
 
-  static __device__ __forceinline__ void multiply_lower(TileSums& sums, const char* left,
-                                                        const char* right, bool add) {
+  static __device__ __forceinline__ void gemm_lower(Accumulator& sums, const char* left,
+                                                    const char* right, bool add) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      SSMRT_WGMMA("%33, %34, add, 1, 1, 0, 0", "r"(int{add || k > 0}),
-                  "l"(describe_tile(left, k * 32)), "l"(describe_tile(right, k * 32)));
+      wgmma<T, false>(sums.at, tile_descriptor(left, k * 32), tile_descriptor(right, k * 32),
+                      add || k > 0);
     }
   }
 
@@ -212,26 +198,21 @@ struct TileProducts<T, true> {
                                                const uint32_t (&block)[4]) {
     if constexpr (kTransposed) {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       shared_address(tile) + block_by_rows(down, across)),
+                       shared_address(tile) + ldmatrix_row_major(down, across)),
                    "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
                    : "memory");
     } else {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       shared_address(tile) + block_by_columns(down, across)),
+                       shared_address(tile) + ldmatrix_col_major(down, across)),
                    "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
                    : "memory");
     }
   }
 };
 
-#undef SSMRT_WGMMA
-#undef SSMRT_WGMMA_OF
-#undef SSMRT_FOUR_SUMS
-#undef SSMRT_EACH_SUM
-
-inline constexpr bool kCompilingForHopper = true;
+inline constexpr bool kCompilingForSm90 = true;
 #else
-inline constexpr bool kCompilingForHopper = false;
+inline constexpr bool kCompilingForSm90 = false;
 #endif
 
 }  // namespace ssmrt::cuda

@@ -1,7 +1,7 @@
-// Programmatic dependent launch: on Hopper, a kernel starts while the one before it still runs.
+// Programmatic dependent launch (PDL): on Hopper, a kernel starts while the one before it runs.
 //
-// Such a kernel calls pdl_launch_dependents(), reads what no earlier kernel of the step writes, and
-// then calls pdl_wait(). Every block waits, and writes nothing until it has.
+// Such a kernel calls pdl_launch_dependents(), may read what no earlier kernel of the step writes,
+// such as weights, and then calls pdl_wait(). Every block must wait, and write nothing before that.
 #pragma once
 
 #include "cuda/runtime/launch.cuh"
@@ -10,17 +10,17 @@ namespace ssmrt::cuda {
 
 __device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  cudaGridDependencySynchronize();
 #endif
 }
 
-// As launch(), on Hopper, for a kernel that keeps to the above. A `cluster` of 0 blocks is none.
+// launch() with PDL, on Hopper only, in clusters of `cluster` blocks. 0 means no clusters.
 template <class... Parameters, class... Arguments>
 void launch_pdl_clusters(void (*kernel)(Parameters...), unsigned blocks, unsigned cluster,
                          dim3 block, size_t shared, const Context& context,
@@ -36,7 +36,7 @@ void launch_pdl_clusters(void (*kernel)(Parameters...), unsigned blocks, unsigne
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
-// The same on any card.
+// launch(), with PDL where the card and the context allow it.
 template <class... Parameters, class... Arguments>
 void launch_pdl(void (*kernel)(Parameters...), int64_t blocks, dim3 block, size_t shared,
                 const Context& context, const Arguments&... arguments) {

@@ -1,4 +1,7 @@
-// The PTX instructions that the kernels use, one function each. All exist on sm_80.
+// The PTX instructions that the kernels use on every card, one function each.
+//
+// This folder has its own wrappers because <cuda/ptx> is missing from CUDA 12.0, and CuTe's headers
+// add 2 s (sm_80) to 7 s (sm_90) to the 3 s in which nvcc 13.0 compiles a small file.
 #pragma once
 
 #include <cstdint>
@@ -50,7 +53,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A policy by which L2 drops what a load brings before anything else.
+// An L2 cache policy for data that is read once: its lines are the first to be evicted.
 __device__ __forceinline__ uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -64,12 +67,12 @@ __device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool val
                : "memory");
 }
 
-// Closes a group of this thread's copies.
+// Commits this thread's copies since the last commit as one group.
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Waits until all but the newest kPending groups of this thread's copies have landed.
+// Waits until all but the newest kPending groups of this thread's copies are complete.
 template <int kPending = 0>
 __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

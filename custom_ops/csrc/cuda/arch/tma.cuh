@@ -1,5 +1,5 @@
-// Copies by Hopper's tensor memory accelerator: a box of 64 columns by some rows of an input, into
-// the rows of a tile. Whatever lies outside the input arrives as zeros.
+// TMA, Hopper's asynchronous copy of a box of a tensor: here 64 columns by some rows, between
+// global memory and a swizzled tile. Elements outside the tensor are read as zeros.
 #pragma once
 
 #include <cuda.h>
@@ -10,7 +10,7 @@
 
 namespace ssmrt::cuda {
 
-// The axes are innermost first, and the strides are the bytes of all but that one.
+// Axes go from the innermost outwards. `strides` are in bytes, and leave out the innermost axis.
 inline CUtensorMap make_tensor_map(const void* data, CUtensorMapDataType type,
                                    const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
                                    const cuuint32_t (&box)[4], CUtensorMapSwizzle swizzle,
@@ -43,7 +43,7 @@ struct TmaTensor {
   int64_t tokens, ranks, heads, columns;
 };
 
-// Describes boxes of one head, whose rows count `tokens` tokens and in each `ranks` ranks.
+// A box is one head's 64 columns of `tokens` tokens, with a row for each of `ranks` ranks.
 inline CUtensorMap make_tensor_map(
     const TmaTensor& input, unsigned tokens, unsigned ranks,
     CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
@@ -54,7 +54,7 @@ inline CUtensorMap make_tensor_map(
                          {kTileSide, 1, ranks, tokens}, CU_TENSOR_MAP_SWIZZLE_128B, promotion);
 }
 
-// The same for `rows` rows of a matrix. L2 fetches the next box along them too, which will follow.
+// A box is 64 columns of `rows` rows of a matrix. L2 also fetches the next 64, which come next.
 inline CUtensorMap make_matrix_tensor_map(const Rows& matrix, int64_t height, int64_t width,
                                           unsigned rows) {
   return make_tensor_map({matrix, height, 1, 1, width}, rows, 1,
@@ -69,7 +69,7 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Arrives, and makes the phase last until `bytes` of boxes have landed.
+// Arrives, and keeps the phase open until TMA has delivered `bytes` more.
 __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -84,7 +84,7 @@ __device__ __forceinline__ void tma_load(char* to, const CUtensorMap& map, TmaCo
       : "memory");
 }
 
-// The same for a box that is read once: L2 drops it first.
+// tma_load() for data that is read once, which L2 then evicts first.
 __device__ __forceinline__ void tma_load_evict_first(char* to, const CUtensorMap& map, TmaCoord at,
                                                      uint32_t barrier) {
   asm volatile(
@@ -95,7 +95,7 @@ __device__ __forceinline__ void tma_load_evict_first(char* to, const CUtensorMap
       : "memory");
 }
 
-// The same into both blocks of a cluster, at the same places.
+// tma_load() into both blocks of a cluster of two, at the same tile and mbarrier in each.
 __device__ __forceinline__ void tma_load_multicast(char* to, const CUtensorMap& map, TmaCoord at,
                                                    uint32_t barrier) {
   asm volatile(
@@ -105,7 +105,7 @@ __device__ __forceinline__ void tma_load_multicast(char* to, const CUtensorMap& 
       : "memory");
 }
 
-// Starts the opposite copy. The tile must be published, and stay until tma_store_wait().
+// Starts a store. fence_proxy_async() comes before, and the tile must stay until tma_store_wait().
 __device__ __forceinline__ void tma_store(const char* from, const CUtensorMap& map, TmaCoord at) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
@@ -114,7 +114,7 @@ __device__ __forceinline__ void tma_store(const char* from, const CUtensorMap& m
       : "memory");
 }
 
-// For those that this thread has started.
+// Waits until this thread's stores have read their tiles.
 __device__ __forceinline__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

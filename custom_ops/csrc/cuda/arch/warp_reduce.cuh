@@ -1,4 +1,4 @@
-// Sums and maxima over the lanes of a warp. The whole warp calls each of them.
+// Reductions and a prefix sum over the lanes of a warp. The whole warp must call them.
 #pragma once
 
 #include "cuda/arch/ptx_sm80.cuh"

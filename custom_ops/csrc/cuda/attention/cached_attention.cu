@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(32 * kWarps)
     append(const CachedAttention op, const attention::Problem problem, T* rotated_q, int jobs,
            FastDivmod blocks_per_token) {
   int token = blockIdx.x;
-  const int job = blocks_per_token.peel(token) * kWarps + threadIdx.x / 32;
+  const int job = blocks_per_token.divmod(token) * kWarps + threadIdx.x / 32;
   if (job >= jobs) return;
   const Sequences& sequences = op.sequences;
   const int64_t sequence = sequences.tokens == sequences.count * sequences.max_length

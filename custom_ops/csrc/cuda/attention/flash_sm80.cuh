@@ -28,7 +28,7 @@ __device__ __forceinline__ void multiply_keys(float (&scores)[kBlocks][4],
 #pragma unroll
     for (int j = 0; j < kBlocks / 2; ++j) {
       uint32_t b[4];
-      ldmatrix(b, keys + k / 4 * kBlocks * 1024 + block_by_rows(j, k % 4));
+      ldmatrix(b, keys + k / 4 * kBlocks * 1024 + ldmatrix_row_major(j, k % 4));
       mma<T>(scores[2 * j], queries[k], b[0], b[1]);
       mma<T>(scores[2 * j + 1], queries[k], b[2], b[3]);
     }
@@ -43,7 +43,7 @@ __device__ __forceinline__ void add_values(float (&sums)[kBlocks][4],
 #pragma unroll
     for (int j = 0; j < kBlocks / 2; ++j) {
       uint32_t b[4];
-      ldmatrix_trans(b, values + j / 4 * kSteps * 2048 + block_by_columns(k, j % 4));
+      ldmatrix_trans(b, values + j / 4 * kSteps * 2048 + ldmatrix_col_major(k, j % 4));
       mma<T>(sums[2 * j], weights[k], b[0], b[1]);
       mma<T>(sums[2 * j + 1], weights[k], b[2], b[3]);
     }

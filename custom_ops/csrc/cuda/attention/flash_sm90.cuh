@@ -7,7 +7,7 @@
 // before, and the two warpgroups take turns to start their products.
 #pragma once
 
-#include "cuda/arch/wgmma_rs.cuh"
+#include "cuda/arch/mbarrier.cuh"
 #include "cuda/attention/panels.cuh"
 #include "cuda/attention/softmax.cuh"
 
@@ -106,8 +106,9 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kWidth / 16; ++k) {
-      wgmma_rs<T, false, kPanelBytes>(scores, queries[k], matrix, k / 4 * kPanelBytes + k % 4 * 32,
-                                      k > 0);
+      wgmma<T, false>(scores, queries[k],
+                      wgmma_descriptor<kPanelBytes>(matrix, k / 4 * kPanelBytes + k % 4 * 32),
+                      k > 0);
     }
     wgmma_commit();
   };
@@ -117,7 +118,7 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
-      wgmma_rs<T, true, kPanelBytes>(sums, weights[k], matrix, k * 2048, true);
+      wgmma<T, true>(sums, weights[k], wgmma_descriptor<kPanelBytes>(matrix, k * 2048), true);
     }
     wgmma_commit();
   };
@@ -131,7 +132,7 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
     const uint32_t first_keys = keys.acquire();
     fence_proxy_async();
     start_scores(first_keys);
-    if (own_turn == 2) give_turn(other_turn);
+    if (own_turn == 2) named_barrier_arrive(other_turn, 256);
     wgmma_wait<0>();
     weigh(tile.keys.begin);
     narrow_weights<T>(weights, scores);
@@ -139,10 +140,10 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
     for (int key = tile.keys.begin + kKeys; key < tile.keys.end; key += kKeys) {
       const uint32_t next_keys = keys.acquire(), last_values = values.acquire();
       fence_proxy_async();
-      wait_for_turn(own_turn);
+      named_barrier_sync(own_turn, 256);
       start_scores(next_keys);
       start_sums(last_values);
-      give_turn(other_turn);
+      named_barrier_arrive(other_turn, 256);
       wgmma_wait<1>();
       weigh(key);
       // Waiting for keys is a loop, which keeps ptxas from moving the next line above the weighing.
@@ -159,7 +160,7 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
     const uint32_t last_values = values.acquire();
     fence_proxy_async();
     start_sums(last_values);
-    if (own_turn == 1) wait_for_turn(own_turn);  // the turn that was given last
+    if (own_turn == 1) named_barrier_sync(own_turn, 256);  // the turn that was given last
     wgmma_wait<0>();
     fence_registers(sums);
   }
@@ -175,7 +176,7 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
 template <class T, int kWidth>
 __global__ void __launch_bounds__(384, 1)
     attend_by_warpgroups(const Problem problem, const Pass pass) {
-  if constexpr (kCompilingForHopper) {
+  if constexpr (kCompilingForSm90) {
     QueryTile tile;
     if (!pass.find(problem, blockIdx.y, tile)) return;
     if (threadIdx.x == 0) Ring<WarpgroupTiling<kWidth>, 0>::init();

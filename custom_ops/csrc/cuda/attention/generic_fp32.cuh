@@ -58,12 +58,12 @@ __device__ __forceinline__ void multiply_fp32_keys(float (&scores)[kBlocks][4],
   for (int column = 0; column < head_dim; column += 8) {
     uint32_t a[4], b[4];
     ldmatrix(a, shared_address(queries + column));
-    const SplitOperand<4> left(a);
+    const Tf32Split<4> left(a);
 #pragma unroll
     for (int j = 0; j < kBlocks; j += 2) {
       ldmatrix(b, shared_address(keys + 8 * j * kPitch + column));
-      add_split_product(scores[j], left, SplitOperand<2>({b[0], b[1]}));
-      add_split_product(scores[j + 1], left, SplitOperand<2>({b[2], b[3]}));
+      mma_3xtf32(scores[j], left, Tf32Split<2>({b[0], b[1]}));
+      mma_3xtf32(scores[j + 1], left, Tf32Split<2>({b[2], b[3]}));
     }
   }
 }
@@ -78,12 +78,12 @@ __device__ __forceinline__ void add_fp32_values(float (&sums)[kBlocks][4],
   const auto* bits = reinterpret_cast<const uint32_t*>(values) + lane % 4 * 2 * kPitch + lane / 4;
 #pragma unroll
   for (int k = 0; k < kSteps; ++k) {
-    const SplitOperand<4> left({__float_as_uint(weights[k][0]), __float_as_uint(weights[k][2]),
-                                __float_as_uint(weights[k][1]), __float_as_uint(weights[k][3])});
+    const Tf32Split<4> left({__float_as_uint(weights[k][0]), __float_as_uint(weights[k][2]),
+                             __float_as_uint(weights[k][1]), __float_as_uint(weights[k][3])});
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       const uint32_t* at = bits + 8 * k * kPitch + 8 * j;
-      add_split_product(sums[j], left, SplitOperand<2>({at[0], at[kPitch]}));
+      mma_3xtf32(sums[j], left, Tf32Split<2>({at[0], at[kPitch]}));
     }
   }
 }

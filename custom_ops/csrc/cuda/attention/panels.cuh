@@ -17,7 +17,7 @@ __device__ __forceinline__ void copy_row(uint32_t to, int row, const uint16_t* f
   const int piece = threadIdx.x % 8;
 #pragma unroll
   for (int panel = 0; panel < kWidth / 64; ++panel) {
-    cp_async(to + panel * kRows * 128 + piece_offset(row, piece), from + 64 * panel + 8 * piece,
+    cp_async(to + panel * kRows * 128 + swizzle_offset(row, piece), from + 64 * panel + 8 * piece,
              64 * panel + 8 * piece < size);
   }
 }
@@ -73,7 +73,7 @@ __device__ __forceinline__ void load_queries(uint32_t (&queries)[kWidth / 16][4]
   __syncwarp();
 #pragma unroll
   for (int k = 0; k < kWidth / 16; ++k) {
-    ldmatrix(queries[k], shared_address(own) + k / 4 * 2048 + block_by_columns(0, k % 4));
+    ldmatrix(queries[k], shared_address(own) + k / 4 * 2048 + ldmatrix_col_major(0, k % 4));
   }
   __syncwarp();
 }
@@ -99,7 +99,7 @@ __device__ __forceinline__ void store_means(const float (&means)[kBlocks][4], ch
   for (int j = 0; j < kBlocks; ++j) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      char* piece = own + j / 8 * 2048 + piece_offset(lane / 4 + 8 * half, j % 8);
+      char* piece = own + j / 8 * 2048 + swizzle_offset(lane / 4 + 8 * half, j % 8);
       reinterpret_cast<uint32_t*>(piece)[lane % 4] =
           pack<T>(means[j][2 * half], means[j][2 * half + 1]);
     }
@@ -113,7 +113,7 @@ __device__ __forceinline__ void store_means(const float (&means)[kBlocks][4], ch
     for (int panel = 0; panel < kBlocks / 8; ++panel) {
       const int column = 64 * panel + 8 * (lane % 8);
       if (first_row + row < tile.rows && column < problem.value_dim) {
-        Vector<T, 8>::load(own + panel * 2048 + piece_offset(row, lane % 8)).store(to + column);
+        Vector<T, 8>::load(own + panel * 2048 + swizzle_offset(row, lane % 8)).store(to + column);
       }
     }
   }

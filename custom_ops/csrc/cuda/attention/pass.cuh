@@ -32,7 +32,7 @@ struct QueryTile {
   // Rows past the last stand for the last, so that whole warps can run; they are never stored.
   __device__ __forceinline__ Query query(const Problem& problem, int row) const {
     int token = first_row + min(row, rows - 1);
-    const int member = problem.group.peel(token);
+    const int member = problem.group.divmod(token);
     return {token, kv_head * problem.group.value() + member};
   }
 

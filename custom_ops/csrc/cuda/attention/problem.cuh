@@ -35,12 +35,12 @@ struct Problem {
 
   // Whether `count` keys from position `first` on lie one stride apart.
   __device__ __forceinline__ bool evenly_spaced(int first, int count) const {
-    return !block_table || page_size.peel(first) + count <= page_size.value();
+    return !block_table || page_size.divmod(first) + count <= page_size.value();
   }
 
   // The pools' row for a position of a sequence and one head.
   __device__ __forceinline__ int64_t pool_row(int64_t sequence, int kv_head, int position) const {
-    const int within = page_size.peel(position);
+    const int within = page_size.divmod(position);
     const int64_t page = __ldg(block_table + sequence * table_width + position);
     return (page * kv_heads + kv_head) * page_size.value() + within;
   }

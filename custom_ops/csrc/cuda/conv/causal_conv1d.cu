@@ -64,7 +64,7 @@ constexpr int kTaps = 4, kKept = kTaps - 1, kLaneChannels = 4, kRun = 16;
 template <class T>
 __device__ __forceinline__ void store_whole(T* to, const float (&values)[kLaneChannels]) {
   using Words = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
-  const auto vector = Vector<T, kLaneChannels>::narrow(values);
+  const auto vector = Vector<T, kLaneChannels>::downcast(values);
   __stwb(reinterpret_cast<Words*>(to), reinterpret_cast<const Words&>(vector));
 }
 
@@ -116,7 +116,7 @@ class Window {
     }
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
-      if (length > kKept) input(begin + length - kKept + i).widen(seen_[i + 1]);
+      if (length > kKept) input(begin + length - kKept + i).upcast(seen_[i + 1]);
       if (i >= absent) store_whole(after + (i - absent) * op_.channels + channel_, seen_[i + 1]);
     }
   }
@@ -153,7 +153,7 @@ class Window {
     for (int i = 0; i < kKept * kLaneChannels; ++i) {
       seen_[i / kLaneChannels][i % kLaneChannels] = seen_[i / kLaneChannels + 1][i % kLaneChannels];
     }
-    newest.widen(seen_[kKept]);
+    newest.upcast(seen_[kKept]);
   }
 
   __device__ __forceinline__ void emit(int64_t token) const {

@@ -11,7 +11,6 @@
 #include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/arch/tma.cuh"
-#include "cuda/arch/wgmma_ss.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/tma_pipeline.cuh"
@@ -21,6 +20,7 @@ namespace {
 
 constexpr int kHalo = 8, kTaps = 4, kFeatures = 2 * kTileSide, kWarps = 8;
 constexpr int kMostInputs = 1024;  // at 2560, a library's product and a convolution are as fast
+constexpr int kSpan = 48, kMostSpans = 5;  // wgmma's N is a number of spans
 constexpr int kSpanBytes = kSpan * 128, kTransposingBytes = 4 * kSpanBytes;
 
 struct Job {
@@ -44,7 +44,7 @@ __device__ __forceinline__ void each_pass(const Job& job, Visit visit) {
 #pragma unroll 1
   for (int number = blockIdx.x / 2; number < job.passes; number += gridDim.x / 2) {
     int pair = number;
-    const int run = job.runs.peel(pair);
+    const int run = job.runs.divmod(pair);
     visit(Pass{(2 * pair + static_cast<int>(blockIdx.x % 2)) * kFeatures,
                run * (kColumns - kHalo) - kHalo});
   }
@@ -182,7 +182,7 @@ class Warpgroup {
 #pragma unroll 1
     for (int step = 0; step < job_.steps; ++step, stage_.advance()) {
       stage_.wait_until_filled();
-      wgmma_ss<T>(sums, stage_.data() + number_ * kTileBytes, stage_.data() + 2 * kTileBytes);
+      wgmma_tile<T>(sums, stage_.data() + number_ * kTileBytes, stage_.data() + 2 * kTileBytes);
       wgmma_wait<1>();
       if (step > 0) release();
       last_stage = stage_.emptied();
@@ -207,13 +207,13 @@ class Warpgroup {
       for (int down = 0; down < 3; ++down) {
         const int j = 6 * span + 2 * down;
         const uint32_t block[] = {pair(j, 0), pair(j, 1), pair(j + 1, 0), pair(j + 1, 1)};
-        TileProducts<T, true>::template store<true>(tile, down, thread / 32, block);
+        TileMma<T, true>::template store<true>(tile, down, thread / 32, block);
       }
       named_barrier_sync(1 + number_, 128);
 #pragma unroll
       for (int down = 0; down < 3; ++down, to += 16 * y.stride) {
         const int row = 16 * down + thread / 8, token = kSpan * span + row;
-        const uint4 piece = *reinterpret_cast<const uint4*>(tile + piece_offset(row, thread % 8));
+        const uint4 piece = *reinterpret_cast<const uint4*>(tile + swizzle_offset(row, thread % 8));
         if (token >= kHalo && token < tokens) *reinterpret_cast<uint4*>(to) = piece;
       }
     }

@@ -137,11 +137,11 @@ class StagedInputs {
 #pragma unroll
       for (float& value : values) value *= divisor;
     }
-    const auto head = Vector<Staged, 8>::narrow(values);
+    const auto head = Vector<Staged, 8>::downcast(values);
     head.store(row(token) + at);
     if constexpr (sizeof(T) == 4) {
       float kept[8];
-      head.widen(kept);
+      head.upcast(kept);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] -= kept[i];
       store_floats(row(token) + parts_apart() + at, values);

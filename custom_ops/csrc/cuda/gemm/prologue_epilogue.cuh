@@ -16,7 +16,7 @@ __device__ __forceinline__ void widen(const Stored& piece, float (&values)[kCoun
   if constexpr (kCount == 1) {
     values[0] = to_float(piece);
   } else {
-    piece.widen(values);
+    piece.upcast(values);
   }
 }
 

@@ -32,7 +32,7 @@ struct TileInputs {
         float values[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) values[j] = at + j < depth ? to_float(input[at + j]) : 0.0f;
-        fours[i] = Vector<T, 4>::narrow(values);
+        fours[i] = Vector<T, 4>::downcast(values);
       }
     }
     TileInputs inputs;

@@ -56,19 +56,19 @@ struct Tiled {
   }
 
   static __device__ __forceinline__ void multiply(const batch::Block& block) {
-    using Products = TileProducts<T, true>;
-    TileSums sums = {};
+    using Mma = TileMma<T, true>;
+    Accumulator sums = {};
     fence_registers(sums.at);
     Stage stage(block.plan.ring);
     uint32_t last_stage = 0;
-    TileOperand even, odd;
-    const auto add_step = [&](int step, TileOperand& weights) {
+    FragmentA even, odd;
+    const auto add_step = [&](int step, FragmentA& weights) {
       stage.wait_until_filled();
       weights = widen(stage.data() + kTileBytes + threadIdx.x / 64 * 2 * kStoredTile);
       fence_registers(weights.at);
-      Products::begin();
-      Products::template multiply<Right::kTransposed>(sums, weights, stage.data(), true);
-      Products::commit();
+      Mma::fence();
+      Mma::template gemm<OperandB::kTransposed>(sums, weights, stage.data(), true);
+      Mma::commit();
       wgmma_wait<1>();
       if (step > 0) mbarrier_arrive(last_stage);
       last_stage = stage.emptied();
@@ -80,7 +80,7 @@ struct Tiled {
       if (step + 1 == block.plan.steps) break;
       add_step(step + 1, odd);
     }
-    Products::template wait<0>(sums);
+    Mma::template wait<0>(sums);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
@@ -96,9 +96,9 @@ struct Tiled {
     return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 * 2;
   }
 
-  static __device__ __forceinline__ TileOperand widen(const char* two_tiles) {
+  static __device__ __forceinline__ FragmentA widen(const char* two_tiles) {
     using Integers = linear::Integers<T>;
-    TileOperand weights;
+    FragmentA weights;
     const int row = feature() % 32, t = threadIdx.x % 4;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(32 * kMostFewWarps)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   int number = blockIdx.x;
   Group group;
-  if (!layer.find_group<kFew>(groups.peel(number), group)) return;
+  if (!layer.find_group<kFew>(groups.divmod(number), group)) return;
   const Slab slab(layer, group.expert, number);
   const T* input = layer.input<T>(group.choice(min(lane / 4, group.count - 1)));
 
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
     multiply_many(const __grid_constant__ Layer layer, FastDivmod across, bool in_fours) {
   const int lane = threadIdx.x % 32, blocks = layer.tiles.blocks, slabs = layer.tiles.bands;
   int number = blockIdx.x;
-  const int slab_number = across.peel(number) * kManyWarps + threadIdx.x / 32;
+  const int slab_number = across.divmod(number) * kManyWarps + threadIdx.x / 32;
   Group group;
   if (!layer.find_group<kMany>(number, group)) return;
   const Slab slab(layer, group.expert, min(slab_number, slabs - 1));

@@ -37,7 +37,7 @@ class GroupCopier {
 
   __device__ __forceinline__ void start(int step, uint32_t stage) const {
     const int at = (8 * step + threadIdx.x % 8) * (16 / sizeof(T));
-    const uint32_t to = stage + piece_offset(threadIdx.x / 8, threadIdx.x % 8);
+    const uint32_t to = stage + swizzle_offset(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool present = 32 * i + static_cast<int>(threadIdx.x) / 8 < count_;
@@ -59,19 +59,19 @@ __device__ __forceinline__ void add_stage(float (&sums)[4][4][4], uint32_t stage
 #pragma unroll(sizeof(T) == 2 ? 4 : 1)
   for (int k = 0; k < 4; ++k) {
     uint32_t b[2][4];
-    ldmatrix(b[0], stage + kOperandBytes + block_by_rows(warp % 4 * 2, k));
-    ldmatrix(b[1], stage + kOperandBytes + block_by_rows(warp % 4 * 2 + 1, k));
+    ldmatrix(b[0], stage + kOperandBytes + ldmatrix_row_major(warp % 4 * 2, k));
+    ldmatrix(b[1], stage + kOperandBytes + ldmatrix_row_major(warp % 4 * 2 + 1, k));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       uint32_t a[4];
-      ldmatrix(a, stage + block_by_columns(warp / 4 * 4 + i, k));
+      ldmatrix(a, stage + ldmatrix_col_major(warp / 4 * 4 + i, k));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const uint32_t b0 = b[j / 2][j % 2 * 2], b1 = b[j / 2][j % 2 * 2 + 1];
         if constexpr (sizeof(T) == 2) {
           mma<T>(sums[i][j], a, b0, b1);
         } else {
-          add_split_product(sums[i][j], SplitOperand<4>(a), SplitOperand<2>({b0, b1}));
+          mma_3xtf32(sums[i][j], Tf32Split<4>(a), Tf32Split<2>({b0, b1}));
         }
       }
     }
@@ -121,7 +121,7 @@ template <class T>
 __global__ void __launch_bounds__(kGroupThreads, sizeof(T) == 2 ? 2 : 1)
     multiply_groups(const Layer layer, FastDivmod across) {
   int number = blockIdx.x;
-  const int64_t first_output = across.peel(number) * (layer.gated ? kGroupSide / 2 : kGroupSide);
+  const int64_t first_output = across.divmod(number) * (layer.gated ? kGroupSide / 2 : kGroupSide);
   Group group;
   if (!layer.find_group<kGroupSide>(number, group)) return;
 

@@ -139,7 +139,7 @@ class StripWalker {
       if constexpr (S::kChannels == 1) {
         x[i / S::kInputs][i % S::kInputs][0] = to_float(loaded);
       } else {
-        loaded.widen(x[i / S::kInputs][i % S::kInputs]);
+        loaded.upcast(x[i / S::kInputs][i % S::kInputs]);
       }
     }
   }
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kStripThreads, S::kResident)
   constexpr int kFilter = S::kTaps * S::kTaps;
   int index = blockIdx.x;
   const int run_channels = plan.lanes.value() * S::kChannels;
-  const int first_channel = plan.runs.peel(index) * run_channels;
+  const int first_channel = plan.runs.divmod(index) * run_channels;
   const int channels = min(run_channels, static_cast<int>(op.channels) - first_channel);
 
   // A lane's own filters are too far from its neighbour's to be read from global memory.
@@ -180,9 +180,9 @@ __global__ void __launch_bounds__(kStripThreads, S::kResident)
   __syncthreads();
 
   index = index * kStripThreads + threadIdx.x;
-  const int channel = plan.lanes.peel(index) * S::kChannels;
-  const int column = plan.strips.peel(index) * S::kColumns;
-  const int first_row = plan.bands.peel(index) * plan.band_rows;
+  const int channel = plan.lanes.divmod(index) * S::kChannels;
+  const int column = plan.strips.divmod(index) * S::kColumns;
+  const int first_row = plan.bands.divmod(index) * plan.band_rows;
   if (index >= op.batch || channel >= channels) return;
   const int rows = min(plan.band_rows, static_cast<int>(op.rows.output) - first_row);
 

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kMostSpaceThreads, 2)
 #pragma unroll 2
   for (int i = threadIdx.x; i < patch.size.plane * row_taps * column_taps; i += blockDim.x) {
     int plane = i;
-    const int column = plan.column_taps.peel(plane), row = plan.row_taps.peel(plane);
+    const int column = plan.column_taps.divmod(plane), row = plan.row_taps.divmod(plane);
     filter_at(plane, column & odd, row)[column >> shift] = weight[i];
   }
   patch.template read<float>(4 * plan.filters_at, input_at);
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMostSpaceThreads, 2)
 
   const Box& box = plan.patches.outputs;
   int strip = threadIdx.x;
-  const int row = box.rows.peel(strip), plane = box.planes.peel(strip), column = 8 * strip;
+  const int row = box.rows.divmod(strip), plane = box.planes.divmod(strip), column = 8 * strip;
   const bool has_outputs =
       plane < patch.size.plane && row < patch.size.row && column < patch.size.column;
   float sums[8];

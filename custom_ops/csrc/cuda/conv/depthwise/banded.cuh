@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kMostBandedThreads, 2)
 
   const int lane = threadIdx.x % 32;
   int slab = threadIdx.x / 32;
-  const int plane = plan.patches.outputs.planes.peel(slab);
+  const int plane = plan.patches.outputs.planes.divmod(slab);
   T* own = inputs + plane * plan.plane_pitch + 16 * slab * kPitch;
   float sums[8][4] = {};
   if (plane < patch.size.plane && 16 * slab < patch.size.row) {

@@ -13,16 +13,16 @@ __global__ void __launch_bounds__(256) convolve_directly(const DepthwiseConv op,
   const Index index = static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= outputs) return;
   Index image = index;
-  const auto peel = [&](Index size) {
+  const auto divmod = [&](Index size) {
     const Index coordinate = image % size;
     image /= size;
     return coordinate;
   };
   const Index planes = op.channels * op.multiplier;
-  Index plane = op.channels_last ? peel(planes) : 0;
-  const int64_t left = peel(columns.output) * columns.stride - columns.pad;
-  const int64_t top = peel(rows.output) * rows.stride - rows.pad;
-  if (!op.channels_last) plane = peel(planes);
+  Index plane = op.channels_last ? divmod(planes) : 0;
+  const int64_t left = divmod(columns.output) * columns.stride - columns.pad;
+  const int64_t top = divmod(rows.output) * rows.stride - rows.pad;
+  if (!op.channels_last) plane = divmod(planes);
 
   const int64_t area = rows.input * columns.input, step = op.channels_last ? op.channels : 1;
   const int64_t channel = plane / static_cast<Index>(op.multiplier);

@@ -46,8 +46,8 @@ struct Sweep {
 #pragma unroll 1
     for (int index = threadIdx.x; index < starts.size(); index += blockDim.x) {
       int outer = index;
-      const int inner = (channels_last ? starts.planes : starts.columns).peel(outer);
-      const int middle = (channels_last ? starts.columns : starts.rows).peel(outer);
+      const int inner = (channels_last ? starts.planes : starts.columns).divmod(outer);
+      const int middle = (channels_last ? starts.columns : starts.rows).divmod(outer);
       const Point at = channels_last ? Point{inner, outer, middle} : Point{outer, middle, inner};
       if (at.plane >= size.plane || at.row >= size.row || at.column >= size.column) continue;
       const int room = step.row ? size.row - at.row : size.column - at.column;
@@ -103,7 +103,8 @@ class Patch {
   __device__ __forceinline__ Patch(const DepthwiseConv& op, const Patches& patches)
       : op_(op), patches_(patches), image_(blockIdx.x) {
     const Box& grid = patches.grid;
-    const Point number{grid.planes.peel(image_), grid.rows.peel(image_), grid.columns.peel(image_)};
+    const Point number{grid.planes.divmod(image_), grid.rows.divmod(image_),
+                       grid.columns.divmod(image_)};
     const Box& box = patches.outputs;
     first = {number.plane * box.planes.value(), number.row * box.rows.value(),
              number.column * box.columns.value()};

@@ -45,10 +45,10 @@ __device__ __forceinline__ void synchronize_roles() {
 }
 
 // What the three warpgroups have in common.
-template <class T, class TileProductsOfT>
+template <class T, class TileMmaOfT>
 struct ChunkBlock {
   using Element = T;
-  using Products = TileProductsOfT;
+  using Mma = TileMmaOfT;
 
   const Backward<SsdScan>& op;
   const SsdPlan& plan;
@@ -62,7 +62,7 @@ struct ChunkBlock {
 
   __device__ __forceinline__ void meet() const {
     cp_async_wait();
-    Products::publish();
+    Mma::fence_shared();
     synchronize_roles();
   }
 
@@ -92,7 +92,7 @@ struct ChunkBlock {
 template <class Block>
 class PairRole {
   using T = typename Block::Element;
-  using Products = typename Block::Products;
+  using Mma = typename Block::Mma;
 
  public:
   __device__ __forceinline__ explicit PairRole(const Block& block) : block_(block) {}
@@ -104,13 +104,13 @@ class PairRole {
   }
 
   __device__ __forceinline__ void add(const Slice& slice, const Stage& stage) {
-    TileSums sums;
-    multiply<Products, Right::kTransposed>(sums, rows_of(stage.rows[kWriting]),
-                                           stage.rows[kReading], false);
-    const TileOperand mixing = mix(sums, stage.steps, *slice.terms);
+    Accumulator sums;
+    multiply<Mma, OperandB::kTransposed>(sums, rows_of(stage.rows[kWriting]), stage.rows[kReading],
+                                         false);
+    const FragmentA mixing = mix(sums, stage.steps, *slice.terms);
     times_transposed(sums, stage.states[kWriting]);
     scale_rows(sums, stage.steps.until_end);
-    multiply<Products, Right::kPlain>(sums, mixing, stage.rows[kReading], true);
+    multiply<Mma, OperandB::kPlain>(sums, mixing, stage.rows[kReading], true);
     scale_rows(sums, stage.steps.step);
     write_x(sums, slice, stage);
   }
@@ -128,24 +128,24 @@ class PairRole {
   }
 
   __device__ __forceinline__ void hand_over() const {
-    store_rows<Products>(block_.at.staging, to_operand<T>(scores_gradient_));
+    store_rows<Mma>(block_.at.staging, to_fragment<T>(scores_gradient_));
   }
 
   __device__ __forceinline__ void finish() const {}
 
  private:
   // sums = B right^T
-  __device__ __forceinline__ void times_transposed(TileSums& sums,
+  __device__ __forceinline__ void times_transposed(Accumulator& sums,
                                                    const char (&right)[kSlabs][kTileBytes]) const {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (!block_.has(slab)) break;
-      multiply<Products, Right::kTransposed>(sums, rows_of(block_.at.projections[kWriting][slab]),
-                                             right[slab], slab > 0);
+      multiply<Mma, OperandB::kTransposed>(sums, rows_of(block_.at.projections[kWriting][slab]),
+                                           right[slab], slab > 0);
     }
   }
 
-  static __device__ __forceinline__ void scale_rows(TileSums& sums, const float* factors) {
+  static __device__ __forceinline__ void scale_rows(Accumulator& sums, const float* factors) {
     const float own[] = {factors[held_row(0)], factors[held_row(1)]};
     each_pair([&](int j, int half) {
       sums.at[j][2 * half] *= own[half];
@@ -155,12 +155,12 @@ class PairRole {
 
   // From the products x_j . dy_i to their shares of the other gradients. Returns the decayed
   // scores.
-  __device__ __forceinline__ TileOperand mix(const TileSums& pairs, const ChunkSteps& steps,
-                                             ChunkTerms& terms) {
+  __device__ __forceinline__ FragmentA mix(const Accumulator& pairs, const ChunkSteps& steps,
+                                           ChunkTerms& terms) {
     const float step[] = {steps.step[held_row(0)], steps.step[held_row(1)]};
     const float exponent[] = {steps.exponent[held_row(0)], steps.exponent[held_row(1)]};
     float into[16] = {}, out_of[2] = {}, own[2] = {};
-    TileOperand mixing;
+    FragmentA mixing;
     each_pair([&](int j, int half) {
       const float2 later = *reinterpret_cast<const float2*>(&steps.exponent[held_column(j)]);
       float mixed[2];
@@ -194,12 +194,12 @@ class PairRole {
     return mixing;
   }
 
-  __device__ __forceinline__ void write_x(TileSums& sums, const Slice& slice,
+  __device__ __forceinline__ void write_x(Accumulator& sums, const Slice& slice,
                                           const Stage& stage) const {
     const SsdScan& op = block_.op.scan;
     const ChunkShare& share = block_.share;
     if (op.D && share.is_first_pass()) {
-      TileOperand y_gradient = rows_of(stage.rows[kReading]);
+      FragmentA y_gradient = rows_of(stage.rows[kReading]);
       const float* D = op.D + (op.D_per_channel ? slice.column : slice.head);
       each_pair([&](int j, int half) {
         const int at = op.D_per_channel ? min(held_column(j), slice.channels - 2) : 0;
@@ -210,12 +210,12 @@ class PairRole {
     }
     const int64_t stride = op.heads * op.head_dim;
     T* corner = static_cast<T*>(block_.op.gradients.x) + share.token * stride + slice.column;
-    write_rows<Products>(sums, block_.at.staging, corner, stride, share.tokens, slice.channels,
-                         !share.is_first_pass());
+    write_rows<Mma>(sums, block_.at.staging, corner, stride, share.tokens, slice.channels,
+                    !share.is_first_pass());
   }
 
   const Block& block_;
-  TileSums scores_, scores_gradient_ = {};
+  Accumulator scores_, scores_gradient_ = {};
   int turn_ = 0;
 };
 
@@ -223,7 +223,7 @@ class PairRole {
 template <class Block>
 class ProjectionRole {
   using T = typename Block::Element;
-  using Products = typename Block::Products;
+  using Mma = typename Block::Mma;
 
  public:
   __device__ __forceinline__ ProjectionRole(const Block& block, Side side)
@@ -276,15 +276,15 @@ class ProjectionRole {
   __device__ __forceinline__ void finish() {
     const ChunkShare& share = block_.share;
     const char* scores_gradient = block_.at.staging;
-    const TileOperand left =
+    const FragmentA left =
         side_ == kWriting ? rows_of(scores_gradient) : columns_of(scores_gradient);
     const PartialSums& to = side_ == kWriting ? block_.plan.B : block_.plan.C;
     float* rows[] = {share.share_of(to, held_row(0)), share.share_of(to, held_row(1))};
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (!block_.has(slab)) break;
-      TileSums& sums = gradient_[slab];
-      multiply<Products, Right::kPlain>(sums, left, block_.at.projections[1 - side_][slab], true);
+      Accumulator& sums = gradient_[slab];
+      multiply<Mma, OperandB::kPlain>(sums, left, block_.at.projections[1 - side_][slab], true);
       each_pair([&](int j, int half) {
         const int element = slab * kSide + held_column(j);
         if (held_row(half) >= share.tokens || element >= share.elements) return;
@@ -309,14 +309,14 @@ class ProjectionRole {
   __device__ __forceinline__ void add_state_term(const Stage& stage, float* dots) {
     const float* factors = side_ == kWriting ? stage.steps.carried : stage.steps.since_start;
     const float factor[] = {factors[held_row(0)], factors[held_row(1)]};
-    const TileOperand rows = rows_of(stage.rows[side_]);
+    const FragmentA rows = rows_of(stage.rows[side_]);
     float dot[2] = {};
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (!block_.has(slab)) break;
-      TileSums u;
-      multiply<Products, Right::kPlain>(u, rows, stage.states[side_][slab], false);
-      TileOperand projections = rows_of(block_.at.projections[side_][slab]);
+      Accumulator u;
+      multiply<Mma, OperandB::kPlain>(u, rows, stage.states[side_][slab], false);
+      FragmentA projections = rows_of(block_.at.projections[side_][slab]);
       each_pair([&](int j, int half) {
         const float2 partner = unpack<T>(pair_of(projections, j, half));
         const float* pair = &u.at[j][2 * half];
@@ -333,8 +333,8 @@ class ProjectionRole {
   }
 
   // The dot products of a's rows with b's are on the diagonal of a b^T.
-  static __device__ __forceinline__ void add_dots(float (&product)[2][4], const TileOperand& a,
-                                                  const TileOperand& b) {
+  static __device__ __forceinline__ void add_dots(float (&product)[2][4], const FragmentA& a,
+                                                  const FragmentA& b) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       mma<T>(product[0], a.at[k], b.at[k][0], b.at[k][2]);
@@ -344,15 +344,15 @@ class ProjectionRole {
 
   const Block& block_;
   const Side side_;
-  TileSums gradient_[kSlabs] = {};
+  Accumulator gradient_[kSlabs] = {};
 };
 
 template <class T, bool kHopper>
 __global__ void __launch_bounds__(kChunkThreads, 1)
     differentiate_chunks(const __grid_constant__ Backward<SsdScan> op,
                          const __grid_constant__ SsdPlan plan, int pass, int stages) {
-  if constexpr (!kHopper || kCompilingForHopper) {
-    using Block = ChunkBlock<T, TileProducts<T, kHopper>>;
+  if constexpr (!kHopper || kCompilingForSm90) {
+    using Block = ChunkBlock<T, TileMma<T, kHopper>>;
     const ChunkShare share(op.scan, plan, pass, kPassWidth);
     if (share.tokens == 0) return;
     const Block block = {op, plan, share, *reinterpret_cast<ChunkMemory*>(shared_memory()), stages};

@@ -67,14 +67,14 @@ __device__ __forceinline__ void store(Tile& tile, const Sums& values) {
 
 enum Layout { kPlain, kTransposed };
 
-template <Layout kLeft, Layout kRight>
+template <Layout kLeft, Layout kB>
 __device__ __forceinline__ Sums product(const Tile& left, const Tile& right, int depth,
                                         Sums sums = {}) {
 #pragma unroll 4
   for (int k = 0; k < depth; ++k) {
     each([&](int r, int c, int row, int column) {
       sums.at[r][c] = fmaf(kLeft == kPlain ? left[row][k] : left[k][row],
-                           kRight == kPlain ? right[k][column] : right[column][k], sums.at[r][c]);
+                           kB == kPlain ? right[k][column] : right[column][k], sums.at[r][c]);
     });
   }
   return sums;

@@ -41,12 +41,12 @@ template <class T>
 __global__ void __launch_bounds__(kWarpgroup, 3)
     sweep_states(const __grid_constant__ Backward<SsdScan> op,
                  const __grid_constant__ SsdPlan plan) {
-  using Products = TileProducts<T, false>;  // wgmma gained 2% on an H100
+  using Mma = TileMma<T, false>;  // wgmma gained 2% on an H100
   SweepMemory& at = *reinterpret_cast<SweepMemory*>(shared_memory());
   const Sweep sweep(op, plan, kPassWidth);
   if (sweep.chunks > 0) copy_chunk<T>(sweep, 0, at);
 
-  TileSums state[kSlabs] = {};
+  Accumulator state[kSlabs] = {};
   // Calls visit(pair, its offset in a state) for each pair of elements that exists.
   const auto each_stored = [&](auto visit) {
 #pragma unroll
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
     __syncthreads();
     if (passed + 1 < sweep.chunks) copy_chunk<T>(sweep, passed + 1, at);
 
-    TileOperand weighted = columns_of(at.rows[stage]);
+    FragmentA weighted = columns_of(at.rows[stage]);
     each_pair([&](int j, int half) {
       const float2 factors = *reinterpret_cast<float2*>(&at.factors[stage][held_column(j)]);
       const float2 plain = unpack<T>(pair_of(weighted, j, half));
@@ -78,13 +78,13 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (slab * kSide >= sweep.elements) break;
-      write_rows<Products>(state[slab], at.staging, sweep.boundary<T>(passed) + slab * kSide,
-                           op.scan.d_state, sweep.channels, sweep.elements - slab * kSide, false);
+      write_rows<Mma>(state[slab], at.staging, sweep.boundary<T>(passed) + slab * kSide,
+                      op.scan.d_state, sweep.channels, sweep.elements - slab * kSide, false);
       each_pair([&](int j, int half) {
         state[slab].at[j][2 * half] *= decay;
         state[slab].at[j][2 * half + 1] *= decay;
       });
-      multiply<Products, Right::kPlain>(state[slab], weighted, at.projections[stage][slab], true);
+      multiply<Mma, OperandB::kPlain>(state[slab], weighted, at.projections[stage][slab], true);
     }
   }
   if (!sweep.backward) return;

@@ -26,7 +26,7 @@ __device__ __forceinline__ void each_pair(Visit visit) {
   }
 }
 
-__device__ __forceinline__ uint32_t& pair_of(TileOperand& operand, int j, int half) {
+__device__ __forceinline__ uint32_t& pair_of(FragmentA& operand, int j, int half) {
   return operand.at[j / 2][2 * (j % 2) + half];
 }
 
@@ -35,7 +35,7 @@ template <class T>
 __device__ __forceinline__ void copy_tile(char* tile, const T* corner, int64_t stride, int rows,
                                           int columns) {
   const int row = threadIdx.x % kWarpgroup / 8, piece = threadIdx.x % 8;
-  const uint32_t to = shared_address(tile) + piece_offset(row, piece);
+  const uint32_t to = shared_address(tile) + swizzle_offset(row, piece);
   const T* from = corner + row * stride + 8 * piece;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -45,54 +45,54 @@ __device__ __forceinline__ void copy_tile(char* tile, const T* corner, int64_t s
 }
 
 // This warp's rows of a tile, or of its transpose.
-__device__ __forceinline__ TileOperand rows_of(const char* tile) {
-  TileOperand operand;
+__device__ __forceinline__ FragmentA rows_of(const char* tile) {
+  FragmentA operand;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    ldmatrix(operand.at[k], shared_address(tile) + block_by_columns(warp_in_group(), k));
+    ldmatrix(operand.at[k], shared_address(tile) + ldmatrix_col_major(warp_in_group(), k));
   }
   return operand;
 }
 
-__device__ __forceinline__ TileOperand columns_of(const char* tile) {
-  TileOperand operand;
+__device__ __forceinline__ FragmentA columns_of(const char* tile) {
+  FragmentA operand;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    ldmatrix_trans(operand.at[k], shared_address(tile) + block_by_rows(k, warp_in_group()));
+    ldmatrix_trans(operand.at[k], shared_address(tile) + ldmatrix_row_major(k, warp_in_group()));
   }
   return operand;
 }
 
 // sums = left right, added to what it holds if `add`, and complete on return.
-template <class Products, Right kRight>
-__device__ __forceinline__ void multiply(TileSums& sums, const TileOperand& left, const char* right,
-                                         bool add) {
-  Products::begin();
-  Products::template multiply<kRight>(sums, left, right, add);
-  Products::commit();
-  Products::template wait<0>(sums);
+template <class Mma, OperandB kB>
+__device__ __forceinline__ void multiply(Accumulator& sums, const FragmentA& left,
+                                         const char* right, bool add) {
+  Mma::fence();
+  Mma::template gemm<kB>(sums, left, right, add);
+  Mma::commit();
+  Mma::template wait<0>(sums);
 }
 
-template <class Products>
-__device__ __forceinline__ void store_rows(char* tile, const TileOperand& operand) {
+template <class Mma>
+__device__ __forceinline__ void store_rows(char* tile, const FragmentA& operand) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    Products::template store<false>(tile, warp_in_group(), k, operand.at[k]);
+    Mma::template store<false>(tile, warp_in_group(), k, operand.at[k]);
   }
 }
 
 // Writes this warp's rows, or adds them to the matrix. They pass through the same rows of
 // `staging`, so that they leave 16 bytes at a time.
-template <class Products, class T>
-__device__ __forceinline__ void write_rows(const TileSums& sums, char* staging, T* corner,
+template <class Mma, class T>
+__device__ __forceinline__ void write_rows(const Accumulator& sums, char* staging, T* corner,
                                            int64_t stride, int rows, int columns, bool add) {
-  store_rows<Products>(staging, to_operand<T>(sums));
+  store_rows<Mma>(staging, to_fragment<T>(sums));
   __syncwarp();
   const int first = 16 * warp_in_group() + threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
   T* to = corner + first * stride + 8 * piece;
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
-    uint4 values = *reinterpret_cast<const uint4*>(staging + piece_offset(first + i, piece));
+    uint4 values = *reinterpret_cast<const uint4*>(staging + swizzle_offset(first + i, piece));
     if (first + i >= rows || 8 * piece >= columns) continue;
     uint4* target = reinterpret_cast<uint4*>(to + i * stride);
     if (add) {

@@ -24,7 +24,7 @@ class ChunkAlgebra {
       : op_(op), work_(work), mix_(mix) {
     load_factors();
     for (int across = threadIdx.x / 32 + 1; across < 4; ++across) {
-      Products::template store<false>(mix, threadIdx.x / 32, across, {0, 0, 0, 0});
+      Mma::template store<false>(mix, threadIdx.x / 32, across, {0, 0, 0, 0});
     }
   }
 
@@ -37,52 +37,52 @@ class ChunkAlgebra {
     weights_ = &weights;
     // Only up to a state of 128 are there registers for two products in flight.
     constexpr bool kOverlapped = kSlabs <= 2;
-    TileSums scores, y;
+    Accumulator scores, y;
     wait_for_state();  // it is there, but ptxas serialises every product unless told so again
-    Products::begin();
+    Mma::fence();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      Products::multiply_lower(scores, tiles_->C[slab], tiles_->B[slab], slab > 0);
+      Mma::gemm_lower(scores, tiles_->C[slab], tiles_->B[slab], slab > 0);
     }
-    Products::commit();
+    Mma::commit();
     if constexpr (!kOverlapped) {
-      Products::template wait<0>(scores);
+      Mma::template wait<0>(scores);
       store_mix(scores);
     }
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const TileOperand entering = to_operand<T>(state.slabs[slab]);
-      Products::begin();
-      Products::template multiply<Right::kTransposed>(y, entering, tiles_->C[slab], slab > 0);
-      if (!kOverlapped || slab + 1 == kSlabs) Products::commit();
-      if constexpr (!kOverlapped) Products::template wait<0>(y);
+      const FragmentA entering = to_fragment<T>(state.slabs[slab]);
+      Mma::fence();
+      Mma::template gemm<OperandB::kTransposed>(y, entering, tiles_->C[slab], slab > 0);
+      if (!kOverlapped || slab + 1 == kSlabs) Mma::commit();
+      if constexpr (!kOverlapped) Mma::template wait<0>(y);
     }
     decay_state();
     if constexpr (kOverlapped) {
       // Waits for nothing, but keeps the decay here, where the warp would stand idle.
 #pragma unroll
-      for (TileSums& slab : state.slabs) Products::template wait<3>(slab);
-      Products::template wait<1>(scores);
+      for (Accumulator& slab : state.slabs) Mma::template wait<3>(slab);
+      Mma::template wait<1>(scores);
       store_mix(scores);
     }
-    const TileOperand x = load_x();
+    const FragmentA x = load_x();
     add_to_state(x);
     meanwhile();
-    Products::template wait<1>(y);
+    Mma::template wait<1>(y);
     decay_and_skip(y, x);
-    Products::publish();
+    Mma::fence_shared();
     loads();
     named_barrier_sync(1, kChunkThreads);
 
-    Products::begin();
-    Products::template multiply<Right::kLowerTransposed>(y, x, mix_, true);
-    Products::commit();
+    Mma::fence();
+    Mma::template gemm<OperandB::kLowerTransposed>(y, x, mix_, true);
+    Mma::commit();
     wait_for_state();
-    Products::template wait<0>(y);
-    const TileOperand output = to_operand<T>(y);
+    Mma::template wait<0>(y);
+    const FragmentA output = to_fragment<T>(y);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      Products::template store<true>(tiles_->x, k, threadIdx.x / 32, output.at[k]);
+      Mma::template store<true>(tiles_->x, k, threadIdx.x / 32, output.at[k]);
     }
   }
 
@@ -99,7 +99,7 @@ class ChunkAlgebra {
   }
 
  private:
-  using Products = TileProducts<T, kHopper>;
+  using Mma = TileMma<T, kHopper>;
 
   __device__ __forceinline__ void load_factors() {
 #pragma unroll
@@ -117,8 +117,8 @@ class ChunkAlgebra {
     }
   }
 
-  __device__ __forceinline__ TileOperand load_x() {
-    TileOperand x = load_transposed(tiles_->x);
+  __device__ __forceinline__ FragmentA load_x() {
+    FragmentA x = load_transposed(tiles_->x);
     if constexpr (kIsMamba3<Op>) {
       if (op_.mimo_x) {
 #pragma unroll
@@ -133,24 +133,23 @@ class ChunkAlgebra {
 
   __device__ __forceinline__ void decay_state() { state.scale(weights_->entering[kChunkRows - 1]); }
 
-  __device__ __forceinline__ void add_to_state(const TileOperand& x) {
-    const TileOperand weighted = weigh_columns<T>(x, weights_->leaving);
-    Products::begin();
+  __device__ __forceinline__ void add_to_state(const FragmentA& x) {
+    const FragmentA weighted = weigh_columns<T>(x, weights_->leaving);
+    Mma::fence();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      Products::template multiply<Right::kPlain>(state.slabs[slab], weighted, tiles_->B[slab],
-                                                 true);
+      Mma::template gemm<OperandB::kPlain>(state.slabs[slab], weighted, tiles_->B[slab], true);
     }
-    Products::commit();
+    Mma::commit();
   }
 
   __device__ __forceinline__ void wait_for_state() {
 #pragma unroll
-    for (TileSums& slab : state.slabs) Products::template wait<0>(slab);
+    for (Accumulator& slab : state.slabs) Mma::template wait<0>(slab);
   }
 
   // This warp's 16 rows of M, up to the diagonal. The rest stays zero.
-  __device__ __forceinline__ void store_mix(const TileSums& scores) {
+  __device__ __forceinline__ void store_mix(const Accumulator& scores) {
     const int warp = threadIdx.x / 32, shift = rank_shift_of(op_);
     const float position[2] = {weights_->position[state.channel(0)],
                                weights_->position[state.channel(1)]};
@@ -166,7 +165,7 @@ class ChunkAlgebra {
         if (diagonal) by = diagonal_weights<Op>(*weights_, shift, position[half], across, i);
         block[i] = pack<T>(scores.at[j][2 * half] * by.x, scores.at[j][2 * half + 1] * by.y);
       }
-      Products::template store<false>(mix_, warp, across, block);
+      Mma::template store<false>(mix_, warp, across, block);
     };
 #pragma unroll
     for (int across = 0; across < 4; ++across) {
@@ -178,7 +177,7 @@ class ChunkAlgebra {
     }
   }
 
-  __device__ __forceinline__ void decay_and_skip(TileSums& y, const TileOperand& x) {
+  __device__ __forceinline__ void decay_and_skip(Accumulator& y, const FragmentA& x) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float2 pair = unpack<T>(x.at[i / 4][i % 4]),

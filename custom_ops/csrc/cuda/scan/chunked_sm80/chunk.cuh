@@ -108,8 +108,8 @@ __device__ __forceinline__ float2 diagonal_weights(const ChunkWeights& weights, 
 
 // x diag(weights), where the columns of `x` are the rows of the chunk.
 template <class T>
-__device__ __forceinline__ TileOperand weigh_columns(const TileOperand& x, const float* weights) {
-  TileOperand weighted;
+__device__ __forceinline__ FragmentA weigh_columns(const FragmentA& x, const float* weights) {
+  FragmentA weighted;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const float2 pair = unpack<T>(x.at[i / 4][i % 4]), by = column_weights(weights, i / 2);
@@ -199,7 +199,7 @@ class ChunkMover {
     const char* x = address(op_.x, at, column_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      cp_async(shared_address(tiles.x) + piece_offset(row(i), piece()), x + skip(op_.x, i),
+      cp_async(shared_address(tiles.x) + swizzle_offset(row(i), piece()), x + skip(op_.x, i),
                token(i) < tokens && rank(i) < rank_of(op_));
     }
     cp_async_commit();
@@ -213,7 +213,7 @@ class ChunkMover {
     const char* C = address(op_.C, at, column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int offset = piece_offset(row(i), piece());
+      const int offset = swizzle_offset(row(i), piece());
       const unsigned within = rank(i) * static_cast<int>(op_.groups) * d_state * sizeof(T);
       const bool exists = token(i) < tokens && rank(i) < rank_of(op_);
 #pragma unroll

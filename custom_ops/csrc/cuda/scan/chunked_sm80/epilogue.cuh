@@ -55,7 +55,7 @@ class ChunkOutput {
                                         const OutputFactors& factors) const {
     Piece rows[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows[i] = Piece::load(tile + piece_offset(row_ + i, piece()));
+    for (int i = 0; i < 4; ++i) rows[i] = Piece::load(tile + swizzle_offset(row_ + i, piece()));
     bool finished = !op_.z.data;
     if constexpr (kIsMamba3<Op>) finished &= shift_ == 0 && !op_.norm_weight && !op_.mimo_o;
     if (!finished) finish(rows, factors);
@@ -83,7 +83,7 @@ class ChunkOutput {
   __device__ __forceinline__ void finish(Piece (&rows)[4], const OutputFactors& factors) const {
     Values o;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows[i].widen(o[i]);
+    for (int i = 0; i < 4; ++i) rows[i].upcast(o[i]);
     if constexpr (kIsMamba3<Op>) {
       if (op_.norm_weight) normalize(o);
       if (op_.norm_weight || op_.mimo_o) scale(o, factors.output);
@@ -91,7 +91,7 @@ class ChunkOutput {
     if (op_.z.data) {
       Values z;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) gate_[i].widen(z[i]);
+      for (int i = 0; i < 4; ++i) gate_[i].upcast(z[i]);
       if constexpr (kIsMamba3<Op>) {
         if (op_.mimo_z) scale(z, factors.gate);
       }
@@ -105,7 +105,7 @@ class ChunkOutput {
       if (shift_ > 1) o[0][e] += o[2][e];
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows[i] = Piece::narrow(o[i]);
+    for (int i = 0; i < 4; ++i) rows[i] = Piece::downcast(o[i]);
   }
 
   __device__ __forceinline__ void normalize(Values& o) const {

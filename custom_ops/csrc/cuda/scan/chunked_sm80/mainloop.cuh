@@ -41,7 +41,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
   int stage = 0;
   for (int at = 0;; at += tokens, stage ^= 1) {
     cp_async_wait();
-    if constexpr (!kIsMamba3<Op>) TileProducts<T, kHopper>::publish();
+    if constexpr (!kIsMamba3<Op>) TileMma<T, kHopper>::fence_shared();
     __syncthreads();
     stage = __shfl_sync(kFullMask, stage, 0);  // lets addresses stay in uniform registers
     if (kOutputs && at > 0) output.write(at - tokens, memory.tiles[stage ^ 1].x, memory.factors);
@@ -50,7 +50,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
     if constexpr (kIsMamba3<Op>) {
       rotator.template rotate<kOutputs>(at, memory.weights[stage], memory.tiles[stage]);
       weigher.store_steps(at + tokens);
-      TileProducts<T, kHopper>::publish();
+      TileMma<T, kHopper>::fence_shared();
       rotator.fetch(at + tokens);
       __syncthreads();
     }
@@ -78,7 +78,7 @@ __device__ __forceinline__ void loop_over_chunks(const Op& op, const ChunkJob<Op
 template <class Op, class T, int kSlabs, bool kHopper, bool kOutputs>
 __global__ void __launch_bounds__(kChunkThreads, 2)
     chunked_scan(const __grid_constant__ Op op, const __grid_constant__ ChunkedPlan plan) {
-  if constexpr (!kHopper || kCompilingForHopper) {
+  if constexpr (!kHopper || kCompilingForSm90) {
     ChunkJob<Op, kOutputs>::each(op, plan, [&](const ChunkJob<Op, kOutputs>& job) {
       loop_over_chunks<Op, T, kSlabs, kHopper>(op, job);
     });

@@ -36,7 +36,7 @@ __device__ __forceinline__ void store_last_token(const Mamba3Scan& op, const Chu
   float* last = op.k_state.after(op.sequences, sequence);
 #pragma unroll 1
   for (int rank = 0; rank < op.rank && n < op.d_state; ++rank) {
-    const char* piece = keys[n / kTileSide] + piece_offset(row + rank, n / 8 % 8);
+    const char* piece = keys[n / kTileSide] + swizzle_offset(row + rank, n / 8 % 8);
     last[(rank * op.heads + work.head) * op.d_state + n] =
         to_float(reinterpret_cast<const T*>(piece)[n % 8]);
   }
@@ -91,7 +91,7 @@ class ChunkRotator {
       for (unsigned half = 0; half < 2; ++half) {
         const unsigned piece = op_.interleaved ? 2 * unit + half : unit + half * units;
         pieces[half] = piece;
-        offsets[half] = piece / 8 * kTileBytes + piece_offset(row, piece % 8);
+        offsets[half] = piece / 8 * kTileBytes + swizzle_offset(row, piece % 8);
       }
       const bool turns = 8 * unit < static_cast<int>(op_.pairs);
       float angle[2][8] = {}, cosine[8] = {}, sine[8] = {};
@@ -153,8 +153,8 @@ class ChunkRotator {
     const int lane = threadIdx.x % 32;
     const float2 turn = *reinterpret_cast<const float2*>(weights.turn + 2 * lane);
     float first[8], second[8], before[8];
-    angles_[0].widen(first);
-    angles_[1].widen(second);
+    angles_[0].upcast(first);
+    angles_[1].upcast(second);
     load_floats(memory_.angle + 8 * unit, before);
     if (op_.rank == 1) {
 #pragma unroll
@@ -178,8 +178,8 @@ class ChunkRotator {
 #pragma unroll
     for (auto& unit : units) {
       float e[2][8];
-      unit[0].widen(e[0]);
-      unit[1].widen(e[1]);
+      unit[0].upcast(e[0]);
+      unit[1].upcast(e[1]);
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         float& u = kInterleaved ? e[j / 4][2 * (j % 4)] : e[0][j];
@@ -188,8 +188,8 @@ class ChunkRotator {
         v = u * sine[j] + v * cosine[j];
         u = turned;
       }
-      unit[0] = Piece::narrow(e[0]);
-      unit[1] = Piece::narrow(e[1]);
+      unit[0] = Piece::downcast(e[0]);
+      unit[1] = Piece::downcast(e[1]);
     }
   }
 

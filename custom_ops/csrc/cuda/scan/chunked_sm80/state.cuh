@@ -17,7 +17,7 @@ struct StateRecord {
 
 template <int kSlabs>
 struct ChunkState {
-  TileSums slabs[kSlabs] = {};
+  Accumulator slabs[kSlabs] = {};
 
   // This thread holds channels channel(0) and channel(1) of the block's 64.
   static __device__ __forceinline__ int channel(int half) {

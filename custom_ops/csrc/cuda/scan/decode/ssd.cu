@@ -62,13 +62,13 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksAtOnce : 4)
 #pragma unroll
       for (int i = 0; i < kChannels; ++i) {
         float S[kWidth];
-        states[i].widen(S);
+        states[i].upcast(S);
 #pragma unroll
         for (int e = 0; e < kWidth; ++e) {
           S[e] = fmaf(step.delta * x[i], B[e], fmaf(loss, S[e], S[e]));
           sums[i] = fmaf(S[e], C[e], sums[i]);
         }
-        states[i] = Vector<Stored, kWidth>::narrow(S);
+        states[i] = Vector<Stored, kWidth>::downcast(S);
       }
     }
     Stored* to = reinterpret_cast<Stored*>(op.state.out) + row + n;

@@ -53,7 +53,7 @@ class Turner {
     const int word = V::kMimo ? pair() / 8 * 8 + pair() % 2 * 4 + pair() % 8 / 2 : pair();
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      char* piece = table + piece_offset(kTokens * warp_ + t, word / 4);
+      char* piece = table + swizzle_offset(kTokens * warp_ + t, word / 4);
       reinterpret_cast<uint32_t*>(piece)[word % 4] = turns_[t];
     }
   }

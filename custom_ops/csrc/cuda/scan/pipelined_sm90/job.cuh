@@ -24,7 +24,7 @@ template <class OpType, class Element, int kRankShift>
 struct Variant {
   using Op = OpType;
   using T = Element;
-  using Products = TileProducts<T, kCompilingForHopper>;
+  using Mma = TileMma<T, kCompilingForSm90>;
   static constexpr int kShift = kRankShift;
   static constexpr int kTokens = kChunkRows >> kShift;  // in a chunk
   static constexpr bool kRotates = kIsMamba3<Op>, kMimo = kShift > 0;
@@ -192,9 +192,9 @@ template <class V>
 __device__ __forceinline__ Job first_job(const typename V::Op& op, const Plan& plan) {
   Job job = {};
   job.number = blockIdx.x;
-  if constexpr (!V::kRotates) job.piece = plan.pieces.peel(job.number);
-  job.work.channel = plan.slices.peel(job.number) * kTileSide;
-  job.work.head = plan.heads.peel(job.number);
+  if constexpr (!V::kRotates) job.piece = plan.pieces.divmod(job.number);
+  job.work.channel = plan.slices.divmod(job.number) * kTileSide;
+  job.work.head = plan.heads.divmod(job.number);
   job.work.group = plan.heads_per_group.quotient(job.work.head);
   locate<V>(op, plan, job);
   return job;

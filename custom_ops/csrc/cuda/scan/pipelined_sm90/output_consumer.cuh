@@ -6,7 +6,6 @@
 // A warp owns 16 rows. It fetches those of C itself, and C and M never leave its registers.
 #pragma once
 
-#include "cuda/arch/wgmma_rs.cuh"
 #include "cuda/scan/pipelined_sm90/rotary.cuh"
 
 namespace ssmrt::cuda::pipeline {
@@ -47,7 +46,7 @@ class Writer {
 
  private:
   using T = typename V::T;
-  using Products = typename V::Products;
+  using Mma = typename V::Mma;
   using Output = ChunkOutput<Op, T>;
 
   // Tells them that the carrier has read the initial state, which the last will overwrite, and left
@@ -66,41 +65,41 @@ class Writer {
     const Weights& weights = memory_.weights[stage];
 
     mbarrier_wait(memory_.C_landed(number_, down_), phase_);
-    TileOperand C[kSlabs] = {load_rows(own.C[0], down_), load_rows(own.C[1], down_)};
+    FragmentA C[kSlabs] = {load_rows(own.C[0], down_), load_rows(own.C[1], down_)};
     mbarrier_wait(memory_.fed(stage), job.phase(chunk));
     if constexpr (V::kRotates) {
       Rotator<V>::rotate(stage, down_, C);
       mbarrier_wait(memory_.rotated(stage), job.phase(chunk));
     }
-    TileSums scores, y;
-    wgmma_rs(scores, C, tiles.B);
+    Accumulator scores, y;
+    start_gemm(scores, C, tiles.B);
     __syncwarp();
     fetch_C(job, chunk + kWriters);
     mbarrier_wait(memory_.state_given(number_), phase_);
-    wgmma_rs(y, C, own.state);
-    Products::template wait<0>(scores);
-    Products::template wait<0>(y);
+    start_gemm(y, C, own.state);
+    Mma::template wait<0>(scores);
+    Mma::template wait<0>(y);
     mbarrier_arrive(memory_.state_used(number_));
 
-    const TileOperand mix = mix_of(scores, weights);
+    const FragmentA mix = mix_of(scores, weights);
     output.fetch_gate(chunk * V::kTokens);
     decay(y, weights);
     if (__builtin_expect(skips_by_channel(), 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
     fence_registers(y.at);
-    Products::begin();
-    Products::template multiply<Right::kPlain>(y, mix, tiles.x, true);
-    Products::commit();
-    Products::template wait<0>(y);
+    Mma::fence();
+    Mma::template gemm<OperandB::kPlain>(y, mix, tiles.x, true);
+    Mma::commit();
+    Mma::template wait<0>(y);
     if constexpr (V::kRotates) {
       if (chunk + 1 == job.chunks) Rotator<V>::leave(op_, job, stage);
     }
     mbarrier_arrive(memory_.used(stage));
 
-    store(job.work, chunk * V::kTokens, to_operand<T>(y), output);
+    store(job.work, chunk * V::kTokens, to_fragment<T>(y), output);
   }
 
   // Whole boxes of finished rows leave without passing through registers again.
-  __device__ __forceinline__ void store(const ChunkWork& work, int at, const TileOperand& y,
+  __device__ __forceinline__ void store(const ChunkWork& work, int at, const FragmentA& y,
                                         const Output& output) const {
     char* tile = memory_.writers[number_].y;
     const int token = at + kWarpRows * down_;
@@ -108,7 +107,7 @@ class Writer {
     __syncwarp();
     store_rows<V>(tile, down_, y);
     if (!V::kRotates && !op_.z.data && token + kWarpRows <= work.length) {
-      Products::publish();
+      Mma::fence_shared();
       __syncwarp();
       if (!elect_one()) return;
       return tma_store(tile + down_ * (kTileBytes / 4), plan_.y,
@@ -132,14 +131,14 @@ class Writer {
   }
 
   // sums = C right^T
-  static __device__ __forceinline__ void wgmma_rs(TileSums& sums, const TileOperand (&C)[kSlabs],
-                                                  const char (&right)[kSlabs][kTileBytes]) {
-    Products::begin();
+  static __device__ __forceinline__ void start_gemm(Accumulator& sums, const FragmentA (&C)[kSlabs],
+                                                    const char (&right)[kSlabs][kTileBytes]) {
+    Mma::fence();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      Products::template multiply<Right::kTransposed>(sums, C[slab], right[slab], slab > 0);
+      Mma::template gemm<OperandB::kTransposed>(sums, C[slab], right[slab], slab > 0);
     }
-    Products::commit();
+    Mma::commit();
   }
 
   __device__ __forceinline__ int row(int half) const {
@@ -147,8 +146,8 @@ class Writer {
   }
 
   // Straight code for each warp's share of the triangle.
-  __device__ __forceinline__ TileOperand mix_of(const TileSums& scores,
-                                                const Weights& weights) const {
+  __device__ __forceinline__ FragmentA mix_of(const Accumulator& scores,
+                                              const Weights& weights) const {
     if (down_ < 2) return down_ == 0 ? mix_of<0>(scores, weights) : mix_of<1>(scores, weights);
     return down_ == 2 ? mix_of<2>(scores, weights) : mix_of<3>(scores, weights);
   }
@@ -156,12 +155,12 @@ class Writer {
   // Left of the diagonal's 16 x 16 block, a decay is one factor for the row and one for the column.
   // They meet at the end of the column's block, so neither exceeds 1.
   template <int kDown>
-  __device__ __forceinline__ TileOperand mix_of(const TileSums& scores,
-                                                const Weights& weights) const {
+  __device__ __forceinline__ FragmentA mix_of(const Accumulator& scores,
+                                              const Weights& weights) const {
     const float position[2] = {weights.position[row(0)], weights.position[row(1)]};
     const int beyond = threadIdx.x % 32 / 4 - 2 * (threadIdx.x % 4);  // a row past its column
     const float2 skip = make_float2(beyond == 0 ? skip_ : 0, beyond == 1 ? skip_ : 0);
-    TileOperand mix = {};
+    FragmentA mix = {};
 #pragma unroll
     for (int n = 0; n < 4 * (kDown + 1); ++n) {
       const int across = n / 4, i = n % 4;
@@ -180,7 +179,7 @@ class Writer {
     return mix;
   }
 
-  __device__ __forceinline__ void decay(TileSums& y, const Weights& weights) const {
+  __device__ __forceinline__ void decay(Accumulator& y, const Weights& weights) const {
     const float entering[2] = {weights.entering[row(0)], weights.entering[row(1)]};
 #pragma unroll
     for (int i = 0; i < 32; ++i) y.at[i / 4][i % 4] *= entering[i % 4 / 2];
@@ -192,8 +191,8 @@ class Writer {
     return false;
   }
 
-  __device__ __forceinline__ void add_skip(const ChunkWork& work, TileSums& y,
-                                           const TileOperand& x) const {
+  __device__ __forceinline__ void add_skip(const ChunkWork& work, Accumulator& y,
+                                           const FragmentA& x) const {
     const float* D = op_.D + work.head * op_.head_dim + work.channel + 2 * (threadIdx.x % 4);
     const int channels = op_.head_dim - work.channel;
 #pragma unroll

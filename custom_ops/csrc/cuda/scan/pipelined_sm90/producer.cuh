@@ -92,7 +92,7 @@ class Feeder {
     const int channel = work_.channel + 8 * piece;
 #pragma unroll 1
     for (int row = lane() / 8; row < kChunkRows; row += 4) {
-      const int offset = piece_offset(row, piece);
+      const int offset = swizzle_offset(row, piece);
       if (row < V::kTokens) {
         cp_async(
             shared_address(memory_.landed_x(stage_)) + offset,
@@ -111,7 +111,7 @@ class Feeder {
     }
     cp_async_commit();
     cp_async_wait();
-    V::Products::publish();
+    V::Mma::fence_shared();
     if (lane() == 0) mbarrier_arrive(memory_.fed(stage_));  // in place of announcing boxes
   }
 

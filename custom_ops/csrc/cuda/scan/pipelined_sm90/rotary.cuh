@@ -9,19 +9,19 @@ namespace ssmrt::cuda::pipeline {
 
 // Rows 16 `down` to 16 `down` + 15 of a tile, each of whose stored rows stands for 2^kShift.
 template <int kShift = 0>
-__device__ __forceinline__ TileOperand load_rows(const char* tile, int down) {
+__device__ __forceinline__ FragmentA load_rows(const char* tile, int down) {
   const int lane = threadIdx.x % 32;
-  const int offset = piece_offset((kWarpRows * down + lane % 16) >> kShift, lane / 16);
-  TileOperand rows;
+  const int offset = swizzle_offset((kWarpRows * down + lane % 16) >> kShift, lane / 16);
+  FragmentA rows;
 #pragma unroll
   for (int k = 0; k < 4; ++k) ldmatrix(rows.at[k], shared_address(tile) + (offset ^ k << 5));
   return rows;
 }
 
 template <class V>
-__device__ __forceinline__ void store_rows(char* tile, int down, const TileOperand& rows) {
+__device__ __forceinline__ void store_rows(char* tile, int down, const FragmentA& rows) {
 #pragma unroll
-  for (int k = 0; k < 4; ++k) V::Products::template store<false>(tile, down, k, rows.at[k]);
+  for (int k = 0; k < 4; ++k) V::Mma::template store<false>(tile, down, k, rows.at[k]);
 }
 
 template <class V>
@@ -46,18 +46,18 @@ class Rotator {
     }
   }
 
-  static __device__ __forceinline__ void rotate(int stage, int warp, TileOperand (&C)[kSlabs]) {
+  static __device__ __forceinline__ void rotate(int stage, int warp, FragmentA (&C)[kSlabs]) {
     Memory<V>& memory = Memory<V>::shared();
     auto& tiles = memory.stages[stage];
-    TileOperand B[kSlabs] = {load_rows(tiles.B[0], warp), load_rows(tiles.B[1], warp)};
-    const TileOperand turns = load_rows<V::kShift>(memory.turns[stage], warp);
+    FragmentA B[kSlabs] = {load_rows(tiles.B[0], warp), load_rows(tiles.B[1], warp)};
+    const FragmentA turns = load_rows<V::kShift>(memory.turns[stage], warp);
     add_bias(0, B);
     add_bias(1, C);
     turn(turns, B, C);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) store_rows<V>(tiles.B[slab], warp, B[slab]);
     if constexpr (V::kMimo) {
-      TileOperand x = load_rows<V::kShift>(memory.landed_x(stage), warp);
+      FragmentA x = load_rows<V::kShift>(memory.landed_x(stage), warp);
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         const float4 by = memory.mimo_x[k][own_constants()];
@@ -69,7 +69,7 @@ class Rotator {
       }
       store_rows<V>(tiles.x, warp, x);
     }
-    V::Products::publish();
+    V::Mma::fence_shared();
     mbarrier_arrive(memory.rotated(stage));
   }
 
@@ -89,7 +89,7 @@ class Rotator {
     return rows.at[j / 2][j % 2 * 2 + half];
   }
 
-  static __device__ __forceinline__ void add_bias(int matrix, TileOperand (&rows)[kSlabs]) {
+  static __device__ __forceinline__ void add_bias(int matrix, FragmentA (&rows)[kSlabs]) {
 #pragma unroll
     for (int quad = 0; quad < 4; ++quad) {
       const uint4 loaded = Memory<V>::shared().biases[matrix][quad][own_constants()];
@@ -106,12 +106,12 @@ class Rotator {
     return make_float2(u * by.x - v * by.y, u * by.y + v * by.x);
   }
 
-  static __device__ __forceinline__ void turn(const TileOperand& turns, TileOperand (&B)[kSlabs],
-                                              TileOperand (&C)[kSlabs]) {
+  static __device__ __forceinline__ void turn(const FragmentA& turns, FragmentA (&B)[kSlabs],
+                                              FragmentA (&C)[kSlabs]) {
 #pragma unroll
     for (int i = 0; i < (V::kMimo ? 16 : 32); ++i) {
       const int j = i / 4, half = i / 2 % 2;
-      TileOperand(&rows)[kSlabs] = i % 2 ? C : B;
+      FragmentA(&rows)[kSlabs] = i % 2 ? C : B;
       const float2 u = unpack<T>(word(rows[0], j, half));
       if constexpr (V::kMimo) {
         const float2 v = unpack<T>(word(rows[1], j, half));

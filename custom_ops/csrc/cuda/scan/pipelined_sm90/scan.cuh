@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch_tensor_map(plan.y);
   }
   int index = blockIdx.x;
-  Memory<V>::shared().init_barriers(warp, plan.pieces.peel(index));
+  Memory<V>::shared().init_barriers(warp, plan.pieces.divmod(index));
   const Job first = first_job<V>(op, plan);
   pdl_wait();
   Feeder<V>::prime(plan, first, warp);

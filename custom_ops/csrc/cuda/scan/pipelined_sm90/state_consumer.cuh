@@ -6,7 +6,6 @@
 // writer of that chunk. It must be the block's first warpgroup.
 #pragma once
 
-#include "cuda/arch/wgmma_rs.cuh"
 #include "cuda/scan/pipelined_sm90/job.cuh"
 
 namespace ssmrt::cuda::pipeline {
@@ -42,7 +41,7 @@ class Carrier {
 
  private:
   using T = typename V::T;
-  using Products = typename V::Products;
+  using Mma = typename V::Mma;
 
   // Calls visit() with the row's address in the type that the pool really holds.
   template <class Float, class Visit>
@@ -71,7 +70,7 @@ class Carrier {
 
   // What a chunk adds to the state, as loaded.
   struct Inputs {
-    TileOperand x;
+    FragmentA x;
     uint2 leaving[8];
     float log2_decay;
   };
@@ -102,7 +101,7 @@ class Carrier {
         announce_state(writer);
         inputs = load(job, chunk);
       }
-      TileOperand x = weighted(inputs);
+      FragmentA x = weighted(inputs);
       log2_decay += inputs.log2_decay;
       state.scale(approx_exp2(inputs.log2_decay));
       start_update(state, x, stage);
@@ -111,27 +110,27 @@ class Carrier {
         if (chunk + 1 < end) inputs = load(job, chunk + 1);
       }
       wgmma_wait<0>();
-      for (TileSums& slab : state.slabs) fence_registers(slab.at);
+      for (Accumulator& slab : state.slabs) fence_registers(slab.at);
       if (chunk < 0) {
-        mbarrier_arrive_twice(memory_.used(stage));  // the lead has no writer
+        mbarrier_arrive(memory_.used(stage), 2);  // the lead has no writer
       } else {
         mbarrier_arrive(memory_.used(stage));
       }
     }
   }
 
-  __device__ __forceinline__ void start_update(ChunkState<kSlabs>& state, TileOperand& x,
+  __device__ __forceinline__ void start_update(ChunkState<kSlabs>& state, FragmentA& x,
                                                int stage) const {
     auto& sums = reinterpret_cast<float (&)[8 * kSlabs][4]>(state.slabs);
     const uint32_t B = shared_address(memory_.stages[stage].B) & 0x3ffff;  // without the block
     fence_registers(sums);
     fence_registers(x.at);
-    Products::begin();
+    Mma::fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      attention::wgmma_rs<T, true, kTileBytes>(sums, x.at[k], B, k * kTileBytes / 4, true);
+      wgmma<T, true>(sums, x.at[k], wgmma_descriptor<kTileBytes>(B, k * kTileBytes / 4), true);
     }
-    Products::commit();
+    Mma::commit();
   }
 
   __device__ __forceinline__ Inputs load(const Job& job, int chunk) const {
@@ -147,8 +146,8 @@ class Carrier {
   }
 
   // X^T diag(leaving)
-  static __device__ __forceinline__ TileOperand weighted(const Inputs& inputs) {
-    TileOperand x;
+  static __device__ __forceinline__ FragmentA weighted(const Inputs& inputs) {
+    FragmentA x;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       x.at[i / 4][i % 4] = PairWeights<T>::apply(inputs.leaving[i / 2], inputs.x.at[i / 4][i % 4]);
@@ -161,17 +160,17 @@ class Carrier {
     given_ ^= 1 << writer;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const TileOperand narrow = to_operand<T>(state.slabs[slab]);
+      const FragmentA narrow = to_fragment<T>(state.slabs[slab]);
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        Products::template store<false>(memory_.writers[writer].state[slab], threadIdx.x / 32, k,
-                                        narrow.at[k]);
+        Mma::template store<false>(memory_.writers[writer].state[slab], threadIdx.x / 32, k,
+                                   narrow.at[k]);
       }
     }
   }
 
   __device__ __forceinline__ void announce_state(int writer) const {
-    Products::publish();
+    Mma::fence_shared();
     mbarrier_arrive(memory_.state_given(writer));
   }
 
