@@ -24,8 +24,20 @@ def command(
     device: Device = "auto",
     threads: Threads = None,
     api_key: Annotated[
-        str | None,
-        typer.Option(envvar="SSMRT_API_KEY", help="Needed by every route but the health checks."),
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            help="Needed by every route but the health checks. Repeat it to give each client its "
+            "own cache and sequence ids. Default: SSMRT_API_KEY, with one key on each line.",
+        ),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL",
+            help="A site whose pages may call the server, or a reverse proxy's public address. "
+            "May be repeated.",
+        ),
     ] = None,
     slots: Annotated[int, typer.Option(min=1, help="Sequences that generate together.")] = 64,
     state_mib: Annotated[
@@ -45,9 +57,17 @@ def command(
     max_tensor_mib: Annotated[
         int, typer.Option(min=1, help="A request's input tensors, and its outputs.")
     ] = 256,
+    max_run_mib: Annotated[
+        int, typer.Option(min=1, help="Host memory for the run of one tensor request.")
+    ] = 2048,
     max_batch: Annotated[
-        int, typer.Option(min=1, help="Rows that tensor requests may share in one run.")
-    ] = 32,
+        int | None,
+        typer.Option(
+            min=1,
+            help="Rows that tensor requests may share in one run. Default: 32 if the file shows "
+            "that its rows are independent, else 1. Setting it batches every model.",
+        ),
+    ] = None,
     idle_seconds: Annotated[
         float, typer.Option(help="An unused sequence id is forgotten after this long.")
     ] = 300,
@@ -82,7 +102,8 @@ def command(
         max_prompt_tokens=max_prompt_tokens,
     )
     settings = Settings(
-        api_key=api_key,
+        api_key=api_key or os.environ.get("SSMRT_API_KEY", "").splitlines() or None,
+        allowed_origins=allow_origin or (),
         max_queue=max_queue,
         max_tensor_bytes=max_tensor_mib * _MIB,
         max_batch=max_batch,
@@ -96,7 +117,9 @@ def command(
         models,
         host=host,
         port=port,
-        loading=Loading(device=device, threads=threads, limits=limits),
+        loading=Loading(
+            device=device, threads=threads, limits=limits, max_run_bytes=max_run_mib * _MIB
+        ),
         settings=settings,
         replicas=(replicas or 1) if ray else None,
         ray_address=(ray_address or os.environ.get("RAY_ADDRESS") or None) if ray else None,

@@ -3,7 +3,9 @@
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
+from ssmrt.runtime.remote.tensor_wire import JSON_LENGTH_HEADER
 from ssmrt.server import remote_generation, tokens
 from ssmrt.server.catalog import Catalog
 from ssmrt.server.http.errors import HttpError, error_response
@@ -49,6 +51,14 @@ def guarded_app(settings: Settings, metrics: Metrics, *, openapi_url: str | None
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.add_middleware(Gateway, settings=settings, metrics=metrics)
+    if settings.allowed_origins:  # outside the gateway, because a preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-ID", "Retry-After", JSON_LENGTH_HEADER],
+        )
     app.add_exception_handler(HTTPException, _no_such_route)
     return app
 

@@ -1,5 +1,6 @@
 """The models that a server holds, by name."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from typing import Self
 from ssmrt.runtime import Generator, InputError, Limits, ModelError, Session
 from ssmrt.runtime.backends import is_url
 from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.host import available_memory
 from ssmrt.runtime.remote.tensor_wire import DATATYPES
 from ssmrt.server.http.errors import HttpError
 
@@ -23,6 +25,8 @@ class Loading:
     device: str = "auto"
     threads: int | None = None
     limits: Limits = Limits(max_waiting=256, max_prompt_tokens=1 << 17)  # noqa: RUF009 - frozen
+    max_run_bytes: int = 2 << 30
+    """Host memory for one run of a model that is not a language model, or half of what is free."""
 
 
 class Catalog:
@@ -43,11 +47,14 @@ class Catalog:
     def load(cls, models: Mapping[str, ModelPath], loading: Loading | None = None) -> Self:
         """Loads paths by name: a language model as a `Generator`, any other as a `Session`."""
         loading = loading or Loading()
+        run_bytes = min(loading.max_run_bytes, available_memory() // 2)
         loaded: dict[str, Session | Generator] = {}
         with ExitStack() as opened:
             for name, path in models.items():
                 if read_model_file(path).language is None:
-                    loaded[name] = Session(path, loading.device, loading.threads)
+                    loaded[name] = Session(
+                        path, loading.device, loading.threads, max_run_bytes=run_bytes
+                    )
                 else:
                     loaded[name] = Generator(
                         path, loading.device, loading.threads, limits=loading.limits
@@ -58,6 +65,12 @@ class Catalog:
                 generator.warm_up()
             opened.pop_all()
         return catalog
+
+    def digest(self) -> str:
+        """Identifies the graphs, weights and tokenizers that were loaded."""
+        parts = [session.digest for session in self.sessions.values()]
+        parts += (getattr(model.tokenizer, "source", "") for model in self.generators.values())
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def session(self, name: str) -> Session:
         if name not in self.sessions:

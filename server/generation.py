@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import json
+import threading
 import time
 from collections.abc import AsyncIterator, Sequence
 
@@ -31,18 +33,24 @@ _BYTES_PER_LOGPROB = 64
 class Generation:
     """Choice `i` is reply `i % n` to prompt `i // n`. The work stops when the exchange ends."""
 
-    def __init__(self, call: Call, generator: Generator, sampling: Sampling) -> None:
+    def __init__(
+        self, call: Call, generator: Generator, sampling: Sampling, *salts: str | None
+    ) -> None:
+        """Requests share the prefix cache only if their API keys and all their `salts` agree."""
+        self._cache_salt = json.dumps([call.exchange.client, *salts])
         self._call, self._generator, self.sampling = call, generator, sampling
         self.requests: list[Request] = []
         self.usage = Usage(0, 0)
-        self._cancelled = False
+        self._cancelled = threading.Event()
         call.exchange.cleanup.callback(self._cancel)
 
     async def submit(self, prompts: Sequence[Prompt], default_tokens: int | None = None) -> None:
         """Queues every prompt, or raises. `default_tokens` stands in for no `max_tokens`."""
         self._apply_limits(len(prompts) * self.sampling.n, default_tokens)
+        if self.sampling.json_schema is not None:
+            await asyncio.wrap_future(self._call.service.schema_checks.submit(self._check_schema))
         if self.sampling.json_schema is not None or isinstance(prompts[0], Chat):
-            await asyncio.to_thread(self._submit, prompts)  # compiling either can take long
+            await asyncio.to_thread(self._submit, prompts)  # reading either can take long
         else:
             await off_loop(len(self._call.exchange.body), lambda: self._submit(prompts))
         if (top := self.sampling.prompt_logprobs) is not None:
@@ -91,14 +99,22 @@ class Generation:
             message = f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
             raise HttpError(400, message, param="stop")
 
+    def _check_schema(self) -> None:
+        assert self.sampling.json_schema is not None
+        self._generator.check_schema(
+            self.sampling.json_schema, cache_salt=self._cache_salt, cancelled=self._cancelled
+        )
+
     def _submit(self, prompts: Sequence[Prompt]) -> None:
         for prompt in prompts:
             try:
-                self.requests.append(self._generator.submit(prompt, self.sampling))
+                self.requests.append(
+                    self._generator.submit(prompt, self.sampling, cache_salt=self._cache_salt)
+                )
             except OverloadedError:
                 self._refuse_if_alone()
                 raise
-            if self._cancelled:  # the client left while this thread was tokenizing
+            if self._cancelled.is_set():  # the client left while this thread was tokenizing
                 self._cancel()
                 return
 
@@ -110,7 +126,7 @@ class Generation:
             raise HttpError(400, message, param="prompt") from None
 
     def _cancel(self) -> None:
-        self._cancelled = True
+        self._cancelled.set()
         for request in self.requests:
             request.cancel()
 

@@ -31,7 +31,7 @@ async def generate(name: str, request: Request) -> Response:
     call = Call(request)
     generator = call.generator(name)
     asked = await call.parse(GenerateRequest)
-    generation = Generation(call, generator, asked.sampling)
+    generation = Generation(call, generator, asked.sampling, asked.cache_salt, None)
     await generation.submit([asked.local_prompt()])
 
     async def events() -> AsyncIterator[str]:

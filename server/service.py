@@ -42,6 +42,8 @@ class Service:
         }
         self.metrics.registry.register(GraphMetrics(self.graphs))
         self.long_texts = ThreadPoolExecutor(1, "ssmrt-tokenize")
+        self.schema_checks = ThreadPoolExecutor(settings.max_open_requests, "ssmrt-schema")
+        """These threads only wait for other processes, so there is one for each that asks."""
 
 
 class Call:

@@ -1,5 +1,6 @@
 """From paths to a running server."""
 
+import dataclasses
 import ipaddress
 import logging
 import socket
@@ -36,19 +37,21 @@ def serve(
     if ray_address is not None and replicas is None:
         replicas = 1
     with bind(host, port) as bound:
-        if (
-            settings.api_key is None
-            and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback
-        ):
-            logging.getLogger("ssmrt.server").warning(
-                "anyone who can reach %s can use the models; set --api-key", host
-            )
+        address, port = bound.getsockname()[:2]
+        if not ipaddress.ip_address(address).is_loopback:
+            if settings.api_key is None:
+                logging.getLogger("ssmrt.server").warning(
+                    "anyone who can reach %s can use the models; set --api-key", host
+                )
+        elif host not in (address, "localhost") and ":" not in host:  # a name for loopback
+            origins = (*settings.allowed_origins, f"http://{host}:{port}")
+            settings = dataclasses.replace(settings, allowed_origins=origins)
         configure_tracing()
         with ExitStack() as running:
             if replicas is None:
                 app = create_app(running.enter_context(Catalog.load(named, loading)), settings)
             else:
-                name = f"ssmrt-{socket.gethostname()}-{bound.getsockname()[1]}"
+                name = f"ssmrt-{socket.gethostname()}-{port}"
                 deployment = deploy(name, named, loading, settings, replicas, ray_address)
                 app = create_front(running.enter_context(deployment), settings)
             Listener(app, bound, settings, on_ready).run_until_stopped()

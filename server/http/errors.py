@@ -1,9 +1,12 @@
 """Errors as HTTP: the status that each one gets, and the body that each protocol expects."""
 
+from collections.abc import Mapping
+
 from pydantic import BaseModel
 from starlette.responses import Response
 
 from ssmrt.runtime import InputError, OverloadedError, SsmrtError
+from ssmrt.runtime.errors import MemoryLimitError
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -17,10 +20,17 @@ class HttpError(SsmrtError):
     """An error that knows its status, and perhaps the field at fault."""
 
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.headers = _HEADERS.get(status) if headers is None else headers
 
 
 class ErrorDetail(BaseModel):
@@ -43,6 +53,8 @@ def as_http(error: SsmrtError) -> HttpError:
         return error
     if isinstance(error, OverloadedError):
         return HttpError(429, str(error), code="queue_full")
+    if isinstance(error, MemoryLimitError):
+        return HttpError(413, str(error))
     return HttpError(400 if isinstance(error, InputError) else 500, str(error))
 
 
@@ -60,5 +72,5 @@ def error_json(path: str, error: SsmrtError) -> str:
 
 
 def error_response(path: str, error: SsmrtError) -> Response:
-    status = as_http(error).status
-    return Response(error_json(path, error), status, _HEADERS.get(status), "application/json")
+    found = as_http(error)
+    return Response(error_json(path, found), found.status, found.headers, "application/json")

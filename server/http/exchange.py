@@ -9,11 +9,15 @@ from starlette.types import Scope
 from ssmrt.runtime import Usage
 
 SCOPE_KEY = "ssmrt.exchange"
+CLIENT_KEY = "ssmrt.client"
+"""In a replica's scope: the `Exchange.client` that the front found when it checked the key."""
 
 
 @dataclass
 class Exchange:
     id: str
+    client: int = 0
+    """The index of the request's API key. What a request leaves behind belongs to its client."""
     started: float = field(default_factory=time.perf_counter)
     body: bytes = field(default=b"", repr=False)
     cleanup: ExitStack = field(default_factory=ExitStack)

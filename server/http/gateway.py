@@ -1,11 +1,10 @@
-"""What every request passes through: its id, the key, the limits, and a watch on its client.
+"""What every request passes through: its id, access checks, limits, and a watch on its client.
 
 A route runs as a task that is cancelled when the client leaves, so no route has to look.
 """
 
 import asyncio
 import contextlib
-import hmac
 import logging
 import re
 import secrets
@@ -18,9 +17,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ssmrt.runtime import SsmrtError
+from ssmrt.server.http.access import check_host, check_origin, identify_client
 from ssmrt.server.http.bodies import read_body
 from ssmrt.server.http.errors import HttpError, error_response
-from ssmrt.server.http.exchange import SCOPE_KEY, Exchange
+from ssmrt.server.http.exchange import CLIENT_KEY, SCOPE_KEY, Exchange
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.observability.tracing import describe_span, tracer
 from ssmrt.server.playground import page
@@ -91,8 +91,7 @@ class Gateway:
         path = route_path(scope)
         failure: SsmrtError
         try:
-            if path not in HEALTH_PATHS:
-                self._admit(scope["method"], headers)
+            self._admit(exchange, headers, scope)
             if scope["method"] == "POST":
                 exchange.body = await read_body(path, headers, receive, self._settings)
             await self._run_while_connected(exchange, scope, receive, send)
@@ -115,15 +114,15 @@ class Gateway:
         else:
             exchange.outcome = response.status_code
 
-    def _admit(self, method: str, headers: Headers) -> None:
-        if (key := self._settings.api_key) is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(given.strip().encode(), key.encode())
-            if scheme.lower() != "bearer" or not matches:
-                message = "the API key is missing or wrong; send `Authorization: Bearer <key>`"
-                raise HttpError(401, message, code="invalid_api_key")
-        if method == "POST" and headers.get("sec-fetch-site") == "cross-site":
-            raise HttpError(403, "a web page from another site may not call this server")
+    def _admit(self, exchange: Exchange, headers: Headers, scope: Scope) -> None:
+        if CLIENT_KEY in scope:  # the front has admitted it
+            exchange.client = scope[CLIENT_KEY]
+            return
+        check_host(scope, headers, self._settings)
+        check_origin(scope["method"], headers, self._settings)
+        if route_path(scope) in HEALTH_PATHS:
+            return
+        exchange.client = identify_client(headers, self._settings)
         if self._open > self._settings.max_open_requests:
             message = f"{self._settings.max_open_requests} requests are open; try again shortly"
             raise HttpError(429, message, code="queue_full")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ssmrt.runtime import InputError
 from ssmrt.server.settings import Settings
@@ -54,8 +54,15 @@ class Listener(uvicorn.Server):
         settings: Settings,
         on_ready: Callable[[str], None],
     ) -> None:
+        address = bound.getsockname()[:2]
+
+        async def app_at_address(scope: Scope, receive: Receive, send: Send) -> None:
+            """uvicorn names the connection's address, which can be loopback on a public server."""
+            scope["server"] = address
+            await app(scope, receive, send)
+
         config = uvicorn.Config(
-            app,
+            app_at_address,
             http="h11",  # the same parser, with the same limit on headers, whatever is installed
             ws="none",
             loop="asyncio",

@@ -1,8 +1,9 @@
 """Dynamic batching: requests that queued up during one run share the next.
 
-Nothing waits for a batch to fill, so a lone request pays nothing. A free first axis does not prove
-that a model treats its rows independently (the axis may be time), so the first chance to join
-requests is spent on an experiment, and a model that fails it never sees two requests in one run.
+Nothing waits for a batch to fill, so a lone request pays nothing. Requests are joined along their
+first axis, which is right only if the model treats its rows independently. A free first axis does
+not show that: it may be time, or the model may normalise over it. So export must have derived it
+from the graph, or the operator must vouch for it by setting `max_batch`.
 """
 
 import asyncio
@@ -16,7 +17,8 @@ import numpy as np
 
 from ssmrt.runtime import OverloadedError, Session, SsmrtError
 from ssmrt.runtime.types.tensors import Array
-from ssmrt.server.settings import Settings
+from ssmrt.server.inference.memory import MemoryRelease
+from ssmrt.server.settings import DEFAULT_MAX_BATCH, Settings
 
 Tensors = Mapping[str, Array]
 
@@ -41,11 +43,21 @@ class Batcher:
         self._queue: deque[_Job] = deque()
         self._worker: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "ssmrt-infer")
+        self._memory = MemoryRelease(session, self._thread)
         self._open = 0
-        self._proven = False
-        self.joins = joinable and settings.max_batch > 1 and _has_batch_axis(session)
+        self._max_rows = _max_rows(name, session, settings) if joinable else 1
+        self._row_conditions = [
+            condition
+            for condition in session.module_metadata.conditions
+            if any(size.axis == 0 for size in condition.sizes)
+        ]
         self.runs = 0
         self.requests = 0
+
+    @property
+    def joins(self) -> bool:
+        """Whether several requests may share a run."""
+        return self._max_rows > 1
 
     @property
     def waiting(self) -> int:
@@ -56,7 +68,8 @@ class Batcher:
             raise OverloadedError(f"the queue of {self._name} is full; try again shortly")
         rows = {len(array) if array.ndim else 0 for array in feeds.values()}
         layout = frozenset((name, array.dtype, array.shape[1:]) for name, array in feeds.items())
-        kind = (layout, tuple(outputs)) if len(rows) == 1 and 0 not in rows else None
+        may_join = len(rows) == 1 and 0 not in rows and self._accepts(feeds, max(rows))
+        kind = (layout, tuple(outputs)) if may_join else None
         result = asyncio.get_running_loop().create_future()
         job = _Job(feeds, tuple(outputs), max(rows, default=0), kind, result)
         self._queue.append(job)
@@ -70,10 +83,20 @@ class Batcher:
             if job in self._queue:  # its client left
                 self._queue.remove(job)
 
+    def _accepts(self, feeds: Tensors, rows: int) -> bool:
+        """Whether the model's conditions on its first axes are known to hold for this many rows."""
+        shapes = {name: (rows, *array.shape[1:]) for name, array in feeds.items()}
+        return all(
+            all(size.axis < len(shapes.get(size.input, ())) for size in condition.sizes)
+            and condition.holds(shapes)
+            for condition in self._row_conditions
+        )
+
     async def _work(self) -> None:
         while self._queue:
             jobs = self._take()
-            outcomes = await asyncio.wrap_future(self._thread.submit(self._execute, jobs))
+            with self._memory.watching_run():
+                outcomes = await asyncio.wrap_future(self._thread.submit(self._execute, jobs))
             self.requests += len(jobs)
             for job, outcome in zip(jobs, outcomes, strict=True):
                 if job.result.done():
@@ -89,85 +112,58 @@ class Batcher:
         jobs, rows = [first], first.rows
         if self.joins and first.kind is not None:
             row_bytes = sum(array.nbytes for array in first.feeds.values()) // first.rows
-            room = min(
-                self._settings.max_batch, self._settings.max_tensor_bytes // max(row_bytes, 1)
-            )
+            room = min(self._max_rows, self._settings.max_tensor_bytes // max(row_bytes, 1))
             for job in list(self._queue):
-                if job.kind == first.kind and rows + job.rows <= room:
+                fits = job.kind == first.kind and rows + job.rows <= room
+                if fits and self._accepts(first.feeds, rows + job.rows):
                     self._queue.remove(job)
                     jobs.append(job)
                     rows += job.rows
         return jobs
 
     def _execute(self, jobs: list[_Job]) -> Sequence[Tensors | Exception]:
+        """If a shared run fails, each job runs again alone, so that only the cause fails."""
+        self.runs += 1
         try:
             if len(jobs) == 1:
-                self.runs += 1
                 return [self._session.run(jobs[0].feeds, jobs[0].outputs)]
-            if self._may_join(jobs[0].feeds):
-                self.runs += 1
-                return self._run_joined([job.feeds for job in jobs], jobs[0].outputs)
+            return self._run_joined(jobs)
         except Exception as error:  # noqa: BLE001 - handed to the request that caused it
             if len(jobs) == 1:
-                return [error]
+                return [_without_frames(error)]
         return [outcome for job in jobs for outcome in self._execute([job])]
 
-    def _run_joined(self, each: Sequence[Tensors], outputs: Sequence[str]) -> list[Tensors]:
-        ends = np.cumsum([len(next(iter(feeds.values()))) for feeds in each])
-        joined = {name: np.concatenate([feeds[name] for feeds in each]) for name in each[0]}
-        results = self._session.run(joined, outputs)
+    def _run_joined(self, jobs: list[_Job]) -> list[Tensors]:
+        ends = np.cumsum([job.rows for job in jobs])
+        joined = {name: np.concatenate([job.feeds[name] for job in jobs]) for name in jobs[0].feeds}
+        results = self._session.run(joined, jobs[0].outputs)
         if any(array.shape[:1] != (ends[-1],) for array in results.values()):
             raise SsmrtError("an output does not have a row for each row of the inputs")
         parts = {name: np.split(array, ends[:-1]) for name, array in results.items()}
         # Copies, or a sequence's state would keep its whole batch in memory.
-        return [{name: parts[name][i].copy() for name in parts} for i in range(len(each))]
-
-    def _may_join(self, sample: Tensors) -> bool:
-        """Runs the sample and a variation of it, apart and joined, until that gives an answer."""
-        if self._proven:
-            return True
-        names = [spec.name for spec in self._session.outputs]
-        pair = [sample, {name: _vary(array) for name, array in sample.items()}]
-        apart = [self._session.run(feeds, names) for feeds in pair]
-        finite = all(_is_finite(array) for result in apart for array in result.values())
-        if not finite or all(np.array_equal(apart[0][name], apart[1][name]) for name in names):
-            return False
-        try:
-            # Each comes both before and after the other, as rows may leak in one direction only.
-            together = self._run_joined([*pair, sample], names)
-            joined = zip([*apart, apart[0]], together, strict=True)
-            self._proven = all(_close(a[name], b[name]) for a, b in joined for name in names)
-        except SsmrtError:
-            self._proven = False
-        if not self._proven:
-            self.joins = False
-            _log.info("model=%s mixes the rows of its first axis, so it is not batched", self._name)
-        return self._proven
+        return [{name: parts[name][i].copy() for name in parts} for i in range(len(jobs))]
 
 
-def _has_batch_axis(session: Session) -> bool:
-    """Whether every input and output is a tensor whose first size is free."""
+def _without_frames(error: Exception) -> Exception:
+    """A refusal's frames would keep the request's tensors until the next garbage collection."""
+    if isinstance(error, SsmrtError):
+        error.__context__ = error.__traceback__ = None
+    return error
+
+
+def _max_rows(name: str, session: Session, settings: Settings) -> int:
+    """How many rows of different requests may share a run of this model."""
     specs = (*session.inputs, *session.outputs)
-    return all(s.dtype is not None and s.shape and not isinstance(s.shape[0], int) for s in specs)
-
-
-def _is_real(array: Array) -> bool:
-    return array.dtype.kind not in "biuUO"
-
-
-def _is_finite(array: Array) -> bool:
-    return not _is_real(array) or bool(np.isfinite(array).all())
-
-
-def _vary(array: Array) -> Array:
-    """Other values that the model is likely to accept: ids stay ids, and positives positive."""
-    flipped = np.flip(array)
-    return (flipped * 0.5 + 0.25).astype(array.dtype) if _is_real(array) else flipped.copy()
-
-
-def _close(a: Array, b: Array) -> bool:
-    if a.shape != b.shape or not _is_real(a):
-        return np.array_equal(a, b)
-    tolerance = 2e-2 if a.dtype.itemsize == 2 else 1e-4  # rounding differs with the batch size
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    return bool(np.abs(a - b).max(initial=0) <= tolerance * np.abs(a).max(initial=0))
+    if not all(s.dtype is not None and s.shape and not isinstance(s.shape[0], int) for s in specs):
+        return 1
+    if session.module_metadata.independent_rows:
+        return settings.max_batch or DEFAULT_MAX_BATCH
+    if settings.max_batch is None:
+        _log.info("model=%s is not batched: its file does not show its rows independent", name)
+    elif settings.max_batch > 1:
+        _log.warning(
+            "model=%s is batched because of --max-batch, though its file does not show its rows "
+            "independent; if they are not, one request will change another's result",
+            name,
+        )
+    return settings.max_batch or 1

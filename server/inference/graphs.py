@@ -1,7 +1,7 @@
 """One model as the Open Inference Protocol sees it: tensors in, tensors out."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,7 +12,7 @@ from ssmrt.runtime.ort.feeds import list_names
 from ssmrt.runtime.remote.tensor_wire import DATATYPES, ModelMetadata, TensorMetadata
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.inference.batching import Batcher, Tensors
-from ssmrt.server.inference.requests import RequestParameters, check_size
+from ssmrt.server.inference.requests import RequestParameters, check_reply, check_size
 from ssmrt.server.inference.sequences import Sequences
 from ssmrt.server.settings import Settings
 
@@ -25,7 +25,8 @@ class Graph:
     def __init__(self, name: str, session: Session, settings: Settings, *, packed: bool) -> None:
         self.name, self._session, self._settings = name, session, settings
         self.batcher = Batcher(name, session, settings, joinable=not packed)
-        self.sequences = Sequences(settings)
+        self.sequences = [Sequences(settings) for _ in range(max(len(settings.api_keys), 1))]
+        """Each client's own."""
         self.streams = bool(session.states) and not packed
         self._outputs = {
             s.name: s for s in session.outputs if s.dtype is not None and s.dtype in DATATYPES
@@ -42,7 +43,12 @@ class Graph:
         )
 
     async def infer(
-        self, feeds: Tensors, outputs: Sequence[str], parameters: RequestParameters
+        self,
+        feeds: Tensors,
+        outputs: Sequence[str],
+        parameters: RequestParameters,
+        client: int = 0,
+        is_binary: Callable[[str], bool] = lambda _: True,
     ) -> Tensors:
         """The named outputs; with none named, all but the state that a sequence leaves here."""
         for name in outputs:
@@ -51,30 +57,50 @@ class Graph:
                 raise InputError(f"there is no output {name!r:.80}; there are {known}")
         outputs = list(dict.fromkeys(outputs))
         check_size("the outputs", self._output_bytes(feeds), self._settings)
+        self._check_tokens(feeds)
         if not parameters.sequence_id:
-            return await self.batcher.run(feeds, outputs or list(self._outputs))
+            results = await self.batcher.run(feeds, outputs or list(self._outputs))
+            check_reply(results, is_binary, self._settings)
+            return results
         if not self.streams:
             raise InputError(f"{self.name} is not a streaming model; leave out sequence_id")
-        return await self._step(feeds, outputs, parameters)
+        return await self._step(self.sequences[client], feeds, outputs, parameters, is_binary)
 
     async def _step(
-        self, feeds: Tensors, outputs: Sequence[str], parameters: RequestParameters
+        self,
+        sequences: Sequences,
+        feeds: Tensors,
+        outputs: Sequence[str],
+        parameters: RequestParameters,
+        is_binary: Callable[[str], bool],
     ) -> Tensors:
         """Advances a sequence. A step that fails, or whose client leaves, changes nothing."""
         pasts = {state.present: state.past for state in self._session.states}
         outputs = outputs or [name for name in self._outputs if name not in pasts]
         key = parameters.sequence_id
-        async with self.sequences.turn(key, start=parameters.sequence_start) as state:
+        async with sequences.turn(key, start=parameters.sequence_start) as state:
+            if parameters.sequence_end and not feeds:
+                sequences.store(key, None)
+                return {}
             self._check_rows(feeds, state)
             results = await self.batcher.run({**state, **feeds}, sorted({*outputs, *pasts}))
+            reply = {name: results[name] for name in outputs}
+            check_reply(reply, is_binary, self._settings)
             state = {past: results[present] for present, past in pasts.items()}
             if parameters.sequence_end:
-                self.sequences.store(key, None)
+                sequences.store(key, None)
             elif any(np.isnan(array).any() for array in state.values()):
                 raise HttpError(422, "these inputs put NaN in the state, so the step was undone")
             else:
-                self.sequences.store(key, state)
-        return {name: results[name] for name in outputs}
+                sequences.store(key, state)
+        return reply
+
+    def _check_tokens(self, feeds: Tensors) -> None:
+        """A language model's run is not in a limited arena, so its tokens are limited instead."""
+        limit = self._settings.max_packed_tokens
+        if self.metadata.generates and "input_ids" in feeds and feeds["input_ids"].size > limit:
+            message = f"input_ids is over the limit of {limit} tokens for one tensor request"
+            raise HttpError(413, f"{message}; send them in several, with the state between")
 
     def _check_rows(self, feeds: Tensors, state: Tensors) -> None:
         """A graph may broadcast one row of state over several, which no client means."""
@@ -126,7 +152,8 @@ class GraphMetrics(Collector):
         for name, graph in self._graphs.items():
             batcher, sequences = graph.batcher, graph.sequences
             values = [batcher.waiting, batcher.requests, batcher.runs]
-            values += [len(sequences), sequences.nbytes, sequences.expired]
+            values += [sum(map(len, sequences)), sum(s.nbytes for s in sequences)]
+            values.append(sum(s.expired for s in sequences))
             for family, value in zip(families, values, strict=True):
                 family.add_metric([name], value)
         yield from families

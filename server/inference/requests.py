@@ -1,6 +1,7 @@
 """An inference request: JSON, perhaps followed by the tensors' bytes."""
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -82,6 +83,17 @@ def check_size(what: str, size: int, settings: Settings) -> None:
     if size > settings.max_tensor_bytes:
         message = f"{what} are over the limit of {settings.max_tensor_bytes} bytes"
         raise HttpError(413, f"{message}; split the request")
+
+
+def check_reply(
+    outputs: Mapping[str, Array], is_binary: Callable[[str], bool], settings: Settings
+) -> None:
+    """Checks the outputs' real sizes. Writing a value as JSON takes some 80 bytes of memory."""
+    check_size("the outputs", sum(array.nbytes for array in outputs.values()), settings)
+    limit = settings.max_json_bytes // 2  # as many as a request's JSON can hold
+    if sum(array.size for name, array in outputs.items() if not is_binary(name)) > limit:
+        message = f"the outputs are over the limit of {limit} values in JSON"
+        raise HttpError(413, f"{message}; ask for them as binary data")
 
 
 def _declared_bytes(tensor: Tensor) -> int:

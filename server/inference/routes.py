@@ -111,7 +111,9 @@ async def infer(name: str, request: Request) -> Response:
     if asked.model_name not in (None, name):
         raise HttpError(400, f"model_name differs from the URL's {name!r}; leave it out")
     names = [output.name for output in asked.outputs or ()]
-    results = await graph.infer(feeds, names, asked.parameters)
+    results = await graph.infer(
+        feeds, names, asked.parameters, call.exchange.client, asked.wants_binary
+    )
     return await tensor_response(name, results, asked.wants_binary, asked.id)
 
 

@@ -111,7 +111,10 @@ class GenerationRequest(Fields):
     user: str | None = None
     metadata: dict[str, str] | None = None
     safety_identifier: str | None = None
+
+    # Requests share the prefix cache only if both of these agree. vLLM named the second.
     prompt_cache_key: str | None = None
+    cache_salt: str | None = None
 
     # Beyond OpenAI's API, under the names that vLLM gave them.
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None

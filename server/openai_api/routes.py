@@ -57,7 +57,9 @@ async def create_completion(request: Request) -> Response:
     call = Call(request)
     asked = await call.parse(CompletionRequest)
     generator = call.generator(asked.model)
-    generation = Generation(call, generator, asked.sampling())
+    generation = Generation(
+        call, generator, asked.sampling(), asked.cache_salt, asked.prompt_cache_key
+    )
     prompts = asked.prompts()
     await generation.submit(prompts)
 
@@ -81,7 +83,9 @@ async def create_chat_completion(request: Request) -> Response:
     call = Call(request)
     asked = await call.parse(ChatRequest)
     generator = call.generator(asked.model)
-    generation = Generation(call, generator, asked.sampling())
+    generation = Generation(
+        call, generator, asked.sampling(), asked.cache_salt, asked.prompt_cache_key
+    )
     await generation.submit([asked.chat()], call.settings.default_reply_tokens)
 
     writer = ChatWriter(logprobs=bool(asked.logprobs), ids=bool(asked.return_token_ids))

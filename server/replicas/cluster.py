@@ -9,12 +9,12 @@ import importlib.util
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ssmrt.runtime import DeviceError, InputError, SsmrtError
+from ssmrt.runtime import DeviceError, InputError, ModelError, SsmrtError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.server.catalog import Loading
 from ssmrt.server.replicas.replica import Replica
@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 _OBJECT_STORE_BYTES = 1 << 30  # holds only bodies in transit; Ray's default is 30% of memory
 
 
+@dataclasses.dataclass(frozen=True)
+class Deployment:
+    handles: Sequence["DeploymentHandle[Any]"]
+    digest: str
+    """The `Catalog.digest` of the models that every replica must hold, now and later."""
+
+
 @contextmanager
 def deploy(
     name: str,
@@ -34,8 +41,8 @@ def deploy(
     settings: Settings,
     count: int,
     address: str | None,
-) -> Iterator[list["DeploymentHandle[Any]"]]:
-    """Handles to `count` running replicas, which are removed afterwards."""
+) -> Iterator[Deployment]:
+    """`count` running replicas, which are removed afterwards."""
     if count < 1:
         raise InputError(f"replicas must be at least 1, not {count}")
     if importlib.util.find_spec("ray") is None:
@@ -58,7 +65,9 @@ def deploy(
             max_constructor_retry_count=1,
             logging_config=quiet,
         )(Replica)
-        unguarded = dataclasses.replace(settings, api_key=None)  # the front checks the key
+        # The front checks access. A replica needs only the number of keys, so Ray never sees them.
+        stand_ins = [f"client-{index}" for index in range(len(settings.api_keys))]
+        unguarded = dataclasses.replace(settings, api_key=stand_ins or None, allowed_origins=())
         app = deployment.bind(models, loading, unguarded, local=address is None)
         names = [f"{name}-{index}" for index in range(count)]
         serve.start(proxy_location="Disabled", logging_config=quiet)
@@ -70,15 +79,26 @@ def deploy(
             except RuntimeError as error:
                 reason = str(error).partition("\n")[0]
                 raise SsmrtError(f"a replica did not start ({reason}); see Ray's logs") from None
-            for handle in handles:
-                asked: Any = handle.load_error.remote()
-                if (failure := asked.result()) is not None:
-                    raise failure
-            yield handles
+            yield Deployment(handles, _common_digest(handles))
         finally:
             if address is not None:
                 for each in names:
                     serve.delete(each)
+
+
+def _common_digest(handles: Sequence["DeploymentHandle[Any]"]) -> str:
+    digests = set[str]()
+    for handle in handles:
+        asked: Any = handle.loaded.remote()
+        if isinstance(loaded := asked.result(), SsmrtError):
+            raise loaded
+        digests.add(loaded)
+    if len(digests) > 1:
+        raise ModelError(
+            "the replicas loaded different models from the same paths; give every node the same "
+            "files, and start again when any copy or export has ended"
+        )
+    return digests.pop()
 
 
 @contextmanager

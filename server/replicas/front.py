@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from typing import Any
 
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -22,12 +22,10 @@ from ssmrt.server.http.errors import HttpError
 from ssmrt.server.http.exchange import Exchange, exchange_of
 from ssmrt.server.inference.requests import RequestParameters, json_length
 from ssmrt.server.observability.metrics import Metrics
+from ssmrt.server.replicas.cluster import Deployment
 from ssmrt.server.replicas.placement import Member, Placement, sequence_lost
 from ssmrt.server.replicas.replica import Batch, Relayed
 from ssmrt.server.settings import Settings
-
-if TYPE_CHECKING:
-    from ray.serve.handle import DeploymentHandle
 
 _log = logging.getLogger("ssmrt.server")
 _INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/[^/]+)?/infer")
@@ -43,13 +41,18 @@ class _Addressed(BaseModel):
 
 
 class _ReplicaLost(Exception):
-    pass
+    """The replica died, perhaps because of this request."""
+
+
+class _NotStarted(_ReplicaLost):
+    """The replica turned the request away unread, so another can safely take it."""
 
 
 class _Relay:
-    def __init__(self, handles: Sequence["DeploymentHandle[Any]"], settings: Settings) -> None:
-        self._handles, self._settings = handles, settings
-        self.placement = Placement(len(handles), settings.idle_seconds)
+    def __init__(self, deployment: Deployment, settings: Settings) -> None:
+        self._handles, self._digest = deployment.handles, deployment.digest
+        self._settings = settings
+        self.placement = Placement(len(self._handles), settings.idle_seconds)
 
     @contextlib.asynccontextmanager
     async def watching(self, _: FastAPI) -> AsyncIterator[None]:
@@ -64,20 +67,38 @@ class _Relay:
         headers = [pair for pair in scope["headers"] if pair[0] not in _SPENT_HEADERS]
         headers.append((b"x-request-id", exchange.id.encode()))
         request = Relayed(
-            scope["method"], scope["path"], scope["query_string"], headers, exchange.body
+            scope["method"],
+            scope["path"],
+            scope["query_string"],
+            headers,
+            exchange.body,
+            exchange.client,
+            self._digest,
         )
         if infer := _INFER_PATH.fullmatch(request.path):
             parameters = await off_loop(len(request.body), lambda: self._parameters(request))
             if parameters.sequence_id:
                 await self._step(infer[1], parameters, request, exchange, send)
                 return
-        for _ in range(2):  # a request that got nothing from a lost replica can go to another
-            with contextlib.suppress(_ReplicaLost):
+        await self._forward_to_any(request, exchange, send)
+
+    async def _forward_to_any(self, request: Relayed, exchange: Exchange, send: Send) -> None:
+        """A request that a lost replica had begun is not sent on, as it may kill the next one."""
+        for _ in range(2):
+            try:
                 await self._forward(self.placement.any_member(), request, exchange, send)
                 return
-            if exchange.status is not None:
-                break
-        raise HttpError(503, "the replica was lost; send the request again")
+            except _ReplicaLost as loss:
+                is_harmless = isinstance(loss, _NotStarted) or request.method == "GET"
+                if exchange.status is not None or not is_harmless:
+                    break
+        raise HttpError(
+            503,
+            "the replica was lost while it ran this request; if that happens again, the request "
+            "is the likely cause",
+            code="replica_lost",
+            headers={"X-Should-Retry": "false"},  # or OpenAI's clients send it twice more
+        )
 
     async def metrics(self) -> dict[int, list[Metric]]:
         async def read(member: Member) -> list[Metric]:
@@ -99,7 +120,7 @@ class _Relay:
     async def _step(
         self, model: str, asked: RequestParameters, request: Relayed, exchange: Exchange, send: Send
     ) -> None:
-        placement, sequence = self.placement, (model, asked.sequence_id)
+        placement, sequence = self.placement, (model, request.client, asked.sequence_id)
         home = placement.home_of(sequence, start=asked.sequence_start)
         member = home or placement.any_member()
         placement.keep(sequence, member)
@@ -109,7 +130,9 @@ class _Relay:
         except _ReplicaLost:
             raise sequence_lost() from None
         finally:
-            is_open = not asked.sequence_end if exchange.status == 200 else home is not None
+            is_open = home is not None or exchange.status == 409
+            if exchange.status == 200:
+                is_open = not asked.sequence_end
             if not is_open:
                 placement.forget(sequence)
             elif member.losses == losses:
@@ -128,6 +151,8 @@ class _Relay:
                         exchange.usage, exchange.outcome = report.usage, report.outcome
                     for message in batch.messages:
                         await send(_untagged(message))
+            if exchange.status is None:
+                raise _NotStarted
         finally:
             member.open_requests -= 1
 
@@ -135,10 +160,13 @@ class _Relay:
         while True:
             # While Serve replaces a lost replica, this call waits for the new one.
             with contextlib.suppress(_ReplicaLost):
-                async for _ in self._call(member, "lifeline"):
-                    if not member.up:
+                reported = None
+                async for obstacle in self._call(member, "lifeline", self._digest):
+                    if obstacle is None and not member.up:
                         _log.info("replica %d is back", member.index)
-                    member.up = True
+                    elif obstacle not in (None, reported):
+                        _log.error("replica %d stays down: %s", member.index, obstacle)
+                    member.up, reported = obstacle is None, obstacle
             if member.up:
                 _log.warning("replica %d was lost; Ray Serve is replacing it", member.index)
                 self.placement.lose(member)
@@ -171,8 +199,8 @@ class _Relay:
             raise _ReplicaLost from None
 
 
-def create_front(handles: Sequence["DeploymentHandle[Any]"], settings: Settings) -> FastAPI:
-    relay, own = _Relay(handles, settings), Metrics({})
+def create_front(deployment: Deployment, settings: Settings) -> FastAPI:
+    relay, own = _Relay(deployment, settings), Metrics({})
     app = guarded_app(settings, own, openapi_url=None)
     app.router.lifespan_context = relay.watching
     app.router.default = relay

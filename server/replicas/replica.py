@@ -1,8 +1,8 @@
 """What runs in each Ray Serve replica: the whole app, called by the front instead of a socket."""
 
 import asyncio
+import contextlib
 import importlib
-import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +11,17 @@ from prometheus_client.core import Metric
 from starlette.types import Message
 
 from ssmrt.runtime import SsmrtError, Usage
+from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.server.app import create_app
 from ssmrt.server.catalog import Catalog, Loading
-from ssmrt.server.http.exchange import exchange_of
+from ssmrt.server.http.exchange import CLIENT_KEY, exchange_of
 from ssmrt.server.settings import Settings
 
 _RELOAD_SECONDS = 10
+_OTHER_MODELS = (
+    "its files no longer hold the models that the other replicas serve; put the old files back, "
+    "or restart the server to serve the new ones"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,9 @@ class Relayed:
     query: bytes
     headers: list[tuple[bytes, bytes]]
     body: bytes = field(repr=False)
+    client: int
+    digest: str
+    """The `Catalog.digest` of the models that must answer it."""
 
 
 @dataclass(frozen=True)
@@ -55,28 +63,44 @@ class Replica:
         if local:
             _keep_serve_on_loopback()
         self._models, self._loading, self._settings = models, loading, settings
-        self._error: SsmrtError | None = None
+        self._catalog: Catalog | None = None
+        self._loaded: str | SsmrtError
         self._load()
 
     def _load(self) -> None:
         """Keeps an error for the front, because Serve would bury it in its own tracebacks."""
+        if self._catalog is not None:
+            self._catalog.close()
+        self._files_when_loaded = self._files()
         try:
-            self._app = create_app(Catalog.load(self._models, self._loading), self._settings)
-            self._error = None
+            self._catalog = Catalog.load(self._models, self._loading)
+            self._app = create_app(self._catalog, self._settings)
+            self._loaded = self._catalog.digest()
         except SsmrtError as error:
-            self._error = error
+            self._loaded = error
 
-    async def load_error(self) -> SsmrtError | None:
-        return self._error
+    def _files(self) -> object:
+        """A value that changes whenever one of the models' files does."""
+        with contextlib.suppress(SsmrtError, OSError):
+            files = map(read_model_file, self._models.values())
+            return [(file.graph_file, file.side_files, file.tokenizer_file) for file in files]
+        return None
+
+    async def loaded(self) -> str | SsmrtError:
+        """The `Catalog.digest` of the models, or the reason why they did not load."""
+        return self._loaded
 
     async def answer(self, request: Relayed) -> AsyncIterator[Batch]:
-        """Cancelling this is the client leaving."""
+        """Yields nothing if this replica holds other models. Cancelling is the client leaving."""
+        if self._loaded != request.digest:
+            return
         scope = {
             "type": "http",
             "method": request.method,
             "path": request.path,
             "query_string": request.query,
             "headers": request.headers,
+            CLIENT_KEY: request.client,
         }
         incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": request.body})
@@ -97,13 +121,18 @@ class Replica:
         finally:
             incoming.put_nowait({"type": "http.disconnect"})
 
-    async def lifeline(self) -> AsyncIterator[bool]:
-        """Yields when ready and never ends, so its caller learns at once if this process dies."""
-        while self._error is not None:  # a replacement, perhaps on a node that lacks the files
-            logging.getLogger("ssmrt.server").error("a replica cannot load: %s", self._error)
+    async def lifeline(self, digest: str) -> AsyncIterator[str | None]:
+        """Yields None once this replica holds the models of `digest`, and before that why not.
+
+        It never ends, so its caller learns at once if this process dies.
+        """
+        while self._loaded != digest:  # a replacement, which read the files later than the others
+            failed = isinstance(self._loaded, SsmrtError)
+            yield str(self._loaded) if failed else _OTHER_MODELS
             await asyncio.sleep(_RELOAD_SECONDS)
-            await asyncio.to_thread(self._load)
-        yield True
+            if failed or await asyncio.to_thread(self._files) != self._files_when_loaded:
+                await asyncio.to_thread(self._load)
+        yield None
         await asyncio.Event().wait()
 
     async def metrics(self) -> list[Metric]:

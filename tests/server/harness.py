@@ -57,7 +57,7 @@ class Client(httpx.Client):
     def unread(self, body, path="/v1/completions"):
         """A socket that has sent a request and reads nothing."""
         content = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n"
         head += f"Authorization: {self.headers.get('Authorization', 'none')}\r\n\r\n"
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from ssmrt.runtime import InputError, OverloadedError, Session
+from ssmrt.runtime.format.conditions import Condition, Operation, Size
 from ssmrt.server import Settings
 from ssmrt.server.inference.graphs import Graph
 from ssmrt.server.inference.requests import RequestParameters
+from tests.server.toy_models import write_graph
 
+BATCH = Size("x", 0, "batch")
 RANDOM = np.random.default_rng(0)
 
 
@@ -39,13 +42,29 @@ def test_waiting_requests_share_runs_up_to_the_batch_limit(graph):
     assert (affine.batcher.requests, affine.batcher.runs) == (6, 4)  # 1+2+3, 7, 2 and 0
 
 
-@pytest.mark.parametrize("scale", [1, 0])
-def test_a_first_axis_that_is_not_a_batch_is_found_out(graph, scale):
+def test_a_file_that_does_not_show_independent_rows_is_batched_only_on_request(graph, caplog):
     timeline, feeds = graph("timeline"), rows(4, 2, 3)
-    feeds[0]["x"] *= scale  # zeros carry nothing over into the rows that follow them
     for given, result in zip(feeds, asyncio.run(together(timeline, feeds)), strict=True):
         np.testing.assert_allclose(result["y"], given["x"].cumsum(0), rtol=1e-6)
-    assert not timeline.batcher.joins
+    assert timeline.batcher.runs == 3
+    vouched_for = graph("pairs", max_batch=16)
+    asyncio.run(together(vouched_for, feeds))
+    assert vouched_for.batcher.runs == 1 and "because of --max-batch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("test", "failures", "runs"),
+    [
+        (Operation("<=", (2, BATCH)), [True, False, True, False], 3),
+        (Operation("<=", (BATCH, 3)), [False] * 4, 2),
+    ],
+)
+def test_a_condition_on_the_batch_judges_each_request_alone(tmp_path, test, failures, runs):
+    path = write_graph("affine", tmp_path, (Condition("a bound on batch", "a test", test),))
+    affine = Graph("affine", Session(path, "cpu", 1), Settings(), packed=False)
+    results = asyncio.run(together(affine, rows(1, 2, 1, 2)))
+    assert [isinstance(result, InputError) for result in results] == failures
+    assert affine.batcher.runs == runs
 
 
 def test_a_request_that_fails_in_a_batch_fails_alone(graph):

@@ -54,15 +54,8 @@ def test_the_key_guards_every_route_but_health(toys):
         assert len(routes) > 15
 
 
-def test_a_page_from_another_site_cannot_post(toy_server):
-    headers = {"Sec-Fetch-Site": "cross-site"}
-    assert (
-        toy_server.post("/v1/completions", json={"prompt": "s"}, headers=headers).status_code == 403
-    )
-
-
 def test_a_large_body_is_refused_however_it_comes(strict):
-    head = "POST /v1/completions HTTP/1.1\r\nHost: test\r\n"
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
     assert raw(strict, f"{head}Content-Length: 9999999999\r\n\r\n") == 413
     assert raw(strict, f"{head}Transfer-Encoding: chunked\r\n\r\nfff\r\n{'x' * 0xFFF}\r\n") == 413
     packed = {"content": gzip.compress(b" " * 10**6), "headers": {"Content-Encoding": "gzip"}}
@@ -73,7 +66,10 @@ def test_a_large_body_is_refused_however_it_comes(strict):
 
 
 def test_a_body_that_stops_arriving_is_given_up_on(strict):
-    assert raw(strict, "POST /tokenize HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n{") == 408
+    assert (
+        raw(strict, "POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        == 408
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,7 +125,7 @@ def test_unknown_routes_answer_in_their_protocols_format(toy_server):
 
 
 def test_logs_have_request_ids_and_none_of_the_clients_text(toy_server, caplog, monkeypatch):
-    def fail(prompt, sampling):
+    def fail(prompt, sampling, cache_salt):
         raise RuntimeError(prompt)
 
     caplog.set_level(logging.INFO, "ssmrt.server")

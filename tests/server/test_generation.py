@@ -1,11 +1,15 @@
 """What goes wrong in servers: lost clients, reused slots, split characters, full queues."""
 
+import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from ssmrt.runtime import Chat, Generator, InferenceError, Limits, Sampling
+from tests.runtime.engine.test_schemas import ambiguous, matchers
 from tests.server.harness import FOR_EVER, eventually, serving
 
 
@@ -49,6 +53,42 @@ def test_a_repeated_system_prompt_and_an_earlier_turn_are_skipped(trained, train
         assert cached >= 480
         assert ask([*messages, answer, {"role": "user", "content": "and?"}])[2] >= prompt_tokens
     assert trained_server.metric("ssmrt_cache_hits_total") >= 2
+
+
+def test_the_prefix_cache_is_divided_by_key_and_by_each_salt(toys):
+    prompt = "x" * 40
+    with serving({"scripted": toys["scripted"]}, api_key=["a", "b"]) as server:
+
+        def cached(key, **fields):
+            server.headers["Authorization"] = f"Bearer {key}"
+            usage = server.complete(prompt, max_tokens=1, **fields).json()["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        salts = [{}, {"cache_salt": "1"}, {"cache_salt": "2"}, {"prompt_cache_key": "1"}]
+        salts.append({"cache_salt": "1", "prompt_cache_key": "1"})
+        for expected in (0, 40):
+            assert [cached(key, **salt) for key in "ab" for salt in salts] == [expected] * 10
+        with Generator(f"{server.url}/scripted", api_key="a") as remote:
+            results = [remote.generate(prompt, Sampling(max_tokens=1), cache_salt=s) for s in "13"]
+        assert [result.usage.cached_tokens for result in results] == [40, 0]
+
+
+def test_the_check_of_a_schema_holds_up_nobody_and_stops_when_its_client_leaves(toy_server):
+    def body(schema):
+        return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+    eventually(lambda: not matchers())
+    with toy_server.unread({"prompt": "a", **body(ambiguous(after_a_field=False))}):
+        eventually(matchers)
+        [slow] = matchers()
+        assert toy_server.text("s", **body({"const": 1})) == "1"
+        assert slow.is_running()
+    seconds = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while slow.is_running():
+            seconds = sum(slow.cpu_times()[:2])
+            time.sleep(0.02)
+    assert seconds < 1.5  # of CPU time; its own limit would have ended it at 2
 
 
 def test_nan_fails_its_own_request_and_does_not_stay_in_the_slot(one_slot):

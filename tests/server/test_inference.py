@@ -1,11 +1,12 @@
 """The Open Inference Protocol, through Triton's own client."""
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.server.harness import eventually, serving, strict_json
+from tests.server.harness import eventually, launched, serving, strict_json
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -108,6 +109,36 @@ def test_a_language_model_runs_as_its_packed_graph(trained_server, upstream):
             client.infer("mamba2", inputs(**arrays | {"slots": np.array([5], np.int32)}))
         with pytest.raises(InferenceServerException, match="outputs are over the limit"):
             client.infer("mamba2", inputs(**arrays | {"logit_rows": np.zeros(300_000, np.int32)}))
+        with pytest.raises(InferenceServerException, match="limit of 4096 tokens"):
+            client.infer("mamba2", inputs(**arrays | {"input_ids": np.zeros(4097, np.int64)}))
+
+
+def test_a_runs_memory_is_limited_and_goes_back_though_small_requests_continue(toys):
+    with launched(toys["pairs"], "--max-run-mib", "500") as served:
+        process, server = psutil.Process(served.process.pid), served.client
+
+        def run(length):
+            return server.infer("pairs", [[1] * length])
+
+        assert run(3).json()["outputs"][0]["data"] == [3, 3, 3]
+        before = process.memory_info().rss
+        refusal = run(100_000)  # 40 GB
+        assert refusal.status_code == 413 and "500 MiB" in refusal.json()["error"]
+        for length in (9000, 10_000):  # 324 and 400 MB, which do not fit together
+            assert run(length).json()["outputs"][0]["data"] == [length] * length
+        eventually(lambda: run(3).is_success and process.memory_info().rss < before + 50e6)
+
+
+def test_outputs_too_large_for_json_come_as_binary_and_leave_a_sequence_as_it_was(toys):
+    with serving({"running": toys["running"]}, max_json_bytes=400) as server, connect(server) as c:
+        x, as_json = (
+            inputs(x=np.ones((1, 201), np.float32)),
+            [triton.InferRequestedOutput("y", False)],
+        )
+        c.infer("running", x, sequence_id=1, sequence_start=True)
+        with pytest.raises(InferenceServerException, match="ask for them as binary"):
+            c.infer("running", x, outputs=as_json, sequence_id=1)
+        assert c.infer("running", x, sequence_id=1).as_numpy("y")[0, -1] == 402
 
 
 def tensor(**fields):
@@ -183,12 +214,36 @@ def step(server, value, key=1, **flags):
 def test_a_failed_step_leaves_its_sequence_as_it_was(toy_server):
     assert step(toy_server, 5, sequence_start=True) == 5
     assert step(toy_server, "NaN") == -422
-    assert step(toy_server, "NaN", sequence_start=True) == -422
+    assert step(toy_server, "NaN", key=2, sequence_start=True) == -422
     two_rows = toy_server.infer("running", [[1], [2]], sequence_id=1, sequence_end=True)
     assert "started with 1" in two_rows.json()["error"]
     assert step(toy_server, 1) == 6
-    assert step(toy_server, 1, sequence_start=True) == 1
-    assert step(toy_server, 2, sequence_end=True) == 3
+    assert step(toy_server, 2, sequence_end=True) == 8
+
+
+def test_an_open_id_cannot_be_started_until_it_is_ended(toy_server, client):
+    assert step(toy_server, 5, sequence_start=True) == 5
+    refusal = toy_server.infer("running", [[9]], sequence_id=1, sequence_start=True)
+    assert refusal.status_code == 409 and "sequence_end" in refusal.json()["error"]
+    assert step(toy_server, 9, sequence_start=True, sequence_end=True) == -409
+    assert step(toy_server, 1) == 6
+    client.infer("running", [], sequence_id=1, sequence_end=True)
+    assert step(toy_server, 1, sequence_start=True, sequence_end=True) == 1
+
+
+def test_each_key_has_its_own_sequence_ids_and_its_own_share_of_them(toys):
+    with serving({"running": toys["running"]}, api_key=["a", "b"], max_sequence_ids=2) as server:
+
+        def step_as(api_key, value, key=7, **flags):
+            server.headers["Authorization"] = f"Bearer {api_key}"
+            return step(server, value, key, **flags)
+
+        assert step_as("a", 1, sequence_start=True) == 1
+        assert step_as("a", 1, key=8, sequence_start=True) == -429
+        assert step_as("b", 1, sequence_end=True) == -400
+        assert step_as("b", 100, sequence_start=True) == 100
+        assert (step_as("a", 1), step_as("b", 1)) == (2, 101)
+        assert server.metric("ssmrt_sequences") == 2
 
 
 def test_idle_sequences_expire_and_make_room(toys):

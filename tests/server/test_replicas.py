@@ -1,7 +1,9 @@
 """Scale-out: the placement rules alone, then two real replicas on a local Ray."""
 
 import ipaddress
+import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.replicas.placement import Placement
 from tests.server.harness import FOR_EVER, eventually, launched, serve_command
+from tests.server.toy_models import write_graph
 
 RAY_PATIENCE = 300
 
@@ -45,7 +48,17 @@ def test_idle_sequences_are_forgotten():
 
 @pytest.mark.slow
 def test_two_replicas_and_the_loss_of_one(toys):
-    arguments = (toys["scripted"], toys["running"], "--ray", "--replicas", "2", "--api-key", "k")
+    arguments = (
+        toys["scripted"],
+        toys["running"],
+        "--ray",
+        "--replicas",
+        "2",
+        "--api-key",
+        "k",
+        "--api-key",
+        "other",
+    )
     with launched(*arguments) as served:
         client, family = served.client, psutil.Process(served.process.pid).children(recursive=True)
         assert client.get("/v1/models").status_code == 401
@@ -83,6 +96,10 @@ def test_two_replicas_and_the_loss_of_one(toys):
         assert [step(key, sequence_start=True) for key in keys] == [1] * 4
         assert [step(key) for key in "aaabcd"] == [2, 3, 4, 2, 2, 2]
         assert each_replica("ssmrt_sequences") == [2, 2]
+        assert [step(key, sequence_start=True) for key in keys] == [-409] * 4
+        client.headers["Authorization"] = "Bearer other"
+        assert [step(key) for key in keys] == [-400] * 4
+        client.headers["Authorization"] = "Bearer k"
 
         replicas = [p for p in family if p.is_running() and "ServeReplica" in " ".join(p.cmdline())]
         assert len(replicas) == 2
@@ -103,6 +120,34 @@ def test_two_replicas_and_the_loss_of_one(toys):
         assert served.process.wait(RAY_PATIENCE) == 0
         assert "Traceback" not in served.log.read_text()
         eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+
+
+@pytest.mark.slow
+def test_a_fatal_request_is_not_sent_on_and_a_replacement_serves_no_other_model(toys, tmp_path):
+    path = write_graph("affine", tmp_path)
+    with launched(toys["scripted"], path, "--ray", "--replicas", "2") as served:
+        client, family = served.client, psutil.Process(served.process.pid).children(recursive=True)
+        replicas = [p for p in family if p.is_running() and "ServeReplica" in " ".join(p.cmdline())]
+
+        def outputs():
+            replies = [client.infer("affine", [[1, 2, 3]]).raise_for_status() for _ in range(4)]
+            return [reply.json()["outputs"][0]["data"] for reply in replies]
+
+        shutil.copy(toys["timeline"], path)
+        with ThreadPoolExecutor(1) as pool:
+            fatal = pool.submit(client.post, "/v1/completions", json=FOR_EVER)
+            eventually(lambda: client.metric("ssmrt_generated_tokens_total") > 2000)
+            [busy] = [i for i in "01" if client.metric("ssmrt_slots_used", replica=i)]
+            next(p for p in replicas if f"-{busy}:ssmrt" in " ".join(p.cmdline())).kill()
+            response = fatal.result()
+        assert (response.status_code, response.headers["x-should-retry"]) == (503, "false")
+        eventually(lambda: "put the old files back" in served.log.read_text(), RAY_PATIENCE)
+        assert (client.metric("ssmrt_replica_up"), client.metric("ssmrt_slots_used")) == (1, 0)
+        assert outputs() == [[3, 5, 7]] * 4
+
+        write_graph("affine", tmp_path)
+        eventually(lambda: client.metric("ssmrt_replica_up") == 2, RAY_PATIENCE)
+        assert outputs() == [[3, 5, 7]] * 4
 
 
 @pytest.mark.slow

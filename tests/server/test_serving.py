@@ -125,5 +125,6 @@ def test_the_commands_defaults_are_the_librarys():
     shared = ("max_queue", "max_batch", "idle_seconds", "drain_seconds")
     assert [given[name] for name in shared] == [getattr(settings, name) for name in shared]
     assert given["max_tensor_mib"] << 20 == settings.max_tensor_bytes
+    assert given["max_run_mib"] << 20 == Loading().max_run_bytes
     assert (given["slots"], given["max_queue"]) == (limits.max_sequences, limits.max_waiting)
     assert given["max_prompt_tokens"] == limits.max_prompt_tokens

@@ -9,6 +9,7 @@ import onnx.parser
 import tokenizers
 
 from ssmrt.runtime.format.metadata import LanguageMetadata, read_metadata, write_metadata
+from ssmrt.runtime.format.module_metadata import ModuleMetadata, write_module_metadata
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
 TEMPLATE = (
@@ -38,6 +39,15 @@ GRAPHS = {
         y = Add(partial, "past.0.sum")
         whole = ReduceSum(x, axes)
         "present.0.sum" = Add(whole, "past.0.sum")
+    }""",
+    # Its memory grows with the square of its input's length.
+    "pairs": """(float[batch, length] x) => (float[batch, length] y) {
+        middle = Constant<value_ints = [1]>()
+        last = Constant<value_ints = [2]>()
+        row = Unsqueeze(x, middle)
+        column = Unsqueeze(x, last)
+        products = Mul(row, column)
+        y = ReduceSum<keepdims = 0>(products, last)
     }""",
     "lookup": """(int64[batch] ids) => (float[batch] y) {
         table = Constant<value_floats = [0.0, 10.0, 20.0, 30.0]>()
@@ -103,9 +113,13 @@ SCRIPTS = {
 """What follows each prompt. After any other token comes "a", for ever; "#" is poisoned."""
 
 
-def write_graph(name, folder):
+def write_graph(name, folder, conditions=()):
     path = folder / f"{name}.onnx"
-    onnx.save(onnx.parser.parse_model(f"{HEADER} {name} {GRAPHS[name]}"), path)
+    model = onnx.parser.parse_model(f"{HEADER} {name} {GRAPHS[name]}")
+    if name in ("affine", "running", "lookup"):  # the rest are like another tool's files
+        metadata = ModuleMetadata(independent_rows=True, conditions=conditions)
+        onnx.helper.set_model_props(model, write_module_metadata(metadata))
+    onnx.save(model, path)
     return path
 
 
