@@ -32,6 +32,8 @@ class Contents:
     """The ONNX message. Only initializers of its main graph still refer to side files."""
     side_files: Mapping[str, memoryview]
     """By the names that the graph gives them."""
+    is_mapped: bool
+    """Whether `side_files` map the files of a `private_folder`, and so take no memory."""
     digest: str
     """Identifies the graph and its weights: equal for two copies of one model."""
 
@@ -73,7 +75,8 @@ def read_contents(file: ModelFile) -> Contents:
             path = file.side_files.get(tensor.side_file or "", file.graph_file).path
             raise _mismatch(path, f"the weight {printable(tensor.name, 80)}")
     digest = hashlib.sha256(" ".join([checksum(graph), *checksums]).encode()).hexdigest()
-    return Contents(_inline_the_rest(file, graph, side_files), side_files, digest)
+    graph = _inline_the_rest(file, graph, side_files)
+    return Contents(graph, side_files, _is_private(file.graph_file), digest)
 
 
 def read_tokenizer(file: ModelFile) -> bytes:
@@ -128,7 +131,7 @@ def _memory_for(found: FoundFile) -> memoryview:
         return memoryview(bytearray())
     if _is_private(found):
         with found.path.open("rb") as stream:
-            return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+            return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY))
     memory = mmap.mmap(-1, found.size, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
         memory.madvise(mmap.MADV_HUGEPAGE)

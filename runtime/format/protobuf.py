@@ -1,7 +1,7 @@
 """Protobuf's wire format, read in place so that the weights inside a message are never copied."""
 
 from array import array
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -69,16 +69,14 @@ def append_fields(data: bytes, additions: Mapping[Span, bytes]) -> bytes:
     starts = sorted(start for start, _ in additions)
 
     def rewrite(span: Span) -> bytes:
-        if span in additions:
-            return data[slice(*span)] + additions[span]
         parts, at = [], span[0]
         for key, length, end in _fields(data, span):
-            if bisect_left(starts, at) < bisect_left(starts, end):
+            if bisect_right(starts, at) < bisect_right(starts, end):
                 parts.append(bytes_field(key >> 3, rewrite((end - length, end))))
             else:
                 parts.append(data[at:end])
             at = end
-        return b"".join(parts)
+        return b"".join([*parts, additions.get(span, b"")])
 
     return rewrite((0, len(data))) if additions else data
 

@@ -7,10 +7,11 @@ import torch
 
 from ssmrt.export import export
 from ssmrt.models import DepthwiseClassifier, VisionMamba
-from ssmrt.runtime import Generator, Sampling
+from ssmrt.runtime import Generator, Sampling, Session
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.ort.loaded_model import LoadedModel
 from tests.export.agreement import assert_agrees, relative_error
+from tests.runtime.variants import save_graph
 
 OPENVINO = "OpenVINOExecutionProvider"
 
@@ -55,3 +56,20 @@ def test_a_vision_model_agrees_with_pytorch_as_the_batch_changes(tmp_path, kind,
     export(model, torch.randn(2, 3, 64, 64), path, dynamic_shapes=[{0: "batch"}])
     batches = [torch.randn(size, 3, 64, 64) for size in (1, 3, 2, 8, 1)]
     assert_agrees(path, model, *batches, devices=[OPENVINO])
+
+
+def test_a_models_own_branches_and_loops_give_the_right_values(tmp_path):
+    graph = """net (float[n, 4] x, bool c) => (float[n, 4] y) <int64 two = {2}, bool on = {1}> {
+        a = Relu(x)
+        b = If(c)<
+            then_branch = square () => (float[n, 4] u) { u = Mul(a, a) },
+            else_branch = negate () => (float[n, 4] v) { v = Neg(a) }>
+        y = Loop(two, on, b)<body = add (int64 i, bool go, float[n, 4] sum)
+            => (bool again, float[n, 4] next) { again = Identity(go)  next = Add(sum, x) }>
+    }"""
+    session = Session(save_graph(tmp_path / "net.onnx", graph, opsets='"": 20'), OPENVINO, 1)
+    for size, c in [(2, True), (2, False), (5, False), (5, True), (9, True), (1, False)]:
+        x = np.random.default_rng(size).normal(size=(size, 4)).astype(np.float32)
+        a = np.maximum(x, 0)
+        expected = (a * a if c else -a) + 2 * x
+        np.testing.assert_allclose(session.run({"x": x, "c": c})["y"], expected, atol=1e-5)
