@@ -13,6 +13,7 @@ import torch
 from onnx.defs import OpSchema
 
 from ssmrt.custom_ops import DOMAIN, OPS, VERSION, Op
+from ssmrt.export.tracing.corrections import corrections
 
 Translations = dict[Callable[..., Any], Callable[..., Any]]
 
@@ -28,7 +29,7 @@ _ATTRIBUTE_TYPES = {
 
 def translations() -> Translations:
     """Entries for torch.onnx.export's `custom_translation_table`."""
-    return {op.torch_op: _translation(op) for op in OPS.values()}
+    return corrections() | {op.torch_op: _translation(op) for op in OPS.values()}
 
 
 def _translation(op: Op[..., Any]) -> Callable[..., Sequence[ir.Value]]:

@@ -1,51 +1,19 @@
 """`scaled_dot_product_attention` and `nn.MultiheadAttention`, on the `Attention` op."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
-from typing import Any
+from types import BuiltinFunctionType, FunctionType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.overrides import TorchFunctionMode
 
 from ssmrt.custom_ops import attention
+from ssmrt.export.tracing.patches.interception import Interceptors
 from ssmrt.export.tracing.patches.patch import Patch
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-@contextmanager
-def intercepting_attention(module: nn.Module) -> Iterator[None]:
-    """Catch the function under any name it was imported by, while `module` itself is running."""
-    running = ExitStack()
-
-    def start(*_: object) -> None:
-        running.enter_context(_Interception())
-
-    with (
-        module.register_forward_pre_hook(start),
-        module.register_forward_hook(lambda *_: running.close(), always_call=True),
-        running,
-    ):
-        yield
-
-
-class _Interception(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if func is F.scaled_dot_product_attention:
-            result = _scaled_dot_product(*args, **(kwargs or {}))
-            if result is not None:
-                return result
-        return func(*args, **(kwargs or {}))
 
 
 def _is_one(size: int) -> bool:
@@ -66,6 +34,9 @@ def _scaled_dot_product(
     """The result, or None for a call that the op cannot make."""
     rank = query.dim()
     if dropout_p or query.dtype not in _TYPES or not rank == key.dim() == value.dim():
+        return None
+    is_unpaired = rank > 2 and statically_known_true(key.shape[-3] != value.shape[-3])
+    if is_unpaired or isinstance(scale, torch.SymFloat):
         return None
     parts = [query, key, value]
     if attn_mask is not None:
@@ -92,6 +63,9 @@ def _scaled_dot_product(
     return y if rank == 4 else y.unflatten(0, batch)
 
 
+ATTENTION: Interceptors = {torch._C._nn.scaled_dot_product_attention: _scaled_dot_product}
+
+
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], scale: float | None, causal: bool
 ) -> Tensor:
@@ -112,11 +86,21 @@ def _attend(
 def attention_patches(module: nn.Module) -> Iterator[Patch]:
     # nn.TransformerEncoder reads a mask's values to see if it is causal, which cannot be traced.
     yield Patch(nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal)
+    helpers = (F.multi_head_attention_forward, F.scaled_dot_product_attention, F.softmax)
+    if not all(map(_is_pytorchs_own, (nn.MultiheadAttention.forward, *helpers))):
+        return
     for layer in module.modules():
         if isinstance(layer, nn.MultiheadAttention) and layer.out_proj.weight.dtype in _TYPES:
             is_stock = getattr(layer.forward, "__func__", None) is nn.MultiheadAttention.forward
             if is_stock and layer.bias_k is None and not layer.add_zero_attn:
                 yield Patch(layer, "forward", partial(_multihead, layer))
+
+
+def _is_pytorchs_own(function: object) -> bool:
+    """Libraries change attention by assigning their own functions to PyTorch's names."""
+    if isinstance(function, FunctionType):
+        return str(function.__globals__.get("__name__")).startswith("torch.")
+    return isinstance(function, BuiltinFunctionType)
 
 
 def _is_said_to_be_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
@@ -142,7 +126,9 @@ def _multihead(
     masks = []
     if key_padding_mask is not None:
         masks.append(torch.atleast_2d(key_padding_mask)[:, None, None])
-    if attn_mask is not None and not is_causal:  # is_causal promises that the mask is causal
+    # PyTorch believes the hint only in this case. Otherwise it applies the mask, causal or not.
+    is_causal = is_causal and key_padding_mask is None and not need_weights
+    if attn_mask is not None and not is_causal:
         per_head = attn_mask.dim() == 3
         masks.append(
             attn_mask.unflatten(0, (-1, layer.num_heads)) if per_head else attn_mask[None, None]

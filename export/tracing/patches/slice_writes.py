@@ -8,14 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18
-from onnxscript.function_libs.torch_lib.ops import core
 
+from ssmrt.export.tracing.corrections.recording import op, stock
 from ssmrt.export.tracing.translations import Translations
-
-# While torch.onnx translates, these take and return graph values, whatever their annotations say.
-op: Any = opset18
-stock: Any = core
 
 
 def slice_write_translations() -> Translations:
@@ -28,7 +23,7 @@ def slice_write_translations() -> Translations:
 def _select_scatter(whole: ir.Value, part: ir.Value, dim: int, index: Any) -> Any:
     size = _fixed_size(whole, dim)
     if size is None or not isinstance(index, int):
-        return stock.aten_select_scatter(whole, part, dim, index)
+        return stock.core.aten_select_scatter(whole, part, dim, index)
     start = index % size
     return _spliced(whole, op.Unsqueeze(part, [dim]), dim, start, start + 1)
 
@@ -41,7 +36,7 @@ def _slice_scatter(
         written = range(size)[start:end:step]
         if written and step == 1:
             return _spliced(whole, part, dim, written.start, written.stop)
-    return stock.aten_slice_scatter(whole, part, dim, start, end, step)
+    return stock.core.aten_slice_scatter(whole, part, dim, start, end, step)
 
 
 def _fixed_size(value: ir.Value, axis: int) -> int | None:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.profiler import profile
@@ -42,6 +43,11 @@ def test_every_form_of_the_function_is_our_op(q, kv, mask, options, make_mask):
     assert_substituted(module, *tensors, mask and make_mask(*mask))
 
 
+def test_keys_and_values_with_different_heads_stay_with_pytorch():
+    module = Lambda(lambda _, *tensors: sdpa(*tensors, enable_gqa=True))
+    assert_substituted(module, *(torch.randn(1, heads, 5, 8) for heads in (4, 2, 4)), calls=0)
+
+
 def test_float64_stays_with_pytorch():
     x = torch.randn(1, 2, 5, 8, dtype=torch.float64)
     assert_substituted(Lambda(lambda _, x: sdpa(x, x, x)), x, calls=0)
@@ -63,6 +69,7 @@ def test_multihead_attention_with_each_kind_of_mask(options, batch):
         {"key_padding_mask": ~visible(*batch, 5), "attn_mask": future},
         {"attn_mask": torch.randn(6 if batch else 2, 5, 5), "average_attn_weights": False},
         {"attn_mask": future, "is_causal": True, "need_weights": False},
+        {"attn_mask": future.T, "is_causal": True},  # PyTorch ignores the hint here
     ):
         assert_substituted(layer, q, k, k, **masks)
     assert "forward" not in vars(layer)
@@ -89,3 +96,18 @@ def test_an_encoder_with_a_causal_mask_and_a_number_among_its_results(path):
     report = export(module, torch.randn(2, 6, 8), path, dynamic_shapes=[BATCH_AND_LENGTH])
     assert report.ops == {"Attention": 1}
     assert_agrees(path, module, torch.randn(3, 20, 8))
+
+
+def test_bert_keeps_its_batch_and_length_free(path):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "max_position_embeddings": 64}
+    config = transformers.BertConfig(
+        vocab_size=50, num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
+    bert = transformers.BertModel(config).eval()
+
+    def tokens(batch, length):
+        return torch.randint(50, (batch, length)), visible(batch, length).long()
+
+    report = export(bert, tokens(2, 7), path, dynamic_shapes=[BATCH_AND_LENGTH] * 2)
+    assert report.ops == {"Attention": 1}
+    assert_agrees(path, bert, tokens(3, 23), tokens(1, 64), tokens(1, 1))
