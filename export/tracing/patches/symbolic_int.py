@@ -5,7 +5,9 @@ its tokens with `x.shape[2:].numel()`. The real functions would fix those at the
 """
 
 import inspect
+import linecache
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
@@ -19,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from ssmrt.export.tracing.patches.patch import Patch, patched
 
 _NOT_THE_MODEL = {"torch", "transformers", "ssmrt", *sys.stdlib_module_names}
+_IS_INT = re.compile(r"\bis (not )?int\b")
 _SHAPE_READERS = (vars(torch._C.TensorBase)["shape"].__get__, Tensor.size)
 
 
@@ -29,11 +32,25 @@ class _LikeInt(type):
         return int(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, int)
+        return isinstance(instance, int | torch.SymInt)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, int)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is int
+
+    def __hash__(cls) -> int:
+        return hash(int)
 
 
 class _Int(int, metaclass=_LikeInt):
     pass
+
+
+def _type(value: object) -> type:
+    """Keeps `type(n) is int` true while `int` is shadowed."""
+    return _Int if type(value) in (int, torch.SymInt) else type(value)
 
 
 def _len(sized: Sized) -> int:
@@ -83,17 +100,24 @@ def model_files(module: nn.Module) -> list[dict[str, Any]]:
     return list(filter(_is_the_model, files.values()))
 
 
+def _shadows(file: dict[str, Any]) -> list[Patch]:
+    builtins: dict[str, object] = {"int": _Int, "len": _len}
+    source = "".join(linecache.getlines(str(file.get("__file__"))))
+    if _IS_INT.search(source):
+        builtins["type"] = _type
+    return [Patch(file, name, builtins[name]) for name in builtins.keys() - file]
+
+
 @contextmanager
 def free_sizes(module: nn.Module, files: Sequence[dict[str, Any]]) -> Iterator[None]:
     """Shadow the builtins in `files`, and watch shapes while `module` itself is running."""
-    builtins = {"int": _Int, "len": _len}
     running = ExitStack()
 
     def start(*_: object) -> None:
         running.enter_context(_CountableShapes())
 
     with (
-        patched(Patch(f, name, builtins[name]) for f in files for name in builtins.keys() - f),
+        patched(patch for file in files for patch in _shadows(file)),
         module.register_forward_pre_hook(start),
         # Modes are a stack: this one is entered last, so that it sees the caller, and left first.
         module.register_forward_hook(lambda *_: running.close(), prepend=True, always_call=True),

@@ -9,7 +9,9 @@ from tests.export.agreement import assert_agrees
 class Windows(nn.Module):
     def forward(self, x):
         assert isinstance(3, int) and int("4") == 4
-        windows = x.reshape(-1, 4).softmax(-1)
+        assert int in (int, float) and issubclass(bool, int)
+        x = x + (int is int) + 2 * (type(len(x)) is int) + 4 * isinstance(len(x), int)
+        windows = x.reshape(-1, 4).cumsum(-1)
         batch = int(windows.shape[0] / (x.shape[1] / 4))
         return windows.view(batch, -1)
 
