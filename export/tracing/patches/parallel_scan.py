@@ -1,41 +1,26 @@
 """mambapy's `pscan`, called by a model's own code, as one standard `Scan` node.
 
 Its decays come already exponentiated, and may be zero or negative, so it is no `SelectiveScan`.
-People copy that file into their projects, so the class is known by its name and parameters.
+People copy that file into their projects and edit it. The class's name and parameters make it a
+candidate, and it is replaced only if it computes the plain recurrence.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript
 import torch
-from onnx.defs import OpSchema
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
+from ssmrt.export.equivalence import Substitute
+from ssmrt.export.tracing.corrections.cumulative import Emit, scan
 from ssmrt.export.tracing.translations import Translations
 
 _PARAMETERS = ["A_in", "X_in"]
-# While torch.onnx translates, these take and return graph values, whatever their annotations say.
-op: Any = onnxscript.opset18
-# torch.onnx gives a node as many outputs as its schema lists, and ONNX's own lists one variadic.
-_scan: Any = onnxscript.values.Op(
-    op,
-    "Scan",
-    OpSchema(
-        "Scan",
-        "",
-        op.version,
-        inputs=[OpSchema.FormalParameter(name, "tensor(float)") for name in ("start", "A", "X")],
-        outputs=[OpSchema.FormalParameter(name, "tensor(float)") for name in ("last", "H")],
-        attributes=[
-            OpSchema.Attribute("body", OpSchema.AttrType.GRAPH),
-            OpSchema.Attribute("num_scan_inputs", OpSchema.AttrType.INT),
-        ],
-    ),
-)
 
 
 @torch.library.custom_op("ssmrt_export::recurrence", mutates_args=())
@@ -61,12 +46,22 @@ def parallel_scans_as_recurrences() -> Iterator[None]:
                 _, *parameters = inspect.signature(kind.forward).parameters
                 if parameters == _PARAMETERS:
                     undo.callback(setattr, kind, "forward", vars(kind)["forward"])
-                    setattr(kind, "forward", staticmethod(_forward))  # noqa: B010
+                    setattr(kind, "forward", staticmethod(_checked(kind.forward)))  # noqa: B010
         yield
 
 
-def _forward(_context: object, A: Tensor, X: Tensor) -> Tensor:
-    A, X = A.to(X.dtype).transpose(0, 1), X.transpose(0, 1)
+def _checked(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def alone(A_in: Tensor, X_in: Tensor) -> Tensor:
+        return forward(FunctionCtx(), A_in, X_in)
+
+    substitute = Substitute(alone, _pscan, dict.fromkeys(_PARAMETERS, 1))
+    return lambda context, A, X: substitute.instead_of(partial(forward, context), A, X)
+
+
+def _pscan(A_in: Tensor, X_in: Tensor) -> Tensor:
+    if A_in.is_complex() or X_in.is_complex():
+        raise TypeError("ONNX has no complex arithmetic")
+    A, X = A_in.to(X_in.dtype).transpose(0, 1), X_in.transpose(0, 1)
     H: Tensor = _recurrence(X.new_zeros(X.shape[1:]), A, X)
     return H.transpose(0, 1)
 
@@ -76,15 +71,7 @@ def recurrence_translations() -> Translations:
 
 
 def _translate(start: ir.Value, A: ir.Value, X: ir.Value) -> Any:
-    state, decay, added = (
-        ir.Value(name=f"{X.name}.{name}", type=X.type) for name in ("state", "decay", "added")
-    )
-    kept = ir.node("Mul", [decay, state])
-    new = ir.node("Add", [kept.outputs[0], added])
-    seen = ir.node("Identity", new.outputs)
-    for node in (kept, new, seen):
-        node.outputs[0].name, node.outputs[0].type = f"{X.name}.{node.op_type}", X.type
-    body = ir.Graph(
-        [state, decay, added], [*new.outputs, *seen.outputs], nodes=[kept, new, seen], name="step"
-    )
-    return _scan(start, A, X, body=body, num_scan_inputs=2)[1]
+    def step(emit: Emit, state: ir.Value, added: ir.Value, decay: ir.Value) -> ir.Value:
+        return emit("Add", emit("Mul", decay, state), added)
+
+    return scan(start, [X, A], step, axis=0)

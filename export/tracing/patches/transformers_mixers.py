@@ -1,25 +1,35 @@
 """The scans that every Mamba mixer of transformers calls, hybrids included.
 
-Each modelling file has its own copy of these two functions, with these parameters.
+Each modelling file has its own copy of these two functions, with these parameters. A copy that
+computes something else, in another version or after a user's patch, is traced as it is.
 """
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
 from ssmrt.custom_ops import selective_scan, ssd_scan
+from ssmrt.export.equivalence import Substitute, TimeAxes
 from ssmrt.export.tracing.patches.patch import Patch
 
 
 def transformers_patches(module: nn.Module) -> Iterator[Patch]:
-    scans = {"mamba_selective_scan": _mamba_scan, "mamba2_chunk_scan": _mamba2_scan}
+    per_token = ("hidden_states", "dt", "B", "C", "z", "seq_idx")
+    scans: dict[str, tuple[Callable[..., object], TimeAxes]] = {
+        "mamba_selective_scan": (_mamba_scan, dict.fromkeys(per_token, -1)),
+        "mamba2_chunk_scan": (
+            _mamba2_scan,
+            {**dict.fromkeys(per_token, 1), "initial_states": None},
+        ),
+    }
     files = {base.__module__ for part in module.modules() for base in type(part).__mro__}
     for file in sorted(files):
         if file.startswith("transformers.models."):
             owner = sys.modules[file]
-            yield from (Patch(owner, name, f) for name, f in scans.items() if name in vars(owner))
+            for name in scans.keys() & vars(owner).keys():
+                yield Patch(owner, name, Substitute(vars(owner)[name], *scans[name]))
 
 
 def _wide(parameter: Tensor | None) -> Tensor | None:
