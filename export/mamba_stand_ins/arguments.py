@@ -41,8 +41,8 @@ def refuse_keywords(owner: object, unknown: Mapping[str, object]) -> None:
     if unknown:
         raise TypeError(
             f"{type(owner).__name__} got the unknown keyword {', '.join(map(repr, unknown))}: it "
-            "belongs to a fork of mamba_ssm whose maths the stand-ins do not know. Copy that "
-            "fork's class into your own code; the functions that it calls have stand-ins"
+            "belongs to a fork of mamba_ssm whose maths the stand-ins do not know. Put the "
+            "folder that holds that fork's mamba_ssm on sys.path, and its own classes are used"
         )
 
 

@@ -1,5 +1,6 @@
 """The entry points of the compiled modules, which code calls from its own autograd Functions."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -42,11 +43,12 @@ def scan_fwd(
     """[ungated output, chunk states], and then the gated output if there is a `z`.
 
     Of the chunk states only the final state is given, in the odd entries of the last chunk. The
-    rest served the compiled backward pass.
+    rest served the compiled backward pass, and is NaN so that no model uses it unnoticed.
     """
     y, state = channels_first_scan(u, delta, A, B, C, D, None, delta_bias, delta_softplus)
     count = 1 if torch.compiler.is_exporting() else -(-u.shape[-1] // _CHUNK)
-    chunks = torch.stack([state, state], -1).flatten(-2)[:, :, None].expand(-1, -1, count, -1)
+    last = torch.stack([torch.full_like(state, math.nan), state], -1).flatten(-2)[:, :, None]
+    chunks = F.pad(last, (0, 0, count - 1, 0), value=math.nan)
     return [y, chunks] if z is None else [y, chunks, y * F.silu(z)]
 
 

@@ -82,6 +82,10 @@ def create_block(
     dtype: torch.dtype | None = None,
 ) -> Block:
     if isinstance(d_intermediate, dict):  # 1.x had ssm_cfg in this place
+        if ssm_cfg is not None:
+            raise TypeError(
+                "create_block takes version 1's arguments after ssm_cfg by keyword only"
+            )
         ssm_cfg = d_intermediate
         d_intermediate = 0
     options, factory = dict(ssm_cfg or {}), Factory(device=device, dtype=dtype)

@@ -1,6 +1,7 @@
 """`Mamba3`."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
 
@@ -14,10 +15,22 @@ from ssmrt.export.mamba_stand_ins.initialisation import draw_dt_bias, undecayed
 from ssmrt.export.mamba_stand_ins.mamba2 import Mamba2
 from ssmrt.export.mamba_stand_ins.mamba3_scan import scan_runs
 from ssmrt.export.mamba_stand_ins.runs import Runs, runs_of
+from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.initialisation import mimo_values
 
-# Which of upstream's two definitions of A the layers that are being built will use.
-DECAY = ContextVar("mamba3_decay", default="heavy_tail")
+# Which of upstream's two definitions of A the layers that are being built will use, if chosen.
+DECAY: ContextVar[Mamba3Decay | None] = ContextVar("mamba3_decay", default=None)
+
+
+def _decay() -> Mamba3Decay:
+    if (chosen := DECAY.get()) is None:
+        warnings.warn(
+            "Mamba3's A is assumed to be heavy-tail, which is wrong for weights from mamba_ssm "
+            '2.3.2.post1 or earlier; pass mamba3_decay="softplus" to stand_ins() for those, and '
+            '"heavy_tail" for later ones',
+            stacklevel=3,
+        )
+    return chosen or "heavy_tail"
 
 
 class Mamba3(Recurrent):
@@ -61,7 +74,7 @@ class Mamba3(Recurrent):
             raise ValueError(f"rope_fraction must be 0.5 or 1.0, not {rope_fraction}")
         self.num_bc_heads, self.num_rope_angles = ngroups, int(d_state * rope_fraction) // 2
         self.is_mimo, self.mimo_rank = is_mimo, mimo_rank if is_mimo else 1
-        self.A_floor, self.is_outproj_norm, self.decay = A_floor, is_outproj_norm, DECAY.get()
+        self.A_floor, self.is_outproj_norm, self.decay = A_floor, is_outproj_norm, _decay()
         self.chunk_size, self.layer_idx = chunk_size, layer_idx
 
         factory, rank = Factory(device=device, dtype=dtype), self.mimo_rank

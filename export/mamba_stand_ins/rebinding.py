@@ -1,47 +1,48 @@
 """Routing a model that was built on the real mamba_ssm through the stand-ins.
 
 The model's classes stay as they are, a fork's own maths included. Only the kernels that they call
-are swapped, wherever a name is bound to one.
+are swapped, wherever a name is bound to one, and `kernels` decides what for.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from ssmrt.export.mamba_stand_ins.packages import PACKAGES, ROOTS
+from ssmrt.export.mamba_stand_ins.kernels import STAND_INS, Kernel, replacement
+from ssmrt.export.mamba_stand_ins.packages import ROOTS
 from ssmrt.export.mamba_stand_ins.without_gpu import cuda_guards_accepting_cpu
 
-Kernel = Callable[..., object]
 Namespace = dict[str, Any]
+Replace = Callable[[object], Kernel | None]
 
-_KERNELS: dict[tuple[str, str], Kernel] = {
-    (path, name): member
-    for path, members in PACKAGES.items()
-    if path.startswith(("mamba_ssm.ops.", "causal_conv1d", "selective_scan_cuda"))
-    or path.endswith("ssd_minimal")
-    for name, member in members.items()
-    if isinstance(member, FunctionType | partial)
-}
 # mamba_ssm binds these to None when causal_conv1d is not installed.
-_OPTIONAL = {name: member for (path, name), member in _KERNELS.items() if "causal_conv1d." in path}
+_OPTIONAL = {name: kernel for (path, name), kernel in STAND_INS.items() if "causal_conv1d." in path}
 
 
 @contextmanager
 def rebound(module: nn.Module) -> Iterator[None]:
     """While this is open, the real kernels that `module` can reach are their stand-ins."""
     namespaces = _namespaces(module)
+    made: dict[int, Kernel | None] = {}
+
+    def replace(value: object) -> Kernel | None:
+        """A kernel with several names gets one replacement, so that it is compared once."""
+        if id(value) not in made:
+            made[id(value)] = replacement(value)
+        return made[id(value)]
+
     swaps = [
         (namespace, name, value, stand_in)
         for namespace in namespaces
         for name, value in list(namespace.items())
-        if (stand_in := _stand_in(namespace, name, value)) is not None
+        if (stand_in := _stand_in(namespace, name, value, replace)) is not None
     ]
-    cells = list(_enclosed_kernels(namespaces))
+    cells = list(_enclosed_kernels(namespaces, replace))
     try:
         for namespace, name, _, stand_in in swaps:
             namespace[name] = stand_in
@@ -56,7 +57,9 @@ def rebound(module: nn.Module) -> Iterator[None]:
             cell.cell_contents = value
 
 
-def _enclosed_kernels(namespaces: list[Namespace]) -> Iterator[tuple[CellType, object, Kernel]]:
+def _enclosed_kernels(
+    namespaces: list[Namespace], replace: Replace
+) -> Iterator[tuple[CellType, object, Kernel]]:
     """transformers keeps the kernel that it found at import in a wrapper's closure."""
     for namespace in namespaces:
         if not str(namespace.get("__name__")).startswith("transformers.models."):
@@ -64,25 +67,18 @@ def _enclosed_kernels(namespaces: list[Namespace]) -> Iterator[tuple[CellType, o
         for function in list(namespace.values()):
             for cell in (function.__closure__ or ()) if type(function) is FunctionType else ():
                 with suppress(ValueError):  # an empty cell
-                    if (stand_in := _kernel(cell.cell_contents)) is not None:
+                    if (stand_in := replace(cell.cell_contents)) is not None:
                         yield cell, cell.cell_contents, stand_in
 
 
-def _stand_in(namespace: Namespace, name: str, value: object) -> Kernel | None:
+def _stand_in(namespace: Namespace, name: str, value: object, replace: Replace) -> Kernel | None:
     if value is None:
         is_upstream = str(namespace.get("__name__")).startswith("mamba_ssm.")
         return _OPTIONAL.get(name) if is_upstream else None
     if type(value) is partial:
-        function = _kernel(value.func)
+        function = replace(value.func)
         return None if function is None else partial(function, *value.args, **value.keywords)
-    return _kernel(value)
-
-
-def _kernel(value: Any) -> Kernel | None:
-    # `type`, since isinstance would wake the lazy proxies that some packages keep as globals.
-    if type(value) not in (FunctionType, BuiltinFunctionType):
-        return None
-    return _KERNELS.get((value.__module__, value.__name__))
+    return replace(value)
 
 
 def _namespaces(module: nn.Module) -> list[Namespace]:

@@ -21,12 +21,13 @@ _FRAMEWORKS = {
     "torch",
     "torchao",
     "transformers",
+    "triton",
 }
 
 
 class _Kernel:
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
+    def __init__(self, name: str, configs: object) -> None:
+        self.__name__, self.configs = name, configs
 
     def __getitem__(self, grid: object) -> NoReturn:
         raise RuntimeError(
@@ -47,15 +48,16 @@ class _Triton(ModuleType):
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if args and isinstance(args[0], FunctionType | _Kernel):  # used as a decorator
-            return _Kernel(args[0].__name__)
+            return _Kernel(args[0].__name__, vars(self).get("configs", ()))
         made = _Triton(self.__name__)
-        vars(made).update(kwargs)  # code reads a Config's num_warps back, to prune its list
+        # Code reads a Config's block sizes and num_warps back, to size buffers and prune its list.
+        vars(made).update(kwargs, kwargs=args[0] if args else {})
         return made
 
 
 @contextmanager
 def triton_importable() -> Iterator[None]:
-    """Where Triton is not installed, give a placeholder to the model code that imports it.
+    """Where Triton is missing or has no GPU, give a placeholder to the model code that imports it.
 
     It is never in `sys.modules`, where PyTorch would find it and take it for the real one.
     """
@@ -74,7 +76,8 @@ def triton_importable() -> Iterator[None]:
                 return _Triton(name if fromlist else "triton")
         return real_import(name, globals, locals, fromlist or (), level)
 
-    if sys.modules.get("triton") or importlib.util.find_spec("triton"):
+    is_installed = sys.modules.get("triton") or importlib.util.find_spec("triton")
+    if is_installed and torch.cuda.is_available():
         yield
     else:
         with patch.object(builtins, "__import__", importing):

@@ -38,7 +38,7 @@ def one_mamba(tmp_path_factory):
     (folder / "mamba_ssm.py").write_text("import selective_scan_cuda_built_for_another_torch")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        with stand_ins():
+        with stand_ins(), pytest.warns(UserWarning, match="built_for_another_torch"):
             from mamba_ssm import Mamba
 
             module = nn.Sequential(Mamba(d_model=16))

@@ -2,6 +2,7 @@ import builtins
 import importlib.util
 import runpy
 import sys
+import warnings
 
 import pytest
 import torch
@@ -19,12 +20,20 @@ def broken_copy(tmp_path, monkeypatch):
     """An installed or vendored mamba_ssm that fails on import."""
     (tmp_path / "mamba_ssm").mkdir()
     (tmp_path / "mamba_ssm/__init__.py").write_text("raise OSError('libcudart.so is missing')")
-    (tmp_path / "mamba_ssm/extra.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
 
 
-def test_stand_ins_win_over_a_copy_on_the_path_only_inside_the_block(broken_copy):
-    with stand_ins():
+def test_a_broken_copy_without_classes_gives_way_to_the_stand_ins(broken_copy):
+    with pytest.warns(UserWarning, match="libcudart"), stand_ins():
+        from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
+    assert MambaLMHeadModel.__module__.startswith("ssmrt")
+
+
+def test_a_copy_with_classes_is_ignored_only_on_request_and_inside_the_block(broken_copy, tmp_path):
+    (tmp_path / "mamba_ssm/extra.py").write_text("class Mamba(object): ...")
+    with pytest.raises(OSError, match="own_copy=False"), stand_ins():
+        import mamba_ssm
+    with stand_ins(own_copy=False):
         import mamba_ssm.ops.triton.layer_norm
 
         layer = mamba_ssm.Mamba(16)
@@ -41,6 +50,7 @@ def test_leaving_restores_what_was_imported_before_even_nested_and_after_an_erro
         monkeypatch.setitem(sys.modules, name, type(sys)(name))
     before = upstream_modules(), builtins.__import__, torch.cuda.device.__init__
     with pytest.raises(KeyError, match="mine"), stand_ins():
+        importlib.import_module("mamba_ssm")
         outer = upstream_modules()
         assert "mamba_ssm.extra" not in outer
         with stand_ins():
@@ -49,6 +59,16 @@ def test_leaving_restores_what_was_imported_before_even_nested_and_after_an_erro
         assert Mamba is outer["mamba_ssm"].Mamba
         raise KeyError("mine")
     assert (upstream_modules(), builtins.__import__, torch.cuda.device.__init__) == before
+
+
+def test_a_mamba3_layer_says_which_decay_it_assumes_unless_it_was_told():
+    with stand_ins():
+        from mamba_ssm import Mamba3
+
+        with pytest.warns(UserWarning, match='mamba3_decay="softplus"'):
+            assert Mamba3(16, d_state=8, headdim=8).decay == "heavy_tail"
+    with stand_ins(mamba3_decay="heavy_tail"), warnings.catch_warnings(action="error"):
+        Mamba3(16, d_state=8, headdim=8)
 
 
 KERNELS = """
@@ -64,6 +84,8 @@ CONFIGS = [triton.Config({"BLOCK": 32}, num_warps=warps) for warps in (4, 64)]
 @triton.jit
 def double(x, n, BLOCK: tl.constexpr):
     tl.store(x, 2 * tl.load(x))
+
+SMALLEST = min(config.kwargs["BLOCK"] for config in double.configs)
 """
 
 
