@@ -6,6 +6,7 @@ FOLDER keeps the random checkpoint and its conversions between runs.
 """
 
 import argparse
+import functools
 import importlib.util
 import os
 import time
@@ -16,22 +17,22 @@ import numpy as np
 
 from benchmarks.cpu_timing import pin_threads
 from ssmrt.runtime import Generator, Limits, Sampling
-from ssmrt.runtime.engine.runner import InPlaceRunner
 
 BATCH, PROMPT, STEPS, PREFIX, QUESTION = 16, 8, 24, 2000, 20
-TOKENS = 50277
+TOKENS, OVERHEAD_STEPS = 50277, 100
 
 
-def prepare(folder):
+def prepare(folder, shape):
     if not (folder / "export").exists():
         from benchmarks.shapes import write_checkpoint
         from ssmrt.export import export_checkpoint
 
-        write_checkpoint("mamba2-130m", folder / "checkpoint")
+        write_checkpoint(shape, folder / "checkpoint")
         export_checkpoint(folder / "checkpoint", folder / "export")
 
 
-def open_generator(folder, threads, **limits):
+def open_generator(folder, threads, shape="mamba2-130m", **limits):
+    prepare(folder, shape)
     generator = Generator(folder / "export", "cpu", threads, limits=Limits(**limits))
     pin_threads()
     return generator
@@ -123,30 +124,21 @@ def prefix_cache(folder, threads, repeats):
 
 
 def overhead(folder, threads, repeats):
-    """The time of a step that is spent outside onnxruntime, which is the floor."""
-    generator = open_generator(folder, threads, cache_bytes=0)
-    prompts = np.random.default_rng(0).integers(TOKENS, size=(BATCH, PROMPT))
-    runner = generator._backend._worker._batcher._runner
-    assert isinstance(runner, InPlaceRunner)
-    run, edges = runner._session.run_with_iobinding, []
-
-    def timed(binding):
-        edges.append(time.perf_counter())
-        run(binding)
-        edges.append(time.perf_counter())
-
-    runner._session.run_with_iobinding = timed
+    """A whole step of a model so small that the engine and the sampler take most of the time."""
+    generator = open_generator(folder / "tiny", threads, "mamba2-tiny", cache_bytes=0)
+    prompts = np.random.default_rng(0).integers(TOKENS, size=(BATCH, PROMPT)).tolist()
     for name, options in {
-        "greedy": {},
+        "greedy": {"temperature": 0},
         "temperature": {"temperature": 1},
         "top-k 40, top-p 0.9": {"temperature": 1, "top_k": 40, "top_p": 0.9},
         "top-p 0.9": {"temperature": 1, "top_p": 0.9},
     }.items():
+        sampling = Sampling(max_tokens=OVERHEAD_STEPS, ignore_end_tokens=True, **options)
         for batch in (1, BATCH):
-            decode(generator, prompts[:batch], **options)
-            spans = np.diff(edges[-2 * STEPS :])
-            inside, outside = 1e3 * np.median(spans[::2]), 1e3 * np.median(spans[1::2])
-            print(f"step x{batch:<2} {name:<20} graph {inside:6.2f} ms  engine {outside:5.2f} ms")
+            run = functools.partial(generator.generate, prompts[:batch], sampling)
+            assert {len(result.token_ids) for result in run()} == {OVERHEAD_STEPS}
+            seconds = min(timeit.repeat(run, number=1, repeat=repeats))
+            print(f"step x{batch:<2} {name:<20} {1e3 * seconds / OVERHEAD_STEPS:6.2f} ms")
 
 
 def main():
@@ -157,7 +149,6 @@ def main():
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeats", type=int, default=4)
     arguments = parser.parse_args()
-    prepare(arguments.folder)
     for name in [arguments.only] if arguments.only else parts:
         parts[name](arguments.folder, arguments.threads, arguments.repeats)
 

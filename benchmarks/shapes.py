@@ -14,6 +14,7 @@ SHAPES = {  # mixer, d_model, layers
     "mamba-130m": ("Mamba1", 768, 24),
     "mamba2-130m": ("Mamba2", 768, 24),
     "mamba2-2.7b": ("Mamba2", 2560, 64),
+    "mamba2-tiny": ("Mamba2", 32, 1),  # not published: for timing all but the model
     "mamba3-130m": ("Mamba3", 768, 24),
     "hybrid-130m": ("Mamba2", 768, 24),
 }

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from ssmrt.runtime import StateSpec, TensorSpec
     from ssmrt.runtime.format.metadata import LanguageMetadata
     from ssmrt.runtime.format.module_metadata import ModuleMetadata
+    from ssmrt.runtime.native.handles import Compiled
     from ssmrt.runtime.native.survey import Candidate, Choice
     from ssmrt.runtime.ort.loaded_model import LoadedModel
-    from ssmrt.runtime.ort.provider import Compiled
 
 
 def command(

@@ -105,7 +105,7 @@ class Generator:
                             *each, state=state, keep_state=keep_state, cache_salt=cache_salt
                         )
                         break
-                    except OverloadedError:  # by this very list, perhaps: let some of it finish
+                    except OverloadedError:  # this list may have filled the queue itself
                         if not requests:
                             raise
                         results.append(requests.popleft().result())
@@ -156,7 +156,7 @@ class Generator:
     def prefill(
         self, prompt: Prompt, *, state: State | None = None, cache_salt: str | None = None
     ) -> State:
-        """Reads a prompt and returns the state after it, to save or to continue from."""
+        """Prefills a prompt and returns the state after it, to save or to continue from."""
         result = self.submit(
             prompt, Sampling(max_tokens=0), state=state, keep_state=True, cache_salt=cache_salt
         ).result()

@@ -23,6 +23,12 @@ def default_threads() -> int:
     return allowed if allowed < cores else 0
 
 
+def physical_cores() -> int:
+    """Threads that share a core gain little in GEMMs, so they count as one."""
+    siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
+    return len({tuple(_words(path)) for path in siblings}) or os.cpu_count() or 1
+
+
 def available_memory() -> int:
     """Bytes that can be taken without swapping."""
     words = _words(Path("/proc/meminfo"))

@@ -11,6 +11,8 @@ SHARED = Path(os.environ.get("SSMRT_TEST_DATA", ROOT.parent / "shared"))
 
 # Tests neither read nor add to the user's tuning cache.
 os.environ["SSMRT_TUNING"] = "off"
+# Device "ssmrt:mock" takes the GPU's paths on the CPU.
+os.environ["SSMRT_MOCK_GPU"] = "1"
 # onnxruntime reports usage over the network unless this is set before it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Tracing makes so many objects that the default threshold spends a tenth of the time collecting.

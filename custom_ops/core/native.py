@@ -1,4 +1,4 @@
-"""Calls into libssmrt's C interface (csrc/capi/ssmrt.h) on torch tensors."""
+"""Calls into libssmrt's C interface (csrc/capi/internal.h) on torch tensors."""
 
 import ctypes
 import functools

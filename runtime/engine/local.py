@@ -1,4 +1,4 @@
-"""The engine of a model in this process: it checks a request, makes it a job and hands it over."""
+"""The engine of a model in this process: it checks a request and hands it to its thread."""
 
 import threading
 import weakref
@@ -9,18 +9,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.engine.batching import Batcher
 from ssmrt.runtime.engine.cache.capacity import default_cache_bytes, plan_capacity
 from ssmrt.runtime.engine.cache.prefix_cache import scope_of
+from ssmrt.runtime.engine.cache.rows import footprint_of
 from ssmrt.runtime.engine.cache.saved_state import from_state
-from ssmrt.runtime.engine.cache.state_pools import footprint_of
-from ssmrt.runtime.engine.continuation import Continuation, Job
-from ssmrt.runtime.engine.gpu_runner import GpuRunner
-from ssmrt.runtime.engine.lookahead import LookaheadBatcher
-from ssmrt.runtime.engine.placement import default_step_tokens, pool_gpu, stored_layout
-from ssmrt.runtime.engine.runner import make_runner
+from ssmrt.runtime.engine.core import EngineCore
+from ssmrt.runtime.engine.placement import (
+    default_step_tokens,
+    free_pool_memory,
+    make_runner,
+    stored_layout,
+)
 from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
-from ssmrt.runtime.engine.worker import Worker
+from ssmrt.runtime.engine.sequence import Sequence, SequenceGroup
+from ssmrt.runtime.engine.thread import EngineThread
 from ssmrt.runtime.errors import InferenceError, InputError, ModelError
 from ssmrt.runtime.format.model_file import ModelFile
 from ssmrt.runtime.host import available_memory
@@ -62,25 +64,25 @@ class LocalEngine:
         self._step_tokens = limits.step_tokens or default_step_tokens(self.model)
         self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
         self._schemas = SchemaCompiler(self.encoder, self.metadata)
-        batcher = self._make_batcher()
-        self._max_length = batcher.capacity.max_length
+        core = self._make_core()
+        self._output_widths = core.output_widths
+        self._max_length = core.capacity.max_length
         bounds = (limits.max_prompt_tokens, self.metadata.context_limit, self._max_length)
         self._longest_prompt = min((bound for bound in bounds if bound is not None), default=None)
-        self._worker = Worker(batcher, limits.max_waiting)
-        weakref.finalize(self, self._worker.retire)
+        self._thread = EngineThread(core, limits.max_waiting)
+        weakref.finalize(self, self._thread.retire)
 
-    def _make_batcher(self) -> Batcher:
-        layout, limits, gpu = self._layout, self._limits, pool_gpu(self.model)
+    def _make_core(self) -> EngineCore:
+        layout, limits = self._layout, self._limits
         footprint = footprint_of(layout)
         host_bytes = available_memory()
-        free_bytes = gpu.free_memory() if gpu else host_bytes
+        free_bytes = free_pool_memory(self.model)
         capacity = plan_capacity(footprint, limits, free_bytes, self.metadata.context_limit)
         cache_bytes = limits.cache_bytes
         if cache_bytes is None:
             cache_bytes = default_cache_bytes(footprint, 4 * layout.vocabulary, host_bytes)
-        runner = make_runner(self.model, layout, capacity, gpu)
-        batcher = LookaheadBatcher if isinstance(runner, GpuRunner) else Batcher
-        return batcher(runner, layout, capacity, cache_bytes, self._step_tokens)
+        runner = make_runner(self.model, layout, capacity)
+        return EngineCore(runner, layout, capacity, cache_bytes, self._step_tokens)
 
     def check_schema(
         self,
@@ -111,45 +113,57 @@ class LocalEngine:
                 tokens = self.encoder.encode(state.token_ids) + tokens
             origin = from_state(state, self._layout, self.metadata.fingerprint)
         room = self._room(len(tokens), sampling.max_tokens)
-        job, request = self._make_job(tokens, sampling, room)
-        job.is_chat, job.keep_state = isinstance(prompt, Chat), keep_state
-        job.scope = scope_of(cache_salt)
+        group, request = self._make_group(tokens, sampling, room)
+        group.is_chat, group.keep_state = isinstance(prompt, Chat), keep_state
+        group.scope = scope_of(cache_salt)
         if sampling.json_schema is not None:
-            job.schema = self._schemas.compile(sampling.json_schema, job.scope)
-        job.unfinished = [Continuation(job, index) for index in range(sampling.n)]
-        first = job.unfinished[0]
+            group.schema = self._schemas.compile(sampling.json_schema, group.scope)
+        group.unfinished = [Sequence(group, index) for index in range(sampling.n)]
+        first = group.unfinished[0]
         first.origin, first.private = origin, origin is not None
         first.scored = None if sampling.prompt_logprobs is None else 0
-        self._worker.submit(job)
+        self._thread.submit(group)
         return request
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        return self.forward(prompt, "logits")
+
+    def forward(self, prompt: Prompt, output: str) -> NDArray[np.float32]:
+        """A row of one of the model's outputs for each token, without sampling.
+
+        A compiled model also has "hidden_states", the input of its head, which is then skipped.
+        """
+        if output not in (widths := self._output_widths):
+            raise InputError(
+                f"on device '{self.device}' the model has no output {output!r}; "
+                f"it has {', '.join(widths)}"
+            )
         tokens = self.encoder.encode(prompt, limit=self._longest_prompt)
         self._room(len(tokens), 0)
-        # A job that only reads stops short of its last token, so give it one to spare.
-        job, request = self._make_job(tokens + array("i", [0]), Sampling(), max_tokens=0)
-        logits = job.all_logits = np.empty((len(tokens), self._layout.vocabulary), np.float32)
-        reader = Continuation(job, 0)
-        reader.scored, reader.private = 0, True
-        job.unfinished = [reader]
-        self._worker.submit(job)
+        group, request = self._make_group(tokens, Sampling(), max_tokens=0)
+        group.output = output
+        rows = group.output_rows = np.empty((len(tokens), widths[output]), np.float32)
+        sequence = Sequence(group, 0)
+        sequence.scored, sequence.private = 0, True
+        group.unfinished = [sequence]
+        self._thread.submit(group)
         if request.result().finish_reason == "cancelled":
-            raise InferenceError("the generator was closed before the logits were ready")
-        return logits
+            raise InferenceError(f"the generator was closed before the {output} were ready")
+        return rows
 
-    def _make_job(
+    def _make_group(
         self, tokens: "array[int]", sampling: Sampling, max_tokens: int | None
-    ) -> tuple[Job, Request]:
-        worker, request = self._worker, Request(sampling.n, tokens)
-        job: Job = Job(
-            producer=Producer(request, lambda: worker.cancel(job)),
+    ) -> tuple[SequenceGroup, Request]:
+        thread, request = self._thread, Request(sampling.n, tokens)
+        group: SequenceGroup = SequenceGroup(
+            producer=Producer(request, lambda: thread.cancel(group)),
             prompt=tokens,
             sampling=sampling,
             max_tokens=max_tokens,
             metadata=self.metadata,
             tokenizer=self.tokenizer,
         )
-        return job, request
+        return group, request
 
     def _check_options(self, sampling: Sampling) -> None:
         if sampling.stop:
@@ -166,11 +180,11 @@ class LocalEngine:
         """`max_tokens`, cut to what fits after a prompt of this length; refuses if nothing does."""
         if length == 0:
             raise InputError("the prompt is empty; give at least one token")
-        context, draws = self.metadata.context_limit, max_tokens != 0
+        context, samples = self.metadata.context_limit, max_tokens != 0
         bounds = (
             (self._limits.max_prompt_tokens, "the limit is {}; shorten it"),
-            (context and context - draws, "the model's context has room for {}; shorten it"),
-            (self._max_length, "the key/value pool holds {}; shorten it or raise state_bytes"),
+            (context and context - samples, "the model's context has room for {}; shorten it"),
+            (self._max_length, "the KV cache holds {}; shorten it or raise state_bytes"),
         )
         for limit, reason in sorted((most, why) for most, why in bounds if most is not None):
             if length > limit:
@@ -184,16 +198,16 @@ class LocalEngine:
         if context is not None:
             rooms.append(context - length)
         if self._max_length is not None:
-            rooms.append(self._max_length - length + 1)  # the last token drawn is never read
+            rooms.append(self._max_length - length + 1)  # the last sampled token takes no room
         return min((room for room in rooms if room is not None), default=None)
 
     def warm_up(self, seconds: float) -> None:
         warm_up(self.model, self.statistics().slots, self._step_tokens, seconds)
 
     def statistics(self) -> Statistics:
-        return self._worker.statistics()
+        return self._thread.statistics()
 
     def close(self) -> None:
-        self._worker.close()
+        self._thread.close()
         self._schemas.close()
         self.model.close()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from ssmrt.runtime.engine.cache.capacity import Capacity, FreeRows
+from ssmrt.runtime.engine.cache.capacity import BlockAllocator, Capacity
 from ssmrt.runtime.engine.cache.prefix_cache import (
     Hit,
     PrefixCache,
@@ -16,7 +16,7 @@ from ssmrt.runtime.engine.cache.prefix_cache import (
     whole_blocks,
 )
 
-# A snapshot of mamba2-130m costs about as much as reading 5 tokens on a CPU.
+# A snapshot of mamba2-130m costs about as much as prefilling 5 tokens on a CPU.
 MIN_SNAPSHOT_GAIN = 16
 # A long prompt is often a document and then a question, so it is also saved this far from its end.
 _LONG_PROMPT, _QUESTION_TOKENS = 512, 64
@@ -25,14 +25,16 @@ _MAX_SCORED_ROWS = 256
 
 
 @dataclass(eq=False, kw_only=True)
-class Sequence:
-    """Tokens, and how far the model has read them."""
+class SequenceData:
+    """A sequence's tokens, how many of them the model has computed, and where their state is."""
 
     tokens: "array[int]"
-    reads_only: bool = False
-    """Stop short of the last token, since nothing is to be drawn after it."""
+    prefill_only: bool = False
+    """No token is sampled after the prompt."""
+    held_back: int = 0
+    """Tokens at the end that are not to be computed: a saved `State` leaves out its last."""
     scored: int | None = None
-    """While logits are wanted for every token: how many have been delivered."""
+    """While an output is wanted for every prompt token: how many have been delivered."""
     origin: Snapshot | None = None
     """A state to start from, whatever the cache holds."""
     private: bool = False
@@ -45,21 +47,23 @@ class Sequence:
     """It was in a step that failed, and runs alone until it shows that it was not the cause."""
 
     slot: int = -1
-    pages: list[int] = field(default_factory=list)
-    consumed: int = 0
-    marks: set[int] = field(default_factory=set)
-    """Positions at which to end a piece and take a snapshot."""
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    """Its block table: its pages of the KV cache, in order."""
+    computed: int = 0
+    snapshot_points: set[int] = field(default_factory=set)
+    """Positions at which to end a chunk and take a snapshot."""
     saved: int = 0
     """The length of its last snapshot, whose full pages are `saved_pages`."""
     saved_pages: tuple[Row, ...] = ()
 
     @property
     def goal(self) -> int:
-        return len(self.tokens) - self.reads_only
+        """The tokens that must be computed before it can sample or end."""
+        return len(self.tokens) - self.held_back
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.reads_only - self.consumed
+        return len(self.tokens) - self.held_back - self.computed
 
     @property
     def first_wanted(self) -> int:
@@ -70,15 +74,15 @@ class Sequence:
         return self.tokens[:length].tobytes()
 
 
-class Piece(NamedTuple):
-    """A sequence's next `length` tokens, with logits for the last `rows` of them."""
+class ScheduledChunk(NamedTuple):
+    """A sequence's next `length` tokens, with outputs for the last `output_rows` of them."""
 
-    sequence: Sequence
+    sequence: SequenceData
     length: int
-    rows: int
+    output_rows: int
 
 
-S = TypeVar("S", bound=Sequence)
+S = TypeVar("S", bound=SequenceData)
 
 
 class Scheduler(Generic[S]):
@@ -87,8 +91,8 @@ class Scheduler(Generic[S]):
     def __init__(self, capacity: Capacity, cache: PrefixCache, step_tokens: int) -> None:
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
-        self.free_slots = FreeRows(capacity.slots)
-        self.free_pages = FreeRows(capacity.pages)
+        self.free_slots = BlockAllocator(capacity.slots)
+        self.free_pages = BlockAllocator(capacity.pages)
         self._footprint = capacity.footprint
         self._cache = cache
         self._step_tokens = step_tokens
@@ -109,10 +113,10 @@ class Scheduler(Generic[S]):
                 continue
             del self.waiting[at]
             self.running.append(sequence)
-            sequence.slot = self.free_slots.take()
-            sequence.pages = [self.free_pages.take() for _ in range(pages)]
-            sequence.consumed = sequence.saved = start
-            sequence.marks = self._marks(sequence)
+            sequence.slot = self.free_slots.allocate()
+            sequence.pages = array("i", (self.free_pages.allocate() for _ in range(pages)))
+            sequence.computed = sequence.saved = start
+            sequence.snapshot_points = self._snapshot_points(sequence)
             yield sequence, hit
 
     def _best_start(self, sequence: S) -> Hit | None:
@@ -121,14 +125,14 @@ class Scheduler(Generic[S]):
             return Hit(origin, origin.length)
         if not self._cache:
             return None
-        if sequence.scored is None and not sequence.reads_only:
+        if sequence.scored is None and not sequence.prefill_only:
             whole = self._cache.get(sequence.key(sequence.goal), sequence.scope)
             if whole is not None and whole.logits is not None:
                 return Hit(whole, whole.length)
         hit = self._cache.find(sequence.key(limit), sequence.scope)
         return hit if hit is not None and hit.length >= MIN_SNAPSHOT_GAIN else None
 
-    def worth_saving(self, sequence: Sequence, length: int, since: int) -> bool:
+    def worth_saving(self, sequence: SequenceData, length: int, since: int) -> bool:
         """Whether to cache the state at `length`, given that the one at `since` is at hand."""
         return (
             length - since >= MIN_SNAPSHOT_GAIN
@@ -137,33 +141,36 @@ class Scheduler(Generic[S]):
         )
 
     def _waits_for_shared_prefix(self, sequence: S, start: int) -> bool:
-        """If another sequence is about to read the same tokens, has it save its state there."""
+        """If another sequence is about to prefill the same tokens, has it save its state there."""
         if sequence.scored is not None or sequence.origin is not None:
             return False
         for other in self.running:
-            is_nearly_done = other.pending < MIN_SNAPSHOT_GAIN and not other.marks
+            is_nearly_done = other.pending < MIN_SNAPSHOT_GAIN and not other.snapshot_points
             if is_nearly_done or other.scope != sequence.scope:
                 continue
             shared = shared_length(sequence.key(sequence.goal), other.key(other.goal))
-            if shared < other.goal or other.reads_only:  # no logits will be saved there
+            if shared < other.goal or other.prefill_only:  # no logits will be saved there
                 shared = min(shared, sequence.first_wanted)
             if shared < other.goal:  # where two prompts part must not show, only in which block
                 shared = whole_blocks(shared)
-            if self.worth_saving(other, shared, max(start, other.consumed)) or (
-                shared in other.marks and shared > start
+            if self.worth_saving(other, shared, max(start, other.computed)) or (
+                shared in other.snapshot_points and shared > start
             ):
-                other.marks.add(shared)
+                other.snapshot_points.add(shared)
                 return True
         return False
 
-    def _marks(self, sequence: S) -> set[int]:
-        """A recurrent state is of use only at a point where a later prompt will part from this."""
+    def _snapshot_points(self, sequence: S) -> set[int]:
+        """Where later prompts are likely to diverge from this one.
+
+        A recurrent state cannot be cut short, so it must be saved at exactly such a point.
+        """
         if not (self._footprint.slot_bytes and self._cache.capacity) or sequence.scored is not None:
             return set()
         places = [self._cache.branch_point(sequence.key(sequence.first_wanted), sequence.scope)]
-        if sequence.goal - max([sequence.consumed, *places]) >= _LONG_PROMPT:
+        if sequence.goal - max([sequence.computed, *places]) >= _LONG_PROMPT:
             places.append(whole_blocks(sequence.goal - _QUESTION_TOKENS))
-        return {place for place in places if self.worth_saving(sequence, place, sequence.consumed)}
+        return {place for place in places if self.worth_saving(sequence, place, sequence.computed)}
 
     def grow(self) -> S | None:
         """Gives each running sequence the pages that it now needs, or names one to preempt.
@@ -177,7 +184,7 @@ class Scheduler(Generic[S]):
             while len(sequence.pages) < self._footprint.pages_for(sequence.goal):
                 if not self.free_pages:
                     return ready[-1]
-                sequence.pages.append(self.free_pages.take())
+                sequence.pages.append(self.free_pages.allocate())
         return None
 
     def grow_ahead(self, sequences: list[S]) -> bool:
@@ -188,15 +195,15 @@ class Scheduler(Generic[S]):
         if len(short) > len(self.free_pages):
             return False
         for sequence in short:
-            sequence.pages.append(self.free_pages.take())
+            sequence.pages.append(self.free_pages.allocate())
         return True
 
-    def plan(self) -> list[Piece]:
-        """A token for every running reply, and up to `step_tokens` more from prompts."""
+    def schedule(self) -> list[ScheduledChunk]:
+        """A token for every sequence that decodes, and up to `step_tokens` of prefill."""
         ready = [s for s in self.running if not s.paused]
         sequences = [s for s in ready if s.suspect][:1] or ready
         lengths = {s: 1 for s in sequences if s.pending == 1}
-        wants = {s: _longest_piece(s) for s in sequences if s.pending > 1}
+        wants = {s: _longest_chunk(s) for s in sequences if s.pending > 1}
         if wants:
             # The oldest prompt is sure of half the step; then short ones go first.
             oldest = next(iter(wants))
@@ -207,7 +214,7 @@ class Scheduler(Generic[S]):
                     lengths[sequence] = lengths.get(sequence, 0) + more
                     budget -= more
         return [
-            Piece(s, length, max(0, s.consumed + length - s.first_wanted))
+            ScheduledChunk(s, length, max(0, s.computed + length - s.first_wanted))
             for s, length in lengths.items()
         ]
 
@@ -218,10 +225,10 @@ class Scheduler(Generic[S]):
                 self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
-        self.free_slots.give_back(sequence.slot)
+        self.free_slots.free(sequence.slot)
         for page in sequence.pages:
-            self.free_pages.give_back(page)
-        sequence.slot, sequence.pages, sequence.saved_pages = -1, [], ()
+            self.free_pages.free(page)
+        sequence.slot, sequence.pages, sequence.saved_pages = -1, array("i"), ()
 
     def preempt(self, sequence: S) -> None:
         """Sends it to the head of the queue, to resume from the cache or from its tokens."""
@@ -229,8 +236,8 @@ class Scheduler(Generic[S]):
         self.waiting.appendleft(sequence)
 
 
-def _longest_piece(sequence: Sequence) -> int:
-    end = min(sequence.marks, default=sequence.goal)
+def _longest_chunk(sequence: SequenceData) -> int:
+    end = min(sequence.snapshot_points, default=sequence.goal)
     if sequence.scored is not None:
         end = min(end, sequence.scored + _MAX_SCORED_ROWS)
-    return end - sequence.consumed
+    return end - sequence.computed

@@ -53,9 +53,8 @@ def gpu_name(index: int) -> str:
 class Gpu:
     """One GPU's primary context, which onnxruntime uses too. Every call is complete on return."""
 
-    def __init__(self, index: int, location: tuple[str, int, int] | None = None) -> None:
-        self.location = location or ("cuda", index)
-        """How onnxruntime names its memory."""
+    def __init__(self, index: int) -> None:
+        self.index = index
         device, self._context = c_int(), c_void_p()
         _call("cuInit", 0)
         _call("cuDeviceGet", byref(device), index)

@@ -1,4 +1,4 @@
-"""Finding the native library, and asking it what it holds."""
+"""Finding and loading the native library, and asking it what it holds."""
 
 import ctypes
 import functools
@@ -10,6 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from ssmrt.runtime.errors import DeviceError
+from ssmrt.runtime.native.binding import declare_functions
 
 _FILE_NAME = "libssmrt.so"
 
@@ -54,9 +55,7 @@ def _load(_override: str | None) -> ctypes.CDLL:
     path = library_path()
     try:
         library = ctypes.CDLL(path)
-        library.ssmrt_describe.restype = library.ssmrt_end_survey.restype = ctypes.c_char_p
-        library.ssmrt_last_error.restype = ctypes.c_char_p
-        library.ssmrt_flush_denormals.restype = ctypes.c_uint64
+        declare_functions(library)
     except (OSError, AttributeError) as error:
         raise DeviceError(
             f"the native library does not load ({error}); reinstall ssmrt, or use device 'portable'"
@@ -64,11 +63,15 @@ def _load(_override: str | None) -> ctypes.CDLL:
     return library
 
 
+def last_error() -> str:
+    """Why this thread's last failed call into the library failed."""
+    return " ".join(native_library().ssmrt_last_error().decode(errors="replace").split())
+
+
 def probe_gpu(index: int) -> None:
     """Runs one of our kernels on that GPU. The error names the cause and the fix."""
-    library = native_library()
-    if library.ssmrt_probe_gpu(index):
-        raise DeviceError(library.ssmrt_last_error().decode(errors="replace"))
+    if native_library().ssmrt_probe_gpu(index):
+        raise DeviceError(last_error())
 
 
 def describe_library() -> LibraryInfo:

@@ -3,14 +3,13 @@
 x86 spends about a hundred cycles on each, so a few in the weights slow a model tenfold.
 """
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ssmrt.runtime.native.library import native_library
 
 SESSION_KEY = "session.set_denormal_as_zero"
-"""Sets the mode of a session's pool, and for good that of the thread which creates the session."""
+"""Sets the mode of a session's threads, and leaves it set on the thread that creates it."""
 
 
 @contextmanager
@@ -24,4 +23,4 @@ def flushed(wanted: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        library.ssmrt_restore_float_mode(ctypes.c_uint64(before))
+        library.ssmrt_restore_float_mode(before)

@@ -16,7 +16,7 @@ from ssmrt.runtime.format.signature import PackedLayout, check_packed
 from ssmrt.runtime.host import release_free_memory
 from ssmrt.runtime.native.cuda_driver import Gpu
 from ssmrt.runtime.native.dlpack import GpuTensor, run_bound
-from ssmrt.runtime.native.stepper import CompiledGraph
+from ssmrt.runtime.native.handles import Compiled
 from ssmrt.runtime.ort import arena, denormals, provider
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 from ssmrt.runtime.ort.feeds import check_conditions, named_sizes
@@ -59,16 +59,32 @@ class LoadedModel:
         self.placement = opened.device
         self.digest = opened.digest
         """Identifies the graph and the weights that were loaded, whatever the files hold now."""
-        self.compiled = provider.last_compiled() if self.placement.target else None
-        """What our own provider made of the graph."""
-        target = self.placement.target
-        steps_itself = target and target.place != provider.HOST and trace_folder is None
-        self.graph_on_gpu = CompiledGraph() if steps_itself else None
-        """For steps that do not wait for onnxruntime, whose profiler then cannot see them."""
+        self.native = opened.native
+        """The C API's handle, if our provider compiled the graph."""
+        self.threads = threads
         self.device = self.placement.name
         self.flushes_denormals = self.placement.flushes_denormals(file)
         self._output_types = {spec.name: spec.dtype for spec in file.outputs}
         self._has_bf16_ends = any(spec.dtype == BFLOAT16 for spec in file.inputs + file.outputs)
+        target = self.placement.target
+        if self.layout is not None and target is not None and target.place == provider.HOST:
+            self._reveal_weights()
+
+    def _reveal_weights(self) -> None:
+        """Only a run, even a refused one, shows the provider where onnxruntime has the weights."""
+        feeds = {
+            spec.name: np.zeros(
+                [s if isinstance(s, int) else 0 for s in spec.shape or ()], spec.dtype
+            )
+            for spec in self.inputs
+        }
+        with contextlib.suppress(*ORT_ERRORS):
+            self.run_unchecked(feeds, ["logits"])
+
+    @property
+    def compiled(self) -> Compiled | None:
+        """What our own provider made of the graph."""
+        return None if self.native is None else self.native.report()
 
     @property
     def runs_our_kernels(self) -> bool:

@@ -11,6 +11,7 @@ from ssmrt.runtime.format.contents import Contents, read_contents
 from ssmrt.runtime.format.model_file import ModelFile
 from ssmrt.runtime.host import release_free_memory
 from ssmrt.runtime.native import cuda_driver
+from ssmrt.runtime.native.handles import Model
 from ssmrt.runtime.ort import gpu_checks, provider
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, CUDA_PROVIDER, Device, DeviceName
 from ssmrt.runtime.ort.provider import HOST, Target
@@ -23,6 +24,8 @@ _log = logging.getLogger("ssmrt.runtime")
 class OpenModel:
     session: ort.InferenceSession
     device: Device
+    native: Model | None
+    """The C API's handle, if our provider compiled the graph."""
     digest: str
     """See `Contents.digest`."""
 

@@ -12,6 +12,7 @@ from ssmrt.runtime.errors import DeviceError, InputError, ModelError
 from ssmrt.runtime.format.contents import Contents
 from ssmrt.runtime.format.model_file import ModelFile, without_overloads
 from ssmrt.runtime.host import default_threads
+from ssmrt.runtime.native.handles import Model
 from ssmrt.runtime.native.library import library_path
 from ssmrt.runtime.ort import arena, denormals, gpu_checks, provider
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, CUDA_PROVIDER, Device
@@ -55,22 +56,29 @@ def check_version() -> None:
 
 def create_session(
     file: ModelFile, contents: Contents, device: Device, settings: SessionSettings
-) -> tuple[ort.InferenceSession, Device]:
-    """The session reads no file, now or later. Returns `device` with its provider's options."""
+) -> tuple[ort.InferenceSession, Device, Model | None]:
+    """The session reads no file, now or later.
+
+    It comes with `device`, completed by its provider's options, and with the C API's handle if our
+    provider compiled the graph.
+    """
     if device.target is not None and settings.trace_folder is not None:
         traced = {**device.target.options, "trace": str(settings.trace_folder / "steps")}
         device = replace(device, target=replace(device.target, options=traced))
     options = _options(file, device, settings)
     borrowed = _add_weights(options, file, contents, device)
-    create = _create_on_our_provider if device.target else _create_node_by_node
+    native = Model() if device.target else None
     with (
         denormals.flushed(device.flushes_denormals(file)),
         arena.limited(options, file, settings.max_run_bytes),
     ):
-        session = create(file, contents.graph, device, options)
+        if native is None:
+            session = _create_node_by_node(file, contents.graph, device, options)
+        else:
+            session = _create_on_our_provider(file, contents.graph, device, options, native)
     session.borrowed_weights = borrowed  # they must live as long as the session
     session._model_bytes = None  # a copy of any inline weights, kept only for `set_providers`
-    return session, device
+    return session, device, native
 
 
 def _version() -> tuple[int, ...]:
@@ -133,7 +141,7 @@ def _register_library(options: ort.SessionOptions) -> None:
 
 
 def _create_on_our_provider(
-    file: ModelFile, graph: bytes, device: Device, options: ort.SessionOptions
+    file: ModelFile, graph: bytes, device: Device, options: ort.SessionOptions, native: Model
 ) -> ort.InferenceSession:
     assert device.target is not None
     if (gpu := device.target.gpu) is not None:
@@ -143,13 +151,12 @@ def _create_on_our_provider(
     # The provider does its own rewriting, and a refusal should speak of the file's nodes.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    provider.take_refusal()
     try:
-        provider.request_provider(options, device.target)
+        provider.request_provider(options, device.target, native)
         _register_library(options)
         return ort.InferenceSession(graph, options, enable_fallback=False)
     except ORT_ERRORS as error:
-        if reason := provider.take_refusal():
+        if reason := native.refusal():
             raise provider.GraphNotTakenError(reason) from None
         if _is_damage(error) or device.name == "cpu":
             raise _cannot_load(file, error) from None

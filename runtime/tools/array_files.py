@@ -33,7 +33,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Writes an .npz file, with bf16, which the format lacks, widened to float32."""
+    """Writes an .npz file, with bf16, which the format lacks, upcast to float32."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray):

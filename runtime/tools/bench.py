@@ -37,7 +37,7 @@ class RunSpeed:
 def time_generation(
     generator: Generator, *, prompt: int, generate: int, batch: int, repeats: int, vocabulary: int
 ) -> GenerationSpeed:
-    """Times `batch` random prompts, then `generate` steps in which all of them draw a token."""
+    """Times `batch` random prompts, then `generate` steps in which all of them sample a token."""
     random = np.random.default_rng()  # unseeded, so that no prefix cache has seen these prompts
     _time_once(generator, random.integers(vocabulary, size=(batch, min(prompt, 8))), 1)
     passes = [
@@ -50,7 +50,7 @@ def time_generation(
 
 def _time_once(generator: Generator, prompts: Array, steps: int) -> tuple[float, float, float]:
     """Seconds to the first token, to every prompt's first token, and from there to the end."""
-    # Prompts that are read early keep decoding until the last one has had its steps.
+    # Prompts that are prefilled early keep decoding until the last one has had its steps.
     spare = Sampling(max_tokens=steps + 1 + prompts.size, temperature=0, ignore_end_tokens=True)
     exact = Sampling(max_tokens=steps + 1, temperature=0, ignore_end_tokens=True)
     with contextlib.ExitStack() as stack:
@@ -60,12 +60,12 @@ def _time_once(generator: Generator, prompts: Array, steps: int) -> tuple[float,
             for ids, sampling in zip(prompts, [spare] * (len(prompts) - 1) + [exact], strict=True)
         ]
         for request in requests:
-            drawn = _read_first(request)
+            sampled = _read_first(request)
             times.append(time.perf_counter())
-        drawn += len(requests[-1].result().token_ids)
+        sampled += len(requests[-1].result().token_ids)
         end = time.perf_counter()
-    drawn_by_others = [len(request.result().token_ids) + 1 for request in requests[:-1]]
-    if min([drawn, *drawn_by_others]) <= steps:
+    sampled_by_others = [len(request.result().token_ids) + 1 for request in requests[:-1]]
+    if min([sampled, *sampled_by_others]) <= steps:
         raise InputError("the model's context ends before that; lower --prompt or --generate")
     return times[1] - times[0], times[-1] - times[0], end - times[-1]
 

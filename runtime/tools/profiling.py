@@ -1,7 +1,8 @@
-"""Where a model's time goes, from onnxruntime's profiler."""
+"""Where a model's time goes, from onnxruntime's profiler or our provider's own trace."""
 
 import contextlib
 import json
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -55,7 +56,7 @@ def profile_generation(
     generate: int,
     batch: int,
 ) -> list[Phase]:
-    """Reads `batch` random prompts, then takes `generate` steps, and writes their trace."""
+    """Prefills `batch` random prompts, then takes `generate` steps, and writes their trace."""
     limits = Limits(max_sequences=batch, cache_bytes=0)
     sampling = Sampling(max_tokens=generate + 1, temperature=0, ignore_end_tokens=True)
     with (
@@ -68,9 +69,10 @@ def profile_generation(
             engine.metadata.token_count, size=(batch, prompt)
         )
         engine.submit([0], Sampling(max_tokens=1)).result()
+        warm_up_steps = engine.statistics().steps
         for request in [engine.submit(ids.tolist(), sampling) for ids in prompts]:
             request.result()
-        runs = _collect(engine.model, trace)
+        runs = _collect(engine.model, engine.statistics().steps - warm_up_steps, trace)
     return [_summarise("prefill", runs[:-generate]), _summarise("decode", runs[-generate:])]
 
 
@@ -89,43 +91,45 @@ def profile_runs(
         with session_over(model) as session:
             for _ in range(1 + repeats):
                 session.run(inputs)
-            return [_summarise("run", _collect(model, trace))]
+            return [_summarise("run", _collect(model, repeats, trace))]
 
 
-def _collect(model: LoadedModel, trace: Path) -> list[list[_Event]]:
-    """Each run's own event and then its nodes'. The first run is a warm-up, and is left out."""
+def _collect(model: LoadedModel, count: int, trace: Path) -> list[list[_Event]]:
+    """The last `count` runs, each as its own event and then its nodes'. Writes them to `trace`."""
     events = json.loads(Path(model.session.end_profiling()).read_text(errors="replace"))
     if len(events) >= _MAX_EVENTS:
         raise InputError("that is too long to profile; lower --prompt, --generate or --repeats")
+    target = model.placement.target
+    runs = _compiled_runs(Path(target.options["trace"])) if target else _node_runs(events)
+    runs = runs[-count:]
+    with replacing(trace) as file:
+        file.write(json.dumps({"traceEvents": [e for run in runs for e in run]}).encode())
+    return runs
+
+
+def _node_runs(events: Sequence[_Event]) -> list[list[_Event]]:
     runs: list[list[_Event]] = []
     nodes: list[_Event] = []
-    target = model.placement.target
-    steps = iter(Path(target.options["trace"]).read_text().splitlines() if target else ())
     for event in events:  # in the order in which they ended
-        if event["cat"] == "Node" and target:
-            nodes += _steps_within(event, json.loads(next(steps)))
-        elif event["cat"] == "Node":
+        if event["cat"] == "Node":
             nodes.append(_named_by_op(event))
         elif event["name"] == "model_run":
             runs.append([event, *nodes])
             nodes = []
-    with replacing(trace) as file:
-        file.write(json.dumps({"traceEvents": [e for run in runs[1:] for e in run]}).encode())
-    return runs[1:]
+    return runs
 
 
-def _steps_within(node: _Event, steps: Sequence[tuple[str, int, int]]) -> list[_Event]:
-    """Our provider is one node to onnxruntime, and times its own steps, in nanoseconds."""
-    return [
-        node
-        | {
-            "name": op,
-            "ts": node["ts"] + begin / 1e3,
-            "dur": (end - begin) / 1e3,
-            "args": {"step": at},
-        }
-        for at, (op, begin, end) in enumerate(steps)
-    ]
+def _compiled_runs(path: Path) -> list[list[_Event]]:
+    """Our provider times its own steps, in nanoseconds, and writes a line for each run."""
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    origin = lines[0][0][1]
+
+    def event(at: int, name: str, begin: int, end: int) -> _Event:
+        kind = {"cat": "Node", "args": {"step": at - 1}} if at else {"cat": "Session", "args": {}}
+        times = {"ts": (begin - origin) / 1e3, "dur": (end - begin) / 1e3}
+        return {"name": name, "ph": "X", "pid": os.getpid(), "tid": 0, **times, **kind}
+
+    return [[event(at, *span) for at, span in enumerate(line)] for line in lines]
 
 
 def _named_by_op(event: _Event) -> _Event:

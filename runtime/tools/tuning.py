@@ -9,7 +9,7 @@ from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.native.survey import Choice, Survey, surveying, tuning_switch
 from ssmrt.runtime.ort.loaded_model import LoadedModel
 from ssmrt.runtime.session import session_over
-from ssmrt.runtime.tools.rehearsal import Step, all_steps, common_steps, rehearse
+from ssmrt.runtime.tools.dummy_steps import StepShape, all_steps, common_steps, run_dummy_steps
 from ssmrt.runtime.types.tensors import Array
 
 Progress = Callable[[int, int], None]
@@ -22,10 +22,10 @@ def warm_up(model: LoadedModel, sequences: int, step_tokens: int, seconds: float
     """Takes a language model through its commonest steps, until `seconds` have passed."""
     deadline, steps = time.monotonic() + seconds, common_steps(sequences, step_tokens)
     if tuning_switch() or not model.runs_our_kernels:
-        list(rehearse(model, steps[:1]))  # which still reads the weights in and starts the device
+        list(run_dummy_steps(model, steps[:1]))  # it still starts the device
         return
     with surveying(tune=True) as survey:
-        for _ in rehearse(model, steps):
+        for _ in run_dummy_steps(model, steps):
             if time.monotonic() >= deadline:
                 break
     for warning in dropped_kernels(survey):
@@ -42,7 +42,7 @@ def tune_steps(model: LoadedModel, sequences: int, context: int, progress: Progr
     attends = any(choice.op == "CachedAttention" for choice in step_choices(model, 1, 1))
     steps = all_steps(sequences, default_step_tokens(model), context if attends else None)
     with surveying(tune=True) as survey:
-        for done, _ in enumerate(rehearse(model, steps), 1):
+        for done, _ in enumerate(run_dummy_steps(model, steps), 1):
             progress(done, len(steps))
     return survey
 
@@ -61,10 +61,11 @@ def tune_runs(
 
 
 def step_choices(model: LoadedModel, sequences: int, length: int) -> list[Choice]:
-    """The kernels that read a prompt of `length`, and then decode `sequences`. Tunes nothing."""
-    piece = min(length, default_step_tokens(model))
+    """The kernels that prefill a prompt of `length`, and then decode `sequences`. Tunes nothing."""
+    chunk = min(length, default_step_tokens(model))
+    steps = [StepShape(1, length, chunk), StepShape(sequences, length + 1, 1)]
     with surveying(tune=False) as survey:
-        list(rehearse(model, [Step(1, length, piece), Step(sequences, length + 1, 1)]))
+        list(run_dummy_steps(model, steps))
     return survey.choices
 
 

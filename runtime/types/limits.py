@@ -13,7 +13,7 @@ class Limits:
     max_sequences: int = 64
     """Sequences that run together; fewer if `state_bytes` cannot hold their slots."""
     state_bytes: int | None = None
-    """Memory for slots and key/value pages. None takes up to half of what the device has free."""
+    """Memory for slots and the KV cache. None takes up to half of what the device has free."""
     cache_bytes: int | None = None
     """Memory for the prefix cache; 0 turns it off. None holds about 64 conversations."""
     step_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""A request in flight: the hand-over between whatever generates and whoever reads."""
+"""A request in flight: a queue of chunks from the engine, or a server, to the reader."""
 
 import asyncio
 import contextlib

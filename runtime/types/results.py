@@ -35,7 +35,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """The next piece of one reply. Its text is valid Unicode and may be empty."""
+    """The next part of one reply. Its text is valid Unicode and may be empty."""
 
     index: int = 0
     """Which of the request's `n` replies this belongs to."""
@@ -55,11 +55,11 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Reply:
-    """One continuation of a prompt."""
+    """One completion of a prompt."""
 
     text: str
     token_ids: list[int]
-    """Every token drawn, including an end token or those of a stop string."""
+    """Every token sampled, including an end token or those of a stop string."""
     finish_reason: FinishReason
     logprobs: tuple[Logprob, ...] = ()
     state: State | None = None
@@ -96,16 +96,16 @@ class Result:
     @classmethod
     def from_chunks(cls, chunks: Iterable[Chunk], n: int = 1) -> "Result":
         """Joins a stream. A reply that has no last chunk counts as cancelled."""
-        pieces: list[list[Chunk]] = [[] for _ in range(n)]
+        by_reply: list[list[Chunk]] = [[] for _ in range(n)]
         usage: Usage | None = None
         prompt_logprobs: tuple[Logprob, ...] = ()
         for chunk in chunks:
-            pieces[chunk.index].append(chunk)
+            by_reply[chunk.index].append(chunk)
             usage = chunk.usage or usage
             prompt_logprobs = chunk.prompt_logprobs or prompt_logprobs
-        replies = tuple(_join(piece or [Chunk()]) for piece in pieces)
-        drawn = sum(len(reply.token_ids) for reply in replies)
-        return cls(replies, usage or Usage(0, drawn), prompt_logprobs)
+        replies = tuple(_join(own or [Chunk()]) for own in by_reply)
+        sampled = sum(len(reply.token_ids) for reply in replies)
+        return cls(replies, usage or Usage(0, sampled), prompt_logprobs)
 
 
 def _join(chunks: list[Chunk]) -> Reply:

@@ -36,7 +36,7 @@ class StateSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[Dimension, ...]
-    """Without the first axis, which counts sequences (or key/value pages)."""
+    """Without the first axis, which counts sequences (or the KV cache's pages)."""
 
     @property
     def past(self) -> str:

@@ -75,16 +75,16 @@ ENGINE = """
 import dataclasses, json, sys
 import numpy as np
 from ssmrt.runtime import Generator, Limits, Sampling
-from ssmrt.runtime.engine.runner import InPlaceRunner
+from ssmrt.runtime.engine.runners.native import NativeRunner
 from ssmrt.runtime.native.survey import surveying
 
-run, seen = InPlaceRunner.run, []
-def surveyed(runner, pieces):
+submit, seen = NativeRunner.submit, []
+def surveyed(runner, step):
     with surveying(tune=False) as survey:
-        logits = run(runner, pieces)
+        submitted = submit(runner, step)
     seen.extend(map(dataclasses.asdict, survey.choices))
-    return logits
-InPlaceRunner.run = surveyed
+    return submitted
+NativeRunner.submit = surveyed
 
 random = np.random.default_rng(0)
 generator = Generator(sys.argv[1], "cpu", 1, limits=Limits(max_sequences=int(sys.argv[2])))

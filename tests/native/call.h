@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "capi/ssmrt.h"
+#include "capi/internal.h"
 
 namespace ssmrt::testing {
 

@@ -24,7 +24,7 @@ from ssmrt.runtime import (
     State,
 )
 from ssmrt.runtime.engine import local
-from ssmrt.runtime.engine.runner import CopyingRunner
+from ssmrt.runtime.engine.runners.ort import CopyingRunner
 from ssmrt.runtime.format.metadata import GenerationDefaults
 from tests.runtime.variants import with_metadata
 
@@ -118,7 +118,7 @@ def test_the_bodies_run_on_releases_that_ignore_overloads(exported, upstream, mo
 
 
 def test_other_providers_run_on_copies_of_the_state(exported, upstream, monkeypatch):
-    monkeypatch.setattr(local, "make_runner", lambda *given: CopyingRunner(*given[:3]))
+    monkeypatch.setattr(local, "make_runner", CopyingRunner)
     expected = upstream("hybrid")
     with Generator(exported("hybrid"), "portable", 1) as generator:
         results = generator.generate(["x" * 70, expected["prompt_ids"]], [greedy(3), greedy(48)])

@@ -1,5 +1,6 @@
 #include <string>
 
+#include "capi/internal.h"
 #include "capi/status.h"
 #include "core/json.h"
 #include "cpu/kernels.h"

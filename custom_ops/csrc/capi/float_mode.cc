@@ -1,6 +1,6 @@
 #include "cpu/simd/float_mode.h"
 
-#include "capi/ssmrt.h"
+#include "capi/internal.h"
 
 uint64_t ssmrt_flush_denormals(void) { return ssmrt::cpu::flush_denormals(); }
 

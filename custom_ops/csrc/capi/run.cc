@@ -3,6 +3,7 @@
 #include <system_error>
 #include <thread>
 
+#include "capi/internal.h"
 #include "capi/status.h"
 #include "core/tasks.h"
 #include "cpu/kernels.h"
@@ -140,4 +141,4 @@ SsmrtStatus ssmrt_run(const SsmrtCall* call) {
   return ssmrt::status_of([&] { ssmrt::run(*call); });
 }
 
-const char* ssmrt_last_error(void) { return ssmrt::last_error.c_str(); }
+const char* ssmrt_last_error(void) { return ssmrt::last_error; }

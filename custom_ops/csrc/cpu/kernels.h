@@ -5,6 +5,7 @@
 
 #include "ops/all_ops.h"
 #include "ops/gemm.h"
+#include "ops/sampling.h"
 #include "ops/scan_backward.h"
 #include "tune/candidate.h"
 
@@ -29,6 +30,7 @@ const char* simd_level();
   SSMRT_OPS(X)                                        \
   X(Gemm, linear)                                     \
   X(Pointwise, pointwise)                             \
+  X(Sampling, sample)                                 \
   X(Backward<SelectiveScan>, selective_scan_backward) \
   X(Backward<SsdScan>, ssd_scan_backward)
 

@@ -1,5 +1,5 @@
-// The two ends of a step: its input, and its draws. A block makes one draw, in passes over a row
-// that lies in L2.
+// The two ends of a step: uploading its indices, and sampling. A thread block samples one token, in
+// passes over a row of logits that lies in L2.
 #include "cuda/arch/warp_reduce.cuh"
 #include "cuda/kernels.h"
 #include "cuda/runtime/launch.cuh"
@@ -12,9 +12,9 @@ namespace {
 constexpr int kUploadThreads = 256, kSampleThreads = 1024;
 
 __global__ void __launch_bounds__(kUploadThreads)
-    feed_step(const __grid_constant__ BatchUpload feed) {
+    upload_batch(const __grid_constant__ BatchUpload upload) {
   const int64_t word = blockIdx.x * int64_t{kUploadThreads} + threadIdx.x;
-  if (word < feed.words()) feed.move(word);
+  if (word < upload.words()) upload.move(word);
 }
 
 struct WholeBlock {
@@ -62,19 +62,20 @@ struct WholeBlock {
 };
 
 __global__ void __launch_bounds__(kSampleThreads, 1)
-    sample_tokens(const __grid_constant__ Sampling draws) {
+    sample_tokens(const __grid_constant__ Sampling sampling) {
   const WholeBlock team;
-  Sampler<WholeBlock>(draws, blockIdx.x, team).run();
+  Sampler<WholeBlock>(sampling, blockIdx.x, team).run();
 }
 
 }  // namespace
 
-void run(const BatchUpload& feed, const Context& context) {
-  launch(feed_step, ceil_div(feed.words(), kUploadThreads), kUploadThreads, 0, context, feed);
+void run(const BatchUpload& upload, const Context& context) {
+  launch(upload_batch, ceil_div(upload.words(), kUploadThreads), kUploadThreads, 0, context,
+         upload);
 }
 
-void run(const Sampling& draws, const Context& context) {
-  launch(sample_tokens, int64_t{draws.count}, kSampleThreads, 0, context, draws);
+void run(const Sampling& sampling, const Context& context) {
+  launch(sample_tokens, int64_t{sampling.count}, kSampleThreads, 0, context, sampling);
 }
 
 }  // namespace ssmrt::cuda

@@ -36,6 +36,13 @@ void* CachingAllocator::allocate(int64_t bytes) {
   return memory;
 }
 
+std::shared_ptr<char> CachingAllocator::allocate_zeroed(int64_t bytes) {
+  if (auto memory = device_->allocate_zeroed(bytes)) return memory;
+  const std::lock_guard<std::mutex> lock(mutex_);
+  release_spares();
+  return device_->allocate_zeroed(bytes);
+}
+
 void CachingAllocator::free(void* memory) noexcept {
   const std::lock_guard<std::mutex> lock(mutex_);
   const auto lent = lent_.find(memory);

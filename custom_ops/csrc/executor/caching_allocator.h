@@ -1,6 +1,6 @@
-// The memory of the tensors that a host allocates on a device. A run's small inputs and its logits
-// come and go with every step, and a GPU takes longer to allocate them than to decode. A block that
-// returns to the same address also keeps a recording valid.
+// A caching allocator for the tensors that onnxruntime puts on a GPU. A run's small inputs and its
+// logits are allocated and freed in every step, and cudaMalloc takes longer than a decode step.
+// Getting the same address again also keeps a captured graph valid.
 #pragma once
 
 #include <map>
@@ -19,6 +19,7 @@ class CachingAllocator final : public Device {
 
   void* allocate(int64_t bytes) override;
   void free(void* memory) noexcept override;
+  std::shared_ptr<char> allocate_zeroed(int64_t bytes) override;
 
   void* allocate_staging(int64_t bytes) override { return device_->allocate_staging(bytes); }
   void free_staging(void* memory) noexcept override { device_->free_staging(memory); }

@@ -29,11 +29,11 @@ class CudaQueue final : public graph::Queue {
 
   void begin(const cpu::Context&) override { guard_.emplace(ordinal_); }
   void wait() override { check(cudaStreamSynchronize(stream_.get()), "running a step"); }
-  void wait_for(int mark) override {
-    check(cudaEventSynchronize(marks_[mark].get()), "running a step");
+  void wait_for_event(int event) override {
+    check(cudaEventSynchronize(events_[event].get()), "running a step");
   }
-  void mark(int number) override {
-    check(cudaEventRecord(marks_[number].get(), stream_.get()), "marking a step's end");
+  void record_event(int event) override {
+    check(cudaEventRecord(events_[event].get(), stream_.get()), "marking a step's end");
   }
   void end() override { guard_.reset(); }
   void abandon() noexcept override {
@@ -86,15 +86,15 @@ class CudaQueue final : public graph::Queue {
   void run(const Pointwise& map) override {
     step({}, [&](Context& context) { cuda::run(map, context); });
   }
-  void run(const BatchUpload& feed) override {
+  void run(const BatchUpload& upload) override {
     follows_a_step_ = false;
-    cuda::run(feed, stream_.context());
+    cuda::run(upload, stream_.context());
   }
-  void run(const Sampling& draws) override { cuda::run(draws, stream_.context()); }
+  void run(const Sampling& sampling) override { cuda::run(sampling, stream_.context()); }
 
   // Another thread can invalidate a capture. The step itself has already run, so that is an error
   // only if it keeps happening.
-  std::unique_ptr<graph::CapturedGraph> record(const std::function<void()>& enqueue) override {
+  std::unique_ptr<graph::CapturedGraph> capture(const std::function<void()>& enqueue) override {
     constexpr int kMostFailures = 3;
     try {
       follows_a_step_ = false;
@@ -155,9 +155,9 @@ class CudaQueue final : public graph::Queue {
   int ordinal_;
   graph::QueueOptions options_;
   Stream stream_;
-  Event marks_[2] = {make_event(cudaEventDisableTiming), make_event(cudaEventDisableTiming)};
+  Event events_[2] = {make_event(cudaEventDisableTiming), make_event(cudaEventDisableTiming)};
   Cublas cublas_;
-  bool follows_a_step_ = false;  // and not a copy or a feed
+  bool follows_a_step_ = false;  // and not a copy or an upload
   std::optional<DeviceGuard> guard_;
   int failures_ = 0;
 };
@@ -170,6 +170,16 @@ class Gpu final : public graph::Device {
   void* allocate_staging(int64_t bytes) override { return obtain(cudaMallocHost, bytes); }
   void free(void* memory) noexcept override { cudaFree(memory); }
   void free_staging(void* memory) noexcept override { cudaFreeHost(memory); }
+
+  std::shared_ptr<char> allocate_zeroed(int64_t bytes) override {
+    const DeviceGuard guard(ordinal_);
+    const std::shared_ptr<char> memory(static_cast<char*>(allocate(std::max<int64_t>(bytes, 1))),
+                                       cudaFree);
+    if (!memory) return nullptr;
+    check(cudaMemsetAsync(memory.get(), 0, bytes, cudaStreamPerThread), "clearing memory");
+    check(cudaStreamSynchronize(cudaStreamPerThread), "clearing memory");
+    return memory;
+  }
 
   // A plain cudaMemcpy from pageable memory may return before the bytes have arrived.
   void copy(void* to, const void* from, int64_t bytes) override {

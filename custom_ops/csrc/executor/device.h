@@ -1,4 +1,4 @@
-// All that running a program needs of a device.
+// The interface to a device: its memory, and a queue of work. The CPU and CUDA implement it.
 #pragma once
 
 #include <functional>
@@ -17,26 +17,26 @@ struct OutOfMemory : std::runtime_error {
   OutOfMemory(const std::string& purpose, double bytes);
 };
 
-// The kernels of a step, with every argument fixed. What the arguments point to may change.
+// A CUDA graph, or the CPU's equivalent: the kernels of a run with every argument fixed. What the
+// arguments point to may change between replays.
 class CapturedGraph {
  public:
   virtual ~CapturedGraph() = default;
 };
 
-// One session's work on a device, in order. Work may be enqueued and not yet done on return.
+// A CUDA stream, or the CPU's equivalent. Work runs in order, and may be unfinished on return.
 class Queue {
  public:
   virtual ~Queue() = default;
 
   // Starts a run on this thread, and borrows the host's thread pool for it.
   virtual void begin(const cpu::Context& threads) = 0;
-  // Gives the thread back. Work may go on.
+  // Ends this thread's part of the run. The device may still be working.
   virtual void end() = 0;
-  // Waits for all work, or for that before the last mark of this number (0 or 1). Both throw if any
-  // work failed.
+  // A queue has two events, 0 and 1. Waiting for all work, or for an event, throws if any failed.
   virtual void wait() = 0;
-  virtual void wait_for(int mark) = 0;
-  virtual void mark(int number) = 0;
+  virtual void wait_for_event(int event) = 0;
+  virtual void record_event(int event) = 0;
   // Ends a run in which something threw, once the device has stopped.
   virtual void abandon() noexcept = 0;
 
@@ -47,19 +47,19 @@ class Queue {
   // All in one launch. False, with nothing run, if it cannot.
   virtual bool run(const Gemm&, const Companions&) { return false; }
   virtual void run(const Pointwise& map) = 0;
-  virtual void run(const BatchUpload& feed) = 0;
-  virtual void run(const Sampling& draws) = 0;
+  virtual void run(const BatchUpload& upload) = 0;
+  virtual void run(const Sampling& sampling) = 0;
 
-  // Keeps what `enqueue` gives to this queue, without running it. The same has just run.
-  // Null if that failed for a passing reason.
-  virtual std::unique_ptr<CapturedGraph> record(const std::function<void()>& enqueue) = 0;
-  // False, with nothing run, if memory of the queue's own has moved since the recording.
+  // Captures the work that `enqueue` gives to this queue, without running it. The caller must have
+  // just run the same work. Returns null if the capture failed and may succeed next time.
+  virtual std::unique_ptr<CapturedGraph> capture(const std::function<void()>& enqueue) = 0;
+  // Returns false, with nothing run, if the queue's scratch memory has moved since the capture.
   virtual bool replay(const CapturedGraph& graph) = 0;
 };
 
 struct QueueOptions {
-  int64_t few_tokens;  // products of up to this many rows go to our own kernels
-  bool overlap;        // kernels may start before the last has ended
+  int64_t few_tokens;  // GEMMs of up to this many rows prefer a GEMV kernel
+  bool overlap;        // PDL: a kernel may start before the one ahead of it has ended
 };
 
 // Its methods may be called from any thread, and are complete on return.
@@ -70,11 +70,14 @@ class Device {
   // Whether its kernels work on the host's own tensors and constants, where they lie.
   virtual bool is_in_host_memory() const { return false; }
 
-  // Both are aligned to kAlignment, and null if there is no room. Staging memory is the host's.
+  // Both are aligned to kAlignment, and null if there is no room. Staging memory is pinned host
+  // memory.
   virtual void* allocate(int64_t bytes) = 0;
   virtual void* allocate_staging(int64_t bytes) = 0;
   virtual void free(void* memory) noexcept = 0;
   virtual void free_staging(void* memory) noexcept = 0;
+  // Device memory that reads as zeros, or null. On the host, it costs nothing until it is written.
+  virtual std::shared_ptr<char> allocate_zeroed(int64_t bytes) = 0;
   // From any memory to any other.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
 
@@ -113,8 +116,7 @@ class Block {
 
 std::unique_ptr<Device> make_cuda_device(int ordinal);  // only in a build with CUDA
 std::unique_ptr<Device> make_host_device();
-// The same kernels on memory of their own, as a GPU has, so that its paths can be tested without
-// one.
+// For tests: the CPU's kernels behind a GPU's behaviour, such as separate memory and its fusions.
 std::unique_ptr<Device> make_mock_gpu();
 
 }  // namespace ssmrt::graph

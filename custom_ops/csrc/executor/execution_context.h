@@ -1,6 +1,8 @@
-// What one run at a time needs for itself: a queue, an arena, indices and recordings.
+// An execution context: what a run cannot share with another that runs at the same time. That is a
+// queue, an arena for activations, the index inputs and a cache of captured graphs.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <list>
 #include <map>
@@ -12,55 +14,57 @@
 
 namespace ssmrt::graph {
 
-struct RunReport {
-  bool few_tokens = false, replayed = false;
-  int64_t arena_bytes = 0;  // that its plan needs
-};
-
+// The memory for an output, or null if the caller does not want it. A run ends with the last step
+// that writes a wanted output.
 using MakeOutput = std::function<void*(size_t port, const Shape& shape)>;
 
-// The part of a compiled graph that no run changes.
+// The part of a compiled graph that all runs share.
 struct Compiled {
   Compiled(const Source& source, const Options& options, Device& device);
 
   Options options;
   std::vector<SourceTensor> inputs;
+  std::vector<std::string> outputs;
   Variant common;  // never runs: the others are fused from it, and it has each op as a step
   Variant many, few;
   Weights weights;
+  // For reports: how many runs were replays, and the size of the last run's memory plan.
+  mutable std::atomic<int64_t> replays{0}, arena_bytes{0};
 };
 
 class ExecutionContext {
  public:
   ExecutionContext(const Compiled& compiled, Device& device);
 
-  // With a `trace`, every step is launched and waited for.
-  RunReport run(std::vector<Tensor>& inputs, const MakeOutput& make_output,
-                const cpu::Context& threads, Trace* trace);
+  void run(std::vector<Tensor>& inputs, const MakeOutput& make_output, const cpu::Context& threads);
 
-  // The middle of a run, for a caller that begins and ends the queue itself. The indices are in
-  // host memory. Once they are checked, `send` must enqueue their way to the device.
-  RunReport enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output,
-                    const std::function<void(const Mirror&)>& send, Trace* trace = nullptr);
+  // Like `run`, but it does not wait, and the caller begins and ends the queue. The index inputs
+  // are in host memory. Once they are checked, `send` must enqueue their copy to the device.
+  void enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output,
+               const std::function<void(const Mirror&)>& send);
   Queue& queue() { return *queue_; }
 
  private:
-  // A step that has run, by all its sizes and addresses.
+  // A run that has been seen, keyed by all its sizes and addresses.
   struct CachedGraph {
     std::vector<int64_t> key;
-    std::unique_ptr<CapturedGraph> graph;  // from the second time on
+    std::unique_ptr<CapturedGraph> graph;  // null until it is seen a second time
   };
 
   const Layout& layout_for(const Variant& variant, const std::vector<Tensor>& inputs);
+  size_t place_outputs(const Variant& variant, const std::vector<Tensor>& inputs,
+                       const MakeOutput& make_output, std::vector<void*>& outputs);
   bool replay_or_launch(const Frame& frame, std::list<CachedGraph>& known, size_t most);
   void launch(const Frame& frame, Trace* trace = nullptr);
 
   const Compiled& compiled_;
+  Device& device_;
   Block arena_;
+  std::map<size_t, Block> unwanted_;  // by port: outputs that are computed but not wanted
   Indices indices_;
   std::unique_ptr<Queue> queue_;
   std::map<std::pair<const Variant*, std::vector<int64_t>>, Layout> layouts_;
-  std::list<CachedGraph> decodes_, prompts_;  // the latest first
+  std::list<CachedGraph> decode_graphs_, prefill_graphs_;  // most recently used first
 };
 
 }  // namespace ssmrt::graph

@@ -16,6 +16,7 @@ Variant fused(Program program, RuleCounts matches, std::initializer_list<Stage> 
 Compiled::Compiled(const Source& source, const Options& given, Device& device)
     : options(given),
       inputs(source.inputs),
+      outputs(source.outputs),
       common(fused(lower(source), {}, {Stage::kAny}, options)),
       many(device.is_in_host_memory() ? Variant(common.program, common.matches)
                                       : fused(common.program, common.matches,
@@ -24,25 +25,20 @@ Compiled::Compiled(const Source& source, const Options& given, Device& device)
               ? fused(common.program, common.matches, {Stage::kFew}, options)
               : fused(common.program, common.matches,
                       {Stage::kGpuFirst, Stage::kFew, Stage::kGpuLast}, options)),
-      weights(device, {&many.program, &few.program}) {}
+      weights(device, {&many.program, &few.program}, options.borrow_weights) {}
 
 Executor::Executor(const Source& source, const Options& options, Device& device)
     : device_(device), compiled_(source, options, device) {
   take_context();  // so that a device that cannot run says so now
 }
 
-RunReport Executor::run(std::vector<Tensor> inputs, const MakeOutput& make_output,
-                        const cpu::Context& threads) {
+void Executor::run(std::vector<Tensor> inputs, const MakeOutput& make_output,
+                   const cpu::Context& threads) {
   const auto [context, busy] = take_context();
-  const std::string& path = compiled_.options.trace;
-  Trace trace;
-  const RunReport report =
-      context->run(inputs, make_output, threads, path.empty() ? nullptr : &trace);
-  if (!path.empty()) trace.append_to(path);
-  return report;
+  context->run(inputs, make_output, threads);
 }
 
-// The first that is free, so that a lone caller always finds its recordings.
+// Takes the first that is free, so that a lone caller always finds its captured graphs.
 std::pair<ExecutionContext*, std::unique_lock<std::mutex>> Executor::take_context() {
   const std::lock_guard<std::mutex> lock(mutex_);
   for (KeptContext& kept : contexts_) {

@@ -12,13 +12,17 @@ class Executor {
   // Throws a Refusal or OutOfMemory. Nothing of `source` is needed afterwards.
   Executor(const Source& source, const Options& options, Device& device);
 
-  // On a device in host memory, this must come before the first run. The constants must then last.
-  void borrow_constants(const Weights::FindConstant& find) { compiled_.weights.borrow(find); }
+  // If weights are borrowed, this must come before the first run, and the constants must outlive
+  // it.
+  void borrow_constants(const Weights::FindConstant& find) {
+    compiled_.weights.borrow(find);
+    has_borrowed_ = true;
+  }
+  bool has_weights() const { return has_borrowed_ || !compiled_.weights.borrows(); }
 
   // The tensors are on the device, and of the source's types and fixed sizes. An output may be the
   // pool that it replaces. Bad indices change no state. Any number of threads may run at once.
-  RunReport run(std::vector<Tensor> inputs, const MakeOutput& make_output,
-                const cpu::Context& threads);
+  void run(std::vector<Tensor> inputs, const MakeOutput& make_output, const cpu::Context& threads);
 
   const Compiled& compiled() const { return compiled_; }
   Device& device() const { return device_; }
@@ -33,6 +37,7 @@ class Executor {
 
   Device& device_;
   Compiled compiled_;
+  std::atomic<bool> has_borrowed_{false};
   std::mutex mutex_;
   std::list<KeptContext> contexts_;  // as many as have ever been busy at once
 };

@@ -14,10 +14,11 @@ struct Frame {
   const Weights& weights;
   const Layout& layout;
   char* arena;
-  const std::vector<Tensor>& inputs;  // with the indices staged
+  const std::vector<Tensor>& inputs;  // with the index inputs replaced by their copies in `indices`
   const std::vector<void*>& outputs;
   const Mirror& indices;
   bool may_be_replayed;
+  size_t step_count;  // the steps after these are skipped
 
   // Throws InvalidArgument if a step would refuse its indices, or read outside a table.
   void check(const Step& step, const std::vector<SourceTensor>& declared) const;

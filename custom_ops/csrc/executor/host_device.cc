@@ -1,5 +1,6 @@
-// The processor. A recording keeps each kernel's arguments as they were bound, as a CUDA graph
+// The CPU. A captured graph keeps each kernel's arguments as they were bound, as a CUDA graph
 // does, so a replayed step neither validates nor chooses kernels again.
+#include <cstdlib>
 #include <cstring>
 #include <list>
 #include <new>
@@ -10,6 +11,10 @@
 #include "executor/device.h"
 #include "ops/gemm_unfused.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace ssmrt::graph {
 namespace {
 
@@ -17,6 +22,7 @@ struct HostGraph final : CapturedGraph {
   std::vector<BoundKernel> kernels;
 };
 
+// Lets the mock GPU run the GPU's sampling algorithm.
 struct LoneThread {
   int rank() const { return 0; }
   int size() const { return 1; }
@@ -37,19 +43,21 @@ void run_gemm(const Gemm& gemm, cpu::Context threads) {
 
 class HostQueue final : public Queue, DeviceMemory {
  public:
+  explicit HostQueue(bool is_mock) : is_mock_(is_mock) {}
+
   void begin(const cpu::Context& threads) override { threads_ = &threads; }
   void wait() override {}
-  void wait_for(int) override {}
-  void mark(int) override {}
+  void wait_for_event(int) override {}
+  void record_event(int) override {}
   void end() override {}
-  void abandon() noexcept override { recording_ = nullptr; }
+  void abandon() noexcept override { capturing_ = nullptr; }
 
   void copy(void* to, const void* from, int64_t bytes) override {
     enqueue([=](const cpu::Context&) { std::memcpy(to, from, bytes); });
   }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
-    if (!recording_) return op.run_on_cpu(call, *threads_);
+    if (!capturing_) return op.run_on_cpu(call, *threads_);
     indices_ = indices;
     enqueue(op.bind(call, *this));
   }
@@ -59,22 +67,23 @@ class HostQueue final : public Queue, DeviceMemory {
   void run(const Pointwise& map) override {
     enqueue([map](const cpu::Context& threads) { cpu::run(map, threads); });
   }
-  void run(const BatchUpload& feed) override {
-    for (int64_t word = 0; word < feed.words(); ++word) feed.move(word);
+  void run(const BatchUpload& upload) override {
+    for (int64_t word = 0; word < upload.words(); ++word) upload.move(word);
   }
-  void run(const Sampling& draws) override {
+  void run(const Sampling& sampling) override {
+    if (!is_mock_) return cpu::run(sampling, *threads_);
     const LoneThread team;
-    for (int number = 0; number < draws.count; ++number) Sampler(draws, number, team).run();
+    for (int number = 0; number < sampling.count; ++number) Sampler(sampling, number, team).run();
   }
 
-  std::unique_ptr<CapturedGraph> record(const std::function<void()>& enqueue_all) override {
-    recording_ = std::make_unique<HostGraph>();
+  std::unique_ptr<CapturedGraph> capture(const std::function<void()>& enqueue_all) override {
+    capturing_ = std::make_unique<HostGraph>();
     enqueue_all();
-    return std::move(recording_);
+    return std::move(capturing_);
   }
 
-  bool replay(const CapturedGraph& recording) override {
-    for (const BoundKernel& kernel : static_cast<const HostGraph&>(recording).kernels) {
+  bool replay(const CapturedGraph& graph) override {
+    for (const BoundKernel& kernel : static_cast<const HostGraph&>(graph).kernels) {
       kernel(*threads_);
     }
     return true;
@@ -86,12 +95,13 @@ class HostQueue final : public Queue, DeviceMemory {
   }
 
   void enqueue(BoundKernel kernel) {
-    recording_ ? recording_->kernels.push_back(std::move(kernel)) : kernel(*threads_);
+    capturing_ ? capturing_->kernels.push_back(std::move(kernel)) : kernel(*threads_);
   }
 
+  bool is_mock_;
   const cpu::Context* threads_ = nullptr;
   Mirror indices_;
-  std::unique_ptr<HostGraph> recording_;
+  std::unique_ptr<HostGraph> capturing_;
 };
 
 class HostDevice final : public Device {
@@ -103,9 +113,21 @@ class HostDevice final : public Device {
   void* allocate_staging(int64_t bytes) override { return allocate(bytes); }
   void free(void* memory) noexcept override { operator delete(memory, kAligned); }
   void free_staging(void* memory) noexcept override { free(memory); }
+  std::shared_ptr<char> allocate_zeroed(int64_t bytes) override {
+    constexpr int64_t kPage = 4096;
+    const std::shared_ptr<void> block(std::calloc(bytes + kPage, 1), std::free);
+    if (!block) return nullptr;
+    char* const first =
+        static_cast<char*>(block.get()) + -reinterpret_cast<uintptr_t>(block.get()) % kPage;
+#ifdef __linux__
+    // A step reads every sequence's whole state, and huge pages spare it the TLB misses.
+    if (bytes >= 4 << 20) madvise(first, bytes, MADV_HUGEPAGE);
+#endif
+    return {block, first};
+  }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
   std::unique_ptr<Queue> make_queue(const QueueOptions&) override {
-    return std::make_unique<HostQueue>();
+    return std::make_unique<HostQueue>(is_mock_);
   }
 
  private:

@@ -1,5 +1,6 @@
 // A run's index inputs. onnxruntime puts them on the device, but ops check them on the host, and a
-// recording needs them at an address that stays. So they come back, and leave again as one block.
+// captured graph needs them at a fixed address. So they are copied to the host, checked, and
+// uploaded again as one block. The C API's indices start on the host, and skip the first copy.
 #pragma once
 
 #include <vector>
@@ -10,7 +11,7 @@
 
 namespace ssmrt::graph {
 
-// Room for any likely decoding step from the start, as moving a block outdates all recordings.
+// The size to reserve for `bytes`. It is generous, as moving a block invalidates captured graphs.
 int64_t room_for(int64_t bytes);
 
 class Indices {
@@ -19,7 +20,7 @@ class Indices {
 
   // Replaces each index input on the device with a copy in host memory.
   void fetch(std::vector<Tensor>& inputs, Queue& queue);
-  // Replaces each index input in host memory with its int32 copy in the mirror, which is not sent.
+  // Replaces each index input in host memory with its int32 copy in the mirror. It uploads nothing.
   // A table gets a power of two of columns, the new ones holding -1, so that its width seldom
   // changes as sequences grow.
   void stage(std::vector<Tensor>& inputs, Queue& queue);

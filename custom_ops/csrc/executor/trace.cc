@@ -6,10 +6,10 @@
 namespace ssmrt::graph {
 
 void Trace::append_to(const std::string& path) const {
-  std::string line;
+  std::string line = "[\"model_run\"," + std::to_string(start_) + "," + std::to_string(now()) + "]";
   for (const Event& event : events_) {
-    line += (line.empty() ? "[\"" : ",[\"") + std::string(event.name) + "\"," +
-            std::to_string(event.begin) + "," + std::to_string(event.end) + "]";
+    line += ",[\"" + std::string(event.name) + "\"," + std::to_string(event.begin) + "," +
+            std::to_string(event.end) + "]";
   }
   line = "[" + line + "]\n";
   std::FILE* const file = std::fopen(path.c_str(), "a");

@@ -9,11 +9,11 @@ namespace ssmrt::graph {
 
 class Trace {
  public:
-  // In nanoseconds since the trace was made.
-  int64_t now() const { return std::chrono::nanoseconds(Clock::now() - start_).count(); }
+  // In nanoseconds, on a steady clock.
+  static int64_t now() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
   void add(const char* name, int64_t begin) { events_.push_back({name, begin, now()}); }
 
-  // One line of JSON: a list of [name, begin, end].
+  // One line of JSON: a list of [name, begin, end] for the whole run, "model_run", and each step.
   void append_to(const std::string& path) const;
 
  private:
@@ -23,7 +23,7 @@ class Trace {
     int64_t begin, end;
   };
 
-  Clock::time_point start_ = Clock::now();
+  int64_t start_ = now();
   std::vector<Event> events_;
 };
 

@@ -35,6 +35,8 @@ bool have_equal_pools(const Frame& frame, const Step& a, const Step& b) {
 
 Variant::Variant(Program given, RuleCounts given_matches)
     : program(std::move(given)), matches(std::move(given_matches)) {
+  const std::vector<Uses> uses = find_uses(program);
+  for (const View& view : program.outputs) output_writers.push_back(uses[view.buffer].writers);
   for (size_t at = 0; at < program.steps.size(); ++at) {
     const Step& step = program.steps[at];
     const auto* call = std::get_if<OpStep>(&step);

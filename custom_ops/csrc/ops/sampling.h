@@ -1,55 +1,83 @@
-// Drawing a token from a row of logits. The definition is Sampler in runtime/engine/sampler.py,
-// which also writes the requests.
+// Sampling a token from a row of logits. The definition is runtime/engine/sampling/reference.py.
 //
-// The algorithm is written once for a team of threads: a block on a GPU, one thread elsewhere. A
-// team has rank(), size(), sync(), and sum(floats) and best(Ranked), whose results all its threads
-// get and which imply sync().
+// A token is chosen by an exponential race, the Gumbel-max trick: first among blocks of 256 tokens,
+// then within the winning block. That takes a few hundred random numbers. Unlike a search of the
+// cumulative sum, its winner almost never changes with the rounding that batching brings.
 #pragma once
 
 #include <cmath>
 #include <cstring>
 
 #include "core/arguments.h"
+#include "include/ssmrt.h"
 
 namespace ssmrt {
 
-inline constexpr int kSampleBlock = 256, kMostTopLogprobs = 100;
-inline constexpr int32_t kLogitsNotFinite = -1, kNoTokenAllowed = -2;
+inline constexpr int kSampleBlock = 256;
+// Below this the exponential is nearly denormal, and no sample could tell it from zero.
+inline constexpr float kLowestExponent = -80;
 
+// The output function of SplitMix64.
+SSMRT_INLINE uint64_t mix_bits(uint64_t z) {
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+
+// The bias and the penalties of one token.
 struct LogitEdit {
   int32_t token, is_repeat;
   float bias, penalty;
+
+  SSMRT_INLINE void apply(float repetition, float* logits) const {
+    float logit = logits[token] + bias;
+    if (is_repeat) logit = logit > 0 ? logit / repetition : logit * repetition;
+    logits[token] = logit - penalty;
+  }
 };
 
-// It is followed by its clocks (none if greedy), its edits, and a byte for each token if masked.
+// In memory it is followed by its edits, and then by a byte for each token if it is masked.
 struct SampleRequest {
-  float temperature;  // 0 is greedy
+  uint64_t random_key;
+  int32_t sequence, row;  // its place in the batch, and its row of the logits
+  float temperature;      // 0 is greedy
   float top_p, min_p, repetition;
-  int32_t top_k;
+  int32_t top_k;     // 0 keeps all
   int32_t logprobs;  // how many of the likeliest tokens to report; -1 for no logprobs at all
-  int32_t edits, is_masked;
-};
+  int32_t edit_count, is_masked;
 
-struct Logprob {
-  int32_t token;
-  float value;
+  SSMRT_INLINE const LogitEdit* edits() const {
+    return reinterpret_cast<const LogitEdit*>(this + 1);
+  }
+  SSMRT_INLINE const uint8_t* forbidden() const {
+    return reinterpret_cast<const uint8_t*>(edits() + edit_count);
+  }
+  // The weight over the exponential random number `index`. The highest score wins the race.
+  SSMRT_INLINE float race_score(float weight, int index) const {
+    if (weight == 0) return 0;
+    const uint64_t bits = mix_bits(random_key + (index + uint64_t{1}) * 0x9e3779b97f4a7c15);
+    return static_cast<float>(weight / -log(((bits >> 12) + 0.5) * 0x1p-52));
+  }
 };
 
 struct Sampling {
-  struct Entry {
-    int32_t row, request;  // the latter in bytes from `entries`
-  };
-
   int32_t count, token_count;
-  const Entry* entries;
+  const char* requests;  // an int32 offset for each request, and then the requests
   const float* logits;
   int64_t stride;
-  float* scratch;     // a row of whole blocks for each draw
-  int32_t* next_ids;  // valid ids in any case, for the next step
-  int32_t* tokens;    // or one of the two failures above
-  Logprob* logprobs;  // 1 + kMostTopLogprobs for each draw: the token drawn, then the likeliest
+  float* scratch;        // a row of whole blocks for each request
+  int32_t* next_ids;     // by sequence, for the next step: a valid id even after a failure
+  SsmrtSample* samples;  // by sequence
 
   SSMRT_INLINE int blocks() const { return (token_count + kSampleBlock - 1) / kSampleBlock; }
+  SSMRT_INLINE const SampleRequest& request(int number) const {
+    const int32_t offset = reinterpret_cast<const int32_t*>(requests)[number];
+    return *reinterpret_cast<const SampleRequest*>(requests + offset);
+  }
+  SSMRT_INLINE void set_token(const SampleRequest& request, int32_t token) const {
+    samples[request.sequence].token = token;
+    next_ids[request.sequence] = token < 0 ? 0 : token;
+  }
 };
 
 // Ordered by value, and then by the lower index.
@@ -62,31 +90,28 @@ struct Ranked {
   }
 };
 
+// The GPU's algorithm, for a team of threads: a thread block, or one thread on the mock GPU. A team
+// has rank(), size(), sync(), and the reductions sum(floats) and best(Ranked), which imply sync().
 template <class Team>
 class Sampler {
  public:
   SSMRT_INLINE Sampler(const Sampling& all, int number, const Team& team)
       : all_(all),
         team_(team),
-        number_(number),
         count_(all.token_count),
-        given_(reinterpret_cast<const char*>(all.entries) + all.entries[number].request),
-        request_(*reinterpret_cast<const SampleRequest*>(given_)),
-        logits_(all.logits + all.entries[number].row * all.stride),
+        stored_(all.request(number)),
+        request_(stored_),
+        logits_(all.logits + request_.row * all.stride),
         scratch_(all.scratch + int64_t{number} * all.blocks() * kSampleBlock) {}
 
   SSMRT_INLINE void run() const {
     const Ranked best = largest(logits_);
-    const int32_t token = is_finite(best.value) ? choose(best) : kLogitsNotFinite;
+    const int32_t token = is_finite(best.value) ? choose(best) : SSMRT_LOGITS_NOT_FINITE;
     if (token >= 0 && request_.logprobs >= 0) report(token, best);
-    if (team_.rank() > 0) return;
-    all_.tokens[number_] = token;
-    all_.next_ids[number_] = token < 0 ? 0 : token;
+    if (team_.rank() == 0) all_.set_token(request_, token);
   }
 
  private:
-  static constexpr float kLowestExponent = -80;
-
   static SSMRT_INLINE bool is_finite(float u) { return fabsf(u) < INFINITY; }
 
   // The best of rank(0) to rank(count - 1).
@@ -116,13 +141,11 @@ class Sampler {
 
   SSMRT_INLINE int32_t choose(Ranked best) const {
     const bool is_greedy = request_.temperature == 0;
-    const auto* clocks = reinterpret_cast<const double*>(given_ + sizeof(SampleRequest));
     const float* logits = logits_;
-    if (request_.edits || request_.is_masked) {
-      adjust(reinterpret_cast<const LogitEdit*>(clocks +
-                                                (is_greedy ? 0 : all_.blocks() + kSampleBlock)));
+    if (request_.edit_count || request_.is_masked) {
+      adjust();
       best = largest(logits = scratch_);
-      if (!is_finite(best.value)) return kNoTokenAllowed;
+      if (!is_finite(best.value)) return SSMRT_NO_TOKEN_ALLOWED;
     }
     if (is_greedy) return best.index;
     const float temperature = request_.temperature, inverse = 1 / temperature;
@@ -132,25 +155,23 @@ class Sampler {
       scratch_[i] = exponent >= kLowestExponent + 1 ? expf(exponent) : 0;
     });
     team_.sync();
-    return pick(fmaxf(cut(), request_.min_p), clocks);
+    return pick(fmaxf(cut(), request_.min_p));
   }
 
-  SSMRT_INLINE void adjust(const LogitEdit* edits) const {
-    const auto* forbidden = reinterpret_cast<const uint8_t*>(edits + request_.edits);
+  SSMRT_INLINE void adjust() const {
+    const uint8_t* const forbidden = stored_.forbidden();
     each(count_,
          [&](int i) { scratch_[i] = request_.is_masked && forbidden[i] ? -INFINITY : logits_[i]; });
     team_.sync();
-    for (int i = team_.rank(); i < request_.edits; i += team_.size()) {
-      const LogitEdit edit = edits[i];
-      float u = scratch_[edit.token] + edit.bias;
-      if (edit.is_repeat) u = u > 0 ? u / request_.repetition : u * request_.repetition;
-      scratch_[edit.token] = u - edit.penalty;
+    for (int i = team_.rank(); i < request_.edit_count; i += team_.size()) {
+      stored_.edits()[i].apply(request_.repetition, scratch_);
     }
     team_.sync();
   }
 
-  // The greatest weight, up to 1, for which the worth of all weights as great reaches `wanted`.
-  // Positive floats are ordered as their bits are, and a pass settles three of those.
+  // The greatest weight, up to 1, for which `worth` summed over all weights at least as great
+  // reaches `wanted`. Positive floats are ordered as their bits are, and a pass settles three of
+  // those.
   template <class Worth>
   SSMRT_INLINE float threshold(float wanted, const Worth& worth) const {
     const auto as_float = [](uint32_t bits) {
@@ -175,7 +196,7 @@ class Sampler {
 
   // The least weight that top-k and top-p keep.
   SSMRT_INLINE float cut() const {
-    const bool has_top_k = request_.top_k > 0 && request_.top_k < count_;
+    const bool has_top_k = request_.top_k > 0;
     const float least = has_top_k ? threshold(request_.top_k, [](float) { return 1.0f; }) : 0;
     if (request_.top_p >= 1) return least;
     float above[2] = {};  // their sum, and how many
@@ -188,10 +209,7 @@ class Sampler {
   }
 
   // A race among the blocks, and then among the tokens of the winner.
-  SSMRT_INLINE int32_t pick(float cut, const double* clocks) const {
-    const auto speed = [](float weight, double clock) {
-      return static_cast<float>(weight / clock);
-    };
+  SSMRT_INLINE int32_t pick(float cut) const {
     const Ranked block = best_of(all_.blocks(), [&](int b) {
       struct alignas(16) Four {
         float weights[4];
@@ -202,11 +220,11 @@ class Sampler {
         const Four four = fours[i];
         for (int e = 0; e < 4; ++e) sums[e] += four.weights[e] >= cut ? four.weights[e] : 0;
       }
-      return speed(sums[0] + sums[1] + sums[2] + sums[3], clocks[kSampleBlock + b]);
+      return request_.race_score(sums[0] + sums[1] + sums[2] + sums[3], kSampleBlock + b);
     });
     const int first = block.index * kSampleBlock;
     const auto race = [&](int i) {
-      return scratch_[first + i] >= cut ? speed(scratch_[first + i], clocks[i]) : 0;
+      return request_.race_score(scratch_[first + i] >= cut ? scratch_[first + i] : 0, i);
     };
     return first + best_of(kSampleBlock, race).index;
   }
@@ -217,9 +235,9 @@ class Sampler {
          [&](int i) { total[0] += expf(fmaxf(logits_[i] - leader.value, kLowestExponent)); });
     team_.sum(total);
     const float log_total = leader.value + logf(total[0]);
-    Logprob* found = all_.logprobs + number_ * (1 + kMostTopLogprobs);
+    SsmrtLogprob* found = all_.samples[request_.sequence].logprobs;
     if (team_.rank() == 0) found[0] = {token, logits_[token] - log_total};
-    for (int place = 0; place < request_.logprobs && place < count_; ++place) {
+    for (int place = 0; place < request_.logprobs; ++place) {
       if (place > 0) {
         const Ranked last = leader;  // a NaN beats nothing
         leader =
@@ -231,9 +249,9 @@ class Sampler {
 
   const Sampling& all_;
   const Team& team_;
-  int number_, count_;
-  const char* given_;
-  SampleRequest request_;
+  int count_;
+  const SampleRequest& stored_;
+  const SampleRequest request_;  // a copy of it, in registers
   const float* logits_;
   float* scratch_;
 };

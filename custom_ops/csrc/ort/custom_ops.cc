@@ -1,7 +1,7 @@
 // RegisterCustomOps: one concrete op for each of our ops, providers and activation types.
 #include <deque>
 
-#include "capi/ssmrt.h"
+#include "capi/internal.h"
 #include "ort/host.h"
 #include "ort/kernel.h"
 #include "ort/provider_factory.h"

@@ -33,7 +33,7 @@ void run_on_session_pool(const void* context, size_t count, void (*task)(void*, 
   tasks.rethrow();
 }
 
-// A decode step asks this a thousand times, so it takes the one way that allocates nothing.
+// A decode step calls this a thousand times, so it uses the one API call that allocates nothing.
 Tensor describe(const OrtValue* value) {
   ONNXTensorElementDataType type;
   const int64_t* sizes = nullptr;

@@ -1,9 +1,10 @@
 #include "ort/provider.h"
 
+#include <cstdlib>
+
 #include "compiler/lowering/lowering.h"
 #include "cpu/kernels.h"
 #include "executor/executor.h"
-#include "executor/report.h"
 #include "ort/host.h"
 #include "ort/provider_graph.h"
 
@@ -27,15 +28,27 @@ Tensor allocated(const OrtValue* value) {
                            1.0 * tensor.shape.elements() * size_of(tensor.type));
 }
 
+// The real tokens of a language model, from its metadata (runtime/format/metadata.py); or else 0.
+// JSON escapes the quotes within a string, so the text of the key occurs only as a key.
+int64_t token_count_of(const Ort::ConstGraph& graph) {
+  constexpr std::string_view kKey = R"("token_count":)";
+  const auto entry = graph.GetModelMetadata().LookupCustomMetadataMapAllocated(
+      "ssmrt.language_model", Ort::AllocatorWithDefaultOptions());
+  const size_t found = std::string_view(entry ? entry.get() : "").find(kKey);
+  if (found == std::string_view::npos) return 0;
+  return std::strtoll(entry.get() + found + kKey.size(), nullptr, 10);
+}
+
 // The node that replaces the graph.
 class CompiledNode : public OrtNodeComputeInfo {
  public:
   CompiledNode(const graph::Source& source, Ports ports, const graph::Options& options,
-               graph::Device& device, int threads)
+               graph::Device& device, int threads, size_t node_outputs)
       : OrtNodeComputeInfo{},
         executor_(std::make_shared<graph::Executor>(source, options, device)),
         ports_(std::move(ports)),
-        threads_(threads) {
+        threads_(threads),
+        node_outputs_(node_outputs) {
     ort_version_supported = ORT_API_VERSION;
     CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
       *state = nullptr;
@@ -45,13 +58,20 @@ class CompiledNode : public OrtNodeComputeInfo {
       return to_status([&] { static_cast<CompiledNode*>(self)->run(context); });
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
-    graph::note_compiled(executor_);
+  }
+  ~CompiledNode() {
+    if (const auto model = model_.lock()) model->detach();
+  }
+
+  void attach_to(const std::shared_ptr<generation::Model>& model, int64_t token_count) {
+    model->attach(executor_, token_count);
+    model_ = model;
   }
 
  private:
   void run(OrtKernelContext* context) {
     const Ort::KernelContext node(context);
-    // The graph's own pointers end with the session's making. These last as long as the session.
+    // The pointers that compiling saw are no longer valid. These last as long as the session.
     std::call_once(borrowed_, [&] {
       executor_->borrow_constants([&](const std::string& name) {
         return node.GetInput(ports_.constants.at(name)).GetTensorRawData();
@@ -60,16 +80,18 @@ class CompiledNode : public OrtNodeComputeInfo {
     std::vector<Tensor> inputs;
     inputs.reserve(ports_.inputs.size());
     for (size_t port : ports_.inputs) inputs.push_back(allocated(node.GetInput(port)));
-    const auto make_output = [&](size_t port, const Shape& shape) {
+    const auto make_output = [&](size_t port, const Shape& shape) -> void* {
+      if (port >= node_outputs_) return nullptr;  // hidden_states, which only the C API reads
       return const_cast<void*>(allocated(node.GetOutput(port, shape.begin(), shape.rank())).data);
     };
-    graph::note_run(
-        executor_->run(std::move(inputs), make_output, {run_on_session_pool, context, threads_}));
+    executor_->run(std::move(inputs), make_output, {run_on_session_pool, context, threads_});
   }
 
   std::shared_ptr<graph::Executor> executor_;
   Ports ports_;
   int threads_;
+  size_t node_outputs_;
+  std::weak_ptr<generation::Model> model_;
   std::once_flag borrowed_;
 };
 
@@ -81,7 +103,15 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
   const Ort::KeyValuePairs entries = entries_of(session);
   threads_ = stated_threads(entries);
   for (const auto& [key, value] : entries.GetKeyValuePairs()) {
-    if (key.rfind(kOptionPrefix, 0) == 0) options_.set(key.substr(kOptionPrefix.size()), value);
+    if (key.rfind(kOptionPrefix, 0) != 0) continue;
+    const std::string name = key.substr(kOptionPrefix.size());
+    if (name == "model") {
+      const auto model = generation::Model::find(value);
+      options_.borrow_weights = !model->copies_weights;
+      model_ = model;
+    } else {
+      options_.set(name, value);
+    }
   }
 
   ort_version_supported = ORT_API_VERSION;
@@ -111,17 +141,18 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
   } catch (const graph::Refusal& refusal) {
     if (!refusal_.empty()) return;
     refusal_ = refusal.what();
-    graph::note_refusal(refusal_);
+    if (const auto model = model_.lock()) model->refuse(refusal_);
     const std::string message = std::string(kProviderName) + " leaves the graph, as " + refusal_;
     const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
         logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str(), ORT_FILE, __LINE__, __func__));
     return;
   }
+  token_count_ = token_count_of(whole);
   std::vector<const OrtNode*> nodes;
   for (const Ort::ConstNode& node : whole.GetNodes()) nodes.push_back(node);
   OrtNodeFusionOptions fusion{};
   fusion.ort_version_supported = ORT_API_VERSION;
-  fusion.drop_constant_initializers = !device_.is_in_host_memory();
+  fusion.drop_constant_initializers = !(device_.is_in_host_memory() && options_.borrow_weights);
   Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(),
                                                                       nodes.size(), &fusion));
 }
@@ -129,7 +160,13 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
 OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtNode* fused) const {
   graph::Source source = read_graph(given);
   Ports ports = order_like(fused, source);
-  return new CompiledNode(source, std::move(ports), options_, device_, threads_);
+  const size_t node_outputs = source.outputs.size();
+  const auto model = model_.lock();
+  if (model) generation::expose_hidden_states(source);
+  auto node = std::make_unique<CompiledNode>(source, std::move(ports), options_, device_, threads_,
+                                             node_outputs);
+  if (model) node->attach_to(model, token_count_);
+  return node.release();
 }
 
 }  // namespace ssmrt::ort

@@ -5,6 +5,7 @@
 
 #include "compiler/options.h"
 #include "executor/device.h"
+#include "generation/model.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {
@@ -24,6 +25,8 @@ class ExecutionProvider : public OrtEp {
   const OrtLogger* logger_;
   graph::Options options_;
   int threads_;
+  std::weak_ptr<generation::Model> model_;  // the handle that the option "model" names
+  int64_t token_count_ = 0;
   std::string refusal_;
 };
 

@@ -1,5 +1,7 @@
 #include "ort/provider_devices.h"
 
+#include <cstdlib>
+
 #include "executor/caching_allocator.h"
 #include "ort/provider.h"
 #if SSMRT_CUDA
@@ -59,18 +61,21 @@ bool OfferedDevice::holds(const OrtMemoryDevice* memory) const {
 }
 
 OfferedDevices::OfferedDevices(bool host_only) : OrtDataTransferImpl{} {
-  const auto recycled = [](auto device) {
+  const auto cached = [](auto device) {
     return std::make_unique<graph::CachingAllocator>(std::move(device));
   };
 #if SSMRT_CUDA
   // onnxruntime has room for eight devices of one provider.
   for (int gpu = 0; !host_only && gpu < std::min(cuda::device_count(), 8); ++gpu) {
     all.emplace_back("cuda:" + std::to_string(gpu), kNvidia, gpu,
-                     recycled(graph::make_cuda_device(gpu)));
+                     cached(graph::make_cuda_device(gpu)));
   }
 #endif
   all.emplace_back("host", kOurVendor, 0, graph::make_host_device());
-  if (!host_only) all.emplace_back("mock", kOurVendor, 0, recycled(graph::make_mock_gpu()));
+  // Only for tests of the GPU's paths on a machine without one.
+  if (!host_only && std::getenv("SSMRT_MOCK_GPU")) {
+    all.emplace_back("mock", kOurVendor, 0, cached(graph::make_mock_gpu()));
+  }
 
   ort_version_supported = ORT_API_VERSION;
   Release = [](OrtDataTransferImpl*) noexcept {};  // the factory owns it

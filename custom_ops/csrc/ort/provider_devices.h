@@ -34,7 +34,7 @@ class OfferedDevice : public OrtAllocator {
   OrtHardwareDevice* hardware_ = nullptr;
 };
 
-// Every GPU, the host and the mock. Copies to and from host memory are complete on return.
+// Every GPU and the host. Copies to and from host memory are complete on return.
 class OfferedDevices : public OrtDataTransferImpl {
  public:
   explicit OfferedDevices(bool host_only);

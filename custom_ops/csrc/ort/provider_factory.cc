@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "capi/ssmrt.h"
+#include "capi/internal.h"
 #include "ort/host.h"
 #include "ort/provider.h"
 #include "ort/provider_devices.h"

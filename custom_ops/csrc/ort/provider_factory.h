@@ -1,6 +1,7 @@
 // Giving the provider to one session, without offering it to any other.
 #pragma once
 
+#include "include/ssmrt.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {
@@ -11,3 +12,6 @@ namespace ssmrt::ort {
 void add_requested_provider(OrtSessionOptions* options);
 
 }  // namespace ssmrt::ort
+
+extern "C" SSMRT_EXPORT OrtStatus* ORT_API_CALL RegisterCustomOps(OrtSessionOptions* options,
+                                                                  const OrtApiBase* base);

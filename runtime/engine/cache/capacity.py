@@ -35,8 +35,12 @@ class Capacity:
     pages: int
 
     @property
+    def nbytes(self) -> int:
+        return self.slots * self.footprint.slot_bytes + self.pages * self.footprint.page_bytes
+
+    @property
     def max_length(self) -> int | None:
-        """The most tokens that one sequence can consume with the pools to itself."""
+        """The most tokens that one sequence can have with the pools to itself."""
         return self.pages * self.footprint.page_size if self.footprint.page_bytes else None
 
 
@@ -70,8 +74,8 @@ def default_cache_bytes(footprint: Footprint, logits_bytes: int, free_host_bytes
     return min(_DEFAULT_SNAPSHOTS * each, free_host_bytes // 8)
 
 
-class FreeRows:
-    """The unused rows of a pool. The lowest go first, so a light load touches little memory."""
+class BlockAllocator:
+    """Hands out slots or pages, the lowest first, so that a light load touches little memory."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -81,12 +85,12 @@ class FreeRows:
     def __len__(self) -> int:
         return self._count - self._untouched + len(self._returned)
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         if self._returned:
             return heapq.heappop(self._returned)
         assert self._untouched < self._count
         self._untouched += 1
         return self._untouched - 1
 
-    def give_back(self, row: int) -> None:
+    def free(self, row: int) -> None:
         heapq.heappush(self._returned, row)

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from ssmrt.runtime.engine.cache.prefix_cache import Row, Snapshot
-from ssmrt.runtime.engine.cache.state_pools import row_bytes, row_shape, row_spans
+from ssmrt.runtime.engine.cache.rows import row_bytes, row_shape, row_spans
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.signature import PackedLayout
 from ssmrt.runtime.types.state import State

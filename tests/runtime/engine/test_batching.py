@@ -46,7 +46,7 @@ def test_any_traffic_gives_each_request_its_solo_reply(
         request = engine.submit(prompt, count, n=dice.choice([1, 1, 3]), prompt_logprobs=scores)
         sent.append((request, prompt, count, scores))
         for _ in range(dice.choice([0, 0, 1, 9])):
-            engine.batcher.step()
+            engine.core.step()
         if dice.random() < 0.15:
             dice.choice(sent)[0].cancel()
     engine.drain()
@@ -127,9 +127,9 @@ def test_keys_that_are_not_finite_stay_out_of_the_cache():
     engine, start = ToyEngine("attention"), tokens(40, 0)
     [pool], run = engine.runner.pages.pools, engine.runner.run
 
-    def overflow(pieces):
-        logits = run(pieces)
-        pool.array[pieces[0].sequence.pages[0]] = np.nan
+    def overflow(feeds):
+        logits = run(feeds)
+        pool.array[feeds["block_table"][0, 0]] = np.nan
         return logits
 
     engine.runner.run = overflow
@@ -156,17 +156,17 @@ def test_a_repeated_prompt_gets_its_first_token_without_a_step(kind):
 def test_replies_keep_flowing_while_a_long_prompt_is_read():
     engine = ToyEngine("recurrent", step_tokens=16, cache_bytes=0)
     _reply = engine.submit([1], 100)
-    engine.batcher.step()
+    engine.core.step()
     _prompt = engine.submit(tokens(160, 0), 1)
     for _ in range(10):
-        engine.batcher.step()
+        engine.core.step()
     assert engine.runner.steps[1:] == [[1, 16]] * 10
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
     engine = ToyEngine("recurrent", step_tokens=16)
     long, short = engine.submit(tokens(400, 0), 1), engine.submit(tokens(6, 1), 1)
-    engine.batcher.step()
+    engine.core.step()
     assert short.done
     assert not long.done
 
@@ -198,7 +198,7 @@ def test_n_replies_differ_and_share_one_pass_over_the_prompt(kind):
 def test_a_request_that_fails_fails_alone(kind, poison, message):
     engine = ToyEngine(kind)
     before = engine.submit(tokens(9, 0), 12)
-    engine.batcher.step()
+    engine.core.step()
     bad, after = engine.submit([1, 2, poison], 12, n=2), engine.submit(tokens(9, 1), 12)
     engine.drain()
     with pytest.raises(InferenceError, match=message):
@@ -211,10 +211,10 @@ def test_a_request_that_fails_fails_alone(kind, poison, message):
 def test_cancelling_frees_the_slot_for_the_next_step_whether_running_or_queued():
     engine = ToyEngine("hybrid", slots=1)
     running, queued, last = (engine.submit([n], count) for n, count in enumerate([999, 999, 1]))
-    engine.batcher.step()
+    engine.core.step()
     queued.cancel()
     running.cancel()
-    engine.batcher.step()
+    engine.core.step()
     reasons = [request.result().finish_reason for request in (running, queued, last)]
     assert reasons == ["cancelled", "cancelled", "length"]
 

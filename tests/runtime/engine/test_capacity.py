@@ -5,8 +5,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ssmrt.runtime import InputError, Limits, StateSpec
-from ssmrt.runtime.engine.cache.capacity import Footprint, FreeRows, plan_capacity
-from ssmrt.runtime.engine.cache.state_pools import HostPool
+from ssmrt.runtime.engine.cache.capacity import BlockAllocator, Footprint, plan_capacity
+from ssmrt.runtime.engine.runners.ort_pools import HostPool
 
 
 @given(slot=st.integers(0, 500), page=st.integers(0, 500), budget=st.integers(1, 20_000))
@@ -29,11 +29,11 @@ def test_no_more_pages_are_set_aside_than_the_context_can_fill():
 
 
 def test_the_lowest_free_row_is_taken_first():
-    rows = FreeRows(10**9)
-    assert [rows.take() for _ in range(4)] == [0, 1, 2, 3]
-    rows.give_back(2)
-    rows.give_back(0)
-    assert [rows.take() for _ in range(3)] == [0, 2, 4]
+    rows = BlockAllocator(10**9)
+    assert [rows.allocate() for _ in range(4)] == [0, 1, 2, 3]
+    rows.free(2)
+    rows.free(0)
+    assert [rows.allocate() for _ in range(3)] == [0, 2, 4]
     assert len(rows) == 10**9 - 5
 
 

@@ -1,53 +1,56 @@
-import ctypes
-
 import ml_dtypes
 import numpy as np
-import onnxruntime as ort
 import pytest
 
 from ssmrt.runtime import StateSpec
-from ssmrt.runtime.engine.cache.state_pools import GpuPool, HostPool, PoolGroup
+from ssmrt.runtime.engine.cache.capacity import Capacity
+from ssmrt.runtime.engine.cache.rows import footprint_of
+from ssmrt.runtime.engine.placement import make_runner, stored_layout
+from ssmrt.runtime.engine.runners.ort_pools import GpuPool, HostPool, PoolGroup
+from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.native.cuda_driver import Gpu
+from ssmrt.runtime.ort.loaded_model import LoadedModel
+from tests.runtime.test_stored import STORED
 
 SPECS = [
     StateSpec("0.key", np.dtype(ml_dtypes.bfloat16), (2, 4, 3)),
     StateSpec("0.value", np.dtype(np.float32), (5,)),
 ]
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
-class HostMemoryAsGpu:
-    """Checks the addresses that `GpuPool` computes, where there is no GPU."""
-
-    location = ("cpu", 0)
-
-    def zero(self, address, size):
-        ctypes.memset(address, 0, size)
-
-    def download(self, address, target):
-        ctypes.memmove(target.ctypes.data, address, target.nbytes)
-
-    def upload(self, address, source):
-        ctypes.memmove(address, source.ctypes.data, source.nbytes)
-
-
-@pytest.mark.parametrize("place", ["host", "mock", pytest.param("gpu", marks=pytest.mark.cuda)])
-def test_rows_come_back_as_written_and_the_others_stay_zero(place, monkeypatch):
-    if place == "mock":
-        allocate = ort.OrtValue.ortvalue_from_shape_and_type
-        monkeypatch.setattr(
-            ort.OrtValue, allocate.__name__, lambda shape, kind, *_: allocate(shape, kind)
-        )
-    if place == "host":
-        group = PoolGroup([HostPool(spec, 9) for spec in SPECS])
-    else:
-        gpu = Gpu(0) if place == "gpu" else HostMemoryAsGpu()
-        group = PoolGroup([GpuPool(spec, 9, gpu) for spec in SPECS])
+def check_round_trip(pools, row_bytes):
+    """Of nine rows, those written come back, in and out of runs, and the others stay zero."""
     rows = [7, 1, 2, 3, 0, 5]
-    expected = np.zeros((9, 48 + 20), np.uint8)
-    expected[rows] = np.random.default_rng(0).integers(256, size=(6, 68))
+    expected = np.zeros((9, row_bytes), np.uint8)
+    expected[rows] = np.random.default_rng(0).integers(256, size=(6, row_bytes))
 
-    group.write(rows, list(expected[rows]))
+    pools.write(rows, list(expected[rows]))
 
-    assert np.array_equal(group.read(range(9)), expected)
-    assert np.array_equal(group.read([5, 2, 3]), expected[[5, 2, 3]])
+    assert np.array_equal(pools.read(range(9)), expected)
+    assert np.array_equal(pools.read([5, 2, 3]), expected[[5, 2, 3]])
+    return expected
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_onnxruntimes_pools_give_rows_back_as_written(device):
+    group = PoolGroup([HostPool(s, 9) if device == "cpu" else GpuPool(s, 9, Gpu(0)) for s in SPECS])
+    expected = check_round_trip(group, 48 + 20)
     assert group.pools[1].value.numpy().tobytes() == expected[:, 48:].tobytes()
+
+
+@pytest.mark.parametrize("device", ["cpu", "ssmrt:mock", CUDA])
+def test_a_contexts_pools_give_rows_back_as_written_or_saved(device):
+    model = LoadedModel(read_model_file(STORED / "0.1" / "fp32"), device, 1)
+    layout = stored_layout(model)
+    footprint = footprint_of(layout)
+    runner = make_runner(model, layout, Capacity(footprint, 9, 9))
+    check_round_trip(runner.pages, footprint.page_bytes)
+    expected = check_round_trip(runner.slots, footprint.slot_bytes)
+
+    saved = runner.save_slot(7)
+    runner.slots.write([7], [expected[1]])
+    runner.restore_slot(4, saved)
+
+    assert isinstance(saved, np.ndarray) == (device == "cpu")
+    assert np.array_equal(runner.slots.read([4, 7]), expected[[7, 1]])

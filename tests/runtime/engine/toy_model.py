@@ -10,11 +10,12 @@ from array import array
 import numpy as np
 
 from ssmrt.runtime import InferenceError, Request, Sampling, StateSpec
-from ssmrt.runtime.engine.batching import Batcher
 from ssmrt.runtime.engine.cache.capacity import Capacity, Footprint
-from ssmrt.runtime.engine.cache.state_pools import HostPool, PoolGroup, row_bytes
-from ssmrt.runtime.engine.continuation import Continuation, Job
-from ssmrt.runtime.engine.steps import as_feeds, index_lists
+from ssmrt.runtime.engine.cache.rows import row_bytes
+from ssmrt.runtime.engine.core import EngineCore
+from ssmrt.runtime.engine.runners.ort import FeedingRunner
+from ssmrt.runtime.engine.runners.ort_pools import HostPool, PoolGroup
+from ssmrt.runtime.engine.sequence import Sequence, SequenceGroup
 from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
 from ssmrt.runtime.types.request import Producer
@@ -22,7 +23,7 @@ from ssmrt.runtime.types.request import Producer
 KINDS = ["recurrent", "hybrid", "attention"]
 TOKENS, VOCABULARY, PAGE_SIZE = 30, 32, 8
 CRASHES, GIVES_NAN = 30, 31
-"""Padding rows, which are never drawn; as inputs they break the step or the sequence."""
+"""Padding rows, which are never sampled; as inputs they break the step or the sequence."""
 
 METADATA = LanguageMetadata(family="toy", dtype="fp32", token_count=TOKENS, fingerprint="toy")
 _MODULUS = 1_000_003
@@ -56,18 +57,18 @@ def greedy(kind, prompt, count):
     return tokens[len(prompt) :]
 
 
-class ToyRunner:
+class ToyRunner(FeedingRunner):
     def __init__(self, kind, layout, capacity):
+        super().__init__(layout, TOKENS)
         self.kind, self.layout = kind, layout
         self.slots = PoolGroup([HostPool(spec, capacity.slots) for spec in layout.slot_states])
         self.pages = PoolGroup([HostPool(spec, capacity.pages) for spec in layout.paged_states])
         self.steps = []
 
-    def run(self, pieces):
-        feeds = as_feeds(index_lists(pieces, with_pages=bool(self.pages.pools)))
+    def run(self, feeds):
         pools = {pool.spec.past: pool.array for pool in (*self.slots.pools, *self.pages.pools)}
         check_packed(self.layout, feeds | pools)
-        self.steps.append([piece.length for piece in pieces])
+        self.steps.append(np.diff(feeds["offsets"]).tolist())
         rows = {}
         for at, (slot, past) in enumerate(zip(feeds["slots"], feeds["past_lengths"], strict=True)):
             running_hash = float(pools["past.0.ssm"][slot, 0]) if past and self.slots.pools else 0.0
@@ -88,7 +89,7 @@ class ToyRunner:
 
 
 class ToyEngine:
-    """A batcher over the toy model, stepped by the test."""
+    """An engine's core over the toy model, stepped by the test."""
 
     def __init__(self, kind, *, slots=4, pages=400, cache_bytes=1 << 20, step_tokens=64):
         float32 = np.dtype(np.float32)
@@ -98,13 +99,13 @@ class ToyEngine:
         sizes = (sum(map(row_bytes, states)) for states in (slot_states, paged))
         capacity = Capacity(Footprint(*sizes, PAGE_SIZE), slots, pages if paged else 0)
         self.runner = ToyRunner(kind, layout, capacity)
-        self.batcher = Batcher(self.runner, layout, capacity, cache_bytes, step_tokens)
+        self.core = EngineCore(self.runner, layout, capacity, cache_bytes, step_tokens)
 
     def submit(self, prompt, max_tokens, tokenizer=None, scope=b"", **options):
         sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0, **options})
         request = Request(sampling.n)
-        job = Job(
-            producer=Producer(request, lambda: self.batcher.cancel(job)),
+        group = SequenceGroup(
+            producer=Producer(request, lambda: self.core.cancel(group)),
             prompt=array("i", prompt),
             sampling=sampling,
             max_tokens=max_tokens,
@@ -112,16 +113,16 @@ class ToyEngine:
             tokenizer=tokenizer,
             scope=scope,
         )
-        job.unfinished = [Continuation(job, index) for index in range(sampling.n)]
-        job.unfinished[0].scored = None if sampling.prompt_logprobs is None else 0
-        self.batcher.add(job)
+        group.unfinished = [Sequence(group, index) for index in range(sampling.n)]
+        group.unfinished[0].scored = None if sampling.prompt_logprobs is None else 0
+        self.core.add(group)
         return request
 
     def drain(self):
         for _ in range(20_000):
-            if self.batcher.is_idle:
+            if self.core.is_idle:
                 return
-            self.batcher.step()
+            self.core.step()
         raise AssertionError("the engine makes no progress")
 
     def generate(self, prompt, max_tokens, **options):
@@ -131,4 +132,4 @@ class ToyEngine:
 
     @property
     def statistics(self):
-        return self.batcher.statistics(0)
+        return self.core.statistics(0)

@@ -6,7 +6,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ssmrt.runtime import Session
-from ssmrt.runtime.ort import provider
 
 FP32, FP16, BF16 = (np.dtype(t) for t in (np.float32, np.float16, ml_dtypes.bfloat16))
 FEW, MANY = 3, 37
@@ -90,8 +89,8 @@ def run(path, device, feeds):
 
 
 def compiled(path, device):
-    Session(path, device, 1).close()
-    return provider.last_compiled()
+    with Session(path, device, 1) as session:
+        return session._backend.compiled
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from ssmrt.runtime import DeviceError, Session
-from ssmrt.runtime.ort import provider
 from tests.runtime.provider.graphs import (
     BF16,
     FEW,
@@ -155,7 +154,7 @@ def test_gated_layers_are_numpys_fused_or_not(
     path = g.save(tmp_path / "g.onnx", *outputs)
 
     with Session(path, f"{device},few_tokens={few_tokens}", 2) as session:
-        assert provider.last_compiled().few_tokens.steps == {"Linear": 2 * len(FUNCTIONS)}
+        assert session._backend.compiled.few_tokens.steps == {"Linear": 2 * len(FUNCTIONS)}
         for tokens in (1, 3, 7, 20, 70):
             x = g.feeds(tokens)["x"].astype(float)
             u = x * x * sigmoid(x)

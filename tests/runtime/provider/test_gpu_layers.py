@@ -6,7 +6,6 @@ import torch
 
 from ssmrt.custom_ops.core.quant_layout import pack, unpack
 from ssmrt.runtime import Session
-from ssmrt.runtime.ort import provider
 from tests.runtime.provider.graphs import (
     BF16,
     FP16,
@@ -64,7 +63,7 @@ def test_a_norm_a_product_and_its_epilogue_are_one_step(
     path = g.save(tmp_path / "g.onnx", y, total, dtype=FP32)
     for options in ("few_tokens=20", "few_tokens=20,overlap=0", "without=tiles+norms"):
         with Session(path, f"{device},{options}", 1) as session:
-            steps = provider.last_compiled().few_tokens.steps
+            steps = session._backend.compiled.few_tokens.steps
             assert (steps == {"Linear": 1, "Pointwise": 1}) == ("without" not in options)
             for tokens in (1, 3, 8, 19):
                 feeds = g.feeds(tokens)
@@ -102,7 +101,7 @@ def test_rows_are_padded_where_only_parts_of_them_are_read(dtype, device, tmp_pa
     expected = [expected, np.maximum(other(np.maximum(feeds["x"].astype(float), 0)), 0)]
     for options, matches in (("", {"padding": 1}), (",without=padding", {})):
         assert_close(run(path, device + options, feeds), expected, TOLERANCES[dtype])
-        assert provider.last_compiled().many_tokens.fusions == matches
+        assert compiled(path, device + options).many_tokens.fusions == matches
 
 
 @pytest.mark.parametrize(("dtype", "bits"), KINDS[3:], ids=str)
@@ -122,7 +121,7 @@ def test_a_quantised_layer_takes_its_unquantised_features_and_their_norm(dtype, 
     path = g.save(tmp_path / "g.onnx", g.Relu(tail), g.Relu(y))
     for options in ("", ",without=tails"):
         with Session(path, device + options, 1) as session:
-            program = provider.last_compiled().few_tokens
+            program = session._backend.compiled.few_tokens
             apart, joined = {"RMSNorm": 1, "Linear": 2}, {"Linear": 1, "Pointwise": 2}
             assert program.steps == (apart if options else joined)
             x = g.feeds(3)["x"].astype(float)
@@ -163,7 +162,7 @@ def test_a_projection_takes_the_convolution_of_some_of_its_features(
     pool = g.random.standard_normal((4, taps - 1, channels)).astype(FP32)
     for options in ("", ",without=convolutions"):
         with Session(path, device + options, 1) as session:
-            fusions = provider.last_compiled().few_tokens.fusions
+            fusions = session._backend.compiled.few_tokens.fusions
             assert ("convolutions" in fusions) == (not options)
             for offsets in ([0, 1, 2, 3], [0, 2, 2, 3]):
                 feeds = {"offsets": offsets, "slots": [3, 0, 1], "past_lengths": [7, 0, 1]}
@@ -191,7 +190,9 @@ def test_a_projection_takes_the_convolution_of_a_prompt(
     lengths = (65, 81, 350, 500, 700, 2048, 2500) if "cuda" in device else (65, 81)
     for options in ("", ",without=convolutions"):
         with Session(path, device + options, 1) as session:
-            assert ("convolutions" in provider.last_compiled().many_tokens.fusions) == (not options)
+            assert ("convolutions" in session._backend.compiled.many_tokens.fusions) == (
+                not options
+            )
             for offsets in ([0, 30, 70], *([0, length] for length in lengths)):
                 count, given = len(offsets) - 1, g.feeds(offsets[-1])
                 feeds = {"offsets": offsets, "slots": [1, 0][:count], "pool": pool}

@@ -6,14 +6,13 @@ import torch
 
 from ssmrt.runtime import DeviceError, Generator, InferenceError, Limits, Sampling, Session
 from ssmrt.runtime.native.library import describe_library
-from ssmrt.runtime.ort import provider
 from tests.runtime.provider.graphs import Graph, compiled
 
 
 def arena_bytes(graph, path, device, tokens):
     with Session(path, device) as session:
         session.run(graph.feeds(tokens))
-    return provider.last_run().arena_bytes
+        return session._backend.compiled.arena_bytes
 
 
 @pytest.mark.parametrize(("tokens", "bucket"), [(1, 1), (17, 32), (32, 32), (33, 64)])

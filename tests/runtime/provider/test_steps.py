@@ -9,9 +9,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from packaging.version import Version
 
 from ssmrt.runtime import Generator, Sampling, Session, library_path
-from ssmrt.runtime.engine.cache.state_pools import GpuPool, HostPool, PoolGroup
 from ssmrt.runtime.format.model_file import read_model_file
-from ssmrt.runtime.native.gpu_memory import memory_of
+from ssmrt.runtime.native.handles import Model
 from ssmrt.runtime.ort import provider
 from ssmrt.runtime.ort.devices import DeviceName
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -40,20 +39,18 @@ class Bound:
     """A session whose pools are on its device, each bound as `past` and as `present`."""
 
     def __init__(self, device):
-        model = LoadedModel(read_model_file(HYBRID), device, 1)
-        memory, layout = memory_of(model.placement.target), model.layout
-
-        def pools(specs, rows):
-            return PoolGroup(
-                [GpuPool(s, rows, memory) if memory else HostPool(s, rows) for s in specs]
-            )
-
-        self.slots, self.pages = pools(layout.slot_states, SLOTS), pools(layout.paged_states, PAGES)
-        self.logits = np.empty((SLOTS, 64), np.float32)
+        model = self.model = LoadedModel(read_model_file(HYBRID), device, 1)
+        vendor = {"ssmrt:mock": 0x5353, "ssmrt:cuda": 0x10DE}.get(device.partition(",")[0])
+        location = ("gpu", 0, vendor) if vendor else ("cpu", 0)
+        self.logits, self.pools = np.empty((SLOTS, 64), np.float32), {}
         self.session, self.binding = model.session, model.session.io_binding()
-        for pool in (*self.slots.pools, *self.pages.pools):
-            self.binding.bind_ortvalue_input(pool.spec.past, pool.value)
-            self.binding.bind_ortvalue_output(pool.spec.present, pool.value)
+        for spec in model.layout.slot_states + model.layout.paged_states:
+            zeros = np.zeros(
+                [SLOTS if spec in model.layout.slot_states else PAGES, *spec.shape], "f"
+            )
+            pool = self.pools[spec] = ort.OrtValue.ortvalue_from_numpy(zeros, *location)
+            self.binding.bind_ortvalue_input(spec.past, pool)
+            self.binding.bind_ortvalue_output(spec.present, pool)
 
     def run(self, feeds):
         logits = self.logits[: len(feeds["logit_rows"])]
@@ -64,7 +61,7 @@ class Bound:
         return logits
 
     def state(self):
-        return np.concatenate([*self.slots.read(range(SLOTS)), *self.pages.read(range(PAGES))])
+        return np.concatenate([pool.numpy().ravel() for pool in self.pools.values()])
 
 
 class FedBack:
@@ -107,9 +104,9 @@ def test_replayed_steps_follow_new_tokens_slots_and_pages(replay, device):
     ours, theirs, replayed = Bound(f"{device},replay={replay}"), portable(), []
     for feeds in conversation():
         logits = ours.run(feeds)
-        replayed.append(provider.last_run().replayed)
+        replayed.append(ours.model.compiled.replays - sum(replayed))
         assert_close([logits], [theirs.run(feeds)], 1e-4)
-    assert not ours.slots.read([1])[0].any()
+    assert not any(ours.pools[spec].numpy()[1].any() for spec in ours.model.layout.slot_states)
     assert not replayed[0] and not replayed[11]
     assert sum(replayed) >= 6 if replay else not any(replayed)
 
@@ -131,7 +128,7 @@ def test_bad_indices_change_no_state_even_in_a_recorded_step(message, device):
     ours, (name, values) = Bound(device), BAD_INDICES[message]
     for past in range(6):
         ours.run(feeds := step([1, 1], [0, 1], [past, past]))
-    assert provider.last_run().replayed
+    assert ours.model.compiled.replays
     before = ours.state()
     with pytest.raises((RuntimeError, InvalidArgument), match=message):
         ours.run(feeds | {name: np.array(values, feeds[name].dtype)})
@@ -160,7 +157,8 @@ def test_indices_are_checked_for_each_use_of_them(device, tmp_path):
             *inputs, pool, offsets, *indices, domain="ai.ssmrt", outputs=2
         )
     path = graph.save(tmp_path / "g.onnx", *outputs)
-    session = LoadedModel(read_model_file(path), device, 1).session
+    model = LoadedModel(read_model_file(path), device, 1)
+    session = model.session
     binding, state = session.io_binding(), np.zeros((1, 3, 16), np.float32)
     feeds = graph.feeds(1) | {"a": state, "b": state, "offsets": np.int32([0, 1])}
     for name, array in (feeds | {"numbers": np.int32([0])}).items():
@@ -169,13 +167,13 @@ def test_indices_are_checked_for_each_use_of_them(device, tmp_path):
         binding.bind_output(name)
     for _ in range(6):
         session.run_with_iobinding(binding)
-    assert provider.last_run().replayed
+    assert model.compiled.replays
     binding.bind_cpu_input("numbers", np.int32([9]))
     with pytest.raises((RuntimeError, InvalidArgument), match="slot 9 is outside"):
         session.run_with_iobinding(binding)
 
 
-def plain_session(path, device):
+def plain_session(path, device, **provider_options):
     """With onnxruntime's own optimisations, and without the custom ops."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
@@ -185,15 +183,16 @@ def plain_session(path, device):
         ort.register_execution_provider_library("ssmrt", library_path())
     place = DeviceName.parse(device).place
     chosen = [each for each in ort.get_ep_devices() if each.ep_metadata.get("device") == place]
-    options.add_provider_for_devices(chosen, {})
+    options.add_provider_for_devices(chosen, provider_options)
     return ort.InferenceSession(path, options)
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-4), ("int4", 5e-2)])
 def test_any_onnxruntime_program_can_use_it_with_present_fed_back(name, tolerance, device):
     path = STORED / "0.1" / name / "model.onnx"
-    ours = FedBack(plain_session(path, device))
-    assert provider.take_refusal() == "" and "SSDScan" in provider.last_compiled().few_tokens.steps
+    handle = Model()
+    ours = FedBack(plain_session(path, device, model=handle.id))
+    assert handle.refusal() is None and "SSDScan" in handle.report().few_tokens.steps
     theirs = FedBack(LoadedModel(read_model_file(path), "portable", 1).session)
     for feeds in conversation():
         assert_close([ours.run(feeds)], [theirs.run(feeds)], tolerance)
@@ -228,7 +227,8 @@ def test_threads_share_a_session_beside_a_second_model(device, exported):
 def test_a_mamba_layer_decodes_in_three_steps_or_four_on_the_host(device, exported):
     with Session(exported("mamba2"), device.replace("ssmrt", "SsmrtExecutionProvider")) as session:
         assert session.device.startswith("SsmrtExecutionProvider")
+        compiled = session._backend.compiled
     layers, ends = 3, {"Pointwise": 2, "RMSNorm": 1}
     steps = {"Linear": 2 * layers + 1, "SSDScan": layers}
     steps |= {"CausalConv1d": layers} if device == "ssmrt:host" else {}
-    assert provider.last_compiled().few_tokens.steps == steps | ends
+    assert compiled.few_tokens.steps == steps | ends

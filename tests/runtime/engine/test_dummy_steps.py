@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssmrt.runtime import Generator
-from ssmrt.runtime.tools.rehearsal import Step, all_steps, rehearse
+from ssmrt.runtime.tools.dummy_steps import StepShape, all_steps, run_dummy_steps
 
 
 def bucket(sequences, length):
@@ -17,9 +17,9 @@ def test_there_is_a_step_in_the_bucket_of_any_prompt_beside_any_replies(sequence
     assert bucket(sequences, length) in {bucket(step.sequences, step.length) for step in STEPS}
 
 
-def test_a_model_with_pages_is_rehearsed_unless_its_state_would_not_fit(exported):
+def test_a_model_with_pages_takes_dummy_steps_unless_its_state_would_not_fit(exported):
     steps = all_steps(2, 8, 100)
     with Generator(exported("hybrid"), "cpu", 1) as generator:
-        done = list(rehearse(generator._backend.model, [*steps, Step(10**6, 10**6, 1)]))
+        done = list(run_dummy_steps(generator._backend.model, [*steps, StepShape(10**6, 10**6, 1)]))
     assert done == steps
     assert {step.context for step in steps} == {64, 100}

@@ -1,45 +1,21 @@
-"""The memory that holds every sequence's state, and copying single slots and pages of it."""
+"""State pools as onnxruntime's values, for a model that is not compiled."""
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import numpy as np
 import onnxruntime as ort
 
-from ssmrt.runtime.engine.cache.capacity import Footprint
-from ssmrt.runtime.engine.cache.prefix_cache import KeptRow, Row
+from ssmrt.runtime.engine.cache.prefix_cache import Row
+from ssmrt.runtime.engine.cache.rows import row_bytes, row_shape, row_spans
 from ssmrt.runtime.format.model_file import ONNX_TYPES
-from ssmrt.runtime.format.signature import PackedLayout
-from ssmrt.runtime.native.gpu_memory import GpuMemory
+from ssmrt.runtime.native.cuda_driver import Gpu
 from ssmrt.runtime.ort.loaded_model import host_value
 from ssmrt.runtime.types.tensors import StateSpec
 
 _CACHE_LINE = 64
-
-
-def row_shape(spec: StateSpec) -> tuple[int, ...]:
-    return cast(tuple[int, ...], spec.shape)  # PackedLayout has checked that all sizes are fixed
-
-
-def row_bytes(spec: StateSpec) -> int:
-    return math.prod(row_shape(spec)) * spec.dtype.itemsize
-
-
-def footprint_of(layout: PackedLayout) -> Footprint:
-    return Footprint(
-        slot_bytes=sum(map(row_bytes, layout.slot_states)),
-        page_bytes=sum(map(row_bytes, layout.paged_states)),
-        page_size=layout.page_size,
-    )
-
-
-def row_spans(specs: Sequence[StateSpec]) -> list[slice]:
-    """Where each pool's part lies in a `Row`."""
-    edges = [0, *itertools.accumulate(map(row_bytes, specs))]
-    return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
 class Pool(ABC):
@@ -79,18 +55,15 @@ class HostPool(Pool):
 class GpuPool(Pool):
     """Neighbouring rows cross the bus in one copy."""
 
-    def __init__(self, spec: StateSpec, count: int, gpu: GpuMemory) -> None:
+    def __init__(self, spec: StateSpec, count: int, gpu: Gpu) -> None:
         self.spec = spec
         self.value = ort.OrtValue.ortvalue_from_shape_and_type(
-            [count, *row_shape(spec)], ONNX_TYPES[spec.dtype], *gpu.location
+            [count, *row_shape(spec)], ONNX_TYPES[spec.dtype], "cuda", gpu.index
         )
-        self.count = count
         self._gpu = gpu
         self._row_bytes = row_bytes(spec)
-        self.address: int = self.value.data_ptr()
-        if not self.address and count * self._row_bytes:  # how a plugin's allocator fails
-            raise MemoryError(f"there is no room for {spec.past}")
-        gpu.zero(self.address, count * self._row_bytes)
+        self._address: int = self.value.data_ptr()
+        gpu.zero(self._address, count * self._row_bytes)
 
     def read(self, rows: Sequence[int], targets: Sequence[Row]) -> None:
         for address, run in self._runs(rows, targets):
@@ -109,7 +82,7 @@ class GpuPool(Pool):
     def _runs(self, rows: Sequence[int], parts: Sequence[Row]) -> Iterator[tuple[int, list[Row]]]:
         for _, group in itertools.groupby(range(len(rows)), key=lambda at: rows[at] - at):
             run = list(group)
-            yield self.address + rows[run[0]] * self._row_bytes, [parts[at] for at in run]
+            yield self._address + rows[run[0]] * self._row_bytes, [parts[at] for at in run]
 
 
 P = TypeVar("P", bound=Pool, covariant=True)
@@ -132,10 +105,3 @@ class PoolGroup(Generic[P]):
     def write(self, rows: Sequence[int], copies: Sequence[Row]) -> None:
         for pool, span in zip(self.pools, self._spans, strict=True):
             pool.write(rows, [copy[span] for copy in copies])
-
-    def keep(self, slot: int) -> KeptRow:
-        """A copy of one row, wherever it is quickest to make."""
-        return self.read([slot])[0]
-
-    def restore(self, slot: int, kept: KeptRow) -> None:
-        self.write([slot], [cast(Row, kept)])

@@ -1,4 +1,4 @@
-"""Generation on a GPU that draws its own tokens and runs ahead, against the host's."""
+"""Generation through the C API, which samples and on a GPU runs ahead, against numpy's."""
 
 import itertools
 import weakref
@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from ssmrt.runtime import DeviceError, Generator, InferenceError, InputError, Limits, Sampling
-from ssmrt.runtime.engine.gpu_runner import Flight, GpuRunner
+from ssmrt.runtime.engine.runners.native import NativeRunner
 from ssmrt.runtime.format.metadata import GenerationDefaults, LanguageMetadata, write_metadata
-from ssmrt.runtime.native.stepper import Stepper
-from ssmrt.runtime.ort import provider
+from ssmrt.runtime.native.handles import Batch
 from ssmrt.runtime.types.sampling import MAX_TOP_LOGPROBS
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.provider.test_steps import HYBRID
@@ -27,13 +26,14 @@ def device(request):
 @pytest.fixture
 def ahead(monkeypatch):
     """For each step, whether it was started before its tokens were known."""
-    steps, start = [], GpuRunner.start
+    steps, submit = [], NativeRunner.submit
 
-    def noting(self, pieces, draws, follows=None):
-        steps.append(follows is not None)
-        return start(self, pieces, draws, follows)
+    def noting(self, step):
+        if self.depth:
+            steps.append(step.previous is not None)
+        return submit(self, step)
 
-    monkeypatch.setattr(GpuRunner, "start", noting)
+    monkeypatch.setattr(NativeRunner, "submit", noting)
     return steps
 
 
@@ -76,13 +76,16 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("ties", [False, True])
-def test_every_option_draws_what_the_host_draws(ties, device, tmp_path):
+@pytest.mark.parametrize(
+    "device", ["cpu", "ssmrt:mock", pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_every_option_samples_what_numpy_does_alone_or_in_a_batch(ties, device, tmp_path):
     logits = 3 * np.random.default_rng(0).standard_normal((8, 5000)).astype("f")
     logits[:, -3:] = 100  # padding
     folder = bigram(tmp_path, logits.round() if ties else logits)
     samplings = [Sampling(max_tokens=12, seed=seed, **o) for seed, o in enumerate(OPTIONS)]
     prompts = [[seed, 3, seed] for seed in range(len(OPTIONS))]
-    with Generator(folder, "cpu", 1) as host, Generator(folder, device, 1) as gpu:
+    with Generator(folder, "portable", 1) as host, Generator(folder, device, 2) as gpu:
         expected = host.generate(prompts, samplings)
         alone = [gpu.generate(*request) for request in zip(prompts, samplings, strict=True)]
         together = gpu.generate(prompts, samplings)
@@ -108,10 +111,10 @@ def test_a_prompt_is_followed_at_once_unless_its_state_is_cached(length, cached,
 
 
 def test_steady_decoding_runs_ahead_and_fetches_no_logits(device, ahead, monkeypatch):
-    monkeypatch.delattr(Flight, "logits")
+    monkeypatch.delattr(Batch, "read")
     prompts, limits = [[1, 2, 3], [4] * 60, [5]], Limits(cache_bytes=0)
     samplings = [replace(GREEDY, max_tokens=count) for count in (80, 30, 3)]
-    with Generator(HYBRID, "cpu", 1) as host, Generator(HYBRID, device, limits=limits) as gpu:
+    with Generator(HYBRID, "portable", 1) as host, Generator(HYBRID, device, limits=limits) as gpu:
         assert gpu.generate(prompts, samplings) == host.generate(prompts, samplings)
     assert sum(ahead) >= 74 and len(ahead) <= 84
 
@@ -149,7 +152,7 @@ def test_replies_come_go_and_are_preempted_while_others_run_ahead(device, ahead)
     ]
     with Generator(HYBRID, "cpu", 1) as host:
         expected = [result.token_ids for result in host.generate(prompts, samplings)]
-        footprint = host._backend._worker._batcher.capacity.footprint
+        footprint = host._backend._thread._core.capacity.footprint
     limits = Limits(
         max_sequences=3, state_bytes=3 * footprint.slot_bytes + 5 * footprint.page_bytes
     )
@@ -168,14 +171,14 @@ def test_a_step_that_fails_ahead_changes_no_reply(failing, device, exported, mon
     samplings = [Sampling(max_tokens=count, temperature=1, seed=count) for count in (20, 30)]
     with Generator(exported("mamba2"), "cpu", 1) as host:
         expected = [result.text for result in host.generate(prompts, samplings)]
-    steps, start = itertools.count(), Stepper.start
+    steps, start = itertools.count(), Batch.submit
 
     def spoiling(*arguments):
         start(*arguments)
         if next(steps) == failing:
             raise InferenceError("no room")
 
-    monkeypatch.setattr(Stepper, "start", spoiling)
+    monkeypatch.setattr(Batch, "submit", spoiling)
     with (
         Generator(exported("mamba2"), device) as gpu,
         gpu.submit("x", replace(GREEDY, max_tokens=None)),
@@ -186,37 +189,30 @@ def test_a_step_that_fails_ahead_changes_no_reply(failing, device, exported, mon
 
 def test_closing_frees_the_device_although_a_failed_request_is_kept(device):
     with Generator(HYBRID, device) as gpu:
-        stepper = weakref.ref(gpu._backend._worker._batcher._runner._stepper)
+        context = weakref.ref(gpu._backend._thread._core._runner._context)
         gpu.generate([1] * 40, GREEDY)
         request = gpu.submit([1], Sampling(logit_bias=dict.fromkeys(range(64), -np.inf)))
         with pytest.raises(InputError):
             request.result()
-    assert stepper() is None
+    assert context() is None
 
 
 @pytest.mark.parametrize("name", ["mamba1", "hybrid", "mamba3_mimo"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
-def test_a_prompts_pieces_are_replayed_as_its_context_grows(
-    name, dtype, tolerance, device, exported, checkpoint, monkeypatch
+def test_a_prompts_chunks_are_replayed_as_its_context_grows(
+    name, dtype, tolerance, device, exported, checkpoint
 ):
     if (dtype, device) == ("bf16", "ssmrt:mock"):
         pytest.skip("the mock takes the same path for every type")
     with np.load(checkpoint(name) / "expected.npz") as file:
         ids, expected = file["input_ids"][0], file["logits"][0]
-    replayed, start = [], Stepper.start
-
-    def noting(*arguments):
-        start(*arguments)
-        replayed.append(provider.last_run().replayed)
-
-    monkeypatch.setattr(Stepper, "start", noting)
     with Generator(exported(name, dtype), device, limits=Limits(step_tokens=24)) as gpu:
         for _ in range(3):
             assert_close([gpu.logits(ids)], [expected], tolerance)
-    assert sum(replayed) >= len(replayed) / 3
+        assert gpu._backend.model.compiled.replays >= gpu.statistics().steps / 3
 
 
-def test_a_schema_binds_the_draws_and_may_leave_no_token(device, exported):
+def test_a_schema_binds_the_samples_and_may_leave_no_token(device, exported):
     schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
     sampling = Sampling(max_tokens=30, temperature=1, seed=1, json_schema=schema)
     with (

@@ -1,0 +1,225 @@
+#include "generation/context.h"
+
+#include <cstring>
+
+namespace ssmrt::generation {
+namespace {
+
+using graph::Block;
+using graph::Queue;
+
+DType state_type_of(const SsmrtContextOptions& options, const graph::Device& device) {
+  if (options.state_type == 0 || options.state_type == SSMRT_FLOAT32) return DType::kFloat32;
+  if (options.state_type != SSMRT_BFLOAT16)
+    throw InvalidArgument("state_type must be fp32 or bf16");
+  if (device.is_in_host_memory()) throw Unsupported("only a GPU keeps state in bf16");
+  return DType::kBFloat16;
+}
+
+int threads_of(const SsmrtContextOptions& options, const graph::Device& device) {
+  constexpr int kMaxThreads = 1024;
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    throw InvalidArgument("threads must be from 0 to " + std::to_string(kMaxThreads));
+  }
+  if (!device.is_in_host_memory()) return 1;
+  return options.threads ? options.threads : std::max<int>(std::thread::hardware_concurrency(), 1);
+}
+
+}  // namespace
+
+Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& options)
+    : model_(std::move(model)),
+      executor_(model_->executor()),
+      signature_(model_->signature()),
+      max_sequences_(options.slots),
+      slots_(signature_, SSMRT_SLOTS, options.slots, state_type_of(options, device()), device()),
+      pages_(signature_, SSMRT_PAGES, options.pages, state_type_of(options, device()), device()),
+      pool_inputs_(executor_->compiled().inputs.size()),
+      pool_outputs_(executor_->compiled().outputs.size()),
+      requests_(device(), Block::kDevice, "sampling"),
+      scratch_(device(), Block::kDevice, "sampling"),
+      next_ids_(device(), Block::kDevice, "sampling"),
+      inputs_(signature_),
+      threads_(threads_of(options, device())),
+      execution_(executor_->compiled(), device()) {
+  if (options.slots < 1 || options.slots > INT32_MAX || options.pages > INT32_MAX) {
+    throw InvalidArgument("slots must be at least 1, and slots and pages below 2^31");
+  }
+  if (!executor_->has_weights()) throw InvalidArgument("run the model's session once first");
+  slots_.bind(pool_inputs_, pool_outputs_);
+  pages_.bind(pool_inputs_, pool_outputs_);
+  for (size_t at = 0; at < signature_.outputs.size(); ++at) outputs_.emplace_back(device());
+  next_ids_.reserve(max_sequences_ * sizeof(int32_t));
+}
+
+Context::~Context() { drain(); }
+
+void Context::drain() noexcept {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  execution_.queue().abandon();
+}
+
+template <class Work>
+void Context::with_queue(const Work& work) {
+  const cpu::Context threads = threads_.context();
+  Queue& queue = execution_.queue();
+  queue.begin(threads);
+  try {
+    work(queue);
+    queue.end();
+  } catch (...) {
+    queue.abandon();
+    throw;
+  }
+}
+
+// Steps alternate between the queue's two events. If a later step has reused this one's event, the
+// wait is only longer.
+void Context::wait_for_step(uint64_t step) {
+  if (step <= completed_) return;
+  with_queue([&](Queue& queue) { queue.wait_for_event(step % 2); });
+  completed_ = step;
+}
+
+void Context::submit(Batch& batch, const SsmrtSequence* sequences, int32_t count,
+                     const char* const* outputs) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  model_->executor();  // throws once the session, which may own the weights, is gone
+  if (count < 1 || count > max_sequences_) {
+    throw InvalidArgument("a batch must have from 1 to " + std::to_string(max_sequences_) +
+                          " sequences, not " + std::to_string(count));
+  }
+  inputs_.pack(sequences, count, sampled_);
+  choose_outputs(outputs);
+  wait_for_step(std::exchange(batch.step, 0));
+  sampled_.clear();
+  for (Output& output : outputs_) output.rows = 0;
+  auto* const samples =
+      reinterpret_cast<SsmrtSample*>(batch.samples.reserve(max_sequences_ * sizeof(SsmrtSample)));
+  for (int32_t number = 0; number < count; ++number) samples[number].token = SSMRT_NOT_SAMPLED;
+
+  std::vector<Tensor> inputs = pool_inputs_;
+  inputs_.bind(inputs);
+  const uint64_t step = ++submitted_;
+  with_queue([&](Queue& queue) {
+    execution_.enqueue(
+        inputs, [&](size_t port, const Shape& shape) { return place_output(port, shape); },
+        [&](const Mirror& indices) {
+          upload(batch, indices, inputs[signature_.index_ports[kInputIds]]);
+        });
+    sample(samples);
+    queue.record_event(step % 2);
+  });
+  batch.step = step;
+  for (int32_t number = 0; number < count; ++number) {
+    sampled_.push_back(sequences[number].sampling != nullptr);
+  }
+}
+
+void Context::choose_outputs(const char* const* names) {
+  for (Output& output : outputs_) output.is_wanted = false;
+  for (; names && *names; ++names) outputs_[signature_.find_output(*names)].is_wanted = true;
+  outputs_[signature_.logits].is_wanted |= inputs_.requests.count() > 0;
+}
+
+// Null for an output that is not wanted.
+void* Context::place_output(size_t port, const Shape& shape) {
+  for (size_t at = 0; at < outputs_.size(); ++at) {
+    Output& output = outputs_[at];
+    if (signature_.output_ports[at].output != static_cast<int>(port)) continue;
+    if (!output.is_wanted || shape[0] == 0) return nullptr;
+    output.rows = shape[0];
+    const SsmrtTensorInfo& info = signature_.outputs[at];
+    const int64_t row_bytes = row_elements(info) * size_of(static_cast<DType>(info.element_type));
+    // There is room for every sequence from the start, as moving it invalidates captured graphs.
+    return output.memory.reserve(std::max(shape[0], max_sequences_) * row_bytes,
+                                 execution_.queue());
+  }
+  return pool_outputs_[port];
+}
+
+void Context::upload(Batch& batch, const Mirror& indices, const Tensor& ids) {
+  Queue& queue = execution_.queue();
+  const std::vector<char>& requests = inputs_.requests.bytes();
+  const std::vector<int32_t>& sources = inputs_.sources;
+  BatchUpload upload{};
+  upload.index_count = indices.count;
+  upload.request_count = static_cast<int64_t>(requests.size() / sizeof(int32_t));
+  upload.first_id = static_cast<const int32_t*>(ids.data) - indices.host;
+  upload.source_count = static_cast<int64_t>(sources.size());
+  upload.indices = const_cast<int32_t*>(indices.device);
+  upload.requests =
+      reinterpret_cast<int32_t*>(requests_.reserve(graph::room_for(requests.size()), queue));
+  upload.next_ids = reinterpret_cast<int32_t*>(next_ids_.data());
+  const int64_t bytes = (upload.words() + upload.source_count) * sizeof(int32_t);
+  auto* const from = reinterpret_cast<int32_t*>(batch.upload.reserve(graph::room_for(bytes)));
+  std::copy_n(indices.host, indices.count, from);
+  std::copy(requests.begin(), requests.end(), reinterpret_cast<char*>(from + indices.count));
+  std::copy(sources.begin(), sources.end(), from + upload.words());
+  upload.from = from;
+  queue.run(upload);
+}
+
+void Context::sample(SsmrtSample* samples) {
+  Sampling sampling{};
+  sampling.count = inputs_.requests.count();
+  if (sampling.count == 0) return;
+  Queue& queue = execution_.queue();
+  sampling.token_count = static_cast<int32_t>(signature_.info.token_count);
+  sampling.requests = requests_.data();
+  sampling.logits = reinterpret_cast<const float*>(outputs_[signature_.logits].memory.data());
+  sampling.stride = signature_.info.vocabulary;
+  const int64_t floats = max_sequences_ * sampling.blocks() * kSampleBlock;
+  sampling.scratch = reinterpret_cast<float*>(scratch_.reserve(floats * sizeof(float), queue));
+  sampling.next_ids = reinterpret_cast<int32_t*>(next_ids_.data());
+  sampling.samples = samples;
+  queue.run(sampling);
+}
+
+const SsmrtSample* Context::wait(const Batch& batch) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (batch.step == 0) throw InvalidArgument("the batch has no step to wait for; submit it first");
+  wait_for_step(batch.step);
+  return reinterpret_cast<const SsmrtSample*>(batch.samples.data());
+}
+
+void Context::read(const Batch& batch, std::string_view name, int64_t first_row, int64_t rows,
+                   void* to, int64_t bytes) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (batch.step == 0 || batch.step != submitted_) {
+    throw InvalidArgument("only the outputs of the context's last step can be read");
+  }
+  const size_t at = signature_.find_output(name);
+  const SsmrtTensorInfo& info = signature_.outputs[at];
+  const int64_t row_bytes = row_elements(info) * size_of(static_cast<DType>(info.element_type));
+  if (first_row < 0 || rows < 1 || rows > outputs_[at].rows - first_row) {
+    throw InvalidArgument("the step computed " + std::to_string(outputs_[at].rows) + " rows of " +
+                          info.name + "; name the output, and set output_rows, when submitting");
+  }
+  if (bytes != rows * row_bytes) {
+    throw InvalidArgument("these rows have " + std::to_string(rows * row_bytes) + " bytes, not " +
+                          std::to_string(bytes));
+  }
+  wait_for_step(batch.step);
+  device().copy(to, outputs_[at].memory.data() + first_row * row_bytes, bytes);
+}
+
+void Context::copy_on_host(StatePools::Direction direction, int kind, const int32_t* rows,
+                           int64_t count, void* const* copies, int64_t bytes_each) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (kind != SSMRT_SLOTS && kind != SSMRT_PAGES) {
+    throw InvalidArgument("kind must be SSMRT_SLOTS or SSMRT_PAGES");
+  }
+  with_queue([](Queue& queue) { queue.wait(); });
+  (kind == SSMRT_SLOTS ? slots_ : pages_).copy_on_host(direction, rows, count, copies, bytes_each);
+}
+
+void Context::copy_on_device(StatePools::Direction direction, int32_t slot, char* copy) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  with_queue([&](Queue& queue) {
+    slots_.copy_on_device(direction, slot, copy, queue);
+    queue.wait();
+  });
+}
+
+}  // namespace ssmrt::generation

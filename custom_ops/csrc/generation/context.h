@@ -1,0 +1,82 @@
+// A language model's steps, from token ids to sampled tokens, on pools that the context owns.
+//
+// A run of onnxruntime returns only when its outputs are complete, and moves each small input
+// separately. Here a step is enqueued while the one before it runs, and may read that one's
+// samples.
+#pragma once
+
+#include <deque>
+
+#include "generation/model.h"
+#include "generation/state_pools.h"
+#include "generation/step_inputs.h"
+#include "generation/thread_pool.h"
+
+namespace ssmrt::generation {
+
+// The pinned host memory of one step in flight, which the device reads and writes directly.
+struct Batch {
+  explicit Batch(graph::Device& device)
+      : upload(device, graph::Block::kStaging, "a step's indices"),
+        samples(device, graph::Block::kStaging, "a step's samples") {}
+
+  graph::Block upload, samples;
+  uint64_t step = 0;  // the number of its last step, from 1; 0 if that failed or there was none
+};
+
+// include/ssmrt.h documents these methods. Each takes the lock.
+class Context {
+ public:
+  Context(std::shared_ptr<Model> model, const SsmrtContextOptions& options);
+  ~Context();
+
+  void submit(Batch& batch, const SsmrtSequence* sequences, int32_t count,
+              const char* const* outputs);
+  const SsmrtSample* wait(const Batch& batch);
+  void read(const Batch& batch, std::string_view output, int64_t first_row, int64_t rows, void* to,
+            int64_t bytes);
+  // Waits, whatever has failed, so that memory which a step uses may be freed.
+  void drain() noexcept;
+
+  void copy_on_host(StatePools::Direction direction, int kind, const int32_t* rows, int64_t count,
+                    void* const* copies, int64_t bytes_each);
+  void copy_on_device(StatePools::Direction direction, int32_t slot, char* copy);
+
+  graph::Device& device() const { return executor_->device(); }
+  int64_t slot_bytes() const { return slots_.row_bytes(); }
+
+ private:
+  struct Output {
+    explicit Output(graph::Device& device)
+        : memory(device, graph::Block::kDevice, "a step's output") {}
+    graph::Block memory;
+    bool is_wanted = false;
+    int64_t rows = 0;  // in the last step
+  };
+
+  template <class Work>
+  void with_queue(const Work& work);
+  void wait_for_step(uint64_t step);
+  void choose_outputs(const char* const* names);
+  void* place_output(size_t port, const Shape& shape);
+  void upload(Batch& batch, const Mirror& indices, const Tensor& ids);
+  void sample(SsmrtSample* samples);
+
+  std::mutex mutex_;
+  const std::shared_ptr<Model> model_;
+  const std::shared_ptr<graph::Executor> executor_;
+  const Signature& signature_;
+  const int64_t max_sequences_;
+  const StatePools slots_, pages_;
+  std::vector<Tensor> pool_inputs_;  // by the graph's ports, as is the next
+  std::vector<void*> pool_outputs_;
+  std::deque<Output> outputs_;  // as in the signature
+  graph::Block requests_, scratch_, next_ids_;
+  StepInputs inputs_;
+  std::vector<bool> sampled_;  // by the sequences of the last step
+  uint64_t submitted_ = 0, completed_ = 0;
+  ThreadPool threads_;
+  graph::ExecutionContext execution_;
+};
+
+}  // namespace ssmrt::generation

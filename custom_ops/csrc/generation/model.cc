@@ -1,0 +1,90 @@
+#include "generation/model.h"
+
+#include <map>
+
+namespace ssmrt::generation {
+namespace {
+
+constexpr const char* kUsed = "a model can be loaded only once; create another";
+
+struct Directory {
+  std::mutex mutex;
+  std::map<std::string, std::weak_ptr<Model>> models;
+  uint64_t created = 0;
+};
+
+// Never freed, as a model may be released while the process exits.
+Directory& directory() {
+  static Directory* const kDirectory = new Directory;
+  return *kDirectory;
+}
+
+}  // namespace
+
+std::shared_ptr<Model> Model::create() {
+  Directory& all = directory();
+  std::shared_ptr<Model> model;  // before the lock, which its destructor takes
+  const std::lock_guard<std::mutex> lock(all.mutex);
+  model.reset(new Model(std::to_string(++all.created)));
+  all.models[model->id()] = model;
+  return model;
+}
+
+std::shared_ptr<Model> Model::find(const std::string& id) {
+  Directory& all = directory();
+  const std::lock_guard<std::mutex> lock(all.mutex);
+  const auto found = all.models.find(id);
+  if (auto model = found == all.models.end() ? nullptr : found->second.lock()) return model;
+  throw InvalidArgument("the option model must be an id from ssmrt_model_id, not '" + id + "'");
+}
+
+Model::~Model() {
+  const std::lock_guard<std::mutex> lock(directory().mutex);
+  directory().models.erase(id_);
+}
+
+void Model::refuse(const std::string& reason) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (!was_attached_) refusal_ = reason;
+}
+
+void Model::attach(std::shared_ptr<graph::Executor> executor, int64_t token_count) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (was_attached_) throw InvalidArgument(kUsed);
+  executor_ = std::move(executor);
+  token_count_ = token_count;
+  was_attached_ = true;
+  refusal_.clear();
+}
+
+void Model::require_unused() const {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (was_attached_ || !refusal_.empty()) throw InvalidArgument(kUsed);
+}
+
+void Model::detach() {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  executor_.reset();
+}
+
+void Model::throw_if_refused() const {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (!refusal_.empty()) throw Unsupported(refusal_);
+}
+
+std::shared_ptr<graph::Executor> Model::executor() const {
+  throw_if_refused();
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (executor_) return executor_;
+  if (was_attached_) throw InvalidArgument("the model's session has been closed");
+  throw InvalidArgument("the model is empty; load it first");
+}
+
+const Signature& Model::signature() {
+  const auto loaded = executor();
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (!signature_) signature_ = std::make_unique<Signature>(loaded->compiled(), token_count_);
+  return *signature_;
+}
+
+}  // namespace ssmrt::generation

@@ -1,0 +1,60 @@
+// A model handle: the place where the provider leaves the graph that it compiles for a session.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "executor/executor.h"
+#include "generation/signature.h"
+
+namespace ssmrt::generation {
+
+// Any thread may call its methods.
+class Model {
+ public:
+  // onnxruntime passes only text to a provider, so each model has an id by which it is found.
+  static std::shared_ptr<Model> create();
+  static std::shared_ptr<Model> find(const std::string& id);
+  ~Model();
+
+  const std::string& id() const { return id_; }
+
+  // The provider calls these: for a graph that it leaves, one that it compiles, and at the end of
+  // the session.
+  void refuse(const std::string& reason);
+  void attach(std::shared_ptr<graph::Executor> executor, int64_t token_count);
+  void detach();
+
+  // Throws if the provider has been given this model before, whether or not it took the graph.
+  void require_unused() const;
+  // Makes the session live as long as the model.
+  void own(std::shared_ptr<void> session) { session_ = std::move(session); }
+
+  // Throws Unsupported, with the provider's reason, if it has left the graph.
+  void throw_if_refused() const;
+  // Both throw unless the model holds a compiled graph.
+  std::shared_ptr<graph::Executor> executor() const;
+  const Signature& signature();
+
+  // Set for a session that may map the file, so that changing the file cannot change the model.
+  std::atomic<bool> copies_weights{false};
+
+ private:
+  explicit Model(std::string id) : id_(std::move(id)) {}
+
+  const std::string id_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<void> session_;
+  std::shared_ptr<graph::Executor> executor_;
+  std::unique_ptr<Signature> signature_;
+  std::string refusal_;
+  int64_t token_count_ = 0;
+  bool was_attached_ = false;
+};
+
+}  // namespace ssmrt::generation
+
+struct SsmrtModel {
+  std::shared_ptr<ssmrt::generation::Model> model;
+};

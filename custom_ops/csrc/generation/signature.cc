@@ -1,0 +1,122 @@
+#include "generation/signature.h"
+
+namespace ssmrt::generation {
+namespace {
+
+constexpr const char* kIndexNames[kIndexInputs] = {"input_ids",    "offsets",    "slots",
+                                                   "past_lengths", "logit_rows", "block_table"};
+constexpr const char* kHiddenStates = "hidden_states";
+
+// -1 if it is not there.
+int position_of(const std::vector<std::string>& names, std::string_view name) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  return found == names.end() ? -1 : static_cast<int>(found - names.begin());
+}
+
+[[noreturn]] void refuse(const std::string& reason) {
+  throw Unsupported("the graph is not an exported language model, as " + reason);
+}
+
+SsmrtTensorInfo describe(const std::string& name, const Shape& row, int first_axis, DType type) {
+  return {name.c_str(),
+          row.begin(),
+          static_cast<int32_t>(row.rank()),
+          first_axis,
+          static_cast<int32_t>(type),
+          false};
+}
+
+}  // namespace
+
+int64_t row_elements(const SsmrtTensorInfo& tensor) {
+  return Shape(tensor.row_shape, tensor.row_rank).elements();
+}
+
+void expose_hidden_states(graph::Source& source) {
+  std::vector<graph::SourceNode>& nodes = source.nodes;
+  const auto selects_rows = [](const graph::SourceNode& node) {
+    return node.type == "Gather" && node.inputs.size() == 2 && node.inputs[1] == "logit_rows";
+  };
+  if (position_of(source.outputs, kHiddenStates) >= 0) return;
+  if (std::count_if(nodes.begin(), nodes.end(), selects_rows) != 1) return;
+  const auto gather = std::find_if(nodes.begin(), nodes.end(), selects_rows);
+  if (position_of(source.outputs, gather->outputs[0]) >= 0) return;
+  nodes.push_back({kHiddenStates, "", "Identity", {gather->outputs[0]}, {kHiddenStates}, {}});
+  source.outputs.push_back(kHiddenStates);
+}
+
+Signature::Signature(const graph::Compiled& compiled, int64_t token_count)
+    : output_names_(compiled.outputs) {
+  const graph::Program& program = compiled.common.program;
+  for (const graph::SourceTensor& input : compiled.inputs) input_names_.push_back(input.name);
+  for (const graph::View& view : program.outputs) output_rows_.push_back(view.shape);
+  size_t known_inputs = 0;
+  for (int input = 0; input < kIndexInputs; ++input) {
+    const int port = index_ports[input] = position_of(input_names_, kIndexNames[input]);
+    if (port < 0) continue;
+    const graph::SourceTensor& declared = compiled.inputs[port];
+    const bool is_integer = declared.type == DType::kInt32 || declared.type == graph::kInt64;
+    known_inputs += is_integer && declared.shape.size() == (input == kBlockTable ? 2 : 1);
+  }
+  add_pools(program);
+  add_outputs(program);
+  if (index_ports[kInputIds] < 0 || known_inputs + pools.size() != input_names_.size()) {
+    refuse("its inputs are not packed tokens and state pools");
+  }
+  const auto is_logits = [](const SsmrtTensorInfo& output) {
+    return output.name == std::string_view("logits") && output.first_axis == SSMRT_OUTPUT_ROWS &&
+           output.element_type == SSMRT_FLOAT32 && output.row_rank == 1;
+  };
+  logits = std::find_if(outputs.begin(), outputs.end(), is_logits) - outputs.begin();
+  if (logits == outputs.size()) refuse("it has no fp32 logits for the rows in logit_rows");
+  info.vocabulary = row_elements(outputs[logits]);
+  info.token_count = token_count ? token_count : info.vocabulary;
+  if (info.token_count < 1 || info.token_count > std::min<int64_t>(info.vocabulary, 1 << 30)) {
+    refuse("its token count does not fit its logits");
+  }
+  info.pools = pools.data();
+  info.outputs = outputs.data();
+  info.pool_count = static_cast<int32_t>(pools.size());
+  info.output_count = static_cast<int32_t>(outputs.size());
+}
+
+void Signature::add_pools(const graph::Program& program) {
+  for (const graph::Step& step : program.steps) {
+    const auto* call = std::get_if<graph::OpStep>(&step);
+    for (size_t port = 0; call && port < call->outputs.size(); ++port) {
+      const graph::View pool = call->pool_of(port);
+      if (!pool) continue;
+      const Ports ports{program[pool].port, program[call->outputs[port]].port};
+      const Shape& row = output_rows_[ports.output];
+      const bool is_paged = bool(call->input("block_table"));
+      if (is_paged && row.rank() != 3) refuse("its KV cache is not (pages, heads, tokens, size)");
+      if (is_paged) info.page_size = row[1];
+      pool_ports.push_back(ports);
+      pools.push_back(describe(input_names_[ports.input], row, is_paged ? SSMRT_PAGES : SSMRT_SLOTS,
+                               program[pool].type));
+      pools.back().follows_state_type = call->op->schema.outputs[port].holds == Holds::kState;
+    }
+  }
+}
+
+void Signature::add_outputs(const graph::Program& program) {
+  for (const graph::View& view : program.outputs) {
+    const graph::Buffer& buffer = program[view];
+    const bool is_by_token = buffer.counted_by == index_ports[kInputIds];
+    if (!is_by_token && buffer.counted_by != index_ports[kLogitRows]) continue;
+    output_ports.push_back({-1, buffer.port});
+    outputs.push_back(describe(output_names_[buffer.port], output_rows_[buffer.port],
+                               is_by_token ? SSMRT_TOKENS : SSMRT_OUTPUT_ROWS, buffer.type));
+  }
+}
+
+size_t Signature::find_output(std::string_view name) const {
+  std::string known;
+  for (size_t at = 0; at < outputs.size(); ++at) {
+    if (name == outputs[at].name) return at;
+    known += (at ? ", " : "") + std::string(outputs[at].name);
+  }
+  throw InvalidArgument("the model has no output '" + std::string(name) + "'; it has " + known);
+}
+
+}  // namespace ssmrt::generation

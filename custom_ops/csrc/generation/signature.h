@@ -1,0 +1,55 @@
+// The inputs and outputs of a compiled graph, recognised as those of a language model.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "executor/execution_context.h"
+#include "include/ssmrt.h"
+
+namespace ssmrt::generation {
+
+// The index inputs of a step. A graph lacks those that it does not use.
+enum IndexInput {
+  kInputIds,
+  kOffsets,
+  kSlots,
+  kPastLengths,
+  kLogitRows,
+  kBlockTable,
+  kIndexInputs
+};
+
+// Makes the rows that the head reads a further output. No export has to be changed for this.
+void expose_hidden_states(graph::Source& source);
+
+class Signature {
+ public:
+  // Throws Unsupported for any other graph. A `token_count` of 0 means the whole vocabulary.
+  Signature(const graph::Compiled& compiled, int64_t token_count);
+  Signature(const Signature&) = delete;
+
+  // Throws InvalidArgument for a name that is not among `outputs`.
+  size_t find_output(std::string_view name) const;
+
+  struct Ports {
+    int input, output;  // the graph's; an output that is not a pool has the input -1
+  };
+
+  SsmrtModelInfo info{};
+  std::vector<SsmrtTensorInfo> pools, outputs;
+  std::vector<Ports> pool_ports, output_ports;
+  std::array<int, kIndexInputs> index_ports;  // -1 where the graph lacks one
+  size_t logits = 0;                          // among `outputs`
+
+ private:
+  void add_pools(const graph::Program& program);
+  void add_outputs(const graph::Program& program);
+
+  std::vector<std::string> input_names_, output_names_;  // `info` points into these
+  std::vector<Shape> output_rows_;
+};
+
+int64_t row_elements(const SsmrtTensorInfo& tensor);
+
+}  // namespace ssmrt::generation

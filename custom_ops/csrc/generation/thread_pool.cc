@@ -1,0 +1,85 @@
+#include "generation/thread_pool.h"
+
+#include <chrono>
+#include <system_error>
+
+namespace ssmrt::generation {
+namespace {
+
+// Long enough to bridge the gaps between kernels. Spinning for longer would, on a busy machine,
+// take the core from the thread that has the work.
+constexpr std::chrono::microseconds kSpinTime{100};
+
+// Whether `is_done` became true within kSpinTime.
+template <class Condition>
+bool spin_until(const Condition& is_done) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (unsigned spins = 1; !is_done(); ++spins) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+    if (spins % 32 == 0 && std::chrono::steady_clock::now() > deadline) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) {
+  workers_.reserve(threads);
+  try {
+    for (int started = 1; started < threads; ++started) workers_.emplace_back([this] { work(); });
+  } catch (const std::system_error&) {
+    // The threads that did start do all of the work.
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    stopping_ = true;
+    ++loops_;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::parallel_for(const void* opaque, size_t count, void (*task)(void*, size_t),
+                              void* data) {
+  ThreadPool& pool = *static_cast<ThreadPool*>(const_cast<void*>(opaque));
+  Tasks tasks(task, data);
+  pool.tasks_ = &tasks;
+  pool.count_ = static_cast<int64_t>(count);
+  pool.unfinished_ = pool.count_;
+  pool.unclaimed_ = pool.count_;
+  ++pool.loops_;
+  if (pool.sleepers_ > 0) {
+    const std::lock_guard<std::mutex> lock(pool.mutex_);
+    pool.wake_.notify_all();
+  }
+  pool.run_unclaimed_tasks();
+  while (!spin_until([&] { return pool.unfinished_ == 0; })) std::this_thread::yield();
+  tasks.rethrow();
+}
+
+void ThreadPool::run_unclaimed_tasks() {
+  int64_t finished = 0;
+  for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--, ++finished) {
+    Tasks::run(tasks_, static_cast<size_t>(count_ - left));
+  }
+  if (finished) unfinished_ -= finished;
+}
+
+void ThreadPool::work() {
+  for (uint64_t seen = loops_; !stopping_; seen = loops_) {
+    run_unclaimed_tasks();
+    const auto has_news = [&] { return loops_ != seen; };
+    if (spin_until(has_news)) continue;
+    std::unique_lock<std::mutex> lock(mutex_);
+    ++sleepers_;
+    wake_.wait(lock, has_news);
+    --sleepers_;
+  }
+}
+
+}  // namespace ssmrt::generation

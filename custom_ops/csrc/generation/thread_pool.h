@@ -1,0 +1,42 @@
+// The threads of a context on the CPU. onnxruntime lends its own pool only during one of its runs.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/tasks.h"
+#include "cpu/kernels.h"
+
+namespace ssmrt::generation {
+
+// One thread at a time runs loops on it, and works on them too.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  cpu::Context context() { return {parallel_for, this, static_cast<int>(workers_.size()) + 1}; }
+
+ private:
+  static void parallel_for(const void* pool, size_t count, void (*task)(void*, size_t), void* data);
+  void run_unclaimed_tasks();
+  void work();
+
+  // A thread reads `tasks_` and `count_` only after it has claimed a task, and the loop does not
+  // end before that task does. So a worker that comes late or not at all holds up nobody.
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  Tasks* tasks_ = nullptr;
+  int64_t count_ = 0;
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  alignas(64) std::atomic<uint64_t> loops_{0};  // idle workers watch this
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace ssmrt::generation

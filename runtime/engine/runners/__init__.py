@@ -1,0 +1,1 @@
+"""Model runners: each runs the steps of one model, on state pools of its own."""
