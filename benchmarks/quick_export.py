@@ -19,6 +19,7 @@ from onnx_ir.tensor_adapters import TorchTensor
 from benchmarks.shapes import write_checkpoint
 from ssmrt.custom_ops.core.quant_layout import TILE, pack
 from ssmrt.export.checkpoint.description import describe
+from ssmrt.export.checkpoint.generation import read_generation_settings
 from ssmrt.export.checkpoint.graph import packed_graph
 from ssmrt.export.io.saving import write
 from ssmrt.export.quantization import find_matrices, rewrite
@@ -37,7 +38,8 @@ def weights_of(model, graph):
 def trace(checkpoint, path):
     model = load(checkpoint, dtype=torch.bfloat16)
     graph = packed_graph(model)
-    graph.metadata_props.update(write_metadata(describe(model, "bf16", checkpoint, None)))
+    metadata = describe(model, "bf16", read_generation_settings(None, [], model), None)
+    graph.metadata_props.update(write_metadata(metadata))
     for name in weights_of(model, graph):
         value = graph.graph.initializers[name]
         value.const_value = ir.ExternalTensor(
