@@ -34,6 +34,10 @@ class Report:
     divergence: float | None = None
     """How far quantising moved the outputs: the mean KL divergence in nats for a language model,
     and the relative L2 difference for a module."""
+    conditions: tuple[str, ...] = ()
+    """What the sizes of a module's inputs must satisfy. The file refuses any others."""
+    independent_rows: bool = False
+    """Whether a module's graph keeps the rows of a batch apart, so that a server may batch it."""
 
     @classmethod
     def of(cls, model: ir.Model, path: str | os.PathLike[str], size: int) -> Self:
@@ -57,6 +61,7 @@ class Report:
                     if self.outputs
                     else []
                 ),
+                *(f"needs {condition}" for condition in self.conditions),
                 verdict,
                 *(f"note: {note}" for note in self.notes),
             ]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ssmrt.export.errors import ExportError, first_line
+from ssmrt.export.errors import UnusableGraphError, first_line
 from ssmrt.export.io.staging import data_path
 from ssmrt.runtime.format import checksums
 
@@ -35,7 +35,10 @@ def save(
     try:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise ExportError(f"the exported graph is not valid ONNX: {first_line(error)}") from error
+        raise UnusableGraphError(
+            f"the exported graph is not valid ONNX: {first_line(error)}",
+            "that is the translation's fault and not the model's, so please report it",
+        ) from error
     return size
 
 

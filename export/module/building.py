@@ -1,117 +1,122 @@
-"""From a module to the graph that is saved: substitute, trace, rewrite, attach the bodies."""
+"""From a module to the graph that is saved: trace, analyse, rewrite, attach the bodies."""
 
-import io
-from collections.abc import Sequence
-from contextlib import redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-import torch
+import onnx_ir as ir
 from torch import nn
+from torch.export import ExportedProgram
 
 from ssmrt.custom_ops.onnx import attach_bodies
+from ssmrt.export.analysis.causality import Causality
+from ssmrt.export.analysis.rows import has_independent_rows
 from ssmrt.export.errors import ExportError
-from ssmrt.export.module.call import Call
-from ssmrt.export.module.dimensions import Axis
+from ssmrt.export.module.capturing import capture_module
+from ssmrt.export.module.plan import Plan
+from ssmrt.export.module.streams import capture_stream, stream_rules
 from ssmrt.export.passes.activation_fusion import fuse_activations
 from ssmrt.export.passes.causal_convs import generalise_causal_convs, specialise_causal_convs
 from ssmrt.export.passes.concat_forwarding import forward_concats
+from ssmrt.export.passes.constant_folding import fold_constants
 from ssmrt.export.passes.depthwise_fusion import fuse_depthwise
 from ssmrt.export.passes.flip_removal import remove_flips
 from ssmrt.export.passes.inlining import inline_bodies
 from ssmrt.export.passes.norm_fusion import fuse_norms
 from ssmrt.export.passes.scan_fusion import fuse_into_scans
+from ssmrt.export.passes.size_guard import guard_sizes
 from ssmrt.export.passes.slice_removal import remove_slices
 from ssmrt.export.passes.state_exposure import expose_state
 from ssmrt.export.passes.transpose_removal import remove_transposes
-from ssmrt.export.tracing.patches import (
-    free_sizes,
-    model_files,
-    recurrence_translations,
-    substituted,
-)
-from ssmrt.export.tracing.patches.slice_writes import slice_write_translations
-from ssmrt.export.tracing.trace import FixedSizeError, Pass, Traced, trace_call
-from ssmrt.export.tracing.translations import Translations
+from ssmrt.export.sizes.derivation import derive_rules
+from ssmrt.export.sizes.rules import SizeRules
+from ssmrt.export.tracing.guards import Guards, Origin
+from ssmrt.export.tracing.source_lines import at
+from ssmrt.export.tracing.trace import Captured, Pass, finish
 from ssmrt.runtime.format.metadata import write_metadata
+from ssmrt.runtime.format.module_metadata import ModuleMetadata, write_module_metadata
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Everything about an export but the module."""
+class Built:
+    model: ir.Model
+    program: ExportedProgram
+    """What PyTorch traced, before any translation."""
+    guards: Guards
+    rules: SizeRules
+    metadata: ModuleMetadata
+    causality: Causality | None
+    """Only for a stream."""
+    notes: tuple[str, ...]
 
-    call: Call
-    axes: Sequence[Axis]
-    passes: Sequence[Pass]
-    opset: int
-    input_names: Sequence[str]
-    translations: Translations
-    inline: bool
 
-
-def choose_passes(optimize: bool, depthwise: str, stream: bool) -> list[Pass]:
+def choose_passes(optimize: bool, depthwise: str) -> list[Pass]:
     if depthwise not in ("auto", "always", "never"):
         raise ExportError(f"depthwise is {depthwise!r}; use 'auto', 'always' or 'never'")
-    passes: list[Pass] = [remove_slices]
-    if optimize:
-        if depthwise != "never":
-            passes += [partial(fuse_depthwise, everywhere=depthwise == "always")]
-        passes += [
-            forward_concats,
-            fuse_norms,
-            generalise_causal_convs,
-            remove_transposes,
-            remove_flips,
-        ]
-        # Activations and gates that a transpose kept apart from their op are beside it now.
-        passes += [fuse_activations, fuse_into_scans, specialise_causal_convs]
-    return [*passes, expose_state] if stream else passes
+    if not optimize:
+        return [fold_constants]
+    passes: list[Pass] = [fold_constants, remove_slices]
+    if depthwise != "never":
+        passes += [partial(fuse_depthwise, everywhere=depthwise == "always")]
+    passes += [
+        forward_concats,
+        fuse_norms,
+        generalise_causal_convs,
+        remove_transposes,
+        remove_flips,
+    ]
+    # Activations and gates that a transpose kept apart from their op are beside it now.
+    return [*passes, fuse_activations, fuse_into_scans, specialise_causal_convs, fold_constants]
 
 
-def build(module: nn.Module, plan: Plan, output_names: Sequence[str] = ()) -> Traced:
-    traced = _trace(module, plan, output_names)
-    attach_bodies(traced.model)
+def build(module: nn.Module, plan: Plan) -> Built:
+    """The graph enforces its rules, though not yet the provisional ones."""
+    causality, passes = None, plan.passes
+    if plan.stream:
+        captured, causality = capture_stream(module, plan)
+        passes = [*passes, partial(expose_state, time=causality.symbols)]
+    else:
+        captured = capture_module(module, plan, plan.axes)
+    # A stream of fixed pieces was traced with its length free.
+    axes = [axis for axis in captured.axes if not axis.dimension.only_for_tracing]
+    rules = derive_rules(captured.guards, axes)
+    if causality:
+        rules = stream_rules(module, plan, captured, causality, rules)
+    if broken := rules.broken(rules.enforced, {}):
+        raise ExportError(
+            f"the model takes another path for the example's size of 1 than for larger sizes "
+            f"({broken[0].reason}); give an example in which no free size is 1"
+        )
+
+    model = finish(captured, plan.input_names, plan.output_names, passes)
+    attach_bodies(model)
     if plan.inline:
-        inline_bodies(traced.model)
-    traced.model.metadata_props.update(write_metadata())
-    return traced
-
-
-def _trace(module: nn.Module, plan: Plan, output_names: Sequence[str]) -> Traced:
-    root = _Holder(module) if isinstance(module, torch.fx.GraphModule) else module
-    attempt = partial(
-        trace_call,
-        root,
-        plan.call,
-        plan.axes,
-        plan.input_names,
-        output_names,
-        passes=plan.passes,
-        custom_translations=slice_write_translations()
-        | recurrence_translations()
-        | plan.translations,
-        opset=plan.opset,
+        inline_bodies(model)
+    model.metadata_props.update(write_metadata())
+    carrying_state = causality.carrying_state if causality else ()
+    independent = has_independent_rows(captured.program, carrying_state)
+    metadata = ModuleMetadata(independent_rows=independent)
+    notes = _why_fixed(captured)
+    if causality:
+        axis = causality.axes[0]
+        notes += (f"it streams along axis {axis.index} of {model.graph.inputs[axis.input].name!r}",)
+    return enforce(
+        Built(model, captured.program, captured.guards, rules, metadata, causality, notes), rules
     )
-    # PyTorch prints a partial graph when a trace fails.
-    with substituted(root), redirect_stderr(io.StringIO()):
-        if plan.axes and (files := model_files(module)):
-            try:
-                with free_sizes(root, files):
-                    return attempt()
-            except FixedSizeError:  # the real builtins would fix it too, and take the blame
-                raise
-            except ExportError:  # the model may need `int` as a type
-                pass
-        return attempt()
 
 
-class _Holder(nn.Module):
-    """PyTorch skips the hooks of a GraphModule at the root, and tracing relies on hooks."""
+def enforce(built: Built, rules: SizeRules) -> Built:
+    """Write `rules` into the graph and its metadata. They include those that it already has."""
+    conditions = rules.conditions([value.name or "" for value in built.model.graph.inputs])
+    guard_sizes(built.model, [new for new in conditions if new not in built.metadata.conditions])
+    metadata = replace(built.metadata, conditions=conditions)
+    built.model.metadata_props.update(write_module_metadata(metadata))
+    return replace(built, rules=rules, metadata=metadata)
 
-    def __init__(self, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
 
-    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        return self.inner(*inputs, **kwargs)
+def _why_fixed(captured: Captured) -> tuple[str, ...]:
+    """A size that the weights fix, such as a width, needs no explaining."""
+    return tuple(
+        f"{axis.name} is fixed at {axis.size({})} by the model{at(guard.line)}"
+        for axis, guard in captured.pinned.items()
+        if guard and guard.origin is Origin.MODEL
+    )

@@ -7,25 +7,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from ssmrt.custom_ops.onnx import OPSET
-from ssmrt.export.errors import ExportError
+from ssmrt.export.errors import ExportError, own_faults
 from ssmrt.export.io.saving import save
 from ssmrt.export.io.staging import data_path, staged_file
-from ssmrt.export.module.building import Plan, build, choose_passes
-from ssmrt.export.module.dimensions import DynamicAxes, DynamicShapes, free_axes
+from ssmrt.export.module.building import build, choose_passes, enforce
+from ssmrt.export.module.checking import write_checked
+from ssmrt.export.module.plan import Plan
 from ssmrt.export.module.preparation import as_call, for_inference, on_cpu, unpack
+from ssmrt.export.module.snapshot import Snapshot
 from ssmrt.export.passes.inlining import inline_bodies
 from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.quantization.module import divergence, quantize_matrices
 from ssmrt.export.report import Report
+from ssmrt.export.sizes.dimensions import DynamicAxes, DynamicShapes, free_axes
 from ssmrt.export.tracing.translations import Translations
-from ssmrt.export.verification.cases import Case
-from ssmrt.export.verification.reference import refuse_randomness, run_pytorch
+from ssmrt.export.verification.settling import without_a_check
 from ssmrt.export.verification.verdict import Verdict
-from ssmrt.export.verification.verdict import verify as verify_file
 
 _OLDEST_OPSET = 18
 # The rest of torch.onnx.export's keywords, each with the value that describes what happens here.
@@ -78,7 +80,8 @@ def export(
     Args:
         verify: Compare the file with PyTorch on fresh inputs and other sizes.
         tolerance: The relative L2 error to accept: 1e-4 for fp32, 1e-2 for fp16 and 3e-2 for bf16
-            by default, or more for a model that is seen to magnify its own rounding.
+            by default, or more for a model that is seen to magnify its own rounding. A quantised
+            file may be off by 0.1 in int8 and 0.3 in int4, or by `tolerance` if that is more.
         stream: Make the state of scans and causal convolutions inputs and outputs of the file,
             for `Session.stream()`.
         inline: Write only standard ops, for tools that know no ONNX functions.
@@ -89,55 +92,63 @@ def export(
     started = time.perf_counter()
     if not isinstance(f, str | os.PathLike):
         raise ExportError("export needs the path of the file to write as its third argument")
-    opset = max(opset_version or OPSET, _OLDEST_OPSET)
     notes = _unheeded(torch_options, opset_version)
-    passes = choose_passes(optimize, depthwise, stream)
+    passes = choose_passes(optimize, depthwise)
     bits = None if quantize is None else bits_of(quantize)
     if isinstance(model, torch.export.ExportedProgram):
         model, args, kwargs, dynamic_shapes = unpack(model)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ExportError(f"cannot export a {type(model).__name__}; give a plain nn.Module")
-    call = as_call(model, args, kwargs)
-    outputs = set(output_names or ())
-    input_axes = {name: axes for name, axes in (dynamic_axes or {}).items() if name not in outputs}
-    axes = free_axes(model, call, input_names or (), dynamic_shapes, input_axes)
-    module, call = on_cpu(model), call.map(lambda tensor: tensor.detach().cpu())
-    plan = Plan(
-        call,
-        axes,
-        passes,
-        opset,
-        input_names or (),
-        custom_translation_table or {},
-        inline and not bits,
-    )
 
-    with staged_file(f) as path, for_inference(module):
-        example = Case("the example", {}, call, run_pytorch(module, call)) if verify else None
-        if example:
-            refuse_randomness(module, call, example.expected)
-        traced = build(module, plan, output_names or ())
-        size = save(traced.model, path, external_data=external_data)
-        verdict, cost = Verdict(), None
-        if example:
-            verdict = verify_file(module, example, traced, path, plan, tolerance, stream)
-        if bits:
-            quantize_matrices(traced.model, bits)
-            if inline:
-                inline_bodies(traced.model)
-            data_path(path).unlink(missing_ok=True)
-            full_size, size = size, save(traced.model, path, external_data=external_data)
-            notes.append(f"{quantize} makes it {size / full_size:.0%} of the size")
-            if example:
-                cost = divergence(traced.model, path, example)
-                notes[-1] += f" and moves the outputs by {cost:.1e}; the error above is that before"
+    with own_faults():
+        call = as_call(model, args, kwargs)
+        outputs = set(output_names or ())
+        input_axes = {n: axes for n, axes in (dynamic_axes or {}).items() if n not in outputs}
+        plan = Plan(
+            call=call.map(lambda tensor: tensor.detach().cpu()),
+            axes=free_axes(model, call, input_names or (), dynamic_shapes, input_axes),
+            passes=passes,
+            opset=max(opset_version or OPSET, _OLDEST_OPSET),
+            input_names=input_names or (),
+            output_names=output_names or (),
+            translations=custom_translation_table or {},
+            stream=stream,
+            inline=inline and not bits,
+        )
+        module = on_cpu(model)
+        with staged_file(f) as path, for_inference(module), Snapshot(module) as before:
+
+            def write(model: ir.Model) -> int:
+                data_path(path).unlink(missing_ok=True)
+                return save(model, path, external_data=external_data)
+
+            if verify:
+                built, size, verdict = write_checked(module, plan, before, write, path, tolerance)
+            else:
+                built = build(module, plan)
+                built = enforce(built, without_a_check(built.rules))
+                size, verdict = write(built.model), Verdict(built.rules)
+            cost = None
+            if bits:
+                quantize_matrices(built.model, bits)
+                if inline:
+                    inline_bodies(built.model)
+                full_size, size = size, write(built.model)
+                notes.append(f"{quantize} makes it {size / full_size:.0%} of the size")
+                if verify:
+                    cost = divergence(built.model, path, verdict.cases, bits, tolerance)
+                    notes[-1] += (
+                        f" and moves the outputs by {cost:.1e}; the error above is that before"
+                    )
 
     report = replace(
-        Report.of(traced.model, f, size),
+        Report.of(built.model, f, size),
         error=verdict.error,
         checked=verdict.checked,
         divergence=cost,
-        notes=(*notes, *verdict.notes),
+        conditions=tuple(map(str, built.metadata.conditions)),
+        independent_rows=built.metadata.independent_rows,
+        notes=(*notes, *built.notes, *verdict.notes),
         seconds=time.perf_counter() - started,
     )
     if verbose:

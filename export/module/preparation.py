@@ -4,16 +4,16 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ssmrt.export.analysis.calls import user_inputs, value_of
 from ssmrt.export.errors import ExportError
 from ssmrt.export.mamba_stand_ins import rebound
 from ssmrt.export.module.call import Call
-from ssmrt.export.module.dimensions import DynamicShapes
+from ssmrt.export.sizes.dimensions import DynamicShapes
 from ssmrt.export.tracing.patches import Patch, patched
 
 
@@ -43,21 +43,33 @@ def _fits(module: nn.Module, call: Call) -> bool:
 def unpack(
     program: torch.export.ExportedProgram,
 ) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any], DynamicShapes]:
-    """A captured program brings its own example and free sizes."""
+    """A captured program brings its own example and free sizes.
+
+    Its module asserts the program's guards and bounds, so tracing it records them again.
+    """
     args, kwargs = program.example_inputs
-    nodes = program.graph.find_nodes(op="placeholder")
-    traced = [
-        node.meta["val"] for node in nodes if node.name in program.graph_signature.user_inputs
-    ]
     shapes = torch.export.ShapesCollection()
-    for tensor, fake in zip(Call(args, kwargs).tensors, Call(tuple(traced)).tensors, strict=True):
-        free = [axis for axis, size in enumerate(fake.shape) if not isinstance(size, int)]
-        shapes[tensor] = dict.fromkeys(free, torch.export.Dim.AUTO)
-    return program.module(check_guards=False), args, kwargs, shapes
+    for tensor, node in zip(Call(args, kwargs).tensors, user_inputs(program), strict=True):
+        sizes = enumerate(value_of(node).shape)
+        shapes[tensor] = {axis: _as_dim(size) for axis, size in sizes if not isinstance(size, int)}
+    return program.module(), args, kwargs, shapes
+
+
+def _as_dim(size: torch.SymInt) -> object:
+    """A multiple, as in `32 * Dim("tiles")`, is the one promise that the module does not assert."""
+    formula = size.node.expr
+    offset, product = formula.as_coeff_Add()
+    scale, root = product.as_coeff_Mul()
+    if scale == 1 or not root.is_Symbol:
+        return torch.export.Dim.AUTO
+    return torch.export.Dim(f"n{root.name[1:]}") * int(scale) + int(offset)
 
 
 def on_cpu(module: nn.Module) -> nn.Module:
-    devices = {tensor.device.type for tensor in chain(module.parameters(), module.buffers())}
+    weights = [*module.parameters(), *module.buffers()]
+    if any(map(nn.parameter.is_lazy, weights)):
+        raise ExportError("the model has lazy layers with no weights yet; load or train them first")
+    devices = {tensor.device.type for tensor in weights}
     if "meta" in devices:
         raise ExportError("the model has weights on the meta device; load them first")
     return module if devices <= {"cpu"} else copy.deepcopy(module).cpu()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ssmrt.export.dtypes import DType, torch_type
-from ssmrt.export.errors import ExportError, first_line
+from ssmrt.export.errors import ExportError, InternalError, first_line
 from ssmrt.export.mamba_stand_ins import stand_ins
 from ssmrt.export.module.call import Call
 from ssmrt.export.module.pipeline import export
@@ -46,15 +46,15 @@ def export_source(
     """Export to `path` if it ends in .onnx, and otherwise to model.onnx in the folder `path`."""
     element_type = torch_type(dtype)
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path) / MODEL_FILE
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(element_type) if tensor.is_floating_point() else tensor
+
     with _built(source) as (module, args, options):
-        call = as_call(module, args, options.pop("kwargs", None)).map(
-            lambda tensor: tensor.to(element_type) if tensor.is_floating_point() else tensor
-        )
-        module.to(element_type)
-        if quantize is not None:
-            options["quantize"] = quantize
-        if tolerance is not None:
-            options["tolerance"] = tolerance
+        call = as_call(module, args, options.pop("kwargs", None)).map(convert)
+        module._apply(convert)  # `module.to` would also make complex weights real
+        flags = {"quantize": quantize, "tolerance": tolerance}
+        options |= {name: value for name, value in flags.items() if value is not None}
         if {"dynamic_shapes", "dynamic_axes"} & options.keys():
             return _export(module, call, target, options)
         return _export_as_free_as_possible(module, call, target, options)
@@ -62,13 +62,19 @@ def export_source(
 
 def _export(module: nn.Module, call: Call, target: Path, options: Mapping[str, Any]) -> Report:
     args = call.args if call.kwargs else (*call.args, {})
-    return export(module, args, target, kwargs=call.kwargs, **options)
+    try:
+        return export(module, args, target, kwargs=call.kwargs, **options)
+    except TypeError as error:
+        raise ExportError(f"{error}; return only options that export takes") from None
 
 
 def _export_as_free_as_possible(
     module: nn.Module, call: Call, target: Path, options: Mapping[str, Any]
 ) -> Report:
-    """Free every size that the model lets go of; if that fails, the batch alone, and then none."""
+    """Free every size that the model lets go of; if that fails, the batch alone, and then none.
+
+    A fault of our own is an error, and never a reason to fix a size.
+    """
     notes: tuple[str, ...] = ()
     for leading in (None, 1):
         shapes = torch.export.ShapesCollection()
@@ -82,6 +88,8 @@ def _export_as_free_as_possible(
         try:
             report = _export(module, call, target, {**options, "dynamic_shapes": shapes})
             break
+        except InternalError:
+            raise
         except ExportError as error:
             notes = (f"some sizes are fixed at the example's, because with them free: {error}",)
     else:

@@ -1,15 +1,21 @@
 """Quantising a module's graph once it has been proved, and measuring what that cost."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from ssmrt.export.errors import ExportError
 from ssmrt.export.quantization import find_matrices, rewrite, round_matrix
 from ssmrt.export.verification.cases import Case
-from ssmrt.export.verification.comparison import largest_distance
+from ssmrt.export.verification.comparison import distance, largest_distance
 from ssmrt.export.verification.running import devices_for, open_session, run_file, runnable
+from ssmrt.runtime.types.tensors import Array
+
+# Rounding one matrix moves its product by about 0.006 in 8 bits, and 0.08 in 4.
+_FAR_OFF = {8: 0.1, 4: 0.3}
 
 
 def quantize_matrices(model: ir.Model, bits: int) -> None:
@@ -23,14 +29,33 @@ def quantize_matrices(model: ir.Model, bits: int) -> None:
     rewrite(model, tiles, matrices)
 
 
-def divergence(model: ir.Model, path: Path, example: Case) -> float:
-    """The relative L2 distance from the unquantised model, at the worse of the file's speeds."""
-    distances = []
+def divergence(
+    model: ir.Model, path: Path, cases: Sequence[Case], bits: int, tolerance: float | None
+) -> float:
+    """The relative L2 distance from PyTorch on the first case, at the worse of the file's speeds.
+
+    Raises if the file is far off there, or on the cases as a whole. Labels and other integers count
+    only in the whole, so that one changed label among a few is not taken for half.
+    """
+    first, worst = 0.0, 0.0
+    example, expected = cases[0].expected, _pooled([case.expected for case in cases])
+    reals = [index for index, output in enumerate(example) if output.dtype.kind == "f"]
     with runnable(model, path) as file:
         for device in devices_for(model):
             with open_session(model, file, device) as session:
-                outputs = run_file(session, example.call)
-            distances.append(largest_distance(outputs, example.expected))
-    if math.isinf(max(distances)):
+                outputs = [run_file(session, case.call) for case in cases]
+            first = max(first, largest_distance(outputs[0], example))
+            on_example = (distance(outputs[0][index], example[index]) for index in reals)
+            worst = max(worst, largest_distance(_pooled(outputs), expected), *on_example)
+    if math.isinf(worst):
         raise ExportError("quantised, the model's outputs are not finite; export it unquantised")
-    return max(distances)
+    if worst > (limit := max(_FAR_OFF[bits], tolerance or 0)):
+        raise ExportError(
+            f"quantised to int{bits}, the model's outputs move by {worst:.2g} (relative L2), past "
+            f"the limit of {limit:g}; export it with more bits, or give a tolerance to accept that"
+        )
+    return first
+
+
+def _pooled(runs: Sequence[Sequence[Array]]) -> list[Array]:
+    return [np.concatenate(outputs, axis=None) for outputs in zip(*runs, strict=True)]

@@ -58,6 +58,12 @@ def _rewrite_lookup(node: ir.Node, matrix: Matrix, weight: ir.Value) -> None:
     ids, old = source(node, 1), node.outputs[0]
     shape, int32, fp32 = shape_of(old), ir.DataType.INT32, ir.DataType.FLOAT
     if ids.dtype != int32:
+        # The cast alone would turn the id 2**32 + 5 into 5. Clipped, it stays out of range.
+        # onnxruntime's Clip is wrong for large int64 values, so this one works on doubles.
+        fp64 = ir.DataType.DOUBLE
+        ends = [insert_constant(node, np.array(end)) for end in (-1.0, 2.0**31 - 1)]
+        ids = insert(node, "Cast", [ids], {"to": fp64}, shape=shape[:-1], dtype=fp64)
+        ids = insert(node, "Clip", [ids, *ends], shape=shape[:-1], dtype=fp64)
         ids = insert(node, "Cast", [ids], {"to": int32}, shape=shape[:-1], dtype=int32)
     assert isinstance(shape[-1], int) and old.dtype is not None
     sizes = {"rows": matrix.rows, "width": shape[-1]}

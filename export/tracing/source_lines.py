@@ -17,6 +17,7 @@ import torch
 
 _LIBRARIES = ("torch", "einops", "sympy", "onnxscript", "onnx_ir", "numpy")
 _OURS = ("ssmrt.export", "ssmrt.custom_ops")
+_PASSING_ON = ("__torch_function__", "__call__", "record")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -39,6 +40,22 @@ def raising_line(error: BaseException) -> SourceLine | None:
     """The innermost line of the model in the traceback of `error`."""
     frames = traceback.walk_tb(error.__traceback__)
     return _innermost((frame.f_code.co_filename, number) for frame, number in frames)
+
+
+def is_raised_by_us(error: BaseException) -> bool:
+    """Whether `error` arose in code that we put in the model's place, or in a translation of ours.
+
+    Code that merely passes the model's own calls on does not count, nor does the tracer's.
+    """
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for code in reversed(codes):
+        path = Path(os.path.realpath(code.co_filename))
+        if _is_model_code(code.co_filename):
+            return False
+        is_ours = any(path.is_relative_to(folder) for folder in _folders(_OURS))
+        if is_ours and code.co_name not in _PASSING_ON and path.name != "trace.py":
+            return True
+    return False
 
 
 def running_line(entry: CodeType) -> SourceLine | None:
@@ -78,10 +95,10 @@ def _is_model_code(file: str) -> bool:
     in_standard_library = path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
     if file.startswith("<") or (in_standard_library and "site-packages" not in path.parts):
         return False
-    return not any(path.is_relative_to(folder) for folder in _library_folders())
+    return not any(path.is_relative_to(folder) for folder in _folders(_LIBRARIES + _OURS))
 
 
 @cache
-def _library_folders() -> list[Path]:
-    specs = (find_spec(name) for name in _LIBRARIES + _OURS)
+def _folders(packages: tuple[str, ...]) -> list[Path]:
+    specs = map(find_spec, packages)
     return [Path(spec.origin).resolve().parent for spec in specs if spec and spec.origin]

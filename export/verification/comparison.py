@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ssmrt.runtime.types.tensors import Array
 
@@ -16,29 +16,37 @@ def tolerance_for(dtype: torch.dtype) -> float:
     return _TOLERANCES.get(dtype, 1e-4)
 
 
-def to_array(tensor: Tensor) -> Array:
-    """As the file takes or gives it on a CPU: bf16 widened, and complex numbers as pairs."""
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).copy()
+def can_be_checked(expected: Sequence[Array]) -> bool:
+    """Whether agreeing with PyTorch on `expected` says something about every output."""
+    real = [output for output in expected if output.dtype.kind == "f" and output.size]
+    return all(np.isfinite(output).any() and not np.isnan(output).any() for output in real)
 
 
-def distance(actual: Array, expected: Array) -> float:
+def norm(output: Array) -> float:
+    return float(np.linalg.norm(output[np.isfinite(output)].astype(np.float64)))
+
+
+def distance(actual: Array, expected: Array, least_norm: float = 0) -> float:
     """Relative L2 for real numbers, and the share that differs for integers.
 
-    Where PyTorch gives NaN, as for a query that may see no key, anything is accepted.
+    Where PyTorch gives NaN there is nothing to compare with; see `can_be_checked`. Nor does it
+    count how far a NaN spreads, since scans compute their tokens in chunks.
     """
     if actual.shape != expected.shape:
         return math.inf
     if expected.dtype.kind != "f":
         return float(np.mean(actual != expected)) if expected.size else 0.0
-    infinite, finite = np.isinf(expected), np.isfinite(expected)
+    counted = ~np.isnan(actual) if np.isnan(expected).any() else True
+    infinite, finite = np.isinf(expected) & counted, np.isfinite(expected) & counted
     got, wanted = actual[finite].astype(np.float64), expected[finite].astype(np.float64)
     if not np.isfinite(got).all() or (actual[infinite] != expected[infinite]).any():
         return math.inf
-    return float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1))
+    return float(np.linalg.norm(got - wanted) / (max(norm(wanted), least_norm) or 1))
 
 
-def largest_distance(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+def largest_distance(
+    actual: Sequence[Array], expected: Sequence[Array], least_norms: Sequence[float] = ()
+) -> float:
     if len(actual) != len(expected):
         return math.inf
-    return max(map(distance, actual, expected), default=0.0)
+    return max(map(distance, actual, expected, least_norms or repeat(0)), default=0.0)

@@ -8,14 +8,16 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ssmrt.custom_ops import DOMAIN
-from ssmrt.export.errors import ExportError, first_line
+from ssmrt.export.errors import UnusableGraphError, first_line
 from ssmrt.export.io.saving import save
 from ssmrt.export.module.call import Call
+from ssmrt.export.module.eager import to_array
 from ssmrt.export.passes.widening import widen
 from ssmrt.export.tracing.source_lines import at, node_line
-from ssmrt.export.verification.comparison import to_array
 from ssmrt.runtime.errors import ModelError
-from ssmrt.runtime.session import Session
+from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.session import Session, session_over
 from ssmrt.runtime.types.tensors import Array
 
 
@@ -44,8 +46,12 @@ def devices_for(model: ir.Model) -> tuple[str, ...]:
 
 
 def open_session(model: ir.Model, path: Path, device: str) -> Session:
+    return session_over(load(model, path, device))
+
+
+def load(model: ir.Model, path: Path, device: str) -> LoadedModel:
     try:
-        return Session(path, device=device)
+        return LoadedModel(read_model_file(path), device, None)
     except ModelError as error:
         text = str(error)
         nodes = (
@@ -54,9 +60,9 @@ def open_session(model: ir.Model, path: Path, device: str) -> Session:
         node = next(nodes, None)
         what = f"{node.op_type}{at(node_line(node))}" if node else "the exported graph"
         reason = first_line(error).rpartition(f"{path.name}: ")[2]  # the path is a temporary one
-        raise ExportError(
-            f"onnxruntime cannot load {what}: {reason}; use another "
-            "op or type there, or pass verify=False if another runtime will run the file"
+        raise UnusableGraphError(
+            f"onnxruntime cannot load {what}: {reason}",
+            "use another op or type there, or pass verify=False if the file is for another runtime",
         ) from error
 
 

@@ -1,140 +1,185 @@
-"""Comparing both speeds of a file with PyTorch, and explaining a mismatch."""
+"""Comparing both speeds of a file with PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from ssmrt.export.errors import ExportError, first_line
-from ssmrt.export.module.building import Plan
-from ssmrt.export.tracing.source_lines import at
-from ssmrt.export.tracing.trace import Traced
-from ssmrt.export.verification.cases import Case, other_cases
-from ssmrt.export.verification.comparison import largest_distance, tolerance_for
-from ssmrt.export.verification.localising import first_wrong_module
-from ssmrt.export.verification.reference import rounding_noise
+from ssmrt.export.errors import InternalError, first_line
+from ssmrt.export.module.building import Built
+from ssmrt.export.module.call import Call
+from ssmrt.export.module.plan import Plan
+from ssmrt.export.sizes.dimensions import Sizes
+from ssmrt.export.sizes.rules import SizeRules
+from ssmrt.export.verification.blame import Mismatch, explain, raise_if_ours
+from ssmrt.export.verification.cases import Case, awkward_cases, describe, sized_cases
+from ssmrt.export.verification.comparison import can_be_checked, largest_distance, tolerance_for
+from ssmrt.export.verification.edges import can_afford, check_refusals
+from ssmrt.export.verification.noise import layer_noise, op_noise
 from ssmrt.export.verification.running import (
     devices_for,
     has_bf16,
-    open_session,
+    load,
     run_file,
     runnable,
 )
-from ssmrt.export.verification.streaming import stream_error
+from ssmrt.export.verification.settling import rules_against, settle
+from ssmrt.export.verification.streaming import stream_case
 from ssmrt.runtime.errors import SsmrtError
-from ssmrt.runtime.session import Session
+from ssmrt.runtime.session import Session, session_over
 
 # A model that magnifies rounding may miss the tolerance by this multiple of its own noise, up to
 # a limit past which the check would say nothing.
 _NOISE_MULTIPLE = 3
 _NOISE_LIMIT = 0.2
+# Awkward values are there to find a wrong formula, and not a few more roundings.
+_AWKWARD_MULTIPLE = 10
 
 
 @dataclass(frozen=True)
 class Verdict:
+    rules: SizeRules
+    """With those that the check found the file to need."""
     error: float | None = None
+    cases: Sequence[Case] = ()
+    """The ordinary cases that the file passed."""
     checked: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Result:
     case: Case
     device: str
     error: float
     symptom: str
+    ran: bool = True
 
 
 def verify(
     module: nn.Module,
-    example: Case,
-    traced: Traced,
-    path: Path,
     plan: Plan,
+    built: Built,
+    path: Path,
+    given: Sequence[Case],
     tolerance: float | None,
-    stream: bool,
 ) -> Verdict:
-    """Raise `ExportError` unless the file at `path` computes what `module` does."""
-    cases = [example, *other_cases(module, example.call, traced.axes)]
-    results, streamed = [], []
-    with runnable(traced.model, path) as file:
-        for device in devices_for(traced.model):
-            with open_session(traced.model, file, device) as session:
-                results += [_run(session, device, case) for case in cases]
-                if stream:
-                    streamed.append(stream_error(module, example.call, traced.axes, session))
+    """Raise `ExportError` unless the file at `path` computes what `module` does.
 
-    dtype = _coarsest_type(module, example)
-    limit, notes = tolerance or tolerance_for(dtype), _gaps(traced, cases)
-    worst = max(results, key=lambda result: result.error)
-    if tolerance is None and limit < worst.error < _NOISE_LIMIT:
-        noise = rounding_noise(module, worst.case.call, worst.case.expected, dtype)
-        limit = max(limit, min(_NOISE_MULTIPLE * noise, _NOISE_LIMIT))
-        notes.append(f"the model magnifies rounding: PyTorch's own outputs move by {noise:.0e}")
-    if worst.error > limit:
-        raise _mismatch(module, traced, results, plan, limit)
-    if max(streamed, default=0) > limit:
-        raise ExportError(
-            "run in pieces, the model does not give what it gives for the whole: something in it "
-            "looks ahead or across time (attention, pooling, a norm or a convolution padded on "
-            "both sides); export only the causal part with stream=True"
-        )
-    labels = [case.label for case in cases] + (["a stream of three pieces"] if stream else [])
-    return Verdict(max([worst.error, *streamed]), tuple(labels), tuple(notes))
+    The `given` cases have the example's sizes. The first is the example.
+    """
+    rules, is_affordable = built.rules, partial(can_afford, built, plan.call)
+    ordinary = [*given, *sized_cases(module, plan.call, rules, is_affordable)]
+    branches = [rule for rule in rules.provisional if rule.is_branch]
+    on_branches = [c for c in ordinary if c.sizes and rules.broken(branches, c.sizes)]
+    awkward = [a for like in (given[-1], *on_branches) for a in awkward_cases(module, like)]
+    stream = built.causality and stream_case(module, plan.call, built.causality, rules)
+
+    results, streamed = list[_Result](), list[float]()
+    with runnable(built.model, path) as file:
+        for device in devices_for(built.model):
+            with closing(load(built.model, file, device)) as model:
+                session = session_over(model)
+                results += [_run(session, device, case) for case in (*ordinary, *awkward)]
+                streamed += [stream.error(session)] if stream else []
+                if device == "portable":
+                    check_refusals(model, built, plan.call)
+
+    dtype = coarsest_type(module, plan.call)
+    limit, notes = _limit(module, results, dtype, tolerance)
+    wrong, unchecked = list[Mismatch](), list[Case]()
+    for result in results:
+        if result.error <= limit or any(result.case is each.case for each in wrong):
+            continue
+        if result.case.is_awkward and _is_excused(module, result, dtype, limit):
+            unchecked.append(result.case)
+        else:
+            wrong.append(Mismatch(result.case, result.device, limit, result.symptom))
+    failed = [*unchecked, *(mismatch.case for mismatch in wrong)]
+    right = [
+        case
+        for case in (*ordinary, *awkward)
+        if not any(case is each for each in failed)
+        and (case.is_awkward or can_be_checked(case.expected))
+    ]
+    for mismatch in sorted(wrong, key=lambda mismatch: len(mismatch.case.sizes)):
+        if rules.allows(mismatch.case.sizes):
+            raise_if_ours(module, plan, mismatch)
+            if not (needed := rules_against(rules, mismatch.case.sizes, right)):
+                raise explain(module, plan, built, mismatch)
+            rules = rules.enforcing(needed)
+    if stream and rules.enforced == built.rules.enforced and max(streamed) > limit:
+        what = f"on {stream.label}, the file differs from the whole by {max(streamed):.1e}"
+        raise InternalError(what, "export without stream=True")
+    rules = settle(module, built, rules, right)
+
+    right = [case for case in right if rules.allows(case.sizes)]
+    cases = [case for case in right if not case.is_awkward]
+    errors = [r.error for r in results if any(r.case is case for case in cases)]
+    labels = [case.label for case in right]
+    if stream and max(streamed) <= limit:
+        errors, labels = [*errors, *streamed], [*labels, stream.label]
+    elif built.causality:
+        notes.append("the stream was derived from the graph, but could not be run against a whole")
+    notes += _gaps(built, rules, cases, is_affordable)
+    return Verdict(rules, max(errors), cases, tuple(labels), tuple(notes))
+
+
+def coarsest_type(module: nn.Module, example: Call) -> torch.dtype:
+    types = {tensor.dtype for tensor in (*module.parameters(), *example.tensors)}
+    return next((t for t in (torch.bfloat16, torch.float16) if t in types), torch.float32)
 
 
 def _run(session: Session, device: str, case: Case) -> _Result:
     try:
         outputs = run_file(session, case.call)
     except SsmrtError as error:
-        return _Result(case, device, math.inf, f"fails ({first_line(error)})")
+        return _Result(case, device, math.inf, f"fails ({first_line(error)})", ran=False)
     shapes, wanted = ([array.shape for array in side] for side in (outputs, case.expected))
     if shapes != wanted:
         return _Result(case, device, math.inf, f"gives shapes {shapes} and PyTorch {wanted}")
-    distance = largest_distance(outputs, case.expected)
+    distance = largest_distance(outputs, case.expected, case.least_norms)
     return _Result(case, device, distance, f"differs from PyTorch by {distance:.1e} (relative L2)")
 
 
-def _coarsest_type(module: nn.Module, example: Case) -> torch.dtype:
-    types = {tensor.dtype for tensor in (*module.parameters(), *example.call.tensors)}
-    return next((t for t in (torch.bfloat16, torch.float16) if t in types), torch.float32)
+def _limit(
+    module: nn.Module, results: Sequence[_Result], dtype: torch.dtype, tolerance: float | None
+) -> tuple[float, list[str]]:
+    """The error to accept, and a note if that is more than usual."""
+    limit = tolerance or tolerance_for(dtype)
+    near = [r for r in results if not r.case.is_awkward and limit < r.error < _NOISE_LIMIT]
+    if tolerance is not None or not near:
+        return limit, []
+    noise = layer_noise(module, max(near, key=lambda result: result.error).case, dtype)
+    if _NOISE_MULTIPLE * noise <= limit:
+        return limit, []
+    note = f"the model magnifies rounding: PyTorch's own outputs move by {noise:.0e}"
+    return min(_NOISE_MULTIPLE * noise, _NOISE_LIMIT), [note]
 
 
-def _gaps(traced: Traced, cases: Sequence[Case]) -> list[str]:
+def _is_excused(module: nn.Module, result: _Result, dtype: torch.dtype, limit: float) -> bool:
+    """On awkward values, an error is not a wrong answer, and nor is what rounding explains."""
+    if not result.ran or result.error <= _AWKWARD_MULTIPLE * limit:
+        return True
+    noise = op_noise(module, result.case, dtype)
+    return noise > _NOISE_LIMIT or result.error <= _AWKWARD_MULTIPLE * noise
+
+
+def _gaps(
+    built: Built, rules: SizeRules, cases: Sequence[Case], is_affordable: Callable[[Sizes], bool]
+) -> Iterator[str]:
     """What the check could not cover."""
     varied = {dimension for case in cases for dimension in case.sizes}
-    notes = [
-        f"PyTorch accepted no other {dimension.name}, so only {dimension.example} was checked"
-        for dimension in dict.fromkeys(axis.dimension for axis in traced.axes)
-        if dimension not in varied
-    ]
-    if has_bf16(traced.model):
-        notes.append("onnxruntime has no bf16 on the CPU, so the graph was checked widened to fp32")
-    return notes
-
-
-def _mismatch(
-    module: nn.Module, traced: Traced, results: Sequence[_Result], plan: Plan, limit: float
-) -> ExportError:
-    wrong = next(result for result in results if result.error > limit)
-    message = f"on {wrong.case.label}, the exported file {wrong.symptom} on device {wrong.device}"
-    if culprit := first_wrong_module(module, wrong.case.call, plan, wrong.device, limit):
-        message += f", first in {culprit}"
-
-    right = [r.case for r in results if r.device == wrong.device and r.error <= limit]
-    # An assumption that a right result broke as well is the less likely cause.
-    harmless = {found for case in right for found in traced.assumptions.broken_by(case.sizes)}
-    broken = sorted(traced.assumptions.broken_by(wrong.case.sizes), key=harmless.__contains__)
-    if wrong.device == "cpu":  # the portable bodies come first, and were right
-        advice = "this is a fault in ssmrt's kernels: please report it, and use inline=True"
-    elif broken:
-        advice = (
-            f"tracing assumed {broken[0].condition}{at(broken[0].line)}: drop that branch, or "
-            "allow only sizes that take it, as with 32 * Dim('tiles') or Dim('length', min=2)"
-        )
-    else:
-        advice = "look for code there that acts differently under export, or raise tolerance="
-    return ExportError(f"{message}; {advice}")
+    for dimension in rules.dimensions:
+        if dimension not in varied:
+            yield f"no other {dimension.name} was accepted, so only {dimension.example} was checked"
+    for inside, _ in (edge for rule in rules.enforced for edge in rules.edges(rule)):
+        if not is_affordable(inside):
+            yield f"{describe(inside)} is allowed, but was too large to check"
+    if has_bf16(built.model):
+        yield "onnxruntime has no bf16 on the CPU, so the graph was checked upcast to fp32"

@@ -5,8 +5,9 @@ from torch.export import Dim
 
 from ssmrt.export import ExportError
 from ssmrt.export.module.call import Call
-from ssmrt.export.module.dimensions import free_axes, resized
-from ssmrt.export.verification.cases import other_cases
+from ssmrt.export.sizes.dimensions import free_axes, resized
+from ssmrt.export.sizes.rules import SizeRules
+from ssmrt.export.verification.cases import sized_cases
 from tests.export.agreement import Lambda
 
 
@@ -51,7 +52,8 @@ def test_sizes_that_can_only_move_together_are_checked_together():
     module = Lambda(lambda _, x, mask: torch.stack([x, mask]))
     call = Call((torch.ones(6), torch.ones(6)))
     axes = free_axes(module, call, (), [{0: "length"}, {0: "mask_length"}])
-    assert "length=7, mask_length=7" in [case.label for case in other_cases(module, call, axes)]
+    cases = sized_cases(module, call, SizeRules(tuple(axes)), lambda _: True)
+    assert "length=7, mask_length=7" in [case.label for case in cases]
 
 
 def test_one_name_for_unequal_sizes_becomes_two_names():

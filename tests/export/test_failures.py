@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from onnxscript import opset20 as op
 from torch import nn
-from torch.export import Dim
 
 from ssmrt.export import ExportError, export
+from ssmrt.export.module.sources import export_source
 from tests.export.agreement import BATCH_AND_LENGTH, Lambda, assert_agrees
 
 
@@ -65,22 +66,6 @@ def test_the_line_that_pins_a_size_is_named(refusal):
     assert "(`for t in range(x.shape[1]):`)" in message
 
 
-def test_a_branch_on_sizes_is_caught_at_another_size_and_the_advice_works(refusal, path):
-    def forward(_, x):
-        if x.shape[1] % 4:
-            x = F.pad(x, (0, 0, 0, -x.shape[1] % 4))
-        return x.mean(1)
-
-    module = nn.Sequential(nn.Tanh(), Lambda(forward))
-    message = refusal(module, dynamic_shapes=[{1: "length"}])
-    assert message.startswith("on length=9, the exported file differs")
-    assert "Mod(length, 4) == 0 at" in message
-    assert "(`if x.shape[1] % 4:`)" in message
-
-    export(module, torch.randn(2, 8, 4), path, dynamic_shapes=[{1: 4 * Dim("tiles")}])
-    assert_agrees(path, module, torch.randn(2, 20, 4))
-
-
 def test_the_first_module_that_differs_is_named_though_the_example_hides_it(path):
     def forward(_, x):
         return x * (1.01 if torch.onnx.is_in_onnx_export() else 1)
@@ -90,6 +75,69 @@ def test_the_first_module_that_differs_is_named_though_the_example_hides_it(path
     with pytest.raises(ExportError, match=r"on fresh values, .* first in `1\.1` \(Lambda\)"):
         export(module, torch.zeros(8, 4), path)
     assert not path.exists()
+
+
+def test_a_wrong_translation_is_found_on_awkward_values_and_not_blamed_on_the_model(refusal):
+    def sign_without_zero(x):
+        return op.Sub(op.Mul(op.CastLike(op.GreaterOrEqual(x, 0.0), x), 2.0), 1.0)
+
+    table = {torch.ops.aten.sign.default: sign_without_zero}
+    message = refusal(Lambda(lambda _, x: x.sign() + 2), custom_translation_table=table)
+    assert message.startswith("on zeros, the exported file differs")
+    assert "the model traces correctly" in message
+
+
+def test_a_translation_that_overflows_is_found_on_large_values(refusal):
+    def naive_softplus(x, beta: float = 1.0, threshold: float = 20.0):
+        return op.Log(op.Add(op.Exp(x), 1.0))
+
+    table = {torch.ops.aten.softplus.default: naive_softplus}
+    assert "on large values" in refusal(nn.Softplus(), custom_translation_table=table)
+
+
+def test_values_on_which_pytorch_itself_is_unsteady_do_not_refuse_a_right_file(path):
+    def forward(self, x):
+        y = self.linear(x)
+        standardised = (y - y.mean(1, True)) / (y.std(1, keepdim=True) + 1e-12)
+        return standardised, x.topk(3).indices, (100 * x).sin()
+
+    module = Lambda(forward, linear=nn.Linear(9, 9))
+    assert "zeros" not in export(module, torch.randn(2, 7, 9), path).checked
+    assert_agrees(path, module, torch.randn(2, 7, 9))
+
+
+def _miscompile(model):
+    next(node for node in model.graph if node.op_type == "Tanh").op_type = "Sigmoid"
+
+
+def _crash(model):
+    return model.graph.inputs[7]
+
+
+def _break_the_graph(model):
+    next(node for node in model.graph if node.op_type == "Tanh").op_type = "Not"
+
+
+@pytest.mark.parametrize("fault", [_miscompile, _crash, _break_the_graph])
+def test_a_fault_in_our_own_pass_is_owned_and_fixes_no_size(fault, monkeypatch, tmp_path, path):
+    def only_with_free_sizes(model):
+        if not model.graph.inputs[0].shape.is_static():
+            fault(model)
+
+    monkeypatch.setattr("ssmrt.export.module.building.fuse_norms", only_with_free_sizes)
+    script = tmp_path / "net.py"
+    script.write_text("import torch\ndef net(): return torch.nn.Tanh(), torch.randn(2, 4)")
+    with pytest.raises(ExportError, match="a fault in ssmrt and not in the model"):
+        export_source(f"{script}:net", path)
+    assert not path.exists()
+
+
+def test_nan_from_pytorch_is_not_a_check(refusal):
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    module[1].bias.data[2] = torch.nan
+    message = refusal(module)
+    assert "PyTorch gives NaN" in message
+    assert "`1` (Linear)" in message
 
 
 def test_randomness_in_eval_mode_is_noticed(refusal, path):

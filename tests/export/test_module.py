@@ -4,11 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from ssmrt.export import ExportError, export
-from ssmrt.runtime import Session
+from ssmrt.runtime import InputError, Session
 from tests.export.agreement import (
     BATCH_AND_LENGTH,
     Lambda,
@@ -143,8 +142,9 @@ def test_a_depthwise_layer_with_batch_norm_and_activation_is_one_node(path):
         nn.Hardswish(),
     )
     module(torch.randn(4, 3, 9, 9) + 1)  # gives the norm some statistics
-    export(module, torch.randn(1, 3, 12, 12), path, dynamic_shapes=[{2: "h", 3: "w"}])
-    assert op_counts(path) == {"DepthwiseConv": 1}
+    report = export(module, torch.randn(1, 3, 12, 12), path, dynamic_shapes=[{2: "h", 3: "w"}])
+    assert report.ops == {"DepthwiseConv": 1}
+    assert not op_counts(path).keys() & {"Pad", "BatchNormalization", "HardSwish", "Mul"}
     assert_agrees(path, module.eval(), torch.randn(1, 3, 17, 30))
 
 
@@ -174,40 +174,20 @@ def test_quantising_shrinks_the_file_and_leaves_dt_alone(path, mamba_ssm):
     assert_agrees(path, module, torch.randn(3, 19, 64), tolerance=2e-2)
 
 
-@pytest.fixture
-def causal(mamba_ssm):
-    """Every kind of state, with three rows scanned for each item of the batch."""
-
-    def forward(self, x):
-        x = self.front(F.pad(x.transpose(1, 2), (4, 0))).transpose(1, 2)
-        rows = x.unflatten(2, (3, 16)).transpose(1, 2).flatten(0, 1)
-        x = self.second(self.first(rows)).unflatten(0, (-1, 3)).sum(1)
-        y = self.third(x)
-        return y, y[:, -1]
-
-    sizes = {"d_state": 16, "headdim": 8}
-    return Lambda(
-        forward,
-        front=nn.Conv1d(5, 48, 3, dilation=2),
-        first=mamba_ssm.Mamba(16),
-        second=mamba_ssm.Mamba2(16, **sizes),
-        third=mamba_ssm.Mamba3(16, **sizes),
-    )
+def test_a_quantised_file_that_is_far_off_is_refused_unless_a_tolerance_allows_it(path):
+    module, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)), torch.randn(8, 64)
+    x[:, 0] *= 1e5  # one feature in raw units, with weights to match
+    module[0].weight.data[:, 0] *= 1e-5
+    with pytest.raises(ExportError, match=r"quantised to int8, .* past the limit of 0\.1"):
+        export(module, x, path, quantize="int8")
+    assert not path.exists()
+    assert export(module, x, path, quantize="int8", tolerance=2).divergence > 0.1
 
 
-def test_a_stream_in_pieces_equals_the_whole(path, causal):
-    export(causal, torch.randn(1, 6, 5), path, dynamic_shapes=[BATCH_AND_LENGTH], stream=True)
-    x = torch.randn(2, 40, 5)
-    whole, last = (y.detach().numpy() for y in causal(x))
-    for device in ("cpu", "portable"):
-        session = Session(path, device=device)
-        stream, name = session.stream(), session.inputs[0].name
-        pieces = [stream.run({name: piece.numpy()}) for piece in x.split([1, 2, 30, 7], dim=1)]
-        assert relative_error(np.concatenate([p["output_0"] for p in pieces], 1), whole) < 1e-4
-        assert relative_error(pieces[-1]["output_1"], last) < 1e-4
-
-
-def test_a_model_that_looks_across_time_cannot_stream(path, mamba_ssm):
-    module = Lambda(lambda self, x: self.mamba(x - x.mean(1, True)), mamba=mamba_ssm.Mamba(16))
-    with pytest.raises(ExportError, match="looks ahead or across time"):
-        export(module, torch.randn(1, 6, 16), path, stream=True)
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+def test_a_quantised_embedding_refuses_ids_beyond_32_bits(path, device):
+    export(nn.Embedding(200, 64), torch.randint(200, (2,)), path, quantize="int8")
+    session = Session(path, device)
+    for bad in (2**32 + 5, 5 - 2**32, 2**31 + 5, 200):
+        with pytest.raises(InputError):
+            session.run({"input": np.array([bad, bad])})

@@ -1,9 +1,11 @@
 import sys
 
+import numpy as np
 import pytest
 
 from ssmrt.export import ExportError
 from ssmrt.export.module.sources import export_source, is_module_source
+from ssmrt.runtime import Session
 
 SCRIPT = """\
 import torch
@@ -33,11 +35,27 @@ import torch
 
 class Windows(torch.nn.Module):
     def forward(self, x):
-        return x.mean(1) if x.shape[1] % 4 == 0 else x.sum(1)
+        return sum(x[:, start : start + 4].mean(1) for start in range(0, x.shape[1], 4))
 
 
 def net():
     return Windows(), torch.randn(2, 8)
+"""
+SPECTRAL = """\
+import torch
+
+
+class Filter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.polar(torch.ones(9), torch.arange(9) * torch.pi / 2))
+
+    def forward(self, x):
+        return torch.fft.irfft(torch.fft.rfft(x) * self.weight, n=16)
+
+
+def net():
+    return Filter(), torch.randn(2, 16), {"dynamic_shapes": [{0: "batch"}]}
 """
 
 
@@ -70,6 +88,14 @@ def test_a_size_that_cannot_be_free_is_fixed_and_the_report_says_why(tmp_path, p
     report = export_source(f"{tmp_path / 'windows.py'}:net", path)
     assert report.inputs == {"x": ("x_0", 8)}
     assert "windows.py:6" in report.notes[0]
+
+
+def test_complex_weights_keep_their_imaginary_parts(tmp_path, path):
+    (tmp_path / "spectral.py").write_text(SPECTRAL)
+    export_source(f"{tmp_path / 'spectral.py'}:net", path)
+    x = np.random.default_rng(0).normal(size=(3, 16))
+    # The filter turns each frequency by a quarter more than the last, which is a shift by 4.
+    np.testing.assert_allclose(Session(path).run({"x": x})["output"], np.roll(x, -4, 1), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ layer) and their states after 16 tokens. The fp32 logits in expected.npz are tra
 and the int4 logits those of that release's portable bodies.
 
 0.2 holds the first exports with checksums: a Mamba-2 with a tokenizer, and a module whose weights
-are inline. Their expected results are those of transformers and of PyTorch.
+are inline. Their expected results are those of transformers and of PyTorch. conditions.onnx has the
+first module metadata: it adds `arange(32).view(8, 4)[:length]` to its input.
 """
 
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ssmrt.runtime import Generator, Sampling, Session, State
+from ssmrt.runtime import Generator, InputError, Sampling, Session, State
 
 STORED = Path(__file__).parent / "stored"
 
@@ -47,3 +48,12 @@ def test_exports_with_checksums_still_run(device):
     y = Session(STORED / "0.2" / "module.onnx", device, 1).run({"x": stored["x"]})["y"]
     np.testing.assert_allclose(logits, stored["logits"], atol=1e-4)
     np.testing.assert_allclose(y, stored["y"], atol=1e-5)
+
+
+def test_a_stored_module_keeps_its_conditions_and_its_independent_rows():
+    session = Session(STORED / "0.2" / "conditions.onnx", "cpu", 1)
+    assert session.module_metadata.independent_rows
+    y = session.run({"x": np.zeros((1, 8, 4))})["output"]
+    assert y.ravel().tolist() == list(range(32))
+    with pytest.raises(InputError, match="length <= 8"):
+        session.run({"x": np.zeros((1, 9, 4))})

@@ -11,6 +11,8 @@ namespace ssmrt::graph {
 
 // No kernel takes it: such inputs are narrowed on the host, and such constants are sizes.
 inline constexpr DType kInt64{7};
+// Only ids have this type, while they are clipped.
+inline constexpr DType kFloat64{11};
 
 struct SourceTensor {
   std::string name;

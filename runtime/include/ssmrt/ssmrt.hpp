@@ -99,7 +99,41 @@ inline std::vector<State> find_states(const Ort::Session& session, int64_t rows)
   return states;
 }
 
+inline void check_input_count(size_t wanted, size_t given) {
+  if (given != wanted) {
+    throw std::invalid_argument("the model takes " + std::to_string(wanted) + " input(s), not " +
+                                std::to_string(given));
+  }
+}
+
+// An exported graph checks each condition on its sizes in a node that is named after it. If such a
+// node fails, its name is the message.
+inline void run(Ort::Session& session, const Ort::IoBinding& binding) {
+  try {
+    session.Run(Ort::RunOptions{}, binding);
+  } catch (const Ort::Exception& error) {
+    const std::string text = error.what();
+    const size_t start = text.find("The model needs "), end = text.find("' Status", start);
+    if (end == std::string::npos) throw;
+    throw std::invalid_argument(text.substr(start, end - start));
+  }
+}
+
 }  // namespace detail
+
+// Runs an exported module on all of its inputs, in the model's order, and returns all its outputs.
+// Sizes for which the model would be wrong throw std::invalid_argument, which names the axis.
+inline std::vector<Ort::Value> run(Ort::Session& session, const Ort::Value* inputs, size_t count) {
+  const std::vector<std::string> names = session.GetInputNames();
+  detail::check_input_count(names.size(), count);
+  Ort::IoBinding binding(session);
+  for (size_t i = 0; i < count; ++i) binding.BindInput(names[i].c_str(), inputs[i]);
+  for (const std::string& name : session.GetOutputNames()) {
+    binding.BindOutput(name.c_str(), detail::host());
+  }
+  detail::run(session, binding);
+  return binding.GetOutputValues();
+}
 
 // One sequence of tokens through an exported language model.
 class Sequence {
@@ -212,10 +246,7 @@ class Stream {
   // Takes and returns tensors in the model's order, without the states. A piece that fails leaves
   // the stream as it was.
   std::vector<Ort::Value> feed(const Ort::Value* inputs, size_t count) {
-    if (count != inputs_.size()) {
-      throw std::invalid_argument("the model takes " + std::to_string(inputs_.size()) +
-                                  " input(s), not " + std::to_string(count));
-    }
+    detail::check_input_count(inputs_.size(), count);
     Ort::IoBinding binding(*session_);
     for (size_t i = 0; i < count; ++i) binding.BindInput(inputs_[i].c_str(), inputs[i]);
     for (const std::string& name : outputs_) binding.BindOutput(name.c_str(), detail::host());
@@ -224,7 +255,7 @@ class Stream {
       binding.BindInput(states_[i].past.c_str(), states_[i].view());
       binding.BindOutput(next[i].present.c_str(), next[i].view());
     }
-    session_->Run(Ort::RunOptions{}, binding);
+    detail::run(*session_, binding);
     std::vector<Ort::Value> outputs = binding.GetOutputValues();
     outputs.erase(outputs.begin() + static_cast<std::ptrdiff_t>(outputs_.size()), outputs.end());
     states_.swap(next);

@@ -1,36 +1,18 @@
 import numpy as np
-import pytest
 from onnx_ir.passes.common import NameFixPass
 
-from ssmrt.export import ExportError
 from ssmrt.export.passes.state_exposure import expose_state
-from tests.export.passes.graphs import SCAN, SCAN_TYPES, SCAN_WEIGHTS, parse, random, session
+from tests.export.passes.graphs import parse, random, session
 
 
 def test_a_dilated_causal_convolution_carries_its_last_inputs():
     text = "g(float[s0,4,s1] x) => (float[s0,3,s1] y) { y = Conv<pads=[4,0], dilations=[2]>(x, w) }"
     model, x = parse(text, w=random(3, 4, 3)), random(2, 4, 7)
     (whole,) = session(model).run(None, {"x": x})
-    expose_state(model)
+    expose_state(model, time={"s1"})
     NameFixPass()(model)
     streaming, past, pieces = session(model), np.zeros((2, 4, 4), np.float32), []
     for piece in np.split(x, [1, 3], axis=2):
         y, past = streaming.run(["y", "present.0.conv"], {"x": piece, "past.0.conv": past})
         pieces.append(y)
     np.testing.assert_allclose(np.concatenate(pieces, 2), whole, atol=1e-5)
-
-
-def test_a_backward_scan_cannot_stream():
-    model = parse(
-        f"""g(float[s0,s1,4] x, float[s0,s1,4] dt, float[s0,s1,1,3] B) => ({SCAN_TYPES}) {{
-            {SCAN.format("1, reverse=1")}
-        }}""",
-        **SCAN_WEIGHTS,
-    )
-    with pytest.raises(ExportError, match="runs backwards"):
-        expose_state(model)
-
-
-def test_a_model_without_state_cannot_stream():
-    with pytest.raises(ExportError, match="no state to stream"):
-        expose_state(parse("g(float[s0,s1] x) => (float[s0,s1] y) { y = Neg(x) }"))

@@ -1,8 +1,10 @@
-// Usage: pieces tokens|frames MODEL kernels|portable < numbers
+// Usage: pieces tokens|frames|whole MODEL kernels|portable < numbers
 //
 // Feeds the first half of the numbers, is refused a bad piece, and copies the state. Then prints a
 // line of outputs each for: the original on the second half, the copy on it, and, after a reset,
 // the original on the whole. A frame is four numbers.
+//
+// With `whole`, runs a module without state on all the frames, and prints its output or refusal.
 
 #include <iostream>
 #include <iterator>
@@ -14,13 +16,20 @@ std::vector<float> feed(ssmrt::Sequence& sequence, const std::vector<float>& num
   return sequence.feed(std::vector<int64_t>(numbers.begin(), numbers.end()));
 }
 
-std::vector<float> feed(ssmrt::Stream& stream, std::vector<float> numbers) {
+Ort::Value as_frames(std::vector<float>& numbers) {
   const int64_t size = numbers.size(), width = size < 4 ? size : 4;
   const int64_t shape[] = {1, size / width, width};
   const auto host = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
-  const auto outputs = stream.feed(Ort::Value::CreateTensor(host, numbers.data(), size, shape, 3));
+  return Ort::Value::CreateTensor(host, numbers.data(), size, shape, 3);
+}
+
+std::vector<float> only_output(const std::vector<Ort::Value>& outputs) {
   const float* first = outputs.at(0).GetTensorData<float>();
   return {first, first + outputs.back().GetTensorTypeAndShapeInfo().GetElementCount()};
+}
+
+std::vector<float> feed(ssmrt::Stream& stream, std::vector<float> numbers) {
+  return only_output(stream.feed(as_frames(numbers)));
 }
 
 void print(const std::vector<float>& values) {
@@ -44,6 +53,15 @@ void run(Owner original, const std::vector<float>& whole) {
   print(feed(original, whole));
 }
 
+void run_whole(Ort::Session& session, std::vector<float> numbers) {
+  const Ort::Value frames = as_frames(numbers);
+  try {
+    print(only_output(ssmrt::run(session, &frames, 1)));
+  } catch (const std::invalid_argument& error) {
+    std::cout << error.what() << '\n';
+  }
+}
+
 }  // namespace
 
 int main(int, char** argv) {
@@ -55,7 +73,9 @@ int main(int, char** argv) {
   const std::vector<float> whole(std::istream_iterator<float>(std::cin), {});
   if (std::string(argv[1]) == "tokens") {
     run(ssmrt::Sequence(session), whole);
-  } else {
+  } else if (std::string(argv[1]) == "frames") {
     run(ssmrt::Stream(session), whole);
+  } else {
+    run_whole(session, whole);
   }
 }

@@ -85,3 +85,12 @@ def test_a_stream_carries_its_state_and_is_copied_and_reset(programs, tmp_path):
     whole = np.arange(24).reshape(6, 4).cumsum(0).ravel()
     found = pieces(programs, "frames", model, "kernels", range(24))
     assert [line.tolist() for line in found] == [whole[12:].tolist()] * 2 + [whole.tolist()]
+
+
+def test_a_size_that_breaks_a_condition_is_refused_by_name(programs):
+    command = [programs / "pieces", "whole", HERE.parent / "stored/0.2/conditions.onnx", "kernels"]
+    inside, outside = (
+        subprocess.check_output(command, input="1 " * 4 * length, text=True) for length in (8, 9)
+    )
+    assert list(map(float, inside.split())) == list(range(1, 33))
+    assert outside.startswith("The model needs length <= 8") and "axis 1 of 'x'" in outside

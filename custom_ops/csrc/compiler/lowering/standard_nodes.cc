@@ -1,4 +1,6 @@
 // Standard nodes become views, which cost nothing, or Linear and Pointwise steps.
+#include <limits>
+
 #include "compiler/lowering/node_reader.h"
 #include "core/floats.h"
 
@@ -101,12 +103,27 @@ void add_pointwise(const NodeReader& in, const View& x, const Epilogue& epilogue
 void lower_cast(const NodeReader& in) {
   const auto type = static_cast<DType>(in.attribute<int64_t>("to", 0));
   if (in.program[in.any(0)].place == Place::kIndices) {
-    in.require(type == DType::kInt32 || type == kInt64, "makes numbers of indices");
+    in.require(type == DType::kInt32 || type == kInt64 || type == kFloat64,
+               "makes numbers of indices");
     return lower_identity(in);
   }
   in.require(is_activation_type(type), "gives a type other than fp32, fp16 or bf16");
   const View x = in.activations(0);
   in.program[x].type == type ? lower_identity(in) : add_pointwise(in, x, {}, type);
+}
+
+// Export clips ids before it narrows them, so that one beyond 32 bits stays out of range. Here
+// the host checks the ids as they were given.
+void lower_clip(const NodeReader& in) {
+  const auto is = [&](size_t input, double value) {
+    const SourceTensor* bound = in.constant(input);
+    return bound && bound->type == kFloat64 && bound->shape.empty() &&
+           *static_cast<const double*>(bound->data) == value;
+  };
+  in.require(in.program[in.any(0)].place == Place::kIndices && is(1, -1) &&
+                 is(2, std::numeric_limits<int32_t>::max()),
+             "does more than keep indices within 32 bits");
+  lower_identity(in);
 }
 
 template <Function kFunction>
@@ -198,6 +215,7 @@ struct Lowering {
 constexpr Lowering kLowerings[] = {
     {"Add", lower_binary<Combine::kAdd>},
     {"Cast", lower_cast},
+    {"Clip", lower_clip},
     {"Concat", lower_concat},
     {"Gather", lower_gather},
     {"Gelu", lower_gelu},

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
@@ -23,11 +24,25 @@ class Dimension:
 
     name: str
     example: int
-    minimum: int = 1
+    minimum: int = 0
     maximum: int = sys.maxsize
     named: bool = True
     required: bool = True
     """False for `Dim.AUTO`, which lets the model fix the size."""
+    only_for_tracing: bool = False
+    """The size is left free so that the graph can be analysed along it. The file fixes it."""
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.minimum > 0 or self.maximum < sys.maxsize
+
+    @property
+    def symbol(self) -> sympy.Symbol:
+        return sympy.Symbol(self.name, integer=True, nonnegative=True)
+
+
+Sizes = Mapping[Dimension, int]
+"""A size for some of the dimensions. The others have the example's."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +61,19 @@ class Axis:
         sign = "+" if self.offset > 0 else "-"
         return f"{name} {sign} {abs(self.offset)}" if self.offset else name
 
-    def size(self, sizes: Mapping[Dimension, int]) -> int:
+    @property
+    def is_plain(self) -> bool:
+        return (self.scale, self.offset) == (1, 0)
+
+    @property
+    def formula(self) -> sympy.Expr:
+        return self.scale * self.dimension.symbol + self.offset
+
+    def size(self, sizes: Sizes) -> int:
         return self.scale * sizes.get(self.dimension, self.dimension.example) + self.offset
 
 
-def shapes_at(call: Call, axes: Sequence[Axis], sizes: Mapping[Dimension, int]) -> list[list[int]]:
+def shapes_at(call: Call, axes: Sequence[Axis], sizes: Sizes) -> list[list[int]]:
     """The shapes of the inputs at `sizes`; a dimension left out keeps the example's size."""
     shapes = [list(tensor.shape) for tensor in call.tensors]
     for axis in axes:
@@ -58,7 +81,7 @@ def shapes_at(call: Call, axes: Sequence[Axis], sizes: Mapping[Dimension, int]) 
     return shapes
 
 
-def resized(call: Call, axes: Sequence[Axis], sizes: Mapping[Dimension, int]) -> Call:
+def resized(call: Call, axes: Sequence[Axis], sizes: Sizes) -> Call:
     """`call` with its tensors cut or repeated to `sizes`."""
 
     def resize(tensor: Tensor, shape: list[int]) -> Tensor:
@@ -181,9 +204,9 @@ def _axis(position: int, index: int, size: int, wish: Any, default_name: str) ->
     else:
         raise ExportError(f"dynamic_shapes has {wish!r} for an axis; use a name or a Dim")
     maximum = wish.max if isinstance(wish.max, int) else sys.maxsize
-    dimension = replace(dimension, minimum=max(wish.min or 1, 1), maximum=maximum)
+    dimension = replace(dimension, minimum=wish.min or 0, maximum=maximum)
     axis = Axis(position, index, dimension, scale, offset)
-    if axis.size({}) != size or not (wish.min or 0) <= dimension.example <= maximum:
+    if axis.size({}) != size or not dimension.minimum <= dimension.example <= maximum:
         raise ExportError(f"the example's size {size} is not a possible value of {axis.name}")
     return axis
 
@@ -191,10 +214,11 @@ def _axis(position: int, index: int, size: int, wish: Any, default_name: str) ->
 def _with_distinct_names(axes: list[Axis]) -> list[Axis]:
     """A runtime may take two axes of one name to be equal, so they must be in the example."""
     variants: dict[str, dict[int, Dimension]] = {}
-    distinct = []
     for axis in axes:
         name, example = axis.dimension.name, axis.dimension.example
         seen = variants.setdefault(name, {})
         renamed = replace(axis.dimension, name=f"{name}_{len(seen)}" if seen else name)
-        distinct.append(replace(axis, dimension=seen.setdefault(example, renamed)))
-    return distinct
+        first = seen.get(example, renamed)
+        minimum, maximum = max(first.minimum, renamed.minimum), min(first.maximum, renamed.maximum)
+        seen[example] = replace(first, minimum=minimum, maximum=maximum)
+    return [replace(a, dimension=variants[a.dimension.name][a.dimension.example]) for a in axes]

@@ -1,0 +1,1 @@
+"""What a traced graph shows about its inputs' axes: independent rows, and causality in time."""
