@@ -1,12 +1,15 @@
 """Errors as HTTP: the status that each one gets, and the body that each protocol expects."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from pydantic import BaseModel
 from starlette.responses import Response
 
 from ssmrt.runtime import InputError, OverloadedError, SsmrtError
 from ssmrt.runtime.errors import MemoryLimitError
+
+_Error = TypeVar("_Error", bound=Exception)
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -46,6 +49,12 @@ class OpenAIError(BaseModel):
 
 class PlainError(BaseModel):
     error: str
+
+
+def without_frames(error: _Error) -> _Error:
+    """A traceback's frames would keep the request's body until the next garbage collection."""
+    error.__cause__ = error.__context__ = error.__traceback__ = None
+    return error
 
 
 def as_http(error: SsmrtError) -> HttpError:

@@ -20,6 +20,8 @@ class Exchange:
     """The index of the request's API key. What a request leaves behind belongs to its client."""
     started: float = field(default_factory=time.perf_counter)
     body: bytes = field(default=b"", repr=False)
+    nbytes: int = 0
+    """Of the request's body and the response's together."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed when the exchange ends, however it ends."""
     route: str | None = None

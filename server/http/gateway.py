@@ -17,9 +17,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ssmrt.runtime import SsmrtError
+from ssmrt.runtime.host import release_free_memory
 from ssmrt.server.http.access import check_host, check_origin, identify_client
 from ssmrt.server.http.bodies import read_body
-from ssmrt.server.http.errors import HttpError, error_response
+from ssmrt.server.http.errors import HttpError, error_response, without_frames
 from ssmrt.server.http.exchange import CLIENT_KEY, SCOPE_KEY, Exchange
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.observability.tracing import describe_span, tracer
@@ -28,6 +29,8 @@ from ssmrt.server.settings import Settings
 
 HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")
 CLIENT_LEFT = 499  # nginx's status for it; reported, never sent
+
+_LARGE_EXCHANGE_BYTES = 4 << 20
 
 _log = logging.getLogger("ssmrt.server")
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
@@ -40,6 +43,7 @@ class Gateway:
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app, self._settings, self._metrics = app, settings, metrics
         self._open = 0
+        self._trim: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -55,6 +59,7 @@ class Gateway:
                 exchange.status = message["status"]
                 tag = (b"x-request-id", exchange.id.encode())
                 message = {**message, "headers": [*message.get("headers", ()), tag]}
+            exchange.nbytes += len(message.get("body", b""))
             try:
                 async with asyncio.timeout(self._settings.stall_seconds):
                     await send(message)
@@ -83,7 +88,17 @@ class Gateway:
                 raise
             finally:
                 self._open -= 1
+                exchange.body = b""  # an idle connection keeps its last scope
+                if exchange.nbytes > _LARGE_EXCHANGE_BYTES:
+                    self._trim_heap_soon()
                 self._report(exchange, scope)
+
+    def _trim_heap_soon(self) -> None:
+        """glibc keeps what a large request freed. This gives it back once they have paused."""
+        loop = asyncio.get_running_loop()
+        if self._trim is not None:
+            self._trim.cancel()
+        self._trim = loop.call_later(1, loop.run_in_executor, None, release_free_memory)
 
     async def _answer(
         self, exchange: Exchange, headers: Headers, scope: Scope, receive: Receive, send: Send
@@ -94,16 +109,18 @@ class Gateway:
             self._admit(exchange, headers, scope)
             if scope["method"] == "POST":
                 exchange.body = await read_body(path, headers, receive, self._settings)
+                exchange.nbytes += len(exchange.body)
             await self._run_while_connected(exchange, scope, receive, send)
             return
         except ClientDisconnect:
             raise
         except SsmrtError as error:
-            failure = error
+            failure = without_frames(error)
         except Exception as error:  # noqa: BLE001 - the boundary: a request that fails, fails alone
             # The error's own text is left out, because it may quote a prompt.
             frames = "".join(traceback.format_tb(error.__traceback__))
             _log.error("request=%s raised %s\n%s", exchange.id, type(error).__name__, frames)
+            without_frames(error)
             failure = HttpError(500, f"internal error; see the log for request {exchange.id}")
 
         response = error_response(path, failure)

@@ -74,6 +74,7 @@ class Listener(uvicorn.Server):
         )
         super().__init__(config)
         self._bound, self._settings, self._on_ready = bound, settings, on_ready
+        self._waiting_since: dict[tuple[object, object], float] = {}
 
     def run_until_stopped(self) -> None:
         with _signals_end_normally():
@@ -83,6 +84,23 @@ class Listener(uvicorn.Server):
         await super().startup(sockets)
         host, port = self._bound.getsockname()[:2]
         self._on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # once a second
+            self._drop_silent_connections()
+        return await super().on_tick(counter)
+
+    def _drop_silent_connections(self) -> None:
+        """uvicorn waits for ever for a connection's first request, or for the rest of a head."""
+        now, before = time.monotonic(), self._waiting_since
+        self._waiting_since = {}
+        for connection in list(self.server_state.connections):
+            last = getattr(connection, "cycle", None)  # its latest request
+            if last is None or last.response_complete:
+                since = self._waiting_since[connection, last] = before.get((connection, last), now)
+                allowed = self._settings.stall_seconds + (_KEEP_ALIVE_SECONDS if last else 0)
+                if now - since > allowed:
+                    connection.transport.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log, tasks = logging.getLogger("ssmrt.server"), self.server_state.tasks

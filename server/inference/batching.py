@@ -130,7 +130,7 @@ class Batcher:
             return self._run_joined(jobs)
         except Exception as error:  # noqa: BLE001 - handed to the request that caused it
             if len(jobs) == 1:
-                return [_without_frames(error)]
+                return [error]
         return [outcome for job in jobs for outcome in self._execute([job])]
 
     def _run_joined(self, jobs: list[_Job]) -> list[Tensors]:
@@ -142,13 +142,6 @@ class Batcher:
         parts = {name: np.split(array, ends[:-1]) for name, array in results.items()}
         # Copies, or a sequence's state would keep its whole batch in memory.
         return [{name: parts[name][i].copy() for name in parts} for i in range(len(jobs))]
-
-
-def _without_frames(error: Exception) -> Exception:
-    """A refusal's frames would keep the request's tensors until the next garbage collection."""
-    if isinstance(error, SsmrtError):
-        error.__context__ = error.__traceback__ = None
-    return error
 
 
 def _max_rows(name: str, session: Session, settings: Settings) -> int:

@@ -1,5 +1,6 @@
 """The key, the limits, and what is logged, counted and traced."""
 
+import gc
 import gzip
 import json
 import logging
@@ -14,6 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from ssmrt.server.http import gateway
 from ssmrt.server.http.bodies import _deeper_than
+from ssmrt.server.inference.requests import InferenceRequest
 from tests.server.harness import FOR_EVER, PATIENCE, eventually, serving
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -70,6 +72,26 @@ def test_a_body_that_stops_arriving_is_given_up_on(strict):
         raw(strict, "POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         == 408
     )
+
+
+def test_a_connection_that_never_finishes_its_head_is_closed(strict):
+    with socket.create_connection(strict.address, PATIENCE) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHo")
+        assert connection.recv(1) == b""
+
+
+def test_a_refused_requests_tensors_are_freed_without_the_garbage_collector(toy_server):
+    def alive():
+        return sum(isinstance(thing, InferenceRequest) for thing in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        assert toy_server.infer("affine", [[1] * 5000]).status_code == 400
+        assert toy_server.infer("running", [[1] * 5000], sequence_id="absent").status_code == 400
+        eventually(lambda: alive() == 0, patience=10)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

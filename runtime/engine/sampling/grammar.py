@@ -32,6 +32,9 @@ from ssmrt.runtime.text.encoding import PromptEncoder
 from ssmrt.runtime.text.tokenizer import FileTokenizer, Tokenizer
 
 _CONCURRENT_CHECKS = 4
+# Every running reply may have a matcher, so these get the CPU time that the model leaves. Checks
+# are few, and keep the usual priority so that a refusal is quick on a busy machine.
+_REPLY_NICENESS = 10
 _REMEMBERED_SCHEMAS = 1024
 _CANCEL_POLL_SECONDS = 0.02
 _LONGEST_ERROR_BYTES = 2048
@@ -127,7 +130,7 @@ class SchemaCompiler:
                 self._passed[digest] = None
                 if len(self._passed) > _REMEMBERED_SCHEMAS:
                     self._passed.popitem(last=False)
-        return lambda: self._start(grammar)
+        return lambda: self._start(grammar, _REPLY_NICENESS)
 
     def close(self) -> None:
         if self._host is not None:
@@ -144,20 +147,20 @@ class SchemaCompiler:
 
         wait_until(lambda seconds: self._checks.acquire(timeout=seconds))
         try:
-            with contextlib.closing(self._start(grammar)) as matcher:
+            with contextlib.closing(self._start(grammar, niceness=0)) as matcher:
                 wait_until(lambda seconds: wait_for_any([matcher], seconds))
                 matcher.receive()
         finally:
             self._checks.release()
 
-    def _start(self, grammar: str) -> SchemaMatcher:
+    def _start(self, grammar: str, niceness: int) -> SchemaMatcher:
         try:
             with self._lock:
                 if self._host is None or not self._host.is_running:
                     tokenizer = self._encoder.require_tokenizer("json_schema")
                     self._host = _Host(tokenizer, self._metadata)
                 host = self._host
-            return SchemaMatcher(host.fork(grammar), self._metadata.token_count, host)
+            return SchemaMatcher(host.fork(grammar, niceness), self._metadata.token_count, host)
         except OSError as error:
             raise InferenceError(
                 f"no process could be started to follow json_schema ({error.strerror}); "
@@ -201,10 +204,10 @@ class _Host:
                 f"{self._process.returncode}; send the request again"
             )
 
-    def fork(self, grammar: str) -> socket.socket:
+    def fork(self, grammar: str, niceness: int) -> socket.socket:
         """The connection to a new matcher. The grammar goes in a file, so this does not block."""
         with _socket_pair() as (ours, theirs), _in_file(grammar.encode()) as file:
-            socket.send_fds(self._requests, [b"."], [theirs.fileno(), file.fileno()])
+            socket.send_fds(self._requests, [bytes([niceness])], [theirs.fileno(), file.fileno()])
         return ours
 
 

@@ -34,7 +34,6 @@ ERROR = b"E"
 
 # An object's optional properties take four items each, so llguidance's 2,000 allow only 500.
 _MAX_ITEMS_IN_ROW = 25_000
-_NICENESS = 10  # an expensive schema gets the CPU time that the model leaves
 
 
 class _ByteVocabulary:
@@ -56,13 +55,18 @@ class _ByteVocabulary:
 def main() -> None:
     """Standard input holds the pickled vocabulary, and the argument is a socket's descriptor.
 
-    Each message on that socket carries two descriptors: a matcher's socket and its grammar's file.
+    Each message on that socket is one byte, a matcher's niceness. It carries two descriptors: the
+    matcher's socket and its grammar's file.
     """
     requests = socket.socket(fileno=int(sys.argv[1]))
     vocabulary = _index(*pickle.load(sys.stdin.buffer))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps the matchers
-    while descriptors := socket.recv_fds(requests, 1, 2)[1]:
+    while True:
+        niceness, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+        if not niceness:  # the engine has gone
+            return
         if os.fork() == 0:
+            os.nice(niceness[0])
             requests.close()
             with os.fdopen(descriptors[1], "rb") as file:
                 grammar = file.read().decode()
@@ -121,7 +125,6 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
 
 
 def _restrict() -> None:
-    os.nice(_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     inherited, hard = resource.getrlimit(resource.RLIMIT_AS)
