@@ -133,6 +133,8 @@ class AxisFlow:
         is_sized = is_filled or any(map(self._counts_items, inputs))
         if not flows and not is_sized:
             return None
+        if op == "slice" and _takes_all(args):
+            return self.flows[args["self"]]
         if op in ("select", "slice") and self._takes_last(args):
             return Last()
         if flows and all(isinstance(flow, Last) for flow in flows):
@@ -318,8 +320,7 @@ class AxisFlow:
             return False
         start, end = args.get("index", args.get("start")), args.get("end")
         is_last = start is not None and self.formulas.of(start) in (-1, shape[flow.axis] - 1)
-        is_open = end is None or (isinstance(end, int) and end >= 2**62)
-        return is_last and is_open and self.is_in_order(x)
+        return is_last and _is_open(end) and self.is_in_order(x)
 
     def _extent_of(self, operand: _Operand) -> Extent:
         extent = self.extent(value_of(operand.node))
@@ -339,6 +340,14 @@ def _nodes_in(args: Mapping[str, Any]) -> Iterator[tuple[str, Node]]:
         for each in value if isinstance(value, list | tuple) else (value,):
             if isinstance(each, Node):
                 yield name, each
+
+
+def _takes_all(args: Mapping[str, Any]) -> bool:
+    return not args["start"] and _is_open(args["end"]) and args["step"] == 1
+
+
+def _is_open(end: object) -> bool:
+    return end is None or (isinstance(end, int) and end >= 2**62)
 
 
 def _is_tensor(node: Node) -> bool:

@@ -79,6 +79,8 @@ def derive_rules(guards: Guards, axes: Sequence[Axis]) -> SizeRules:
     for guard in dict.fromkeys(guards_on(guards, axes)):
         rule = as_rule(guard)
         is_about_one = guard.origin is not Origin.RESHAPE and _is_proved(rule.formula, at_least_two)
+        if guard.origin is Origin.OP and isinstance(rule.formula, sympy.Ne):
+            is_about_one |= 1 in rule.formula.args
         if guard.origin is Origin.LAYOUT or is_about_one:
             provisional.append(rule)
         elif not bounds.absorb(rule):
@@ -155,6 +157,8 @@ class _Bounds:
 
 def _simplified(formula: sympy.Basic) -> sympy.Basic:
     """Undo the ways in which PyTorch's guards hide a simple fact."""
+    if isinstance(formula, sympy.Or):
+        return sympy.Or(*map(_simplified, formula.args))
     if isinstance(formula, sympy.Eq):
         for size, clamped in (formula.args, formula.args[::-1]):
             kind = type(clamped).__name__

@@ -46,6 +46,7 @@ ROWS_APART = {
         torch.cat([x, x.flip(1)]).cumsum(1).split(x.shape[0])
     ),
     "one position of each row": picked,
+    "a mask looked up by row": lambda x: x[..., 0][torch.arange(x.shape[0])[:, None], [0, 2]],
     "gather": lambda x: x.gather(1, x.argsort(1)),
     "masked write": written,
     "convolution": lambda x: F.avg_pool1d(F.conv1d(x.mT, W[..., None], padding=1), 2),
