@@ -1,6 +1,7 @@
 """The library's C interface in ctypes: csrc/include/ssmrt.h, and part of csrc/capi/internal.h."""
 
 import ctypes
+import struct
 from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 
 import numpy as np
@@ -78,6 +79,9 @@ class SsmrtSequence(ctypes.Structure):
         ("sampling", c_void_p),
     )
 
+
+SEQUENCE = struct.Struct("".join(field[1]._type_ for field in SsmrtSequence._fields_))
+"""Packs an `SsmrtSequence` several times as fast as ctypes does, which shows in a large batch."""
 
 _LOGPROB = np.dtype([("token", np.int32), ("value", np.float32)])
 SAMPLE = np.dtype([("token", np.int32), ("logprobs", _LOGPROB, (1 + MAX_LOGPROBS,))])

@@ -11,7 +11,6 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_void_p
 from dataclasses import dataclass
-from typing import Any, cast
 
 import numpy as np
 import pydantic
@@ -133,10 +132,9 @@ class Batch(_Handle):
         super().__init__("batch", context)
         self._count = 0
 
-    def submit(self, sequences: Sequence[tuple[int | None, ...]], outputs: Iterable[str]) -> None:
-        """Each sequence holds the fields of `SsmrtSequence`."""
-        packed = (binding.SsmrtSequence * len(sequences))(*cast(Any, sequences))
-        self._count = len(sequences)
+    def submit(self, sequences: Sequence[bytes], outputs: Iterable[str]) -> None:
+        """Each sequence is a packed `SsmrtSequence`."""
+        packed, self._count = b"".join(sequences), len(sequences)
         _check(self._library.ssmrt_batch_submit(self, packed, self._count, _names(*outputs)))
 
     def wait(self) -> NDArray[np.void]:

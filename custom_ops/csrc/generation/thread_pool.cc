@@ -75,6 +75,10 @@ void ThreadPool::work() {
     run_unclaimed_tasks();
     const auto has_news = [&] { return loops_ != seen; };
     if (spin_until(has_news)) continue;
+    // While another thread finishes this kernel, the next is about to start. Sleeping now would
+    // delay that one by the time that waking takes.
+    while (unfinished_ > 0 && !has_news()) std::this_thread::yield();
+    if (spin_until(has_news)) continue;
     std::unique_lock<std::mutex> lock(mutex_);
     ++sleepers_;
     wake_.wait(lock, has_news);

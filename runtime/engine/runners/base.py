@@ -9,11 +9,8 @@ from ssmrt.runtime.engine.sampling.params import SamplingParams
 from ssmrt.runtime.engine.sampling.reference import Floats, Logprobs
 from ssmrt.runtime.engine.scheduler import ScheduledChunk
 
-
-class Sample(NamedTuple):
-    token: int
-    """Negative where sampling failed, as in the C API."""
-    logprobs: Logprobs | None = None
+Sample = tuple[int, Logprobs | None]
+"""A token, which is negative where sampling failed, and the log-probabilities if asked for."""
 
 
 class StepInput(NamedTuple):

@@ -56,16 +56,18 @@ class NativeRunner(ModelRunner):
         self._spare_states: list[handles.DeviceState] = []
 
     def submit(self, step: StepInput) -> Step:
-        sequences = []
+        sequences, pack = [], binding.SEQUENCE.pack
         for at, (data, length, rows) in enumerate(step.chunks):
             if step.previous is None:
-                address = data.tokens.buffer_info()[0] + TOKEN_BYTES * data.computed
-                tokens: tuple[int | None, ...] = address, length, 0, data.computed
+                previous, past = 0, data.computed
+                tokens = data.tokens.buffer_info()[0] + TOKEN_BYTES * past
             else:
-                tokens = None, 1, step.previous[at], len(data.tokens)
-            params = step.samplings[at]
-            sampling = None if params is None else ctypes.addressof(params.struct)
-            sequences.append((*tokens, data.slot, *data.pages.buffer_info(), rows, sampling))
+                tokens, previous, past = 0, step.previous[at], len(data.tokens)
+            params, (pages, page_count) = step.samplings[at], data.pages.buffer_info()
+            sampling = 0 if params is None else ctypes.addressof(params.struct)
+            sequences.append(
+                pack(tokens, length, previous, past, data.slot, pages, page_count, rows, sampling)
+            )
         batch = next(self._batches)
         batch.submit(sequences, step.outputs)
         return _NativeStep(batch, step.samplings, self._row_types)
@@ -116,11 +118,11 @@ class _NativeStep:
 def _to_samples(
     found: NDArray[np.void], samplings: Sequence[SamplingParams | None]
 ) -> list[Sample]:
-    samples = list(map(Sample, found["token"].tolist()))
+    samples: list[Sample] = [(token, None) for token in found["token"].tolist()]
     for at, params in enumerate(samplings):
         if params is not None and params.logprobs is not None:
             logprobs = found["logprobs"][at, : 1 + params.logprobs].tolist()
-            samples[at] = Sample(samples[at].token, logprobs)
+            samples[at] = samples[at][0], logprobs
     return samples
 
 

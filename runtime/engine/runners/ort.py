@@ -51,11 +51,11 @@ class FeedingRunner(ModelRunner):
             logits = self.run(_index_feeds(step.chunks, self._has_pages))
         except ORT_ERRORS as error:
             raise InferenceError(f"the model failed to run: {one_line(error)}") from None
-        samples, row = [], -1
+        samples, row = list[Sample](), -1
         for (data, length, rows), params in zip(step.chunks, step.samplings, strict=True):
             row += rows
             if params is None:
-                samples.append(Sample(NOT_SAMPLED))
+                samples.append((NOT_SAMPLED, None))
             else:
                 samples.append(self.sample(logits[row], params, data.computed + length))
         return _FinishedStep(logits, samples)
@@ -64,8 +64,8 @@ class FeedingRunner(ModelRunner):
         logits = logits[: self._token_count]
         token = reference.sample(logits, params, position)
         if token < 0 or params.logprobs is None:
-            return Sample(token)
-        return Sample(token, reference.log_probabilities(logits, token, params.logprobs))
+            return token, None
+        return token, reference.log_probabilities(logits, token, params.logprobs)
 
 
 def _index_feeds(chunks: Sequence[ScheduledChunk], has_pages: bool) -> dict[str, Array]:

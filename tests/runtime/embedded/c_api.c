@@ -1,4 +1,4 @@
-// Drives the C API as an application would: c_api MODEL.onnx DEVICE.
+// Drives the C API as an application would: c_api MODEL.onnx DEVICE WEIGHTS.
 // It prints the sizes of the structs and then lines of tokens, which test_c_api.py compares.
 #include <pthread.h>
 #include <stdio.h>
@@ -135,7 +135,7 @@ static void* generate(void* argument) {
 }
 
 int main(int count, char** arguments) {
-  if (count != 3) return 2;
+  if (count != 4) return 2;
   for (int i = 0; i < kPrompt; ++i) prompt[i] = i * 7 % 64;
   printf("%zu %zu %zu %zu %zu %zu\n", sizeof(SsmrtTensorInfo), sizeof(SsmrtModelInfo),
          sizeof(SsmrtContextOptions), sizeof(SsmrtSampling), sizeof(SsmrtSequence),
@@ -151,6 +151,7 @@ int main(int count, char** arguments) {
   OK(ssmrt_model_load(model, OrtGetApiBase(), arguments[1], arguments[2]));
   REFUSED(ssmrt_model_load(model, OrtGetApiBase(), arguments[1], arguments[2]));
   OK(ssmrt_model_info(model, &info));
+  EXPECT(0, fclose(fopen(arguments[3], "w")));  // a loaded model does not need its weights' file
 
   // Two threads, each with its own context on the one model.
   const SsmrtContextOptions options = {kSlots, kPages, 0, 2}, huge = {1LL << 60, kPages, 0, 1};

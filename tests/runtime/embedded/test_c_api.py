@@ -1,6 +1,7 @@
 """A C program on the C API, against Python's `Generator`."""
 
 import ctypes
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -30,8 +31,9 @@ def program(tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", ["cpu", "mock", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_c_gives_pythons_tokens_and_survives_misuse(program, device):
-    printed = subprocess.check_output([program, MODEL / "model.onnx", device], text=True)
+def test_c_gives_pythons_tokens_and_survives_misuse(program, device, tmp_path):
+    path = shutil.copytree(MODEL, tmp_path / "model") / "model.onnx"
+    printed = subprocess.check_output([program, path, device, f"{path}.data"], text=True)
     sizes, *replies = ([int(word) for word in line.split()] for line in printed.splitlines())
 
     names = ("TensorInfo", "ModelInfo", "ContextOptions", "Sampling", "Sequence")
