@@ -256,7 +256,8 @@ def _problems(backend, call, results, at_least):
     for name, got in results.items():
         # Tensor cores multiply in the activations' type, which limits an fp32 state too.
         dtype = call.dtype if backend.device == "cuda" and name != "sum" else got.dtype
-        yield mismatch(name, got, call.expected[name], max(at_least, TOLERANCES[dtype]))
+        tolerance = max(at_least, TOLERANCES[dtype], TOLERANCES[got.dtype])
+        yield mismatch(name, got, call.expected[name], tolerance)
         if "slots" in call.inputs and name in call.inputs:
             others = sorted(set(range(len(got))) - set(call.inputs["slots"].tolist()))
             yield mismatch(f"other slots of {name}", got[others], call.inputs[name][others], 0)

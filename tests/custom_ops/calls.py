@@ -68,7 +68,8 @@ class Call:
         defaults = {name: p.default for name, p in self.op.__signature__.parameters.items()}
         inputs = {name: x.to("meta") for name, x in self.inputs.items()}
         outputs = self.op.outputs(**defaults | self.attributes | inputs)
-        return dict(zip(self.output_names, outputs, strict=True))
+        named = zip(self.output_names, outputs, strict=True)
+        return {name: y.to(inputs.get(name, y).dtype) for name, y in named}
 
     @functools.cached_property
     def expected(self):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.custom_ops import backends
 from tests.custom_ops.backends import EAGER_CUDA, check, on
@@ -58,6 +59,30 @@ def test_vectorised_kernels_update_in_place_from_strided_inputs(backend, call, a
 
 @on(EAGER_CUDA)
 @cases(
+    segments=lambda: ssd_scan(packed(1, 700, 0, 64, 333, 2), 2, 72, 128, 1),
+    wide_segments=lambda: ssd_scan(packed(600, 1), 1, 64, 256, 1),
+    steps=lambda: ssd_scan(packed(1, 0, 1, 1), 4, 64, 128, 2),
+    odd_sizes=lambda: ssd_scan(packed(70, 1, 0), 3, 37, 150, 1),
+    beyond_shared_memory=lambda: ssd_scan(packed(5, 1), 1, 40, 2000, 1),
+)
+def test_every_ssd_kernel_takes_a_bf16_state(backend, call, aligned_views):
+    check(backend, call.replace(state=call.inputs["state"].to(BF16)))
+
+
+@pytest.mark.cuda
+def test_a_bf16_state_is_rounded_only_at_the_end_of_a_call():
+    """It decays by a thousandth in 32 tokens, which a rounding in between would undo."""
+    call = ssd_scan(dense(1, 3200), 1, 8, 8, 1)
+    slow = {name: torch.zeros_like(call.inputs[name]) for name in ("x", "dt")} | {
+        "A": torch.full((1,), -3e-5),
+        "dt_bias": torch.ones(1),
+        "state": torch.ones(1, 1, 8, 8, dtype=BF16),
+    }
+    check(EAGER_CUDA, call.replace(**slow), [FP32])
+
+
+@on(EAGER_CUDA)
+@cases(
     ssd_steps=lambda: ssd_scan(dense(66000, 1), 1, 8, 8, 1),
     ssd_pairs=lambda: ssd_scan(dense(66000, 2), 1, 8, 8, 1),
     ssd_heads=lambda: ssd_scan(dense(1, 2), 66000, 8, 8, 1),
@@ -75,5 +100,5 @@ def test_more_than_65535_rows_or_channels(backend, call):
 
 @pytest.mark.cuda
 def test_the_sm_80_paths_are_right_on_this_gpu():
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "strided_inputs and segments"]
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "segments"]
     subprocess.run(command, env=os.environ | {"SSMRT_CUDA_ARCH": "80"}, check=True)

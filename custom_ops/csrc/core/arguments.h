@@ -66,18 +66,20 @@ struct Sequences {
 // A pool of carried state. A kernel writes the whole row of every sequence, an empty one too, and
 // no other row. `in` may be `out`.
 struct State {
-  const float* in = nullptr;
-  float* out = nullptr;
+  const void* in = nullptr;
+  void* out = nullptr;
   int64_t row_size = 0;
   DType type = DType::kFloat32;  // bf16 only where the port holds kState
 
-  // What sequence b starts from; null means zeros, whatever its row holds.
-  SSMRT_INLINE const float* before(const Sequences& sequences, int64_t b) const {
+  // What sequence b starts from; null means zeros, whatever its row holds. T must be `type`.
+  template <typename T = float>
+  SSMRT_INLINE const T* before(const Sequences& sequences, int64_t b) const {
     const bool fresh = !in || (sequences.past_lengths && sequences.past_lengths[b] == 0);
-    return fresh ? nullptr : in + sequences.slot(b) * row_size;
+    return fresh ? nullptr : static_cast<const T*>(in) + sequences.slot(b) * row_size;
   }
-  SSMRT_INLINE float* after(const Sequences& sequences, int64_t b) const {
-    return out + sequences.slot(b) * row_size;
+  template <typename T = float>
+  SSMRT_INLINE T* after(const Sequences& sequences, int64_t b) const {
+    return static_cast<T*>(out) + sequences.slot(b) * row_size;
   }
 };
 

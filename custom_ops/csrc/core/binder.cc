@@ -135,8 +135,8 @@ State Binder::state(std::string_view name, size_t index, const Sequences& sequen
   const DType stored = has(name) ? input(name).type : DType::kFloat32;
   if (!has("slots")) {
     const Shape whole = Shape{sequences.count} + row;
-    const float* in = data<float>(name, whole);
-    return {in, static_cast<float*>(output(index, whole)), row.elements(), stored};
+    const void* in = contiguous(name, whole);
+    return {in, output(index, whole), row.elements(), stored};
   }
   require(has(name), "slots need the pool ", name);
   const int64_t pool_size = shape(name, row.rank() + 1)[0];
@@ -147,10 +147,10 @@ State Binder::state(std::string_view name, size_t index, const Sequences& sequen
   }
   const Shape whole = Shape{pool_size} + row;
   if (pool_size == sequences.count) {  // every row is rewritten, so none needs copying
-    const float* in = data<float>(name, whole);
-    return {in, static_cast<float*>(output(index, whole)), row.elements(), stored};
+    const void* in = contiguous(name, whole);
+    return {in, output(index, whole), row.elements(), stored};
   }
-  float* pool = static_cast<float*>(updated(name, index, whole));
+  void* pool = updated(name, index, whole);
   return {pool, pool, row.elements(), stored};
 }
 

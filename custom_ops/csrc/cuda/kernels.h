@@ -17,11 +17,6 @@ namespace ssmrt::cuda {
 SSMRT_OPS(SSMRT_DECLARE)
 #undef SSMRT_DECLARE
 
-// The same on a pool that really holds bf16. False, with nothing run, unless the pipeline suits.
-bool run_pipelined_on_bf16(const SsdScan& op, const Context& context);
-// For a packed call with slots, in place on a pool of bf16. `offsets` is the host's copy.
-void run_on_bf16_state(const SsdScan& op, const int32_t* offsets, Context& context);
-
 // The kernels that only compiled graphs use.
 void run(const Pointwise& map, const Context& context);
 void run(const BatchUpload& upload, const Context& context);

@@ -1,4 +1,4 @@
-// Rows of a quantised matrix. A thread widens one element.
+// QuantizedEmbedding. A block gathers part of one row, and a thread dequantises one element.
 #include <algorithm>
 
 #include "cuda/kernels.h"
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void __launch_bounds__(kThreads) gather_rows(const QuantizedEmbedding op) {
+__global__ void __launch_bounds__(kThreads) quantized_embedding(const QuantizedEmbedding op) {
   const int64_t token = blockIdx.x;
   const int id = op.ids[token], row = id % 32;
   for (int64_t column = blockIdx.y * kThreads + threadIdx.x; column < op.width;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const QuantizedEmbedding
 void run(const QuantizedEmbedding& op, const Context& context) {
   if (op.tokens > INT32_MAX) throw InvalidArgument("the input is too large for one call: split it");
   const dim3 grid(op.tokens, std::min<int64_t>(ceil_div(op.width, kThreads), 65535));
-  launch(gather_rows, grid, kThreads, 0, context, op);
+  launch(quantized_embedding, grid, kThreads, 0, context, op);
 }
 
 }  // namespace ssmrt::cuda

@@ -1,6 +1,6 @@
 // RMSNorm. A team of threads, from one lane to a whole block, owns one group of one token and keeps
-// it in registers, so that everything is read and written once. Memory bandwidth bounds it. Groups
-// that do not fit, or are not made of aligned vectors, are read again for each statistic.
+// it in registers, so that everything is read and written once. Memory bandwidth bounds it. The
+// generic kernel takes groups that are too large or unaligned, and reads them for each statistic.
 #include <algorithm>
 
 #include "cuda/arch/math.cuh"
@@ -12,7 +12,7 @@ namespace ssmrt::cuda {
 namespace {
 
 constexpr int kMostThreads = 1024, kVectors = 4, kWidth = 4;
-constexpr int kFirstBlocks = 8;  // which fetch the weights while the last kernel ends
+constexpr int kFirstBlocks = 8;  // these prefetch the weights before pdl_wait()
 
 // The sum over a team of blockDim.x threads: part of a warp, or the whole block. `partials` holds a
 // value for each warp, and needs a barrier before it is used again.
@@ -25,7 +25,8 @@ __device__ __forceinline__ float team_sum(float u, float* partials) {
   return warp_sum(lane < blockDim.x / 32 ? partials[lane] : 0);
 }
 
-__global__ void __launch_bounds__(kMostThreads) general_norm(const __grid_constant__ RmsNorm op) {
+__global__ void __launch_bounds__(kMostThreads)
+    rms_norm_generic(const __grid_constant__ RmsNorm op) {
   __shared__ float partials[2][32];
   const int64_t groups = op.width / op.group_size;
   for (int64_t row = blockIdx.x; row < op.tokens * groups; row += gridDim.x) {
@@ -67,7 +68,7 @@ struct ResidentPlan {
 
 template <class T>
 __global__ void __launch_bounds__(kMostThreads)
-    resident_norm(const __grid_constant__ RmsNorm op, ResidentPlan plan) {
+    rms_norm_resident(const __grid_constant__ RmsNorm op, ResidentPlan plan) {
   __shared__ float partials[2][32];
   // Threads past the end read the last row or vector again, so that no branch separates the loads.
   const unsigned own_row = blockIdx.x * blockDim.y + threadIdx.y, row = min(own_row, plan.rows - 1);
@@ -176,14 +177,14 @@ void run_resident(const RmsNorm& op, const Context& context) {
   const ResidentPlan plan = {static_cast<unsigned>(op.width / op.group_size),
                              static_cast<unsigned>(rows_of(op)), 1.0f / op.group_size};
   with_type(op.type, [&](auto type) {
-    launch_pdl(resident_norm<decltype(type)>, ceil_div(plan.rows, block.y), block, 0, context, op,
-               plan);
+    launch_pdl(rms_norm_resident<decltype(type)>, ceil_div(plan.rows, block.y), block, 0, context,
+               op, plan);
   });
 }
 
 void run_general(const RmsNorm& op, const Context& context) {
   const int64_t threads = std::min<int64_t>(round_up(ceil_div(op.group_size, 4), 32), kMostThreads);
-  launch(general_norm, std::min<int64_t>(rows_of(op), INT32_MAX), threads, 0, context, op);
+  launch(rms_norm_generic, std::min<int64_t>(rows_of(op), INT32_MAX), threads, 0, context, op);
 }
 
 constexpr Candidate<RmsNorm, Context> kCandidates[] = {

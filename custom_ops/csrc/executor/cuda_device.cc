@@ -49,10 +49,6 @@ class CudaQueue final : public graph::Queue {
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     step(indices, [&](Context& context) {
-      if (&op.schema == &SsdScan::schema() &&
-          call.input(op.schema.input_index("state")).type == DType::kBFloat16) {
-        return run_narrow_scan(call, context);
-      }
       if (&op.schema == &QuantizedLinear::schema() && run_quantized(call, context)) return;
       op.run_on_cuda(call, context);
     });
@@ -124,13 +120,6 @@ class CudaQueue final : public graph::Queue {
     context.overlaps = options_.overlap && follows_a_step_ && !tune::Tuner::tunes();
     follows_a_step_ = true;
     launch(context);
-  }
-
-  static void run_narrow_scan(Call& call, Context& context) {
-    Binder binder(SsdScan::schema(), call, context);
-    const SsdScan scan = SsdScan::bind(binder);
-    binder.require(scan.sequences.slots, "state in bf16 needs slots");
-    run_on_bf16_state(scan, binder.data<int32_t>("offsets", {scan.sequences.count + 1}), context);
   }
 
   // False if it is left to the op's own kernels.

@@ -48,7 +48,9 @@ Backward<Scan> Backward<Scan>::bind(Binder& in) {
 
   const Shape row = state_row(op.scan), channels(row.begin(), row.rank() - 1);
   gradients.y = in.rows("y_gradient", in.token_axes("x", channels.rank()), channels);
-  gradients.state = in.state("new_state_gradient", 1, op.scan.sequences, row);
+  const State state = in.state("new_state_gradient", 1, op.scan.sequences, row);
+  gradients.new_state = static_cast<const float*>(state.in);
+  gradients.state = static_cast<float*>(state.out);
   op.pool_size = in.shape("new_state_gradient")[0];
 
   const auto output = [&](size_t index) {

@@ -13,9 +13,9 @@ namespace ssmrt {
 // Each has the shape of the tensor that it is named for.
 struct ScanGradients {
   Rows y;
-  State state;       // `in` is that of the new state, for fresh sequences too
+  const float* new_state;
   void *x, *dt, *z;  // in the activations' type
-  float *A, *B, *C, *D, *dt_bias;
+  float *state, *A, *B, *C, *D, *dt_bias;
 };
 
 template <class Scan>

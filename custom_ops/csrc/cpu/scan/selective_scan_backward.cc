@@ -33,7 +33,7 @@ class SelectiveBackward {
     const float* before = op_.state.before(op_.sequences, task_.sequence);
     read_transposed(op_.A + at, A_.data());
     read_transposed(advanced(before, at), entering_.data());
-    read_transposed(gradients_.state.in + row, state_gradient_.data());
+    read_transposed(gradients_.new_state + row, state_gradient_.data());
     read_parameter(op_.D, D_.data());
     read_parameter(op_.dt_bias, bias_.data());
     fill(A_gradient_.data(), size_, 0.0f);
@@ -48,7 +48,7 @@ class SelectiveBackward {
     for (int64_t s = segments_ - 1; s >= 0; --s) differentiate_segment(s);
 
     if (!before) fill(state_gradient_.data(), size_, 0.0f);
-    transpose(state_gradient_.data(), kWidth, d_state, count_, gradients_.state.out + row, d_state);
+    transpose(state_gradient_.data(), kWidth, d_state, count_, gradients_.state + row, d_state);
     transpose(A_gradient_.data(), kWidth, d_state, count_, task_.A + at, d_state);
     if (task_.D) add_onto(D_gradient_.data(), count_, task_.D + first_);
     if (task_.dt_bias) add_onto(bias_gradient_.data(), count_, task_.dt_bias + first_);

@@ -33,7 +33,7 @@ class SsdBackward {
     const int64_t row = op_.sequences.slot(task_.sequence) * op_.state.row_size + at;
     const float* before = op_.state.before(op_.sequences, task_.sequence);
     read_states(advanced(before, at), entering_.data());
-    read_states(gradients_.state.in + row, state_gradients_.data());
+    read_states(gradients_.new_state + row, state_gradients_.data());
 
     for (int64_t s = 0; s + 1 < segments_; ++s) {
       float* states = &entering_[(s + 1) * size_];
@@ -53,7 +53,7 @@ class SsdBackward {
     if (!before) fill(state_gradients_.data(), size_, 0.0f);
     for (int64_t h = 0; h < heads.size(); ++h) {
       transpose(&state_gradients_[h * head_size_], chunk_.x.pitch(), op_.d_state, op_.head_dim,
-                gradients_.state.out + row + h * stored, op_.d_state);
+                gradients_.state + row + h * stored, op_.d_state);
     }
   }
 

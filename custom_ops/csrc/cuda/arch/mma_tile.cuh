@@ -56,14 +56,25 @@ __device__ __forceinline__ int ldmatrix_row_major(int down, int across) {
   return down * 2048 + (swizzle_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2) ^ (across << 5));
 }
 
-// This warp's rows of the transpose of `tile`.
-__device__ __forceinline__ FragmentA load_transposed(const char* tile) {
+// Rows 16 `down` to 16 `down` + 15 of a tile, or of its transpose.
+template <bool kTransposed = false>
+__device__ __forceinline__ FragmentA load_fragment(const char* tile, int down) {
   FragmentA fragment;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    ldmatrix_trans(fragment.at[k], shared_address(tile) + ldmatrix_row_major(k, threadIdx.x / 32));
+    if constexpr (kTransposed) {
+      ldmatrix_trans(fragment.at[k], shared_address(tile) + ldmatrix_row_major(k, down));
+    } else {
+      ldmatrix(fragment.at[k], shared_address(tile) + ldmatrix_col_major(down, k));
+    }
   }
   return fragment;
+}
+
+template <class Mma>
+__device__ __forceinline__ void store_fragment(char* tile, int down, const FragmentA& fragment) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k) Mma::template store<false>(tile, down, k, fragment.at[k]);
 }
 
 // wgmma's descriptor of a tile, from `offset` bytes on. The mask drops the block's rank in its
@@ -114,11 +125,7 @@ struct TileMma<T, false> {
                                                     const char* right, bool add) {
     const int warp = threadIdx.x / 32;
     if (!add) sums = {};
-    FragmentA a;
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      ldmatrix(a.at[k], shared_address(left) + ldmatrix_col_major(warp, k));
-    }
+    const FragmentA a = load_fragment(left, warp);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if (j > warp) break;
@@ -169,8 +176,7 @@ struct TileMma<T, true> {
 
   template <int kPending>
   static __device__ __forceinline__ void wait(Accumulator& sums) {
-    wgmma_wait<kPending>();
-    fence_registers(sums.at);
+    wgmma_wait<kPending>(sums.at);
   }
 
   template <OperandB kB>

@@ -111,4 +111,11 @@ __device__ __forceinline__ void wgmma(float (&d)[kBlocks][4], const A& a, uint64
 }
 // clang-format on
 
+// wgmma_wait(), which also keeps every use of `d` after it.
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait(float (&d)[8][4]) {
+  wgmma_wait<kPending>();
+  asm volatile("" : SSMRT_ARGS_64::"memory");
+}
+
 }  // namespace ssmrt::cuda

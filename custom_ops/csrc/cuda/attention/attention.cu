@@ -1,4 +1,4 @@
-// Chooses among the attention kernels, and divides the work for them.
+// The candidates of Attention and CachedAttention, and the host's side of their tile scheduler.
 #include <algorithm>
 
 #include "cuda/attention/flash_sm80.cuh"
@@ -19,9 +19,9 @@ constexpr int64_t kMostPositions = int64_t{1} << 30;
 constexpr int64_t kBandBytes = 20 << 20;
 
 struct Kernel {
-  void (*entry)(Problem, Pass);
+  void (*entry)(Problem, TileScheduler);
   int width, tile_shift, threads, shared_bytes;
-  int resident;  // blocks on a multiprocessor
+  int resident;  // blocks on an SM
 };
 
 // Calls make(constant) with the first of 64, 128 and kMost that holds the heads.
@@ -37,27 +37,29 @@ Kernel fp32_kernel(const Problem& problem) {
   return with_width<256>(problem, [](auto width) {
     constexpr int kWidth = decltype(width)::value;
     using Tiling = Fp32Tiling<kWidth>;
-    return Kernel{attend_in_fp32<kWidth>, kWidth, 6, 128, Tiling::kSharedBytes, Tiling::kResident};
+    return Kernel{flash_attention_fp32<kWidth>, kWidth,           6, 128,
+                  Tiling::kSharedBytes,         Tiling::kResident};
   });
 }
 
-Kernel warp_kernel(const Problem& problem) {
+Kernel sm80_kernel(const Problem& problem) {
   return with_width<256>(problem, [&](auto width) {
     constexpr int kWidth = decltype(width)::value;
-    using Tiling = WarpTiling<kWidth>;
-    const auto entry = problem.type == DType::kFloat16 ? attend_by_warps<__half, kWidth>
-                                                       : attend_by_warps<__nv_bfloat16, kWidth>;
+    using Tiling = Sm80Tiling<kWidth>;
+    const auto entry = problem.type == DType::kFloat16
+                           ? flash_attention_sm80<__half, kWidth>
+                           : flash_attention_sm80<__nv_bfloat16, kWidth>;
     return Kernel{entry, kWidth, 6, 128, Tiling::kSharedBytes, Tiling::kResident};
   });
 }
 
-Kernel warpgroup_kernel(const Problem& problem) {
+Kernel sm90_kernel(const Problem& problem) {
   return with_width<128>(problem, [&](auto width) {
     constexpr int kWidth = decltype(width)::value;
     const auto entry = problem.type == DType::kFloat16
-                           ? attend_by_warpgroups<__half, kWidth>
-                           : attend_by_warpgroups<__nv_bfloat16, kWidth>;
-    return Kernel{entry, kWidth, 7, 384, WarpgroupTiling<kWidth>::kSharedBytes, 1};
+                           ? flash_attention_sm90<__half, kWidth>
+                           : flash_attention_sm90<__nv_bfloat16, kWidth>;
+    return Kernel{entry, kWidth, 7, 384, Sm90Tiling<kWidth>::kSharedBytes, 1};
   });
 }
 
@@ -69,66 +71,68 @@ bool equally_long(const Sequences& sequences) {
   return sequences.tokens == sequences.count * sequences.max_length;
 }
 
-// Splits the keys of the pass's `busy` tiles. Short sequences are bound by memory and differ in
-// length, so they get several waves of small blocks; long ones are split only to fill one wave.
-void plan_splits(Pass& pass, const Problem& problem, int64_t busy, int64_t wave) {
-  const bool is_short = pass.most_rows <= kShortRows;
-  const int64_t bounded = problem.window + (int64_t{1} << pass.tile_shift);
+// Plans split-KV for `busy` tiles, when `wave` blocks fill the GPU. Decoding sequences are bound by
+// memory and differ in length, so they get several waves of small blocks. Others get one wave.
+void plan_splits(TileScheduler& scheduler, const Problem& problem, int64_t busy, int64_t wave) {
+  const bool is_short = scheduler.most_rows <= kShortRows;
+  const int64_t bounded = problem.window + (int64_t{1} << scheduler.tile_shift);
   const int64_t reach = std::max<int64_t>(
       problem.causal && problem.window ? std::min(problem.max_keys, bounded) : problem.max_keys, 1);
   const int64_t wanted = is_short ? ceil_div(4 * wave, busy) : wave / busy;
   const int64_t splits =
       std::clamp<int64_t>(std::min(wanted, reach / (is_short ? 256 : 512)), 1, 128);
-  pass.split_keys = round_up(ceil_div(reach, splits), 128);
-  pass.splits = ceil_div(reach, pass.split_keys);
+  scheduler.split_keys = round_up(ceil_div(reach, splits), 128);
+  scheduler.splits = ceil_div(reach, scheduler.split_keys);
 }
 
 // Runs `kernel` on the short sequences or on the others.
-void run_pass(const Kernel& kernel, bool is_short, const Problem& problem, const Context& context) {
+void run_kernel(const Kernel& kernel, bool is_short, const Problem& problem,
+                const Context& context) {
   const Sequences& queries = problem.queries;
   const int64_t tile_rows = int64_t{1} << kernel.tile_shift;
   const int64_t full_tiles = queries.tokens * problem.group.value() / tile_rows;
-  Pass pass{};
-  pass.fewest_rows = is_short ? 1 : kShortRows + 1;
-  pass.most_rows = is_short ? kShortRows : INT32_MAX;
-  pass.tile_shift = kernel.tile_shift;
-  pass.ragged = !is_short && !equally_long(queries);
-  const int64_t units = problem.kv_heads * (pass.ragged ? 1 : queries.count);
-  const int64_t tiles = is_short      ? 1
-                        : pass.ragged ? full_tiles + queries.count
-                                      : ceil_div(most_rows(problem), tile_rows);
+  TileScheduler scheduler{};
+  scheduler.fewest_rows = is_short ? 1 : kShortRows + 1;
+  scheduler.most_rows = is_short ? kShortRows : INT32_MAX;
+  scheduler.tile_shift = kernel.tile_shift;
+  scheduler.ragged = !is_short && !equally_long(queries);
+  const int64_t units = problem.kv_heads * (scheduler.ragged ? 1 : queries.count);
+  const int64_t tiles = is_short           ? 1
+                        : scheduler.ragged ? full_tiles + queries.count
+                                           : ceil_div(most_rows(problem), tile_rows);
   const int64_t blocks = units * tiles;
   if (blocks > INT32_MAX) throw InvalidArgument("the input is too large for one call: split it");
-  pass.units = units;
-  pass.tiles = tiles;
+  scheduler.units = units;
+  scheduler.tiles = tiles;
   const int64_t key_bytes = (problem.head_dim + problem.value_dim) * size_of(problem.type);
-  pass.band = std::clamp<int64_t>(kBandBytes / key_bytes / (problem.max_keys + 1), 1, units);
+  scheduler.band = std::clamp<int64_t>(kBandBytes / key_bytes / (problem.max_keys + 1), 1, units);
 
-  plan_splits(pass, problem, pass.ragged ? units * (full_tiles + 1) : blocks,
+  plan_splits(scheduler, problem, scheduler.ragged ? units * (full_tiles + 1) : blocks,
               kernel.resident * context.device().sm_count);
-  if (pass.splits > 1) {
-    pass.partial_rows = std::min(tile_rows, most_rows(problem));
-    const int64_t partials = blocks * pass.partial_rows * pass.splits;
-    pass.partial_means = context.scratch<float>(partials * kernel.width);
-    pass.partial_weights = context.scratch<float2>(partials);
+  if (scheduler.splits > 1) {
+    scheduler.partial_rows = std::min(tile_rows, most_rows(problem));
+    const int64_t partials = blocks * scheduler.partial_rows * scheduler.splits;
+    scheduler.partial_outputs = context.scratch<float>(partials * kernel.width);
+    scheduler.partial_stats = context.scratch<float2>(partials);
   }
-  launch(kernel.entry, dim3(blocks, pass.splits), kernel.threads, kernel.shared_bytes, context,
-         problem, pass);
-  if (pass.splits > 1) {
-    launch(merge_splits, dim3(blocks, pass.partial_rows), kernel.width, 0, context, problem, pass);
+  launch(kernel.entry, dim3(blocks, scheduler.splits), kernel.threads, kernel.shared_bytes, context,
+         problem, scheduler);
+  if (scheduler.splits > 1) {
+    launch(split_kv_merge, dim3(blocks, scheduler.partial_rows), kernel.width, 0, context, problem,
+           scheduler);
   }
 }
 
 template <Kernel (*kForLong)(const Problem&), Kernel (*kForShort)(const Problem&)>
-void run_passes(const Problem& problem, const Context& context) {
+void run_kernels(const Problem& problem, const Context& context) {
   const bool any_long = most_rows(problem) > kShortRows;
-  if (any_long) run_pass(kForLong(problem), false, problem, context);
+  if (any_long) run_kernel(kForLong(problem), false, problem, context);
   if (!any_long || !equally_long(problem.queries)) {
-    run_pass(kForShort(problem), true, problem, context);
+    run_kernel(kForShort(problem), true, problem, context);
   }
 }
 
-std::optional<Declined> warps_decline(const Problem& problem, const Context&) {
+std::optional<Declined> sm80_declines(const Problem& problem, const Context&) {
   if (problem.type == DType::kFloat32) return Declined::kType;
   if (problem.head_dim % 8 || problem.value_dim % 8) return Declined::kShape;
   if (!rows_aligned(16, problem.type, problem.q, problem.k, problem.v) || !aligned(16, problem.y)) {
@@ -137,20 +141,20 @@ std::optional<Declined> warps_decline(const Problem& problem, const Context&) {
   return std::nullopt;
 }
 
-std::optional<Declined> warpgroups_decline(const Problem& problem, const Context& context) {
+std::optional<Declined> sm90_declines(const Problem& problem, const Context& context) {
   if (!context.device().hopper) return Declined::kArchitecture;
   if (problem.mask.data || problem.bias.data || !(problem.scale > 0)) return Declined::kOption;
   if (problem.head_dim > 128 || problem.value_dim > 128) return Declined::kTooLarge;
   if (most_rows(problem) <= kShortRows) return Declined::kTooSmall;
-  return warps_decline(problem, context);
+  return sm80_declines(problem, context);
 }
 
-bool warpgroups_suit(const Problem& problem, const Context&) { return problem.max_keys > 128; }
+bool sm90_suits(const Problem& problem, const Context&) { return problem.max_keys > 128; }
 
 constexpr Candidate<Problem, Context> kCandidates[] = {
-    {"warpgroups", run_passes<warpgroup_kernel, warp_kernel>, warpgroups_decline, warpgroups_suit},
-    {"warps", run_passes<warp_kernel, warp_kernel>, warps_decline},
-    {"general", run_passes<fp32_kernel, fp32_kernel>},
+    {"warpgroups", run_kernels<sm90_kernel, sm80_kernel>, sm90_declines, sm90_suits},
+    {"warps", run_kernels<sm80_kernel, sm80_kernel>, sm80_declines},
+    {"general", run_kernels<fp32_kernel, fp32_kernel>},
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// CachedAttention: one kernel rotates the queries and appends the keys and values to their pages,
-// and then the attention kernels read the pools.
+// CachedAttention: one kernel applies the rotary embedding and appends the keys and values to the
+// paged KV cache, and then the attention kernels read the cache.
 #include "cuda/attention/problem.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarps = 8;
 
-// Copies one head, turning its first `pairs` pairs.
+// Copies one head, rotating its first `pairs` pairs.
 template <class T>
 __device__ __forceinline__ void copy_head(const CachedAttention& op, T* __restrict__ to,
                                           const T* __restrict__ from, int pairs, int position) {
@@ -33,8 +33,8 @@ __device__ __forceinline__ void copy_head(const CachedAttention& op, T* __restri
 // need rotating, its queries.
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps)
-    append(const CachedAttention op, const attention::Problem problem, T* rotated_q, int jobs,
-           FastDivmod blocks_per_token) {
+    kv_cache_append(const CachedAttention op, const attention::Problem problem, T* rotated_q,
+                    int jobs, FastDivmod blocks_per_token) {
   int token = blockIdx.x;
   const int job = blocks_per_token.divmod(token) * kWarps + threadIdx.x / 32;
   if (job >= jobs) return;
@@ -52,14 +52,14 @@ __global__ void __launch_bounds__(32 * kWarps)
   const T* from = is_query ? op.q.row<T>(token) : is_key ? op.k.row<T>(token) : op.v.row<T>(token);
   T* to = is_query ? rotated_q + (token * op.heads.count + head) * size
                    : static_cast<T*>(is_key ? op.key_pool : op.value_pool) +
-                         problem.pool_row(sequence, head, position) * size;
+                         problem.cache_row(sequence, head, position) * size;
   copy_head(op, to, from + head * size, is_query || is_key ? op.pairs : 0, position);
 }
 
 }  // namespace
 
 void run(const CachedAttention& op, const Context& context) {
-  if (op.sequences.tokens == 0) return;  // the pools are outputs too
+  if (op.sequences.tokens == 0) return;  // the KV cache is an output too
   attention::Problem problem{};
   problem.type = op.type;
   problem.queries = op.sequences;
@@ -81,8 +81,8 @@ void run(const CachedAttention& op, const Context& context) {
     if (rotated_q) problem.q = {rotated_q, row};
     const int jobs = 2 * op.heads.kv_count + (rotated_q ? op.heads.count : 0);
     const FastDivmod blocks_per_token(ceil_div(jobs, kWarps));
-    launch(append<T>, tokens * blocks_per_token.value(), 32 * kWarps, 0, context, op, problem,
-           rotated_q, jobs, blocks_per_token);
+    launch(kv_cache_append<T>, tokens * blocks_per_token.value(), 32 * kWarps, 0, context, op,
+           problem, rotated_q, jobs, blocks_per_token);
   });
   attention::attend(problem, context);
 }

@@ -1,10 +1,10 @@
-// 16-bit attention on Hopper's wgmma, for many queries with no mask or bias and heads up to 128.
+// FlashAttention on wgmma, in fp16 or bf16, for many queries, no mask or bias, and heads up to 128.
 //
-// A block owns 128 rows. One warpgroup copies tiles of 128 keys and values into two rings, with
-// cp.async because it follows a block table as easily as a stride. The other two keep 64 queries
-// each and their sums in registers. Tensor cores and the exponential bound it about equally, so
-// they are overlapped twice: a warpgroup weighs one tile while it adds the values of the one
-// before, and the two warpgroups take turns to start their products.
+// A block owns 128 rows of queries. The producer warpgroup loads tiles of 128 keys and values with
+// cp.async, which follows a block table as easily as a stride. Two consumer warpgroups each keep 64
+// queries and their outputs in registers. Tensor cores and the exponential bound the kernel about
+// equally, so they overlap in two ways, as in FlashAttention-3: a consumer computes one tile's
+// softmax during the last tile's P V, and the consumers ping-pong to start their GEMMs.
 #pragma once
 
 #include "cuda/arch/mbarrier.cuh"
@@ -14,7 +14,7 @@
 namespace ssmrt::cuda::attention {
 
 template <int kWidth>
-struct WarpgroupTiling {
+struct Sm90Tiling {
   static constexpr int kKeys = 128;
   static constexpr int kStages = 3;
   static constexpr int kPanelBytes = kKeys * 128;
@@ -24,33 +24,33 @@ struct WarpgroupTiling {
   static constexpr int kSharedBytes = kBarriersAt + 2 * kStages * 16;
 };
 
-// One thread's place in the ring of keys (0) or of values (1). Each stage has a barrier that says
-// it is full and one that says it is free.
+// One thread's place in the pipeline of keys (0) or of values (1). Each stage has a full and an
+// empty mbarrier.
 template <class Tiling, int kWhich>
-class Ring {
+class Pipeline {
  public:
   static __device__ __forceinline__ void init() {
-    for (Ring ring; ring.parity_ == 0; ring.advance()) {
-      mbarrier_init(ring.full(), 128);
-      mbarrier_init(ring.free(), 8);
+    for (Pipeline stage; stage.parity_ == 0; stage.advance()) {
+      mbarrier_init(stage.full(), 128);
+      mbarrier_init(stage.empty(), 8);
     }
   }
 
   template <class Copy>
-  __device__ __forceinline__ void fill(Copy copy) {
-    mbarrier_wait(free(), parity_ ^ 1);
+  __device__ __forceinline__ void produce(Copy copy) {
+    mbarrier_wait(empty(), parity_ ^ 1);
     copy(matrix());
     cp_async_mbarrier_arrive(full());
     advance();
   }
 
-  __device__ __forceinline__ uint32_t acquire() const {
+  __device__ __forceinline__ uint32_t consumer_wait() const {
     mbarrier_wait(full(), parity_);
     return matrix();
   }
 
-  __device__ __forceinline__ void release() {
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(free());
+  __device__ __forceinline__ void consumer_release() {
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty());
     advance();
   }
 
@@ -61,7 +61,7 @@ class Ring {
   __device__ __forceinline__ uint32_t full() const {
     return shared_address(shared_memory()) + Tiling::kBarriersAt + (2 * stage_ + kWhich) * 16;
   }
-  __device__ __forceinline__ uint32_t free() const { return full() + 8; }
+  __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
   __device__ __forceinline__ void advance() {
     if (++stage_ == Tiling::kStages) stage_ = 0, parity_ ^= 1;
   }
@@ -70,16 +70,16 @@ class Ring {
 };
 
 template <int kWidth>
-__device__ __forceinline__ void supply_tiles(const Problem& problem, const QueryTile& tile) {
-  using Tiling = WarpgroupTiling<kWidth>;
-  Ring<Tiling, 0> keys;
-  Ring<Tiling, 1> values;
+__device__ __forceinline__ void produce(const Problem& problem, const QueryTile& tile) {
+  using Tiling = Sm90Tiling<kWidth>;
+  Pipeline<Tiling, 0> keys;
+  Pipeline<Tiling, 1> values;
   for (int key = tile.keys.begin; key < tile.keys.end; key += Tiling::kKeys) {
-    keys.fill([&](uint32_t to) {
-      copy_keys<Tiling::kKeys, kWidth>(to, problem, tile, problem.k, problem.head_dim, key);
+    keys.produce([&](uint32_t to) {
+      load_kv_tile<Tiling::kKeys, kWidth>(to, problem, tile, problem.k, problem.head_dim, key);
     });
-    values.fill([&](uint32_t to) {
-      copy_keys<Tiling::kKeys, kWidth>(to, problem, tile, problem.v, problem.value_dim, key);
+    values.produce([&](uint32_t to) {
+      load_kv_tile<Tiling::kKeys, kWidth>(to, problem, tile, problem.v, problem.value_dim, key);
     });
   }
   cp_async_commit();
@@ -87,22 +87,22 @@ __device__ __forceinline__ void supply_tiles(const Problem& problem, const Query
 }
 
 template <class T, int kWidth>
-__device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass& pass,
-                                              const QueryTile& tile) {
-  using Tiling = WarpgroupTiling<kWidth>;
+__device__ __forceinline__ void consume(const Problem& problem, const TileScheduler& scheduler,
+                                        const QueryTile& tile) {
+  using Tiling = Sm90Tiling<kWidth>;
   constexpr int kKeys = Tiling::kKeys, kPanelBytes = Tiling::kPanelBytes;
   const int warp = threadIdx.x / 32 - 4, first_row = 16 * warp;
-  const int own_turn = 1 + warp / 4, other_turn = 2 - warp / 4;
+  const int own_barrier = 1 + warp / 4, other_barrier = 2 - warp / 4;
   char* own = shared_memory() + Tiling::kQueriesAt + warp * kWarpRowsBytes<kWidth>;
 
   uint32_t queries[kWidth / 16][4], weights[kKeys / 16][4];
   float scores[kKeys / 8][4], sums[kWidth / 8][4] = {};
   load_queries<kWidth>(queries, own, problem, tile, first_row);
-  Softmax softmax(problem, tile, first_row);
-  Ring<Tiling, 0> keys;
-  Ring<Tiling, 1> values;
+  OnlineSoftmax softmax(problem, tile, first_row);
+  Pipeline<Tiling, 0> keys;
+  Pipeline<Tiling, 1> values;
 
-  const auto start_scores = [&](uint32_t matrix) {
+  const auto start_qk = [&](uint32_t matrix) {
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kWidth / 16; ++k) {
@@ -112,7 +112,7 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
     }
     wgmma_commit();
   };
-  const auto start_sums = [&](uint32_t matrix) {
+  const auto start_pv = [&](uint32_t matrix) {
     fence_registers(sums);
     fence_registers(weights);
     wgmma_fence();
@@ -122,72 +122,72 @@ __device__ __forceinline__ void consume_tiles(const Problem& problem, const Pass
     }
     wgmma_commit();
   };
-  const auto weigh = [&](int key) {
+  const auto softmax_of = [&](int key) {
     fence_registers(scores);
-    keys.release();
-    softmax.weigh_plain(problem.scale, key, scores);
+    keys.consumer_release();
+    softmax.update_unmasked(problem.scale, key, scores);
   };
 
   if (tile.keys.begin < tile.keys.end) {
-    const uint32_t first_keys = keys.acquire();
+    const uint32_t first_keys = keys.consumer_wait();
     fence_proxy_async();
-    start_scores(first_keys);
-    if (own_turn == 2) named_barrier_arrive(other_turn, 256);
+    start_qk(first_keys);
+    if (own_barrier == 2) named_barrier_arrive(other_barrier, 256);
     wgmma_wait<0>();
-    weigh(tile.keys.begin);
-    narrow_weights<T>(weights, scores);
+    softmax_of(tile.keys.begin);
+    downcast_weights<T>(weights, scores);
 
     for (int key = tile.keys.begin + kKeys; key < tile.keys.end; key += kKeys) {
-      const uint32_t next_keys = keys.acquire(), last_values = values.acquire();
+      const uint32_t next_keys = keys.consumer_wait(), last_values = values.consumer_wait();
       fence_proxy_async();
-      named_barrier_sync(own_turn, 256);
-      start_scores(next_keys);
-      start_sums(last_values);
-      named_barrier_arrive(other_turn, 256);
+      named_barrier_sync(own_barrier, 256);
+      start_qk(next_keys);
+      start_pv(last_values);
+      named_barrier_arrive(other_barrier, 256);
       wgmma_wait<1>();
-      weigh(key);
-      // Waiting for keys is a loop, which keeps ptxas from moving the next line above the weighing.
+      softmax_of(key);
+      // The wait for keys is a loop, which keeps ptxas from moving wgmma_wait above the softmax.
       fence_registers(scores);
-      if (key + kKeys < tile.keys.end) keys.acquire();
+      if (key + kKeys < tile.keys.end) keys.consumer_wait();
       wgmma_wait<0>();
       fence_registers(sums);
       fence_registers(weights);
-      values.release();
-      softmax.fade(sums);
-      narrow_weights<T>(weights, scores);
+      values.consumer_release();
+      softmax.rescale(sums);
+      downcast_weights<T>(weights, scores);
     }
 
-    const uint32_t last_values = values.acquire();
+    const uint32_t last_values = values.consumer_wait();
     fence_proxy_async();
-    start_sums(last_values);
-    if (own_turn == 1) named_barrier_sync(own_turn, 256);  // the turn that was given last
+    start_pv(last_values);
+    if (own_barrier == 1) named_barrier_sync(own_barrier, 256);  // matches the last arrival
     wgmma_wait<0>();
     fence_registers(sums);
   }
 
   softmax.normalize(sums);
   if (tile.splits > 1) {
-    softmax.store_partial(pass, tile, sums, kLn2);
+    softmax.store_partial(scheduler, tile, sums, kLn2);
   } else {
-    store_means<T>(sums, own, problem, tile, first_row);
+    store_output<T>(sums, own, problem, tile, first_row);
   }
 }
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(384, 1)
-    attend_by_warpgroups(const Problem problem, const Pass pass) {
+    flash_attention_sm90(const Problem problem, const TileScheduler scheduler) {
   if constexpr (kCompilingForSm90) {
     QueryTile tile;
-    if (!pass.find(problem, blockIdx.y, tile)) return;
-    if (threadIdx.x == 0) Ring<WarpgroupTiling<kWidth>, 0>::init();
-    if (threadIdx.x == 32) Ring<WarpgroupTiling<kWidth>, 1>::init();
+    if (!scheduler.find(problem, blockIdx.y, tile)) return;
+    if (threadIdx.x == 0) Pipeline<Sm90Tiling<kWidth>, 0>::init();
+    if (threadIdx.x == 32) Pipeline<Sm90Tiling<kWidth>, 1>::init();
     __syncthreads();
     if (threadIdx.x < 128) {
       setmaxnreg_dec<40>();
-      supply_tiles<kWidth>(problem, tile);
+      produce<kWidth>(problem, tile);
     } else {
       setmaxnreg_inc<232>();
-      consume_tiles<T, kWidth>(problem, pass, tile);
+      consume<T, kWidth>(problem, scheduler, tile);
     }
   }
 }

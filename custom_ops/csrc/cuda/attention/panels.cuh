@@ -1,33 +1,33 @@
-// Moving 16-bit queries, keys, values and results through shared memory.
+// Loads and stores of 16-bit queries, keys, values and outputs through shared memory.
 //
-// A matrix is held as panels of 64 columns, each swizzled as tile.cuh describes. Heads are padded
-// with zeros to kWidth, and rows that do not exist are zeros too: a pool's unwritten rows may hold
-// NaN, which a weight of zero would not hide.
+// A matrix is held as panels of 64 columns, each swizzled by swizzle_offset(). Heads are padded
+// with zeros to kWidth. Rows that do not exist are zeros too, since unwritten rows of the KV cache
+// may hold NaN, which a weight of zero would not hide.
 #pragma once
 
 #include "cuda/arch/mma_tile.cuh"
-#include "cuda/attention/pass.cuh"
+#include "cuda/attention/tile_scheduler.cuh"
 
 namespace ssmrt::cuda::attention {
 
-// Starts copying this thread's pieces of one row of `size` elements, or zeros if `size` is 0. Eight
-// neighbouring threads copy a row.
+// Starts copying this thread's vectors of one row of `size` elements, or zeros if `size` is 0.
+// Eight neighbouring threads copy a row.
 template <int kRows, int kWidth>
 __device__ __forceinline__ void copy_row(uint32_t to, int row, const uint16_t* from, int size) {
-  const int piece = threadIdx.x % 8;
+  const int vector = threadIdx.x % 8;
 #pragma unroll
   for (int panel = 0; panel < kWidth / 64; ++panel) {
-    cp_async(to + panel * kRows * 128 + swizzle_offset(row, piece), from + 64 * panel + 8 * piece,
-             64 * panel + 8 * piece < size);
+    cp_async(to + panel * kRows * 128 + swizzle_offset(row, vector), from + 64 * panel + 8 * vector,
+             64 * panel + 8 * vector < size);
   }
 }
 
 // Starts copying a tile of keys or values, by 128 threads. Most runs of 64 rows are whole and in
 // one page, and need only one address.
 template <int kKeys, int kWidth>
-__device__ __forceinline__ void copy_keys(uint32_t to, const Problem& problem,
-                                          const QueryTile& tile, const Rows& source, int size,
-                                          int first_key) {
+__device__ __forceinline__ void load_kv_tile(uint32_t to, const Problem& problem,
+                                             const QueryTile& tile, const Rows& source, int size,
+                                             int first_key) {
   constexpr int kRun = kKeys < 64 ? kKeys : 64;
   const int row = threadIdx.x % 128 / 8;
   const auto address = [&](int key) {
@@ -56,7 +56,7 @@ __device__ __forceinline__ void copy_keys(uint32_t to, const Problem& problem,
 template <int kWidth>
 inline constexpr int kWarpRowsBytes = 16 * kWidth * 2;
 
-// A warp's 16 queries as left operands, by way of kWarpRowsBytes of its own. It waits for all of
+// A warp's 16 queries as A fragments, staged in kWarpRowsBytes of its own. It waits for all of
 // the thread's copies.
 template <int kWidth>
 __device__ __forceinline__ void load_queries(uint32_t (&queries)[kWidth / 16][4], char* own,
@@ -78,10 +78,10 @@ __device__ __forceinline__ void load_queries(uint32_t (&queries)[kWidth / 16][4]
   __syncwarp();
 }
 
-// Weights as left operands, one for each 16 keys.
+// The softmax weights as A fragments, one for each 16 keys.
 template <class T, int kBlocks>
-__device__ __forceinline__ void narrow_weights(uint32_t (&weights)[kBlocks / 2][4],
-                                               const float (&scores)[kBlocks][4]) {
+__device__ __forceinline__ void downcast_weights(uint32_t (&weights)[kBlocks / 2][4],
+                                                 const float (&scores)[kBlocks][4]) {
 #pragma unroll
   for (int j = 0; j < kBlocks; ++j) {
     weights[j / 2][2 * (j % 2)] = pack<T>(scores[j][0], scores[j][1]);
@@ -89,19 +89,19 @@ __device__ __forceinline__ void narrow_weights(uint32_t (&weights)[kBlocks / 2][
   }
 }
 
-// Writes a warp's 16 rows of y in whole pieces, by way of kWarpRowsBytes of its own.
+// Writes a warp's 16 rows of y 16 bytes at a time, staged in kWarpRowsBytes of its own.
 template <class T, int kBlocks>
-__device__ __forceinline__ void store_means(const float (&means)[kBlocks][4], char* own,
-                                            const Problem& problem, const QueryTile& tile,
-                                            int first_row) {
+__device__ __forceinline__ void store_output(const float (&output)[kBlocks][4], char* own,
+                                             const Problem& problem, const QueryTile& tile,
+                                             int first_row) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int j = 0; j < kBlocks; ++j) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      char* piece = own + j / 8 * 2048 + swizzle_offset(lane / 4 + 8 * half, j % 8);
-      reinterpret_cast<uint32_t*>(piece)[lane % 4] =
-          pack<T>(means[j][2 * half], means[j][2 * half + 1]);
+      char* vector = own + j / 8 * 2048 + swizzle_offset(lane / 4 + 8 * half, j % 8);
+      reinterpret_cast<uint32_t*>(vector)[lane % 4] =
+          pack<T>(output[j][2 * half], output[j][2 * half + 1]);
     }
   }
   __syncwarp();

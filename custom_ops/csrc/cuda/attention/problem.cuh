@@ -10,7 +10,7 @@ struct Problem {
   DType type;
   Sequences queries;
   int64_t max_keys;  // of any sequence; without offsets, of every sequence
-  Rows q, k, v;      // when paged, k and v are the pools, with a row for each head and position
+  Rows q, k, v;      // when paged, k and v are the KV cache, with a row for each head and position
   const int32_t* block_table;  // null unless paged
   int64_t table_width;
   FastDivmod page_size;
@@ -38,8 +38,8 @@ struct Problem {
     return !block_table || page_size.divmod(first) + count <= page_size.value();
   }
 
-  // The pools' row for a position of a sequence and one head.
-  __device__ __forceinline__ int64_t pool_row(int64_t sequence, int kv_head, int position) const {
+  // The KV cache's row for one head at a position of a sequence.
+  __device__ __forceinline__ int64_t cache_row(int64_t sequence, int kv_head, int position) const {
     const int within = page_size.divmod(position);
     const int64_t page = __ldg(block_table + sequence * table_width + position);
     return (page * kv_heads + kv_head) * page_size.value() + within;

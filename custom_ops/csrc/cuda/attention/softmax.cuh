@@ -1,17 +1,18 @@
-// The online softmax of a warp's 16 rows, on the registers that tensor cores leave their sums in:
-// element [j][i] is row lane / 4 + 8 (i / 2), column 8 j + 2 (lane % 4) + i % 2.
+// The online softmax of a warp's 16 rows, on its tensor-core accumulators. Element [j][i] is row
+// lane / 4 + 8 (i / 2), column 8 j + 2 (lane % 4) + i % 2.
 #pragma once
 
 #include <cmath>
 
 #include "cuda/arch/math.cuh"
-#include "cuda/attention/pass.cuh"
+#include "cuda/attention/tile_scheduler.cuh"
 
 namespace ssmrt::cuda::attention {
 
-class Softmax {
+class OnlineSoftmax {
  public:
-  __device__ __forceinline__ Softmax(const Problem& problem, const QueryTile& tile, int first_row)
+  __device__ __forceinline__ OnlineSoftmax(const Problem& problem, const QueryTile& tile,
+                                           int first_row)
       : row_(first_row + threadIdx.x % 32 / 4) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -20,10 +21,10 @@ class Softmax {
     }
   }
 
-  // Turns the products with the keys from `first_key` on into weights, under every option.
+  // Turns Q K^T for the keys from `first_key` on into unnormalised weights, under every option.
   template <int kBlocks>
-  __device__ __forceinline__ void weigh(const Problem& problem, DType type, const QueryTile& tile,
-                                        int first_key, float (&scores)[kBlocks][4]) {
+  __device__ __forceinline__ void update(const Problem& problem, DType type, const QueryTile& tile,
+                                         int first_key, float (&scores)[kBlocks][4]) {
     each(scores, [&](float& score, int, int) { score *= problem.scale; });
     if (problem.bias.data) {
       each_entry(problem, problem.bias, tile, first_key, scores, [&](float& score, int64_t at) {
@@ -35,57 +36,59 @@ class Softmax {
         if (!static_cast<const uint8_t*>(problem.mask.data)[at]) score = -INFINITY;
       });
     }
-    hide_unseen(first_key, scores);
+    apply_causal_mask(first_key, scores);
     // A bias may be the lowest finite number, which overflows unless it is subtracted first.
-    exponentiate(scores, 1.0f,
-                 [](float score, float top) { return approx_exp2((score - top) * kLog2E); });
+    exponentiate(scores, 1.0f, [](float score, float row_max) {
+      return approx_exp2((score - row_max) * kLog2E);
+    });
   }
 
-  // The same in fewer instructions, for a positive scale and no mask or bias. Scores are then kept
-  // in units of ln 2.
+  // update() in fewer instructions, for a positive scale and no mask or bias. The running maximum
+  // is then in units of ln 2.
   template <int kBlocks>
-  __device__ __forceinline__ void weigh_plain(float scale, int first_key,
-                                              float (&scores)[kBlocks][4]) {
+  __device__ __forceinline__ void update_unmasked(float scale, int first_key,
+                                                  float (&scores)[kBlocks][4]) {
     const float factor = scale * kLog2E;
-    hide_unseen(first_key, scores);
-    exponentiate<true>(scores, factor, [=](float score, float top) {
-      return approx_exp2(fmaf(score, factor, -top));
+    apply_causal_mask(first_key, scores);
+    exponentiate<true>(scores, factor, [=](float score, float row_max) {
+      return approx_exp2(fmaf(score, factor, -row_max));
     });
   }
 
   // Brings the sums over earlier keys to the scale of the newest weights.
   template <int kBlocks>
-  __device__ __forceinline__ void fade(float (&sums)[kBlocks][4]) const {
-    each(sums, [&](float& sum, int half, int) { sum *= fade_[half]; });
+  __device__ __forceinline__ void rescale(float (&sums)[kBlocks][4]) const {
+    each(sums, [&](float& sum, int half, int) { sum *= rescale_[half]; });
   }
 
-  // Turns the weighted sums into means. A row that saw no key gets zeros.
+  // Divides by the sum of the weights. A row that saw no key gets zeros.
   template <int kBlocks>
   __device__ __forceinline__ void normalize(float (&sums)[kBlocks][4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      total_[half] += __shfl_xor_sync(kFullMask, total_[half], 1);
-      total_[half] += __shfl_xor_sync(kFullMask, total_[half], 2);
-      fade_[half] = total_[half] == 0 ? 0.0f : approx_reciprocal(total_[half]);
+      sum_[half] += __shfl_xor_sync(kFullMask, sum_[half], 1);
+      sum_[half] += __shfl_xor_sync(kFullMask, sum_[half], 2);
+      rescale_[half] = sum_[half] == 0 ? 0.0f : approx_reciprocal(sum_[half]);
     }
-    fade(sums);
+    rescale(sums);
   }
 
-  // Leaves this split's means for merge_splits. `unit` is that of the scores.
+  // Leaves this split's output for split_kv_merge. `unit` is that of the scores.
   template <int kBlocks>
-  __device__ __forceinline__ void store_partial(const Pass& pass, const QueryTile& tile,
-                                                float (&means)[kBlocks][4], float unit) const {
+  __device__ __forceinline__ void store_partial(const TileScheduler& scheduler,
+                                                const QueryTile& tile, float (&output)[kBlocks][4],
+                                                float unit) const {
     const int column = 2 * (threadIdx.x % 4);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row_ + 8 * half >= tile.rows) continue;
-      const int64_t at = pass.partial(row_ + 8 * half, blockIdx.y);
-      if (column == 0) pass.partial_weights[at] = make_float2(top_[half] * unit, total_[half]);
-      float* to = pass.partial_means + at * (8 * kBlocks) + column;
+      const int64_t at = scheduler.partial(row_ + 8 * half, blockIdx.y);
+      if (column == 0) scheduler.partial_stats[at] = make_float2(max_[half] * unit, sum_[half]);
+      float* to = scheduler.partial_outputs + at * (8 * kBlocks) + column;
 #pragma unroll
       for (int j = 0; j < kBlocks; ++j) {
         *reinterpret_cast<float2*>(to + 8 * j) =
-            make_float2(means[j][2 * half], means[j][2 * half + 1]);
+            make_float2(output[j][2 * half], output[j][2 * half + 1]);
       }
     }
   }
@@ -122,7 +125,8 @@ class Softmax {
   }
 
   template <int kBlocks>
-  __device__ __forceinline__ void hide_unseen(int first_key, float (&scores)[kBlocks][4]) const {
+  __device__ __forceinline__ void apply_causal_mask(int first_key,
+                                                    float (&scores)[kBlocks][4]) const {
     const bool sees_all = first_key >= seen_[1].begin && first_key + 8 * kBlocks <= seen_[0].end;
     if (__all_sync(kFullMask, sees_all)) return;
     const int first = first_key + 2 * (threadIdx.x % 4);
@@ -136,29 +140,30 @@ class Softmax {
   template <bool kBaseTwo = false, int kBlocks, class Weight>
   __device__ __forceinline__ void exponentiate(float (&scores)[kBlocks][4], float factor,
                                                Weight weight) {
-    float tops[2] = {-INFINITY, -INFINITY};
-    each(scores, [&](float& score, int half, int) { tops[half] = fmaxf(tops[half], score); });
+    float row_maxes[2] = {-INFINITY, -INFINITY};
+    each(scores,
+         [&](float& score, int half, int) { row_maxes[half] = fmaxf(row_maxes[half], score); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float top = fmaxf(tops[half], __shfl_xor_sync(kFullMask, tops[half], 1));
-      top = fmaxf(top, __shfl_xor_sync(kFullMask, top, 2));
-      top = fmaxf(top * factor, top_[half]);
-      tops[half] = top == -INFINITY ? 0.0f : top;
-      fade_[half] = approx_exp2((top_[half] - tops[half]) * (kBaseTwo ? 1.0f : kLog2E));
-      top_[half] = top;
-      total_[half] *= fade_[half];
+      float row_max = fmaxf(row_maxes[half], __shfl_xor_sync(kFullMask, row_maxes[half], 1));
+      row_max = fmaxf(row_max, __shfl_xor_sync(kFullMask, row_max, 2));
+      row_max = fmaxf(row_max * factor, max_[half]);
+      row_maxes[half] = row_max == -INFINITY ? 0.0f : row_max;
+      rescale_[half] = approx_exp2((max_[half] - row_maxes[half]) * (kBaseTwo ? 1.0f : kLog2E));
+      max_[half] = row_max;
+      sum_[half] *= rescale_[half];
     }
     each(scores, [&](float& score, int half, int) {
-      score = weight(score, tops[half]);
-      total_[half] += score;
+      score = weight(score, row_maxes[half]);
+      sum_[half] += score;
     });
   }
 
   int row_;  // the first of this thread's two
   KeyRange seen_[2];
-  float top_[2] = {-INFINITY, -INFINITY};  // the largest score so far
-  float total_[2] = {};                    // this thread's share of the sum of weights
-  float fade_[2] = {};
+  float max_[2] = {-INFINITY, -INFINITY};  // the largest score so far
+  float sum_[2] = {};                      // this thread's share of the sum of weights
+  float rescale_[2] = {};
 };
 
 }  // namespace ssmrt::cuda::attention

@@ -1,34 +1,34 @@
-// Joins what the splits of a pass found. A block takes one row, with a thread for each column.
+// Merges the partial outputs of split-KV. A block takes one row, with a thread for each column.
 #pragma once
 
 #include <cmath>
 
 #include "cuda/arch/math.cuh"
 #include "cuda/arch/warp_reduce.cuh"
-#include "cuda/attention/pass.cuh"
+#include "cuda/attention/tile_scheduler.cuh"
 
 namespace ssmrt::cuda::attention {
 
-// blockIdx.x is as in the pass and blockIdx.y is the row. blockDim.x is the padded head size.
-static __global__ void merge_splits(const Problem problem, const Pass pass) {
+// blockIdx.x is as in TileScheduler, and blockIdx.y is the row. blockDim.x is the padded head size.
+static __global__ void split_kv_merge(const Problem problem, const TileScheduler scheduler) {
   const int row = blockIdx.y, column = threadIdx.x;
   QueryTile tile;
-  if (!pass.find(problem, 0, tile) || tile.splits == 1 || row >= tile.rows) return;
+  if (!scheduler.find(problem, 0, tile) || tile.splits == 1 || row >= tile.rows) return;
 
-  const float2* weights = pass.partial_weights + pass.partial(row, 0);
-  const float* means = pass.partial_means + pass.partial(row, 0) * blockDim.x + column;
-  float top = -INFINITY;
+  const float2* stats = scheduler.partial_stats + scheduler.partial(row, 0);
+  const float* output = scheduler.partial_outputs + scheduler.partial(row, 0) * blockDim.x + column;
+  float row_max = -INFINITY;
   for (int split = column % 32; split < tile.splits; split += 32) {
-    top = fmaxf(top, weights[split].x);
+    row_max = fmaxf(row_max, stats[split].x);
   }
-  top = warp_max(top);
-  if (top == -INFINITY) top = 0;
+  row_max = warp_max(row_max);
+  if (row_max == -INFINITY) row_max = 0;
 
   float sum = 0, total = 0;
 #pragma unroll 8
   for (int split = 0; split < tile.splits; ++split) {
-    const float weight = weights[split].y * approx_exp2((weights[split].x - top) * kLog2E);
-    sum = fmaf(weight, means[split * blockDim.x], sum);
+    const float weight = stats[split].y * approx_exp2((stats[split].x - row_max) * kLog2E);
+    sum = fmaf(weight, output[split * blockDim.x], sum);
     total += weight;
   }
   if (column < problem.value_dim) {

@@ -1,7 +1,7 @@
-// CausalConv1d. Only the first width - 1 tokens of a sequence, its opening, see the carried state.
-// One thread for each sequence and channel does those and then replaces the state, which makes
-// updating in place safe. All other tokens need only x, so they are tiled without regard to
-// sequences. Memory bandwidth bounds it.
+// CausalConv1d. Only the first width - 1 tokens of a sequence, its opening, read the state. One
+// thread for each sequence and channel computes those and then replaces the state, so an update in
+// place is safe. All later tokens need only x, so they are tiled without regard to sequences.
+// Memory bandwidth bounds both kernels.
 #include <algorithm>
 
 #include "cuda/arch/math.cuh"
@@ -25,7 +25,8 @@ __device__ __forceinline__ int64_t sequence_of(const Sequences& sequences, int64
 }
 
 // Any width, type and alignment: a thread for each opening and each later token of a channel.
-__global__ void __launch_bounds__(kThreads) general_conv(const __grid_constant__ CausalConv1d op) {
+__global__ void __launch_bounds__(kThreads)
+    causal_conv1d_generic(const __grid_constant__ CausalConv1d op) {
   const Sequences& sequences = op.sequences;
   const int64_t kept = op.width - 1, jobs = (sequences.count + sequences.tokens) * op.channels;
   for (int64_t job = blockIdx.x * int64_t{kThreads} + threadIdx.x; job < jobs;
@@ -57,10 +58,11 @@ __global__ void __launch_bounds__(kThreads) general_conv(const __grid_constant__
   }
 }
 
-// Up to four taps, padded with zeros in front. A thread slides a window over four channels.
+// The window kernel takes up to four taps, padded with zeros in front. A thread owns four channels
+// of an opening or of a run of 16 tokens, and slides a window of inputs along them in registers.
 constexpr int kTaps = 4, kKept = kTaps - 1, kLaneChannels = 4, kRun = 16;
 
-// As store_floats, which the compiler would here divide into single words.
+// store_floats() as one instruction. The compiler would split a plain store here into words.
 template <class T>
 __device__ __forceinline__ void store_whole(T* to, const float (&values)[kLaneChannels]) {
   using Words = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
@@ -181,7 +183,7 @@ struct WindowPlan {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    window_conv(const __grid_constant__ CausalConv1d op, WindowPlan plan) {
+    causal_conv1d_window(const __grid_constant__ CausalConv1d op, WindowPlan plan) {
   const unsigned warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32, row = warp / plan.across;
   const int64_t channel = (warp % plan.across * int64_t{32} + threadIdx.x % 32) * kLaneChannels;
   pdl_launch_dependents();
@@ -217,15 +219,15 @@ std::optional<Declined> window_declines(const CausalConv1d& op, const Context&) 
 void run_window(const CausalConv1d& op, const Context& context) {
   const unsigned across = warps_across(op), rows = rows_of_warps(op.sequences);
   with_type(op.type, [&](auto type) {
-    launch_pdl(window_conv<decltype(type)>, ceil_div(across * rows, kThreads / 32), kThreads, 0,
-               context, op, WindowPlan{across, rows});
+    launch_pdl(causal_conv1d_window<decltype(type)>, ceil_div(across * rows, kThreads / 32),
+               kThreads, 0, context, op, WindowPlan{across, rows});
   });
 }
 
 void run_general(const CausalConv1d& op, const Context& context) {
   const int64_t jobs = (op.sequences.count + op.sequences.tokens) * op.channels;
-  launch(general_conv, std::min<int64_t>(ceil_div(jobs, kThreads), INT32_MAX), kThreads, 0, context,
-         op);
+  launch(causal_conv1d_generic, std::min<int64_t>(ceil_div(jobs, kThreads), INT32_MAX), kThreads, 0,
+         context, op);
 }
 
 constexpr Candidate<CausalConv1d, Context> kCandidates[] = {

@@ -1,4 +1,4 @@
-// Chooses among the depthwise kernels, and sizes their tiles.
+// The candidates of DepthwiseConv, and the sizes of their tiles.
 #include <algorithm>
 
 #include "cuda/conv/depthwise/across_channels.cuh"
@@ -66,7 +66,7 @@ std::optional<Declined> channels_decline(const DepthwiseConv& op, const Context&
 bool channels_suit(const DepthwiseConv& op, const Context&) { return op.channels >= 8; }
 
 // Each band reads kOpen - 1 steps more than it writes, so rows are cut into the bands that give the
-// busiest multiprocessor the fewest steps.
+// busiest SM the fewest steps.
 template <class S>
 int64_t choose_band_rows(const DepthwiseConv& op, int64_t blocks, const Device& device) {
   int64_t best = op.rows.output;
@@ -74,7 +74,7 @@ int64_t choose_band_rows(const DepthwiseConv& op, int64_t blocks, const Device& 
   for (int64_t bands = 1; bands <= std::min<int64_t>(op.rows.output, 256); bands += 1 + bands / 8) {
     const int64_t rows = ceil_div(op.rows.output, bands);
     const int64_t each = ceil_div(blocks * ceil_div(op.rows.output, rows), device.sm_count);
-    // A multiprocessor that is not full hides less latency; a block's start costs about two steps.
+    // An SM that is not full hides less latency; a block's start costs about two steps.
     const double cost = (each + round_up(each, S::kResident)) * (rows + S::kOpen + 1.0);
     if (cost < least) least = cost, best = rows;
     if (each > 8 * S::kResident) break;
@@ -94,7 +94,7 @@ void run_strips(const DepthwiseConv& op, const Context& context) {
   const int64_t bands = ceil_div(op.rows.output, rows);
   const StripPlan plan{FastDivmod(runs), FastDivmod(lanes), FastDivmod(strips), FastDivmod(bands),
                        rows};
-  launch(convolve_strips<T, S>, blocks(bands), kStripThreads,
+  launch(depthwise_conv_channels<T, S>, blocks(bands), kStripThreads,
          lanes * S::kChannels * S::kTaps * S::kTaps * sizeof(float), context, op, plan);
 }
 
@@ -186,8 +186,8 @@ void run_space(const DepthwiseConv& op, const Context& context) {
                        FastDivmod(op.columns.taps)};
   const int64_t threads = round_up(shape.planes * shape.rows * shape.columns / 8, 32);
   with_type(op.type, [&](auto type) {
-    launch(convolve_patches<decltype(type)>, shape.count(op), threads, layout.bytes, context, op,
-           plan);
+    launch(depthwise_conv_space<decltype(type)>, shape.count(op), threads, layout.bytes, context,
+           op, plan);
   });
 }
 
@@ -238,7 +238,8 @@ void run_banded(const DepthwiseConv& op, const Context& context) {
                         static_cast<int>(layout.plane_pitch), static_cast<int>(layout.tables_at)};
   with_16_bit_type(op.type, [&](auto type) {
     using T = decltype(type);
-    launch(op.columns.taps > Band<2>::kMostTaps ? convolve_banded<T, 3> : convolve_banded<T, 2>,
+    launch(op.columns.taps > Band<2>::kMostTaps ? depthwise_conv_banded<T, 3>
+                                                : depthwise_conv_banded<T, 2>,
            shape.count(op), 32 * shape.planes * slabs, layout.bytes, context, op, plan);
   });
 }
@@ -248,9 +249,9 @@ void run_direct(const DepthwiseConv& op, const Context& context) {
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     if (outputs <= INT32_MAX) {
-      launch(convolve_directly<T, uint32_t>, blocks, 256, 0, context, op, outputs);
+      launch(depthwise_conv_direct<T, uint32_t>, blocks, 256, 0, context, op, outputs);
     } else {
-      launch(convolve_directly<T, int64_t>, blocks, 256, 0, context, op, outputs);
+      launch(depthwise_conv_direct<T, int64_t>, blocks, 256, 0, context, op, outputs);
     }
   });
 }

@@ -1,10 +1,10 @@
-// SelectiveScan, for every size and type.
+// SelectiveScan, the Mamba-1 scan, for every size and type.
 //
-// A block owns 32 channels of one sequence, a lane to a channel, and each of its four warps four
-// elements of the state, in registers. Tokens pass in stretches of 16: each thread prepares four of
-// them for its channel while the next stretch's loads are in flight, all warps run the recurrence,
-// and their partial outputs meet in shared memory. A state of more than 16 takes a pass for
-// each 16. The exponentials bound it.
+// A block owns 32 channels of one sequence, with a lane for each. Each of its four warps keeps four
+// elements of the state in registers. Tokens go in chunks of 16: each thread discretises four of
+// them while the next chunk's loads are in flight, all warps run the recurrence, and their partial
+// outputs are summed through shared memory. A larger state takes a pass for each 16 elements. The
+// throughput of the exponentials bounds the kernel.
 #include <algorithm>
 
 #include "cuda/arch/math.cuh"
@@ -14,12 +14,12 @@
 namespace ssmrt::cuda {
 namespace {
 
-constexpr int kWarps = 4, kStretch = 4 * kWarps, kPass = 4 * kWarps;
+constexpr int kWarps = 4, kChunk = 4 * kWarps, kPass = 4 * kWarps;
 
 struct Staged {
   // [w][lane] holds the four tokens that warp w prepared.
   float4 delta[kWarps][32], input[kWarps][32];
-  float B[kStretch][kPass], C[kStretch][kPass];
+  float B[kChunk][kPass], C[kChunk][kPass];
   float4 partial[kWarps][kWarps][32];  // by the warp that computed it, first
 };
 
@@ -40,8 +40,8 @@ struct Column {
 
 // Runs a thread's four elements of the state through the staged tokens.
 template <class T>
-__device__ __forceinline__ void recur(Staged& staged, int tokens, const float (&rate)[4],
-                                      float (&S)[4]) {
+__device__ __forceinline__ void scan_chunk(Staged& staged, int tokens, const float (&rate)[4],
+                                           float (&S)[4]) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const auto four_tokens = [&](int quad) {
     float delta[4], input[4], y[4] = {};
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
     return Column<const T, Index>(rows.row<T>(0) + at, rows.stride, first, op.reverse);
   };
 
-  // Loads past the end repeat the last token, which a step of zero then leaves without effect.
+  // Loads past the end repeat the last token, which a delta of zero then leaves without effect.
   T next_x[4] = {}, next_dt[4] = {}, next_B[2] = {}, next_C[2] = {};
   const auto fetch = [&](auto& values, const Column<const T, Index>& from, Index at) {
 #pragma unroll
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
       if (exists && n + e < d_state) state[channel * d_state + n + e] = S[e];
     }
   };
-  // With several passes, the state goes through its output between stretches.
+  // With several passes, the state goes through its output between chunks.
   for (int pass = 0; pass < (kSmall ? 1 : d_state); pass += kPass) {
     load_state(op.state.before(op.sequences, sequence), pass + 4 * warp);
     if (!kSmall) store_state(pass + 4 * warp);
@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
 
   const float dt_bias = op.dt_bias ? op.dt_bias[channel] : 0, skip = op.D ? op.D[channel] : 0;
   const Column<T, Index> ys(static_cast<T*>(op.y) + channel, op.channels, first, op.reverse);
-  for (Index at = 0; at < length; at += kStretch) {
-    const int tokens = min(length - at, Index{kStretch}), own = tokens - 4 * warp;
+  for (Index at = 0; at < length; at += kChunk) {
+    const int tokens = min(length - at, Index{kChunk}), own = tokens - 4 * warp;
     float delta[4], input[4], y[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) delta[i] = to_float(next_dt[i]) + dt_bias;
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
     }
     store_floats(&staged.delta[warp][lane].x, delta);
     store_floats(&staged.input[warp][lane].x, input);
-    fetch_inputs(at + kStretch);
+    fetch_inputs(at + kChunk);
     T z[4] = {};
     if (op.z.data) fetch(z, zs, at + 4 * warp);
 
@@ -173,10 +173,10 @@ __global__ void __launch_bounds__(32 * kWarps, kSmall ? 5 : 4)
         staged.C[pair + i][element] = pass + element < d_state ? to_float(next_C[i]) : 0;
       }
       const bool last_pass = kSmall || pass + kPass >= d_state;
-      fetch_projections(last_pass ? at + kStretch : at, last_pass ? 0 : pass + kPass);
+      fetch_projections(last_pass ? at + kChunk : at, last_pass ? 0 : pass + kPass);
       if (!kSmall) load_state(op.state.after(op.sequences, sequence), pass + 4 * warp);
       __syncthreads();
-      recur<T>(staged, tokens, rate, S);
+      scan_chunk<T>(staged, tokens, rate, S);
       if (!kSmall) store_state(pass + 4 * warp);
       __syncthreads();
       if (own > 0) {

@@ -20,7 +20,7 @@ struct Strip {
   static constexpr int kTaps = kTapCount, kStride = kStep;
   static constexpr int kChannels = kChannelCount, kColumns = kColumnCount;
   static constexpr int kAhead = kRowsAhead;  // steps between loading an input and using it
-  static constexpr int kResident = kBlocks;  // on a multiprocessor
+  static constexpr int kResident = kBlocks;  // on an SM
   static constexpr int kInputs = (kColumns - 1) * kStride + kTaps;  // columns that it reads
   static constexpr int kOpen = (kTaps + kStride - 1) / kStride;     // output rows being summed
 };
@@ -88,8 +88,8 @@ class StripWalker {
     return any;
   }
 
-  // Moves the open rows on by one, which is free as a side effect of the first multiply-add, and
-  // adds the step's inputs to them.
+  // Adds the step's inputs to the open rows, and shifts those by one. The shift is free, since the
+  // first multiply-add reads one row's register and writes the next one's.
   __device__ __forceinline__ void add(const float (&x)[S::kStride][S::kInputs][S::kChannels]) {
 #pragma unroll
     for (int age = S::kOpen - 1; age >= 0; --age) {
@@ -131,8 +131,8 @@ class StripWalker {
     y_ += op_.columns.output * op_.channels;
   }
 
-  static __device__ __forceinline__ void widen(const Inputs& inputs,
-                                               float (&x)[S::kStride][S::kInputs][S::kChannels]) {
+  static __device__ __forceinline__ void upcast(const Inputs& inputs,
+                                                float (&x)[S::kStride][S::kInputs][S::kChannels]) {
 #pragma unroll
     for (int i = 0; i < S::kStride * S::kInputs; ++i) {
       const Loaded& loaded = inputs.at[i / S::kInputs][i % S::kInputs];
@@ -164,7 +164,7 @@ class StripWalker {
 
 template <class T, class S>
 __global__ void __launch_bounds__(kStripThreads, S::kResident)
-    convolve_strips(const __grid_constant__ DepthwiseConv op, const StripPlan plan) {
+    depthwise_conv_channels(const __grid_constant__ DepthwiseConv op, const StripPlan plan) {
   constexpr int kFilter = S::kTaps * S::kTaps;
   int index = blockIdx.x;
   const int run_channels = plan.lanes.value() * S::kChannels;
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kStripThreads, S::kResident)
 #pragma unroll
     for (int i = 0; i < S::kAhead; ++i) {
       float x[S::kStride][S::kInputs][S::kChannels];
-      Walker::widen(inputs[i], x);
+      Walker::upcast(inputs[i], x);
       const bool padding = !inside[i];
       inside[i] = walker.load(inputs[i]);
       if (S::kTaps > 3 && padding) {

@@ -1,6 +1,6 @@
 // Any filter in either layout: a tiling across space, in fp32.
 //
-// A block widens its patch's inputs and filters into shared memory. A thread sums eight outputs of
+// A block upcasts its patch's inputs and filters into shared memory. A thread sums eight outputs of
 // one row, sliding a window of twelve inputs along each row of the filter, so fp32 arithmetic
 // bounds large filters. With a stride of two, even and odd columns are kept apart, and each is then
 // a convolution of stride one with every other tap.
@@ -60,8 +60,8 @@ __device__ __forceinline__ void slide(float (&sums)[8], const float* line, const
 
 template <class T>
 __global__ void __launch_bounds__(kMostSpaceThreads, 2)
-    convolve_patches(const __grid_constant__ DepthwiseConv op,
-                     const __grid_constant__ SpacePlan plan) {
+    depthwise_conv_space(const __grid_constant__ DepthwiseConv op,
+                         const __grid_constant__ SpacePlan plan) {
   const Patch<T> patch(op, plan.patches);
   const int shift = plan.phase_shift, odd = shift;
   const int row_taps = plan.row_taps.value(), column_taps = plan.column_taps.value();

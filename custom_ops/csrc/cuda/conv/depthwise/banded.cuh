@@ -14,7 +14,7 @@ namespace ssmrt::cuda::depthwise {
 
 inline constexpr int kMostBandedThreads = 512;
 
-// kSteps products of depth 16 cover the band over eight output columns.
+// kSteps MMAs with K = 16 cover the band over eight output columns.
 template <int kSteps>
 struct Band {
   static constexpr int kMostTaps = 16 * kSteps - 15;
@@ -73,8 +73,8 @@ __device__ __forceinline__ void add_tap_row(float (&sums)[8][4], uint32_t line,
 
 template <class T, int kSteps>
 __global__ void __launch_bounds__(kMostBandedThreads, 2)
-    convolve_banded(const __grid_constant__ DepthwiseConv op,
-                    const __grid_constant__ BandedPlan plan) {
+    depthwise_conv_banded(const __grid_constant__ DepthwiseConv op,
+                          const __grid_constant__ BandedPlan plan) {
   constexpr int kPitch = Band<kSteps>::kPitch, kTablePitch = Band<kSteps>::kTablePitch;
   const Patch<T> patch(op, plan.patches);
   const int row_taps = op.rows.taps, column_taps = op.columns.taps;

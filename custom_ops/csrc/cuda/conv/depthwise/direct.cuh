@@ -8,7 +8,8 @@ namespace ssmrt::cuda::depthwise {
 
 // `Index` is 32 bits wide where the sizes allow, since dividing is most of the work.
 template <class T, class Index>
-__global__ void __launch_bounds__(256) convolve_directly(const DepthwiseConv op, Index outputs) {
+__global__ void __launch_bounds__(256)
+    depthwise_conv_direct(const DepthwiseConv op, Index outputs) {
   const DepthwiseConv::Axis &rows = op.rows, &columns = op.columns;
   const Index index = static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= outputs) return;

@@ -1,9 +1,9 @@
-// The backward pass of SelectiveScan, for every size and type.
+// The backward pass of SelectiveScan, for every size and type, in three kernels.
 //
-// A lane holds one channel's chunk of 16 tokens in registers, and loops over the state's elements.
-// The first kernel finds what each chunk adds to the state after it, and to the gradient of the one
-// before it. The second sweeps those both ways along each sequence. The third then reruns each
-// chunk from its state and walks back through it. Instruction issue bounds the first and third.
+// chunk_state finds what each chunk of 16 tokens adds to the state after it, and to the gradient of
+// the state before it. state_passing carries those both ways along each sequence. chunk_scan then
+// recomputes each chunk from its state and walks back through it. In the first and third, a lane
+// holds one channel's chunk in registers and loops over d_state. Instruction issue bounds them.
 #include <algorithm>
 
 #include "cuda/scan/backward/chunks.cuh"
@@ -24,7 +24,7 @@ struct Plan {
   int64_t parts;  // the warps that share the channels of a chunk and group
   // (chunks, d_state, channels). A's gradient replaces the states.
   float *states, *state_gradients;
-  float* total_steps;      // (chunks, channels)
+  float* total_deltas;     // (chunks, channels)
   PartialSums B, C;        // a copy for each part
   PartialSums D, dt_bias;  // a copy for each chunk
 };
@@ -149,9 +149,9 @@ class ChunkWarp {
   int64_t group_, first_;
 };
 
-// One channel's chunk, as the recurrence sees it. Tokens past the end have a step of zero.
+// One channel's chunk, as the recurrence sees it. Tokens past the end have a delta of zero.
 struct ChannelChunk {
-  PerToken step, input, y_gradient;  // input is step * x; y is before the gate
+  PerToken delta, input, y_gradient;  // input is delta * x; y is before the gate
 
   __device__ __forceinline__ ChannelChunk(const Op& op, const ChunkWarp& warp, int64_t channel) {
     const SelectiveScan& scan = op.scan;
@@ -166,15 +166,15 @@ struct ChannelChunk {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       const float soft = softplus(dt[t] + bias), gate = silu(z[t]);
-      step[t] = t >= count ? 0 : scan.dt_softplus ? soft : dt[t] + bias;
-      input[t] = step[t] * x[t];
+      delta[t] = t >= count ? 0 : scan.dt_softplus ? soft : dt[t] + bias;
+      input[t] = delta[t] * x[t];
       y_gradient[t] = scan.z.data ? gate * gradient[t] : gradient[t];
     }
   }
 };
 
 __global__ void __launch_bounds__(32 * kWarps)
-    sum_chunks(const __grid_constant__ Op op, const __grid_constant__ Plan plan) {
+    selective_bwd_chunk_state(const __grid_constant__ Op op, const __grid_constant__ Plan plan) {
   __shared__ alignas(16) Projections all_staged[kWarps];
   Projections& staged = all_staged[threadIdx.x / 32];
   const ChunkWarp warp(op.scan, plan);
@@ -186,8 +186,8 @@ __global__ void __launch_bounds__(32 * kWarps)
     const ChannelChunk own(op, warp, channel);
     float total = 0;
 #pragma unroll
-    for (const float step : own.step) total += step;
-    if (exists) plan.total_steps[warp.number * channels + channel] = total;
+    for (const float delta : own.delta) total += delta;
+    if (exists) plan.total_deltas[warp.number * channels + channel] = total;
 
     const float* A = op.scan.A + (exists ? channel : run) * d_state;
     int64_t at = warp.number * d_state * channels + channel;
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(32 * kWarps)
       float S = 0, V = 0;
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
-        decay[t] = approx_exp2(rate * own.step[t]);
+        decay[t] = approx_exp2(rate * own.delta[t]);
         S = fmaf(decay[t], S, own.input[t] * B[t]);
       }
 #pragma unroll
@@ -217,7 +217,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 // A thread carries one element of the state forward, or of its gradient backward, and leaves it in
 // place of what each chunk adds.
 __global__ void __launch_bounds__(kSweepThreads)
-    sweep_states(const __grid_constant__ Op op, const __grid_constant__ Plan plan) {
+    selective_bwd_state_passing(const __grid_constant__ Op op, const __grid_constant__ Plan plan) {
   constexpr int kAhead = 8;  // chunks whose loads are in flight together
   const SelectiveScan& scan = op.scan;
   Coordinates thread{int64_t{blockIdx.x} * kSweepThreads + threadIdx.x};
@@ -230,12 +230,12 @@ __global__ void __launch_bounds__(kSweepThreads)
   const SelectiveChunks chunks{scan.sequences};
   const int64_t count = chunks.count_of(sequence), direction = backward ? -1 : 1;
   const int64_t first = chunks.first_of(sequence) + (backward ? count - 1 : 0);
-  const float* totals = plan.total_steps + first * scan.channels + channel;
+  const float* totals = plan.total_deltas + first * scan.channels + channel;
   float* borders = (backward ? plan.state_gradients : plan.states) + first * scan.state.row_size +
                    n * scan.channels + channel;
 
   const float rate = kLog2E * scan.A[element];
-  float carried = backward ? op.gradients.state.in[in_pool] : before ? before[element] : 0;
+  float carried = backward ? op.gradients.new_state[in_pool] : before ? before[element] : 0;
   for (int64_t passed = 0; passed < count; passed += kAhead) {
     float total[kAhead] = {}, added[kAhead] = {};
 #pragma unroll
@@ -251,12 +251,12 @@ __global__ void __launch_bounds__(kSweepThreads)
       carried = fmaf(exp2_minus_one(rate * total[i]), carried, carried) + added[i];
     }
   }
-  if (backward) op.gradients.state.out[in_pool] = before ? carried : 0;
+  if (backward) op.gradients.state[in_pool] = before ? carried : 0;
 }
 
 // Sums over the state's elements, for one channel's chunk.
 struct ChannelSums {
-  PerToken y = {}, input_gradient = {}, step_gradient = {};  // the last only through the decays
+  PerToken y = {}, input_gradient = {}, delta_gradient = {};  // the last only through the decays
 
   // Adds an element that enters the chunk as S, and whose gradient on leaving is V. Returns A's
   // gradient. `projections` holds the tokens' B and C, and `gradients` receives theirs.
@@ -268,7 +268,7 @@ struct ChannelSums {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (t % 4 == 0) load_floats(projections + t, B);
-      decay[t] = approx_exp2(rate * own.step[t]);
+      decay[t] = approx_exp2(rate * own.delta[t]);
       kept[t] = decay[t] * S;
       S = fmaf(own.input[t], B[t % 4], kept[t]);
     }
@@ -284,8 +284,8 @@ struct ChannelSums {
       V = fmaf(own.y_gradient[t], C[t % 4], V);
       y[t] = fmaf(S, C[t % 4], y[t]);
       input_gradient[t] = fmaf(V, B[t % 4], input_gradient[t]);
-      step_gradient[t] = fmaf(V * kept[t], A, step_gradient[t]);
-      A_gradient = fmaf(V * kept[t], own.step[t], A_gradient);
+      delta_gradient[t] = fmaf(V * kept[t], A, delta_gradient[t]);
+      A_gradient = fmaf(V * kept[t], own.delta[t], A_gradient);
       gradients[t] = V * own.input[t];
       gradients[kTokens + t] = S * own.y_gradient[t];
       V *= decay[t];
@@ -310,10 +310,10 @@ struct ChannelSums {
       const float soft = sigmoid(dt[t] + bias), slope = t >= count         ? 0
                                                         : scan.dt_softplus ? soft
                                                                            : 1;
-      bias_gradient += dt[t] = slope * fmaf(input_gradient[t], x[t], step_gradient[t]);
+      bias_gradient += dt[t] = slope * fmaf(input_gradient[t], x[t], delta_gradient[t]);
       D_gradient = fmaf(own.y_gradient[t], x[t], D_gradient);
       y[t] = fmaf(skip, x[t], y[t]);
-      x[t] = fmaf(input_gradient[t], own.step[t], skip * own.y_gradient[t]);
+      x[t] = fmaf(input_gradient[t], own.delta[t], skip * own.y_gradient[t]);
     }
     warp.store(op.gradients.x, channel, x);
     warp.store(op.gradients.dt, channel, dt);
@@ -328,7 +328,7 @@ struct ChannelSums {
 };
 
 __global__ void __launch_bounds__(32 * kWarps)
-    differentiate_chunks(const __grid_constant__ Op op, const __grid_constant__ Plan plan) {
+    selective_bwd_chunk_scan(const __grid_constant__ Op op, const __grid_constant__ Plan plan) {
   __shared__ alignas(16) Projections all_staged[kWarps][2];
   auto& [staged, staged_gradients] = all_staged[threadIdx.x / 32];
   const ChunkWarp warp(op.scan, plan);
@@ -361,7 +361,7 @@ __global__ void __launch_bounds__(32 * kWarps)
         float gradients[2 * kTokens];
         const float A_gradient = sums.add(own, now.x, now.y, now.z, staged[e], gradients);
         if (exists) plan.states[at] = A_gradient;
-        sum_and_deal<1>(gradients);
+        warp_reduce_scatter<1>(gradients);
         staged_gradients[e][lane] = gradients[0];
       }
       warp.unstage(pass, staged_gradients, plan, run > warp.begin);
@@ -374,7 +374,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 }  // namespace
 
 void run(const Op& op, const Resources& resources) {
-  constexpr int kWarpsToFill = 96;  // for each multiprocessor; a guess, for about eight waves
+  constexpr int kWarpsToFill = 96;  // for each SM; a guess, for about eight waves
   const SelectiveScan& scan = op.scan;
   const Context& context = resources.context;
   const int64_t chunks = SelectiveChunks{scan.sequences}.numbers(), size = scan.state.row_size;
@@ -394,12 +394,12 @@ void run(const Op& op, const Resources& resources) {
                      PartialSums::of(op.gradients.dt_bias, scan.channels, chunks, resources)};
 
   const int64_t blocks = ceil_div(chunks * scan.groups * parts, kWarps);
-  launch(sum_chunks, blocks, 32 * kWarps, 0, context, op, plan);
-  launch(sweep_states, ceil_div(2 * scan.sequences.count * size, kSweepThreads), kSweepThreads, 0,
-         context, op, plan);
-  launch(differentiate_chunks, blocks, 32 * kWarps, 0, context, op, plan);
-  add_up({op.gradients.A, plan.states, size, chunks}, context, scan.d_state);
-  for (const PartialSums& sums : {plan.B, plan.C, plan.D, plan.dt_bias}) add_up(sums, context);
+  launch(selective_bwd_chunk_state, blocks, 32 * kWarps, 0, context, op, plan);
+  launch(selective_bwd_state_passing, ceil_div(2 * scan.sequences.count * size, kSweepThreads),
+         kSweepThreads, 0, context, op, plan);
+  launch(selective_bwd_chunk_scan, blocks, 32 * kWarps, 0, context, op, plan);
+  reduce({op.gradients.A, plan.states, size, chunks}, context, scan.d_state);
+  for (const PartialSums& sums : {plan.B, plan.C, plan.D, plan.dt_bias}) reduce(sums, context);
 }
 
 }  // namespace ssmrt::cuda::backward

@@ -12,22 +12,22 @@ namespace ssmrt::cuda::backward {
 inline constexpr int kSide = 64;
 using SsdChunks = Chunks<kSide>;
 
-// Of one chunk and head, for each token. Tokens past the end have a step of zero.
-struct alignas(16) ChunkSteps {
-  float step[kSide];
+// For each token of one chunk and head. Tokens past the end have a delta of zero.
+struct alignas(16) ChunkDecays {
+  float delta[kSide];
   float since_start[kSide];  // the decay from the chunk's start through the token
   float until_end[kSide];    // from after the token to the chunk's end
-  float carried[kSide];      // that times the step
+  float carried[kSide];      // that times delta
   float exponent[kSide];     // log2 of since_start
-  float remainder[kSide];    // what rounding took from that
+  float remainder[kSide];    // the rounding error of that
 };
 
-// Of one chunk, slice and pass: what the gradients of dt, A, D and dt_bias are made of. S is the
+// For one chunk, slice and pass, the terms of the gradients of dt, A, D and dt_bias. S is the
 // state that enters the chunk, V the gradient of the one that leaves it, dy that of y, and
 // T_ij = (dy_i . x_j) (C_i . B_j) times the decay from token j to token i.
 struct alignas(16) ChunkTerms {
   float pairs_from[kSide];    // by token j: T_ij summed over i >= j
-  float pairs_across[kSide];  // by token k: T_ij step_j summed over j < k <= i
+  float pairs_across[kSide];  // by token k: T_ij delta_j summed over j < k <= i
   float written[kSide];       // by token: x V B
   float read[kSide];          // by token: dy S C
   float overlap[kSide];       // by channel: S . V
@@ -37,7 +37,7 @@ struct alignas(16) ChunkTerms {
 struct SsdPlan {
   int64_t slices, passes;
   int64_t parts;                   // the blocks that share the heads of a chunk and group
-  ChunkSteps* steps;               // (chunks, heads)
+  ChunkDecays* decays;             // (chunks, heads)
   ChunkTerms* terms;               // (chunks, heads, slices, passes)
   void *states, *state_gradients;  // S and V: (chunks, heads, head_dim, d_state)
   PartialSums B, C;                // a copy for each part
@@ -82,11 +82,11 @@ class Sweep {
   __device__ __forceinline__ int tokens(int64_t passed) const {
     return clipped(length_ - chunk(passed) * kSide);
   }
-  __device__ __forceinline__ const ChunkSteps& steps(int64_t passed) const {
-    return plan_.steps[(first_ + chunk(passed)) * op_.scan.heads + head_];
+  __device__ __forceinline__ const ChunkDecays& decays(int64_t passed) const {
+    return plan_.decays[(first_ + chunk(passed)) * op_.scan.heads + head_];
   }
   __device__ __forceinline__ const float* factors(int64_t passed) const {
-    return backward ? steps(passed).since_start : steps(passed).carried;
+    return backward ? decays(passed).since_start : decays(passed).carried;
   }
   template <class T>
   __device__ __forceinline__ T* boundary(int64_t passed) const {
@@ -96,13 +96,11 @@ class Sweep {
 
   // The corner of what the sweep starts from; null for zeros.
   __device__ __forceinline__ const float* start() const {
-    const float* from = backward ? op_.gradients.state.in + row() : before();
+    const float* from = backward ? op_.gradients.new_state + row() : before();
     return from ? from + corner_ : nullptr;
   }
   // The corner of the initial state's gradient, where a backward sweep ends.
-  __device__ __forceinline__ float* end() const {
-    return op_.gradients.state.out + row() + corner_;
-  }
+  __device__ __forceinline__ float* end() const { return op_.gradients.state + row() + corner_; }
   // If so, that gradient is zero.
   __device__ __forceinline__ bool is_fresh() const { return !before(); }
 
@@ -133,7 +131,7 @@ struct Slice {
   int head, channel, channels;
   int64_t column;    // in a row of x
   int64_t boundary;  // in the states and their gradients
-  const ChunkSteps* steps;
+  const ChunkDecays* decays;
   ChunkTerms* terms;
 };
 
@@ -170,7 +168,7 @@ class ChunkShare {
             clipped(op_.head_dim - channel),
             column,
             number_ * op_.state.row_size + column * op_.d_state + element_,
-            plan_.steps + heads_before + head,
+            plan_.decays + heads_before + head,
             plan_.terms + (heads_before * slices + slice) * plan_.passes + pass_};
   }
 

@@ -1,11 +1,11 @@
-// The backward pass of SSDScan. One kernel sweeps each sequence both ways, for the state that
-// enters each chunk and the gradient of the one that leaves it. With those, the chunks are
-// independent.
+// The backward pass of SSDScan. ssd_bwd_state_passing sweeps each sequence both ways, for the state
+// that enters each chunk and the gradient of the state that leaves it. Given those, the chunks are
+// independent, and ssd_bwd_chunk_scan differentiates them.
 #include "cuda/kernels.h"
 #include "cuda/scan/backward/gate.cuh"
-#include "cuda/scan/backward/ssd_chunk_tiles.cuh"
-#include "cuda/scan/backward/ssd_in_fp32.cuh"
-#include "cuda/scan/backward/ssd_steps.cuh"
+#include "cuda/scan/backward/ssd_chunk_scan.cuh"
+#include "cuda/scan/backward/ssd_dt.cuh"
+#include "cuda/scan/backward/ssd_generic_fp32.cuh"
 
 namespace ssmrt::cuda::backward {
 namespace {
@@ -17,7 +17,7 @@ constexpr int kGateThreads = 256;
 // The gradient of z replaces the ungated y.
 template <class T, int kCount>
 __global__ void __launch_bounds__(kGateThreads)
-    differentiate_gate(const __grid_constant__ Op op, T* y_gradient) {
+    ssd_bwd_gate(const __grid_constant__ Op op, T* y_gradient) {
   const int64_t width = op.scan.heads * op.scan.head_dim;
   const int64_t at = (int64_t{blockIdx.x} * kGateThreads + threadIdx.x) * kCount;
   const int64_t token = at / width, column = at % width;
@@ -46,13 +46,13 @@ Op without_gate(Op op, const Resources& resources) {
   ungated.state.out = resources.borrow<float>(op.pool_size * op.scan.state.row_size);
   cuda::run(ungated, resources.context);
   T* y_gradient = resources.borrow<T>(size);
-  launch(differentiate_gate<T, kCount>, ceil_div(size, kGateThreads * kCount), kGateThreads, 0,
+  launch(ssd_bwd_gate<T, kCount>, ceil_div(size, kGateThreads * kCount), kGateThreads, 0,
          resources.context, op, y_gradient);
   op.gradients.y = {y_gradient, width};
   return op;
 }
 
-// The split of a group's slices with the least time on the busiest multiprocessor. A block's start
+// The split of a group's slices with the least time on the busiest SM. A block's start
 // and end, with its copy of the gradients of B and C, are guessed to cost as much as three slices.
 int64_t choose_parts(int64_t blocks, int64_t slices, const Device& device) {
   const auto time = [&](int64_t parts) {
@@ -75,7 +75,7 @@ void differentiate(const Op& op, int pass_width, const Resources& resources, Run
   SsdPlan plan = {ceil_div(scan.head_dim, kSide), ceil_div(scan.d_state, pass_width)};
   plan.parts =
       choose_parts(chunks * scan.groups, scan.heads / scan.groups * plan.slices, context.device());
-  plan.steps = resources.borrow<ChunkSteps>(warps);
+  plan.decays = resources.borrow<ChunkDecays>(warps);
   plan.terms = resources.borrow<ChunkTerms>(warps * plan.slices * plan.passes);
   plan.states = resources.borrow<State>(chunks * scan.state.row_size);
   plan.state_gradients = resources.borrow<State>(chunks * scan.state.row_size);
@@ -86,31 +86,31 @@ void differentiate(const Op& op, int pass_width, const Resources& resources, Run
                               PartialSums::of(op.gradients.D, skips, chunks, resources),
                               PartialSums::of(op.gradients.dt_bias, scan.heads, chunks, resources)};
 
-  const int64_t step_blocks = ceil_div(warps, kStepWarps);
-  launch(find_steps, step_blocks, 32 * kStepWarps, 0, context, scan, plan.steps, chunks);
+  const int64_t dt_blocks = ceil_div(warps, kDtWarps);
+  launch(ssd_bwd_cumsum, dt_blocks, 32 * kDtWarps, 0, context, scan, plan.decays, chunks);
   run_chunks(plan);
-  launch(differentiate_steps, step_blocks, 32 * kStepWarps, 0, context, op, plan, sums);
+  launch(ssd_bwd_dt, dt_blocks, 32 * kDtWarps, 0, context, op, plan, sums);
   for (const PartialSums& each : {plan.B, plan.C, sums.A, sums.D, sums.dt_bias}) {
-    add_up(each, context);
+    reduce(each, context);
   }
 }
 
-void run_in_fp32(const Op& gated, const Resources& resources) {
+void run_generic(const Op& gated, const Resources& resources) {
   const Context& context = resources.context;
   Op op;
   with_type(gated.scan.type, [&](auto t) { op = without_gate<decltype(t), 1>(gated, resources); });
   differentiate<float>(op, kSide, resources, [&](const SsdPlan& plan) {
-    launch(in_fp32::sweep_states, Sweep::blocks(op.scan, plan), in_fp32::kThreads, 0, context, op,
-           plan);
+    launch(generic::ssd_bwd_state_passing, Sweep::blocks(op.scan, plan), generic::kThreads, 0,
+           context, op, plan);
     for (int pass = 0; pass < plan.passes; ++pass) {
-      launch(in_fp32::differentiate_chunks, ChunkShare::blocks(op.scan, plan), in_fp32::kThreads,
-             sizeof(in_fp32::ChunkMemory), context, op, plan, pass);
+      launch(generic::ssd_bwd_chunk_scan, ChunkShare::blocks(op.scan, plan), generic::kThreads,
+             sizeof(generic::ChunkMemory), context, op, plan, pass);
     }
   });
 }
 
-template <int kStages, bool kHopper>
-std::optional<Declined> tiles_decline(const Op& op, const Resources& resources) {
+template <int kStages, bool kWgmma>
+std::optional<Declined> tensor_cores_decline(const Op& op, const Resources& resources) {
   const SsdScan& scan = op.scan;
   if (scan.type == DType::kFloat32) return Declined::kType;
   if (scan.head_dim % 8 || scan.d_state % 8) return Declined::kShape;
@@ -119,35 +119,36 @@ std::optional<Declined> tiles_decline(const Op& op, const Resources& resources) 
     return Declined::kAlignment;
   }
   const Device& device = resources.context.device();
-  if ((kHopper && !device.hopper) || on_tiles::ChunkMemory::bytes(kStages) > device.shared_memory) {
+  if ((kWgmma && !device.hopper) ||
+      tensor_cores::ChunkMemory::bytes(kStages) > device.shared_memory) {
     return Declined::kArchitecture;
   }
   return std::nullopt;
 }
 
-template <int kStages, bool kHopper>
-void run_on_tiles(const Op& gated, const Resources& resources) {
+template <int kStages, bool kWgmma>
+void run_on_tensor_cores(const Op& gated, const Resources& resources) {
   const Context& context = resources.context;
   with_16_bit_type(gated.scan.type, [&](auto t) {
     using T = decltype(t);
     const Op op = without_gate<T, 8>(gated, resources);
-    differentiate<T>(op, on_tiles::kPassWidth, resources, [&](const SsdPlan& plan) {
-      launch(on_tiles::sweep_states<T>, Sweep::blocks(op.scan, plan), kWarpgroup,
-             sizeof(on_tiles::SweepMemory), context, op, plan);
+    differentiate<T>(op, tensor_cores::kPassWidth, resources, [&](const SsdPlan& plan) {
+      launch(tensor_cores::ssd_bwd_state_passing<T>, Sweep::blocks(op.scan, plan), kWarpgroup,
+             sizeof(tensor_cores::SweepMemory), context, op, plan);
       for (int pass = 0; pass < plan.passes; ++pass) {
-        launch(on_tiles::differentiate_chunks<T, kHopper>, ChunkShare::blocks(op.scan, plan),
-               on_tiles::kChunkThreads, on_tiles::ChunkMemory::bytes(kStages), context, op, plan,
-               pass, kStages);
+        launch(tensor_cores::ssd_bwd_chunk_scan<T, kWgmma>, ChunkShare::blocks(op.scan, plan),
+               tensor_cores::kChunkThreads, tensor_cores::ChunkMemory::bytes(kStages), context, op,
+               plan, pass, kStages);
       }
     });
   });
 }
 
 constexpr Candidate<Op, Resources> kCandidates[] = {
-    {"tiles_hopper", run_on_tiles<2, true>, tiles_decline<2, true>},
-    {"tiles", run_on_tiles<2, false>, tiles_decline<2, false>},
-    {"tiles_one_stage", run_on_tiles<1, false>, tiles_decline<1, false>},
-    {"general", run_in_fp32},
+    {"tiles_hopper", run_on_tensor_cores<2, true>, tensor_cores_decline<2, true>},
+    {"tiles", run_on_tensor_cores<2, false>, tensor_cores_decline<2, false>},
+    {"tiles_one_stage", run_on_tensor_cores<1, false>, tensor_cores_decline<1, false>},
+    {"general", run_generic},
 };
 
 }  // namespace

@@ -6,7 +6,8 @@ namespace {
 constexpr int kMostThreads = 1024;
 
 // x runs along the elements and y across the copies.
-__global__ void __launch_bounds__(kMostThreads) add_copies(PartialSums sums, int64_t rows) {
+__global__ void __launch_bounds__(kMostThreads)
+    reduce_partial_sums(PartialSums sums, int64_t rows) {
   __shared__ float shares[kMostThreads];
   const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   float sum = 0;
@@ -24,10 +25,10 @@ __global__ void __launch_bounds__(kMostThreads) add_copies(PartialSums sums, int
 
 }  // namespace
 
-void add_up(const PartialSums& sums, const Context& context, int64_t rows) {
+void reduce(const PartialSums& sums, const Context& context, int64_t rows) {
   if (!sums.total || (sums.copies == sums.total && sums.count == 1)) return;
   const dim3 block = sums.count > 32 ? dim3(32, kMostThreads / 32) : dim3(256);
-  launch(add_copies, ceil_div(sums.size, block.x), block, 0, context, sums, rows);
+  launch(reduce_partial_sums, ceil_div(sums.size, block.x), block, 0, context, sums, rows);
 }
 
 }  // namespace ssmrt::cuda::backward

@@ -1,5 +1,5 @@
-// Moves of 16-bit tiles (cuda/arch/mma_tile.cuh) between global memory, shared memory and
-// registers, by any one warpgroup of a block. A matrix in global memory may be smaller than a tile.
+// Loads and stores of 16-bit tiles (see mma_tile.cuh) by any one warpgroup of a block. A matrix in
+// global memory may be smaller than a tile.
 #pragma once
 
 #include "cuda/arch/mma_tile.cuh"
@@ -34,51 +34,32 @@ __device__ __forceinline__ uint32_t& pair_of(FragmentA& operand, int j, int half
 template <class T>
 __device__ __forceinline__ void copy_tile(char* tile, const T* corner, int64_t stride, int rows,
                                           int columns) {
-  const int row = threadIdx.x % kWarpgroup / 8, piece = threadIdx.x % 8;
-  const uint32_t to = shared_address(tile) + swizzle_offset(row, piece);
-  const T* from = corner + row * stride + 8 * piece;
+  const int row = threadIdx.x % kWarpgroup / 8, vector = threadIdx.x % 8;
+  const uint32_t to = shared_address(tile) + swizzle_offset(row, vector);
+  const T* from = corner + row * stride + 8 * vector;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const bool exists = row + 16 * i < rows && 8 * piece < columns;
+    const bool exists = row + 16 * i < rows && 8 * vector < columns;
     cp_async(to + i * kTileBytes / 4, exists ? from + 16 * i * stride : corner, exists);
   }
 }
 
 // This warp's rows of a tile, or of its transpose.
 __device__ __forceinline__ FragmentA rows_of(const char* tile) {
-  FragmentA operand;
-#pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    ldmatrix(operand.at[k], shared_address(tile) + ldmatrix_col_major(warp_in_group(), k));
-  }
-  return operand;
+  return load_fragment(tile, warp_in_group());
 }
-
 __device__ __forceinline__ FragmentA columns_of(const char* tile) {
-  FragmentA operand;
-#pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    ldmatrix_trans(operand.at[k], shared_address(tile) + ldmatrix_row_major(k, warp_in_group()));
-  }
-  return operand;
+  return load_fragment<true>(tile, warp_in_group());
 }
 
 // sums = left right, added to what it holds if `add`, and complete on return.
 template <class Mma, OperandB kB>
-__device__ __forceinline__ void multiply(Accumulator& sums, const FragmentA& left,
-                                         const char* right, bool add) {
+__device__ __forceinline__ void gemm(Accumulator& sums, const FragmentA& left, const char* right,
+                                     bool add) {
   Mma::fence();
   Mma::template gemm<kB>(sums, left, right, add);
   Mma::commit();
   Mma::template wait<0>(sums);
-}
-
-template <class Mma>
-__device__ __forceinline__ void store_rows(char* tile, const FragmentA& operand) {
-#pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    Mma::template store<false>(tile, warp_in_group(), k, operand.at[k]);
-  }
 }
 
 // Writes this warp's rows, or adds them to the matrix. They pass through the same rows of
@@ -86,14 +67,14 @@ __device__ __forceinline__ void store_rows(char* tile, const FragmentA& operand)
 template <class Mma, class T>
 __device__ __forceinline__ void write_rows(const Accumulator& sums, char* staging, T* corner,
                                            int64_t stride, int rows, int columns, bool add) {
-  store_rows<Mma>(staging, to_fragment<T>(sums));
+  store_fragment<Mma>(staging, warp_in_group(), to_fragment<T>(sums));
   __syncwarp();
-  const int first = 16 * warp_in_group() + threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
-  T* to = corner + first * stride + 8 * piece;
+  const int first = 16 * warp_in_group() + threadIdx.x % 32 / 8, vector = threadIdx.x % 8;
+  T* to = corner + first * stride + 8 * vector;
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
-    uint4 values = *reinterpret_cast<const uint4*>(staging + swizzle_offset(first + i, piece));
-    if (first + i >= rows || 8 * piece >= columns) continue;
+    uint4 values = *reinterpret_cast<const uint4*>(staging + swizzle_offset(first + i, vector));
+    if (first + i >= rows || 8 * vector >= columns) continue;
     uint4* target = reinterpret_cast<uint4*>(to + i * stride);
     if (add) {
       const uint4 old = *target;

@@ -1,12 +1,11 @@
-// One block's segment of the tensor-core scan: where it lies, what it starts from and what it
-// leaves.
+// One block's segment of the chunked scan: where it lies, and the states that enter and leave it.
 //
-// A whole sequence takes one pass. A split one takes two: the first leaves what each segment adds
-// to the state, and the second folds those into the state that enters its segment.
+// A whole sequence takes one pass. A split one takes two: the first saves each segment's partial
+// state, and the second folds those into the state that enters each segment, and writes y.
 #pragma once
 
-#include "cuda/scan/chunked_sm80/algebra.cuh"
 #include "cuda/scan/chunked_sm80/epilogue.cuh"
+#include "cuda/scan/chunked_sm80/gemms.cuh"
 #include "cuda/scan/chunked_sm80/rotary.cuh"
 
 namespace ssmrt::cuda {
@@ -14,8 +13,8 @@ namespace ssmrt::cuda {
 struct ChunkedPlan {
   Segmentation segments;
   int slices;  // blocks across a head
-  void* state_records = nullptr;
-  float* angle_records = nullptr;
+  void* partial_states = nullptr;
+  float* partial_angles = nullptr;
 };
 
 template <class T, int kSlabs>
@@ -23,23 +22,24 @@ struct ChunkMemory {
   ChunkTiles<kSlabs> tiles[2];
   char mix[kTileBytes];
   ChunkWeights weights[2];
-  RotationMemory<T> rotation;
+  RotaryMemory<T> rotation;
   OutputFactors factors;
-  ChunkSteps steps;
+  ChunkCoefficients steps;
 
   static __device__ __forceinline__ ChunkMemory& shared() {
     return *reinterpret_cast<ChunkMemory*>(shared_memory());
   }
 };
 
-// kOutputs is false in the first pass, where the block of segment i writes record i: it scans
-// segment i - 1 from zero.
+// kOutputs is false in the first pass. There the block of segment i scans segment i - 1 from zero,
+// and saves it as partial state i. Number 0 is a copy of the initial state, which the last segment
+// may overwrite before the first has started.
 template <class Op, bool kOutputs>
 class ChunkJob {
  public:
   ChunkWork work;
 
-  // Calls visit(job) for each job of this block. All its warps call this.
+  // Calls visit(job) for each job of this block. All its warps must call this.
   template <class Visit>
   static __device__ __forceinline__ void each(const Op& op, const ChunkedPlan& plan, Visit visit) {
     const unsigned width = op.heads * plan.slices;
@@ -56,33 +56,35 @@ class ChunkJob {
   }
 
   template <class T, int kSlabs>
-  __device__ __forceinline__ void start_state(ChunkState<kSlabs>& state) const {
+  __device__ __forceinline__ void load_state(ChunkState<kSlabs>& state) const {
     if (kOutputs && segment_.count > 1) {
       float weight = 1;
       for (int i = 0; i <= segment_.index; ++i) {
-        state.add(record<kSlabs>(i), weight);
-        weight *= record<kSlabs>(i).decay;
+        state.add(partial<kSlabs>(i), weight);
+        weight *= partial<kSlabs>(i).decay;
       }
     } else if (!back()) {
-      state.load(op_, work, op_.state.before(op_.sequences, sequence()));
-      if constexpr (kIsMamba3<Op>) state.template settle<T>(op_, work, sequence());
+      state.load(op_, work, sequence());
+      if constexpr (Recurrence<Op>::kTrapezoid) {
+        state.template add_previous_token<T>(op_, work, sequence());
+      }
     }
   }
 
   template <int kSlabs>
-  __device__ __forceinline__ void leave_state(ChunkState<kSlabs>& state,
+  __device__ __forceinline__ void store_state(ChunkState<kSlabs>& state,
                                               float log2_decay = 0) const {
-    if constexpr (!kOutputs) state.record(record<kSlabs>(0), approx_exp2(log2_decay));
-    if (ends_sequence()) state.store(op_, work, op_.state.after(op_.sequences, sequence()));
+    if constexpr (!kOutputs) state.save(partial<kSlabs>(0), approx_exp2(log2_decay));
+    if (ends_sequence()) state.store(op_, work, sequence());
   }
 
-  __device__ __forceinline__ void start_angles(float* angles) const {
+  __device__ __forceinline__ void load_angles(float* angles) const {
     const int j = chunk_thread();
     if (j >= op_.pairs) return;
     float angle = 0;
     if (segment_.count > 1) {
       for (int i = segment_.index; i >= back(); --i) {
-        angle = wrap_angle(angle + plan_.angle_records[record_number(i) * op_.pairs + j]);
+        angle = wrap_angle(angle + plan_.partial_angles[partial_number(i) * op_.pairs + j]);
       }
     } else if (const float* before = op_.angle_state.before(op_.sequences, sequence())) {
       angle = before[work.head * op_.pairs + j];
@@ -103,16 +105,17 @@ class ChunkJob {
     work.length = kOutputs || back() ? min(work.rest, plan.segments.length) : 0;
   }
 
+  // 1 if this block scans the segment before its own.
   __device__ __forceinline__ int back() const { return !kOutputs && segment_.index > 0; }
 
-  // Of the segment that lies `before` this one.
-  __device__ __forceinline__ int record_number(int before) const {
-    return (segment_.record - before) * static_cast<int>(op_.heads) * plan_.slices + column_;
+  // The partial state of the segment that lies `before` segments back.
+  __device__ __forceinline__ int partial_number(int before) const {
+    return (segment_.partial - before) * static_cast<int>(op_.heads) * plan_.slices + column_;
   }
 
   template <int kSlabs>
-  __device__ __forceinline__ StateRecord<kSlabs>& record(int before) const {
-    return static_cast<StateRecord<kSlabs>*>(plan_.state_records)[record_number(before)];
+  __device__ __forceinline__ PartialState<kSlabs>& partial(int before) const {
+    return static_cast<PartialState<kSlabs>*>(plan_.partial_states)[partial_number(before)];
   }
 
   const Op& op_;
@@ -121,13 +124,12 @@ class ChunkJob {
   int column_;
 };
 
-// Stands for the rotator in Mamba-2.
-struct NoRotator {
+struct NoRotary {
   template <class... Arguments>
-  __device__ NoRotator(const Arguments&...) {}
+  __device__ NoRotary(const Arguments&...) {}
 };
 
 template <class Op, class T>
-using RotatorOf = std::conditional_t<kIsMamba3<Op>, ChunkRotator<T>, NoRotator>;
+using RotaryOf = std::conditional_t<Recurrence<Op>::kRotary, ChunkRotary<T>, NoRotary>;
 
 }  // namespace ssmrt::cuda

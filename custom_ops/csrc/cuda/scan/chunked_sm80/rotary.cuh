@@ -1,19 +1,20 @@
-// Turns a chunk's B and C into Mamba-3's keys and queries, in place in shared memory.
+// Mamba-3's rotary embedding in the chunked scan: a chunk's B and C become keys and queries, in
+// place in shared memory.
 //
-// Eight pairs make a unit, which is two pieces of a row. A warp takes whole units and a lane two
-// rows, so that the running sum of the angles never leaves the warp.
+// A unit is eight pairs, or two 16-byte vectors of a row. A warp takes whole units, with two rows
+// in each lane, so that the prefix sum of the angles stays within the warp.
 #pragma once
 
 #include "cuda/scan/chunked_sm80/chunk.cuh"
 
 namespace ssmrt::cuda {
 
-inline constexpr int kMostRotatedState = 2 * kTileSide;
+inline constexpr int kMostRotaryState = 2 * kTileSide;
 
 template <class T>
-struct RotationMemory {
-  T bias[2][kMostChunkedRanks][kMostRotatedState];  // of B, then of C
-  float angle[kMostRotatedState / 2];               // before the next chunk
+struct RotaryMemory {
+  T bias[2][kMostChunkedRanks][kMostRotaryState];  // of B, then of C
+  float angle[kMostRotaryState / 2];               // before the next chunk
 };
 
 // Where one head's row of `angles` starts.
@@ -36,22 +37,22 @@ __device__ __forceinline__ void store_last_token(const Mamba3Scan& op, const Chu
   float* last = op.k_state.after(op.sequences, sequence);
 #pragma unroll 1
   for (int rank = 0; rank < op.rank && n < op.d_state; ++rank) {
-    const char* piece = keys[n / kTileSide] + swizzle_offset(row + rank, n / 8 % 8);
+    const char* vector = keys[n / kTileSide] + swizzle_offset(row + rank, n / 8 % 8);
     last[(rank * op.heads + work.head) * op.d_state + n] =
-        to_float(reinterpret_cast<const T*>(piece)[n % 8]);
+        to_float(reinterpret_cast<const T*>(vector)[n % 8]);
   }
 }
 
 template <class T>
-class ChunkRotator {
+class ChunkRotary {
  public:
-  __device__ __forceinline__ ChunkRotator(const Mamba3Scan& op, const ChunkWork& work,
-                                          RotationMemory<T>& memory)
+  __device__ __forceinline__ ChunkRotary(const Mamba3Scan& op, const ChunkWork& work,
+                                         RotaryMemory<T>& memory)
       : op_(op), work_(work), memory_(memory), first_(chunk_thread() / 32) {}
 
   // A barrier must follow before rotate().
   __device__ __forceinline__ void load_biases() {
-    static_assert(kChunkThreads == kMostRotatedState);
+    static_assert(kChunkThreads == kMostRotaryState);
     const int n = chunk_thread();
 #pragma unroll
     for (int rank = 0; rank < kMostChunkedRanks; ++rank) {
@@ -71,7 +72,7 @@ class ChunkRotator {
       const int token = at + ((2 * (threadIdx.x % 32) + i) >> rank_shift_of(op_));
       angles_[i] = {};
       if (8 * unit < op_.pairs && token < work_.length && (i == 0 || op_.rank == 1)) {
-        angles_[i] = Piece::load(angles_of<T>(op_, work_.first + token, work_.head) + 8 * unit);
+        angles_[i] = Vec8::load(angles_of<T>(op_, work_.first + token, work_.head) + 8 * unit);
       }
     }
   }
@@ -85,17 +86,17 @@ class ChunkRotator {
     const bool odd_first = threadIdx.x / 4 % 2;
     const int row = 2 * (threadIdx.x % 32) + odd_first;
 #pragma unroll 1
-    for (int unit = first_; unit < min(units, kMostRotatedState / 16); unit += 4) {
-      int pieces[2], offsets[2];
+    for (int unit = first_; unit < min(units, kMostRotaryState / 16); unit += 4) {
+      int vectors[2], offsets[2];
 #pragma unroll
       for (unsigned half = 0; half < 2; ++half) {
-        const unsigned piece = op_.interleaved ? 2 * unit + half : unit + half * units;
-        pieces[half] = piece;
-        offsets[half] = piece / 8 * kTileBytes + swizzle_offset(row, piece % 8);
+        const unsigned vector = op_.interleaved ? 2 * unit + half : unit + half * units;
+        vectors[half] = vector;
+        offsets[half] = vector / 8 * kTileBytes + swizzle_offset(row, vector % 8);
       }
-      const bool turns = 8 * unit < static_cast<int>(op_.pairs);
+      const bool rotates = 8 * unit < static_cast<int>(op_.pairs);
       float angle[2][8] = {}, cosine[8] = {}, sine[8] = {};
-      if (turns) {
+      if (rotates) {
         if (unit > first_) fetch(at, unit);
         accumulate(unit, weights, angle);
       }
@@ -105,18 +106,18 @@ class ChunkRotator {
         const auto home = [&](int m, int half) {
           return (m ? tiles.C[0] : tiles.B[0]) + (offsets[half] ^ i * (128 + 16));
         };
-        Piece biased[kMatrices][2];
+        Vec8 biased[kMatrices][2];
 #pragma unroll
         for (int n = 0; n < 2 * kMatrices; ++n) {
-          const Piece raw = Piece::load(home(n / 2, n % 2));
-          const Piece bias =
-              Piece::load(memory_.bias[n / 2][(row ^ i) & rank_mask] + 8 * pieces[n % 2]);
+          const Vec8 raw = Vec8::load(home(n / 2, n % 2));
+          const Vec8 bias =
+              Vec8::load(memory_.bias[n / 2][(row ^ i) & rank_mask] + 8 * vectors[n % 2]);
 #pragma unroll
           for (int w = 0; w < 4; ++w) {
             biased[n / 2][n % 2].words[w] = add_pairs<T>(raw.words[w], bias.words[w]);
           }
         }
-        if (turns) {
+        if (rotates) {
           if (i == 0 || rank_mask == 0) {
 #pragma unroll
             for (int j = 0; j < 8; ++j) {
@@ -124,9 +125,9 @@ class ChunkRotator {
             }
           }
           if (op_.interleaved) {
-            turn<true>(biased, cosine, sine);
+            rotate_unit<true>(biased, cosine, sine);
           } else {
-            turn<false>(biased, cosine, sine);
+            rotate_unit<false>(biased, cosine, sine);
           }
         }
 #pragma unroll
@@ -135,8 +136,9 @@ class ChunkRotator {
     }
   }
 
-  // The three states that Mamba-3 carries besides S, once `last`, the last chunk, is rotated.
-  __device__ __forceinline__ void store_carried(int64_t sequence, const ChunkTiles<2>& last) const {
+  // Stores angle_state, k_state and x_state. `last` is the last chunk, already rotated.
+  __device__ __forceinline__ void store_small_states(int64_t sequence,
+                                                     const ChunkTiles<2>& last) const {
     const int n = chunk_thread(), head = work_.head;
     if (n < op_.pairs) {
       op_.angle_state.after(op_.sequences, sequence)[head * op_.pairs + n] = memory_.angle[n];
@@ -145,24 +147,24 @@ class ChunkRotator {
   }
 
  private:
-  using Piece = Vector<T, 8>;
+  using Vec8 = Vector<T, 8>;
 
   // The angles of this lane's two rows. The last row's are kept for the next chunk.
   __device__ __forceinline__ void accumulate(int unit, const ChunkWeights& weights,
                                              float (&angle)[2][8]) {
     const int lane = threadIdx.x % 32;
-    const float2 turn = *reinterpret_cast<const float2*>(weights.turn + 2 * lane);
+    const float2 rate = *reinterpret_cast<const float2*>(weights.angle_rate + 2 * lane);
     float first[8], second[8], before[8];
     angles_[0].upcast(first);
     angles_[1].upcast(second);
     load_floats(memory_.angle + 8 * unit, before);
     if (op_.rank == 1) {
 #pragma unroll
-      for (int j = 0; j < 8; ++j) second[j] = approx_tanh(second[j]) * turn.y;
+      for (int j = 0; j < 8; ++j) second[j] = approx_tanh(second[j]) * rate.y;
     }
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      angle[1][j] = before[j] + warp_inclusive_sum(fmaf(approx_tanh(first[j]), turn.x, second[j]));
+      angle[1][j] = before[j] + warp_inclusive_sum(fmaf(approx_tanh(first[j]), rate.x, second[j]));
       angle[0][j] = angle[1][j] - second[j];
     }
     __syncwarp();
@@ -171,10 +173,11 @@ class ChunkRotator {
     if (lane < 8) memory_.angle[8 * unit + lane] = wrap_angle(memory_.angle[8 * unit + lane]);
   }
 
-  // Turns one unit of a row of B, and of C if it is there.
+  // Rotates one unit of a row of B, and of C if it is there.
   template <bool kInterleaved, int kMatrices>
-  static __device__ __forceinline__ void turn(Piece (&units)[kMatrices][2],
-                                              const float (&cosine)[8], const float (&sine)[8]) {
+  static __device__ __forceinline__ void rotate_unit(Vec8 (&units)[kMatrices][2],
+                                                     const float (&cosine)[8],
+                                                     const float (&sine)[8]) {
 #pragma unroll
     for (auto& unit : units) {
       float e[2][8];
@@ -184,28 +187,28 @@ class ChunkRotator {
       for (int j = 0; j < 8; ++j) {
         float& u = kInterleaved ? e[j / 4][2 * (j % 4)] : e[0][j];
         float& v = kInterleaved ? e[j / 4][2 * (j % 4) + 1] : e[1][j];
-        const float turned = u * cosine[j] - v * sine[j];
+        const float rotated = u * cosine[j] - v * sine[j];
         v = u * sine[j] + v * cosine[j];
-        u = turned;
+        u = rotated;
       }
-      unit[0] = Piece::downcast(e[0]);
-      unit[1] = Piece::downcast(e[1]);
+      unit[0] = Vec8::downcast(e[0]);
+      unit[1] = Vec8::downcast(e[1]);
     }
   }
 
   const Mamba3Scan& op_;
   const ChunkWork& work_;
-  RotationMemory<T>& memory_;
+  RotaryMemory<T>& memory_;
   int first_;  // this warp's first unit
-  Piece angles_[2];
+  Vec8 angles_[2];
 };
 
-// The angles that each segment adds, one block to a segment and head. Record 0 of a sequence gets
-// the angles it starts from, and record i + 1 what segment i adds.
+// The angles' counterpart of the partial states, with a block for each segment and head. Number 0
+// of a sequence gets its initial angles, and number i + 1 what segment i adds.
 template <class T>
-__global__ void __launch_bounds__(256)
-    sum_angles(const __grid_constant__ Mamba3Scan op, Segmentation segments, float* records) {
-  constexpr int kLanes = 32;  // a warp to a unit
+__global__ void __launch_bounds__(256) chunked_scan_angles(const __grid_constant__ Mamba3Scan op,
+                                                           Segmentation segments, float* partials) {
+  constexpr int kLanes = 32;  // a warp for each unit
   const int head = blockIdx.x % static_cast<unsigned>(op.heads), unit = threadIdx.x / kLanes;
   const Segment segment =
       segments.find(op.sequences, blockIdx.x / static_cast<unsigned>(op.heads), true);
@@ -213,15 +216,15 @@ __global__ void __launch_bounds__(256)
   const int64_t end = op.sequences.begin(segment.sequence) + segment.index * segments.length;
   float sums[8] = {};
   if (segment.index > 0) {
-    const float dt_bias = dt_bias_of(op, head);
+    const Recurrence<Mamba3Scan> recurrence(op, head);
 #pragma unroll 4
     for (int back = 1 + threadIdx.x % kLanes; back <= segments.length; back += kLanes) {
       const int64_t token = end - back;
-      const float turn = kPi * delta_of(op, to_float(op.dt.row<T>(token)[head]) + dt_bias);
+      const float rate = kPi * recurrence.time_step(to_float(op.dt.row<T>(token)[head]));
       float raw[8];
       load_floats(angles_of<T>(op, token, head) + 8 * unit, raw);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sums[j] = wrap_angle(fmaf(approx_tanh(raw[j]), turn, sums[j]));
+      for (int j = 0; j < 8; ++j) sums[j] = wrap_angle(fmaf(approx_tanh(raw[j]), rate, sums[j]));
     }
   } else if (const float* before = op.angle_state.before(op.sequences, segment.sequence)) {
 #pragma unroll
@@ -232,7 +235,7 @@ __global__ void __launch_bounds__(256)
 #pragma unroll
   for (int j = 0; j < 8; ++j) sums[j] = warp_sum(sums[j]);
   if (threadIdx.x % kLanes == 0) {
-    store_floats(records + (segment.record * op.heads + head) * op.pairs + 8 * unit, sums);
+    store_floats(partials + (segment.partial * op.heads + head) * op.pairs + 8 * unit, sums);
   }
 }
 

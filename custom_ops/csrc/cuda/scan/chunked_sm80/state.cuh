@@ -1,16 +1,14 @@
-// A block's 64 channels of one head's state, in tensor-core accumulators: where it comes from and
-// where it goes.
+// A block's 64 channels of one head's state, in tensor-core accumulators, and its loads and stores.
 #pragma once
 
 #include "cuda/scan/chunked_sm80/chunk.cuh"
 
 namespace ssmrt::cuda {
 
-// What the first pass leaves of a segment. The state that enters segment i of a sequence is its
-// records 0 to i folded by S <- decay S + state; record 0 is a copy of the initial state, which the
-// last segment may overwrite before the first has started.
+// What one part of a split sequence adds to the state, and its decay. Folding the parts before a
+// segment by S <- decay S + state gives the state that enters it.
 template <int kSlabs>
-struct StateRecord {
+struct PartialState {
   float4 state[kSlabs][8][kChunkThreads];
   float decay;
 };
@@ -31,41 +29,48 @@ struct ChunkState {
     });
   }
 
-  template <class Op, class Stored>
-  __device__ __forceinline__ void load(const Op& op, const ChunkWork& work, const Stored* row) {
-    if (!row) return;
-    each_stored_pair(op, work, row, [](const Stored* at, float& a, float& b) {
-      float pair[2];
-      load_floats(at, pair);
-      a = pair[0];
-      b = pair[1];
+  template <class Op>
+  __device__ __forceinline__ void load(const Op& op, const ChunkWork& work, int64_t sequence) {
+    with_state_type(op, [&](auto stored) {
+      const auto* row = op.state.template before<decltype(stored)>(op.sequences, sequence);
+      if (!row) return;
+      each_stored_pair(op, work, row, [](auto* at, float& a, float& b) {
+        float pair[2];
+        load_floats(at, pair);
+        a = pair[0];
+        b = pair[1];
+      });
     });
   }
 
-  template <class Op, class Stored>
-  __device__ __forceinline__ void store(const Op& op, const ChunkWork& work, Stored* row) {
-    each_stored_pair(op, work, row, [](Stored* at, float& a, float& b) {
-      const float pair[2] = {a, b};
-      store_floats(at, pair);
+  template <class Op>
+  __device__ __forceinline__ void store(const Op& op, const ChunkWork& work, int64_t sequence) {
+    with_state_type(op, [&](auto stored) {
+      auto* row = op.state.template after<decltype(stored)>(op.sequences, sequence);
+      each_stored_pair(op, work, row, [](auto* at, float& a, float& b) {
+        const float pair[2] = {a, b};
+        store_floats(at, pair);
+      });
     });
   }
 
-  // Adds what the trapezoid rule owes the last token of the previous call.
-  template <class T>
-  __device__ __forceinline__ void settle(const Mamba3Scan& op, const ChunkWork& work,
-                                         int64_t sequence) {
+  // Adds the trapezoid rule's term for the last token of the previous call.
+  template <class T, class Op>
+  __device__ __forceinline__ void add_previous_token(const Op& op, const ChunkWork& work,
+                                                     int64_t sequence) {
     const float* k = op.k_state.before(op.sequences, sequence);
     const float* x = op.x_state.before(op.sequences, sequence);
     if (!k || !x) return;
-    const float dt = to_float(op.dt.row<T>(work.first)[work.head]) + dt_bias_of(op, work.head);
-    const ScanStep step = scan_step(op, dt, 0, to_float(op.trap.row<T>(work.first)[work.head]));
+    const Coefficients step = coefficients(Recurrence<Op>(op, work.head), [&](int g) {
+      return to_float(Recurrence<Op>::gate(op, g).template row<T>(work.first)[work.head]);
+    });
 #pragma unroll 1
     for (int rank = 0; rank < op.rank; ++rank) {
       float v[2] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (channel(half) >= op.head_dim) continue;
-        v[half] = (step.delta - step.own) * x[work.head * op.head_dim + channel(half)] *
+        v[half] = (step.delta - step.gamma) * x[work.head * op.head_dim + channel(half)] *
                   mimo_factor(op, op.mimo_x, work.head, rank, channel(half));
       }
       const float* key = k + (rank * op.heads + work.head) * op.d_state;
@@ -77,21 +82,21 @@ struct ChunkState {
     }
   }
 
-  __device__ __forceinline__ void record(StateRecord<kSlabs>& record, float decay) const {
+  __device__ __forceinline__ void save(PartialState<kSlabs>& partial, float decay) const {
 #pragma unroll
     for (int i = 0; i < 8 * kSlabs; ++i) {
       const float* s = slabs[i / 8].at[i % 8];
-      record.state[i / 8][i % 8][threadIdx.x] = make_float4(s[0], s[1], s[2], s[3]);
+      partial.state[i / 8][i % 8][threadIdx.x] = make_float4(s[0], s[1], s[2], s[3]);
     }
-    if (threadIdx.x == 0) record.decay = decay;
+    if (threadIdx.x == 0) partial.decay = decay;
   }
 
-  // Adds `weight` times the record's state.
-  __device__ __forceinline__ void add(const StateRecord<kSlabs>& record, float weight) {
+  // Adds `weight` times a partial state.
+  __device__ __forceinline__ void add(const PartialState<kSlabs>& partial, float weight) {
 #pragma unroll
     for (int i = 0; i < 8 * kSlabs; ++i) {
       float* s = slabs[i / 8].at[i % 8];
-      const float4 added = record.state[i / 8][i % 8][threadIdx.x];
+      const float4 added = partial.state[i / 8][i % 8][threadIdx.x];
       s[0] = fmaf(added.x, weight, s[0]);
       s[1] = fmaf(added.y, weight, s[1]);
       s[2] = fmaf(added.z, weight, s[2]);
@@ -112,10 +117,10 @@ struct ChunkState {
     }
   }
 
-  template <class Op, class Float, class Visit>
-  __device__ __forceinline__ void each_stored_pair(const Op& op, const ChunkWork& work, Float* row,
+  template <class Op, class Stored, class Visit>
+  __device__ __forceinline__ void each_stored_pair(const Op& op, const ChunkWork& work, Stored* row,
                                                    Visit visit) {
-    Float* starts[2];
+    Stored* starts[2];
     int widths[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -1,85 +1,87 @@
-// One of the two warpgroups that make the outputs, each of every other chunk:
+// One of the two warpgroups that compute the outputs, each for every other chunk. L is the causal
+// mask of the decays and weights between two rows:
 //
-//   M = (C B^T) . (the decay and weight between two rows) + D       lower triangular
+//   M = (C B^T) . L + D
 //   Y = diag(entering) C S^T + M X
 //
-// A warp owns 16 rows. It fetches those of C itself, and C and M never leave its registers.
+// A warp owns 16 rows. It loads those of C itself, and C and M never leave its registers.
 #pragma once
 
 #include "cuda/scan/pipelined_sm90/rotary.cuh"
 
-namespace ssmrt::cuda::pipeline {
+namespace ssmrt::cuda::pipelined {
 
 template <class V>
-class Writer {
+class OutputConsumer {
  public:
   using Op = typename V::Op;
 
-  // The two take their rows in opposite orders, so that every scheduler gets as much of M.
-  __device__ __forceinline__ Writer(const Op& op, const Plan& plan, int head, int number)
+  // M is triangular, so the two order their rows oppositely, which balances the warp schedulers.
+  __device__ __forceinline__ OutputConsumer(const Op& op, const Plan& plan, int head, int number)
       : op_(op),
         plan_(plan),
         memory_(Memory<V>::shared()),
         number_(number),
         down_(uniform_warp() ^ 3 * number),
-        skip_(skips_by_channel() ? 0 : skip_of(op, head, 0)) {
-    if constexpr (V::kRotates) {
-      Rotator<V>::load_constants(op, head);
+        skip_(skips_by_channel() ? 0 : V::R::skip(op, head, 0)) {
+    if constexpr (V::kRotary) {
+      Rotary<V>::load_constants(op, head);
       if (number == 0) memory_.factors.load(op, head);
-      named_barrier_sync(kAmongWriters, kWriters * kChunkThreads);
+      named_barrier_sync(kConsumerBarrier, kConsumers * kChunkThreads);
     }
   }
 
   __device__ __forceinline__ void run(const Job& job) {
-    int chunk = job.first_turn<kWriters>(0, number_);
+    int chunk = job.first_chunk_of<kConsumers>(0, number_);
     fetch_C(job, chunk);
-    if constexpr (!V::kRotates) {
-      if (plan_.pieces.value() > 1 && number_ == 0 && down_ == 0) release_later_blocks(job);
+    if constexpr (V::kSplits) {
+      if (plan_.splits.value() > 1 && number_ == 0 && down_ == 0) release_later_blocks(job);
       // Until the lead is over, the parity of a stage's barrier does not tell which chunk it holds.
-      if (job.lead > 0 && chunk < job.chunks) mbarrier_wait(memory_.state_given(number_), phase_);
+      if (job.lead > 0 && chunk < job.chunks) mbarrier_wait(memory_.state_full(number_), phase_);
     }
     Output output(op_, job.work, V::kShift, down_);
 #pragma unroll 1
-    for (; chunk < job.chunks; chunk += kWriters, phase_ ^= 1) write(job, chunk, output);
+    for (; chunk < job.chunks; chunk += kConsumers, phase_ ^= 1) write(job, chunk, output);
     tma_store_wait();
   }
 
  private:
   using T = typename V::T;
   using Mma = typename V::Mma;
-  using Output = ChunkOutput<Op, T>;
+  using Output = ChunkEpilogue<Op, T>;
 
-  // Tells them that the carrier has read the initial state, which the last will overwrite, and left
-  // its record. The fence takes as long as two chunks of a lead, so the carrier does not do this.
+  // Tells the later blocks that the state consumer has saved its partial state and read the initial
+  // one, which the last block will overwrite. The fence takes as long as two lead chunks, so the
+  // state consumer does not do this itself.
   __device__ __forceinline__ void release_later_blocks(const Job& job) const {
-    named_barrier_sync(kRecordLeft, kRecordThreads);
-    const int block = job.piece + 1 + threadIdx.x % 32;
-    if (block < plan_.pieces.value()) mbarrier_arrive_remote(block, memory_.recorded());
+    named_barrier_sync(kPartialBarrier, kPartialThreads);
+    const int block = job.split + 1 + threadIdx.x % 32;
+    if (block < plan_.splits.value()) mbarrier_arrive_remote(block, memory_.partials_ready());
     __syncwarp();
   }
 
   __device__ __forceinline__ void write(const Job& job, int chunk, Output& output) {
     const int stage = job.stage(chunk);
-    auto& own = memory_.writers[number_];
+    auto& own = memory_.consumers[number_];
     const auto& tiles = memory_.stages[stage];
-    const Weights& weights = memory_.weights[stage];
+    const StageWeights& weights = memory_.weights[stage];
 
-    mbarrier_wait(memory_.C_landed(number_, down_), phase_);
+    mbarrier_wait(memory_.C_full(number_, down_), phase_);
     FragmentA C[kSlabs] = {load_rows(own.C[0], down_), load_rows(own.C[1], down_)};
-    mbarrier_wait(memory_.fed(stage), job.phase(chunk));
-    if constexpr (V::kRotates) {
-      Rotator<V>::rotate(stage, down_, C);
+    mbarrier_wait(memory_.full(stage), job.phase(chunk));
+    if constexpr (V::kRotary) {
+      Rotary<V>::rotate(stage, down_, C);
       mbarrier_wait(memory_.rotated(stage), job.phase(chunk));
     }
     Accumulator scores, y;
     start_gemm(scores, C, tiles.B);
     __syncwarp();
-    fetch_C(job, chunk + kWriters);
-    mbarrier_wait(memory_.state_given(number_), phase_);
+    fetch_C(job, chunk + kConsumers);
+    mbarrier_wait(memory_.state_full(number_), phase_);
     start_gemm(y, C, own.state);
     Mma::template wait<0>(scores);
     Mma::template wait<0>(y);
-    mbarrier_arrive(memory_.state_used(number_));
+    mbarrier_arrive(memory_.state_empty(number_));
 
     const FragmentA mix = mix_of(scores, weights);
     output.fetch_gate(chunk * V::kTokens);
@@ -90,23 +92,23 @@ class Writer {
     Mma::template gemm<OperandB::kPlain>(y, mix, tiles.x, true);
     Mma::commit();
     Mma::template wait<0>(y);
-    if constexpr (V::kRotates) {
-      if (chunk + 1 == job.chunks) Rotator<V>::leave(op_, job, stage);
+    if constexpr (V::kRotary) {
+      if (chunk + 1 == job.chunks) Rotary<V>::store_small_states(op_, job, stage);
     }
-    mbarrier_arrive(memory_.used(stage));
+    mbarrier_arrive(memory_.empty(stage));
 
     store(job.work, chunk * V::kTokens, to_fragment<T>(y), output);
   }
 
-  // Whole boxes of finished rows leave without passing through registers again.
+  // Sixteen whole rows that need no epilogue are stored by TMA.
   __device__ __forceinline__ void store(const ChunkWork& work, int at, const FragmentA& y,
                                         const Output& output) const {
-    char* tile = memory_.writers[number_].y;
+    char* tile = memory_.consumers[number_].y;
     const int token = at + kWarpRows * down_;
-    if constexpr (!V::kRotates) tma_store_wait();
+    if constexpr (!V::kRotary) tma_store_wait();
     __syncwarp();
-    store_rows<V>(tile, down_, y);
-    if (!V::kRotates && !op_.z.data && token + kWarpRows <= work.length) {
+    store_fragment<Mma>(tile, down_, y);
+    if (!V::kRotary && !op_.z.data && token + kWarpRows <= work.length) {
       Mma::fence_shared();
       __syncwarp();
       if (!elect_one()) return;
@@ -120,13 +122,13 @@ class Writer {
   // Rows beyond the sequence may hold anything: they reach only outputs that are not written.
   __device__ __forceinline__ void fetch_C(const Job& job, int chunk) const {
     if (chunk >= job.chunks || !elect_one()) return;
-    const uint32_t landed = memory_.C_landed(number_, down_);
+    const uint32_t full = memory_.C_full(number_, down_);
     const int token = job.work.first + chunk * V::kTokens + (kWarpRows * down_ >> V::kShift);
-    mbarrier_arrive_expect_tx(landed, kSlabs * kTileBytes / 4);
+    mbarrier_arrive_expect_tx(full, kSlabs * kTileBytes / 4);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(memory_.writers[number_].C[slab] + down_ * (kTileBytes / 4), plan_.C,
-               {token, job.work.group, slab * kTileSide}, landed);
+      tma_load(memory_.consumers[number_].C[slab] + down_ * (kTileBytes / 4), plan_.C,
+               {token, job.work.group, slab * kTileSide}, full);
     }
   }
 
@@ -145,20 +147,20 @@ class Writer {
     return kWarpRows * down_ + threadIdx.x % 32 / 4 + 8 * half;
   }
 
-  // Straight code for each warp's share of the triangle.
+  // This warp's rows of M. Each warp's share of the triangle has its own straight-line code.
   __device__ __forceinline__ FragmentA mix_of(const Accumulator& scores,
-                                              const Weights& weights) const {
+                                              const StageWeights& weights) const {
     if (down_ < 2) return down_ == 0 ? mix_of<0>(scores, weights) : mix_of<1>(scores, weights);
     return down_ == 2 ? mix_of<2>(scores, weights) : mix_of<3>(scores, weights);
   }
 
-  // Left of the diagonal's 16 x 16 block, a decay is one factor for the row and one for the column.
-  // They meet at the end of the column's block, so neither exceeds 1.
+  // Left of the diagonal's 16 x 16 block, a decay is the product of a row's factor and a column's.
+  // Both are relative to the end of the column's block, so neither exceeds 1.
   template <int kDown>
   __device__ __forceinline__ FragmentA mix_of(const Accumulator& scores,
-                                              const Weights& weights) const {
+                                              const StageWeights& weights) const {
     const float position[2] = {weights.position[row(0)], weights.position[row(1)]};
-    const int beyond = threadIdx.x % 32 / 4 - 2 * (threadIdx.x % 4);  // a row past its column
+    const int beyond = threadIdx.x % 32 / 4 - 2 * (threadIdx.x % 4);  // row - column
     const float2 skip = make_float2(beyond == 0 ? skip_ : 0, beyond == 1 ? skip_ : 0);
     FragmentA mix = {};
 #pragma unroll
@@ -179,17 +181,14 @@ class Writer {
     return mix;
   }
 
-  __device__ __forceinline__ void decay(Accumulator& y, const Weights& weights) const {
+  __device__ __forceinline__ void decay(Accumulator& y, const StageWeights& weights) const {
     const float entering[2] = {weights.entering[row(0)], weights.entering[row(1)]};
 #pragma unroll
     for (int i = 0; i < 32; ++i) y.at[i / 4][i % 4] *= entering[i % 4 / 2];
   }
 
-  // Such a D cannot go into M.
-  __device__ __forceinline__ bool skips_by_channel() const {
-    if constexpr (!V::kRotates) return op_.D_per_channel && op_.D;
-    return false;
-  }
+  // A D for each channel cannot be added to M's diagonal.
+  __device__ __forceinline__ bool skips_by_channel() const { return V::R::skips_by_channel(op_); }
 
   __device__ __forceinline__ void add_skip(const ChunkWork& work, Accumulator& y,
                                            const FragmentA& x) const {
@@ -208,9 +207,9 @@ class Writer {
   const Op& op_;
   const Plan& plan_;
   Memory<V>& memory_;
-  int number_, down_;  // which writer, and which 16 rows
+  int number_, down_;  // which output consumer, and which 16 rows
   int phase_ = 0;      // the parity of the chunks that it has written
   float skip_;
 };
 
-}  // namespace ssmrt::cuda::pipeline
+}  // namespace ssmrt::cuda::pipelined

@@ -1,13 +1,13 @@
-// Makes Mamba-3's keys, queries and values in the pipelined scan. A warp of a writer takes its own
-// 16 rows: C stays in its registers, and B and x go back to the stage.
+// Mamba-3's keys, queries and values in the pipelined scan. Each warp of an output consumer rotates
+// its own 16 rows. C stays in its registers, and B and x go back to the stage.
 #pragma once
 
 #include "cuda/scan/chunked_sm80/rotary.cuh"
 #include "cuda/scan/pipelined_sm90/job.cuh"
 
-namespace ssmrt::cuda::pipeline {
+namespace ssmrt::cuda::pipelined {
 
-// Rows 16 `down` to 16 `down` + 15 of a tile, each of whose stored rows stands for 2^kShift.
+// Rows 16 `down` to 16 `down` + 15 of a tile, with each stored row repeated 2^kShift times.
 template <int kShift = 0>
 __device__ __forceinline__ FragmentA load_rows(const char* tile, int down) {
   const int lane = threadIdx.x % 32;
@@ -19,18 +19,12 @@ __device__ __forceinline__ FragmentA load_rows(const char* tile, int down) {
 }
 
 template <class V>
-__device__ __forceinline__ void store_rows(char* tile, int down, const FragmentA& rows) {
-#pragma unroll
-  for (int k = 0; k < 4; ++k) V::Mma::template store<false>(tile, down, k, rows.at[k]);
-}
-
-template <class V>
-class Rotator {
+class Rotary {
  public:
-  // By both writers. A barrier must follow.
+  // By both output consumers. A barrier must follow.
   static __device__ __forceinline__ void load_constants(const Mamba3Scan& op, int head) {
     Memory<V>& memory = Memory<V>::shared();
-    const int i = threadIdx.x % (kWriters * kChunkThreads);
+    const int i = threadIdx.x % (kConsumers * kChunkThreads);
     const int quad = i / 64, rank = i / 16 % 4, lane = i / 4 % 4, e = i % 4;
     const int n = 8 * (4 * quad + e) + 2 * lane, p = 16 * quad + e / 2 * 8 + 2 * lane + e % 2;
     const int64_t at = (head * op.rank + rank) * op.d_state + n;
@@ -50,14 +44,15 @@ class Rotator {
     Memory<V>& memory = Memory<V>::shared();
     auto& tiles = memory.stages[stage];
     FragmentA B[kSlabs] = {load_rows(tiles.B[0], warp), load_rows(tiles.B[1], warp)};
-    const FragmentA turns = load_rows<V::kShift>(memory.turns[stage], warp);
+    const FragmentA cos_sin = load_rows<V::kShift>(memory.cos_sin[stage], warp);
     add_bias(0, B);
     add_bias(1, C);
-    turn(turns, B, C);
+    rotate_pairs(cos_sin, B, C);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) store_rows<V>(tiles.B[slab], warp, B[slab]);
+    for (int slab = 0; slab < kSlabs; ++slab)
+      store_fragment<typename V::Mma>(tiles.B[slab], warp, B[slab]);
     if constexpr (V::kMimo) {
-      FragmentA x = load_rows<V::kShift>(memory.landed_x(stage), warp);
+      FragmentA x = load_rows<V::kShift>(memory.loaded_x(stage), warp);
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         const float4 by = memory.mimo_x[k][own_constants()];
@@ -67,14 +62,15 @@ class Rotator {
           x.at[k][i] = pack<T>(pair.x * (i / 2 ? by.z : by.x), pair.y * (i / 2 ? by.w : by.y));
         }
       }
-      store_rows<V>(tiles.x, warp, x);
+      store_fragment<typename V::Mma>(tiles.x, warp, x);
     }
     V::Mma::fence_shared();
     mbarrier_arrive(memory.rotated(stage));
   }
 
-  // The last key and x of the sequence, whose last chunk is rotated in `stage`.
-  static __device__ __forceinline__ void leave(const Mamba3Scan& op, const Job& job, int stage) {
+  // Stores k_state and x_state. `stage` holds the sequence's last chunk, already rotated.
+  static __device__ __forceinline__ void store_small_states(const Mamba3Scan& op, const Job& job,
+                                                            int stage) {
     store_last_token<T>(op, job.work, job.sequence, Memory<V>::shared().stages[stage].B);
   }
 
@@ -83,7 +79,7 @@ class Rotator {
 
   static __device__ __forceinline__ int own_constants() { return threadIdx.x % (4 << V::kShift); }
 
-  // Of block `j` of eight columns, this thread's two elements in its upper or lower row.
+  // This thread's two elements of columns 8 j to 8 j + 7, in its upper or lower row.
   template <class Operand>
   static __device__ __forceinline__ auto& word(Operand& rows, int j, int half) {
     return rows.at[j / 2][j % 2 * 2 + half];
@@ -102,12 +98,13 @@ class Rotator {
     }
   }
 
-  static __device__ __forceinline__ float2 turned(float u, float v, float2 by) {
+  static __device__ __forceinline__ float2 rotated(float u, float v, float2 by) {
     return make_float2(u * by.x - v * by.y, u * by.y + v * by.x);
   }
 
-  static __device__ __forceinline__ void turn(const FragmentA& turns, FragmentA (&B)[kSlabs],
-                                              FragmentA (&C)[kSlabs]) {
+  static __device__ __forceinline__ void rotate_pairs(const FragmentA& cos_sin,
+                                                      FragmentA (&B)[kSlabs],
+                                                      FragmentA (&C)[kSlabs]) {
 #pragma unroll
     for (int i = 0; i < (V::kMimo ? 16 : 32); ++i) {
       const int j = i / 4, half = i / 2 % 2;
@@ -115,16 +112,16 @@ class Rotator {
       const float2 u = unpack<T>(word(rows[0], j, half));
       if constexpr (V::kMimo) {
         const float2 v = unpack<T>(word(rows[1], j, half));
-        const float2 left = turned(u.x, v.x, unpack<__half>(word(turns, 2 * j, half)));
-        const float2 right = turned(u.y, v.y, unpack<__half>(word(turns, 2 * j + 1, half)));
+        const float2 left = rotated(u.x, v.x, unpack<__half>(word(cos_sin, 2 * j, half)));
+        const float2 right = rotated(u.y, v.y, unpack<__half>(word(cos_sin, 2 * j + 1, half)));
         word(rows[0], j, half) = pack<T>(left.x, right.x);
         word(rows[1], j, half) = pack<T>(left.y, right.y);
       } else {
-        const float2 pair = turned(u.x, u.y, unpack<__half>(word(turns, j, half)));
+        const float2 pair = rotated(u.x, u.y, unpack<__half>(word(cos_sin, j, half)));
         word(rows[0], j, half) = pack<T>(pair.x, pair.y);
       }
     }
   }
 };
 
-}  // namespace ssmrt::cuda::pipeline
+}  // namespace ssmrt::cuda::pipelined

@@ -1,8 +1,9 @@
-// The general Mamba-2 and Mamba-3 scan: the recurrence itself, in fp32, for any sizes and type.
+// The general scan: the recurrence itself, token by token in fp32, for any sizes and types.
 //
-// A block owns 32 channels of a head, or in Mamba-3, whose norm and carried key span it, the whole
-// head. It widens a stretch of tokens into a work area and runs through it once for each tile of
-// the state (4 channels x 8 elements to a thread, 16 threads across). FMA throughput bounds it.
+// A block owns 32 channels of a head, or the whole head (see kBlockOwnsHead). It upcasts a chunk of
+// tokens into a work area, and scans that once for each tile of the state. A thread holds 4
+// channels x 8 elements of a tile in registers, with 16 threads across. FMA throughput bounds the
+// kernel.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +13,7 @@
 
 namespace ssmrt::cuda {
 
-template <class Op>
+template <class Op, class Stored>
 class RecurrentScan {
  public:
   __device__ __forceinline__ RecurrentScan(const Op& op, const RecurrentPlan& plan, float* area,
@@ -27,47 +28,60 @@ class RecurrentScan {
 
   __device__ __forceinline__ void run() {
     const int64_t block = (head_ * op_.head_dim + channel_) * op_.d_state;
-    const float* from = op_.state.before(op_.sequences, sequence_);
-    float* to = op_.state.after(op_.sequences, sequence_) + block;
-    if (from) {
-      from += block;
-      for (int64_t i = 32 * threadIdx.x; i < channels_ * op_.d_state; i += 32 * kThreads) {
-        prefetch_to_l2(from + i);
+    const int64_t size = channels_ * op_.d_state;
+    const Stored* before = op_.state.template before<Stored>(op_.sequences, sequence_);
+    Stored* after = op_.state.template after<Stored>(op_.sequences, sequence_) + block;
+    // Between chunks the state is in memory. It must stay in fp32, so only such a pool can hold it.
+    const float* from = nullptr;
+    float* to = area_.state;
+    if constexpr (kInPool) {
+      to = after;
+      if (before) {
+        from = before + block;
+        for (int64_t i = 32 * threadIdx.x; i < size; i += 32 * kThreads) prefetch_to_l2(from + i);
       }
+    } else if (before) {
+      from = to;
+      for (int64_t i = threadIdx.x; i < size; i += kThreads) to[i] = to_float(before[block + i]);
     }
-    if constexpr (kIsMamba3<Op>) load_carried();
+    if constexpr (R::kTrapezoid) load_small_states();
     const int64_t end = op_.sequences.begin(sequence_ + 1);
     first_ = op_.sequences.begin(sequence_);
     do {  // once even without tokens, to write the state
-      tokens_ = min(end - first_, int64_t{plan_.stretch});
+      tokens_ = min(end - first_, int64_t{plan_.chunk});
       stage();
-      warm_cache(end);
+      prefetch_inputs(end);
       __syncthreads();
-      if constexpr (kIsMamba3<Op>) rotate();
+      if constexpr (R::kRotary) rotate();
       for (int p = 0; p < channels_; p += kThreads / 4) {
         for (int n = 0; n < op_.d_state; n += kRecurrentColumns) {
-          recur(p + threadIdx.x / 16 * 4, n + threadIdx.x % 16 * 4, from, to);
+          scan_tile(p + threadIdx.x / 16 * 4, n + threadIdx.x % 16 * 4, from, to);
         }
       }
       __syncthreads();
-      finish();
+      write_outputs();
       __syncthreads();
-      if constexpr (kIsMamba3<Op>) keep_last_token();
+      if constexpr (R::kTrapezoid) keep_last_token();
       from = to;
       first_ += tokens_;
     } while (first_ < end);
-    if constexpr (kIsMamba3<Op>) store_carried();
+    if constexpr (R::kTrapezoid) store_small_states();
+    if constexpr (!kInPool) {
+      for (int64_t i = threadIdx.x; i < size; i += kThreads) after[i] = from_float<Stored>(to[i]);
+    }
   }
 
  private:
+  using R = Recurrence<Op>;
   static constexpr int kThreads = kRecurrentThreads<Op>;
+  static constexpr bool kInPool = std::is_same_v<Stored, float>;
 
-  // Widens `width` elements of each token, from `start` on, to rows `pitch` apart that are filled
-  // with zeros to `padded`. adjust(column) gives a factor and a term for each column.
+  // Copies `width` elements of each token, from `start` on, to fp32 rows that lie `pitch` apart and
+  // are padded with zeros to `padded`. adjust(column) gives a column's scale and bias.
   template <int kAcross, class Adjust>
-  __device__ __forceinline__ void widen(const Rows& rows, int64_t start, int width, float* to,
-                                        int pitch, int padded, Adjust adjust) const {
-    constexpr int kDown = kThreads / kAcross, kBatch = kAcross == 128 && !kIsMamba3<Op> ? 16 : 8;
+  __device__ __forceinline__ void upcast_rows(const Rows& rows, int64_t start, int width, float* to,
+                                              int pitch, int padded, Adjust adjust) const {
+    constexpr int kDown = kThreads / kAcross, kBatch = kAcross == kThreads ? 16 : 8;
     for (int column = threadIdx.x % kAcross; column < padded; column += kAcross) {
       const float2 by = column < width ? adjust(column) : make_float2(0, 0);
 #pragma unroll 1
@@ -93,58 +107,54 @@ class RecurrentScan {
   }
 
   __device__ __forceinline__ void stage() {
-    const int rank = rank_of(op_), columns = plan_.columns, channels = plan_.channels;
+    const int rank = R::rank(op_), columns = plan_.columns, channels = plan_.channels;
     const int64_t x_start = head_ * op_.head_dim + channel_;
     const auto as_is = [](int) { return make_float2(1, 0); };
     if (const int t = threadIdx.x; t < tokens_) {
-      const auto scalar = [&](const Rows& rows) { return read(op_.type, rows, first_ + t, head_); };
-      const float dt = scalar(op_.dt) + dt_bias_of(op_, head_);
-      ScanStep step;
-      if constexpr (kIsMamba3<Op>) {
-        step = scan_step(op_, dt, scalar(op_.A), scalar(op_.trap));
-      } else {
-        step = scan_step(op_, dt, op_.A[head_]);
-      }
+      const Coefficients step = coefficients(
+          R(op_, head_), [&](int g) { return read(op_.type, R::gate(op_, g), first_ + t, head_); });
       area_.steps[t] =
-          make_float4(expm1f(step.log_decay), step.own, step.delta - step.own, step.delta);
+          make_float4(expm1f(step.log_decay), step.gamma, step.delta - step.gamma, step.delta);
     }
 #pragma unroll 1
     for (int i = 0; i < 2 * rank; ++i) {
       const int r = i / 2;
       const bool query = i % 2;
-      widen<128>(query ? op_.C : op_.B, (r * op_.groups + group()) * op_.d_state, op_.d_state,
-                 (query ? area_.q : area_.k + rank * columns) + r * columns, rank * columns,
-                 columns, [&](int n) {
-                   float bias = 0;
-                   if constexpr (kIsMamba3<Op>) {
-                     bias = (query ? op_.C_bias : op_.B_bias)[(head_ * rank + r) * op_.d_state + n];
-                   }
-                   return make_float2(1, bias);
-                 });
+      upcast_rows<128>(
+          query ? op_.C : op_.B, (r * op_.groups + group()) * op_.d_state, op_.d_state,
+          (query ? area_.q : area_.k + rank * columns) + r * columns, rank * columns, columns,
+          [&](int n) {
+            float bias = 0;
+            if constexpr (R::kRotary) {
+              bias = (query ? op_.C_bias : op_.B_bias)[(head_ * rank + r) * op_.d_state + n];
+            }
+            return make_float2(1, bias);
+          });
     }
 #pragma unroll 1
     for (int r = 0; r < rank + (op_.z.data != nullptr); ++r) {
       const bool gate = r == rank;
-      widen<32>(gate ? op_.z : op_.x, x_start, channels_,
-                gate ? area_.z : area_.v + (rank + r) * channels, (gate ? 1 : rank) * channels,
-                channels, [&](int p) {
-                  if constexpr (kIsMamba3<Op>) {
-                    if (!gate) return make_float2(mimo_factor(op_, op_.mimo_x, head_, r, p), 0);
-                  }
-                  return as_is(p);
-                });
+      upcast_rows<32>(gate ? op_.z : op_.x, x_start, channels_,
+                      gate ? area_.z : area_.v + (rank + r) * channels,
+                      (gate ? 1 : rank) * channels, channels, [&](int p) {
+                        if constexpr (R::kMimo) {
+                          if (!gate)
+                            return make_float2(mimo_factor(op_, op_.mimo_x, head_, r, p), 0);
+                        }
+                        return as_is(p);
+                      });
     }
-    if constexpr (kIsMamba3<Op>) {
-      widen<32>(op_.angles, op_.angles_per_head ? head_ * op_.pairs : 0, op_.pairs,
-                area_.angles + op_.pairs, op_.pairs, op_.pairs, as_is);
+    if constexpr (R::kRotary) {
+      upcast_rows<32>(op_.angles, op_.angles_per_head ? head_ * op_.pairs : 0, op_.pairs,
+                      area_.angles + op_.pairs, op_.pairs, op_.pairs, as_is);
     }
   }
 
-  // Brings the next stretch to L2 while this one runs: a lane to a token, a warp to a line.
-  __device__ __forceinline__ void warm_cache(int64_t end) const {
+  // Prefetches the next chunk to L2, with a lane for each token and a warp for each cache line.
+  __device__ __forceinline__ void prefetch_inputs(int64_t end) const {
     const int64_t token = first_ + tokens_ + threadIdx.x % 32, size = size_of(op_.type);
     if (token >= end || threadIdx.x % 32 >= tokens_) return;
-    const auto warm = [&](const Rows& rows, int64_t start, int64_t width) {
+    const auto prefetch = [&](const Rows& rows, int64_t start, int64_t width) {
       const char* row = static_cast<const char*>(rows.data) + (token * rows.stride + start) * size;
 #pragma unroll 1
       for (int64_t at = threadIdx.x / 32 * 128; rows.data && at < width * size;
@@ -152,11 +162,11 @@ class RecurrentScan {
         prefetch_to_l2(row + at);
       }
     };
-    warm(op_.x, head_ * op_.head_dim + channel_, channels_);
-    warm(op_.z, head_ * op_.head_dim + channel_, channels_);
-    warm(op_.dt, head_, 1);
-    warm(op_.B, group() * op_.d_state, op_.d_state);
-    warm(op_.C, group() * op_.d_state, op_.d_state);
+    prefetch(op_.x, head_ * op_.head_dim + channel_, channels_);
+    prefetch(op_.z, head_ * op_.head_dim + channel_, channels_);
+    prefetch(op_.dt, head_, 1);
+    prefetch(op_.B, group() * op_.d_state, op_.d_state);
+    prefetch(op_.C, group() * op_.d_state, op_.d_state);
   }
 
   __device__ __forceinline__ int group() const {
@@ -193,7 +203,8 @@ class RecurrentScan {
     __syncthreads();
   }
 
-  // Calls visit(address, element) for the part of S[i][half] that exists: one vector, or scalars.
+  // For the part of each S[i][half] that exists, calls vectors(address, all four) or
+  // scalars(address, one).
   template <class Float, class Vectors, class Scalars>
   __device__ __forceinline__ void each_in_tile(Float* state, int p, int n, float (&S)[4][2][4],
                                                Vectors vectors, Scalars scalars) const {
@@ -213,9 +224,9 @@ class RecurrentScan {
     }
   }
 
-  // Takes channels p to p + 3, at elements n to n + 3 and 64 further on, through the stretch.
-  __device__ __forceinline__ void recur(int p, int n, const float* from, float* to) const {
-    const int rank = rank_of(op_), columns = plan_.columns, channels = plan_.channels;
+  // Scans the chunk for channels p to p + 3, at elements n to n + 3 and n + 64 to n + 67.
+  __device__ __forceinline__ void scan_tile(int p, int n, const float* from, float* to) const {
+    const int rank = R::rank(op_), columns = plan_.columns, channels = plan_.channels;
     const float* __restrict__ k = area_.k + n;
     const float* __restrict__ q = area_.q + n;
     const float* __restrict__ v = area_.v + p;
@@ -240,10 +251,10 @@ class RecurrentScan {
         }
       }
     };
-#pragma unroll(kIsMamba3<Op> ? 1 : 4)
+#pragma unroll(R::kMimo ? 1 : 4)
     for (int t = 0; t < tokens_; ++t) {
       const float4 step = area_.steps[t];
-      if constexpr (kIsMamba3<Op>) add_token(t, step.z);
+      if constexpr (R::kTrapezoid) add_token(t, step.z);
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         float& s = S[i / 8][i / 4 % 2][i % 4];
@@ -259,7 +270,8 @@ class RecurrentScan {
         for (int i = 0; i < 32; ++i) {
           sums[i / 8] = fmaf(S[i / 8][i / 4 % 2][i % 4], query[i / 4 % 2][i % 4], sums[i / 8]);
         }
-        const float sum = sum_across(sums);
+        warp_reduce_scatter<1, 8>(sums);
+        const float sum = warp_sum(sums[0], 4);
         if (threadIdx.x % 4 == 0) {
           o[row * channels] = n < kRecurrentColumns ? sum : sum + o[row * channels];
         }
@@ -270,30 +282,19 @@ class RecurrentScan {
         [](float* at, float& s) { *at = s; });
   }
 
-  // Adds four sums over 16 lanes; lanes 4 i to 4 i + 3 get the ith.
-  static __device__ __forceinline__ float sum_across(const float (&sums)[4]) {
-    const auto halve = [](float low, float high, int lanes) {
-      const bool upper = threadIdx.x & lanes;
-      return (upper ? high : low) + __shfl_xor_sync(kFullMask, upper ? low : high, lanes);
-    };
-    float sum = halve(halve(sums[0], sums[2], 8), halve(sums[1], sums[3], 8), 4);
-    sum += __shfl_xor_sync(kFullMask, sum, 2);
-    return sum + __shfl_xor_sync(kFullMask, sum, 1);
-  }
-
-  // The skip, the norm, the gate and the sum over ranks, a warp to a token.
-  __device__ __forceinline__ void finish() const {
-    const int rank = rank_of(op_), channels = plan_.channels;
+  // The skip, the norm, the gate and the sum over ranks, with a warp for each token.
+  __device__ __forceinline__ void write_outputs() const {
+    const int rank = R::rank(op_), channels = plan_.channels;
     for (int t = threadIdx.x / 32; t < tokens_; t += kThreads / 32) {
       float* sums = area_.o + t * rank * channels;
 #pragma unroll 1
       for (int r = 0; r < rank; ++r) {
         const auto output = [&](int p) {
-          return fmaf(skip_of(op_, head_, channel_ + p),
+          return fmaf(R::skip(op_, head_, channel_ + p),
                       area_.v[((t + 1) * rank + r) * channels + p], sums[r * channels + p]);
         };
         float inverse = 0;
-        if constexpr (kIsMamba3<Op>) {
+        if constexpr (R::kHeadNorm) {
           if (op_.norm_weight) {
             for (int p = threadIdx.x % 32; p < channels_; p += 32) inverse += output(p) * output(p);
             inverse = rsqrtf(warp_sum(inverse) / channels_ + op_.eps);
@@ -302,8 +303,10 @@ class RecurrentScan {
 #pragma unroll 1
         for (int p = threadIdx.x % 32; p < channels_; p += 32) {
           float y = output(p), z = op_.z.data ? area_.z[t * channels + p] : 0;
-          if constexpr (kIsMamba3<Op>) {
+          if constexpr (R::kHeadNorm) {
             if (op_.norm_weight) y *= inverse * op_.norm_weight[head_ * op_.head_dim + p];
+          }
+          if constexpr (R::kMimo) {
             y *= mimo_factor(op_, op_.mimo_o, head_, r, p);
             z *= mimo_factor(op_, op_.mimo_z, head_, r, p);
           }
@@ -320,7 +323,7 @@ class RecurrentScan {
     }
   }
 
-  __device__ __forceinline__ void load_carried() {
+  __device__ __forceinline__ void load_small_states() {
     const float* angle = op_.angle_state.before(op_.sequences, sequence_);
     const float* k = op_.k_state.before(op_.sequences, sequence_);
     const float* x = op_.x_state.before(op_.sequences, sequence_);
@@ -349,7 +352,7 @@ class RecurrentScan {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void store_carried() const {
+  __device__ __forceinline__ void store_small_states() const {
     float* angle = op_.angle_state.after(op_.sequences, sequence_) + head_ * op_.pairs;
     float* k = op_.k_state.after(op_.sequences, sequence_);
     float* x = op_.x_state.after(op_.sequences, sequence_);
@@ -369,12 +372,13 @@ class RecurrentScan {
 
   const Op& op_;
   const RecurrentPlan& plan_;
-  Stretch area_;
-  int64_t sequence_, first_;  // the stretch's first token
+  WorkArea area_;
+  int64_t sequence_;
+  int64_t first_;  // the chunk's first token
   int head_, channel_, channels_, tokens_;
 };
 
-template <class Op>
+template <class Op, class Stored>
 __global__ void __launch_bounds__(kRecurrentThreads<Op>, 512 / kRecurrentThreads<Op>)
     recurrent_scan(const __grid_constant__ Op op, const __grid_constant__ RecurrentPlan plan) {
   float* area = plan.areas ? plan.areas + blockIdx.x * plan.floats
@@ -384,7 +388,8 @@ __global__ void __launch_bounds__(kRecurrentThreads<Op>, 512 / kRecurrentThreads
     const int64_t sequence = job / width, length = op.sequences.length(sequence);
     const int column = job - sequence * width;
     if (length < plan.shortest || length > plan.longest) continue;
-    RecurrentScan<Op>(op, plan, area, sequence, column / plan.slices, column % plan.slices).run();
+    RecurrentScan<Op, Stored>(op, plan, area, sequence, column / plan.slices, column % plan.slices)
+        .run();
     __syncthreads();
   }
 }
@@ -399,8 +404,10 @@ void run_recurrent_scan(const Op& op, int64_t shortest, int64_t longest, const C
     blocks = std::min<int64_t>(blocks, context.device().sm_count);
     plan.areas = context.scratch<float>(blocks * plan.floats);
   }
-  launch(recurrent_scan<Op>, blocks, kRecurrentThreads<Op>,
-         plan.areas ? 0 : plan.floats * sizeof(float), context, op, plan);
+  with_state_type(op, [&](auto stored) {
+    launch(recurrent_scan<Op, decltype(stored)>, blocks, kRecurrentThreads<Op>,
+           plan.areas ? 0 : plan.floats * sizeof(float), context, op, plan);
+  });
 }
 
 template <class Op>

@@ -7,7 +7,7 @@
 #include "cuda/scan/backward/ssd_plan.cuh"
 #include "cuda/scan/backward/tile_moves.cuh"
 
-namespace ssmrt::cuda::backward::on_tiles {
+namespace ssmrt::cuda::backward::tensor_cores {
 
 inline constexpr int kSlabs = 2, kPassWidth = kSlabs * kSide;
 
@@ -32,15 +32,15 @@ __device__ __forceinline__ void copy_chunk(const Sweep& sweep, int64_t passed, S
   if (thread < kSide / 4) {
     cp_async(shared_address(&at.factors[stage][4 * thread]), sweep.factors(passed) + 4 * thread);
   } else if (thread == kSide / 4) {
-    cp_async(shared_address(at.last_decays[stage]), &sweep.steps(passed).since_start[kSide - 4]);
+    cp_async(shared_address(at.last_decays[stage]), &sweep.decays(passed).since_start[kSide - 4]);
   }
   cp_async_commit();
 }
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroup, 3)
-    sweep_states(const __grid_constant__ Backward<SsdScan> op,
-                 const __grid_constant__ SsdPlan plan) {
+    ssd_bwd_state_passing(const __grid_constant__ Backward<SsdScan> op,
+                          const __grid_constant__ SsdPlan plan) {
   using Mma = TileMma<T, false>;  // wgmma gained 2% on an H100
   SweepMemory& at = *reinterpret_cast<SweepMemory*>(shared_memory());
   const Sweep sweep(op, plan, kPassWidth);
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
         state[slab].at[j][2 * half] *= decay;
         state[slab].at[j][2 * half + 1] *= decay;
       });
-      multiply<Mma, OperandB::kPlain>(state[slab], weighted, at.projections[stage][slab], true);
+      gemm<Mma, OperandB::kPlain>(state[slab], weighted, at.projections[stage][slab], true);
     }
   }
   if (!sweep.backward) return;
@@ -93,4 +93,4 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
   each_stored([&](const float* pair, int64_t i) { end[i] = pair[0], end[i + 1] = pair[1]; });
 }
 
-}  // namespace ssmrt::cuda::backward::on_tiles
+}  // namespace ssmrt::cuda::backward::tensor_cores

@@ -2,13 +2,14 @@
 //
 // A block keeps a chunk's B and C in shared memory, and streams its heads' x, dy, S and V past
 // them. Three warpgroups each keep one sum over the heads in registers: the gradient of the scores
-// B C^T, that of B, and that of C. The first also finds the gradient of x. Memory bounds it.
+// B C^T, that of B, and that of C. The first also finds the gradient of x. Memory
+// bandwidth bounds the kernel.
 #pragma once
 
-#include "cuda/scan/backward/ssd_sweep_tiles.cuh"
+#include "cuda/scan/backward/ssd_state_passing.cuh"
 #include "cuda/scan/recurrence.cuh"
 
-namespace ssmrt::cuda::backward::on_tiles {
+namespace ssmrt::cuda::backward::tensor_cores {
 
 inline constexpr int kChunkThreads = 3 * kWarpgroup;
 
@@ -19,7 +20,7 @@ enum Side { kWriting, kReading };
 struct alignas(1024) Stage {
   char rows[2][kTileBytes];            // x, dy
   char states[2][kSlabs][kTileBytes];  // V, S
-  ChunkSteps steps;
+  ChunkDecays decays;
 };
 
 // By token: the sums of the pairs that end there, for each warp, and of those that start there.
@@ -30,7 +31,7 @@ struct PathSums {
 struct ChunkMemory {
   char projections[2][kSlabs][kTileBytes];  // B, C
   char staging[kTileBytes];
-  PathSums paths[2];  // slices take turns
+  PathSums paths[2];  // double-buffered over slices
   Stage stages[2];    // with too little shared memory, only the first
 
   static constexpr size_t bytes(int stages) {
@@ -39,7 +40,7 @@ struct ChunkMemory {
 };
 
 // Unlike __syncthreads(), this barrier may be reached at a different place by each warpgroup.
-__device__ __forceinline__ void synchronize_roles() {
+__device__ __forceinline__ void sync_warpgroups() {
   asm volatile("barrier.sync 0;" ::: "memory");
   __syncwarp();
 }
@@ -60,28 +61,28 @@ struct ChunkBlock {
     return slab == 0 || slab * kSide < share.elements;
   }
 
-  __device__ __forceinline__ void meet() const {
+  __device__ __forceinline__ void sync_loads() const {
     cp_async_wait();
     Mma::fence_shared();
-    synchronize_roles();
+    sync_warpgroups();
   }
 
   // Each warpgroup calls this with its role. `conclude` and `finish` each follow a barrier.
   template <class Role>
-  __device__ __forceinline__ void walk(Role role) const {
+  __device__ __forceinline__ void mainloop(Role role) const {
     role.copy(share[share.begin], at.stages[0]);
-    meet();
+    sync_loads();
     role.start();
     for (int slice = share.begin, stage = 0; slice < share.end; ++slice, stage ^= stages - 1) {
       const bool more = slice + 1 < share.end;
       if (more && stages == 2) role.copy(share[slice + 1], at.stages[stage ^ 1]);
       role.add(share[slice], at.stages[stage]);
       if (stages == 1) {
-        synchronize_roles();
+        sync_warpgroups();
         if (more) role.copy(share[slice + 1], at.stages[0]);
       }
-      if (!more) role.hand_over();
-      meet();
+      if (!more) role.publish_sums();
+      sync_loads();
       role.conclude(share[slice]);
     }
     role.finish();
@@ -90,12 +91,12 @@ struct ChunkBlock {
 
 // Its matrices have the earlier token j of a pair as their row, and the later i as their column.
 template <class Block>
-class PairRole {
+class ScoresRole {
   using T = typename Block::Element;
   using Mma = typename Block::Mma;
 
  public:
-  __device__ __forceinline__ explicit PairRole(const Block& block) : block_(block) {}
+  __device__ __forceinline__ explicit ScoresRole(const Block& block) : block_(block) {}
 
   __device__ __forceinline__ void copy(const Slice&, Stage&) const {}
 
@@ -105,30 +106,30 @@ class PairRole {
 
   __device__ __forceinline__ void add(const Slice& slice, const Stage& stage) {
     Accumulator sums;
-    multiply<Mma, OperandB::kTransposed>(sums, rows_of(stage.rows[kWriting]), stage.rows[kReading],
-                                         false);
-    const FragmentA mixing = mix(sums, stage.steps, *slice.terms);
+    gemm<Mma, OperandB::kTransposed>(sums, rows_of(stage.rows[kWriting]), stage.rows[kReading],
+                                     false);
+    const FragmentA mixing = mix(sums, stage.decays, *slice.terms);
     times_transposed(sums, stage.states[kWriting]);
-    scale_rows(sums, stage.steps.until_end);
-    multiply<Mma, OperandB::kPlain>(sums, mixing, stage.rows[kReading], true);
-    scale_rows(sums, stage.steps.step);
+    scale_rows(sums, stage.decays.until_end);
+    gemm<Mma, OperandB::kPlain>(sums, mixing, stage.rows[kReading], true);
+    scale_rows(sums, stage.decays.delta);
     write_x(sums, slice, stage);
   }
 
   // The pairs across token k are those that end from k on, less those that also start from k on.
   __device__ __forceinline__ void conclude(const Slice& slice) {
-    const PathSums& paths = block_.at.paths[turn_];
-    turn_ ^= 1;
+    const PathSums& paths = block_.at.paths[buffer_];
+    buffer_ ^= 1;
     if (warp_in_group() > 0) return;
     const int t = 2 * (threadIdx.x % 32);
     float2 net = {-paths.out_of[t], -paths.out_of[t + 1]};
 #pragma unroll
     for (const float* into : paths.into) net = {net.x + into[t], net.y + into[t + 1]};
-    *reinterpret_cast<float2*>(&slice.terms->pairs_across[t]) = sums_from(net);
+    *reinterpret_cast<float2*>(&slice.terms->pairs_across[t]) = suffix_sums(net);
   }
 
-  __device__ __forceinline__ void hand_over() const {
-    store_rows<Mma>(block_.at.staging, to_fragment<T>(scores_gradient_));
+  __device__ __forceinline__ void publish_sums() const {
+    store_fragment<Mma>(block_.at.staging, warp_in_group(), to_fragment<T>(scores_gradient_));
   }
 
   __device__ __forceinline__ void finish() const {}
@@ -140,8 +141,8 @@ class PairRole {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (!block_.has(slab)) break;
-      multiply<Mma, OperandB::kTransposed>(sums, rows_of(block_.at.projections[kWriting][slab]),
-                                           right[slab], slab > 0);
+      gemm<Mma, OperandB::kTransposed>(sums, rows_of(block_.at.projections[kWriting][slab]),
+                                       right[slab], slab > 0);
     }
   }
 
@@ -155,40 +156,40 @@ class PairRole {
 
   // From the products x_j . dy_i to their shares of the other gradients. Returns the decayed
   // scores.
-  __device__ __forceinline__ FragmentA mix(const Accumulator& pairs, const ChunkSteps& steps,
+  __device__ __forceinline__ FragmentA mix(const Accumulator& pairs, const ChunkDecays& decays,
                                            ChunkTerms& terms) {
-    const float step[] = {steps.step[held_row(0)], steps.step[held_row(1)]};
-    const float exponent[] = {steps.exponent[held_row(0)], steps.exponent[held_row(1)]};
+    const float delta[] = {decays.delta[held_row(0)], decays.delta[held_row(1)]};
+    const float exponent[] = {decays.exponent[held_row(0)], decays.exponent[held_row(1)]};
     float into[16] = {}, out_of[2] = {}, own[2] = {};
     FragmentA mixing;
     each_pair([&](int j, int half) {
-      const float2 later = *reinterpret_cast<const float2*>(&steps.exponent[held_column(j)]);
+      const float2 later = *reinterpret_cast<const float2*>(&decays.exponent[held_column(j)]);
       float mixed[2];
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const int distance = held_column(j) + e - held_row(half), i = 2 * half + e;
         const float power = approx_exp2((e ? later.y : later.x) - exponent[half]);
         const float decay = distance >= 0 ? power : 0, decayed = decay * pairs.at[j][i];
-        scores_gradient_.at[j][i] = fmaf(decayed, step[half], scores_gradient_.at[j][i]);
+        scores_gradient_.at[j][i] = fmaf(decayed, delta[half], scores_gradient_.at[j][i]);
         mixed[e] = decay * scores_.at[j][i];
         const float path = decayed * scores_.at[j][i];
         if (distance == 0) {
           own[half] = path;
         } else {
           out_of[half] += path;
-          into[2 * j + e] = fmaf(path, step[half], into[2 * j + e]);
+          into[2 * j + e] = fmaf(path, delta[half], into[2 * j + e]);
         }
       }
       pair_of(mixing, j, half) = pack<T>(mixed[0], mixed[1]);
     });
-    sum_and_deal<2>(into);
-    PathSums& paths = block_.at.paths[turn_];
+    warp_reduce_scatter<2>(into);
+    PathSums& paths = block_.at.paths[buffer_];
     reinterpret_cast<float2*>(paths.into[warp_in_group()])[threadIdx.x % 32] = {into[0], into[1]};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float later = warp_sum(out_of[half], 4), same = warp_sum(own[half], 4);
       if (threadIdx.x % 4) continue;
-      paths.out_of[held_row(half)] = later * step[half];
+      paths.out_of[held_row(half)] = later * delta[half];
       terms.pairs_from[held_row(half)] = later + same;
     }
     return mixing;
@@ -216,7 +217,7 @@ class PairRole {
 
   const Block& block_;
   Accumulator scores_, scores_gradient_ = {};
-  int turn_ = 0;
+  int buffer_ = 0;
 };
 
 // Sums the gradient of B or C, and copies its side's tiles.
@@ -242,9 +243,9 @@ class ProjectionRole {
     copy_slabs(stage.states[side_], static_cast<const T*>(states) + slice.boundary,
                block_.op.scan.d_state, slice.channels);
     const int offset = 16 * (threadIdx.x % kWarpgroup);
-    if (side_ == kReading && offset < offsetof(ChunkSteps, remainder)) {
-      cp_async(shared_address(&stage.steps) + offset,
-               reinterpret_cast<const char*>(slice.steps) + offset);
+    if (side_ == kReading && offset < offsetof(ChunkDecays, remainder)) {
+      cp_async(shared_address(&stage.decays) + offset,
+               reinterpret_cast<const char*>(slice.decays) + offset);
     }
     cp_async_commit();
   }
@@ -271,7 +272,7 @@ class ProjectionRole {
   }
 
   __device__ __forceinline__ void conclude(const Slice&) const {}
-  __device__ __forceinline__ void hand_over() const {}
+  __device__ __forceinline__ void publish_sums() const {}
 
   __device__ __forceinline__ void finish() {
     const ChunkShare& share = block_.share;
@@ -284,7 +285,7 @@ class ProjectionRole {
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (!block_.has(slab)) break;
       Accumulator& sums = gradient_[slab];
-      multiply<Mma, OperandB::kPlain>(sums, left, block_.at.projections[1 - side_][slab], true);
+      gemm<Mma, OperandB::kPlain>(sums, left, block_.at.projections[1 - side_][slab], true);
       each_pair([&](int j, int half) {
         const int element = slab * kSide + held_column(j);
         if (held_row(half) >= share.tokens || element >= share.elements) return;
@@ -307,7 +308,7 @@ class ProjectionRole {
 
   // With u = rows * state: gradient += factors u, and dots = u . projections.
   __device__ __forceinline__ void add_state_term(const Stage& stage, float* dots) {
-    const float* factors = side_ == kWriting ? stage.steps.carried : stage.steps.since_start;
+    const float* factors = side_ == kWriting ? stage.decays.carried : stage.decays.since_start;
     const float factor[] = {factors[held_row(0)], factors[held_row(1)]};
     const FragmentA rows = rows_of(stage.rows[side_]);
     float dot[2] = {};
@@ -315,7 +316,7 @@ class ProjectionRole {
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (!block_.has(slab)) break;
       Accumulator u;
-      multiply<Mma, OperandB::kPlain>(u, rows, stage.states[side_][slab], false);
+      gemm<Mma, OperandB::kPlain>(u, rows, stage.states[side_][slab], false);
       FragmentA projections = rows_of(block_.at.projections[side_][slab]);
       each_pair([&](int j, int half) {
         const float2 partner = unpack<T>(pair_of(projections, j, half));
@@ -347,23 +348,23 @@ class ProjectionRole {
   Accumulator gradient_[kSlabs] = {};
 };
 
-template <class T, bool kHopper>
+template <class T, bool kWgmma>
 __global__ void __launch_bounds__(kChunkThreads, 1)
-    differentiate_chunks(const __grid_constant__ Backward<SsdScan> op,
-                         const __grid_constant__ SsdPlan plan, int pass, int stages) {
-  if constexpr (!kHopper || kCompilingForSm90) {
-    using Block = ChunkBlock<T, TileMma<T, kHopper>>;
+    ssd_bwd_chunk_scan(const __grid_constant__ Backward<SsdScan> op,
+                       const __grid_constant__ SsdPlan plan, int pass, int stages) {
+  if constexpr (!kWgmma || kCompilingForSm90) {
+    using Block = ChunkBlock<T, TileMma<T, kWgmma>>;
     const ChunkShare share(op.scan, plan, pass, kPassWidth);
     if (share.tokens == 0) return;
     const Block block = {op, plan, share, *reinterpret_cast<ChunkMemory*>(shared_memory()), stages};
-    // The shuffle shows the compiler that the lanes agree, without which it would serialise wgmma.
+    // The shuffle proves to ptxas that the lanes agree. Without that, it would serialise wgmma.
     const int warpgroup = __shfl_sync(kFullMask, threadIdx.x / kWarpgroup, 0);
     if (warpgroup == 2) {
-      block.walk(PairRole<Block>(block));
+      block.mainloop(ScoresRole<Block>(block));
     } else {
-      block.walk(ProjectionRole<Block>(block, static_cast<Side>(warpgroup)));
+      block.mainloop(ProjectionRole<Block>(block, static_cast<Side>(warpgroup)));
     }
   }
 }
 
-}  // namespace ssmrt::cuda::backward::on_tiles
+}  // namespace ssmrt::cuda::backward::tensor_cores

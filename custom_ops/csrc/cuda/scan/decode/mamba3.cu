@@ -1,51 +1,37 @@
-// One Mamba-3 token, or none, for each sequence that has no more.
+// Mamba-3's decode step.
 //
-// A block owns a head. Its state streams through once, a thread taking 16 bytes of each of eight
-// channels. While that is on its way, every thread prepares one element of the keys or queries and
-// one of the values, from loads that do not depend on each other. Memory bandwidth bounds it.
-#pragma once
-
+// A block owns one head, and a thread 16 bytes of the state in each of eight channels. While those
+// loads are in flight, every thread prepares one element of the keys or queries and one of the
+// values. The state is read and written once, so memory bandwidth bounds the kernel.
 #include "cuda/arch/warp_reduce.cuh"
+#include "cuda/scan/decode/decode.h"
 #include "cuda/scan/recurrence.cuh"
 #include "cuda/scan/segments.cuh"
 
 namespace ssmrt::cuda {
+namespace {
 
-inline constexpr int kStepRanks = 4, kStepHeadDim = 64, kStepState = 128, kMamba3StepThreads = 256;
+constexpr int kMostRanks = 4, kMostHeadDim = 64, kMostState = 128, kThreads = 256;
 
-struct alignas(16) StepOperands {
-  float k[2][kStepRanks][kStepState];  // of the token before, and of this one
-  float q[kStepRanks][kStepState];
-  float v[2][kStepRanks][kStepHeadDim];    // with their weights in the new state
-  float o[kStepRanks][kStepHeadDim];       // starts as the skip
-  float factor[kStepRanks][kStepHeadDim];  // all that multiplies the output after the norm
+struct alignas(16) Operands {
+  float k[2][kMostRanks][kMostState];  // of the token before, and of this one
+  float q[kMostRanks][kMostState];
+  float v[2][kMostRanks][kMostHeadDim];    // times their weights in the new state
+  float o[kMostRanks][kMostHeadDim];       // the output, which starts as the skip
+  float factor[kMostRanks][kMostHeadDim];  // all that multiplies the output after the norm
 };
 
-// Adds eight sums over a warp; lanes 4 i to 4 i + 3 get the ith.
-__device__ __forceinline__ float sum_eight(float (&sums)[8]) {
-#pragma unroll
-  for (int half = 4; half > 0; half /= 2) {
-    const bool upper = threadIdx.x & 4 * half;
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float low = sums[i], high = sums[i + half];
-      sums[i] = (upper ? high : low) + __shfl_xor_sync(kFullMask, upper ? low : high, 4 * half);
-    }
-  }
-  return warp_sum(sums[0], 4);
-}
-
 template <class T>
-class Mamba3Step {
+class Mamba3Decode {
  public:
-  __device__ __forceinline__ Mamba3Step(const Mamba3Scan& op, StepOperands& operands, int sequence,
-                                        int head)
+  __device__ __forceinline__ Mamba3Decode(const Mamba3Scan& op, Operands& operands, int sequence,
+                                          int head)
       : op_(op),
         operands_(operands),
         sequence_(sequence),
         head_(head),
         token_(op.sequences.begin(sequence)),
-        moves_(op.sequences.length(sequence) > 0) {}
+        has_token_(op.sequences.length(sequence) > 0) {}
 
   __device__ __forceinline__ void run() {
     const int n = 4 * (threadIdx.x % 32), first = threadIdx.x / 32 * 8, d_state = op_.d_state;
@@ -59,15 +45,15 @@ class Mamba3Step {
     }
     prepare();
     __syncthreads();
-    store_carried();
-    advance(S, first, n);
+    store_small_states();
+    update_state(S, first, n);
     float* to = after(op_.state) + at;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (i < channels) store_floats(to + i * d_state, S[i]);
     }
     __syncthreads();
-    if (moves_ && threadIdx.x < 32) finish();
+    if (has_token_ && threadIdx.x < 32) write_output();
   }
 
  private:
@@ -78,7 +64,7 @@ class Mamba3Step {
     return pool.after(op_.sequences, sequence_);
   }
   __device__ __forceinline__ T input(const Rows& rows, int64_t column, bool wanted = true) const {
-    return moves_ && wanted ? rows.row<T>(token_)[column] : T{};
+    return has_token_ && wanted ? rows.row<T>(token_)[column] : T{};
   }
   static __device__ __forceinline__ float stored(const float* floats, int64_t at, bool wanted,
                                                  float absent = 0) {
@@ -86,24 +72,25 @@ class Mamba3Step {
   }
 
   // This thread's element n of a key or a query, and its rank and channel of the values.
-  static __device__ __forceinline__ bool makes_query() { return threadIdx.x >= kStepState; }
-  static __device__ __forceinline__ int element() { return threadIdx.x % kStepState; }
-  static __device__ __forceinline__ int rank() { return threadIdx.x / kStepHeadDim; }
-  static __device__ __forceinline__ int channel() { return threadIdx.x % kStepHeadDim; }
+  static __device__ __forceinline__ bool makes_query() { return threadIdx.x >= kMostState; }
+  static __device__ __forceinline__ int element() { return threadIdx.x % kMostState; }
+  static __device__ __forceinline__ int rank() { return threadIdx.x / kMostHeadDim; }
+  static __device__ __forceinline__ int channel() { return threadIdx.x % kMostHeadDim; }
 
   __device__ __forceinline__ void prepare() {
     const int n = element(), d_state = op_.d_state, ranks = op_.rank, heads = op_.heads;
     const bool second = op_.interleaved ? n % 2 : n >= d_state / 2;
     const int apart = op_.interleaved ? 1 : d_state / 2, partner = second ? n - apart : n + apart;
     pair_ = op_.interleaved ? n / 2 : second ? partner : n;
-    const bool turns = n < d_state && pair_ < op_.pairs;
-    keeps_angle_ = turns && !second && makes_query();
+    const bool rotates = n < d_state && pair_ < op_.pairs;
+    keeps_angle_ = rotates && !second && makes_query();
 
     const T dt = input(op_.dt, head_), A = input(op_.A, head_), trap = input(op_.trap, head_);
     const T raw_angle =
-        input(op_.angles, (op_.angles_per_head ? head_ * op_.pairs : 0) + pair_, turns);
-    const float dt_bias = dt_bias_of(op_, head_), skip = skip_of(op_, head_, 0);
-    angle_ = stored(before(op_.angle_state), head_ * op_.pairs + pair_, turns);
+        input(op_.angles, (op_.angles_per_head ? head_ * op_.pairs : 0) + pair_, rotates);
+    const Recurrence<Mamba3Scan> recurrence(op_, head_);
+    const float skip = recurrence.skip(op_, head_, 0);
+    angle_ = stored(before(op_.angle_state), head_ * op_.pairs + pair_, rotates);
 
     const bool valued = rank() < ranks && channel() < op_.head_dim;
     const int64_t column = head_ * op_.head_dim + channel();
@@ -119,27 +106,27 @@ class Mamba3Step {
     const float* bias = (makes_query() ? op_.C_bias : op_.B_bias) + head_ * op_.rank * d_state;
     const float* keys = makes_query() ? nullptr : before(op_.k_state);
     const int groups = op_.groups, group = head_ / (heads / groups);
-    T raw[kStepRanks][2];
-    float biases[kStepRanks][2], key_before[kStepRanks];
+    T raw[kMostRanks][2];
+    float biases[kMostRanks][2], key_before[kMostRanks];
 #pragma unroll
-    for (int r = 0; r < kStepRanks; ++r) {
+    for (int r = 0; r < kMostRanks; ++r) {
       if (r >= ranks) break;
       const int64_t start = int64_t{r * groups + group} * d_state;
       raw[r][0] = input(rows, start + n, n < d_state);
-      raw[r][1] = input(rows, start + partner, turns);
+      raw[r][1] = input(rows, start + partner, rotates);
       biases[r][0] = stored(bias, r * d_state + n, n < d_state);
-      biases[r][1] = stored(bias, r * d_state + partner, turns);
+      biases[r][1] = stored(bias, r * d_state + partner, rotates);
       key_before[r] = stored(keys, int64_t{r * heads + head_} * d_state + n, n < d_state);
     }
 
-    ScanStep step = scan_step(op_, to_float(dt) + dt_bias, to_float(A), to_float(trap));
-    if (!moves_) step = {};
-    loss_ = expm1f(step.log_decay);
+    Coefficients step = recurrence.discretize({to_float(dt), to_float(A), to_float(trap)});
+    if (!has_token_) step = {};
+    decay_less_1_ = expm1f(step.log_decay);
     angle_ = wrap_angle(fmaf(kPi * tanhf(to_float(raw_angle)), step.delta, angle_));
     float sine, cosine;
     sincospif(angle_ * (1 / kPi), &sine, &cosine);
 #pragma unroll
-    for (int r = 0; r < kStepRanks; ++r) {
+    for (int r = 0; r < kMostRanks; ++r) {
       if (r >= ranks) break;
       const float other = to_float(raw[r][1]) + biases[r][1];
       const float own =
@@ -148,19 +135,19 @@ class Mamba3Step {
         operands_.q[r][n] = own;
       } else {
         operands_.k[0][r][n] = key_before[r];
-        operands_.k[1][r][n] = moves_ ? own : key_before[r];
+        operands_.k[1][r][n] = has_token_ ? own : key_before[r];
       }
     }
-    x_ = moves_ ? to_float(x) : x_before;
+    x_ = has_token_ ? to_float(x) : x_before;
     operands_.v[0][rank()][channel()] =
-        expf(step.log_decay) * (step.delta - step.own) * mimo_x * x_before;
-    operands_.v[1][rank()][channel()] = step.own * mimo_x * x_;
+        expf(step.log_decay) * (step.delta - step.gamma) * mimo_x * x_before;
+    operands_.v[1][rank()][channel()] = step.gamma * mimo_x * x_;
     operands_.o[rank()][channel()] = skip * mimo_x * x_;
     operands_.factor[rank()][channel()] =
         norm_weight * mimo_o * (op_.z.data ? silu(to_float(z) * mimo_z) : 1.0f);
   }
 
-  __device__ __forceinline__ void store_carried() const {
+  __device__ __forceinline__ void store_small_states() const {
     if (keeps_angle_) after(op_.angle_state)[head_ * op_.pairs + pair_] = angle_;
     if (threadIdx.x < op_.head_dim) after(op_.x_state)[head_ * op_.head_dim + threadIdx.x] = x_;
     if (threadIdx.x >= op_.d_state) return;
@@ -171,10 +158,11 @@ class Mamba3Step {
     }
   }
 
-  __device__ __forceinline__ void advance(float (&S)[8][4], int first, int n) const {
+  __device__ __forceinline__ void update_state(float (&S)[8][4], int first, int n) const {
     const int ranks = op_.rank;
 #pragma unroll
-    for (int i = 0; i < 32; ++i) S[i / 4][i % 4] = fmaf(loss_, S[i / 4][i % 4], S[i / 4][i % 4]);
+    for (int i = 0; i < 32; ++i)
+      S[i / 4][i % 4] = fmaf(decay_less_1_, S[i / 4][i % 4], S[i / 4][i % 4]);
 #pragma unroll 1
     for (int row = 0; row < 2 * ranks; ++row) {
       float k[4], v[8];
@@ -189,13 +177,14 @@ class Mamba3Step {
       load_floats(&operands_.q[r][n], q);
 #pragma unroll
       for (int i = 0; i < 32; ++i) sums[i / 4] = fmaf(S[i / 4][i % 4], q[i % 4], sums[i / 4]);
-      const float sum = sum_eight(sums);
+      warp_reduce_scatter<1>(sums);
+      const float sum = warp_sum(sums[0], 4);
       if (threadIdx.x % 4 == 0) operands_.o[r][first + threadIdx.x % 32 / 4] += sum;
     }
   }
 
-  // By one warp, two channels to a lane.
-  __device__ __forceinline__ void finish() const {
+  // The norm, the gate and the sum over ranks, by one warp with two channels in each lane.
+  __device__ __forceinline__ void write_output() const {
     const int p = threadIdx.x, head_dim = op_.head_dim;
     float low = 0, high = 0;
 #pragma unroll 1
@@ -212,21 +201,40 @@ class Mamba3Step {
   }
 
   const Mamba3Scan& op_;
-  StepOperands& operands_;
+  Operands& operands_;
   int sequence_, head_;
   int64_t token_;
-  bool moves_, keeps_angle_;
+  bool has_token_, keeps_angle_;
   int pair_;
-  float loss_, angle_, x_;  // the decay less 1, and what this thread carries to the next call
+  float decay_less_1_;
+  float angle_, x_;  // this thread's elements of the new angle_state and x_state
 };
 
 template <class T>
-__global__ void __launch_bounds__(kMamba3StepThreads, 3)
-    mamba3_step(const __grid_constant__ Mamba3Scan op) {
-  __shared__ StepOperands operands;
+__global__ void __launch_bounds__(kThreads, 3)
+    mamba3_decode(const __grid_constant__ Mamba3Scan op) {
+  __shared__ Operands operands;
   const unsigned heads = op.heads, sequence = blockIdx.x / heads;
-  if (op.sequences.length(sequence) >= kShortestChunked) return;
-  Mamba3Step<T>(op, operands, sequence, blockIdx.x % heads).run();
+  if (op.sequences.length(sequence) >= kShortestPrefill) return;
+  Mamba3Decode<T>(op, operands, sequence, blockIdx.x % heads).run();
+}
+
+}  // namespace
+
+std::optional<Declined> decode_declines(const Mamba3Scan& op) {
+  if (op.head_dim > kMostHeadDim || op.d_state > kMostState || op.rank > kMostRanks ||
+      op.sequences.count * op.heads > INT32_MAX / kMostRanks) {
+    return Declined::kTooLarge;
+  }
+  if (op.d_state % 4) return Declined::kShape;
+  if (!aligned(16, op.state.in, op.state.out)) return Declined::kAlignment;
+  return std::nullopt;
+}
+
+void run_decode(const Mamba3Scan& op, const Context& context) {
+  with_type(op.type, [&](auto type) {
+    launch(mamba3_decode<decltype(type)>, op.sequences.count * op.heads, kThreads, 0, context, op);
+  });
 }
 
 }  // namespace ssmrt::cuda

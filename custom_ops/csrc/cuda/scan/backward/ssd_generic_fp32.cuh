@@ -7,7 +7,7 @@
 #include "cuda/scan/backward/ssd_plan.cuh"
 #include "cuda/scan/recurrence.cuh"
 
-namespace ssmrt::cuda::backward::in_fp32 {
+namespace ssmrt::cuda::backward::generic {
 
 inline constexpr int kThreads = 256;
 
@@ -81,8 +81,8 @@ __device__ __forceinline__ Sums product(const Tile& left, const Tile& right, int
 }
 
 __global__ void __launch_bounds__(kThreads, 3)
-    sweep_states(const __grid_constant__ Backward<SsdScan> op,
-                 const __grid_constant__ SsdPlan plan) {
+    ssd_bwd_state_passing(const __grid_constant__ Backward<SsdScan> op,
+                          const __grid_constant__ SsdPlan plan) {
   __shared__ Tile rows, projections;
   const Sweep sweep(op, plan, kSide);
   const DType type = op.scan.type;
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     const Sums plain = fetch(type, sweep.rows, token, sweep.row_column, tokens, sweep.channels);
     store(projections,
           fetch(type, sweep.projections, token, sweep.projection_column, tokens, sweep.elements));
-    const float decay = sweep.steps(passed).since_start[kSide - 1];
+    const float decay = sweep.decays(passed).since_start[kSide - 1];
     const float* factors = sweep.factors(passed);
     each([&](int r, int c, int row, int column) {
       rows[row][column] = factors[row] * plain.at[r][c];
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 struct ChunkMemory {
   Tile B, C, x, y_gradient;
   Tile work;  // V, then S, then a matrix of token pairs
-  ChunkSteps steps;
+  ChunkDecays decays;
 };
 
 // Matrices of token pairs have the earlier token j as their row, and the later i as their column.
@@ -140,7 +140,7 @@ class ChunkGradients {
     __syncthreads();
     swap_in_old_state(slice);
     __syncthreads();
-    add_state_term(at_.y_gradient, at_.C, at_.steps.since_start, slice, C_, slice.terms->read);
+    add_state_term(at_.y_gradient, at_.C, at_.decays.since_start, slice, C_, slice.terms->read);
     const Sums pairs = product<kPlain, kTransposed>(at_.x, at_.y_gradient, slice.channels);
     __syncthreads();
     mix(pairs);
@@ -171,9 +171,9 @@ class ChunkGradients {
     store(at_.x, fetch_tokens(op_.scan.x, slice.column, slice.channels));
     store(at_.y_gradient, fetch_tokens(op_.gradients.y, slice.column, slice.channels));
     store(at_.work, fetch_state(plan_.state_gradients, slice));
-    if (threadIdx.x < sizeof(ChunkSteps) / 16) {
-      reinterpret_cast<float4*>(&at_.steps)[threadIdx.x] =
-          reinterpret_cast<const float4*>(slice.steps)[threadIdx.x];
+    if (threadIdx.x < sizeof(ChunkDecays) / 16) {
+      reinterpret_cast<float4*>(&at_.decays)[threadIdx.x] =
+          reinterpret_cast<const float4*>(slice.decays)[threadIdx.x];
     }
   }
 
@@ -188,14 +188,14 @@ class ChunkGradients {
     });
   }
 
-  // Returns the start of x's gradient, which still lacks the step as a factor.
+  // Returns the start of x's gradient, which still lacks delta as a factor.
   __device__ __forceinline__ Sums through_new_state(const Slice& slice) {
     sum_rows(slice.terms->skipped, [&](int, int, int channel, int token) {
       return at_.x[token][channel] * at_.y_gradient[token][channel];
     });
-    add_state_term(at_.x, at_.B, at_.steps.carried, slice, B_, slice.terms->written);
+    add_state_term(at_.x, at_.B, at_.decays.carried, slice, B_, slice.terms->written);
     Sums sums = product<kPlain, kTransposed>(at_.B, at_.work, share_.elements);
-    each([&](int r, int c, int row, int) { sums.at[r][c] *= at_.steps.until_end[row]; });
+    each([&](int r, int c, int row, int) { sums.at[r][c] *= at_.decays.until_end[row]; });
     return sums;
   }
 
@@ -209,12 +209,12 @@ class ChunkGradients {
 
   // Leaves the decayed scores in `work`, and T in place of x.
   __device__ __forceinline__ void mix(const Sums& pairs) {
-    const ChunkSteps& steps = at_.steps;
+    const ChunkDecays& decays = at_.decays;
     each([&](int r, int c, int j, int i) {
       const float exponent =
-          (steps.exponent[i] - steps.exponent[j]) + (steps.remainder[i] - steps.remainder[j]);
+          (decays.exponent[i] - decays.exponent[j]) + (decays.remainder[i] - decays.remainder[j]);
       const float decay = i >= j ? approx_exp2(exponent) : 0, decayed = decay * pairs.at[r][c];
-      scores_gradient_.at[r][c] = fmaf(decayed, steps.step[j], scores_gradient_.at[r][c]);
+      scores_gradient_.at[r][c] = fmaf(decayed, decays.delta[j], scores_gradient_.at[r][c]);
       at_.work[j][i] = decay * scores_.at[r][c];
       at_.x[j][i] = decayed * scores_.at[r][c];
     });
@@ -230,8 +230,8 @@ class ChunkGradients {
     } else if (op.D) {
       each([&](int r, int c, int row, int column) {
         if (column >= slice.channels) return;
-        onto.at[r][c] =
-            skip_of(op, slice.head, slice.channel + column) * at_.y_gradient[row][column];
+        onto.at[r][c] = Recurrence<SsdScan>::skip(op, slice.head, slice.channel + column) *
+                        at_.y_gradient[row][column];
       });
     }
     with_type(op.type, [&](auto t) {
@@ -240,7 +240,7 @@ class ChunkGradients {
       each([&](int r, int c, int row, int column) {
         if (row >= share_.tokens || column >= slice.channels) return;
         corner[row * stride + column] =
-            from_float<T>(fmaf(at_.steps.step[row], sums.at[r][c], onto.at[r][c]));
+            from_float<T>(fmaf(at_.decays.delta[row], sums.at[r][c], onto.at[r][c]));
       });
     });
   }
@@ -249,7 +249,7 @@ class ChunkGradients {
   __device__ __forceinline__ void sum_paths(ChunkTerms& terms) {
     const int own = threadIdx.x;
     if (own < kSide) {
-      const float step = at_.steps.step[own];
+      const float step = at_.decays.delta[own];
       float from = 0;
 #pragma unroll 8
       for (int i = kSide - 1; i >= 0; --i) {
@@ -282,10 +282,10 @@ class ChunkGradients {
   Sums scores_, scores_gradient_ = {}, B_ = {}, C_ = {};
 };
 
-// Two blocks to a multiprocessor spill a little, but were 15% faster than one on an H100.
+// Two blocks to an SM spill a little, but were 15% faster than one on an H100.
 __global__ void __launch_bounds__(kThreads, 2)
-    differentiate_chunks(const __grid_constant__ Backward<SsdScan> op,
-                         const __grid_constant__ SsdPlan plan, int pass) {
+    ssd_bwd_chunk_scan(const __grid_constant__ Backward<SsdScan> op,
+                       const __grid_constant__ SsdPlan plan, int pass) {
   const ChunkShare share(op.scan, plan, pass, kSide);
   if (share.tokens == 0) return;
   ChunkGradients gradients(op, plan, share);
@@ -293,4 +293,4 @@ __global__ void __launch_bounds__(kThreads, 2)
   gradients.finish();
 }
 
-}  // namespace ssmrt::cuda::backward::in_fp32
+}  // namespace ssmrt::cuda::backward::generic

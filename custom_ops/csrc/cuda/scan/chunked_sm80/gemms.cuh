@@ -1,11 +1,10 @@
-// One chunk of the fused Mamba-2 and Mamba-3 scan on tensor cores, for fp16 and bf16.
+// The GEMMs of one chunk of the chunked scan, in fp16 or bf16.
 //
-// Four warps, the first of their block, own 64 channels of a head and take chunks of 64 rows. The
-// state S (channels x d_state) stays in its accumulators throughout; x, B and C pass through shared
-// memory once. Everything is transposed, so that S is a left operand and never has to leave the
-// registers:
+// The state S (64 channels x d_state) stays in the four warps' accumulators. Everything is
+// transposed, so that S is an A operand and never leaves the registers. The weights are those of
+// ChunkWeights, and L is the causal mask of the decays and weights between two rows:
 //
-//   M    = (C B^T) . (the decay and weight between two rows)       lower triangular
+//   M    = (C B^T) . L
 //   Y^T  = (S C^T) diag(entering) + X^T M^T + D X^T
 //   S   <- decay S + X^T diag(leaving) B
 #pragma once
@@ -14,13 +13,13 @@
 
 namespace ssmrt::cuda {
 
-template <class Op, class T, int kSlabs, bool kHopper>
-class ChunkAlgebra {
+template <class Op, class T, int kSlabs, bool kWgmma>
+class ChunkGemms {
  public:
   ChunkState<kSlabs> state;
 
   // `mix` is a tile for M.
-  __device__ __forceinline__ ChunkAlgebra(const Op& op, const ChunkWork& work, char* mix)
+  __device__ __forceinline__ ChunkGemms(const Op& op, const ChunkWork& work, char* mix)
       : op_(op), work_(work), mix_(mix) {
     load_factors();
     for (int across = threadIdx.x / 32 + 1; across < 4; ++across) {
@@ -28,17 +27,17 @@ class ChunkAlgebra {
     }
   }
 
-  // Replaces the chunk's x by its output, and advances the state. The caller's other work fits in
-  // while the state's product runs, and after the last fence, which would wait for its loads.
+  // Replaces the chunk's x by its output, and advances the state. meanwhile() runs during the
+  // state's GEMM. loads() runs after the last fence, which would otherwise wait for them.
   template <class Meanwhile, class Loads>
   __device__ __forceinline__ void scan(ChunkTiles<kSlabs>& tiles, const ChunkWeights& weights,
                                        Meanwhile meanwhile, Loads loads) {
     tiles_ = &tiles;
     weights_ = &weights;
-    // Only up to a state of 128 are there registers for two products in flight.
+    // Only up to a state of 128 are there registers for two GEMMs in flight.
     constexpr bool kOverlapped = kSlabs <= 2;
     Accumulator scores, y;
-    wait_for_state();  // it is there, but ptxas serialises every product unless told so again
+    wait_for_state();  // already complete, but without this ptxas serialises every wgmma
     Mma::fence();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -59,7 +58,7 @@ class ChunkAlgebra {
     }
     decay_state();
     if constexpr (kOverlapped) {
-      // Waits for nothing, but keeps the decay here, where the warp would stand idle.
+      // This waits for nothing. It pins the decay above to here, where the warp would be idle.
 #pragma unroll
       for (Accumulator& slab : state.slabs) Mma::template wait<3>(slab);
       Mma::template wait<1>(scores);
@@ -99,14 +98,14 @@ class ChunkAlgebra {
   }
 
  private:
-  using Mma = TileMma<T, kHopper>;
+  using Mma = TileMma<T, kWgmma>;
 
   __device__ __forceinline__ void load_factors() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int p = min(work_.channel + state.channel(half), static_cast<int>(op_.head_dim) - 1);
-      skip_[half] = skip_of(op_, work_.head, p);
-      if constexpr (kIsMamba3<Op>) {
+      skip_[half] = Recurrence<Op>::skip(op_, work_.head, p);
+      if constexpr (Recurrence<Op>::kMimo) {
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
           const int rank = (2 * threadIdx.x + e) & ((1 << rank_shift_of(op_)) - 1);
@@ -118,8 +117,8 @@ class ChunkAlgebra {
   }
 
   __device__ __forceinline__ FragmentA load_x() {
-    FragmentA x = load_transposed(tiles_->x);
-    if constexpr (kIsMamba3<Op>) {
+    FragmentA x = load_fragment<true>(tiles_->x, threadIdx.x / 32);
+    if constexpr (Recurrence<Op>::kMimo) {
       if (op_.mimo_x) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) {

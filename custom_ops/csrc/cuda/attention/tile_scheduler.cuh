@@ -1,8 +1,8 @@
-// How attention is shared out among blocks.
+// How attention is divided among blocks.
 //
-// The queries of one sequence that read one key/value head form a matrix with a row for each token
-// and head of the group, so a group reads its keys once even when decoding. A block takes a tile of
-// those rows and, when tiles alone cannot fill the GPU, one split of the keys that they see. The
+// The queries of one sequence that share a KV head form a matrix, with a row for each token and
+// query head. So grouped-query attention reads its keys once, even when decoding. A block takes a
+// tile of those rows and, if the tiles cannot fill the GPU, one split of their keys (split-KV). The
 // host never reads the offsets: it launches enough blocks, and each finds its own work.
 #pragma once
 
@@ -55,7 +55,7 @@ struct QueryTile {
 
   __device__ __forceinline__ int64_t key_offset(const Problem& problem, const Rows& source,
                                                 int size, int key) const {
-    return problem.block_table ? problem.pool_row(sequence, kv_head, key) * size
+    return problem.block_table ? problem.cache_row(sequence, kv_head, key) * size
                                : (first_key + key) * source.stride + int64_t{kv_head} * size;
   }
 };
@@ -65,18 +65,18 @@ struct QueryTile {
 // blockIdx.x numbers the tiles of every unit, and blockIdx.y the splits. A unit is a key/value head
 // of one sequence or, if the sequences are `ragged`, of all of them. Units go in bands whose keys
 // fit the L2 cache, and within a band the last tiles, which see the most keys, start first.
-struct Pass {
+struct TileScheduler {
   int fewest_rows, most_rows;
   int tile_shift;  // a tile has 2^tile_shift rows
   bool ragged;
   int units, tiles, band;
   int splits, split_keys;
 
-  // What each split found, for merge_splits: a row's weighted mean of values, and its largest
-  // score and sum of weights.
+  // What each split leaves for split_kv_merge: a row's output, and its largest score and sum of
+  // weights.
   int partial_rows;  // kept for each block
-  float* partial_means;
-  float2* partial_weights;
+  float* partial_outputs;
+  float2* partial_stats;
 
   __device__ __forceinline__ int64_t partial(int row, int split) const {
     return (int64_t{blockIdx.x} * partial_rows + row) * splits + split;
