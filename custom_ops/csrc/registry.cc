@@ -8,6 +8,7 @@
 #include "tune/tuner.h"
 #if SSMRT_CUDA
 #include "cuda/kernels.h"
+#include "cuda/runtime/nvtx.h"
 #include "cuda/runtime/timer.h"
 #include "cuda/scan/backward/kernels.h"
 #endif
@@ -26,12 +27,13 @@ void run(Call& call, DeviceMemory& memory, tune::Timer& timer, const Launch& lau
   Binder binder(Op::schema(), call, memory);
   const Op op = Op::bind(binder);
   if (!binder.has_work()) return;
-  tune::Tuner tuner(Op::schema(), [&op] { return op.bucket().text(); }, timer);
+  tune::Tuner tuner(Op::schema().type, [&op] { return op.bucket().text(); }, timer);
   if (tune::Tuner::tunes()) {
-    tuner.tune(call, [&](Call& scratch) {
+    const auto bind = [&](Call& scratch) -> tune::Trial {
       Binder again(Op::schema(), scratch, memory);
       return [&launch, trial = Op::bind(again)](Chooser& chooser) { launch(trial, chooser); };
-    });
+    };
+    tuner.tune([&] { return tune::measure_candidates(Op::schema(), call, bind, timer); });
   }
   launch(op, tuner);
 }
@@ -52,7 +54,7 @@ class BoundOp final : Chooser {
     if (!chosen_) {
       cpu::Timer timer(threads_);
       chosen_ = tune::Tuner(
-                    Op::schema(), [this] { return op_.bucket().text(); }, timer)
+                    Op::schema().type, [this] { return op_.bucket().text(); }, timer)
                     .choose(offers, count);
     }
     return *chosen_;
@@ -83,6 +85,7 @@ RegisteredOp entry() {
   };
 #if SSMRT_CUDA
   registered.run_on_cuda = [](Call& call, cuda::Context& context) {
+    const cuda::NvtxRange range(Op::schema().type);
     cuda::Timer timer(context);
     run<Op>(call, context, timer, [&](const Op& op, Chooser& chooser) {
       context.start(chooser);
@@ -103,10 +106,12 @@ RegisteredOp backward_entry() {
   RegisteredOp registered{Backward<Scan>::schema(), run_on_cpu, nullptr};
 #if SSMRT_CUDA
   registered.run_on_cuda = [](Call& call, cuda::Context& context) {
+    const cuda::NvtxRange range(Backward<Scan>::schema().type);
     Binder binder(Backward<Scan>::schema(), call, context);
     const auto op = Backward<Scan>::bind(binder);
     cuda::Timer timer(context);
-    tune::Tuner tuner(Backward<Scan>::schema(), [&op] { return op.scan.bucket().text(); }, timer);
+    tune::Tuner tuner(
+        Backward<Scan>::schema().type, [&op] { return op.scan.bucket().text(); }, timer);
     context.start(tuner);
     cuda::backward::run(op, {context, &tuner, dynamic_cast<Lender&>(call)});
   };

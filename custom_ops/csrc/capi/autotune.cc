@@ -24,6 +24,8 @@ const char* reason(Declined declined) {
       return "alignment";
     case Declined::kArchitecture:
       return "architecture";
+    case Declined::kLibrary:
+      return "library";
   }
   return "";
 }

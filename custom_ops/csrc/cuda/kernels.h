@@ -4,7 +4,7 @@
 
 #include "cuda/runtime/context.h"
 #include "ops/all_ops.h"
-#include "ops/pointwise.h"
+#include "ops/gemm.h"
 
 namespace ssmrt {
 struct BatchUpload;
@@ -18,6 +18,7 @@ SSMRT_OPS(SSMRT_DECLARE)
 #undef SSMRT_DECLARE
 
 // The kernels that only compiled graphs use.
+Fused run(const Gemm& gemm, const Context& context);
 void run(const Pointwise& map, const Context& context);
 void run(const BatchUpload& upload, const Context& context);
 void run(const Sampling& sampling, const Context& context);

@@ -3,11 +3,10 @@
 
 #include "core/binder.h"
 #include "cuda/gemm/cublaslt.h"
-#include "cuda/gemm/kernels.h"
 #include "cuda/kernels.h"
 #include "cuda/runtime/cuda_graph.h"
+#include "cuda/runtime/nvtx.h"
 #include "executor/device.h"
-#include "ops/gemm_unfused.h"
 #include "tune/tuner.h"
 
 namespace ssmrt::cuda {
@@ -48,38 +47,16 @@ class CudaQueue final : public graph::Queue {
   }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
-    step(indices, [&](Context& context) {
-      if (&op.schema == &QuantizedLinear::schema() && run_quantized(call, context)) return;
-      op.run_on_cuda(call, context);
-    });
+    step(indices, [&](Context& context) { op.run_on_cuda(call, context); });
   }
 
-  void run(const Gemm& gemm) override {
-    step({}, [&](Context& context) {
-      if (gemm.m > options_.few_tokens && gemm.is_plain()) {
-        if (run_batched(gemm, context) || cublas_.multiply(gemm, stream_.get())) return;
-      }
-      if (run_streamed(gemm, {}, context)) return;
-      if (!gemm.quantized.data) return cuda::run(gemm, context);
-      run_unfused(
-          gemm, [&](int64_t bytes) { return context.scratch<char>(bytes); },
-          [&](const auto& op) { cuda::run(op, context); });
-    });
+  Fused run(const Gemm& gemm) override {
+    Fused fused;
+    step({}, [&](Context& context) { fused = cuda::run(gemm, context); });
+    return fused;
   }
-
-  bool run(const Gemm& gemm, const Companions& with) override {
-    const bool followed = follows_a_step_;
-    bool ran = false;
-    step({}, [&](Context& context) {
-      ran = gemm.m <= options_.few_tokens
-                ? run_streamed(gemm, with, context)
-                : with.convolution && !with.tail && run_on_prompt(gemm, *with.convolution, context);
-    });
-    follows_a_step_ = ran || followed;
-    return ran;
-  }
-
   void run(const Pointwise& map) override {
+    const NvtxRange range("Pointwise");
     step({}, [&](Context& context) { cuda::run(map, context); });
   }
   void run(const BatchUpload& upload) override {
@@ -117,35 +94,18 @@ class CudaQueue final : public graph::Queue {
     Context context = stream_.context(indices);
     Untuned chooser;
     context.start(chooser);
+    context.few_tokens = options_.few_tokens;
+    context.cublaslt = &cublaslt_;
     context.overlaps = options_.overlap && follows_a_step_ && !tune::Tuner::tunes();
     follows_a_step_ = true;
     launch(context);
-  }
-
-  // False if it is left to the op's own kernels.
-  bool run_quantized(Call& call, Context& context) {
-    constexpr int64_t kMostBatched = 1024;  // at 2048, widening is 10% faster on an H100
-    Binder binder(QuantizedLinear::schema(), call, context);
-    const QuantizedLinear op = QuantizedLinear::bind(binder);
-    if (op.tokens <= options_.few_tokens) return false;
-    Gemm gemm{};
-    gemm.m = op.tokens;
-    gemm.k = op.inputs;
-    gemm.n = op.features;
-    gemm.x = {const_cast<void*>(op.x.data), op.type, op.x.stride};
-    gemm.y = {op.y, op.type, op.features};
-    gemm.projection.bias = op.bias;
-    gemm.quantized = op.weight;
-    if (op.tokens <= kMostBatched && run_batched_tiles(gemm, context)) return true;
-    const auto widened = widen_for_many_tokens(gemm, context);
-    return widened && cublas_.multiply(*widened, stream_.get());
   }
 
   int ordinal_;
   graph::QueueOptions options_;
   Stream stream_;
   Event events_[2] = {make_event(cudaEventDisableTiming), make_event(cudaEventDisableTiming)};
-  Cublas cublas_;
+  CublasLt cublaslt_;
   bool follows_a_step_ = false;  // and not a copy or an upload
   std::optional<DeviceGuard> guard_;
   int failures_ = 0;

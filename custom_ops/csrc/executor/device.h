@@ -43,9 +43,7 @@ class Queue {
   // In any direction. Host memory must be from `allocate_staging`.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void run(const RegisteredOp& op, Call& call, const Mirror& indices) = 0;
-  virtual void run(const Gemm& gemm) = 0;
-  // All in one launch. False, with nothing run, if it cannot.
-  virtual bool run(const Gemm&, const Companions&) { return false; }
+  virtual Fused run(const Gemm& gemm) = 0;
   virtual void run(const Pointwise& map) = 0;
   virtual void run(const BatchUpload& upload) = 0;
   virtual void run(const Sampling& sampling) = 0;

@@ -81,29 +81,28 @@ Gemm bind(const Frame& frame, const LinearStep& step) {
 }
 
 void enqueue_gemm(const Frame& frame, const LinearStep& step, Queue& queue) {
-  const Gemm gemm = bind(frame, step);
-  Gemm tail = gemm;
-  Companions with;
-  if (step.tail_y) {
-    tail.quantized = {};
-    tail.n = step.tail_y.width();
-    tail.y = frame.operand(step.tail_y);
-    tail.projection = {frame.address(step.tail_weight), frame.address(step.tail_bias)};
-    with.tail = &tail;
+  Fused fused;
+  if (Gemm gemm = bind(frame, step); gemm.m > 0) {
+    Gemm tail = gemm;
+    if (step.tail_y) {
+      tail.quantized = {};
+      tail.n = step.tail_y.width();
+      tail.y = frame.operand(step.tail_y);
+      tail.projection = {frame.address(step.tail_weight), frame.address(step.tail_bias)};
+      gemm.tail = &tail;
+    }
+    CausalConv1d convolution;
+    if (step.convolution) {
+      StepCall call(frame, *step.convolution);
+      QueuedMemory memory(queue, frame.indices);
+      Binder binder(CausalConv1d::schema(), call, memory);
+      convolution = CausalConv1d::bind(binder);
+      gemm.convolution = &convolution;
+    }
+    fused = queue.run(gemm);
+    if (gemm.tail && !fused.tail) queue.run(tail);
   }
-  if (gemm.m > 0 && step.convolution) {
-    StepCall call(frame, *step.convolution);
-    QueuedMemory memory(queue, frame.indices);
-    Binder binder(CausalConv1d::schema(), call, memory);
-    const CausalConv1d convolution = CausalConv1d::bind(binder);
-    if (queue.run(gemm, {&convolution, with.tail})) return;
-    if (with.tail && queue.run(gemm, {&convolution})) return queue.run(tail);
-  }
-  if (gemm.m > 0 && !(with.tail && queue.run(gemm, with))) {
-    queue.run(gemm);
-    if (with.tail) queue.run(tail);
-  }
-  if (step.convolution) {
+  if (step.convolution && !fused.convolution) {
     StepCall call(frame, *step.convolution);
     queue.run(*step.convolution->op, call, frame.indices);
   }

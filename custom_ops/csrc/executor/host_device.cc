@@ -36,9 +36,8 @@ void run_gemm(const Gemm& gemm, cpu::Context threads) {
   Untuned chooser;
   threads.chooser = &chooser;
   std::list<std::vector<char>> memory;
-  run_unfused(
-      gemm, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); },
-      [&](const auto& op) { cpu::run(op, threads); });
+  const auto run = [&](const auto& op) { cpu::run(op, threads); };
+  run_unfused(gemm, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); }, run, run);
 }
 
 class HostQueue final : public Queue, DeviceMemory {
@@ -61,8 +60,9 @@ class HostQueue final : public Queue, DeviceMemory {
     indices_ = indices;
     enqueue(op.bind(call, *this));
   }
-  void run(const Gemm& gemm) override {
+  Fused run(const Gemm& gemm) override {
     enqueue([gemm](const cpu::Context& threads) { run_gemm(gemm, threads); });
+    return {};
   }
   void run(const Pointwise& map) override {
     enqueue([map](const cpu::Context& threads) { cpu::run(map, threads); });

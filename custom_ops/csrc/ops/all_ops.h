@@ -14,18 +14,19 @@
 #include "ops/selective_scan.h"
 #include "ops/ssd_scan.h"
 
-// X(arguments, name of the CPU kernel). The arguments are a struct with schema(), bind() and bucket().
-#define SSMRT_OPS(X) \
-  X(Attention, attention) \
-  X(CachedAttention, cached_attention) \
-  X(CausalConv1d, causal_conv1d) \
-  X(DepthwiseConv, depthwise_conv) \
-  X(Mamba3Scan, mamba3_scan) \
-  X(Moe, moe) \
+// X(arguments, name of the CPU kernel). The arguments are a struct with schema(), bind() and
+// bucket().
+#define SSMRT_OPS(X)                         \
+  X(Attention, attention)                    \
+  X(CachedAttention, cached_attention)       \
+  X(CausalConv1d, causal_conv1d)             \
+  X(DepthwiseConv, depthwise_conv)           \
+  X(Mamba3Scan, mamba3_scan)                 \
+  X(Moe, moe)                                \
   X(QuantizedEmbedding, quantized_embedding) \
-  X(QuantizedLinear, quantized_linear) \
-  X(RmsNorm, rms_norm) \
-  X(SelectiveScan, selective_scan) \
+  X(QuantizedLinear, quantized_linear)       \
+  X(RmsNorm, rms_norm)                       \
+  X(SelectiveScan, selective_scan)           \
   X(SsdScan, ssd_scan)
 
 // Further signatures for the ops above. Each derives from one of them, and runs on its kernels.

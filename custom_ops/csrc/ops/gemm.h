@@ -37,6 +37,16 @@ struct Gemm {
   QuantizedMatrix
       quantized{};  // if it has data, in place of the projection's weight; the bias is then fp32
 
+  // Optional parts, which a kernel may fuse. Both point into host memory.
+  const CausalConv1d* convolution = nullptr;  // of some columns of y, which then need not be stored
+  const Gemm* tail = nullptr;  // a quantised layer's unquantised features, on the same x
+
+  // The column of y at which the convolution's input starts.
+  int64_t first_channel() const {
+    const auto* first = static_cast<const char*>(convolution->x.data);
+    return (first - static_cast<const char*>(y.data)) / size_of(y.type);
+  }
+
   SSMRT_INLINE RmsNorm norm_into(void* normalised) const {
     RmsNorm op{};
     op.type = x.type;
@@ -59,10 +69,9 @@ struct Gemm {
   }
 };
 
-// Work that can share a layer's launch. Either may be absent.
-struct Companions {
-  const CausalConv1d* convolution = nullptr;  // of some of its features, which need not be stored
-  const Gemm* tail = nullptr;  // beside a quantised layer: the features that were left unquantised
+// What a kernel did of a problem's optional parts. Its caller runs the rest.
+struct Fused {
+  bool convolution = false, tail = false;
 };
 
 }  // namespace ssmrt

@@ -9,18 +9,28 @@
 namespace ssmrt {
 
 // Why a kernel cannot take a problem.
-enum class Declined { kType, kShape, kOption, kTooSmall, kTooLarge, kAlignment, kArchitecture };
+enum class Declined {
+  kType,
+  kShape,
+  kOption,
+  kTooSmall,
+  kTooLarge,
+  kAlignment,
+  kArchitecture,
+  kLibrary
+};
 
-template <typename Op, typename Context>
+template <typename Op, typename Context, typename Result = void>
 struct Candidate {
   const char* name;  // stored in the tuning cache: letters, digits and underscores
-  void (*run)(const Op&, const Context&);
+  Result (*run)(const Op&, const Context&);
   // Whether it would be wrong or could not launch. Allocates nothing. Absent: it never declines.
   std::optional<Declined> (*declines)(const Op&, const Context&) = nullptr;
   // Whether it is expected to beat the candidates after it. Absent: always.
   bool (*suits)(const Op&, const Context&) = nullptr;
 };
 
+// A candidate's answers for one problem.
 struct Offer {
   const char* name;
   std::optional<Declined> declined;
@@ -29,7 +39,7 @@ struct Offer {
 
 class Chooser {
  public:
-  // The index of an offer that did not decline.
+  // Returns the index of an offer that did not decline. The last offer never declines, and suits.
   virtual size_t choose(const Offer* offers, size_t count) = 0;
 
  protected:
@@ -38,27 +48,37 @@ class Chooser {
 
 // The op's heuristic alone, for a kernel that runs as part of another.
 struct Untuned final : Chooser {
-  size_t choose(const Offer* offers, size_t count) override {
+  size_t choose(const Offer* offers, size_t) override {
     size_t first = 0;
-    while (first + 1 < count && !offers[first].suits) ++first;
+    while (!offers[first].suits) ++first;
     return first;
   }
 };
 
-// Runs the tuned candidate, or else the first that takes the problem and suits it. The last one is
-// the general kernel: it never declines, and the others are checked against it. An op calls this at
-// most once.
+// Runs the tuned candidate, or else the first that takes the problem and suits it. The last one
+// that takes it is its general kernel, against which the autotuner checks the others; a list must
+// have one for every problem. An op calls this at most once.
+template <typename Op, typename Context, typename Result, size_t kCount>
+Result run_best(const Candidate<Op, Context, Result> (&candidates)[kCount], const Op& op,
+                const Context& context, Chooser& chooser) {
+  Offer offers[kCount];
+  size_t general = 0;
+  for (size_t i = 0; i < kCount; ++i) {
+    const auto& candidate = candidates[i];
+    offers[i] = {candidate.name, std::nullopt, false};
+    if (candidate.declines) offers[i].declined = candidate.declines(op, context);
+    if (offers[i].declined) continue;
+    offers[i].suits = !candidate.suits || candidate.suits(op, context);
+    general = i;
+  }
+  offers[general].suits = true;
+  return candidates[chooser.choose(offers, general + 1)].run(op, context);
+}
+
 template <typename Op, typename Context, size_t kCount>
 void run_best(const Candidate<Op, Context> (&candidates)[kCount], const Op& op,
               const Context& context) {
-  Offer offers[kCount];
-  for (size_t i = 0; i < kCount; ++i) {
-    const Candidate<Op, Context>& candidate = candidates[i];
-    offers[i] = {candidate.name, std::nullopt, false};
-    if (candidate.declines) offers[i].declined = candidate.declines(op, context);
-    offers[i].suits = !offers[i].declined && (!candidate.suits || candidate.suits(op, context));
-  }
-  candidates[context.chooser->choose(offers, kCount)].run(op, context);
+  run_best(candidates, op, context, *context.chooser);
 }
 
 }  // namespace ssmrt

@@ -10,7 +10,7 @@ namespace {
 // Candidates take turns, so that a slow spell of the machine does not fall on one of them.
 constexpr int kRounds = 5;
 constexpr double kSecondsPerRound = 1e-3;
-constexpr int kMostRepeats = 50;
+constexpr int kMaxRepeats = 50;
 // A candidate this much slower than the best after one round is not timed again.
 constexpr double kHopeless = 2;
 
@@ -18,42 +18,20 @@ using Values = std::vector<std::vector<float>>;  // of each output
 
 class ScratchCall final : public Call {
  public:
-  ScratchCall(Call& call, Timer& timer) : call_(call), timer_(timer) {}
+  ScratchCall(const Schema& schema, Call& call, ScratchOutputs& outputs)
+      : schema_(schema), call_(call), outputs_(outputs) {}
 
   const std::vector<Attribute>& attributes() const override { return call_.attributes(); }
   Tensor input(size_t index) override { return call_.input(index); }
   void* output(size_t index, DType type, const Shape& shape) override {
-    outputs_.resize(std::max(outputs_.size(), index + 1));
-    const int64_t count = shape.elements();
-    outputs_[index] = {timer_.allocate(std::max<int64_t>(count, 1) * size_of(type)), type, count};
-    return outputs_[index].memory.get();
-  }
-
-  Values values() const {
-    Values all;
-    for (const Output& output : outputs_) {
-      std::vector<float>& values = all.emplace_back(output.count);
-      if (output.count == 0) continue;
-      if (output.type == DType::kFloat32) {
-        timer_.read(values.data(), output.memory.get(), 4 * output.count);
-        continue;
-      }
-      std::vector<uint16_t> bits(output.count);
-      timer_.read(bits.data(), output.memory.get(), 2 * output.count);
-      for (int64_t i = 0; i < output.count; ++i) values[i] = widen_bits(bits[i], output.type);
-    }
-    return all;
+    const bool holds_angles = schema_.outputs[index].name == "new_angle_state";
+    return outputs_.allocate({type, shape.elements(), holds_angles});
   }
 
  private:
-  struct Output {
-    std::shared_ptr<void> memory;
-    DType type = DType::kFloat32;
-    int64_t count = 0;
-  };
+  const Schema& schema_;
   Call& call_;
-  Timer& timer_;
-  std::vector<Output> outputs_;
+  ScratchOutputs& outputs_;
 };
 
 // Takes the offer at a given place, or the general kernel, and keeps the list.
@@ -69,30 +47,31 @@ struct Forced final : Chooser {
 };
 
 // Relative L2 error over the elements that the general kernel leaves finite.
-double error(const std::vector<float>& actual, const std::vector<float>& expected, bool angles) {
-  constexpr double kTurn = 6.283185307179586;
+double error(const std::vector<float>& actual, const std::vector<float>& expected,
+             const ScratchOutputs::Output& output) {
+  constexpr double kTwoPi = 6.283185307179586;
   double difference = 0, size = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
     if (!std::isfinite(expected[i])) continue;
+    if (std::isnan(actual[i]) && output.is_optional && output.is_optional(i)) continue;
     double gap = double{actual[i]} - expected[i];
-    if (angles) gap = std::remainder(gap, kTurn);
+    if (output.holds_angles) gap = std::remainder(gap, kTwoPi);
     difference += gap * gap;
-    size += angles ? 1 : double{expected[i]} * expected[i];
+    size += output.holds_angles ? 1 : double{expected[i]} * expected[i];
   }
   return difference == 0 ? 0 : std::sqrt(difference / size);
 }
 
-bool agree(const Schema& schema, DType type, const Values& actual, const Values& expected) {
-  // Several times the rounding of the type, and far below the effect of a misplaced element.
-  // Kernels on quantised weights may round their inputs to 8 bits, which is about as coarse as
-  // bf16.
-  const bool coarse = type == DType::kBFloat16 ||
-                      std::any_of(schema.inputs.begin(), schema.inputs.end(),
-                                  [](const Port& port) { return port.holds == Holds::kBytes; });
-  const double tolerance = coarse ? 2e-2 : type == DType::kFloat16 ? 4e-3 : 1e-4;
+// Several times the rounding of the type, and far below the effect of a misplaced element.
+double tolerance_of(DType type) {
+  return type == DType::kBFloat16 ? 2e-2 : type == DType::kFloat16 ? 4e-3 : 1e-4;
+}
+
+bool agree(const ScratchOutputs& outputs, const Values& expected, double tolerance) {
+  const Values actual = outputs.read();
   for (size_t i = 0; i < expected.size(); ++i) {
-    const bool angles = schema.outputs[i].name == "new_angle_state";
-    if (!(error(actual[i], expected[i], angles) <= tolerance)) return false;
+    const double limit = std::max(tolerance, tolerance_of(outputs[i].type));
+    if (!(error(actual[i], expected[i], outputs[i]) <= limit)) return false;
   }
   return true;
 }
@@ -103,12 +82,12 @@ struct Entrant {
   double seconds = INFINITY;
 };
 
-void race(std::vector<Entrant>& entrants, const std::function<void(Chooser&)>& run, Timer& timer) {
+void race(std::vector<Entrant>& entrants, const Trial& run, Timer& timer) {
   double best = INFINITY;
   for (int round = 0; round <= kRounds; ++round) {  // the first round sizes the others
     for (Entrant& entrant : entrants) {
       if (round > 1 && entrant.seconds > kHopeless * best) continue;
-      const int repeats = std::clamp<double>(kSecondsPerRound / entrant.seconds, 1, kMostRepeats);
+      const int repeats = std::clamp<double>(kSecondsPerRound / entrant.seconds, 1, kMaxRepeats);
       Forced forced(entrant.offer);
       const double seconds = timer.time([&] {
         for (int i = 0; i < repeats; ++i) run(forced);
@@ -121,19 +100,46 @@ void race(std::vector<Entrant>& entrants, const std::function<void(Chooser&)>& r
 
 }  // namespace
 
-std::vector<Timing> measure_candidates(const Schema& schema, Call& call, const Bind& bind,
-                                       Timer& timer) {
-  ScratchCall scratch(call, timer);
+void* ScratchOutputs::allocate(Output output) {
+  const int64_t bytes = std::max<int64_t>(output.count, 1) * size_of(output.type);
+  return outputs_.emplace_back(std::move(output), timer_.allocate(bytes)).second.get();
+}
+
+Values ScratchOutputs::read() const {
+  Values all;
+  for (const auto& [output, memory] : outputs_) {
+    std::vector<float>& values = all.emplace_back(output.count);
+    if (output.count == 0) continue;
+    if (output.type == DType::kFloat32) {
+      timer_.read(values.data(), memory.get(), 4 * output.count);
+      continue;
+    }
+    std::vector<uint16_t> bits(output.count);
+    timer_.read(bits.data(), memory.get(), 2 * output.count);
+    for (int64_t i = 0; i < output.count; ++i) values[i] = widen_bits(bits[i], output.type);
+  }
+  return all;
+}
+
+std::vector<Timing> measure_candidates(const std::function<Trial(ScratchOutputs&)>& bind,
+                                       DType activations, bool is_quantized, Timer& timer) {
+  // Kernels on quantised weights may round their inputs to 8 bits, which is about as coarse as
+  // bf16.
+  const double tolerance = tolerance_of(is_quantized ? DType::kBFloat16 : activations);
+  ScratchOutputs reference(timer);
+  const Trial trial = bind(reference);
   Forced general(std::nullopt);
-  bind(scratch)(general);
+  trial(general);
   if (general.offers.empty()) return {};
-  const Values expected = scratch.values();
+  const Values expected = reference.read();
 
   const auto is_right = [&](size_t offer) {
+    ScratchOutputs outputs(timer);
+    const Trial checked = bind(outputs);
     try {
       Forced forced(offer);
-      bind(scratch)(forced);
-      return agree(schema, call.input(0).type, scratch.values(), expected);
+      checked(forced);
+      return agree(outputs, expected, tolerance);
     } catch (const std::runtime_error&) {
       return false;  // it could not be launched
     }
@@ -145,10 +151,22 @@ std::vector<Timing> measure_candidates(const Schema& schema, Call& call, const B
     if (i + 1 == general.offers.size() || is_right(i)) entrants.push_back({i, timings.size()});
     timings.push_back({general.offers[i].name, std::nullopt});
   }
-  race(entrants, bind(scratch), timer);
+  race(entrants, trial, timer);
   for (const Entrant& entrant : entrants)
     timings[entrant.timing].microseconds = 1e6 * entrant.seconds;
   return timings;
+}
+
+std::vector<Timing> measure_candidates(const Schema& schema, Call& call,
+                                       const std::function<Trial(Call&)>& bind, Timer& timer) {
+  const auto bind_outputs = [&](ScratchOutputs& outputs) {
+    ScratchCall scratch(schema, call, outputs);
+    return bind(scratch);
+  };
+  const bool is_quantized =
+      std::any_of(schema.inputs.begin(), schema.inputs.end(),
+                  [](const Port& port) { return port.holds == Holds::kBytes; });
+  return measure_candidates(bind_outputs, call.input(0).type, is_quantized, timer);
 }
 
 }  // namespace ssmrt::tune

@@ -1,4 +1,4 @@
-// Checking and timing the candidates for one problem, without touching the caller's outputs.
+// Checks and times the candidates for one problem.
 #pragma once
 
 #include <functional>
@@ -17,12 +17,38 @@ struct Timing {
   std::optional<double> microseconds;
 };
 
-// Validates a call, and returns what runs it.
-using Bind = std::function<std::function<void(Chooser&)>(Call&)>;
+// The outputs of a trial run. They are in memory of their own, so the caller's state is untouched.
+class ScratchOutputs {
+ public:
+  struct Output {
+    DType type;
+    int64_t count;
+    bool holds_angles = false;                            // which are compared modulo 2 pi
+    std::function<bool(int64_t index)> is_optional = {};  // elements that a kernel need not write
+  };
 
-// Runs each candidate on the inputs of `call` into scratch outputs, so state stays as it is. Empty
-// if the op has a single kernel.
-std::vector<Timing> measure_candidates(const Schema& schema, Call& call, const Bind& bind,
-                                       Timer& timer);
+  explicit ScratchOutputs(Timer& timer) : timer_(timer) {}
+
+  // Memory that is filled with NaN.
+  void* allocate(Output output);
+  std::vector<std::vector<float>> read() const;
+  const Output& operator[](size_t index) const { return outputs_[index].first; }
+
+ private:
+  Timer& timer_;
+  std::vector<std::pair<Output, std::shared_ptr<void>>> outputs_;
+};
+
+// Runs a problem on the candidate that the chooser names.
+using Trial = std::function<void(Chooser&)>;
+
+// Checks each candidate against the general kernel, and times those that agree. `bind` points the
+// problem at new outputs. The result is empty if the op has a single kernel.
+std::vector<Timing> measure_candidates(const std::function<Trial(ScratchOutputs&)>& bind,
+                                       DType activations, bool is_quantized, Timer& timer);
+
+// The same for a call of an op, which `bind` validates.
+std::vector<Timing> measure_candidates(const Schema& schema, Call& call,
+                                       const std::function<Trial(Call&)>& bind, Timer& timer);
 
 }  // namespace ssmrt::tune

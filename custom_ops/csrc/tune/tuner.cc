@@ -96,10 +96,10 @@ bool Tuner::tunes() { return this_thread.survey && this_thread.survey->tunes; }
 
 bool Tuner::surveys() { return this_thread.survey.has_value(); }
 
-void Tuner::tune(Call& call, const Bind& bind) {
+void Tuner::tune(const std::function<std::vector<Timing>()>& measure) {
   const std::string name = key();
   if (!this_thread.tried.insert(name).second || !cache().find(name).empty()) return;
-  const std::vector<Timing> timings = measure_candidates(schema_, call, bind, timer_);
+  const std::vector<Timing> timings = measure();
   if (timings.empty()) return;
   if (std::string error = cache().store(name, timings); !error.empty()) {
     this_thread.survey->cache_error = std::move(error);
@@ -114,7 +114,7 @@ size_t Tuner::choose(const Offer* offers, size_t count) {
     if (!offers[i].declined && this_thread.preferred == offers[i].name) chosen = i;
   }
   if (this_thread.survey) {
-    note(*this_thread.survey, {schema_.type,
+    note(*this_thread.survey, {op_,
                                bucket_(),
                                offers[chosen].name,
                                offers[best_offer(offers, count, {})].name,

@@ -18,7 +18,7 @@ struct Choice {
   std::vector<Timing> timings;  // empty where the bucket has not been tuned
 };
 
-// What one thread's calls ran, with one choice for each op and bucket.
+// A record of the kernels that one thread's calls ran, with one choice for each op and bucket.
 struct Survey {
   bool tunes = false;
   std::vector<Choice> choices;
@@ -34,20 +34,20 @@ void prefer_kernel(std::string name);
 class Tuner final : public Chooser {
  public:
   // `bucket` is asked only if there is a choice to look up.
-  Tuner(const Schema& schema, std::function<std::string()> bucket, Timer& timer)
-      : schema_(schema), bucket_(std::move(bucket)), timer_(timer) {}
+  Tuner(const char* op, std::function<std::string()> bucket, Timer& timer)
+      : op_(op), bucket_(std::move(bucket)), timer_(timer) {}
 
   // Whether this thread is in a survey that tunes. Nothing is ever timed otherwise.
   static bool tunes();
   static bool surveys();
-  // Times the candidates, unless the cache has the bucket.
-  void tune(Call& call, const Bind& bind);
+  // Stores the timings that `measure` takes, unless the cache already has the bucket.
+  void tune(const std::function<std::vector<Timing>()>& measure);
   size_t choose(const Offer* offers, size_t count) override;
 
  private:
-  std::string key() const { return timer_.name() + ": " + schema_.type + " " + bucket_(); }
+  std::string key() const { return timer_.name() + ": " + op_ + " " + bucket_(); }
 
-  const Schema& schema_;
+  const char* op_;
   std::function<std::string()> bucket_;
   Timer& timer_;
 };

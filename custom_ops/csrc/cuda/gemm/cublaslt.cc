@@ -1,7 +1,10 @@
-// cuBLAS is column-major, so it sees y^T = weight x^T with the weight stored transposed.
+// cuBLAS is column-major, so it computes y^T = W x^T, with W stored transposed.
 #include "cuda/gemm/cublaslt.h"
 
-#include <library_types.h>
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
 
 #ifdef _WIN32
 #include <windows.h>
@@ -13,30 +16,7 @@ namespace ssmrt::cuda {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 32 << 20;  // what NVIDIA recommends for Hopper
-constexpr size_t kMostPlans = 4096;
-
-// The part of cuBLASLt's interface that is used here. Its handles are pointers, and its enums ints.
-enum : int {
-  kComputeFp32 = 68,  // without TF32
-  kTransposed = 1,
-  kBiasEpilogue = 4,
-  kTransposeOfA = 3,
-  kEpilogue = 7,
-  kBiasPointer = 8,
-  kMostWorkspace = 1,
-  kReductionSchemes = 3,
-  kReduceInComputeType = 2,
-  kAlignmentOfA = 5,  // those of B, C and D follow
-  kNotSupported = 15,
-};
-
-struct Heuristic {
-  uint64_t algorithm[8];
-  size_t workspace_bytes;
-  int status;
-  float waves;
-  int reserved[4];
-};
+constexpr size_t kMaxPlans = 4096;
 
 // Either version serves: cuBLAS brings its own CUDA runtime, and streams belong to the driver.
 void* find_symbol(const char* name) {
@@ -55,72 +35,50 @@ void* find_symbol(const char* name) {
 #endif
 }
 
-template <class... Parameters>
-class Entry {
- public:
-  Entry(const char* name)
-      : name_(name), function_(reinterpret_cast<int (*)(Parameters...)>(find_symbol(name))) {
-    if (!function_) throw std::runtime_error("cuBLASLt was not found; pip install 'ssmrt[cuda]'");
-  }
-
-  int unchecked(Parameters... arguments) const { return function_(arguments...); }
-  void operator()(Parameters... arguments) const { require(function_(arguments...)); }
-  void require(int status) const {
-    if (status == 0) return;
-    throw std::runtime_error(std::string("CUDA, ") + name_ + " gave status " +
-                             std::to_string(status));
-  }
-
- private:
-  const char* name_;
-  int (*function_)(Parameters...);
-};
-
-struct Library {
-  using Setter = Entry<void*, int, const void*, size_t>;
-
-  Entry<void**> create{"cublasLtCreate"};
-  Entry<void**, int, int> create_product{"cublasLtMatmulDescCreate"};
-  Entry<void**, int, uint64_t, uint64_t, int64_t> create_layout{"cublasLtMatrixLayoutCreate"};
-  Entry<void**> create_preference{"cublasLtMatmulPreferenceCreate"};
-  Entry<void*> destroy{"cublasLtDestroy"};
-  Entry<void*> destroy_product{"cublasLtMatmulDescDestroy"};
-  Entry<void*> destroy_layout{"cublasLtMatrixLayoutDestroy"};
-  Entry<void*> destroy_preference{"cublasLtMatmulPreferenceDestroy"};
-  Setter set_product{"cublasLtMatmulDescSetAttribute"};
-  Setter set_preference{"cublasLtMatmulPreferenceSetAttribute"};
-  Entry<void*, void*, void*, void*, void*, void*, void*, int, Heuristic*, int*> choose{
-      "cublasLtMatmulAlgoGetHeuristic"};
-  Entry<void*, void*, const void*, const void*, void*, const void*, void*, const void*, const void*,
-        void*, void*, void*, const void*, void*, size_t, cudaStream_t>
-      multiply{"cublasLtMatmul"};
-};
-
-const Library& library() {
-  static const Library kLibrary;
-  return kLibrary;
+template <class Function>
+Function* load(const char* name) {
+  void* const symbol = find_symbol(name);
+  if (!symbol) throw std::runtime_error("cuBLASLt was not found; pip install 'ssmrt[cuda]'");
+  return reinterpret_cast<Function*>(symbol);
 }
 
-template <class Create, class... Arguments>
-std::shared_ptr<void> make(const Create& create, const Entry<void*>& destroy,
-                           Arguments... arguments) {
-  void* object = nullptr;
-  create(&object, arguments...);
-  return {object, [&destroy](void* made) { destroy.unchecked(made); }};
+// The function cublasLt<name> of the opened library, with the type that the header gives it.
+#define SSMRT_LT(name)                                                               \
+  ([] {                                                                              \
+    static auto* const kFunction = load<decltype(cublasLt##name)>("cublasLt" #name); \
+    return kFunction;                                                                \
+  }())
+
+void check_status(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(std::string("CUDA, cuBLASLt: ") + SSMRT_LT(GetStatusString)(status));
+}
+
+template <class Object, class Create, class... Arguments>
+std::shared_ptr<Object> make(Create create, cublasStatus_t (*destroy)(Object*),
+                             Arguments... arguments) {
+  Object* object = nullptr;
+  check_status(create(&object, arguments...));
+  return {object, destroy};
 }
 
 template <class Value>
-void set(const Library::Setter& setter, const std::shared_ptr<void>& object, int attribute,
-         Value value) {
-  setter(object.get(), attribute, &value, sizeof value);
+void set(cublasLtMatmulDesc_t matmul, cublasLtMatmulDescAttributes_t attribute, Value value) {
+  check_status(SSMRT_LT(MatmulDescSetAttribute)(matmul, attribute, &value, sizeof value));
 }
 
-// (length, count), with each run of `length` contiguous.
-std::shared_ptr<void> make_layout(DType type, int64_t length, int64_t count, int64_t stride) {
+template <class Value>
+void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t attribute,
+         Value value) {
+  check_status(SSMRT_LT(MatmulPreferenceSetAttribute)(preference, attribute, &value, sizeof value));
+}
+
+auto make_layout(DType type, int64_t rows, int64_t columns, int64_t leading_dimension) {
   const cudaDataType element = type == DType::kFloat32   ? CUDA_R_32F
                                : type == DType::kFloat16 ? CUDA_R_16F
                                                          : CUDA_R_16BF;
-  return make(library().create_layout, library().destroy_layout, element, length, count, stride);
+  return make(SSMRT_LT(MatrixLayoutCreate), SSMRT_LT(MatrixLayoutDestroy), element, rows, columns,
+              leading_dimension);
 }
 
 uint32_t alignment_of(const void* data) {
@@ -128,73 +86,94 @@ uint32_t alignment_of(const void* data) {
   return address & -address;
 }
 
-}  // namespace
-
-struct Cublas::Plan {
-  std::shared_ptr<void> product, weight, x, y;
-  Heuristic chosen;
+struct Plan {
+  std::shared_ptr<cublasLtMatmulDescOpaque_t> matmul;
+  std::shared_ptr<cublasLtMatrixLayoutOpaque_t> weight, x, y;
+  cublasLtMatmulHeuristicResult_t heuristic;
 };
 
-Cublas::Cublas() : handle_(make(library().create, library().destroy)) {
+// Everything that a plan depends on.
+using Key = std::array<int64_t, 11>;
+
+Key key_of(const Gemm& gemm) {
+  return {gemm.m,
+          gemm.n,
+          gemm.k,
+          static_cast<int64_t>(gemm.x.type),
+          static_cast<int64_t>(gemm.y.type),
+          gemm.x.stride,
+          gemm.y.stride,
+          alignment_of(gemm.projection.weight),
+          alignment_of(gemm.x.data),
+          alignment_of(gemm.y.data),
+          gemm.projection.bias != nullptr};
+}
+
+std::optional<Plan> make_plan(cublasLtHandle_t handle, const Gemm& gemm) {
+  // CUBLAS_COMPUTE_32F never uses TF32.
+  Plan plan{
+      make(SSMRT_LT(MatmulDescCreate), SSMRT_LT(MatmulDescDestroy), CUBLAS_COMPUTE_32F, CUDA_R_32F),
+      make_layout(gemm.x.type, gemm.k, gemm.n, gemm.k),
+      make_layout(gemm.x.type, gemm.k, gemm.m, gemm.x.stride),
+      make_layout(gemm.y.type, gemm.n, gemm.m, gemm.y.stride),
+      {}};
+  set<int32_t>(plan.matmul.get(), CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  if (gemm.projection.bias) {
+    set<uint32_t>(plan.matmul.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(plan.matmul.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.projection.bias);
+  }
+
+  const auto owner = make(SSMRT_LT(MatmulPreferenceCreate), SSMRT_LT(MatmulPreferenceDestroy));
+  const cublasLtMatmulPreference_t limits = owner.get();
+  set<uint64_t>(limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+  set<uint32_t>(limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(gemm.projection.weight));
+  set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(gemm.x.data));
+  set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(gemm.y.data));
+  set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(gemm.y.data));
+  int found = 0;
+  const cublasStatus_t status = SSMRT_LT(MatmulAlgoGetHeuristic)(
+      handle, plan.matmul.get(), plan.weight.get(), plan.x.get(), plan.y.get(), plan.y.get(),
+      limits, 1, &plan.heuristic, &found);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_status(status);
+  return found ? std::optional(plan) : std::nullopt;
+}
+
+}  // namespace
+
+struct CublasLt::State {
+  std::shared_ptr<cublasLtContext> handle = make(SSMRT_LT(Create), SSMRT_LT(Destroy));
+  std::shared_ptr<void> workspace;
+  std::map<Key, std::optional<Plan>> plans;
+};
+
+CublasLt::CublasLt() : state_(std::make_unique<State>()) {
   void* workspace = nullptr;
   check(cudaMalloc(&workspace, kWorkspaceBytes), "allocating memory for cuBLAS");
-  workspace_.reset(workspace, cudaFree);
+  state_->workspace.reset(workspace, cudaFree);
 }
 
-std::shared_ptr<Cublas::Plan> Cublas::make_plan(const Gemm& gemm) const {
-  const Library& api = library();
-  auto plan = std::make_shared<Plan>();
-  plan->product = make(api.create_product, api.destroy_product, kComputeFp32, CUDA_R_32F);
-  set<int32_t>(api.set_product, plan->product, kTransposeOfA, kTransposed);
-  if (gemm.projection.bias) {
-    set<uint32_t>(api.set_product, plan->product, kEpilogue, kBiasEpilogue);
-    set(api.set_product, plan->product, kBiasPointer, gemm.projection.bias);
-  }
-  plan->weight = make_layout(gemm.x.type, gemm.k, gemm.n, gemm.k);
-  plan->x = make_layout(gemm.x.type, gemm.k, gemm.m, gemm.x.stride);
-  plan->y = make_layout(gemm.y.type, gemm.n, gemm.m, gemm.y.stride);
+CublasLt::~CublasLt() = default;
 
-  const auto preference = make(api.create_preference, api.destroy_preference);
-  set<uint64_t>(api.set_preference, preference, kMostWorkspace, kWorkspaceBytes);
-  set<uint32_t>(api.set_preference, preference, kReductionSchemes, kReduceInComputeType);
-  const void* const operands[] = {gemm.projection.weight, gemm.x.data, gemm.y.data, gemm.y.data};
-  for (int i = 0; i < 4; ++i) {
-    set(api.set_preference, preference, kAlignmentOfA + i, alignment_of(operands[i]));
+bool CublasLt::matmul(const Gemm& gemm, cudaStream_t stream) {
+  auto& [handle, workspace, plans] = *state_;
+  const Key key = key_of(gemm);
+  auto found = plans.find(key);
+  if (found == plans.end()) {
+    if (plans.size() == kMaxPlans) plans.clear();
+    found = plans.emplace(key, make_plan(handle.get(), gemm)).first;
   }
-  int found = 0;
-  const int status = api.choose.unchecked(handle_.get(), plan->product.get(), plan->weight.get(),
-                                          plan->x.get(), plan->y.get(), plan->y.get(),
-                                          preference.get(), 1, &plan->chosen, &found);
-  if (status != kNotSupported) api.choose.require(status);
-  return found ? plan : nullptr;
-}
-
-bool Cublas::multiply(const Gemm& gemm, cudaStream_t stream) {
-  const void* const bias = gemm.projection.bias;
-  const Key key{gemm.m,
-                gemm.k,
-                gemm.n,
-                static_cast<int64_t>(gemm.x.type),
-                static_cast<int64_t>(gemm.y.type),
-                gemm.x.stride,
-                gemm.y.stride,
-                alignment_of(gemm.projection.weight),
-                alignment_of(gemm.x.data),
-                alignment_of(gemm.y.data),
-                bias != nullptr};
-  auto found = plans_.find(key);
-  if (found == plans_.end()) {
-    if (plans_.size() == kMostPlans) plans_.clear();
-    found = plans_.emplace(key, make_plan(gemm)).first;
-  }
-  const Plan* const plan = found->second.get();
+  const std::optional<Plan>& plan = found->second;
   if (!plan) return false;
-  if (bias) set(library().set_product, plan->product, kBiasPointer, bias);
-  const float one = 1, zero = 0;
-  library().multiply(handle_.get(), plan->product.get(), &one, gemm.projection.weight,
-                     plan->weight.get(), gemm.x.data, plan->x.get(), &zero, gemm.y.data,
-                     plan->y.get(), gemm.y.data, plan->y.get(), plan->chosen.algorithm,
-                     workspace_.get(), kWorkspaceBytes, stream);
+  if (const void* bias = gemm.projection.bias) {
+    set(plan->matmul.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+  const float alpha = 1, beta = 0;
+  check_status(SSMRT_LT(Matmul)(handle.get(), plan->matmul.get(), &alpha, gemm.projection.weight,
+                                plan->weight.get(), gemm.x.data, plan->x.get(), &beta, gemm.y.data,
+                                plan->y.get(), gemm.y.data, plan->y.get(), &plan->heuristic.algo,
+                                workspace.get(), kWorkspaceBytes, stream));
   return true;
 }
 

@@ -1,9 +1,6 @@
-// Matrix products by cuBLASLt, which is opened at run time: the library loads, and builds, without
-// it.
+// GEMMs by cuBLASLt. The library is opened at run time, so that libssmrt loads without it.
 #pragma once
 
-#include <array>
-#include <map>
 #include <memory>
 
 #include "cuda/runtime/context.h"
@@ -11,23 +8,20 @@
 
 namespace ssmrt::cuda {
 
-// For one stream of the current GPU.
-class Cublas {
+// A handle with its workspace, on the current GPU. It serves one stream at a time.
+class CublasLt {
  public:
   // Throws, with the remedy, if cuBLASLt is not installed.
-  Cublas();
+  CublasLt();
+  ~CublasLt();
 
-  // Enqueues a plain layer. False, with nothing done, if the library has no kernel for it.
-  bool multiply(const Gemm& gemm, cudaStream_t stream);
+  // Enqueues a plain GEMM. Returns false, with nothing enqueued, if cuBLASLt has no algorithm for
+  // it.
+  bool matmul(const Gemm& gemm, cudaStream_t stream);
 
  private:
-  struct Plan;
-  using Key = std::array<int64_t, 11>;
-
-  std::shared_ptr<Plan> make_plan(const Gemm& gemm) const;
-
-  std::shared_ptr<void> handle_, workspace_;
-  std::map<Key, std::shared_ptr<Plan>> plans_;  // null where there is no kernel
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace ssmrt::cuda

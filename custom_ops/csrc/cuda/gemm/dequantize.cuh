@@ -1,9 +1,9 @@
-// A tile's integers as 16-bit floats, exactly and two at a time.
+// Converts quantised integers to 16-bit floats, exactly and two at a time.
 #pragma once
 
 #include "cuda/arch/convert.cuh"
 
-namespace ssmrt::cuda::linear {
+namespace ssmrt::cuda {
 
 // They become fp16 if T is, and otherwise bf16.
 template <class T>
@@ -36,4 +36,4 @@ class Integers {
   }
 };
 
-}  // namespace ssmrt::cuda::linear
+}  // namespace ssmrt::cuda

@@ -1,11 +1,9 @@
-// The formula that ends a Linear or Pointwise step, and its operands.
+// The epilogue of a Gemm or Pointwise, and access to operands whose type is known only at run time.
 #pragma once
-
-#include <algorithm>
 
 #include "cuda/arch/math.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "ops/gemm.h"
+#include "ops/pointwise.h"
 
 namespace ssmrt::cuda {
 
@@ -59,13 +57,6 @@ __device__ __forceinline__ void write(const Operand& matrix, int64_t row, int64_
 // Whether every row starts at a multiple of `count` elements.
 inline bool rows_start_at(int count, const Operand& matrix) {
   return matrix.stride % count == 0 && aligned(count * size_of(matrix.type), matrix.data);
-}
-
-// Whether Hopper's tensor memory accelerator can bring a 16-bit layer its inputs and weights.
-inline bool can_copy_boxes(const Gemm& gemm, const Device& device) {
-  return device.hopper && gemm.x.type != DType::kFloat32 && gemm.k % 8 == 0 &&
-         std::max({gemm.m, gemm.k, gemm.n}) <= 1 << 24 && gemm.k > 0 && gemm.x.stride > 0 &&
-         rows_start_at(8, gemm.x) && aligned(16, gemm.projection.weight, gemm.quantized.data);
 }
 
 }  // namespace ssmrt::cuda

@@ -1,11 +1,12 @@
-// A plain linear layer on one sequence's tokens, with the convolution of some of its features, for
-// Hopper. Those features never reach memory before they are convolved. Tensor cores bound it.
+// A prefill GEMM for Hopper with the causal convolution of some of its features as its epilogue,
+// for one sequence. Those features never reach memory before they are convolved. Tensor cores bound
+// it.
 //
-// A block's pass is 128 features, as the rows of two warpgroups' products, by a run of tokens. The
-// run is preceded by a halo, the eight tokens before it, so no block waits for another's sums. The
-// first run's halo is the sequence's last tokens instead: one thread can then both read the carried
-// state and replace it. One more warp fills a ring of stages. A cluster is two blocks with the same
-// tokens, and each fetches half of those for both.
+// A block's work tile is 128 features, as the rows of two consumer warpgroups' wgmma, by a run of
+// tokens. The run is preceded by a halo, the eight tokens before it, so no block waits for
+// another's sums. The first run's halo is the sequence's last tokens instead: one thread can then
+// both read the carried state and replace it. One producer warp loads the stages by TMA. A cluster
+// is two blocks with the same tokens, and each multicasts half of those.
 #include <algorithm>
 
 #include "cuda/arch/fast_divmod.cuh"
@@ -19,64 +20,63 @@ namespace ssmrt::cuda {
 namespace {
 
 constexpr int kHalo = 8, kTaps = 4, kFeatures = 2 * kTileSide, kWarps = 8;
-constexpr int kMostInputs = 1024;  // at 2560, a library's product and a convolution are as fast
-constexpr int kSpan = 48, kMostSpans = 5;  // wgmma's N is a number of spans
+constexpr int kSpan = 48, kMaxSpans = 5;  // a work tile is up to five spans of tokens
 constexpr int kSpanBytes = kSpan * 128, kTransposingBytes = 4 * kSpanBytes;
 
-struct Job {
-  CUtensorMap weights, halo, x;  // `halo` and then `x` are boxes of half a pass's columns
+struct Params {
+  CUtensorMap weights, halo, x;  // `halo` and then `x` together load half a tile's tokens
   Gemm gemm;
   CausalConv1d convolution;
   int first_channel;  // the feature at which the convolution starts
   FastDivmod runs;
-  int passes, steps;  // of all the clusters, and of 64 inputs in each
-  Ring ring;          // a stage has the weights, and then the tokens
+  int work_tiles, steps;  // of all the clusters, and of 64 of K in each
+  Ring ring;              // a stage has the weights, and then the tokens
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-struct Pass {
-  int feature, token;  // its first, of which the token is the halo's
+struct WorkTile {
+  int feature, token;  // its first feature, and the first token of its halo
 };
 
 template <int kColumns, class Visit>
-__device__ __forceinline__ void each_pass(const Job& job, Visit visit) {
+__device__ __forceinline__ void for_each_tile(const Params& params, Visit visit) {
 #pragma unroll 1
-  for (int number = blockIdx.x / 2; number < job.passes; number += gridDim.x / 2) {
+  for (int number = blockIdx.x / 2; number < params.work_tiles; number += gridDim.x / 2) {
     int pair = number;
-    const int run = job.runs.divmod(pair);
-    visit(Pass{(2 * pair + static_cast<int>(blockIdx.x % 2)) * kFeatures,
-               run * (kColumns - kHalo) - kHalo});
+    const int run = params.runs.divmod(pair);
+    visit(WorkTile{(2 * pair + static_cast<int>(blockIdx.x % 2)) * kFeatures,
+                   run * (kColumns - kHalo) - kHalo});
   }
 }
 
-// By one thread.
+// The producer thread's main loop.
 template <int kColumns>
-__device__ __forceinline__ void fill(const Job& job) {
+__device__ __forceinline__ void produce(const Params& params) {
   const int half = blockIdx.x % 2 * kColumns / 2;
-  int primed = min(job.ring.stages, job.steps);
-  Stage stage(job.ring);
-  each_pass<kColumns>(job, [&](const Pass& pass) {
+  int primed = min(params.ring.stages, params.steps);
+  Stage stage(params.ring);
+  for_each_tile<kColumns>(params, [&](const WorkTile& work) {
     const auto fetch_weights = [&](const Stage& into, int step) {
-      mbarrier_arrive_expect_tx(into.filled(), job.ring.stage_bytes);
-      tma_load(into.data(), job.weights, {pass.feature, 0, step * kTileSide}, into.filled());
+      mbarrier_arrive_expect_tx(into.full(), params.ring.stage_bytes);
+      tma_load(into.data(), params.weights, {work.feature, 0, step * kTileSide}, into.full());
     };
     if (primed > 0) {
       Stage ahead = stage;
       for (int step = 0; step < primed; ++step, ahead.advance()) fetch_weights(ahead, step);
       pdl_wait();
     }
-    const int token = pass.token + half, halo = token < 0 ? token + job.gemm.m : token;
+    const int token = work.token + half, halo = token < 0 ? token + params.gemm.m : token;
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, stage.advance()) {
+    for (int step = 0; step < params.steps; ++step, stage.advance()) {
       if (step >= primed) {
-        stage.wait_until_emptied();
+        stage.wait_empty();
         fetch_weights(stage, step);
       }
       char* to = stage.data() + (kFeatures + half) * 128;
-      tma_load_multicast(to, job.halo, {halo, 0, step * kTileSide}, stage.filled());
-      tma_load_multicast(to + kHalo * 128, job.x, {token + kHalo, 0, step * kTileSide},
-                         stage.filled());
+      tma_load_multicast(to, params.halo, {halo, 0, step * kTileSide}, stage.full());
+      tma_load_multicast(to + kHalo * 128, params.x, {token + kHalo, 0, step * kTileSide},
+                         stage.full());
     }
     primed = 0;
   });
@@ -87,8 +87,8 @@ template <class T>
 class Convolver {
  public:
   // Loads what it needs, long before the sums are ready. `channel` is that of the first row.
-  __device__ __forceinline__ void load(const CausalConv1d& op, int channel, bool opens) {
-    const float* before = opens ? op.state.before(op.sequences, 0) : nullptr;
+  __device__ __forceinline__ void load(const CausalConv1d& op, int channel, bool is_first_run) {
+    const float* before = is_first_run ? op.state.before(op.sequences, 0) : nullptr;
     const int absent = kTaps - op.width;
 #pragma unroll
     for (int half = 0; half < 2; ++half, channel += 8) {
@@ -106,8 +106,8 @@ class Convolver {
   }
 
   // Exchanges the first run's halo with the state.
-  __device__ __forceinline__ void open(const CausalConv1d& op, int channel,
-                                       float (&halo)[4]) const {
+  __device__ __forceinline__ void exchange_state(const CausalConv1d& op, int channel,
+                                                 float (&halo)[4]) const {
     float* after = op.state.after(op.sequences, 0) + channel;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -147,45 +147,46 @@ class Convolver {
 };
 
 template <class T, int kColumns>
-class Warpgroup {
+class Consumer {
  public:
-  __device__ __forceinline__ Warpgroup(const Job& job, int number)
-      : job_(job), stage_(job.ring), number_(number) {}
+  __device__ __forceinline__ Consumer(const Params& params, int number)
+      : params_(params), stage_(params.ring), number_(number) {}
 
-  __device__ __forceinline__ void run(const Pass& pass) {
-    const CausalConv1d& op = job_.convolution;
-    const int feature = pass.feature + number_ * kTileSide, channel = feature - job_.first_channel;
+  __device__ __forceinline__ void run(const WorkTile& work) {
+    const CausalConv1d& op = params_.convolution;
+    const int feature = work.feature + number_ * kTileSide,
+              channel = feature - params_.first_channel;
     const int own_channel = channel + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    const bool convolves = channel >= 0 && channel < op.channels, opens = pass.token < 0;
+    const bool convolves = channel >= 0 && channel < op.channels, is_first_run = work.token < 0;
     Convolver<T> convolver;
-    if (convolves) convolver.load(op, own_channel, opens);
+    if (convolves) convolver.load(op, own_channel, is_first_run);
     pdl_wait();
     float sums[kColumns / 8][4] = {};
-    multiply(sums);
+    mainloop(sums);
     if (convolves) {
-      if (opens) convolver.open(op, own_channel, sums[0]);
-      store(pass, {op.y, op.type, op.channels}, channel, op.channels,
+      if (is_first_run) convolver.exchange_state(op, own_channel, sums[0]);
+      store(work, {op.y, op.type, op.channels}, channel, op.channels,
             [&](int j, int half) { return j ? convolver.pair(half, sums[j - 1], sums[j]) : 0; });
-    } else if (feature < job_.gemm.n) {
-      store(pass, job_.gemm.y, feature, job_.gemm.n,
+    } else if (feature < params_.gemm.n) {
+      store(work, params_.gemm.y, feature, params_.gemm.n,
             [&](int j, int half) { return pack<T>(sums[j][2 * half], sums[j][2 * half + 1]); });
     }
   }
 
  private:
-  __device__ __forceinline__ void multiply(float (&sums)[kColumns / 8][4]) {
+  __device__ __forceinline__ void mainloop(float (&sums)[kColumns / 8][4]) {
     uint32_t last_stage = 0;
     const auto release = [&] {
       if (threadIdx.x % 32 < 2) mbarrier_arrive_remote_relaxed(threadIdx.x % 32, last_stage);
     };
     fence_registers(sums);
 #pragma unroll 1
-    for (int step = 0; step < job_.steps; ++step, stage_.advance()) {
-      stage_.wait_until_filled();
+    for (int step = 0; step < params_.steps; ++step, stage_.advance()) {
+      stage_.wait_full();
       wgmma_tile<T>(sums, stage_.data() + number_ * kTileBytes, stage_.data() + 2 * kTileBytes);
       wgmma_wait<1>();
       if (step > 0) release();
-      last_stage = stage_.emptied();
+      last_stage = stage_.empty();
     }
     wgmma_wait<0>();
     fence_registers(sums);
@@ -195,14 +196,14 @@ class Warpgroup {
   // pair(j, half) is the output that stands where sums[j] has its row `half`. A span at a time is
   // transposed through shared memory, and leaves as whole rows.
   template <class Pair>
-  __device__ __forceinline__ void store(const Pass& pass, const Operand& y, int first, int width,
-                                        Pair pair) {
+  __device__ __forceinline__ void store(const WorkTile& work, const Operand& y, int first,
+                                        int width, Pair pair) {
     const int thread = threadIdx.x % 128, column = first + thread % 8 * 8;
-    const int tokens = column < width ? job_.gemm.m - pass.token : 0;
-    T* to = element<T>(y, pass.token + thread / 8, column);
+    const int tokens = column < width ? params_.gemm.m - work.token : 0;
+    T* to = element<T>(y, work.token + thread / 8, column);
 #pragma unroll
-    for (int span = 0; span < kColumns / kSpan; ++span, turn_ ^= 1) {
-      char* tile = shared_memory() + job_.ring.bytes() + (2 * number_ + turn_) * kSpanBytes;
+    for (int span = 0; span < kColumns / kSpan; ++span, buffer_ ^= 1) {
+      char* tile = shared_memory() + params_.ring.bytes() + (2 * number_ + buffer_) * kSpanBytes;
 #pragma unroll
       for (int down = 0; down < 3; ++down) {
         const int j = 6 * span + 2 * down;
@@ -219,31 +220,31 @@ class Warpgroup {
     }
   }
 
-  const Job& job_;
+  const Params& params_;
   Stage stage_;
-  int number_, turn_ = 0;
+  int number_, buffer_ = 0;
 };
 
 #endif
 
 template <class T, int kColumns>
 __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
-    project_prompt(const __grid_constant__ Job job) {
+    gemm_conv_sm90(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const int warp = __shfl_sync(kFullMask, threadIdx.x / 32, 0);
   if (warp == kWarps && elect_one()) {
-    prefetch_tensor_map(job.weights);
-    prefetch_tensor_map(job.halo);
-    prefetch_tensor_map(job.x);
-    Stage::init_barriers(job.ring, 2 * kWarps);
+    prefetch_tensor_map(params.weights);
+    prefetch_tensor_map(params.halo);
+    prefetch_tensor_map(params.x);
+    Stage::init_barriers(params.ring, 2 * kWarps);
   }
   __syncthreads();
   cluster_sync<false>();
   if (warp < kWarps) {
-    Warpgroup<T, kColumns> warpgroup(job, warp / 4);
-    each_pass<kColumns>(job, [&](const Pass& pass) { warpgroup.run(pass); });
+    Consumer<T, kColumns> consumer(params, warp / 4);
+    for_each_tile<kColumns>(params, [&](const WorkTile& work) { consumer.run(work); });
   } else if (elect_one()) {
-    fill<kColumns>(job);
+    produce<kColumns>(params);
     pdl_launch_dependents();
   }
   __syncwarp();
@@ -251,62 +252,71 @@ __global__ void __launch_bounds__(32 * (kWarps + 1), 1)
 #endif
 }
 
-struct Division {
+struct Tiling {
   int columns;
-  int64_t runs, passes, rounds;
+  int64_t runs, work_tiles, waves;
 };
 
-// Shared memory's traffic takes 256 + 3 n cycles for a step of n columns, and a pass's end about 16
-// n.
-Division divide(const Gemm& gemm, const Device& device) {
-  const auto cycles = [&](const Division& each) {
-    return each.rounds *
+// Chooses the tile's tokens. With n of them, a K step takes about 256 + 3 n cycles of shared memory
+// traffic, and the epilogue about 16 n.
+Tiling choose_tiling(const Gemm& gemm, const Device& device) {
+  const auto cycles = [&](const Tiling& each) {
+    return each.waves *
            (ceil_div(gemm.k, kTileSide) * (256 + 3 * each.columns) + 16 * each.columns);
   };
-  Division best{};
-  for (int columns = kSpan; columns <= kMostSpans * kSpan; columns += kSpan) {
-    Division next{columns, ceil_div(gemm.m, columns - kHalo)};
-    next.passes = next.runs * ceil_div(gemm.n, 2 * kFeatures);
-    next.rounds = ceil_div(next.passes, device.sm_count / 2);
+  Tiling best{};
+  for (int columns = kSpan; columns <= kMaxSpans * kSpan; columns += kSpan) {
+    Tiling next{columns, ceil_div(gemm.m, columns - kHalo)};
+    next.work_tiles = next.runs * ceil_div(gemm.n, 2 * kFeatures);
+    next.waves = ceil_div(next.work_tiles, device.sm_count / 2);
     if (!best.columns || cycles(next) < cycles(best)) best = next;
   }
   return best;
 }
 
 template <class T>
-constexpr void (*kKernels[])(Job) = {project_prompt<T, kSpan>, project_prompt<T, 2 * kSpan>,
-                                     project_prompt<T, 3 * kSpan>, project_prompt<T, 4 * kSpan>,
-                                     project_prompt<T, 5 * kSpan>};
+constexpr void (*kKernels[])(Params) = {gemm_conv_sm90<T, kSpan>, gemm_conv_sm90<T, 2 * kSpan>,
+                                        gemm_conv_sm90<T, 3 * kSpan>, gemm_conv_sm90<T, 4 * kSpan>,
+                                        gemm_conv_sm90<T, 5 * kSpan>};
 
 }  // namespace
 
-bool run_on_prompt(const Gemm& gemm, const CausalConv1d& op, const Context& context) {
-  const Device& device = context.device();
-  const int64_t first_channel = op.x.row<uint16_t>(0) - static_cast<const uint16_t*>(gemm.y.data);
-  if (!can_copy_boxes(gemm, device) || !gemm.is_plain() || gemm.projection.bias ||
-      gemm.k > kMostInputs || gemm.m < kHalo || gemm.n % 8 || !rows_start_at(8, gemm.y) ||
-      op.type != gemm.x.type || op.sequences.count != 1 || op.width > kTaps || !op.silu ||
-      first_channel % kTileSide || op.channels % kTileSide || !aligned(16, op.y)) {
-    return false;
+std::optional<Declined> gemm_conv_sm90_declines(const Gemm& gemm, const Context& context) {
+  if (gemm.quantized.data) return Declined::kType;
+  if (const auto declined = tma_declines(gemm, context.device())) return declined;
+  const CausalConv1d* op = gemm.convolution;
+  if (!op || !op->silu || !gemm.is_plain() || gemm.projection.bias) return Declined::kOption;
+  if (op->type != gemm.x.type) return Declined::kType;
+  if (gemm.m < kHalo) return Declined::kTooSmall;
+  if (op->sequences.count != 1 || op->width > kTaps || gemm.n % 8 ||
+      gemm.first_channel() % kTileSide || op->channels % kTileSide) {
+    return Declined::kShape;
   }
-  const Division division = divide(gemm, device);
-  if (division.passes > INT32_MAX / 2) return false;
+  if (!rows_start_at(8, gemm.y) || !aligned(16, op->y)) return Declined::kAlignment;
+  if (choose_tiling(gemm, context.device()).work_tiles > INT32_MAX / 2) return Declined::kTooLarge;
+  return std::nullopt;
+}
+
+Fused run_gemm_conv_sm90(const Gemm& gemm, const Context& context) {
+  const Device& device = context.device();
+  const Tiling tiling = choose_tiling(gemm, device);
   const Rows x{gemm.x.data, gemm.x.stride}, weights{gemm.projection.weight, gemm.k};
-  Job job{make_matrix_tensor_map(weights, gemm.n, gemm.k, kFeatures),
-          make_matrix_tensor_map(x, gemm.m, gemm.k, kHalo),
-          make_matrix_tensor_map(x, gemm.m, gemm.k, division.columns / 2 - kHalo), gemm, op};
-  job.first_channel = first_channel;
-  job.runs = FastDivmod(division.runs);
-  job.passes = division.passes;
-  job.steps = ceil_div(gemm.k, kTileSide);
-  job.ring =
-      Ring::within(device.shared_memory - kTransposingBytes, (kFeatures + division.columns) * 128);
+  Params params{make_matrix_tensor_map(weights, gemm.n, gemm.k, kFeatures),
+                make_matrix_tensor_map(x, gemm.m, gemm.k, kHalo),
+                make_matrix_tensor_map(x, gemm.m, gemm.k, tiling.columns / 2 - kHalo), gemm,
+                *gemm.convolution};
+  params.first_channel = gemm.first_channel();
+  params.runs = FastDivmod(tiling.runs);
+  params.work_tiles = tiling.work_tiles;
+  params.steps = ceil_div(gemm.k, kTileSide);
+  params.ring =
+      Ring::within(device.shared_memory - kTransposingBytes, (kFeatures + tiling.columns) * 128);
   with_16_bit_type(gemm.x.type, [&](auto type) {
-    launch_pdl_clusters(kKernels<decltype(type)>[division.columns / kSpan - 1],
-                        2 * ceil_div(division.passes, division.rounds), 2, 32 * (kWarps + 1),
-                        job.ring.bytes() + kTransposingBytes, context, job);
+    launch_pdl_clusters(kKernels<decltype(type)>[tiling.columns / kSpan - 1],
+                        2 * ceil_div(tiling.work_tiles, tiling.waves), 2, 32 * (kWarps + 1),
+                        params.ring.bytes() + kTransposingBytes, context, params);
   });
-  return true;
+  return {/*convolution=*/true};
 }
 
 }  // namespace ssmrt::cuda

@@ -1,9 +1,10 @@
-// A fused linear layer on a few tokens, for 16-bit and quantised weights. Memory bounds it, and for
-// small matrices the time from one kernel to the next.
+// GEMV for decode: up to 8 rows of x at a time, on 16-bit or quantised weights, with the prologue
+// and epilogue fused. Memory bandwidth bounds it, and for small matrices the launch latency.
 //
-// A block works out the norm for itself, and then takes a run of units, its warps sharing the steps
-// of each. Every warp keeps a ring of steps in flight, which it fills while the kernel before this
-// one is still running. At the end, a thread finishes each output.
+// Each block computes the norm for itself and stages x in shared memory. It then takes several
+// units of N (gemv_weights.cuh), and its warps divide the K steps of each. Every warp has its own
+// ring of cp.async stages, which it fills under PDL while the previous kernel still runs. At the
+// end, one thread adds up the warps' partial sums for each output and applies the epilogue.
 #include <algorithm>
 
 #include "cuda/arch/pdl.cuh"
@@ -14,36 +15,36 @@
 namespace ssmrt::cuda {
 namespace {
 
-constexpr int kMostWarps = 12, kStages = 6, kMostTokens = 8;
-constexpr int kBlocksAtOnce = 2;  // on a multiprocessor
+constexpr int kMaxWarps = 12, kStages = 6, kMaxTokens = 8;
+constexpr int kBlocksAtOnce = 2;  // on an SM
 constexpr int kChunk = 32 * 8;    // inputs that a warp stages at once
 
-struct StreamPlan {
-  int tokens, turns;         // of a block; the latter are its units
-  int across, blocks;        // across the features, and in all
-  int units, steps, chunks;  // the last two in a row of inputs
+struct Plan {
+  int tokens, block_units;   // of a block
+  int across, blocks;        // along N, and in all
+  int units, steps, chunks;  // along N, and twice along K
   FastDivmod by_chunks;
-  int stages;                                   // in a warp's ring
-  int first_channel;                            // the feature at which the convolution starts
-  int inputs_at, shares_at, squares_at, bytes;  // in shared memory, which starts with the rings
+  int stages;                                     // in a warp's ring
+  int first_channel;                              // the feature at which the convolution starts
+  int inputs_at, partials_at, squares_at, bytes;  // in shared memory, which starts with the rings
 
   SSMRT_INLINE int pitch() const { return chunks * kChunk + 32; }  // of the staged inputs
 };
 
-struct StreamedLayer {
+struct Params {
   Gemm gemm;
   CausalConv1d convolution;  // it has no channels if absent
-  StreamPlan plan;
+  Plan plan;
 };
 
-template <class Stream>
+template <class Weights>
 class WeightRing {
  public:
-  __device__ __forceinline__ WeightRing(const Gemm& gemm, const StreamPlan& plan, int first_unit,
+  __device__ __forceinline__ WeightRing(const Gemm& gemm, const Plan& plan, int first_unit,
                                         int units)
-      : stream(gemm), plan_(plan), unit_(first_unit), end_(first_unit + units) {
+      : weights(gemm), plan_(plan), unit_(first_unit), end_(first_unit + units) {
     if (step_ >= plan.steps) end_ = 0;
-    stream.seek(unit_);
+    weights.seek(unit_);
 #pragma unroll 1
     for (int i = 0; i < kStages; ++i) refill();
   }
@@ -56,24 +57,24 @@ class WeightRing {
   // Starts the next step's copy over the oldest.
   __device__ __forceinline__ void refill() {
     if (unit_ < end_) {
-      stream.fetch(shared_address(stage()), step_);
+      weights.fetch(shared_address(stage()), step_);
       if ((step_ += blockDim.x / 32) >= plan_.steps) {
         step_ = threadIdx.x / 32;
-        stream.seek(++unit_);
+        weights.seek(++unit_);
       }
     }
     cp_async_commit();
     slot_ = slot_ + 1 < kStages ? slot_ + 1 : 0;
   }
 
-  Stream stream;
+  Weights weights;
 
  private:
   __device__ __forceinline__ char* stage() const {
-    return shared_memory() + (threadIdx.x / 32 * plan_.stages + slot_) * Stream::kStageBytes;
+    return shared_memory() + (threadIdx.x / 32 * plan_.stages + slot_) * Weights::kStageBytes;
   }
 
-  const StreamPlan& plan_;
+  const Plan& plan_;
   int unit_, end_, step_ = threadIdx.x / 32, slot_ = 0;
 };
 
@@ -81,15 +82,16 @@ class WeightRing {
 template <class T>
 class StagedInputs {
  public:
-  using Staged = linear::Narrow<T>;
+  using Staged = MmaElement<T>;
 
-  __device__ __forceinline__ StagedInputs(const Gemm& gemm, const StreamPlan& plan, int group)
+  __device__ __forceinline__ StagedInputs(const Gemm& gemm, const Plan& plan, int group)
       : first(group * plan.tokens),
         count(min(plan.tokens, static_cast<int>(gemm.m) - first)),
         gemm_(gemm),
         plan_(plan) {}
 
-  // The norm's divisor waits for the sums, but fp16 lacks the range for that.
+  // The norm's divisor is normally applied to the finished sums. fp16 lacks the range for inputs
+  // that are not yet divided, so it takes a second pass that divides them here.
   __device__ __forceinline__ void stage(bool keeps_sum) const {
 #pragma unroll 1
     for (int pass = 0; pass <= (kIsHalf<T> && gemm_.norm.present); ++pass) {
@@ -151,58 +153,59 @@ class StagedInputs {
   }
 
   const Gemm& gemm_;
-  const StreamPlan& plan_;
+  const Plan& plan_;
 };
 
-template <class Stream>
-__device__ __forceinline__ void stream_block(const StreamedLayer& job, int block) {
-  using T = typename Stream::Element;
-  constexpr int kRows = 16 * Stream::kRuns;
-  const Gemm& gemm = job.gemm;
-  const StreamPlan& plan = job.plan;
+template <class Weights>
+__device__ __forceinline__ void gemv_block(const Params& params, int block) {
+  using T = typename Weights::Element;
+  constexpr int kRows = 16 * Weights::kRuns;
+  const Gemm& gemm = params.gemm;
+  const Plan& plan = params.plan;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const int first_unit = block % plan.across * plan.turns;
-  const int units = min(plan.turns, plan.units - first_unit);
-  if (Stream::kStartsNextAtOnce) pdl_launch_dependents();
-  WeightRing<Stream> ring(gemm, plan, first_unit, units);
+  const int first_unit = block % plan.across * plan.block_units;
+  const int units = min(plan.block_units, plan.units - first_unit);
+  if (Weights::kLaunchesDependentsEarly) pdl_launch_dependents();
+  WeightRing<Weights> ring(gemm, plan, first_unit, units);
   const StagedInputs<T> inputs(gemm, plan, block / plan.across);
   for (int at = 32 * threadIdx.x; gemm.norm.weight && at < gemm.k; at += 32 * blockDim.x) {
     prefetch_to_l2(gemm.norm.weight + at);
   }
 
   // Outputs, and each warp's shares of them, are in the order (token, unit, row).
-  const int rows = plan.turns * kRows, own_token = threadIdx.x / rows;
+  const int rows = plan.block_units * kRows, own_token = threadIdx.x / rows;
   const int own_unit = threadIdx.x % rows / kRows, own_row = threadIdx.x % kRows;
-  const int feature = (first_unit + own_unit) * Stream::unit_features(gemm) + own_row;
+  const int feature = (first_unit + own_unit) * Weights::unit_features(gemm) + own_row;
   const int token = inputs.first + own_token;
   const bool finishes =
-      own_token < inputs.count && own_row < Stream::unit_features(gemm) && feature < gemm.n;
+      own_token < inputs.count && own_row < Weights::unit_features(gemm) && feature < gemm.n;
   OutputElement<T> output;
   ConvolutionStep<T> convolution;
   if (finishes) {
     output.load_biases(gemm, feature);
-    convolution.load(job.convolution, token, feature - plan.first_channel);
+    convolution.load(params.convolution, token, feature - plan.first_channel);
   }
 
   pdl_wait();
-  if (!Stream::kStartsNextAtOnce) pdl_launch_dependents();
+  if (!Weights::kLaunchesDependentsEarly) pdl_launch_dependents();
   inputs.stage(first_unit == 0);
   if (finishes) output.load_other(gemm, token, feature);
   const auto* x = inputs.row(min(lane / 4, inputs.count - 1));
-  float* shares = reinterpret_cast<float*>(shared_memory() + plan.shares_at);
+  float* partials = reinterpret_cast<float*>(shared_memory() + plan.partials_at);
   const int apart = plan.tokens * rows;
 #pragma unroll 1
   for (int unit = 0; unit < units; ++unit) {
-    float sums[Stream::kRuns][4] = {};
+    float sums[Weights::kRuns][4] = {};
 #pragma unroll 1
     for (int step = warp; step < plan.steps; step += warps) {
-      ring.stream.add(sums, ring.oldest(), x + step * Stream::kStepInputs, inputs.parts_apart());
+      ring.weights.add(sums, ring.oldest(), x + step * Weights::kStepInputs, inputs.parts_apart());
       ring.refill();
     }
 #pragma unroll
-    for (int i = 0; i < 4 * Stream::kRuns; ++i) {
-      const int column = 2 * (lane % 4) + i % 2, row = unit * kRows + Stream::row(i / 4, i / 2 % 2);
-      if (column < inputs.count) shares[warp * apart + column * rows + row] = sums[i / 4][i % 4];
+    for (int i = 0; i < 4 * Weights::kRuns; ++i) {
+      const int column = 2 * (lane % 4) + i % 2,
+                row = unit * kRows + Weights::row(i / 4, i / 2 % 2);
+      if (column < inputs.count) partials[warp * apart + column * rows + row] = sums[i / 4][i % 4];
     }
   }
 
@@ -211,114 +214,130 @@ __device__ __forceinline__ void stream_block(const StreamedLayer& job, int block
   if (!finishes) return;
   float product = 0, second = 0;
 #pragma unroll
-  for (int other = 0; other < kMostWarps; ++other) {
-    if (other < warps) product += shares[other * apart + threadIdx.x];
-    if (other < warps && gemm.second.weight) second += shares[other * apart + threadIdx.x + 8];
+  for (int other = 0; other < kMaxWarps; ++other) {
+    if (other < warps) product += partials[other * apart + threadIdx.x];
+    if (other < warps && gemm.second.weight) second += partials[other * apart + threadIdx.x + 8];
   }
   const float value = output.store(gemm, token, feature, product * factor, second * factor);
-  convolution.store(job.convolution, token, feature - plan.first_channel, value);
+  convolution.store(params.convolution, token, feature - plan.first_channel, value);
 }
 
-// The blocks after those of the layer do its tail.
-template <class Stream>
-__global__ void __launch_bounds__(32 * kMostWarps, kBlocksAtOnce)
-    stream_layer(const __grid_constant__ StreamedLayer job,
-                 const __grid_constant__ StreamedLayer tail) {
-  using T = typename Stream::Element;
-  if constexpr (sizeof(T) == 2 && !std::is_same_v<Stream, DenseStream<T>>) {
-    if (blockIdx.x >= job.plan.blocks) {
-      return stream_block<DenseStream<T>>(tail, blockIdx.x - job.plan.blocks);
+// The blocks after those of the main problem compute its tail.
+template <class Weights>
+__global__ void __launch_bounds__(32 * kMaxWarps, kBlocksAtOnce)
+    gemv(const __grid_constant__ Params params, const __grid_constant__ Params tail) {
+  using T = typename Weights::Element;
+  if constexpr (sizeof(T) == 2 && !std::is_same_v<Weights, DenseWeights<T>>) {
+    if (blockIdx.x >= params.plan.blocks) {
+      return gemv_block<DenseWeights<T>>(tail, blockIdx.x - params.plan.blocks);
     }
   }
-  stream_block<Stream>(job, blockIdx.x);
+  gemv_block<Weights>(params, blockIdx.x);
 }
 
-// Takes as many tokens at once as fit in shared memory. It has no blocks if not even one does.
-template <class Stream>
-StreamPlan plan_stream(const Gemm& gemm, int warps, const Device& device) {
-  constexpr int kRows = 16 * Stream::kRuns;
-  StreamPlan plan{};
-  plan.units = ceil_div(gemm.n, Stream::unit_features(gemm));
-  plan.steps = ceil_div(gemm.k, Stream::kStepInputs);
+// A block takes as many rows of x as fit in shared memory. If none fits, the plan has no blocks.
+template <class Weights>
+Plan make_plan(const Gemm& gemm, int warps, const Device& device) {
+  constexpr int kRows = 16 * Weights::kRuns;
+  Plan plan{};
+  plan.units = ceil_div(gemm.n, Weights::unit_features(gemm));
+  plan.steps = ceil_div(gemm.k, Weights::kStepInputs);
   plan.chunks = ceil_div(gemm.k, kChunk);
   plan.by_chunks = FastDivmod(plan.chunks);
-  for (plan.tokens = std::min<int64_t>(gemm.m, kMostTokens); plan.tokens; plan.tokens /= 2) {
-    plan.turns = std::min<int64_t>(ceil_div(plan.units, kBlocksAtOnce * device.sm_count),
-                                   32 * warps / (plan.tokens * kRows));
-    plan.stages = std::min<int64_t>(kStages, plan.turns * ceil_div(plan.steps, warps));
-    plan.inputs_at = warps * plan.stages * Stream::kStageBytes;
-    plan.shares_at = plan.inputs_at + plan.tokens * plan.pitch() * sizeof(typename Stream::Element);
-    plan.squares_at = plan.shares_at + warps * plan.tokens * plan.turns * kRows * sizeof(float);
+  for (plan.tokens = std::min<int64_t>(gemm.m, kMaxTokens); plan.tokens; plan.tokens /= 2) {
+    plan.block_units = std::min<int64_t>(ceil_div(plan.units, kBlocksAtOnce * device.sm_count),
+                                         32 * warps / (plan.tokens * kRows));
+    plan.stages = std::min<int64_t>(kStages, plan.block_units * ceil_div(plan.steps, warps));
+    plan.inputs_at = warps * plan.stages * Weights::kStageBytes;
+    plan.partials_at =
+        plan.inputs_at + plan.tokens * plan.pitch() * sizeof(typename Weights::Element);
+    plan.squares_at =
+        plan.partials_at + warps * plan.tokens * plan.block_units * kRows * sizeof(float);
     plan.bytes = plan.squares_at + plan.tokens * plan.chunks * sizeof(float);
     if (plan.bytes > device.shared_memory) continue;
-    plan.across = ceil_div(plan.units, plan.turns);
+    plan.across = ceil_div(plan.units, plan.block_units);
     plan.blocks = plan.across * ceil_div(gemm.m, plan.tokens);
     break;
   }
   return plan;
 }
 
-// Eight can finish a unit for every token. Of those that leave fewest idle, the most.
-int warps_for(int64_t steps) {
-  int best = kMostWarps;
+// Picks the number of warps that divides the K steps most evenly, and the larger on a tie. It takes
+// at least 8 to have a thread for each output of a unit.
+template <class Weights>
+int warps_for(const Gemm& gemm) {
+  const int64_t steps = ceil_div(gemm.k, Weights::kStepInputs);
+  int best = kMaxWarps;
   for (int warps = best - 1; warps >= 8; --warps) {
     if (round_up(steps, warps) < round_up(steps, best)) best = warps;
   }
   return best;
 }
 
-template <class Stream>
-bool run_stream(const Gemm& gemm, const Companions& with, const Context& context) {
-  using T = typename Stream::Element;
-  const int warps = warps_for(ceil_div(gemm.k, Stream::kStepInputs));
-  StreamedLayer job{gemm, {}, plan_stream<Stream>(gemm, warps, context.device())}, tail{};
-  if (with.convolution) {
-    job.convolution = *with.convolution;
-    job.plan.first_channel = job.convolution.x.row<T>(0) - static_cast<const T*>(gemm.y.data);
+template <class Weights>
+Fused launch_gemv(const Gemm& gemm, const Context& context) {
+  using T = typename Weights::Element;
+  const int warps = warps_for<Weights>(gemm);
+  Params params{gemm, {}, make_plan<Weights>(gemm, warps, context.device())}, tail{};
+  const CausalConv1d* op = gemm.convolution;
+  const bool convolves = op && op->sequences.count == gemm.m && op->sequences.max_length == 1 &&
+                         op->width <= ConvolutionStep<T>::kTaps && op->type == gemm.x.type;
+  if (convolves) {
+    params.convolution = *op;
+    params.plan.first_channel = gemm.first_channel();
   }
   if constexpr (sizeof(T) == 2) {
-    if (with.tail) {
-      tail = {*with.tail, {}, plan_stream<DenseStream<T>>(*with.tail, warps, context.device())};
+    if (gemm.tail && !gemv_declines(*gemm.tail, context)) {
+      tail = {*gemm.tail, {}, make_plan<DenseWeights<T>>(*gemm.tail, warps, context.device())};
+      if (!tail.plan.blocks) tail = {};
     }
   }
-  if (!job.plan.blocks || (with.tail && !tail.plan.blocks)) return false;
-  launch_pdl(stream_layer<Stream>, int64_t{job.plan.blocks} + tail.plan.blocks, 32 * warps,
-             std::max(job.plan.bytes, tail.plan.bytes), context, job, tail);
-  return true;
+  launch_pdl(gemv<Weights>, int64_t{params.plan.blocks} + tail.plan.blocks, 32 * warps,
+             std::max(params.plan.bytes, tail.plan.bytes), context, params, tail);
+  return {convolves, tail.plan.blocks > 0};
 }
 
-bool can_stream(const Gemm& gemm) {
-  const InputNorm& norm = gemm.norm;
-  const int piece = 16 / size_of(gemm.x.type);
-  return gemm.k % 8 == 0 && gemm.k <= 1 << 16 && gemm.m * gemm.n <= 1 << 30 &&
-         rows_start_at(piece, gemm.x) && rows_start_at(piece, norm.gate) &&
-         aligned(16, gemm.projection.weight, gemm.second.weight, gemm.quantized.data, norm.weight,
-                 norm.residual, norm.sum);
+// Calls `use` with a null pointer to the class that reads the problem's weights.
+template <class Use>
+void with_weights(const Gemm& gemm, const Use& use) {
+  if (!gemm.quantized.data) {
+    return with_16_bit_type(
+        gemm.x.type, [&](auto type) { use(static_cast<DenseWeights<decltype(type)>*>(nullptr)); });
+  }
+  with_type(gemm.x.type, [&](auto type) {
+    if (gemm.quantized.bits == 4)
+      return use(static_cast<QuantizedWeights<decltype(type), 4>*>(nullptr));
+    use(static_cast<QuantizedWeights<decltype(type), 8>*>(nullptr));
+  });
 }
 
 }  // namespace
 
-bool run_streamed(const Gemm& gemm, const Companions& with, const Context& context) {
-  if (!can_stream(gemm) || (with.tail && !(gemm.quantized.data && can_stream(*with.tail)))) {
-    return false;
+std::optional<Declined> gemv_declines(const Gemm& gemm, const Context& context) {
+  if (!gemm.quantized.data && gemm.x.type == DType::kFloat32) return Declined::kType;
+  if (gemm.k == 0 || gemm.k % 8) return Declined::kShape;
+  if (gemm.k > 1 << 16 || gemm.m * gemm.n > 1 << 30) return Declined::kTooLarge;
+  const InputNorm& norm = gemm.norm;
+  const int vector = 16 / size_of(gemm.x.type);
+  if (!rows_start_at(vector, gemm.x) || !rows_start_at(vector, norm.gate) ||
+      !aligned(16, gemm.projection.weight, gemm.second.weight, gemm.quantized.data, norm.weight,
+               norm.residual, norm.sum)) {
+    return Declined::kAlignment;
   }
-  if (const CausalConv1d* op = with.convolution) {
-    const bool decodes = op->sequences.count == gemm.m && op->sequences.max_length == 1;
-    if (!decodes || op->width > ConvolutionStep<float>::kTaps || op->type != gemm.x.type) {
-      return false;
-    }
-  }
-  bool ran = false;
-  with_type(gemm.x.type, [&](auto type) {
-    using T = decltype(type);
-    if (gemm.quantized.data) {
-      ran = (gemm.quantized.bits == 4 ? run_stream<TileStream<T, 4>>
-                                      : run_stream<TileStream<T, 8>>)(gemm, with, context);
-    } else if constexpr (sizeof(T) == 2) {
-      ran = run_stream<DenseStream<T>>(gemm, with, context);
-    }
+  bool fits = false;
+  with_weights(gemm, [&](auto* weights) {
+    using Weights = std::remove_pointer_t<decltype(weights)>;
+    fits = make_plan<Weights>(gemm, warps_for<Weights>(gemm), context.device()).blocks > 0;
   });
-  return ran;
+  return fits ? std::nullopt : std::optional(Declined::kTooLarge);
+}
+
+Fused run_gemv(const Gemm& gemm, const Context& context) {
+  Fused fused;
+  with_weights(gemm, [&](auto* weights) {
+    fused = launch_gemv<std::remove_pointer_t<decltype(weights)>>(gemm, context);
+  });
+  return fused;
 }
 
 }  // namespace ssmrt::cuda

@@ -1,9 +1,10 @@
-// The general kernel for a fused linear layer: any type, size and alignment, four tokens at a time.
+// The general GEMM on unquantised weights: any type, size and alignment, on CUDA cores, four rows
+// of x at a time. Memory bandwidth bounds it.
 //
-// A warp streams two rows of weights: two features, or one and its gate. The block takes the inputs
-// through shared memory in chunks of one piece for each thread, and the next chunk's weights are in
-// flight meanwhile. Every block works out the norm for itself, which is cheap because its divisor
-// can wait until the sums are complete. Memory bounds it.
+// A warp reads two rows of weights: two features, or one and its gate. The block takes x through
+// shared memory in chunks of one vector for each thread, while the next chunk's weights are in
+// flight. Every block computes the norm for itself, which is cheap because its divisor can be
+// applied to the finished sums.
 #include "cuda/arch/pdl.cuh"
 #include "cuda/arch/warp_reduce.cuh"
 #include "cuda/gemm/kernels.h"
@@ -38,8 +39,8 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
 #pragma unroll
   for (int piece = 0; piece < kWarps; ++piece) {
     float first[kCount], second[kCount];
-    widen(weights.pieces[0][piece], first);
-    widen(weights.pieces[1][piece], second);
+    upcast(weights.pieces[0][piece], first);
+    upcast(weights.pieces[1][piece], second);
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       if (token >= tokens) break;
@@ -55,7 +56,7 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
 
 template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads)
-    project(const __grid_constant__ Gemm gemm, unsigned blocks_across) {
+    gemv_generic(const __grid_constant__ Gemm gemm, unsigned blocks_across) {
   __shared__ float staged[kTokens][kCount][kThreads], warp_squares[kTokens][kWarps];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int64_t across = blockIdx.x % blocks_across,
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads)
   const int tokens = gemm.m - first_token < kTokens ? gemm.m - first_token : kTokens;
   const bool is_gated = gemm.second.weight;
   const int64_t feature = (across * kWarps + warp) * (is_gated ? 1 : 2);
-  // Features past the last stand for the last; they are never stored.
+  // Features past the end read the last row instead, and are never stored.
   const auto row_of = [&](const Projection& projection, int64_t wanted) {
     return static_cast<const T*>(projection.weight) +
            (wanted < gemm.n ? wanted : gemm.n - 1) * gemm.k;
@@ -123,20 +124,21 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void run(const Gemm& gemm, const Context& context) {
+Fused run_gemv_generic(const Gemm& gemm, const Context& context) {
   const int64_t across = ceil_div(gemm.n, gemm.second.weight ? kWarps : 2 * kWarps);
   with_type(gemm.x.type, [&](auto type) {
     using T = decltype(type);
     constexpr int kCount = 16 / sizeof(T);
     const InputNorm& norm = gemm.norm;
-    const bool whole_pieces = gemm.k % kCount == 0 && rows_start_at(kCount, gemm.x) &&
-                              rows_start_at(kCount, norm.gate) &&
-                              aligned(16, gemm.projection.weight, gemm.second.weight, norm.weight,
-                                      norm.residual, norm.sum);
-    launch_pdl(whole_pieces ? project<T, kCount> : project<T, 1>,
+    const bool is_vectorized = gemm.k % kCount == 0 && rows_start_at(kCount, gemm.x) &&
+                               rows_start_at(kCount, norm.gate) &&
+                               aligned(16, gemm.projection.weight, gemm.second.weight, norm.weight,
+                                       norm.residual, norm.sum);
+    launch_pdl(is_vectorized ? gemv_generic<T, kCount> : gemv_generic<T, 1>,
                across * ceil_div(gemm.m, kTokens), kThreads, 0, context, gemm,
                static_cast<unsigned>(across));
   });
+  return {};
 }
 
 }  // namespace ssmrt::cuda

@@ -1,8 +1,8 @@
-// How a warp takes a matrix through shared memory, for each way of storing one.
+// How a warp of the GEMV kernel takes weights through shared memory, for each weight format.
 //
-// The features are divided into units, and a unit's inputs into steps of about 1 KB of weights.
-// fetch() starts a step's copy into a stage. add() multiplies a stage that has landed by the staged
-// inputs, with the weights as the left operand and the eight tokens as columns. sums[run][i] is for
+// N is divided into units, and a unit's K into steps of about 1 KB of weights. fetch() starts a
+// step's copy into a stage. add() multiplies a stage that has landed by the staged x, with the
+// weights as the MMA's operand A and the eight tokens as its columns. sums[run][i] is for
 // row(run, i / 2) of the unit, and token 2 (lane % 4) + i % 2.
 #pragma once
 
@@ -20,20 +20,20 @@ __device__ __forceinline__ void copy_weights(uint32_t to, const void* from, bool
 
 // A unit is 16 features, or 8 and their second projection. A lane multiplies what it copied.
 template <class T>
-class DenseStream {
+class DenseWeights {
  public:
   using Element = T;
   static constexpr int kRuns = 1, kStepInputs = 32, kStageBytes = 1024;
-  static constexpr bool kStartsNextAtOnce = true;
+  static constexpr bool kLaunchesDependentsEarly = true;
 
   static SSMRT_INLINE int unit_features(const Gemm& gemm) { return gemm.second.weight ? 8 : 16; }
   static __device__ __forceinline__ int row(int, int half) {
     return threadIdx.x % 32 / 4 + 8 * half;
   }
 
-  __device__ __forceinline__ explicit DenseStream(const Gemm& gemm) : gemm_(gemm) {}
+  __device__ __forceinline__ explicit DenseWeights(const Gemm& gemm) : gemm_(gemm) {}
 
-  // Features past the last stand for the last; they are never stored.
+  // Features past the end read the last row instead, and are never stored.
   __device__ __forceinline__ void seek(int unit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -67,20 +67,20 @@ class DenseStream {
 
 // A unit is a band, and a step is one 8-bit tile or two 4-bit ones.
 template <class T, int kBits>
-class TileStream {
+class QuantizedWeights {
  public:
   using Element = T;
   static constexpr int kTiles = 8 / kBits, kTileBytes = QuantizedMatrix::kScaleBytes + 128 * kBits;
   static constexpr int kRuns = 2, kStepInputs = 32 * kTiles, kStageBytes = kTiles * kTileBytes;
   // Starting the next kernel only after the wait makes a 2.7b model's step 8% faster on an H100.
-  static constexpr bool kStartsNextAtOnce = false;
+  static constexpr bool kLaunchesDependentsEarly = false;
 
   static SSMRT_INLINE int unit_features(const Gemm&) { return 32; }
   static __device__ __forceinline__ int row(int run, int half) {
     return 16 * run + threadIdx.x % 32 / 4 * 2 + half;
   }
 
-  __device__ __forceinline__ explicit TileStream(const Gemm& gemm) : tiles_(gemm.quantized) {
+  __device__ __forceinline__ explicit QuantizedWeights(const Gemm& gemm) : tiles_(gemm.quantized) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       const int at = 512 * i + 16 * (threadIdx.x % 32), start = at < kTileBytes ? 0 : kTileBytes;
@@ -105,11 +105,11 @@ class TileStream {
 
   // An fp32 input has a second part, `apart` elements on.
   __device__ __forceinline__ void add(float (&sums)[kRuns][4], const char* stage,
-                                      const linear::Narrow<T>* inputs, int apart) const {
+                                      const MmaElement<T>* inputs, int apart) const {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kTiles; ++i, stage += kTileBytes, inputs += 32) {
-      linear::SlabTile tile = {};
+      SlabTile tile = {};
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         const char* own =
@@ -118,14 +118,14 @@ class TileStream {
         tile.integers[run][0] = *reinterpret_cast<const uint2*>(own);
         if (kBits == 8) tile.integers[run][1] = *reinterpret_cast<const uint2*>(own + 512);
       }
-      linear::TileInputs<T> x;
+      TileInputs<T> x;
 #pragma unroll
       for (int part = 0; part < x.kParts; ++part) {
         const uint2* fours =
             reinterpret_cast<const uint2*>(inputs + part * apart) + threadIdx.x % 4;
         x.parts[part] = {{fours[0].x, fours[0].y, fours[4].x, fours[4].y}};
       }
-      linear::WideTile<T>(tile, kBits).add_product(sums, x);
+      DequantizedTile<T>(tile, kBits).accumulate(sums, x);
     }
     __syncwarp();
   }

@@ -1,28 +1,43 @@
-// The provider's own kernels, on the terms of cuda/kernels.h.
+// The GEMM kernels, as candidates: for each, why it would decline a problem, and its launch.
+// dispatch.cc chooses among them.
 #pragma once
 
 #include "cuda/runtime/context.h"
-#include "ops/causal_conv1d.h"
 #include "ops/gemm.h"
+#include "ops/quantized_linear.h"
+#include "tune/measure.h"
 
 namespace ssmrt::cuda {
 
-// Reads the weights once for every eight rows. False, with nothing run, for fp32 weights, odd
-// sizes, or a convolution in which a sequence has other than one token.
-bool run_streamed(const Gemm& gemm, const Companions& with, const Context& context);
-// For a plain layer. False, with nothing run, unless it is 16-bit, on Hopper, of up to 64 rows, and
-// fits the card at once.
-bool run_batched(const Gemm& gemm, const Context& context);
-// The same for a layer that has tiles and nothing but a bias beside them, with any number of rows.
-bool run_batched_tiles(const Gemm& gemm, const Context& context);
-// A layer and the convolution of some of its features, which are not stored. False, with nothing
-// run, unless it is a small plain layer in 16 bits, on Hopper, and the tokens are of one sequence.
-bool run_on_prompt(const Gemm& gemm, const CausalConv1d& op, const Context& context);
-// Takes any layer without tiles, but reads the weights again for every four rows.
-void run(const Gemm& gemm, const Context& context);
+// Weights of any format, with the prologue and epilogue. It reads them once for every 8 rows.
+std::optional<Declined> gemv_declines(const Gemm& gemm, const Context& context);
+Fused run_gemv(const Gemm& gemm, const Context& context);
 
-// With enough tokens, widening the weights into scratch memory for a library's product is quicker
-// than multiplying the tiles. This does the first, and returns the product that remains.
-std::optional<Gemm> widen_for_many_tokens(Gemm gemm, const Context& context);
+// Any problem on unquantised weights. It reads them once for every 4 rows.
+Fused run_gemv_generic(const Gemm& gemm, const Context& context);
+
+std::optional<Declined> gemm_small_m_sm90_declines(const Gemm& gemm, const Context& context);
+Fused run_gemm_small_m_sm90(const Gemm& gemm, const Context& context);
+
+std::optional<Declined> gemm_conv_sm90_declines(const Gemm& gemm, const Context& context);
+Fused run_gemm_conv_sm90(const Gemm& gemm, const Context& context);
+
+std::optional<Declined> qgemm_sm90_declines(const Gemm& gemm, const Context& context);
+Fused run_qgemm_sm90(const Gemm& gemm, const Context& context);
+
+// Any problem on quantised weights, in tiles of 8 rows (kFew) or 64 (kMany).
+enum class RowTile { kFew, kMany };
+void run_qgemm_sm80(const QuantizedLinear& op, RowTile tile, const Context& context);
+// Whether the tiles of 64 rows would keep enough of the GPU busy.
+bool many_suits(const Gemm& gemm, const Context& context);
+
+// Writes the weights to scratch memory in x's type, and returns the same problem on those.
+std::optional<Declined> dequantize_declines(const Gemm& gemm, const Context& context);
+Gemm dequantize(Gemm gemm, const Context& context);
+
+// Runs the candidate that `chooser` picks.
+Fused run_candidate(const Gemm& gemm, Chooser& chooser, const Context& context);
+// Checks and times the candidates. It returns nothing if the GPU has no room to.
+std::vector<tune::Timing> measure_candidates(const Gemm& gemm, const Context& context);
 
 }  // namespace ssmrt::cuda

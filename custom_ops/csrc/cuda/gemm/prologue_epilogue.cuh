@@ -1,9 +1,9 @@
-// What a fused linear layer does around its product: the norm before, and the formula and a
-// convolution after.
+// What the GEMV kernels do around the multiplication: the RMSNorm prologue, the epilogue, and one
+// decode step of a causal convolution.
 #pragma once
 
 #include "cuda/gemm/epilogue.cuh"
-#include "ops/causal_conv1d.h"
+#include "ops/gemm.h"
 
 namespace ssmrt::cuda {
 
@@ -12,7 +12,7 @@ template <class T, int kCount>
 using Piece = std::conditional_t<kCount == 1, T, Vector<T, kCount>>;
 
 template <class Stored, int kCount>
-__device__ __forceinline__ void widen(const Stored& piece, float (&values)[kCount]) {
+__device__ __forceinline__ void upcast(const Stored& piece, float (&values)[kCount]) {
   if constexpr (kCount == 1) {
     values[0] = to_float(piece);
   } else {
@@ -33,11 +33,11 @@ class InputPiece {
     if (norm.weight) load_floats(norm.weight + at, weight_);
   }
 
-  // All of the norm but its divisor. Returns the sum of squares.
+  // Applies all of the norm but its divisor. Returns the sum of squares.
   __device__ __forceinline__ float use(const Gemm& gemm, int64_t token, int64_t at, bool keeps_sum,
                                        float (&values)[kCount]) const {
     const InputNorm& norm = gemm.norm;
-    widen(x_, values);
+    upcast(x_, values);
     if (norm.residual) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] += residual_[i];
@@ -45,7 +45,7 @@ class InputPiece {
     }
     if (norm.gate.data) {
       float gate[kCount];
-      widen(gate_, gate);
+      upcast(gate_, gate);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] *= silu(gate[i]);
     }
@@ -103,7 +103,7 @@ class ConvolutionStep {
  public:
   static constexpr int kTaps = 4;
 
-  // Does all that it can without the token. Channels that the convolution lacks are ignored.
+  // Loads the state and weights, before the token is known. A channel out of range does nothing.
   __device__ __forceinline__ void load(const CausalConv1d& op, int sequence, int channel) {
     if (channel < 0 || channel >= op.channels) return;
     const float* before = op.state.before(op.sequences, sequence);
@@ -124,7 +124,7 @@ class ConvolutionStep {
   __device__ __forceinline__ void store(const CausalConv1d& op, int sequence, int channel,
                                         float x) const {
     if (!after_) return;
-    x = to_float(from_float<T>(x));  // as a prompt's kernel would have read it
+    x = to_float(from_float<T>(x));  // as the prefill kernel would have read it
     const float y = fmaf(newest_weight_, x, sum_);
     static_cast<T*>(op.y)[sequence * op.channels + channel] = from_float<T>(op.silu ? silu(y) : y);
 #pragma unroll

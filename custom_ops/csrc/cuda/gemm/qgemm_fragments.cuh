@@ -1,26 +1,26 @@
-// Quantised weights as the left operand of tensor-core products, straight from global memory.
+// Quantised weights as mma.sync's operand A, straight from global memory.
 //
 // A warp's slab is two runs of 16 weight rows: the halves of a band, or 16 gates and their values.
 // Lane 4 r + t has rows 2 r and 2 r + 1 of each run, and of each tile the inputs from 4 t and from
-// 16 + 4 t. The integers are widened exactly and the scales applied to fp32 sums, so no weight is
+// 16 + 4 t. The integers are converted exactly and the scales applied to fp32 sums, so no weight is
 // rounded. fp32 inputs are multiplied as two bf16 parts, which keep 16 of their bits.
 #pragma once
 
 #include "cuda/gemm/dequantize.cuh"
-#include "cuda/moe/layer.cuh"
+#include "cuda/gemm/grouped.cuh"
 
-namespace ssmrt::cuda::linear {
+namespace ssmrt::cuda {
 
 template <class T>
-using Narrow = std::conditional_t<kIsHalf<T>, __half, __nv_bfloat16>;
+using MmaElement = std::conditional_t<kIsHalf<T>, __half, __nv_bfloat16>;
 
 // A lane's share of one tile of one input: four from 4 t and four from 16 + 4 t.
 template <class T>
 struct TileInputs {
   static constexpr int kParts = sizeof(T) / 2;
-  Vector<Narrow<T>, 8> parts[kParts];
+  Vector<MmaElement<T>, 8> parts[kParts];
 
-  // `at` is the first of the eight. Inputs past the depth are zeros.
+  // `at` is the first of the eight. Inputs past K are zeros.
   static __device__ __forceinline__ TileInputs load(const T* input, int at, int depth,
                                                     bool in_fours) {
     Vector<T, 4> fours[2] = {};
@@ -43,9 +43,9 @@ struct TileInputs {
       } else {
         const uint32_t* words = fours[pair / 2].words + pair % 2 * 2;
         const float low = __uint_as_float(words[0]), high = __uint_as_float(words[1]);
-        inputs.parts[0].words[pair] = pack<Narrow<T>>(low, high);
-        const float2 head = unpack<Narrow<T>>(inputs.parts[0].words[pair]);
-        inputs.parts[1].words[pair] = pack<Narrow<T>>(low - head.x, high - head.y);
+        inputs.parts[0].words[pair] = pack<MmaElement<T>>(low, high);
+        const float2 head = unpack<MmaElement<T>>(inputs.parts[0].words[pair]);
+        inputs.parts[1].words[pair] = pack<MmaElement<T>>(low - head.x, high - head.y);
       }
     }
     return inputs;
@@ -59,9 +59,9 @@ struct SlabTile {
 };
 
 template <class T>
-class WideTile {
+class DequantizedTile {
  public:
-  __device__ __forceinline__ WideTile(const SlabTile& tile, int bits) {
+  __device__ __forceinline__ DequantizedTile(const SlabTile& tile, int bits) {
 #pragma unroll
     for (int run = 0; run < 2; ++run) scales_[run] = unpack<__half>(tile.scales[run]);
     if (bits == 4) {
@@ -76,16 +76,16 @@ class WideTile {
   }
 
   // sums[run][i] is for row 2 r + i / 2 of the run, and the input of lanes 4 (2 t + i % 2) on.
-  __device__ __forceinline__ void add_product(float (&sums)[2][4],
-                                              const TileInputs<T>& inputs) const {
+  __device__ __forceinline__ void accumulate(float (&sums)[2][4],
+                                             const TileInputs<T>& inputs) const {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       float product[4] = {};
 #pragma unroll
       for (int part = TileInputs<T>::kParts - 1; part >= 0; --part) {
         const uint32_t* words = inputs.parts[part].words;
-        mma<Narrow<T>>(product, operands_[run][0], words[0], words[1]);
-        mma<Narrow<T>>(product, operands_[run][1], words[2], words[3]);
+        mma<MmaElement<T>>(product, operands_[run][0], words[0], words[1]);
+        mma<MmaElement<T>>(product, operands_[run][1], words[2], words[3]);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -100,14 +100,14 @@ class WideTile {
     return __byte_perm(word, 0, 0x3120);
   }
 
-  template <class Widen>
-  __device__ __forceinline__ void each_word(const SlabTile& tile, Widen widen) {
+  template <class Convert>
+  __device__ __forceinline__ void each_word(const SlabTile& tile, Convert convert) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int run = i / 8, step = i / 4 % 2, pair = i / 2 % 2, row = i % 2;
       const uint2* words = tile.integers[run];
       operands_[run][step][i % 4] =
-          widen(row ? words[0].y : words[0].x, row ? words[1].y : words[1].x, step, pair);
+          convert(row ? words[0].y : words[0].x, row ? words[1].y : words[1].x, step, pair);
     }
   }
 
@@ -118,12 +118,12 @@ class WideTile {
 class Slab {
  public:
   // An expert has as many slabs as bands.
-  __device__ __forceinline__ Slab(const Layer& layer, int expert, int number) : layer_(layer) {
-    first_output_ = int64_t{number} * (layer.gated ? 16 : 32) + threadIdx.x % 32 / 4 * 2;
+  __device__ __forceinline__ Slab(const GroupedGemm& gemm, int expert, int number) : gemm_(gemm) {
+    first_output_ = int64_t{number} * (gemm.gated ? 16 : 32) + threadIdx.x % 32 / 4 * 2;
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const int64_t row = first_output_ + run * (layer.gated ? layer.width : 16);
-      const uint8_t* tile = layer.tiles.tile(expert * layer.tiles.bands + row / 32, 0);
+      const int64_t row = first_output_ + run * (gemm.gated ? gemm.n : 16);
+      const uint8_t* tile = gemm.quantized.tile(expert * gemm.quantized.bands + row / 32, 0);
       scales_[run] = tile + 2 * (row % 32);
       integers_[run] =
           tile + QuantizedMatrix::kScaleBytes + 128 * (threadIdx.x % 4) + 4 * (row % 32);
@@ -131,14 +131,14 @@ class Slab {
   }
 
   __device__ __forceinline__ SlabTile load(int block) const {
-    const int64_t at = int64_t{block} * static_cast<int>(layer_.tiles.tile_bytes());
+    const int64_t at = int64_t{block} * static_cast<int>(gemm_.quantized.tile_bytes());
     SlabTile tile = {};
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       const auto* integers = reinterpret_cast<const uint2*>(integers_[run] + at);
       tile.scales[run] = __ldg(reinterpret_cast<const uint32_t*>(scales_[run] + at));
       tile.integers[run][0] = __ldg(integers);
-      if (layer_.tiles.bits == 8) tile.integers[run][1] = __ldg(integers + 64);
+      if (gemm_.quantized.bits == 8) tile.integers[run][1] = __ldg(integers + 64);
     }
     return tile;
   }
@@ -147,22 +147,22 @@ class Slab {
   template <class T>
   __device__ __forceinline__ void store(int choice, const float (&sums)[4]) const {
     float results[4] = {sums[0], sums[1], sums[2], sums[3]};
-    activate(layer_.activation, results);
-    const float factor = layer_.factor(choice);
-    T* outputs = static_cast<T*>(layer_.outputs) + choice * layer_.width;
+    activate(gemm_.activation, results);
+    const float factor = gemm_.factor(choice);
+    T* outputs = static_cast<T*>(gemm_.outputs) + choice * gemm_.n;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int64_t output = first_output_ + i / 2 * 16 + i % 2;
-      if (output >= layer_.width || (i > 1 && layer_.gated)) break;
-      const float bias = layer_.bias ? layer_.bias[output] : 0.0f;
-      outputs[output] = from_float<T>(fmaf(results[i], layer_.gated ? sums[i | 2] : factor, bias));
+      if (output >= gemm_.n || (i > 1 && gemm_.gated)) break;
+      const float bias = gemm_.bias ? gemm_.bias[output] : 0.0f;
+      outputs[output] = from_float<T>(fmaf(results[i], gemm_.gated ? sums[i | 2] : factor, bias));
     }
   }
 
  private:
-  const Layer& layer_;
+  const GroupedGemm& gemm_;
   int64_t first_output_;
   const uint8_t *scales_[2], *integers_[2];
 };
 
-}  // namespace ssmrt::cuda::linear
+}  // namespace ssmrt::cuda

@@ -1,7 +1,9 @@
-// A quantised linear layer on a batch. Widening the weights and the tensor cores bound it.
+// The small-M GEMM on quantised weights, for any number of rows. Dequantising and the tensor cores
+// bound it.
 //
-// A warpgroup multiplies two bands by 64 tokens. It widens a step's weights into registers while
-// the last step's product runs, which rounds each, an integer times its scale, to 16 bits.
+// A warpgroup multiplies two bands of weights by 64 rows of x. It dequantises one K step into
+// registers while the previous step's wgmma runs. That rounds each weight, an integer times its
+// scale, to 16 bits.
 #include "cuda/gemm/dequantize.cuh"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/small_m_sm90.cuh"
@@ -29,19 +31,19 @@ class Scale {
   }
 
  private:
-  using Pair = typename linear::Integers<T>::Pair;
+  using Pair = typename Integers<T>::Pair;
   Pair high_, low_ = {};
 };
 
 // Two warps share a band. Lane 4 r + t has rows 2 r and 2 r + 1 of its warp's 16.
 template <class T, int kBits>
-struct Tiled {
+struct QuantizedFormat {
   using Bias = float;
   static constexpr int kStoredTile = QuantizedMatrix::kScaleBytes + 128 * kBits;
   static constexpr int kFeatures = 64, kBytes = 4 * kStoredTile;
 
   // A box is (bands, two tiles, the words of a tile).
-  static CUtensorMap describe(const Gemm& gemm, unsigned features) {
+  static CUtensorMap tensor_map(const Gemm& gemm, unsigned features) {
     const cuuint64_t blocks = gemm.quantized.blocks, bands = gemm.quantized.bands;
     return make_tensor_map(gemm.quantized.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
                            {kStoredTile / 8, blocks, 1, bands},
@@ -51,11 +53,11 @@ struct Tiled {
   }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  static __device__ __forceinline__ TmaCoord corner(int feature, int input) {
+  static __device__ __forceinline__ TmaCoord coordinates(int feature, int input) {
     return {feature / 32, input / 32, 0};
   }
 
-  static __device__ __forceinline__ void multiply(const batch::Block& block) {
+  static __device__ __forceinline__ void consume(const small_m::Block& block) {
     using Mma = TileMma<T, true>;
     Accumulator sums = {};
     fence_registers(sums.at);
@@ -63,15 +65,15 @@ struct Tiled {
     uint32_t last_stage = 0;
     FragmentA even, odd;
     const auto add_step = [&](int step, FragmentA& weights) {
-      stage.wait_until_filled();
-      weights = widen(stage.data() + kTileBytes + threadIdx.x / 64 * 2 * kStoredTile);
+      stage.wait_full();
+      weights = dequantize_step(stage.data() + kTileBytes + threadIdx.x / 64 * 2 * kStoredTile);
       fence_registers(weights.at);
       Mma::fence();
       Mma::template gemm<OperandB::kTransposed>(sums, weights, stage.data(), true);
       Mma::commit();
       wgmma_wait<1>();
       if (step > 0) mbarrier_arrive(last_stage);
-      last_stage = stage.emptied();
+      last_stage = stage.empty();
       stage.advance();
     };
 #pragma unroll 1
@@ -96,8 +98,7 @@ struct Tiled {
     return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 * 2;
   }
 
-  static __device__ __forceinline__ FragmentA widen(const char* two_tiles) {
-    using Integers = linear::Integers<T>;
+  static __device__ __forceinline__ FragmentA dequantize_step(const char* two_tiles) {
     FragmentA weights;
     const int row = feature() % 32, t = threadIdx.x % 4;
 #pragma unroll
@@ -114,8 +115,9 @@ struct Tiled {
         const bool is_odd = i % 2;
         const uint32_t both =
             __byte_perm(is_odd ? near.y : near.x, is_odd ? far.y : far.x, t % 2 ? 0x7362 : 0x5140);
-        const uint32_t integers = kBits == 4 ? Integers::of_nibbles(both >> (i / 2 * 8 + k % 2 * 4))
-                                             : Integers::of_bytes(both >> i / 2 * 8);
+        const uint32_t integers = kBits == 4
+                                      ? Integers<T>::of_nibbles(both >> (i / 2 * 8 + k % 2 * 4))
+                                      : Integers<T>::of_bytes(both >> i / 2 * 8);
         weights.at[k][i] = Scale<T>(is_odd ? scales.y : scales.x).apply(integers);
       }
     }
@@ -124,22 +126,33 @@ struct Tiled {
 #endif
 };
 
+template <class Format>
+void launch_qgemm(const Gemm& gemm, const Context& context) {
+  const Device& device = context.device();
+  const auto cycles = [&](const small_m::Plan& plan) {
+    const int64_t waves = ceil_div(plan.blocks, device.sm_count);
+    return waves * (plan.steps * (100 + 125 * plan.groups) + 3000 + 200 * plan.splits);
+  };
+  small_m::run<Format>(gemm, *small_m::cheapest_plan<Format>(gemm, INT32_MAX, cycles, device),
+                       context);
+}
+
 }  // namespace
 
-bool run_batched_tiles(const Gemm& gemm, const Context& context) {
-  const Device& device = context.device();
-  if (!batch::can_take(gemm, device)) return false;
-  const auto cycles = [&](const batch::Plan& plan) {
-    const int64_t waves = ceil_div(plan.blocks, device.sm_count);
-    return waves * (plan.steps * (100 + 125 * plan.groups) + 3000 + 200 * plan.parts);
-  };
-  bool ran = false;
+std::optional<Declined> qgemm_sm90_declines(const Gemm& gemm, const Context& context) {
+  if (!gemm.quantized.data) return Declined::kType;
+  if (const auto declined = small_m::declines(gemm, context.device())) return declined;
+  const int64_t blocks = ceil_div(gemm.m, small_m::kTokens) * ceil_div(gemm.n, 64);
+  return blocks > INT32_MAX ? std::optional(Declined::kTooLarge) : std::nullopt;
+}
+
+Fused run_qgemm_sm90(const Gemm& gemm, const Context& context) {
   with_16_bit_type(gemm.x.type, [&](auto type) {
     using T = decltype(type);
-    ran = gemm.quantized.bits == 4 ? batch::run<Tiled<T, 4>>(gemm, INT32_MAX, cycles, context)
-                                   : batch::run<Tiled<T, 8>>(gemm, INT32_MAX, cycles, context);
+    (gemm.quantized.bits == 4 ? launch_qgemm<QuantizedFormat<T, 4>>
+                              : launch_qgemm<QuantizedFormat<T, 8>>)(gemm, context);
   });
-  return ran;
+  return {};
 }
 
 }  // namespace ssmrt::cuda

@@ -1,13 +1,13 @@
-// A linear layer on a batch, for Hopper, whatever form its weights have. Unlike a library's
-// product, it has its first weights loaded by the time that the kernel before it ends.
+// A warp-specialised split-K GEMM for Hopper, in tiles of 64 rows, on weights of any format. Unlike
+// cuBLAS, it loads its first weights under PDL, before the previous kernel has ended.
 //
-// A block takes 64 tokens, and each of its warpgroups some features. One more warp copies the
-// inputs and weights into a ring of stages, 64 inputs to a step. Where there are too few features
-// to fill the card, a cluster of blocks divides the inputs, and each of them adds up the others'
-// sums for some of the tokens.
+// A block takes 64 rows of x, and each of its consumer warpgroups a part of N. One producer warp
+// loads x and the weights by TMA, 64 of K to a stage. Where N is too small to fill the GPU, a
+// cluster of blocks splits K, and each block reduces some of the rows through distributed shared
+// memory.
 //
-// A `Form` says that a warpgroup has kFeatures, whose weights take kBytes of a stage. Its
-// describe() and corner() find those, and its multiply() empties the stages and sends the sums.
+// A `Format` gives a warpgroup kFeatures of N, whose weights take kBytes of a stage. Its
+// tensor_map() and coordinates() locate those, and its consume() is the consumers' main loop.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -19,18 +19,18 @@
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/tma_pipeline.cuh"
 
-namespace ssmrt::cuda::batch {
+namespace ssmrt::cuda::small_m {
 
-inline constexpr int kTokens = kTileSide, kMostGroups = 4, kMostParts = 4;
-inline constexpr int kRoomForANorm = 4096;  // bytes of shared memory
-// The next kernel starts when this many are left to fetch. On an H100, a 2.7b model decodes eight
-// sequences 5% slower if it starts after the last, and 3% if before the first.
+inline constexpr int kTokens = kTileSide, kMaxGroups = 4, kMaxSplits = 4;
+inline constexpr int kRoomForANorm = 4096;  // bytes of shared memory, so that a norm can overlap
+// The next kernel starts when this many K steps are left to load. On an H100, a 2.7b model decodes
+// eight sequences 5% slower if it starts after the last, and 3% if before the first.
 inline constexpr int kLastSteps = 8;
 
 struct Plan {
-  int groups, parts;   // warpgroups in a block, and blocks in a cluster
-  int features, runs;  // of a block, and the runs of 64 tokens in the layer
-  int steps;           // of a block
+  int groups, splits;     // warpgroups in a block, and blocks in a cluster
+  int features, m_tiles;  // a block's share of N, and the tiles of 64 rows along M
+  int steps;              // of a block
   int64_t blocks;
   Ring ring;  // a stage has a tile of inputs, and then the weights; the sums follow the ring
 
@@ -38,7 +38,7 @@ struct Plan {
   SSMRT_INLINE int sums_bytes() const { return kTokens * pitch() * sizeof(float); }
 };
 
-struct Job {
+struct Params {
   CUtensorMap x, weights;
   Gemm gemm;
   Plan plan;
@@ -49,73 +49,73 @@ struct Job {
 // Blocks with the same weights are neighbours, so that L2 serves all but one of them.
 class Block {
  public:
-  __device__ __forceinline__ explicit Block(const Job& job)
-      : plan(job.plan),
-        job_(job),
-        shift_(__ffs(plan.parts) - 1),
-        part_(blockIdx.x & (plan.parts - 1)),
-        first_feature_((blockIdx.x >> shift_) / plan.runs * plan.features),
-        first_token_((blockIdx.x >> shift_) % plan.runs * kTokens) {}
+  __device__ __forceinline__ explicit Block(const Params& params)
+      : plan(params.plan),
+        params_(params),
+        shift_(__ffs(plan.splits) - 1),
+        split_(blockIdx.x & (plan.splits - 1)),
+        first_feature_((blockIdx.x >> shift_) / plan.m_tiles * plan.features),
+        first_token_((blockIdx.x >> shift_) % plan.m_tiles * kTokens) {}
 
   __device__ __forceinline__ int tokens() const {
-    return min(static_cast<int>(job_.gemm.m) - first_token_, kTokens);
+    return min(static_cast<int>(params_.gemm.m) - first_token_, kTokens);
   }
 
-  // These two are for one thread.
-  template <class Form>
-  __device__ __forceinline__ void start_filling() const {
-    prefetch_tensor_map(job_.weights);
-    prefetch_tensor_map(job_.x);
+  // The producer thread calls these two, before and after pdl_wait().
+  template <class Format>
+  __device__ __forceinline__ void start_producing() const {
+    prefetch_tensor_map(params_.weights);
+    prefetch_tensor_map(params_.x);
     Stage::init_barriers(plan.ring, 128 * plan.groups);
     Stage stage(plan.ring);
     for (int step = 0; step < plan.ring.stages; ++step, stage.advance()) {
-      fetch_weights<Form>(stage, step);
+      fetch_weights<Format>(stage, step);
     }
   }
 
-  template <class Form>
-  __device__ __forceinline__ void keep_filling() const {
+  template <class Format>
+  __device__ __forceinline__ void produce() const {
     Stage stage(plan.ring);
     for (int step = 0; step < plan.steps; ++step, stage.advance()) {
       if (step == max(plan.steps - kLastSteps, 0)) pdl_launch_dependents();
       if (step >= plan.ring.stages) {
-        stage.wait_until_emptied();
-        fetch_weights<Form>(stage, step);
+        stage.wait_empty();
+        fetch_weights<Format>(stage, step);
       }
-      tma_load(stage.data(), job_.x, {first_token_, 0, first_input(step)}, stage.filled());
+      tma_load(stage.data(), params_.x, {first_token_, 0, first_input(step)}, stage.full());
     }
   }
 
-  // Where this block's sums for a token go, by feature. Part p finishes the tokens p, p + parts and
-  // so on, and gets their sums as (part, token, feature).
+  // Where this block's sums for a token go, by feature. Split p finishes the tokens p, p + parts
+  // and so on, and gets their sums as (split, token, feature).
   __device__ __forceinline__ float* sums_of(int token) const {
     return cooperative_groups::this_cluster().map_shared_rank(own_sums(),
-                                                              token & (plan.parts - 1)) +
-           ((part_ * kTokens + token) >> shift_) * plan.pitch();
+                                                              token & (plan.splits - 1)) +
+           ((split_ * kTokens + token) >> shift_) * plan.pitch();
   }
 
-  // By the warpgroups, once the cluster has sent its sums.
-  template <class Form>
+  // Called by the consumers, once the cluster has sent its sums.
+  template <class Format>
   __device__ __forceinline__ void finish() const {
-    constexpr int kRowsAtOnce = 4 * 128 / Form::kFeatures;
-    const Gemm& gemm = job_.gemm;
+    constexpr int kRowsAtOnce = 4 * 128 / Format::kFeatures;
+    const Gemm& gemm = params_.gemm;
     const int across = plan.features / 4, column = threadIdx.x % across * 4;
     const int feature = first_feature_ + column;
     if (feature >= gemm.n) return;
     float bias[4] = {};
     if (gemm.projection.bias) {
-      load_floats(static_cast<const typename Form::Bias*>(gemm.projection.bias) + feature, bias);
+      load_floats(static_cast<const typename Format::Bias*>(gemm.projection.bias) + feature, bias);
     }
-    for (int row = threadIdx.x / across; (row << shift_) + part_ < tokens(); row += kRowsAtOnce) {
+    for (int row = threadIdx.x / across; (row << shift_) + split_ < tokens(); row += kRowsAtOnce) {
       float totals[4] = {bias[0], bias[1], bias[2], bias[3]};
-      for (int other = 0; other < plan.parts; ++other) {
+      for (int other = 0; other < plan.splits; ++other) {
         float share[4];
         load_floats(own_sums() + (other * (kTokens >> shift_) + row) * plan.pitch() + column,
                     share);
 #pragma unroll
         for (int i = 0; i < 4; ++i) totals[i] += share[i];
       }
-      write(gemm.y, first_token_ + (row << shift_) + part_, feature, totals);
+      write(gemm.y, first_token_ + (row << shift_) + split_, feature, totals);
     }
   }
 
@@ -123,82 +123,89 @@ class Block {
 
  private:
   __device__ __forceinline__ int first_input(int step) const {
-    return (part_ * plan.steps + step) * kTileSide;
+    return (split_ * plan.steps + step) * kTileSide;
   }
   __device__ __forceinline__ float* own_sums() const {
     return reinterpret_cast<float*>(shared_memory() + plan.ring.bytes());
   }
 
-  template <class Form>
+  template <class Format>
   __device__ __forceinline__ void fetch_weights(const Stage& stage, int step) const {
-    mbarrier_arrive_expect_tx(stage.filled(), kTileBytes + plan.groups * Form::kBytes);
-    const TmaCoord corner = Form::corner(first_feature_, first_input(step));
+    mbarrier_arrive_expect_tx(stage.full(), kTileBytes + plan.groups * Format::kBytes);
+    const TmaCoord at = Format::coordinates(first_feature_, first_input(step));
     char* to = stage.data() + kTileBytes;
-    if (plan.runs > 1) return tma_load(to, job_.weights, corner, stage.filled());
-    tma_load_evict_first(to, job_.weights, corner, stage.filled());
+    if (plan.m_tiles > 1) return tma_load(to, params_.weights, at, stage.full());
+    tma_load_evict_first(to, params_.weights, at, stage.full());
   }
 
-  const Job& job_;
-  int shift_, part_, first_feature_, first_token_;
+  const Params& params_;
+  int shift_, split_, first_feature_, first_token_;
 };
 
 #endif
 
-template <class Form>
-__global__ void __launch_bounds__(128 * kMostGroups + 32, 1)
-    multiply(const __grid_constant__ Job job) {
+template <class Format>
+__global__ void __launch_bounds__(128 * kMaxGroups + 32, 1)
+    gemm_small_m_sm90(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const Block block(job);
-  const bool fills = __shfl_sync(kFullMask, threadIdx.x / 128, 0) == job.plan.groups;
-  if (fills && elect_one()) block.start_filling<Form>();
+  const Block block(params);
+  const bool is_producer = __shfl_sync(kFullMask, threadIdx.x / 128, 0) == params.plan.groups;
+  if (is_producer && elect_one()) block.start_producing<Format>();
   __syncthreads();
   cluster_sync<false>();  // a block must have started before it is sent sums
   pdl_wait();
-  if (!fills) {
-    Form::multiply(block);
+  if (!is_producer) {
+    Format::consume(block);
   } else if (elect_one()) {
-    block.keep_filling<Form>();
+    block.produce<Format>();
   }
   __syncwarp();
-  job.plan.parts > 1 ? cluster_sync<true>() : __syncthreads();
-  if (!fills) block.finish<Form>();
+  params.plan.splits > 1 ? cluster_sync<true>() : __syncthreads();
+  if (!is_producer) block.finish<Format>();
 #endif
 }
 
-inline bool can_take(const Gemm& gemm, const Device& device) {
-  return can_copy_boxes(gemm, device) && gemm.n % 4 == 0 && rows_start_at(4, gemm.y) &&
-         aligned(16, gemm.projection.bias);
+inline std::optional<Declined> declines(const Gemm& gemm, const Device& device) {
+  if (const auto declined = tma_declines(gemm, device)) return declined;
+  if (gemm.norm.present || !gemm.epilogue.is_identity()) return Declined::kOption;
+  if (gemm.n % 4) return Declined::kShape;
+  if (!rows_start_at(4, gemm.y) || !aligned(16, gemm.projection.bias)) return Declined::kAlignment;
+  return std::nullopt;
 }
 
-template <class Form>
-Plan divide(const Gemm& gemm, int groups, int parts, const Device& device) {
-  Plan plan{groups, parts, groups * Form::kFeatures};
-  plan.runs = ceil_div(gemm.m, kTokens);
-  plan.steps = ceil_div(gemm.k, kTileSide * parts);
-  plan.blocks = plan.runs * ceil_div(gemm.n, plan.features) * parts;
+template <class Format>
+Plan make_plan(const Gemm& gemm, int groups, int splits, const Device& device) {
+  Plan plan{groups, splits, groups * Format::kFeatures};
+  plan.m_tiles = ceil_div(gemm.m, kTokens);
+  plan.steps = ceil_div(gemm.k, kTileSide * splits);
+  plan.blocks = plan.m_tiles * ceil_div(gemm.n, plan.features) * splits;
   plan.ring = Ring::within(device.shared_memory - plan.sums_bytes() - kRoomForANorm,
-                           kTileBytes + round_up(groups * Form::kBytes, 1024));
+                           kTileBytes + round_up(groups * Format::kBytes, 1024));
   plan.ring.stages = std::min(plan.ring.stages, plan.steps);
   return plan;
 }
 
-// Runs the division of least cost(plan) among those with up to `most_blocks`, if there is one.
-template <class Form, class Cost>
-bool run(const Gemm& gemm, int64_t most_blocks, const Cost& cost, const Context& context) {
+// The plan of least cost(plan) among those with up to `max_blocks`, if there is one.
+template <class Format, class Cost>
+std::optional<Plan> cheapest_plan(const Gemm& gemm, int64_t max_blocks, const Cost& cost,
+                                  const Device& device) {
   std::optional<Plan> best;
-  for (int groups = 1; groups <= kMostGroups; ++groups) {
-    for (int parts = 1; parts <= kMostParts; parts *= 2) {
-      const Plan plan = divide<Form>(gemm, groups, parts, context.device());
-      if (plan.blocks <= most_blocks && (!best || cost(plan) < cost(*best))) best = plan;
+  for (int groups = 1; groups <= kMaxGroups; ++groups) {
+    for (int splits = 1; splits <= kMaxSplits; splits *= 2) {
+      const Plan plan = make_plan<Format>(gemm, groups, splits, device);
+      if (plan.blocks <= max_blocks && (!best || cost(plan) < cost(*best))) best = plan;
     }
   }
-  if (!best) return false;
-  const Rows x{gemm.x.data, gemm.x.stride};
-  const Job job{make_matrix_tensor_map(x, gemm.m, gemm.k, kTokens),
-                Form::describe(gemm, best->features), gemm, *best};
-  launch_pdl_clusters(multiply<Form>, best->blocks, best->parts, 128 * best->groups + 32,
-                      best->ring.bytes() + best->sums_bytes(), context, job);
-  return true;
+  return best;
 }
 
-}  // namespace ssmrt::cuda::batch
+template <class Format>
+void run(const Gemm& gemm, const Plan& plan, const Context& context) {
+  const Rows x{gemm.x.data, gemm.x.stride};
+  const Params params{make_matrix_tensor_map(x, gemm.m, gemm.k, kTokens),
+                      Format::tensor_map(gemm, plan.features), gemm, plan};
+  launch_pdl_clusters(gemm_small_m_sm90<Format>, plan.blocks, plan.splits, 128 * plan.groups + 32,
+                      plan.ring.bytes() + plan.sums_bytes(), context, params);
+}
+
+}  // namespace ssmrt::cuda::small_m

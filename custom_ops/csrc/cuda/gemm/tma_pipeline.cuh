@@ -1,21 +1,34 @@
-// A ring of stages at the start of shared memory, which one thread fills with boxes and others
-// empty.
+// A ring of stages at the start of shared memory. One producer thread fills them by TMA, and
+// consumer warpgroups empty them. Each stage has a `full` and an `empty` mbarrier.
 #pragma once
 
 #include <algorithm>
 
-#include "core/arguments.h"
 #include "cuda/arch/mbarrier.cuh"
+#include "cuda/gemm/epilogue.cuh"
+#include "ops/gemm.h"
 
 namespace ssmrt::cuda {
 
+// Why TMA could not load a problem's x and weights for wgmma.
+inline std::optional<Declined> tma_declines(const Gemm& gemm, const Device& device) {
+  if (gemm.x.type == DType::kFloat32) return Declined::kType;
+  if (!device.hopper) return Declined::kArchitecture;
+  if (gemm.k == 0 || gemm.k % 8 || gemm.x.stride == 0) return Declined::kShape;
+  if (std::max({gemm.m, gemm.n, gemm.k}) > 1 << 24) return Declined::kTooLarge;
+  if (!rows_start_at(8, gemm.x) || !aligned(16, gemm.projection.weight, gemm.quantized.data)) {
+    return Declined::kAlignment;
+  }
+  return std::nullopt;
+}
+
 struct Ring {
-  static constexpr int kMostStages = 8, kBarrierBytes = 2 * kMostStages * sizeof(uint64_t);
+  static constexpr int kMaxStages = 8, kBarrierBytes = 2 * kMaxStages * sizeof(uint64_t);
 
   int stages, stage_bytes;
 
   static Ring within(int bytes, int stage_bytes) {
-    return {std::min(int{kMostStages}, (bytes - kBarrierBytes) / stage_bytes), stage_bytes};
+    return {std::min(int{kMaxStages}, (bytes - kBarrierBytes) / stage_bytes), stage_bytes};
   }
 
   // Its barriers follow the stages.
@@ -30,8 +43,8 @@ class Stage {
   static __device__ __forceinline__ void init_barriers(const Ring& ring, int arrivals) {
     Stage stage(ring);
     for (int i = 0; i < ring.stages; ++i, stage.advance()) {
-      mbarrier_init(stage.filled(), 1);
-      mbarrier_init(stage.emptied(), arrivals);
+      mbarrier_init(stage.full(), 1);
+      mbarrier_init(stage.empty(), arrivals);
     }
     fence_mbarrier_init();
   }
@@ -39,15 +52,13 @@ class Stage {
   __device__ __forceinline__ char* data() const {
     return shared_memory() + slot_ * ring_.stage_bytes;
   }
-  __device__ __forceinline__ uint32_t filled() const {
+  __device__ __forceinline__ uint32_t full() const {
     return shared_address(shared_memory()) + ring_.stages * ring_.stage_bytes + 16 * slot_;
   }
-  __device__ __forceinline__ uint32_t emptied() const { return filled() + 8; }
+  __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
 
-  __device__ __forceinline__ void wait_until_filled() const { mbarrier_wait(filled(), phase_); }
-  __device__ __forceinline__ void wait_until_emptied() const {
-    mbarrier_wait(emptied(), phase_ ^ 1);
-  }
+  __device__ __forceinline__ void wait_full() const { mbarrier_wait(full(), phase_); }
+  __device__ __forceinline__ void wait_empty() const { mbarrier_wait(empty(), phase_ ^ 1); }
   __device__ __forceinline__ void advance() {
     if (++slot_ == ring_.stages) slot_ = 0, phase_ ^= 1;
   }

@@ -1,11 +1,10 @@
-// An experts' layer as one matrix-vector product for each choice: the general kernel, and the
-// fastest while few tokens share an expert. A warp streams two rows of weights, so memory bounds
-// it.
+// The experts' layer as one GEMV for each choice: the general kernel, and the fastest while few
+// tokens share an expert. A warp reads two rows of weights, so memory bandwidth bounds it.
 #pragma once
 
-#include "cuda/moe/layer.cuh"
+#include "cuda/gemm/grouped.cuh"
 
-namespace ssmrt::cuda::linear {
+namespace ssmrt::cuda {
 
 inline constexpr int kVectorWarps = 4;
 
@@ -30,31 +29,31 @@ __device__ __forceinline__ void add_dots(float (&sums)[2], const T* input, const
 // blockIdx.x is the choice, so that choices of the same expert read a row at about the same time.
 template <class T>
 __global__ void __launch_bounds__(32 * kVectorWarps)
-    multiply_vectors(const Layer layer, bool whole_pieces) {
-  const int choice = blockIdx.x, expert = layer.routes.experts[choice];
-  const T* input = layer.input<T>(choice);
-  T* outputs = static_cast<T*>(layer.outputs) + choice * layer.width;
-  const int step = layer.gated ? 1 : 2;
-  for (int64_t output = (blockIdx.y * kVectorWarps + threadIdx.x / 32) * step; output < layer.width;
+    moe_gather_gemv(const GroupedGemm gemm, bool is_vectorized) {
+  const int choice = blockIdx.x, expert = gemm.routes.experts[choice];
+  const T* input = gemm.input<T>(choice);
+  T* outputs = static_cast<T*>(gemm.outputs) + choice * gemm.n;
+  const int step = gemm.gated ? 1 : 2;
+  for (int64_t output = (blockIdx.y * kVectorWarps + threadIdx.x / 32) * step; output < gemm.n;
        output += gridDim.y * kVectorWarps * step) {
-    const T* first = layer.weight_row<T>(expert, output, false);
-    const T* second = layer.weight_row<T>(expert, output + step - 1, layer.gated);
+    const T* first = gemm.weight_row<T>(expert, output, false);
+    const T* second = gemm.weight_row<T>(expert, output + step - 1, gemm.gated);
     float sums[2] = {};
-    if (whole_pieces) {
-      add_dots<16 / sizeof(T), 4>(sums, input, first, second, layer.depth);
+    if (is_vectorized) {
+      add_dots<16 / sizeof(T), 4>(sums, input, first, second, gemm.k);
     } else {
-      add_dots<1, 1>(sums, input, first, second, layer.depth);
+      add_dots<1, 1>(sums, input, first, second, gemm.k);
     }
     const float other = warp_sum(sums[1]);
     float results[2] = {warp_sum(sums[0]), other};
     if (threadIdx.x % 32) continue;
-    activate(layer.activation, results);
-    const float factor = layer.factor(choice);
-    outputs[output] = from_float<T>(results[0] * (layer.gated ? other : factor));
-    if (!layer.gated && output + 1 < layer.width) {
+    activate(gemm.activation, results);
+    const float factor = gemm.factor(choice);
+    outputs[output] = from_float<T>(results[0] * (gemm.gated ? other : factor));
+    if (!gemm.gated && output + 1 < gemm.n) {
       outputs[output + 1] = from_float<T>(results[1] * factor);
     }
   }
 }
 
-}  // namespace ssmrt::cuda::linear
+}  // namespace ssmrt::cuda

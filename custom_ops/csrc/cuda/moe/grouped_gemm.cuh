@@ -1,4 +1,4 @@
-// An experts' layer as one matrix product for each expert, on tensor cores.
+// The experts' grouped GEMM, on tensor cores.
 //
 // A block multiplies 128 of an expert's choices by 128 of its weight rows. Its eight warps keep
 // 64 x 32 sums each in registers, while three stages of 128 bytes of every row pass through shared
@@ -7,9 +7,9 @@
 
 #include "cuda/arch/mma_3xtf32.cuh"
 #include "cuda/arch/mma_tile.cuh"
-#include "cuda/moe/layer.cuh"
+#include "cuda/gemm/grouped.cuh"
 
-namespace ssmrt::cuda::linear {
+namespace ssmrt::cuda {
 
 inline constexpr int kGroupSide = 128;
 inline constexpr int kGroupThreads = 256;
@@ -22,16 +22,15 @@ inline constexpr int kGroupSharedBytes = kGroupStages * 2 * kOperandBytes;
 template <class T>
 class GroupCopier {
  public:
-  __device__ __forceinline__ GroupCopier(const Layer& layer, const Group& group,
+  __device__ __forceinline__ GroupCopier(const GroupedGemm& gemm, const ExpertGroup& group,
                                          int64_t first_output)
-      : depth_(layer.depth), count_(group.count) {
+      : depth_(gemm.k), count_(group.count) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = 32 * i + threadIdx.x / 8;
-      inputs_[i] = layer.input<T>(group.members[min(row, group.count - 1)]);
-      const int output = layer.gated ? row / 16 * 8 + row % 8 : row;
-      weights_[i] =
-          layer.weight_row<T>(group.expert, first_output + output, layer.gated && row & 8);
+      inputs_[i] = gemm.input<T>(group.members[min(row, group.count - 1)]);
+      const int output = gemm.gated ? row / 16 * 8 + row % 8 : row;
+      weights_[i] = gemm.weight_row<T>(group.expert, first_output + output, gemm.gated && row & 8);
     }
   }
 
@@ -96,37 +95,37 @@ __device__ __forceinline__ void spill_sums(const float (&sums)[4][4][4], float* 
 }
 
 template <class T>
-__device__ __forceinline__ void store_outputs(const Layer& layer, const Group& group,
+__device__ __forceinline__ void store_outputs(const GroupedGemm& gemm, const ExpertGroup& group,
                                               int64_t first_output, const float* spilled) {
-  const int shift = layer.gated ? 3 : 4;  // a row has 2^shift runs of eight outputs
+  const int shift = gemm.gated ? 3 : 4;  // a row has 2^shift runs of eight outputs
   const int run = threadIdx.x % (1 << shift);
   const int64_t output = first_output + 8 * run;
-  if (output >= layer.width) return;
+  if (output >= gemm.n) return;
   for (int row = threadIdx.x >> shift; row < group.count; row += kGroupThreads >> shift) {
     const int choice = group.members[row];
     const float* from = spilled + row * kSumsPitch + (run << (7 - shift));
     float results[8], values[8];
     load_floats(from, results);
-    if (layer.gated) load_floats(from + 8, values);
-    activate(layer.activation, results);
-    const float factor = layer.factor(choice);
+    if (gemm.gated) load_floats(from + 8, values);
+    activate(gemm.activation, results);
+    const float factor = gemm.factor(choice);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) results[i] *= layer.gated ? values[i] : factor;
-    store_floats(static_cast<T*>(layer.outputs) + choice * layer.width + output, results);
+    for (int i = 0; i < 8; ++i) results[i] *= gemm.gated ? values[i] : factor;
+    store_floats(static_cast<T*>(gemm.outputs) + choice * gemm.n + output, results);
   }
 }
 
 // blockIdx.x counts the tiles of weight rows within the groups.
 template <class T>
 __global__ void __launch_bounds__(kGroupThreads, sizeof(T) == 2 ? 2 : 1)
-    multiply_groups(const Layer layer, FastDivmod across) {
+    moe_grouped_gemm(const GroupedGemm gemm, FastDivmod across) {
   int number = blockIdx.x;
-  const int64_t first_output = across.divmod(number) * (layer.gated ? kGroupSide / 2 : kGroupSide);
-  Group group;
-  if (!layer.find_group<kGroupSide>(number, group)) return;
+  const int64_t first_output = across.divmod(number) * (gemm.gated ? kGroupSide / 2 : kGroupSide);
+  ExpertGroup group;
+  if (!gemm.find_group<kGroupSide>(number, group)) return;
 
-  const GroupCopier<T> copier(layer, group, first_output);
-  const int steps = (layer.depth * sizeof(T) + 127) / 128;
+  const GroupCopier<T> copier(gemm, group, first_output);
+  const int steps = (gemm.k * sizeof(T) + 127) / 128;
   const bool has_rows = threadIdx.x < 128 || group.count > 64;
   const auto stage = [](int step) {
     return shared_address(shared_memory()) + step % kGroupStages * 2 * kOperandBytes;
@@ -149,7 +148,7 @@ __global__ void __launch_bounds__(kGroupThreads, sizeof(T) == 2 ? 2 : 1)
   __syncthreads();
   if (has_rows) spill_sums(sums, spilled);
   __syncthreads();
-  store_outputs<T>(layer, group, first_output, spilled);
+  store_outputs<T>(gemm, group, first_output, spilled);
 }
 
-}  // namespace ssmrt::cuda::linear
+}  // namespace ssmrt::cuda

@@ -18,7 +18,7 @@ constexpr int64_t kBatchChoices = 1 << 17;
 
 // A thread adds kCount columns of one token's results, always in the order of their ranks.
 template <class T, int kCount>
-__global__ void __launch_bounds__(256) add_choices(const Moe op, const T* results) {
+__global__ void __launch_bounds__(256) moe_combine(const Moe op, const T* results) {
   const int64_t token = blockIdx.x;
   for (int64_t column = (blockIdx.y * blockDim.x + threadIdx.x) * kCount; column < op.width;
        column += gridDim.y * blockDim.x * kCount) {
@@ -37,69 +37,67 @@ __global__ void __launch_bounds__(256) add_choices(const Moe op, const T* result
 unsigned grid_rows(int64_t wanted) { return std::min<int64_t>(wanted, 65535); }
 
 template <class T>
-void add_up(const Moe& op, const T* results, const Context& context) {
+void combine(const Moe& op, const T* results, const Context& context) {
   const int count = op.width % 4 == 0 && aligned(4 * sizeof(T), op.y) ? 4 : 1;
-  launch(count == 4 ? add_choices<T, 4> : add_choices<T, 1>,
+  launch(count == 4 ? moe_combine<T, 4> : moe_combine<T, 1>,
          dim3(op.tokens, grid_rows(ceil_div(op.width, 128 * count))), 128, 0, context, op, results);
 }
 
 template <class T>
-void apply(const linear::Layer& layer, DType type, const Context& context) {
-  using namespace linear;
-  if (layer.tiles.data) {
-    apply_quantized(layer, type, layer.routes.counts != nullptr, context);
-  } else if (layer.routes.counts) {
-    const FastDivmod across(ceil_div(layer.rows(), kGroupSide));
-    launch(multiply_groups<T>, layer.most_groups(kGroupSide) * across.value(), kGroupThreads,
-           kGroupSharedBytes, context, layer, across);
+void run_layer(const GroupedGemm& gemm, DType type, const Context& context) {
+  if (gemm.quantized.data) {
+    run_quantized(gemm, type, gemm.routes.counts != nullptr, context);
+  } else if (gemm.routes.counts) {
+    const FastDivmod across(ceil_div(gemm.rows(), kGroupSide));
+    launch(moe_grouped_gemm<T>, gemm.max_groups(kGroupSide) * across.value(), kGroupThreads,
+           kGroupSharedBytes, context, gemm, across);
   } else {
-    const bool whole_pieces =
-        layer.depth * sizeof(T) % 16 == 0 && aligned(16, layer.inputs.data, layer.weights);
-    const dim3 grid(layer.choices, grid_rows(ceil_div(layer.rows(), 2 * kVectorWarps)));
-    launch(multiply_vectors<T>, grid, 32 * kVectorWarps, 0, context, layer, whole_pieces);
+    const bool is_vectorized =
+        gemm.k * sizeof(T) % 16 == 0 && aligned(16, gemm.inputs.data, gemm.weights);
+    const dim3 grid(gemm.choices, grid_rows(ceil_div(gemm.rows(), 2 * kVectorWarps)));
+    launch(moe_gather_gemv<T>, grid, 32 * kVectorWarps, 0, context, gemm, is_vectorized);
   }
 }
 
 template <class T>
-void run_batch(const Moe& op, const linear::Routes& routes, T* hidden, T* results,
-               const Context& context) {
+void run_batch(const Moe& op, const Routes& routes, T* hidden, T* results, const Context& context) {
   if (routes.counts) {
     check(cudaMemsetAsync(routes.counts, 0, op.experts * sizeof(int32_t), context.stream()),
           "clearing the experts' counts");
   }
-  launch(route, ceil_div(op.tokens, kRoutingWarps), 32 * kRoutingWarps,
+  launch(moe_route, ceil_div(op.tokens, kRoutingWarps), 32 * kRoutingWarps,
          4 * kRoutingWarps * routing_words(op), context, op, routes);
 
-  linear::Layer both{};
+  GroupedGemm both{};
   both.routes = routes;
   both.tokens = op.tokens;
   both.experts = op.experts;
   both.choices = op.tokens * op.top_k;
-  linear::Layer in = both, out = both;
+  GroupedGemm in = both, out = both;
   in.choices_per_input = FastDivmod(op.top_k);
-  in.depth = out.width = op.width;
-  in.width = out.depth = op.hidden;
+  in.k = out.n = op.width;
+  in.n = out.k = op.hidden;
   in.inputs = {op.x, op.width};
   in.weights = op.w_in;
-  in.tiles = op.in_tiles;
+  in.quantized = op.in_tiles;
   in.outputs = hidden;
   in.activation = op.activation;
   in.gated = op.gated;
-  apply<T>(in, op.type, context);
+  run_layer<T>(in, op.type, context);
 
   out.inputs = {hidden, op.hidden};
   out.weights = op.w_out;
-  out.tiles = op.out_tiles;
+  out.quantized = op.out_tiles;
   out.outputs = results;
   out.weighted = true;
-  apply<T>(out, op.type, context);
-  add_up(op, results, context);
+  run_layer<T>(out, op.type, context);
+  combine(op, results, context);
 }
 
 template <bool kGrouped>
 void run_experts(const Moe& op, const Context& context) {
   const int64_t tokens = std::min(op.tokens, kBatchChoices / op.top_k), choices = tokens * op.top_k;
-  linear::Routes routes{context.scratch<int32_t>(choices), context.scratch<float>(choices), {}, {}};
+  Routes routes{context.scratch<int32_t>(choices), context.scratch<float>(choices), {}, {}};
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     T* hidden = context.scratch<T>(choices * op.hidden);

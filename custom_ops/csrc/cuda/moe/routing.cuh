@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cuda/arch/warp_reduce.cuh"
-#include "cuda/moe/layer.cuh"
+#include "cuda/gemm/grouped.cuh"
 #include "ops/moe.h"
 
 namespace ssmrt::cuda::moe {
@@ -78,7 +78,7 @@ __device__ __forceinline__ int take_best(uint32_t* keys, int experts) {
 }
 
 static __global__ void __launch_bounds__(32 * kRoutingWarps)
-    route(const Moe op, linear::Routes routes) {
+    moe_route(const Moe op, Routes routes) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int experts = op.experts, top_k = op.top_k;
   const int64_t token = int64_t{blockIdx.x} * kRoutingWarps + warp;

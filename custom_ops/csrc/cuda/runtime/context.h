@@ -22,6 +22,7 @@ struct Device {
   int architecture;  // 80 for sm_80
   int sm_count;
   int shared_memory;  // the most bytes that a block can opt in to
+  int l2_bytes;
   std::string name;
   bool hopper;  // kernels may use the instructions of sm_90a
 };
@@ -50,6 +51,8 @@ class Workspaces;
 struct Workspace;
 std::shared_ptr<Workspaces> shared_workspaces();
 std::shared_ptr<Workspaces> make_workspaces();
+
+class CublasLt;
 
 // One call's use of a stream on the current device. Memory is allocated only when a call needs more
 // than any before it, and unchanged indices are not sent again, so a call that has run once on a
@@ -91,6 +94,10 @@ class Context final : public DeviceMemory {
   // Whether the kernel before this call's left its weights, indices and state alone, so that a
   // kernel may start early and read those. See launch_pdl.
   bool overlaps = false;
+  // GEMMs of up to this many rows go to the GEMV kernel, unless tuning says otherwise.
+  int64_t few_tokens = 4;
+  // Only compiled graphs have it, so that a lone op needs neither the library nor its workspace.
+  CublasLt* cublaslt = nullptr;
 
  private:
   void* scratch_bytes(size_t bytes) const;

@@ -1,8 +1,11 @@
 #include "cuda/runtime/cuda_graph.h"
 
+#include "cuda/runtime/nvtx.h"
+
 namespace ssmrt::cuda {
 
 CudaGraph::CudaGraph(cudaStream_t stream, const std::function<void()>& enqueue) {
+  const NvtxRange range("capture CUDA graph");
   Owned<cudaGraph_t, cudaGraphDestroy> captured;
   const auto end_capture = [&] {
     cudaGraph_t graph = nullptr;
@@ -25,6 +28,7 @@ CudaGraph::CudaGraph(cudaStream_t stream, const std::function<void()>& enqueue) 
 }
 
 void CudaGraph::launch(cudaStream_t stream) const {
+  const NvtxRange range("launch CUDA graph");
   check(cudaGraphLaunch(graph_.get(), stream), "launching a graph");
 }
 

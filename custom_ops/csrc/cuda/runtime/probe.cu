@@ -77,6 +77,7 @@ Device query_device(int ordinal) {
           architecture,
           properties.multiProcessorCount,
           static_cast<int>(properties.sharedMemPerBlockOptin),
+          properties.l2CacheSize,
           name,
           architecture == 90 && attributes.maxThreadsPerBlock == kHopperThreads};
 }

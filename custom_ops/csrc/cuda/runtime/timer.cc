@@ -1,6 +1,6 @@
 #include "cuda/runtime/timer.h"
 
-#include "cuda/runtime/stream.h"
+#include "cuda/runtime/cuda_graph.h"
 
 namespace ssmrt::cuda {
 
@@ -26,6 +26,13 @@ double Timer::time(const std::function<void()>& action) {
   float milliseconds = 0;
   check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading a timer");
   return 1e-3 * milliseconds;
+}
+
+double GraphTimer::time(const std::function<void()>& action) {
+  const CudaGraph graph(context_.stream(), action);
+  const auto launch = [&] { graph.launch(context_.stream()); };
+  launch();  // the first launch also uploads the graph
+  return Timer::time(launch);
 }
 
 }  // namespace ssmrt::cuda

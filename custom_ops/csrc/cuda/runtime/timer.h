@@ -5,7 +5,7 @@
 
 namespace ssmrt::cuda {
 
-class Timer final : public tune::Timer {
+class Timer : public tune::Timer {
  public:
   explicit Timer(const Context& context) : context_(context) {}
 
@@ -14,8 +14,15 @@ class Timer final : public tune::Timer {
   void read(void* to, const void* from, int64_t bytes) override;
   double time(const std::function<void()>& action) override;
 
- private:
+ protected:
   const Context& context_;
+};
+
+// Times kernels as a CUDA graph, which leaves out the host's cost of launching them.
+class GraphTimer final : public Timer {
+ public:
+  using Timer::Timer;
+  double time(const std::function<void()>& action) override;
 };
 
 }  // namespace ssmrt::cuda

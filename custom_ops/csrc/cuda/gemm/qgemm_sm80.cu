@@ -1,29 +1,29 @@
-// Linear layers on quantised weights, plain or of experts. Both kernels take any sizes and type.
+// GEMMs on quantised weights with mma.sync, for a plain layer or grouped by expert. Both kernels
+// take any sizes and type.
 #include <algorithm>
 
+#include "cuda/gemm/kernels.h"
 #include "cuda/gemm/qgemm_fragments.cuh"
-#include "cuda/kernels.h"
 #include "cuda/runtime/launch.cuh"
 
 namespace ssmrt::cuda {
-namespace linear {
 namespace {
 
-constexpr int kFew = 8, kMostFewWarps = 16, kTilesInFlight = 4;
+constexpr int kFew = 8, kMaxFewWarps = 16, kTilesInFlight = 4;
 
-// For few choices, where memory is the bound. A block owns one slab and a group of eight. Its warps
+// For few rows, where memory is the bound. A block owns one slab and a group of 8 rows. Its warps
 // take the tiles in turn, each with several loads in flight, and then add up their sums.
 template <class T>
-__global__ void __launch_bounds__(32 * kMostFewWarps)
-    multiply_few(const __grid_constant__ Layer layer, FastDivmod groups, bool in_fours) {
+__global__ void __launch_bounds__(32 * kMaxFewWarps)
+    qgemm_sm80_few(const __grid_constant__ GroupedGemm gemm, FastDivmod groups, bool in_fours) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   int number = blockIdx.x;
-  Group group;
-  if (!layer.find_group<kFew>(groups.divmod(number), group)) return;
-  const Slab slab(layer, group.expert, number);
-  const T* input = layer.input<T>(group.choice(min(lane / 4, group.count - 1)));
+  ExpertGroup group;
+  if (!gemm.find_group<kFew>(groups.divmod(number), group)) return;
+  const Slab slab(gemm, group.expert, number);
+  const T* input = gemm.input<T>(group.choice(min(lane / 4, group.count - 1)));
 
-  const int blocks = layer.tiles.blocks;
+  const int blocks = gemm.quantized.blocks;
   float sums[2][4] = {};
   for (int first = warp; first < blocks; first += kTilesInFlight * warps) {
     SlabTile tiles[kTilesInFlight];
@@ -35,14 +35,14 @@ __global__ void __launch_bounds__(32 * kMostFewWarps)
 #pragma unroll
       for (int i = 0; i < kTilesInFlight; ++i) {
         const int at = 32 * (first + i * warps) + 4 * (lane % 4);
-        inputs[i] = TileInputs<T>::load(input, at, layer.depth, fours);
+        inputs[i] = TileInputs<T>::load(input, at, gemm.k, fours);
       }
     };
     in_fours ? load_inputs(true) : load_inputs(false);
 #pragma unroll
     for (int i = 0; i < kTilesInFlight; ++i) {
       if (first + i * warps >= blocks) break;
-      WideTile<T>(tiles[i], layer.tiles.bits).add_product(sums, inputs[i]);
+      DequantizedTile<T>(tiles[i], gemm.quantized.bits).accumulate(sums, inputs[i]);
     }
   }
 
@@ -71,7 +71,7 @@ constexpr int kMany = 64, kManyWarps = 8, kChunkTiles = 4;
 
 // Shared memory holds a chunk of the group's inputs as (part, tile, row, lane % 4).
 template <class T>
-using Piece = Vector<Narrow<T>, 8>;
+using Piece = Vector<MmaElement<T>, 8>;
 constexpr int kPartPieces = kChunkTiles * kMany * 4;
 static_assert(kMany * 4 == 32 * kManyWarps, "a thread stages one piece of each tile");
 
@@ -95,19 +95,20 @@ __device__ __forceinline__ void stage_chunk(Piece<T>* staged, const T* input, in
   }
 }
 
-// For many choices, where tensor cores are the bound. A block owns eight slabs, one for each warp,
-// and a group of 64, whose inputs pass through shared memory. A tile is widened once for all 64.
+// For many rows, where tensor cores are the bound. A block owns eight slabs, one for each warp,
+// and a group of 64 rows, whose inputs pass through shared memory. A tile is dequantised once for
+// all 64.
 template <class T>
 __global__ void __launch_bounds__(32 * kManyWarps, 2)
-    multiply_many(const __grid_constant__ Layer layer, FastDivmod across, bool in_fours) {
-  const int lane = threadIdx.x % 32, blocks = layer.tiles.blocks, slabs = layer.tiles.bands;
+    qgemm_sm80_many(const __grid_constant__ GroupedGemm gemm, FastDivmod across, bool in_fours) {
+  const int lane = threadIdx.x % 32, blocks = gemm.quantized.blocks, slabs = gemm.quantized.bands;
   int number = blockIdx.x;
   const int slab_number = across.divmod(number) * kManyWarps + threadIdx.x / 32;
-  Group group;
-  if (!layer.find_group<kMany>(number, group)) return;
-  const Slab slab(layer, group.expert, min(slab_number, slabs - 1));
+  ExpertGroup group;
+  if (!gemm.find_group<kMany>(number, group)) return;
+  const Slab slab(gemm, group.expert, min(slab_number, slabs - 1));
   const T* input =
-      layer.input<T>(group.choice(min(static_cast<int>(threadIdx.x / 4), group.count - 1)));
+      gemm.input<T>(group.choice(min(static_cast<int>(threadIdx.x / 4), group.count - 1)));
   auto* staged = reinterpret_cast<Piece<T>*>(shared_memory());
 
   float sums[kMany / 8][2][4] = {};
@@ -116,10 +117,10 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
   for (int block = 0; block < blocks; ++block) {
     if (block % kChunkTiles == 0) {
       __syncthreads();
-      stage_chunk(staged, input, block, layer.depth, in_fours);
+      stage_chunk(staged, input, block, gemm.k, in_fours);
       __syncthreads();
     }
-    const WideTile<T> tile(next, layer.tiles.bits);
+    const DequantizedTile<T> tile(next, gemm.quantized.bits);
     next = slab.load(min(block + 1, blocks - 1));
 #pragma unroll
     for (int j = 0; j < kMany / 8; ++j) {
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
         inputs.parts[part] =
             staged[part * kPartPieces + block % kChunkTiles * kMany * 4 + 32 * j + lane];
       }
-      tile.add_product(sums[j], inputs);
+      tile.accumulate(sums[j], inputs);
     }
   }
 
@@ -151,65 +152,53 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
   }
 }
 
-template <bool kManyTokens>
-void run_plain(const QuantizedLinear& op, const Context& context) {
-  if (op.tokens > 1 << 30) throw InvalidArgument("the input is too large for one call: split it");
-  Layer layer{};
-  layer.tokens = layer.choices = op.tokens;
-  layer.experts = 1;
-  layer.depth = op.inputs;
-  layer.width = op.features;
-  layer.inputs = op.x;
-  layer.tiles = op.weight;
-  layer.bias = op.bias;
-  layer.outputs = op.y;
-  apply_quantized(layer, op.type, kManyTokens, context);
-}
-
-bool many_suits(const QuantizedLinear& op, const Context& context) {
-  const int64_t blocks = ceil_div(op.tokens, kMany) * ceil_div(op.weight.bands, kManyWarps);
-  return op.tokens > 2 * kFew && 2 * blocks > context.device().sm_count;
-}
-
-constexpr Candidate<QuantizedLinear, Context> kCandidates[] = {
-    {"many", run_plain<true>, nullptr, many_suits},
-    {"few", run_plain<false>},
-};
-
 }  // namespace
 
-void apply_quantized(Layer layer, DType type, bool many, const Context& context) {
-  if (layer.depth > 1 << 30) throw InvalidArgument("a GPU takes at most 2^30 inputs of a layer");
-  QuantizedMatrix& tiles = layer.tiles;
+void run_quantized(GroupedGemm gemm, DType type, bool many, const Context& context) {
+  if (gemm.k > 1 << 30) throw InvalidArgument("a GPU takes at most 2^30 inputs of a layer");
+  QuantizedMatrix& tiles = gemm.quantized;
   if (!aligned(8, tiles.data)) {  // only a view into another tensor can be
-    const int64_t bytes = layer.experts * tiles.bands * tiles.blocks * tiles.tile_bytes();
+    const int64_t bytes = gemm.experts * tiles.bands * tiles.blocks * tiles.tile_bytes();
     uint8_t* copy = context.scratch<uint8_t>(bytes);
     check(cudaMemcpyAsync(copy, tiles.data, bytes, cudaMemcpyDeviceToDevice, context.stream()),
           "aligning weights");
     tiles.data = copy;
   }
-  const bool in_fours = layer.depth % 4 == 0 && rows_aligned(4 * size_of(type), type, layer.inputs);
+  const bool in_fours = gemm.k % 4 == 0 && rows_aligned(4 * size_of(type), type, gemm.inputs);
   with_type(type, [&](auto element) {
     using T = decltype(element);
     if (many) {
       const FastDivmod across(ceil_div(tiles.bands, kManyWarps));
-      launch(multiply_many<T>, layer.most_groups(kMany) * across.value(), 32 * kManyWarps,
-             TileInputs<T>::kParts * kPartPieces * 16, context, layer, across, in_fours);
+      launch(qgemm_sm80_many<T>, gemm.max_groups(kMany) * across.value(), 32 * kManyWarps,
+             TileInputs<T>::kParts * kPartPieces * 16, context, gemm, across, in_fours);
     } else {
-      const FastDivmod groups(layer.most_groups(kFew));
+      const FastDivmod groups(gemm.max_groups(kFew));
       const int64_t blocks = groups.value() * tiles.bands;
       const int64_t to_fill = ceil_div(16 * context.device().sm_count, blocks);
       const int64_t warps = std::clamp<int64_t>(
-          std::min(to_fill, ceil_div(tiles.blocks, kTilesInFlight)), 2, kMostFewWarps);
-      launch(multiply_few<T>, blocks, 32 * warps, 1024 * warps, context, layer, groups, in_fours);
+          std::min(to_fill, ceil_div(tiles.blocks, kTilesInFlight)), 2, kMaxFewWarps);
+      launch(qgemm_sm80_few<T>, blocks, 32 * warps, 1024 * warps, context, gemm, groups, in_fours);
     }
   });
 }
 
-}  // namespace linear
+void run_qgemm_sm80(const QuantizedLinear& op, RowTile tile, const Context& context) {
+  if (op.tokens > 1 << 30) throw InvalidArgument("the input is too large for one call: split it");
+  GroupedGemm gemm{};
+  gemm.tokens = gemm.choices = op.tokens;
+  gemm.experts = 1;
+  gemm.k = op.inputs;
+  gemm.n = op.features;
+  gemm.inputs = op.x;
+  gemm.quantized = op.weight;
+  gemm.bias = op.bias;
+  gemm.outputs = op.y;
+  run_quantized(gemm, op.type, tile == RowTile::kMany, context);
+}
 
-void run(const QuantizedLinear& op, const Context& context) {
-  run_best(linear::kCandidates, op, context);
+bool many_suits(const Gemm& gemm, const Context& context) {
+  const int64_t blocks = ceil_div(gemm.m, kMany) * ceil_div(gemm.quantized.bands, kManyWarps);
+  return gemm.m > 2 * kFew && 2 * blocks > context.device().sm_count;
 }
 
 }  // namespace ssmrt::cuda
