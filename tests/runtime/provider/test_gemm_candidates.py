@@ -125,7 +125,7 @@ def test_a_convolution_is_right_whether_or_not_the_candidate_fuses_it(kernel, dt
         (FP32, None, 5, "cublaslt", "cublaslt"),
         (BF16, 4, 1, "gemv", "gemv"),
         (BF16, 4, 256, "qgemm_sm90", "dequantize_cublaslt"),
-        (BF16, 4, 2048, "dequantize_cublaslt", "dequantize_cublaslt"),
+        (BF16, 4, 512, "dequantize_cublaslt", "dequantize_cublaslt"),
         (FP32, 8, 2048, "many", "many"),
     ],
     ids=str,

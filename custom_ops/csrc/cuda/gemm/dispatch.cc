@@ -58,8 +58,9 @@ std::optional<Declined> dequantize_cublaslt_declines(const Gemm& gemm, const Con
   return std::nullopt;
 }
 
+// It loses to qgemm_sm90 at 256 rows and wins at 512, on most shapes.
 bool dequantize_cublaslt_suits(const Gemm& gemm, const Context& context) {
-  return gemm.m > (qgemm_sm90_declines(gemm, context) ? 127 : 1024);
+  return gemm.m > (qgemm_sm90_declines(gemm, context) ? 127 : 384);
 }
 
 Fused run_dequantize_cublaslt(const Gemm& gemm, const Context& context) {
