@@ -29,9 +29,9 @@ void run(Call& call, DeviceMemory& memory, tune::Timer& timer, const Launch& lau
   if (!binder.has_work()) return;
   tune::Tuner tuner(Op::schema().type, [&op] { return op.bucket().text(); }, timer);
   if (tune::Tuner::tunes()) {
-    const auto bind = [&](Call& scratch) -> tune::Trial {
+    const auto bind = [&](Call& scratch) -> tune::BoundProblem {
       Binder again(Op::schema(), scratch, memory);
-      return [&launch, trial = Op::bind(again)](Chooser& chooser) { launch(trial, chooser); };
+      return [&launch, problem = Op::bind(again)](Chooser& chooser) { launch(problem, chooser); };
     };
     tuner.tune([&] { return tune::measure_candidates(Op::schema(), call, bind, timer); });
   }

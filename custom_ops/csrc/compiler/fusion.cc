@@ -1,12 +1,12 @@
-// A rule looks at one step and at the step that feeds it. A buffer's elements are written once, so
-// the merged step can take the place of the later of the two.
+// A rule looks at one step and at its producer, the step that writes its input. Each element of a
+// buffer is written only once, so the fused step can take the place of the later of the two.
 #include "compiler/fusion.h"
 
 namespace ssmrt::graph {
 namespace {
 
-// One sweep over a program. Its `uses` date from before the sweep: they may name a step that has
-// since been emptied, in which case no rule matches until the next sweep.
+// One pass of a rule over a program. `uses` is computed before the pass, so it may name a step that
+// has since been fused away. No rule matches such a step until the next pass.
 struct Sweep {
   Program& program;
   std::vector<Uses> uses;
@@ -16,10 +16,10 @@ struct Sweep {
     return std::get_if<Kind>(&program.steps[at]);
   }
 
-  // The step that alone writes the buffer of `view`, if nothing but `reads` views of the step
-  // `reader` ever see it.
+  // The only step that writes the buffer of `view`. It is null unless the step `reader` is the only
+  // one to read that buffer, through exactly `reads` views.
   template <class Kind>
-  Kind* feeder(const View& view, int reader, size_t reads = 1) const {
+  Kind* producer(const View& view, int reader, size_t reads = 1) const {
     if (!view || program[view].place != Place::kArena) return nullptr;
     const Uses& own = uses[view.buffer];
     const bool is_private = own.writers.size() == 1 && own.readers.size() == reads &&
@@ -27,10 +27,10 @@ struct Sweep {
     return is_private ? step<Kind>(own.writers[0]) : nullptr;
   }
 
-  void remove_feeder(const View& view) { program.steps[uses[view.buffer].writers[0]] = {}; }
+  void remove_producer(const View& view) { program.steps[uses[view.buffer].writers[0]] = {}; }
 };
 
-// The parts of a formula as bits, in the order in which they apply.
+// The parts of an epilogue as bits, in the order in which they apply: function, scale, combine.
 int parts_of(const Epilogue& epilogue) {
   return (epilogue.function != Function::kNone) | (epilogue.scale != 1) << 1 |
          (epilogue.combine != Combine::kNone) << 2;
@@ -52,22 +52,22 @@ bool either_way(Sweep& sweep, int at) {
   return kRule(sweep, at, step);
 }
 
-// Makes the Pointwise step `last` the end of its feeder, if one formula can say both.
-template <class Feeder>
-bool append_to_feeder(Sweep& sweep, int at, const PointwiseStep& last) {
-  const Feeder* feeder = sweep.feeder<Feeder>(last.x, at);
-  if (!feeder || !(feeder->y == last.x)) return false;
-  if constexpr (std::is_same_v<Feeder, LinearStep>) {
-    if (feeder->tail_y) return false;  // which may be read before the step's new place
+// Fuses the Pointwise step `last` into its producer, if one Epilogue can express both.
+template <class Producer>
+bool fuse_into_producer(Sweep& sweep, int at, const PointwiseStep& last) {
+  const Producer* producer = sweep.producer<Producer>(last.x, at);
+  if (!producer || !(producer->y == last.x)) return false;
+  if constexpr (std::is_same_v<Producer, LinearStep>) {
+    if (producer->tail_y) return false;  // the tail may be read before the fused step
   }
-  const int before = parts_of(feeder->epilogue), after = parts_of(last.epilogue);
+  const int before = parts_of(producer->epilogue), after = parts_of(last.epilogue);
   if (after && before >= (after & -after)) return false;
-  Feeder merged = *feeder;
+  Producer merged = *producer;
   if (after & 1) merged.epilogue.function = last.epilogue.function;
   if (after & 2) merged.epilogue.scale = last.epilogue.scale;
   if (after & 4) merged.epilogue.combine = last.epilogue.combine, merged.other = last.other;
   merged.y = last.y;
-  sweep.remove_feeder(last.x);
+  sweep.remove_producer(last.x);
   sweep.program.steps[at] = merged;
   return true;
 }
@@ -76,7 +76,7 @@ bool append_to_feeder(Sweep& sweep, int at, const PointwiseStep& last) {
 bool fuse_activation(Sweep& sweep, int at, const PointwiseStep& product) {
   if (!only_combines(product, Combine::kMultiply)) return false;
   const bool is_square = product.x == product.other;
-  const auto* inner = sweep.feeder<PointwiseStep>(product.x, at, is_square ? 2 : 1);
+  const auto* inner = sweep.producer<PointwiseStep>(product.x, at, is_square ? 2 : 1);
   if (!inner || !(inner->y == product.x) || inner->x_rows || parts_of(inner->epilogue) != 1) {
     return false;
   }
@@ -85,11 +85,12 @@ bool fuse_activation(Sweep& sweep, int at, const PointwiseStep& product) {
   if (!is_silu && !(is_square && function == Function::kRelu)) return false;
   sweep.program.steps[at] =
       PointwiseStep{inner->x, {}, {}, product.y, {is_silu ? Function::kSilu : Function::kRelu2}};
-  sweep.remove_feeder(product.x);
+  sweep.remove_producer(product.x);
   return true;
 }
 
-// Whether a layer's output may become some columns of a wider one, at no cost in memory or speed.
+// Whether a layer's output can become some columns of a wider layer's, at no cost in memory or
+// speed.
 bool is_stackable(const Sweep& sweep, const LinearStep& layer) {
   const Program& program = sweep.program;
   const auto is_unshared = [&](const View& weight) {
@@ -133,7 +134,7 @@ void stack_layers(Sweep& sweep, LinearStep& first, const LinearStep& second) {
   }
 }
 
-// Layers on the same input, such as q, k and v, become one. This one takes the earlier place.
+// Layers on the same input, such as q, k and v, become one GEMM, in the place of the earlier layer.
 bool fuse_siblings(Sweep& sweep, int at) {
   const LinearStep* second = sweep.step<LinearStep>(at);
   if (!second || !is_stackable(sweep, *second)) return false;
@@ -149,18 +150,18 @@ bool fuse_siblings(Sweep& sweep, int at) {
   return false;
 }
 
-// A product stores its result where, and in the type in which, a copy or Cast would put it.
+// A GEMM absorbs the copy or Cast after it, by storing its result in that place and type.
 bool fuse_store(Sweep& sweep, int at, const PointwiseStep& copy) {
-  const LinearStep* layer = sweep.feeder<LinearStep>(copy.x, at);
+  const LinearStep* layer = sweep.producer<LinearStep>(copy.x, at);
   if (!layer || !copy.epilogue.is_identity()) return false;
   const DType from = sweep.program[layer->x].type, to = sweep.program[copy.y].type;
   return (to == from || (to == DType::kFloat32 && !layer->bias)) &&
-         append_to_feeder<LinearStep>(sweep, at, copy);
+         fuse_into_producer<LinearStep>(sweep, at, copy);
 }
 
-// activation(one half of a layer) * the other half.
+// A gated layer, activation(one half of the output) * the other half, becomes one GEMM.
 bool fuse_gate(Sweep& sweep, int at, const PointwiseStep& gating) {
-  const LinearStep* layer = sweep.feeder<LinearStep>(gating.x, at, 2);
+  const LinearStep* layer = sweep.producer<LinearStep>(gating.x, at, 2);
   if (!layer || gating.other.buffer != gating.x.buffer || !sweep.program.is_whole(layer->y) ||
       !layer->epilogue.is_identity() || sweep.program[layer->weight].type == DType::kUInt8) {
     return false;
@@ -176,7 +177,7 @@ bool fuse_gate(Sweep& sweep, int at, const PointwiseStep& gating) {
   merged.second_bias = rows_for(layer->bias, gating.other, 1);
   merged.epilogue = gating.epilogue;
   merged.y = gating.y;
-  sweep.remove_feeder(gating.x);
+  sweep.remove_producer(gating.x);
   sweep.program.steps[at] = merged;
   return true;
 }
@@ -185,7 +186,7 @@ bool is_plain_norm(const Program& program, const OpStep& norm) {
   if (!norm.is("RMSNorm") || norm.input("bias")) return false;
   const auto integer = [&](const char* name) { return std::get<int64_t>(norm.attribute(name)); };
   const View x = norm.input("x"), weight = norm.input("weight");
-  // A call would check all this as it ran, and the merged step does not.
+  // The op would validate these when it runs. The fused step does not, so they are checked here.
   const auto is_like_x = [&](const View& view, DType type) {
     return !view || (program[view].type == type && view.shape == x.shape &&
                      program[view].counted_by == program[x].counted_by);
@@ -200,12 +201,12 @@ bool is_plain_norm(const Program& program, const OpStep& norm) {
          !(norm.input("gate") && integer("norm_before_gate"));
 }
 
-// A projection normalises its own input: the norm's divisor is one factor for each token.
+// An RMSNorm becomes the prologue of the GEMM after it.
 bool fuse_norm(Sweep& sweep, int at) {
   LinearStep* layer = sweep.step<LinearStep>(at);
   if (!layer || layer->normalises) return false;
   const View normalised = layer->x;
-  const OpStep* norm = sweep.feeder<OpStep>(normalised, at);
+  const OpStep* norm = sweep.producer<OpStep>(normalised, at);
   if (!norm || !(norm->outputs[0] == normalised) || !is_plain_norm(sweep.program, *norm)) {
     return false;
   }
@@ -221,12 +222,12 @@ bool fuse_norm(Sweep& sweep, int at) {
   layer->residual = norm->input("residual");
   layer->gate = norm->input("gate");
   layer->sum = sum;
-  sweep.remove_feeder(normalised);
+  sweep.remove_producer(normalised);
   return true;
 }
 
-// A quantised layer becomes a Linear step, to which the rules for those then apply.
-bool fuse_tiles(Sweep& sweep, int at) {
+// A QuantizedLinear becomes a Linear step, so that the rules for Linear steps apply to it.
+bool fuse_quantized(Sweep& sweep, int at) {
   const OpStep* call = sweep.step<OpStep>(at);
   if (!call || !call->is("QuantizedLinear")) return false;
   LinearStep layer{};
@@ -234,14 +235,15 @@ bool fuse_tiles(Sweep& sweep, int at) {
   layer.weight = call->input("weight");
   layer.bias = call->input("bias");
   layer.y = call->outputs[0];
-  // A call would check all this as it ran, and the merged step does not.
+  // The op would validate these when it runs. The fused step does not, so they are checked here.
   const auto is_weight = [&](const View& view, DType type, const Shape& shape) {
     const Buffer& buffer = sweep.program[view];
     return buffer.place == Place::kWeight && buffer.type == type && view.shape == shape;
   };
   const auto has_bits = [&](int bits) {
-    const QuantizedMatrix tiles = QuantizedMatrix::of(layer.y.width(), layer.x.width(), bits);
-    return is_weight(layer.weight, DType::kUInt8, {tiles.bands, tiles.blocks, tiles.tile_bytes()});
+    const QuantizedMatrix matrix = QuantizedMatrix::of(layer.y.width(), layer.x.width(), bits);
+    return is_weight(layer.weight, DType::kUInt8,
+                     {matrix.bands, matrix.blocks, matrix.tile_bytes()});
   };
   if (layer.x.shape.rank() != 1 || layer.x.width() == 0 || !(has_bits(4) || has_bits(8)) ||
       (layer.bias && !is_weight(layer.bias, DType::kFloat32, layer.y.shape))) {
@@ -251,16 +253,17 @@ bool fuse_tiles(Sweep& sweep, int at) {
   return true;
 }
 
-// Quantising leaves a layer's sensitive features as a second, plain one. It joins the first.
+// Quantisation keeps a layer's sensitive features, such as dt, as a small unquantised layer: the
+// tail. This rule runs it in the same launch as the quantised layer.
 bool fuse_tail(Sweep& sweep, int at) {
   const LinearStep* tail = sweep.step<LinearStep>(at);
-  const auto has_tiles = [&](const LinearStep& layer) {
+  const auto is_quantized = [&](const LinearStep& layer) {
     return sweep.program[layer.weight].type == DType::kUInt8;
   };
-  if (!tail || has_tiles(*tail)) return false;
+  if (!tail || is_quantized(*tail)) return false;
   for (int reader : sweep.uses[tail->x.buffer].readers) {
     LinearStep* layer = reader < at ? sweep.step<LinearStep>(reader) : nullptr;
-    if (!layer || !has_tiles(*layer) || !(layer->x == tail->x) || layer->tail_y) continue;
+    if (!layer || !is_quantized(*layer) || !(layer->x == tail->x) || layer->tail_y) continue;
     layer->tail_weight = tail->weight;
     layer->tail_bias = tail->bias;
     layer->tail_y = tail->y;
@@ -270,7 +273,7 @@ bool fuse_tail(Sweep& sweep, int at) {
   return false;
 }
 
-// The thread that finishes a feature also takes it through the convolution that comes next.
+// A causal convolution becomes the epilogue of the GEMM before it.
 bool fuse_convolution(Sweep& sweep, int at) {
   const OpStep* call = sweep.step<OpStep>(at);
   LinearStep* layer = at > 0 ? sweep.step<LinearStep>(at - 1) : nullptr;
@@ -284,7 +287,7 @@ bool fuse_convolution(Sweep& sweep, int at) {
     const View view = call->input(name);
     if (view && sweep.program[view].place != Place::kWeight) return false;
   }
-  int reads = 0;  // of those features, which a kernel may then leave unstored
+  int reads = 0;  // a kernel need not store features that only the convolution reads
   for (const Step& step : sweep.program.steps) {
     for_each_view(step, [&](const View& view, bool is_written) {
       reads += !is_written && view.buffer == x.buffer && view.offset < x.offset + x.width() &&
@@ -297,8 +300,8 @@ bool fuse_convolution(Sweep& sweep, int at) {
   return true;
 }
 
-// A GPU moves rows fastest if they start on lines of its cache. Where only parts of a layer's
-// output are read, its readers take rows that lie apart already.
+// Pads the rows of a layer's output to whole 128-byte cache lines, which a GPU moves fastest. It
+// does so only if every reader takes a slice of the row, since those already accept a stride.
 bool pad_rows(Sweep& sweep, int at) {
   const LinearStep* layer = sweep.step<LinearStep>(at);
   if (!layer || sweep.program[layer->y].place != Place::kArena) return false;
@@ -320,17 +323,17 @@ struct Rule {
   bool (*apply)(Sweep& sweep, int at);
 };
 
-// In the order in which they run, which they rely on: layers are plain until `stores`, and have no
-// second output until `norms`.
+// The rules run in this order, and rely on it: a layer has no epilogue before `stores`, and no
+// second output before `norms`.
 constexpr Rule kRules[] = {
     {"activations", Stage::kAny, either_way<fuse_activation>},
-    {"chains", Stage::kAny, either_way<append_to_feeder<PointwiseStep>>},
+    {"chains", Stage::kAny, either_way<fuse_into_producer<PointwiseStep>>},
     {"siblings", Stage::kAny, fuse_siblings},
     {"stores", Stage::kAny, either_way<fuse_store>},
-    {"tiles", Stage::kGpuFirst, fuse_tiles},
+    {"tiles", Stage::kGpuFirst, fuse_quantized},
     {"tails", Stage::kGpuFirst, fuse_tail},
     {"gates", Stage::kFew, either_way<fuse_gate>},
-    {"epilogues", Stage::kFew, either_way<append_to_feeder<LinearStep>>},
+    {"epilogues", Stage::kFew, either_way<fuse_into_producer<LinearStep>>},
     {"norms", Stage::kFew, fuse_norm},
     {"padding", Stage::kGpuMany, pad_rows},
     {"convolutions", Stage::kGpuLast, fuse_convolution},

@@ -1,4 +1,5 @@
-// Named rules that merge steps. The result is the same, apart from the roundings that are left out.
+// Named rules that fuse steps. A fused step gives the same result, except that it rounds less
+// often.
 #pragma once
 
 #include <map>
@@ -9,8 +10,9 @@
 
 namespace ssmrt::graph {
 
-// With few tokens a step costs its launch, so work moves into our matrix-vector kernel. With many,
-// products go to a library, which takes them only plain. Some rules pay only on a GPU.
+// When a rule applies. With few tokens, launches dominate the time, so work is fused into the GEMV
+// kernel (kFew). With many, GEMMs go to cuBLASLt, which takes no prologue or epilogue of ours. The
+// kGpu stages pay only on a GPU: before kFew, in its place for many tokens, and last of all.
 enum class Stage { kAny, kGpuFirst, kFew, kGpuMany, kGpuLast };
 
 using RuleCounts = std::map<std::string, int>;

@@ -22,7 +22,7 @@ const AttributeValue& OpStep::attribute(std::string_view name) const {
 bool OpStep::takes_strided(size_t port, const View& view) const {
   if (op->schema.inputs[port].holds != Holds::kActivations) return false;
   if (input("offsets")) return true;
-  // These take every axis but the last for tokens, and tokens must be evenly spaced.
+  // These ops treat every axis but the last as tokens, and need the tokens evenly spaced.
   const bool one_token = view.shape.rank() > 0 && view.shape.end()[-1] == view.width();
   return one_token && op->schema.takes_strided_tokens;
 }

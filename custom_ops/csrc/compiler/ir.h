@@ -1,8 +1,8 @@
-// A compiled graph: a list of steps on views of buffers. It knows no device, and none of the sizes
-// that change from run to run.
+// The compiler's IR: a list of steps (instructions) on views of buffers. It is independent of the
+// device, and of the sizes that change from run to run.
 //
-// Apart from weights, a buffer is a run of rows of fixed width, as many as the first axis of one of
-// the graph's inputs counts: tokens, wanted logits, slots or pages.
+// Every buffer but a weight is a matrix with a fixed width. Its number of rows is the first axis of
+// one of the graph's inputs: the tokens, the wanted logits, the slots or the pages.
 #pragma once
 
 #include <optional>
@@ -23,7 +23,8 @@ enum class Place {
   kOutput,
 };
 
-// Part of a weight. It points into the source, so it serves only until the weights are packed.
+// Part of a weight. It points into the source graph, so it is valid only until the weights are
+// packed.
 struct Piece {
   const SourceTensor* constant;
   int64_t elements;
@@ -39,7 +40,7 @@ struct Buffer {
   std::vector<Piece> pieces;  // of a weight
 };
 
-// The same run of columns in every row of a buffer, or a run of a weight.
+// A range of columns in every row of a buffer, or a range of a weight's elements.
 struct View {
   int buffer = -1;
   int64_t offset = 0;
@@ -65,28 +66,28 @@ struct OpStep {
   // The input whose new value is the output `port`; absent if that holds activations.
   View pool_of(size_t port) const;
   const AttributeValue& attribute(std::string_view name) const;
-  // Whether the input `port` may be `view`, were the view's rows apart.
+  // Whether the input `port` accepts `view` with a row stride larger than its width.
   bool takes_strided(size_t port, const View& view) const;
 };
 
-// The members of these two are those of their kernels' arguments, in ops/gemm.h.
+// The members of these two mirror their kernels' arguments, in ops/pointwise.h and ops/gemm.h.
 struct PointwiseStep {
   View x, x_rows, other, y;
   Epilogue epilogue;
 };
 
 struct LinearStep {
-  View x, weight, bias, y;  // a weight of bytes is in tiles
+  View x, weight, bias, y;  // a uint8 weight is quantised
   View second_weight, second_bias, other;
   Epilogue epilogue;
   bool normalises = false;
   float eps = 0;
   View norm_weight, residual, sum, gate;
-  View tail_weight, tail_bias, tail_y;  // a plain layer on the same input
+  View tail_weight, tail_bias, tail_y;  // an unquantised layer on the same input
   std::optional<OpStep> convolution;    // of some columns of y
 };
 
-// A step that has been merged into another is empty until the program is tidied.
+// A step that has been fused into another is empty until the pass ends and removes it.
 using Step = std::variant<std::monostate, OpStep, PointwiseStep, LinearStep>;
 
 struct Program {

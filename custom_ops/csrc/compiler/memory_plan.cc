@@ -1,6 +1,6 @@
 #include "compiler/memory_plan.h"
 
-#include "executor/device.h"
+#include <cmath>
 
 namespace ssmrt::graph {
 namespace {
@@ -28,6 +28,11 @@ std::vector<Lifetime> lifetimes_of(const Program& program, const std::vector<int
 }
 
 }  // namespace
+
+OutOfMemory::OutOfMemory(const std::string& purpose, double bytes)
+    : std::runtime_error("cannot allocate memory for " + purpose + " (" +
+                         std::to_string(std::llround(std::ceil(std::min(bytes, 0x1p80) / 0x1p20))) +
+                         " MiB); free some, or run fewer tokens or a smaller model") {}
 
 int64_t bucket_of(int64_t count) {
   int64_t bucket = 1;

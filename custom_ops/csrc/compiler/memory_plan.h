@@ -7,6 +7,10 @@
 
 namespace ssmrt::graph {
 
+struct OutOfMemory : std::runtime_error {
+  OutOfMemory(const std::string& purpose, double bytes);
+};
+
 inline constexpr int64_t kAlignment = 256;
 
 inline int64_t aligned_size(int64_t bytes) {
@@ -21,7 +25,8 @@ struct Layout {
   int64_t bytes = 0;
 };
 
-// Buffers share memory unless some step needs both. `rows` has a count for each input of the graph.
+// Two buffers may share memory if their lifetimes do not overlap. `rows` has a count for each input
+// of the graph.
 Layout plan_arena(const Program& program, const std::vector<int64_t>& rows);
 
 }  // namespace ssmrt::graph

@@ -1,4 +1,4 @@
-// An ONNX graph as plain data, which is all that the compiler sees of its host.
+// An ONNX graph as plain data, so that the compiler does not depend on onnxruntime.
 #pragma once
 
 #include <map>
@@ -9,7 +9,8 @@
 
 namespace ssmrt::graph {
 
-// No kernel takes it: such inputs are narrowed on the host, and such constants are sizes.
+// No kernel takes int64. Such inputs are converted to int32 on the host, and such constants are
+// sizes.
 inline constexpr DType kInt64{7};
 // Only ids have this type, while they are clipped.
 inline constexpr DType kFloat64{11};
@@ -29,7 +30,7 @@ struct SourceNode {
 
 struct Source {
   std::vector<SourceTensor> inputs, constants;
-  std::vector<SourceNode> nodes;  // each after those that it reads
+  std::vector<SourceNode> nodes;  // in topological order
   std::vector<std::string> outputs;
 };
 

@@ -63,15 +63,15 @@ struct Sequences {
   SSMRT_INLINE int64_t slot(int64_t b) const { return slots ? slots[b] : b; }
 };
 
-// A pool of carried state. A kernel writes the whole row of every sequence, an empty one too, and
-// no other row. `in` may be `out`.
+// A pool of recurrent state, with a row for each slot. A kernel writes the whole row of every
+// sequence in the batch, even an empty one, and no other row. `in` may equal `out`.
 struct State {
   const void* in = nullptr;
   void* out = nullptr;
   int64_t row_size = 0;
   DType type = DType::kFloat32;  // bf16 only where the port holds kState
 
-  // What sequence b starts from; null means zeros, whatever its row holds. T must be `type`.
+  // The initial state of sequence b. Null means zeros, whatever its row holds. T must be `type`.
   template <typename T = float>
   SSMRT_INLINE const T* before(const Sequences& sequences, int64_t b) const {
     const bool fresh = !in || (sequences.past_lengths && sequences.past_lengths[b] == 0);

@@ -5,8 +5,8 @@
 namespace ssmrt {
 namespace {
 
-// Whether every product of some of the sizes is far from overflow. An empty tensor takes no memory,
-// so nothing else bounds its other sizes.
+// Whether no product of these sizes can overflow. This needs a check because an empty tensor takes
+// no memory, so nothing else bounds its other sizes.
 bool is_possible(const Shape& shape) {
   double elements = 1;
   for (int64_t size : shape) {
@@ -16,7 +16,7 @@ bool is_possible(const Shape& shape) {
   return elements < 0x1p56;
 }
 
-// The start of a text from a model file, fit for a message.
+// Shortens a string from a model file, and makes it safe to print in an error message.
 std::string printable(std::string_view text) {
   std::string shown(text.substr(0, 40));
   for (char& letter : shown) letter = letter >= ' ' && letter <= '~' ? letter : '?';

@@ -1,5 +1,5 @@
-// The tuning bucket of a problem: problems that share one are taken to have the same best kernel.
-// Its text is the key in the tuning cache.
+// The tuning bucket of a problem. Problems in one bucket are assumed to have the same fastest
+// kernel. Its text is the key in the tuning cache.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// One call of an op, as a host (onnxruntime, the C interface) presents it.
+// One call of an op, as its caller (onnxruntime, the executor or the C API) presents it.
 #pragma once
 
 #include <algorithm>
@@ -147,8 +147,8 @@ class Call {
   virtual Tensor input(size_t index) = 0;
   // The memory of a contiguous output.
   virtual void* output(size_t index, DType type, const Shape& shape) = 0;
-  // Whether the kernels may run again with these arguments, on indices that have changed in all but
-  // the offsets.
+  // Whether this call may be captured and replayed. The offsets then stay the same, but every other
+  // index input may change.
   virtual bool may_be_replayed() const { return false; }
 };
 

@@ -1,4 +1,4 @@
-// Single activations in host memory, outside any kernel.
+// Conversion of single 16-bit floats on the host, for code outside the kernels.
 #pragma once
 
 #include <cmath>

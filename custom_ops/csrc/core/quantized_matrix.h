@@ -1,4 +1,5 @@
-// Quantised matrices, in the layout that tiles.py defines.
+// A quantised matrix, in the layout that core/quant_layout.py defines. It is stored in tiles of 32
+// x 32 weights with their scales. A band is a row of tiles, which covers 32 outputs.
 #pragma once
 
 #include "core/arguments.h"
@@ -9,7 +10,8 @@ struct QuantizedMatrix {
   static constexpr int64_t kSide = 32;
   static constexpr int64_t kScaleBytes = 2 * kSide;
 
-  // Checks that the input `name` holds `matrices` of (outputs, inputs); 0 is one, with no axis.
+  // Checks that the input `name` holds a stack of `matrices` matrices of (outputs, inputs). If
+  // `matrices` is 0, it is a single matrix without the stack's axis.
   static QuantizedMatrix bind(const Binder& in, const char* name, int64_t matrices, int64_t outputs,
                               int64_t inputs);
 

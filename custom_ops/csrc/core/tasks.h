@@ -1,4 +1,4 @@
-// For hosts that implement cpu::Context::parallel_for.
+// A helper for thread pools that implement cpu::Context::parallel_for.
 #pragma once
 
 #include <atomic>
@@ -7,7 +7,7 @@
 
 namespace ssmrt {
 
-// Tasks that run on threads which an exception must not leave. The first one is kept.
+// Runs tasks on threads that must not throw. It catches their exceptions and keeps the first.
 class Tasks {
  public:
   Tasks(void (*task)(void*, size_t), void* data) : task_(task), data_(data) {}

@@ -1,4 +1,4 @@
-// A task owns whole rows, and takes each through the first-level cache in pieces.
+// Elementwise steps of a compiled graph. A task owns whole rows, and works in blocks that fit L1.
 #include "cpu/simd/activation.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/epilogue.h"
@@ -36,14 +36,14 @@ void apply_function(Function function, float* values, int64_t count) {
 }
 
 void map_rows(const Pointwise& map, Range rows) {
-  constexpr int64_t kPiece = 1024;
-  HWY_ALIGN float values[kPiece], others[kPiece];
+  constexpr int64_t kBlock = 1024;
+  HWY_ALIGN float values[kBlock], others[kBlock];
   const Input x(map.x.type, map.x.data, map.x.stride);
   const Input other(map.other.type, map.other.data, map.other.stride);
   const Output y(map.y.type, map.y.data, map.y.stride);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    for (int64_t first = 0; first < map.width; first += kPiece) {
-      const int64_t count = std::min(kPiece, map.width - first);
+    for (int64_t first = 0; first < map.width; first += kBlock) {
+      const int64_t count = std::min(kBlock, map.width - first);
       x.read(map.x_rows ? map.x_rows[row] : row, first, count, values);
       evaluate(map.epilogue, values, other ? other.view(row, first, count, others) : nullptr,
                count);

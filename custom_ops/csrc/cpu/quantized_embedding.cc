@@ -1,4 +1,5 @@
-// A row is spread over its band, four weights to a cache line, so fetching those bounds the kernel.
+// QuantizedEmbedding. A row is spread over its band, with four of its weights in each cache line,
+// so cache misses bound the kernel.
 #include "cpu/simd/convert.h"
 #include "cpu/tasks.h"
 
@@ -14,7 +15,7 @@ void unpack_row(const QuantizedMatrix& weight, int64_t row, int64_t width, float
     const uint8_t* integers = tile + QuantizedMatrix::kScaleBytes + 4 * output;
     uint16_t bits = static_cast<uint16_t>(tile[2 * output] | tile[2 * output + 1] << 8);
     HWY_ALIGN float scale[kLanes];
-    widen(DType::kFloat16, &bits, 0, 1, 1, scale, 0);
+    upcast(DType::kFloat16, &bits, 0, 1, 1, scale, 0);
     for (int64_t i = 0; i < std::min(kRun, width - block * kRun); ++i) {
       const int64_t group = i / 4;
       const int integer = weight.bits == 8

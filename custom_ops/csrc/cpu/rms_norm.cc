@@ -1,4 +1,4 @@
-// A task owns whole tokens. Each group is read once into the first-level cache, where the
+// A task owns whole tokens. Each group is read once into the L1 cache, where the
 // statistics and the output are computed, so memory bounds the kernel.
 #include <cmath>
 

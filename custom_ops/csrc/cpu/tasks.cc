@@ -5,8 +5,8 @@
 namespace ssmrt::cpu {
 namespace {
 
-// A decaying state is full of denormals, and x86 takes about a hundred cycles over each. The
-// threads are the host's, so they get their mode back.
+// A decaying state is full of denormals, and x86 takes about a hundred cycles for each. The threads
+// belong to onnxruntime, so their mode is restored afterwards.
 class FlushDenormals {
  public:
   FlushDenormals() : saved_(flush_denormals()) {}
@@ -30,7 +30,7 @@ int64_t useful_threads(const Context& context, double operations) {
 Split split_evenly(int64_t units, int64_t most, int64_t repeats, int64_t threads) {
   most = std::max<int64_t>(most, 1);
   int64_t parts = std::max<int64_t>((units + most - 1) / most, 1);
-  // With eight tasks a thread, an uneven last round costs less than smaller tasks would.
+  // From eight tasks a thread on, an uneven last round costs less than smaller tasks would.
   while (parts < units && parts * repeats % threads != 0 && parts * repeats < 8 * threads) ++parts;
   return {units, parts};
 }

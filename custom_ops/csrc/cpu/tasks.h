@@ -12,7 +12,7 @@ struct Range {
   int64_t begin, end;
 
   int64_t size() const { return end - begin; }
-  // From a range of blocks to that of their elements, of which there are `limit` in all.
+  // Converts a range of blocks to the range of their elements, of which there are `limit` in all.
   Range scaled(int64_t block, int64_t limit) const {
     return {begin * block, std::min(end * block, limit)};
   }
@@ -29,8 +29,8 @@ struct Split {
 // The threads worth waking for about `operations` multiply-adds.
 int64_t useful_threads(const Context& context, double operations);
 
-// Splits `units` into runs of at most `most`, and further until the runs of `repeats` such splits
-// spread evenly over the threads.
+// Splits `units` into runs of at most `most`. The caller repeats that split `repeats` times, so it
+// splits further until all those runs divide evenly among the threads.
 Split split_evenly(int64_t units, int64_t most, int64_t repeats, int64_t threads);
 
 // How many sequences of the longest length the tokens amount to.

@@ -1,13 +1,6 @@
 #include "executor/device.h"
 
-#include <cmath>
-
 namespace ssmrt::graph {
-
-OutOfMemory::OutOfMemory(const std::string& purpose, double bytes)
-    : std::runtime_error("cannot allocate memory for " + purpose + " (" +
-                         std::to_string(std::llround(std::ceil(std::min(bytes, 0x1p80) / 0x1p20))) +
-                         " MiB); free some, or run fewer tokens or a smaller model") {}
 
 char* Block::reserve(int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);

@@ -6,16 +6,13 @@
 #include <stdexcept>
 #include <string>
 
+#include "compiler/memory_plan.h"
 #include "ops/batch_upload.h"
 #include "ops/gemm.h"
 #include "ops/sampling.h"
 #include "registry.h"
 
 namespace ssmrt::graph {
-
-struct OutOfMemory : std::runtime_error {
-  OutOfMemory(const std::string& purpose, double bytes);
-};
 
 // A CUDA graph, or the CPU's equivalent: the kernels of a run with every argument fixed. What the
 // arguments point to may change between replays.

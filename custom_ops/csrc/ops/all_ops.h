@@ -29,5 +29,5 @@
   X(SelectiveScan, selective_scan)           \
   X(SsdScan, ssd_scan)
 
-// Further signatures for the ops above. Each derives from one of them, and runs on its kernels.
+// Ops that only add a signature. Each derives from an op above, and runs on that op's kernels.
 #define SSMRT_DERIVED_OPS(X) X(QuantizedMoe, moe)

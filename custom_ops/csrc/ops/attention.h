@@ -23,7 +23,7 @@ struct Attention {
   Rows q;          // (heads.count, head_dim)
   Rows k;          // (heads.kv_count, head_dim)
   Rows v;          // (heads.kv_count, value_dim)
-  Broadcast mask;  // bytes; non-zero sees
+  Broadcast mask;  // bytes; zero hides a key
   Broadcast bias;  // activations
   void* y;         // (queries.tokens, heads.count, value_dim)
   bool causal, align_end;

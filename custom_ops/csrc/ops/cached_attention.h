@@ -1,4 +1,4 @@
-// Causal attention over a paged pool. The definition is the reference in cached_attention.py.
+// Causal attention over a paged KV cache. The definition is the reference in cached_attention.py.
 #pragma once
 
 #include "core/arguments.h"

@@ -69,7 +69,7 @@ struct Gemm {
   }
 };
 
-// What a kernel did of a problem's optional parts. Its caller runs the rest.
+// Which of a problem's optional parts the kernel has computed. Its caller runs the others.
 struct Fused {
   bool convolution = false, tail = false;
 };

@@ -79,10 +79,11 @@ QuantizedMoe QuantizedMoe::bind(Binder& in) {
   op.quantized = true;
   op.hidden = in.last_sizes("w_out", 4)[2] * QuantizedMatrix::kSide;
   op.gated = in.shape("w_in", 4)[1] * QuantizedMatrix::kSide != op.hidden;
-  op.in_tiles =
+  op.quantized_in =
       QuantizedMatrix::bind(in, "w_in", op.experts, op.gated ? 2 * op.hidden : op.hidden, op.width);
-  op.out_tiles = QuantizedMatrix::bind(in, "w_out", op.experts, op.width, op.hidden);
-  in.require(op.in_tiles.bits == op.out_tiles.bits, "w_in and w_out must have the same bits");
+  op.quantized_out = QuantizedMatrix::bind(in, "w_out", op.experts, op.width, op.hidden);
+  in.require(op.quantized_in.bits == op.quantized_out.bits,
+             "w_in and w_out must have the same bits");
   op.y = in.output(0, in.shape("x"));
   return op;
 }
@@ -94,7 +95,7 @@ Bucket Moe::bucket() const {
       .exact("experts", experts)
       .exact("top_k", top_k)
       .flag("gated", gated);
-  if (quantized) key.exact("bits", in_tiles.bits);
+  if (quantized) key.exact("bits", quantized_in.bits);
   return key.rounded("tokens", tokens);
 }
 

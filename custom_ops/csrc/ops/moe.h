@@ -16,19 +16,19 @@ struct Moe {
   DType type;
   int64_t tokens, width, hidden, experts;
   int64_t top_k, groups, top_groups;
-  const void* x;                        // (tokens, width)
-  const float* router_logits;           // (tokens, experts); NaN must still choose valid experts
-  const void* w_in;                     // (experts, gated ? 2 * hidden : hidden, width)
-  const void* w_out;                    // (experts, width, hidden)
-  QuantizedMatrix in_tiles, out_tiles;  // in place of those two when `quantized`
-  const float* score_bias;              // optional: (experts)
-  void* y;                              // (tokens, width)
+  const void* x;               // (tokens, width)
+  const float* router_logits;  // (tokens, experts); NaN must still choose valid experts
+  const void* w_in;            // (experts, gated ? 2 * hidden : hidden, width)
+  const void* w_out;           // (experts, width, hidden)
+  QuantizedMatrix quantized_in, quantized_out;  // replace w_in and w_out when `quantized`
+  const float* score_bias;                      // optional: (experts)
+  void* y;                                      // (tokens, width)
   Activation activation;
   bool quantized, gated, sigmoid, normalize;
   float scale;
 };
 
-// The same arguments from another signature, so the same kernels serve.
+// MoE with quantised weights. It binds to the same arguments, and so runs on the same kernels.
 struct QuantizedMoe : Moe {
   static const Schema& schema();
   static QuantizedMoe bind(Binder& in);

@@ -1,5 +1,5 @@
-// The elementwise kernel that stands in for a graph's standard nodes. It computes in fp32 and
-// rounds once, as it stores.
+// The elementwise kernel that runs a graph's standard ONNX nodes. It computes in fp32 and rounds
+// once, when it stores.
 #pragma once
 
 #include "core/arguments.h"
@@ -16,7 +16,8 @@ struct Operand {
 enum class Function : int32_t { kNone, kSigmoid, kSilu, kRelu, kRelu2, kGelu, kGeluTanh };
 enum class Combine : int32_t { kNone, kAdd, kMultiply };
 
-// What becomes of a value u, in this order: function(u), times scale, combined with another value.
+// Applied to a value u in this order: the function, the scale, and a sum or product with another
+// value.
 struct Epilogue {
   Function function = Function::kNone;
   float scale = 1;

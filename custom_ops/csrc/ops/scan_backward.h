@@ -28,7 +28,7 @@ struct Backward {
   int64_t pool_size;  // the rows of the state
 };
 
-// Whoever calls a backward pass on a GPU lends it its scratch memory, which is several times the
+// The caller of a backward pass on a GPU provides the scratch memory, which is several times the
 // size of x. The memory is uninitialised, aligned to 256 bytes, and lasts for the call's kernels.
 class Lender {
  public:

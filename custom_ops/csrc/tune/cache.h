@@ -12,8 +12,9 @@
 
 namespace ssmrt::tune {
 
-// The file is only ever appended to, one whole line with its checksum in each write. So processes
-// need no lock, and damage costs only the lines that it touches. The last line of a key counts.
+// The file is append-only, and each write is one whole line with its checksum. Processes therefore
+// need no lock, and damage loses only the lines that it touches. If a key has several lines, the
+// last one counts.
 class Cache {
  public:
   // In SSMRT_CACHE, or else in the user's cache folder.
@@ -24,7 +25,8 @@ class Cache {
   bool empty() const { return empty_; }
   // Nothing if the key has not been tuned.
   std::vector<Timing> find(const std::string& key) const;
-  // Returns why the timings could not be written, if so; this process keeps them regardless.
+  // Returns an error message if the file could not be written. This process keeps the timings even
+  // then.
   std::string store(const std::string& key, const std::vector<Timing>& timings);
 
  private:

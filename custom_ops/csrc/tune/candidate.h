@@ -24,13 +24,15 @@ template <typename Op, typename Context, typename Result = void>
 struct Candidate {
   const char* name;  // stored in the tuning cache: letters, digits and underscores
   Result (*run)(const Op&, const Context&);
-  // Whether it would be wrong or could not launch. Allocates nothing. Absent: it never declines.
+  // Returns a reason if the kernel would be wrong or could not launch. It must not allocate. If
+  // this is null, the kernel takes every problem.
   std::optional<Declined> (*declines)(const Op&, const Context&) = nullptr;
-  // Whether it is expected to beat the candidates after it. Absent: always.
+  // The heuristic: whether the kernel is expected to beat the candidates after it. Null means
+  // always.
   bool (*suits)(const Op&, const Context&) = nullptr;
 };
 
-// A candidate's answers for one problem.
+// Whether one candidate takes a given problem, and whether the heuristic favours it.
 struct Offer {
   const char* name;
   std::optional<Declined> declined;
@@ -46,7 +48,7 @@ class Chooser {
   ~Chooser() = default;
 };
 
-// The op's heuristic alone, for a kernel that runs as part of another.
+// Chooses by the heuristic alone, for a kernel that runs as part of another.
 struct Untuned final : Chooser {
   size_t choose(const Offer* offers, size_t) override {
     size_t first = 0;

@@ -7,7 +7,7 @@
 namespace ssmrt::tune {
 namespace {
 
-// Candidates take turns, so that a slow spell of the machine does not fall on one of them.
+// Candidates are timed in alternation, so that a slow period of the machine affects them all alike.
 constexpr int kRounds = 5;
 constexpr double kSecondsPerRound = 1e-3;
 constexpr int kMaxRepeats = 50;
@@ -34,7 +34,7 @@ class ScratchCall final : public Call {
   ScratchOutputs& outputs_;
 };
 
-// Takes the offer at a given place, or the general kernel, and keeps the list.
+// Chooses the candidate with a given index, or else the general kernel, and records all the offers.
 struct Forced final : Chooser {
   explicit Forced(std::optional<size_t> wanted) : wanted(wanted) {}
   size_t choose(const Offer* given, size_t count) override {
@@ -62,7 +62,7 @@ double error(const std::vector<float>& actual, const std::vector<float>& expecte
   return difference == 0 ? 0 : std::sqrt(difference / size);
 }
 
-// Several times the rounding of the type, and far below the effect of a misplaced element.
+// This is several times the type's rounding error, and far below the error of a misplaced element.
 double tolerance_of(DType type) {
   return type == DType::kBFloat16 ? 2e-2 : type == DType::kFloat16 ? 4e-3 : 1e-4;
 }
@@ -76,24 +76,24 @@ bool agree(const ScratchOutputs& outputs, const Values& expected, double toleran
   return true;
 }
 
-struct Entrant {
+struct Contender {
   size_t offer;
   size_t timing;
   double seconds = INFINITY;
 };
 
-void race(std::vector<Entrant>& entrants, const Trial& run, Timer& timer) {
+void time_all(std::vector<Contender>& contenders, const BoundProblem& run, Timer& timer) {
   double best = INFINITY;
-  for (int round = 0; round <= kRounds; ++round) {  // the first round sizes the others
-    for (Entrant& entrant : entrants) {
-      if (round > 1 && entrant.seconds > kHopeless * best) continue;
-      const int repeats = std::clamp<double>(kSecondsPerRound / entrant.seconds, 1, kMaxRepeats);
-      Forced forced(entrant.offer);
+  for (int round = 0; round <= kRounds; ++round) {  // round 0 sets the number of repeats
+    for (Contender& contender : contenders) {
+      if (round > 1 && contender.seconds > kHopeless * best) continue;
+      const int repeats = std::clamp<double>(kSecondsPerRound / contender.seconds, 1, kMaxRepeats);
+      Forced forced(contender.offer);
       const double seconds = timer.time([&] {
         for (int i = 0; i < repeats; ++i) run(forced);
       });
-      entrant.seconds = std::min(entrant.seconds, seconds / repeats);
-      best = std::min(best, entrant.seconds);
+      contender.seconds = std::min(contender.seconds, seconds / repeats);
+      best = std::min(best, contender.seconds);
     }
   }
 }
@@ -121,21 +121,21 @@ Values ScratchOutputs::read() const {
   return all;
 }
 
-std::vector<Timing> measure_candidates(const std::function<Trial(ScratchOutputs&)>& bind,
+std::vector<Timing> measure_candidates(const std::function<BoundProblem(ScratchOutputs&)>& bind,
                                        DType activations, bool is_quantized, Timer& timer) {
   // Kernels on quantised weights may round their inputs to 8 bits, which is about as coarse as
   // bf16.
   const double tolerance = tolerance_of(is_quantized ? DType::kBFloat16 : activations);
   ScratchOutputs reference(timer);
-  const Trial trial = bind(reference);
+  const BoundProblem problem = bind(reference);
   Forced general(std::nullopt);
-  trial(general);
+  problem(general);
   if (general.offers.empty()) return {};
   const Values expected = reference.read();
 
   const auto is_right = [&](size_t offer) {
     ScratchOutputs outputs(timer);
-    const Trial checked = bind(outputs);
+    const BoundProblem checked = bind(outputs);
     try {
       Forced forced(offer);
       checked(forced);
@@ -145,20 +145,21 @@ std::vector<Timing> measure_candidates(const std::function<Trial(ScratchOutputs&
     }
   };
   std::vector<Timing> timings;
-  std::vector<Entrant> entrants;
+  std::vector<Contender> contenders;
   for (size_t i = 0; i < general.offers.size(); ++i) {
     if (general.offers[i].declined) continue;
-    if (i + 1 == general.offers.size() || is_right(i)) entrants.push_back({i, timings.size()});
+    if (i + 1 == general.offers.size() || is_right(i)) contenders.push_back({i, timings.size()});
     timings.push_back({general.offers[i].name, std::nullopt});
   }
-  race(entrants, trial, timer);
-  for (const Entrant& entrant : entrants)
-    timings[entrant.timing].microseconds = 1e6 * entrant.seconds;
+  time_all(contenders, problem, timer);
+  for (const Contender& contender : contenders)
+    timings[contender.timing].microseconds = 1e6 * contender.seconds;
   return timings;
 }
 
 std::vector<Timing> measure_candidates(const Schema& schema, Call& call,
-                                       const std::function<Trial(Call&)>& bind, Timer& timer) {
+                                       const std::function<BoundProblem(Call&)>& bind,
+                                       Timer& timer) {
   const auto bind_outputs = [&](ScratchOutputs& outputs) {
     ScratchCall scratch(schema, call, outputs);
     return bind(scratch);

@@ -17,7 +17,8 @@ struct Timing {
   std::optional<double> microseconds;
 };
 
-// The outputs of a trial run. They are in memory of their own, so the caller's state is untouched.
+// The outputs of a run that is only checked or timed. They have their own memory, so the caller's
+// state is untouched.
 class ScratchOutputs {
  public:
   struct Output {
@@ -40,15 +41,16 @@ class ScratchOutputs {
 };
 
 // Runs a problem on the candidate that the chooser names.
-using Trial = std::function<void(Chooser&)>;
+using BoundProblem = std::function<void(Chooser&)>;
 
 // Checks each candidate against the general kernel, and times those that agree. `bind` points the
 // problem at new outputs. The result is empty if the op has a single kernel.
-std::vector<Timing> measure_candidates(const std::function<Trial(ScratchOutputs&)>& bind,
+std::vector<Timing> measure_candidates(const std::function<BoundProblem(ScratchOutputs&)>& bind,
                                        DType activations, bool is_quantized, Timer& timer);
 
 // The same for a call of an op, which `bind` validates.
 std::vector<Timing> measure_candidates(const Schema& schema, Call& call,
-                                       const std::function<Trial(Call&)>& bind, Timer& timer);
+                                       const std::function<BoundProblem(Call&)>& bind,
+                                       Timer& timer);
 
 }  // namespace ssmrt::tune

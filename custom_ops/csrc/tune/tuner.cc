@@ -11,7 +11,8 @@
 namespace ssmrt::tune {
 namespace {
 
-// A candidate must beat the heuristic's pick by more than timings commonly scatter.
+// To replace the heuristic's choice, a candidate must be faster by more than the usual timing
+// noise.
 constexpr double kMargin = 0.97;
 
 enum class Mode { kOn, kPinned, kOff };
@@ -60,7 +61,8 @@ size_t best_offer(const Offer* offers, size_t count, const std::vector<Timing>& 
   size_t best = 0;
   while (best + 1 < count && (!offers[best].suits || known_wrong(best))) ++best;
 
-  // The bucket was timed on one of its problems, which the heuristic's pick may have declined.
+  // The bucket was timed on another of its problems, which the heuristic's choice may have
+  // declined.
   const Timing* expected = timing_of(offers[best], timings);
   if (!expected) return best;
   double to_beat = kMargin * expected->microseconds.value_or(INFINITY);

@@ -13,14 +13,15 @@ View add_input(Program& program, const SourceTensor& input, int port) {
   }
   if (input.shape.empty()) throw Refusal(owner + " is a scalar");
   std::vector<int64_t> row(input.shape.begin() + 1, input.shape.end());
-  if (indices) std::fill(row.begin(), row.end(), 0);  // only a run knows a table's width
+  // An index table's width is known only at run time.
+  if (indices) std::fill(row.begin(), row.end(), 0);
   const View view = program.add(indices ? Place::kIndices : Place::kInput, input.type,
                                 checked_shape(row.data(), row.size(), owner), port);
   program.buffers.back().port = port;
   return view;
 }
 
-// Steps write a whole buffer straight into the caller's memory. Anything else is copied there.
+// An output that is a whole buffer is written straight into the caller's memory. Others are copied.
 void add_output(Scope& scope, const std::string& name) {
   Program& program = scope.program;
   const auto found = scope.views.find(name);

@@ -1,4 +1,4 @@
-// From a graph to a program with at most a few steps for each node.
+// Lowers an ONNX graph to a program, with at most a few steps for each node.
 #pragma once
 
 #include <stdexcept>
@@ -8,12 +8,12 @@
 
 namespace ssmrt::graph {
 
-// Why a graph cannot be taken whole, as a clause that names the node or tensor.
+// Why a graph cannot be compiled. The message is a clause that names the node or tensor.
 struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Reads only the constants that are sizes or scalars. The program points into the others.
+// It reads the constants that are sizes or scalars. The program keeps pointers to all the others.
 Program lower(const Source& source);
 
 }  // namespace ssmrt::graph

@@ -17,7 +17,7 @@ struct Scope {
 };
 
 bool is_activation_type(DType type);
-// Refuses sizes that are negative, too many or too large, which it blames on `owner`.
+// Refuses a shape with negative, too many or too large sizes. The message names `owner`.
 Shape checked_shape(const int64_t* sizes, size_t rank, const std::string& owner);
 
 // Every method that names an input throws a Refusal unless the input is of the kind asked for.

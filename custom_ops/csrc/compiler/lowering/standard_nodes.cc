@@ -200,7 +200,7 @@ void lower_gemm(const NodeReader& in) {
   const View product = add_linear(in, in.attribute<int64_t>("transB", 0) != 0, in.constant(2));
   if (!in.has(2) || in.constant(2)) return in.define(0, product);
 
-  // onnxruntime makes this of a MatMul and any Add.
+  // onnxruntime fuses a MatMul and any Add into such a Gemm, so C may be activations.
   const View other = in.activations(2);
   in.require_same_rows(product, other);
   in.require(other.shape == product.shape, "broadcasts along an axis other than the first");

@@ -1,5 +1,6 @@
-// Two passes: the first rotates the new tokens and files their keys and values in the pools, and
-// the second attends. The rotated queries wait in the output, so nothing else is allocated.
+// CachedAttention in two passes. The first applies the rotary embedding and appends the keys and
+// values to the KV cache, and the second attends. The rotated queries are kept in the output
+// meanwhile, so nothing else is allocated.
 #include <cmath>
 
 #include "cpu/attention/flash.h"
@@ -37,7 +38,7 @@ void file_tokens(const CachedAttention& op, Range tokens) {
   const auto rotated = [&](const Input& from, int64_t token, int64_t h) HWY_ATTR {
     from.read(token, h * size, size, head);
     for (int64_t j = 0; j < op.pairs; j += kLanes)
-      pairing.turn(head, j, load(cosines + j), load(sines + j));
+      pairing.rotate(head, j, load(cosines + j), load(sines + j));
     return head;
   };
 

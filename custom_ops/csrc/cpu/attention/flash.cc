@@ -1,8 +1,9 @@
-// A task owns some queries of one key/value head and walks the keys a block at a time.
+// FlashAttention. A task owns some queries of one KV head, and takes the keys a block at a time.
 //
-// With many queries, vectors run along them: scores and outputs are kept transposed, so K and V are
-// used as they are stored and the softmax needs no sums across lanes. The multipliers bound that.
-// With a few, as in decoding, vectors run along the head, and reading K and V is the bound.
+// With many queries, SIMD lanes run along the queries. Scores and outputs are kept transposed, so K
+// and V are used as they are stored and the softmax needs no sums across lanes. FMA throughput
+// bounds this. With few queries, as in decoding, lanes run along the head, and memory bandwidth
+// bounds it.
 #include "cpu/attention/flash.h"
 
 #include <cmath>
@@ -17,17 +18,17 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-// The greatest score before any key is seen. It is finite so that hidden keys weigh 0, not NaN.
+// The running maximum before any key is seen. It is finite so that masked keys weigh 0, not NaN.
 constexpr float kNoScore = std::numeric_limits<float>::lowest();
 
-// A wider block would multiply no faster, and would compute more of what a diagonal hides.
+// A wider block would be no faster, and would waste more work above the causal diagonal.
 constexpr int64_t kQueryBlock = kPanel;
 
 Range key_block(Range keys, int64_t begin) {
   return {begin, std::min(keys.end, (begin / kKeyBlock + 1) * kKeyBlock)};
 }
 
-// A hidden key stays hidden even if its score is NaN.
+// Adds a bias or mask to a score. A masked key stays masked even if its score is NaN.
 HWY_INLINE Vec with_addend(Vec score, Vec addend) {
   return hn::IfThenElse(hn::Eq(addend, splat(-INFINITY)), addend, hn::Add(score, addend));
 }
@@ -37,7 +38,7 @@ HWY_INLINE Vec if_within(Vec key, Vec begin, Vec end, Vec score) {
   return hn::IfThenElse(hn::And(hn::Ge(key, begin), hn::Lt(key, end)), score, splat(-INFINITY));
 }
 
-// A key's place in a block, exact in a float wherever that matters.
+// A key's position within a block, as a float. It is exact for the keys in or near the block.
 float within_block(int64_t key, Range block) { return static_cast<float>(key - block.begin); }
 
 class ManyQueries {
@@ -61,7 +62,8 @@ class ManyQueries {
     for (int64_t b = 0; b < blocks_; ++b) start(b);
     const Range all = task_.visible_to_any(task_.queries);
     for (Range keys = key_block(all, all.begin); keys.size() > 0; keys = key_block(all, keys.end)) {
-      // Copied even in fp32: the rows of one head lie at a stride that fills few cache sets.
+      // This copies even fp32, because the stride between one head's rows maps them to few cache
+      // sets.
       task_.read_keys(task_.problem->k, head_dim_, keys, true, k_);
       task_.read_keys(task_.problem->v, value_dim_, keys, true, v_);
       const Range next = key_block(all, keys.end);
@@ -141,7 +143,8 @@ class ManyQueries {
     }
   }
 
-  // Turns one vector of queries' scores into weights. Returns the factor for their earlier weights.
+  // One step of the online softmax for a vector of queries. Returns the factor that rescales their
+  // earlier weights.
   static Vec weigh(float* scores, int64_t keys, float* greatest, float* sums) {
     constexpr int64_t kPitch = pitch_for(kQueryBlock);
     const Vec before = load(greatest);
@@ -192,7 +195,8 @@ class ManyQueries {
   const Tile by_query_;
 };
 
-// Turns one query's scores of a block into weights. Returns the factor for its earlier weights.
+// One step of the online softmax for one query. Returns the factor that rescales its earlier
+// weights.
 float weigh_query(const AttentionTask& task, int64_t query, Range keys, float* scores,
                   float& greatest, float& sum) {
   HWY_ALIGN float addends[kKeyBlock];
@@ -271,7 +275,7 @@ std::vector<AttentionTask> divide_queries(const AttentionProblem& problem, int64
   return tasks;
 }
 
-// Joins the `parts` partial results of each of a task's queries, which lie `pitch` apart.
+// Merges the `parts` split-KV results of each of a task's queries, which are `pitch` floats apart.
 void merge(const AttentionTask& task, const float* partial, int64_t pitch, int64_t parts) {
   const int64_t size = task.problem->heads.value_dim;
   const Buffer values(size);
@@ -313,7 +317,7 @@ void attend(const AttentionProblem& problem, const Context& context) {
     count = static_cast<int64_t>(tasks.size());
   } while (threads > 1 && count < 6 * threads && most_queries > kSmallestTask);
 
-  // Decoding with few key/value heads leaves threads idle unless they share out the keys.
+  // Decoding with few KV heads would leave threads idle, so they split the keys (split-KV).
   const int64_t splittable = std::max<int64_t>(1, most_keys / (2 * kKeyBlock));
   const int64_t parts =
       count < 4 * threads ? split_evenly(splittable, splittable, count, threads).parts : 1;

@@ -1,4 +1,4 @@
-// Attention with an online softmax, for keys and values that lie in a row or in pages.
+// Attention with an online softmax, for contiguous keys and values or a paged KV cache.
 #pragma once
 
 #include <vector>
@@ -29,7 +29,7 @@ struct AttentionProblem {
   std::vector<AttendedSequence> sequences;
 };
 
-// The row of a pool that holds one head of the token at `position`.
+// The row of the KV cache that holds one head of the token at `position`.
 HWY_INLINE int64_t paged_row(const int32_t* pages, int64_t page_size, int64_t kv_heads,
                              int64_t kv_head, int64_t position) {
   return (pages[position / page_size] * kv_heads + kv_head) * page_size + position % page_size;

@@ -16,8 +16,8 @@ struct AttentionTask {
   const AttentionProblem* problem;
   int64_t sequence, kv_head;
   Range queries, keys;
-  // Set when other tasks take other keys of these queries. For each query it gets the weighted
-  // values, the greatest score and the sum of the weights.
+  // Set for split-KV, where other tasks take other keys of these queries. For each query it
+  // receives the weighted values, the maximum score and the sum of the weights.
   float* partial;
 
   int64_t group() const { return problem->heads.count / problem->heads.kv_count; }
@@ -41,8 +41,8 @@ struct AttentionTask {
     scale(to, size, problem->heads.scale, to);
   }
 
-  // A block of `from`, which is k or v, in rows of whole vectors. Without `copy` it may be left
-  // where it lies.
+  // A block of `from`, which is k or v, with rows padded to whole vectors. Without `copy`, the
+  // result may point into `from`.
   Matrix read_keys(const Input& from, int64_t size, Range block, bool copy, const Tile& to) const {
     const int32_t* pages = span().pages;
     const int64_t page_size = problem->page_size;
@@ -59,7 +59,7 @@ struct AttentionTask {
     return {to[0], to.pitch()};
   }
 
-  // The hardware foresees the rows of a page, but not rows that have other heads between them.
+  // The hardware prefetcher follows the rows of a page, but not rows with other heads between them.
   void prefetch_keys(Range some) const {
     if (span().pages) return;
     const int64_t head_dim = problem->heads.head_dim, value_dim = problem->heads.value_dim;

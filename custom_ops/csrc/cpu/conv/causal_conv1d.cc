@@ -17,8 +17,8 @@ struct ConvBlock {
   Range channels;
 };
 
-// taps[k][c] = weight[c][k]. Decoding does as much of this as of the convolution itself, so the
-// usual width has its own loop.
+// Transposes the weights: taps[k][c] = weight[c][k]. In decoding this costs as much as the
+// convolution itself, so the usual width has its own loop.
 void gather_taps(const float* weight, int64_t channels, int64_t width, const Tile& taps) {
   int64_t c = 0;
   for (; width == 4 && c + kLanes <= channels; c += kLanes) {
@@ -90,7 +90,7 @@ void convolve_block(const CausalConv1d& op, const ConvBlock& block) {
 }  // namespace
 
 void causal_conv1d(const CausalConv1d& op, const Context& context) {
-  // A block's taps and window stay in the first-level cache.
+  // A block's taps and window stay in the L1 cache.
   const int64_t most_vectors = (1 << 12) / op.width / kLanes;
   const int64_t run = std::max<int64_t>(128, 4 * op.width);
   const int64_t threads =

@@ -1,5 +1,6 @@
-// A task owns a rectangle of outputs and a block of channels, and goes down it row by row with
-// strips along the rows. Memory bounds small filters, and the multipliers large ones.
+// The depthwise kernel with SIMD lanes along the channels. A task owns a rectangle of outputs and a
+// block of channels, and computes it row by row in strips (see stencil.h). Memory bandwidth bounds
+// small filters, and FMA throughput large ones.
 #include "cpu/conv/depthwise_tilings.h"
 #include "cpu/conv/stencil.h"
 #include "cpu/simd/activation.h"
@@ -130,11 +131,11 @@ std::optional<Declined> across_channels_declines(const DepthwiseConv& op, const 
 
 void convolve_across_channels(const DepthwiseConv& op, const Context& context) {
   const int64_t filters = op.channels * op.multiplier, taps = op.rows.taps * op.columns.taps;
-  // A block's window and weights should stay in the second-level cache.
+  // A block's window and weights should stay in the L2 cache.
   constexpr int64_t kCachedFloats = 1 << 16, kLine = kLineFloats / kLanes;
   const int64_t most_vectors =
       std::max(kLine, kCachedFloats / ((window_pixels(op) + taps) * kLanes));
-  // A thin block of channels, read where it lies, would use only a few of the cache's sets.
+  // A narrow block of channels, if read in place, would use only a few of the cache's sets.
   const bool thin = most_vectors < 4 * kLine && most_vectors < filters / kLanes;
   const bool staged = op.type != DType::kFloat32 || op.multiplier > 1 || thin;
 

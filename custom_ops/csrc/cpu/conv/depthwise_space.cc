@@ -1,6 +1,7 @@
-// A task owns one rectangle of outputs in several channels. For each it stages the inputs with
-// their side padding, the columns sorted by their remainder modulo the stride, so that every tap
-// reads whole vectors. Strips run down the columns; in one dimension they run along the row.
+// The depthwise kernel with SIMD lanes along the columns. A task owns one rectangle of outputs in
+// several channels. For each channel it copies the inputs and their padding to scratch, with the
+// columns sorted by their remainder modulo the stride, so that every tap reads whole vectors.
+// Strips (see stencil.h) run down the columns, or along the row of a 1-D convolution.
 #include "cpu/conv/depthwise_tilings.h"
 #include "cpu/conv/stencil.h"
 #include "cpu/simd/activation.h"
@@ -147,7 +148,7 @@ class PlaneRectangle {
   std::vector<StencilLine> lines_;
 };
 
-// A rectangle has about 4096 outputs, so that it and its inputs stay in the first-level cache.
+// A rectangle has about 4096 outputs, so that it and its inputs stay in the L1 cache.
 int64_t most_columns(const DepthwiseConv& op) {
   return std::min<int64_t>(is_one_row(op) ? 4096 : 128, padded(op.columns.output));
 }
@@ -161,7 +162,7 @@ std::optional<Declined> across_space_declines(const DepthwiseConv& op, const Con
   const int64_t width = phase_width(op.columns, most_columns(op)) * op.columns.stride;
   const int64_t height = std::min(op.rows.input, reach(op.rows, most_strips(op) * kStrip));
   if (width > kMostStagedFloats / height) return Declined::kTooLarge;
-  // A huge stride or dilation would have it stage far more columns than any tap reads.
+  // With a huge stride or dilation, it would copy far more columns than the taps read.
   if (width > 64 * most_columns(op) * op.columns.taps) return Declined::kShape;
   return std::nullopt;
 }

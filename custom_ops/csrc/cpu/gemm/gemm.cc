@@ -1,5 +1,5 @@
-// A few tokens take dot products with the rows, which memory bounds. More are transposed, so that
-// the weights are the operand that is read one element at a time and need no packing.
+// For a few tokens this is a GEMV, which memory bandwidth bounds. For more, the inputs are
+// transposed, so that the weights are the broadcast operand of the microkernel and need no packing.
 #include "cpu/gemm/gemm.h"
 
 #include "cpu/gemm/matmul.h"
@@ -10,20 +10,19 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kFewTokens = std::max<int64_t>(4, kLanes / 2);
-constexpr int64_t kStreams = 4;  // a core reads this many faster than one
+constexpr int64_t kStreams = 4;  // a core reads four streams faster than one
 constexpr int64_t kBlockDepth = 1024;
 
 }  // namespace
 
-DenseProduct::DenseProduct(DType weight_type, int64_t depth, int64_t most_tokens,
-                           int64_t most_outputs)
+DenseGemm::DenseGemm(DType weight_type, int64_t depth, int64_t most_tokens, int64_t most_outputs)
     : weight_type_(weight_type),
       depth_(depth),
       converted_(weight_type == DType::kFloat32 ? 0 : 8 * pitch_for(depth)),
       panels_(most_tokens > kFewTokens ? round_up(most_tokens, kPanel) * depth : 0),
       sums_(most_tokens > kFewTokens ? most_outputs : 0, most_tokens) {}
 
-void DenseProduct::take(Matrix in, int64_t tokens) {
+void DenseGemm::take(Matrix in, int64_t tokens) {
   in_ = in;
   tokens_ = tokens;
   for (int64_t t = 0; tokens > kFewTokens && t < tokens; t += kPanel) {
@@ -32,20 +31,20 @@ void DenseProduct::take(Matrix in, int64_t tokens) {
   }
 }
 
-void DenseProduct::project(const void* weights, Range outputs, const Tile& out) const {
+void DenseGemm::project(const void* weights, Range outputs, const Tile& out) const {
   const Input rows(weight_type_, weights, depth_);
   tokens_ <= kFewTokens ? along_depth(rows, outputs, out) : along_tokens(rows, outputs, out);
 }
 
-Matrix DenseProduct::block(const Input& weights, int64_t row, int64_t rows, int64_t column,
-                           int64_t count) const {
+Matrix DenseGemm::block(const Input& weights, int64_t row, int64_t rows, int64_t column,
+                        int64_t count) const {
   if (weights.is_fp32()) return {weights.view(row, column, count, nullptr), weights.stride()};
   const int64_t pitch = pitch_for(count);
   weights.read(row, rows, column, count, converted_.data(), pitch);
   return {converted_.data(), pitch};
 }
 
-void DenseProduct::along_depth(const Input& weights, Range outputs, const Tile& out) const {
+void DenseGemm::along_depth(const Input& weights, Range outputs, const Tile& out) const {
   const int64_t apart = ceil_div(outputs.size(), kStreams);
   for (int64_t first = 0; first < apart; ++first) {
     const int64_t count = ceil_div(outputs.size() - first, apart);
@@ -59,8 +58,8 @@ void DenseProduct::along_depth(const Input& weights, Range outputs, const Tile& 
   }
 }
 
-void DenseProduct::along_tokens(const Input& weights, Range outputs, const Tile& out) const {
-  const int64_t height = padded(tokens_) < kPanel ? 8 : 6;  // of the block that multiply holds
+void DenseGemm::along_tokens(const Input& weights, Range outputs, const Tile& out) const {
+  const int64_t height = padded(tokens_) < kPanel ? 8 : 6;  // rows in multiply()'s register block
   const Split depths{ceil_div(depth_, kLineFloats), ceil_div(depth_, kBlockDepth)};
   for (int64_t part = 0; part < depths.parts; ++part) {
     const Range depth = depths[part].scaled(kLineFloats, depth_);

@@ -1,4 +1,4 @@
-// Products of activations with a matrix of floats as it is stored, a row for each output.
+// A single-threaded GEMM on unquantised weights, stored with a row for each output.
 #pragma once
 
 #include "cpu/simd/convert.h"
@@ -7,12 +7,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-class DenseProduct {
+class DenseGemm {
  public:
-  // With more of either, the inputs and the sums leave the second-level cache.
+  // With more tokens or outputs, the inputs and the sums would not fit the L2 cache.
   static constexpr int64_t kMostTokens = kLanes > 8 ? 128 : 64, kMostOutputs = 384;
 
-  DenseProduct(DType weight_type, int64_t depth, int64_t most_tokens, int64_t most_outputs);
+  DenseGemm(DType weight_type, int64_t depth, int64_t most_tokens, int64_t most_outputs);
 
   // Sets the inputs, (tokens, depth), which must last until the next call.
   void take(Matrix in, int64_t tokens);

@@ -1,5 +1,5 @@
-// A task takes a run of tokens through some of the features, a block at a time, and finishes each
-// block while it is in the cache.
+// A compiled graph's Linear step. A task computes some features of some tokens a block at a time,
+// and applies the epilogue to each block while it is in the cache.
 #include "cpu/gemm/gemm.h"
 #include "cpu/gemm/matmul.h"
 #include "cpu/simd/epilogue.h"
@@ -15,11 +15,11 @@ void project_features(const Gemm& gemm, Range tokens, Range features) {
   const Input other(gemm.other.type, gemm.other.data, gemm.other.stride);
   const Output y(gemm.y.type, gemm.y.data, gemm.y.stride);
   const int64_t count = tokens.size();
-  const int64_t most = std::min(features.size(), DenseProduct::kMostOutputs);
+  const int64_t most = std::min(features.size(), DenseGemm::kMostOutputs);
   const Tile converted(x.is_fp32() ? 0 : count, gemm.k), scratch(1, most);
   const Tile first(count, most), second(gemm.second.weight ? count : 0, most);
 
-  DenseProduct product(type, gemm.k, count, most);
+  DenseGemm product(type, gemm.k, count, most);
   if (x.is_fp32()) {
     product.take({x.view(tokens.begin, 0, gemm.k, nullptr), x.stride()}, count);
   } else {
@@ -51,13 +51,14 @@ void project_features(const Gemm& gemm, Range tokens, Range features) {
 }
 
 void project_all(const Gemm& gemm, const Context& context) {
-  // Reading a weight costs about as much as eight tokens' use of it.
+  // Loading a weight from memory costs about as much as multiplying it with eight tokens.
   const int64_t threads = useful_threads(context, (gemm.m + 8.0) * gemm.k * gemm.n);
   constexpr int64_t kUnit = 48;  // features: whole cache lines, and whole blocks of 6 or 8 rows
   const Split panels =
-      split_evenly(ceil_div(gemm.m, kPanel), DenseProduct::kMostTokens / kPanel, 1, 1);
+      split_evenly(ceil_div(gemm.m, kPanel), DenseGemm::kMostTokens / kPanel, 1, 1);
   const int64_t units = ceil_div(gemm.n, kUnit);
-  // Few tokens cost nothing to take again, and with small tasks a faster core does more of them.
+  // With few tokens, tasks are cheap to start. Small tasks then let a faster core take more of
+  // them.
   const int64_t most_units = gemm.m <= 4 ? (1 << 17) / (kUnit * gemm.k) : units;
   const Split features = split_evenly(units, most_units, panels.parts, threads);
   parallel_for(context, threads, panels.parts * features.parts, [&](int64_t task) {

@@ -1,6 +1,6 @@
-// Both products keep a block of the output in registers over the whole depth. `multiply` holds 6
-// rows of a panel and is bound by the multipliers; `dot_rows` holds 4 columns of 2 rows, and
-// is bound by reading `right` once.
+// The GEMM microkernels. Both keep a block of the output in registers over all of K. `multiply`
+// holds 6 rows of a panel, and FMA throughput bounds it. `dot_rows` holds 4 columns of 2 rows, and
+// reading `right` once bounds it.
 #include "cpu/gemm/matmul.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -88,7 +88,7 @@ void multiply_panels(const Product& p, int64_t rows, int64_t columns, int64_t co
   if constexpr (kVectors > 1) multiply_panels<kVectors - 1>(p, rows, columns, column);
 }
 
-// `columns` is at most 4; the last one stands in for those that are missing.
+// `columns` is at most 4. If there are fewer, the last one is computed again in their place.
 template <int kRows>
 HWY_INLINE void dot_block(int64_t columns, int64_t depth, const float* left, int64_t left_pitch,
                           const float* right, int64_t right_pitch, float* out, int64_t out_pitch) {

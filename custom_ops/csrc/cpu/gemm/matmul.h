@@ -1,4 +1,4 @@
-// Single-threaded products of matrices that fit the cache. Callers do the blocking.
+// Single-threaded GEMMs on matrices that fit the cache. Callers do the blocking.
 #pragma once
 
 #include "cpu/simd/simd.h"
@@ -6,7 +6,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-// Columns that `multiply` computes in one pass; narrower products run below its full speed.
+// The columns that `multiply` computes in one pass. Narrower GEMMs run below its full speed.
 inline constexpr int64_t kPanel = kLanes * (kRegisters == 32 ? 4 : 2);
 
 // A left operand. It is read one element at a time, so any layout serves without a copy.
@@ -19,7 +19,7 @@ struct Strided {
 HWY_INLINE Strided as_is(const float* data, int64_t pitch) { return {data, pitch, 1}; }
 HWY_INLINE Strided transposed(const float* data, int64_t pitch) { return {data, 1, pitch}; }
 
-// What a product is added to: nothing, or the output's old contents times `factors`.
+// GEMM's beta term: nothing, or the output's old contents times `factors`.
 struct Onto {
   enum Kind { kNothing, kOld, kScaled, kScaledRows, kScaledColumns };
   Kind kind = kNothing;

@@ -1,8 +1,9 @@
-// Each output has a lane. Memory bounds decoding, and the multipliers bound prompts.
+// Each output has a SIMD lane. Memory bandwidth bounds decode, and integer throughput prefill.
 //
-// x86 multiplies unsigned bytes by signed ones, so weights carry an offset, which each integer sum
-// starts by taking away. It also starts with the bits of the float 1.5 * 2^23, which makes the
-// finished sum that float plus the product: converting and scaling it is one multiply-add.
+// x86 multiplies unsigned bytes by signed ones, so the weights have an offset, and each integer sum
+// starts from the correction for it. The sum also starts from the bits of the float 1.5 * 2^23.
+// Read as a float, the finished sum is then that number plus the dot product, so one FMA converts
+// and scales it.
 #include "cpu/gemm/qgemm.h"
 
 #include <cstring>
@@ -28,7 +29,7 @@ constexpr int32_t weight_offset(int bits, ByteProduct product) {
   return bits == 4 ? 8 : HWY_ARCH_ARM_A64 && product == ByteProduct::kDot ? 0 : 128;
 }
 
-// Assembly, so that this one instruction does not need a build of its own.
+// This is inline assembly, so that one instruction does not need another build of all the kernels.
 HWY_INLINE Integers add_dot_product(Integers sum, [[maybe_unused]] Bytes weights,
                                     [[maybe_unused]] Integers inputs) {
 #if HWY_TARGET == HWY_AVX3
@@ -45,7 +46,7 @@ HWY_INLINE Integers add_dot_product(Integers sum, [[maybe_unused]] Bytes weights
   return sum;
 }
 
-HWY_INLINE Integers group_of(const RoundedRun& run, int group) {
+HWY_INLINE Integers group_of(const QuantizedInputs& run, int group) {
   int32_t four;
   std::memcpy(&four, run.integers + 4 * group, sizeof four);
   return hn::Set(kIntegers, four);
@@ -102,7 +103,7 @@ HWY_INLINE Bytes group_weights(const uint8_t* tile, int group, int64_t output) {
 
 template <int kTokens, int kColumns>
 HWY_INLINE void add_dot_products(const Bytes (&weights)[kColumns][kGroups],
-                                 const Vec (&scales)[kColumns], const RoundedRun* runs,
+                                 const Vec (&scales)[kColumns], const QuantizedInputs* runs,
                                  float* sums) {
   Integers totals[kTokens][kColumns];
   SSMRT_UNROLL
@@ -127,9 +128,10 @@ HWY_INLINE void add_dot_products(const Bytes (&weights)[kColumns][kGroups],
   }
 }
 
-// The weights stay in registers while the tokens pass.
+// Multiplies one tile with all the tokens, with its weights kept in registers.
 template <int kBits>
-void add_tile_by_dots(const uint8_t* tile, const RoundedRun* runs, int64_t tokens, float* sums) {
+void add_tile_by_dots(const uint8_t* tile, const QuantizedInputs* runs, int64_t tokens,
+                      float* sums) {
   constexpr int kColumns = kRegisters == 32 ? 2 : 1;
   constexpr int kTogether = 4;  // hides the dot product's latency
   for (int64_t output = 0; output < kSide; output += kColumns * kLanes) {
@@ -162,8 +164,8 @@ struct Nibbles {
 };
 
 template <int kTokens, int kColumns, int kBits>
-HWY_INLINE void add_pair_products(const Nibbles<kBits>& tile, int column, const RoundedRun* runs,
-                                  float* sums) {
+HWY_INLINE void add_pair_products(const Nibbles<kBits>& tile, int column,
+                                  const QuantizedInputs* runs, float* sums) {
   constexpr int kPlanes = kBits / 4, kWidth = kColumns * kPlanes;
   Shorts totals[kTokens][kWidth];
   SSMRT_UNROLL
@@ -194,7 +196,8 @@ HWY_INLINE void add_pair_products(const Nibbles<kBits>& tile, int column, const 
 }
 
 template <int kBits>
-void add_tile_by_pairs(const uint8_t* stored, const RoundedRun* runs, int64_t tokens, float* sums) {
+void add_tile_by_pairs(const uint8_t* stored, const QuantizedInputs* runs, int64_t tokens,
+                       float* sums) {
   constexpr int kVectors = kSide / kLanes, kColumns = std::min(kVectors, 16 / kBits);
   Nibbles<kBits> tile;
   for (int c = 0; c < kVectors; ++c) {
@@ -218,10 +221,12 @@ void add_tile_by_pairs(const uint8_t* stored, const RoundedRun* runs, int64_t to
   }
 }
 
-// With no dot product, unpacking a tile costs more than one token's use of it. This reads the
-// bytes in order and multiplies them as they come; 8-bit weights hand their signs to the inputs.
+// Without a dot product instruction, unpacking a tile costs more than multiplying it with one
+// token. So this multiplies the bytes in their stored order. For 8-bit weights, it moves their
+// signs to the inputs.
 template <int kBits>
-void add_tile_as_read(const uint8_t* tile, const RoundedRun* run, int64_t /*tokens*/, float* sums) {
+void add_tile_as_read(const uint8_t* tile, const QuantizedInputs* run, int64_t /*tokens*/,
+                      float* sums) {
   constexpr int kColumns = kSide / kLanes;
   // The sums have 32 bits for 8-bit weights, and 16 for nibbles.
   using Sums = std::conditional_t<kBits == 8, Integers, Shorts>;
@@ -263,14 +268,15 @@ auto tile_kernel([[maybe_unused]] ByteProduct product, int64_t tokens) {
   return tokens == 1 ? &add_tile_as_read<kBits> : &add_tile_by_pairs<kBits>;
 }
 
-void round_run(const float* inputs, int32_t weight_offset, RoundedRun& run) {
-  // As integers, magnitudes keep their order and NaN is the greatest, so it becomes the scale.
+void round_run(const float* inputs, int32_t weight_offset, QuantizedInputs& run) {
+  // Compared as integers, magnitudes keep their order and NaN is the largest, so a NaN reaches the
+  // scale.
   Integers greatest = hn::Zero(kIntegers);
   SSMRT_UNROLL
   for (int i = 0; i < kSide; i += kLanes) {
     greatest = hn::Max(greatest, hn::BitCast(kIntegers, hn::Abs(load(inputs + i))));
   }
-  // Without its last two bits, the scale's product with kMagic is exact.
+  // Clearing the scale's last two bits makes its product with kMagic exact.
   const float step = hwy::BitCastScalar<float>(hn::ReduceMax(kIntegers, greatest)) * (1.0f / 127);
   const float scale = hwy::BitCastScalar<float>(hwy::BitCastScalar<int32_t>(step) & ~3);
   const Vec inverse = splat(scale > 0 ? 1 / scale : 0);
@@ -291,21 +297,21 @@ void round_run(const float* inputs, int32_t weight_offset, RoundedRun& run) {
 
 }  // namespace
 
-TileProduct::TileProduct(const QuantizedMatrix& weight, int64_t tokens, ByteProduct product)
+QuantizedGemm::QuantizedGemm(const QuantizedMatrix& weight, int64_t tokens, ByteProduct product)
     : weight_(weight),
       tokens_(tokens),
       weight_offset_(weight_offset(weight.bits, product)),
       add_tile_(weight.bits == 4 ? tile_kernel<4>(product, tokens)
                                  : tile_kernel<8>(product, tokens)),
-      runs_(new RoundedRun[weight.blocks * tokens]) {}
+      runs_(new QuantizedInputs[weight.blocks * tokens]) {}
 
 // The hardware's prefetcher stops at the end of each page.
-void TileProduct::prefetch_after(const uint8_t* tile) const {
+void QuantizedGemm::prefetch_after(const uint8_t* tile) const {
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) + 4096;
   for (int64_t i = 0; i < weight_.tile_bytes(); i += kLineBytes) prefetch_line(ahead + i);
 }
 
-void TileProduct::round(int64_t token, const float* inputs, int64_t count) const {
+void QuantizedGemm::round(int64_t token, const float* inputs, int64_t count) const {
   const int64_t whole = count / kSide;
   for (int64_t block = 0; block < whole; ++block) {
     round_run(inputs + block * kSide, weight_offset_, runs_[block * tokens_ + token]);

@@ -1,4 +1,4 @@
-// Products of activations, rounded to 8 bits, with a quantised matrix as it is stored.
+// A single-threaded GEMM on quantised weights. It quantises the activations to 8 bits.
 #pragma once
 
 #include <memory>
@@ -16,26 +16,27 @@ enum class ByteProduct {
   kPairs,  // through 16-bit sums of pairs, which every processor has
 };
 
-// One token's inputs to one tile.
-struct RoundedRun {
+// One token's quantised inputs to one tile.
+struct QuantizedInputs {
   int8_t integers[QuantizedMatrix::kSide];
-  int32_t start;  // of the integer sum
+  int32_t start;  // the initial value of the integer sum
   float scale, shift;
 };
 
-class TileProduct {
+class QuantizedGemm {
  public:
-  TileProduct(const QuantizedMatrix& weight, int64_t tokens, ByteProduct product);
+  QuantizedGemm(const QuantizedMatrix& weight, int64_t tokens, ByteProduct product);
 
-  // Takes one token's `count` inputs; the rest of the last tile is zeros.
+  // Quantises one token's `count` inputs. The rest of the last tile is zeros.
   void round(int64_t token, const float* inputs, int64_t count) const;
 
-  // A core reads four streams up to 40% faster than one. That matters while memory is the bound,
-  // which is up to kFewTokens; with more, one stream leaves the cache to the sums.
+  // A core reads four streams up to 40% faster than one. That matters while memory bandwidth is the
+  // bound, which is up to kFewTokens. With more tokens, one stream leaves more cache for the sums.
   static constexpr int64_t kStreams = 4, kFewTokens = 8;
 
-  // Calls finish(band, sums) with the (tokens, 32) products of each of `bands`, in any order, and
-  // before that meanwhile(band, block) for each of its tiles, unless the tokens are few.
+  // For each of `bands`, in any order, calls finish(band, sums) with its (tokens, 32) results.
+  // Above kFewTokens it also calls meanwhile(band, block) for each tile, in which the caller can
+  // prefetch.
   template <class Meanwhile, class Finish>
   void multiply(Range bands, const Meanwhile& meanwhile, const Finish& finish) const {
     if (tokens_ <= kFewTokens) {
@@ -55,8 +56,8 @@ class TileProduct {
     }
   }
 
-  // The same for few tokens and the first of `bands`, with those a multiple of `apart` after it:
-  // at most kStreams in all.
+  // multiply() for few tokens. It takes the first of `bands` and those a multiple of `apart` after
+  // it, at most kStreams in all.
   template <class Finish>
   void multiply_few(Range bands, int64_t apart, const Finish& finish) const {
     HWY_ALIGN float sums[kStreams][kFewTokens * QuantizedMatrix::kSide];
@@ -65,7 +66,7 @@ class TileProduct {
     for (int64_t i = 0; i < count; ++i) fill(sums[i], tokens_ * QuantizedMatrix::kSide, 0.0f);
     const uint8_t* tile = weight_.tile(bands.begin, 0);
     for (int64_t block = 0; block < weight_.blocks; ++block, tile += size) {
-      const RoundedRun* runs = &runs_[block * tokens_];
+      const QuantizedInputs* runs = &runs_[block * tokens_];
       for (int64_t i = 0; i < count; ++i) {
         const uint8_t* own = tile + i * stride;
         for (int64_t at = 0; at < size; at += kLineBytes) prefetch_stream(own + at);
@@ -81,8 +82,8 @@ class TileProduct {
   QuantizedMatrix weight_;
   int64_t tokens_;
   int32_t weight_offset_;
-  void (*add_tile_)(const uint8_t* tile, const RoundedRun* runs, int64_t tokens, float* sums);
-  std::unique_ptr<RoundedRun[]> runs_;  // (blocks, tokens)
+  void (*add_tile_)(const uint8_t* tile, const QuantizedInputs* runs, int64_t tokens, float* sums);
+  std::unique_ptr<QuantizedInputs[]> runs_;  // (blocks, tokens)
 };
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

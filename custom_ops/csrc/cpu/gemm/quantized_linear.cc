@@ -1,5 +1,5 @@
-// A task rounds a run of tokens once and takes them through some bands of the matrix. The rounded
-// tokens stay in the second-level cache, and one band's sums in the first.
+// QuantizedLinear. A task quantises some tokens once, and multiplies them with some bands of the
+// matrix. The quantised tokens stay in the L2 cache, and one band's sums in L1.
 #include "cpu/gemm/qgemm.h"
 #include "cpu/level.h"
 #include "cpu/simd/convert.h"
@@ -26,7 +26,7 @@ class RoundedTokens {
   }
 
   void project(Range bands) const {
-    // A band's outputs lie far apart, so they are fetched while it is computed.
+    // A band's outputs are far apart in memory, so they are prefetched while it is computed.
     const int64_t count = tokens_.size(), share = ceil_div(count, op_.weight.blocks);
     const auto fetch_outputs = [&](int64_t band, int64_t block) SSMRT_INLINE_LAMBDA {
       for (int64_t t = block * share; t < std::min(count, (block + 1) * share); ++t) {
@@ -58,29 +58,32 @@ class RoundedTokens {
   const QuantizedLinear& op_;
   const Range tokens_;
   const Output y_;
-  const TileProduct product_;
+  const QuantizedGemm product_;
 };
 
-// The tokens are rounded once, so tasks can be small, and a core that memory serves faster takes
-// more of them. Neighbouring tasks continue each other's streams.
+// All tasks share one quantised copy of the tokens. Tasks can therefore be small, which lets a
+// faster core take more of them. Consecutive tasks read consecutive weights.
 void project_few(const QuantizedLinear& op, ByteProduct instructions, int64_t threads,
                  const Context& context) {
   std::optional<RoundedTokens> tokens;
   parallel_for(context, 1, 1,
                [&](int64_t) { tokens.emplace(op, instructions, Range{0, op.tokens}); });
   const int64_t bands = op.weight.bands;
-  const int64_t tasks = std::min(bands, round_up(ceil_div(bands, TileProduct::kStreams), threads));
+  const int64_t tasks =
+      std::min(bands, round_up(ceil_div(bands, QuantizedGemm::kStreams), threads));
   parallel_for(context, threads, tasks, [&](int64_t task) { tokens->project_few(task, tasks); });
 }
 
 template <ByteProduct kInstructions>
 void project(const QuantizedLinear& op, const Context& context) {
-  // Reading a weight costs about as much as sixteen tokens' use of it.
+  // Loading a weight from memory costs about as much as multiplying it with sixteen tokens.
   const int64_t threads = useful_threads(context, (op.tokens + 16.0) * op.inputs * op.features / 3);
-  if (op.tokens <= TileProduct::kFewTokens) return project_few(op, kInstructions, threads, context);
+  if (op.tokens <= QuantizedGemm::kFewTokens)
+    return project_few(op, kInstructions, threads, context);
   const int64_t most_tokens =
-      std::clamp<int64_t>((1 << 19) / sizeof(RoundedRun) / op.weight.blocks, 32, 128);
-  // Tasks that share tokens each round them, so threads divide the tokens if there are enough.
+      std::clamp<int64_t>((1 << 19) / sizeof(QuantizedInputs) / op.weight.blocks, 32, 128);
+  // Tasks that share tokens each quantise them again, so threads split the tokens if there are
+  // enough.
   const Split fours = split_evenly(ceil_div(op.tokens, 4), most_tokens / 4, 1,
                                    op.tokens >= 64 * threads ? threads : 1);
   const Split bands = split_evenly(op.weight.bands, 256, fours.parts, threads);

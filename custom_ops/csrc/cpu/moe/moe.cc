@@ -1,7 +1,7 @@
-// Tokens are sorted by expert into batches. The first pass computes each batch's hidden units; in
-// the second a task owns some columns of the output and adds up every batch in order, so results do
-// not depend on timing. Weights are read as they are stored, once for each batch: that bounds
-// decoding, and the multipliers bound long prompts.
+// MoE as a grouped GEMM. Tokens are sorted by expert into batches, and the first pass computes each
+// batch's hidden layer. In the second, a task owns some columns of the output and adds up the
+// batches in order, so the result is deterministic. Weights are read in place, once for each batch.
+// Memory bandwidth bounds decode, and FMA throughput prefill.
 #include "cpu/gemm/gemm.h"
 #include "cpu/gemm/qgemm.h"
 #include "cpu/level.h"
@@ -14,24 +14,25 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kSlab = 1024;  // tokens routed together, which bounds the scratch memory
-constexpr int64_t kBatch = DenseProduct::kMostTokens;         // share one reading of the weights
-constexpr int64_t kMostOutputs = DenseProduct::kMostOutputs;  // of a task
-constexpr int64_t kUnit = QuantizedMatrix::kSide;             // tasks take whole bands of outputs
+// Tokens that share a read of the weights.
+constexpr int64_t kBatch = DenseGemm::kMostTokens;
+constexpr int64_t kMostOutputs = DenseGemm::kMostOutputs;  // of a task
+constexpr int64_t kUnit = QuantizedMatrix::kSide;          // tasks take whole bands of outputs
 
-// out (tokens, outputs) = in (tokens, depth) * weights[outputs]^T. Absent `weights` are the
-// `tiles`.
+// out (tokens, outputs) = in (tokens, depth) * weights[outputs]^T. If `weights` is null, it uses
+// the quantised matrix.
 class Projection {
  public:
-  Projection(DType type, const void* weights, const QuantizedMatrix& tiles, int64_t depth,
+  Projection(DType type, const void* weights, const QuantizedMatrix& matrix, int64_t depth,
              int64_t most_tokens, int64_t most_outputs)
-      : weights_(weights), tiles_(tiles), depth_(depth) {
+      : weights_(weights), matrix_(matrix), depth_(depth) {
     if (weights) dense_.emplace(type, depth, most_tokens, most_outputs);
   }
 
   void take(Matrix in, int64_t tokens) {
     tokens_ = tokens;
     if (dense_) return dense_->take(in, tokens);
-    tiled_.emplace(tiles_, tokens,
+    tiled_.emplace(matrix_, tokens,
                    has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs);
     for (int64_t t = 0; t < tokens; ++t) tiled_->round(t, in.data + t * in.pitch, depth_);
   }
@@ -41,18 +42,18 @@ class Projection {
     tiled_->multiply(
         {outputs.begin / kUnit, outputs.end / kUnit}, [](int64_t, int64_t) {},
         [&](int64_t band, const float* sums) HWY_ATTR {
-          widen(DType::kFloat32, sums, kUnit, tokens_, kUnit, out[0] + band * kUnit - outputs.begin,
-                out.pitch());
+          upcast(DType::kFloat32, sums, kUnit, tokens_, kUnit,
+                 out[0] + band * kUnit - outputs.begin, out.pitch());
         });
   }
 
  private:
   const void* const weights_;
-  const QuantizedMatrix tiles_;
+  const QuantizedMatrix matrix_;
   const int64_t depth_;
   int64_t tokens_ = 0;
-  std::optional<DenseProduct> dense_;
-  std::optional<TileProduct> tiled_;
+  std::optional<DenseGemm> dense_;
+  std::optional<QuantizedGemm> tiled_;
 };
 
 class Slab {
@@ -99,7 +100,7 @@ class Slab {
     for (int64_t i = 0; i < count; ++i)
       x.read(assignments_[batch.begin + i].token, 0, op_.width, in[i]);
 
-    Projection project(op_.type, op_.w_in, op_.in_tiles, op_.width, count, size);
+    Projection project(op_.type, op_.w_in, op_.quantized_in, op_.width, count, size);
     project.take({in[0], in.pitch()}, count);
     const int64_t first =
         assignments_[batch.begin].expert * op_.hidden * (op_.gated ? 2 : 1) + units.begin;
@@ -119,7 +120,7 @@ class Slab {
   void contract(Range columns) const {
     const int64_t size = columns.size();
     const Tile sums(tokens_.size(), size), result(largest_batch_, size);
-    Projection project(op_.type, op_.w_out, op_.out_tiles, op_.hidden, largest_batch_, size);
+    Projection project(op_.type, op_.w_out, op_.quantized_out, op_.hidden, largest_batch_, size);
     fill(sums[0], tokens_.size() * sums.pitch(), 0.0f);
     for (const Range batch : batches_) {
       const int64_t first = assignments_[batch.begin].expert * op_.width + columns.begin;

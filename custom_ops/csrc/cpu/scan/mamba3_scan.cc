@@ -1,6 +1,8 @@
-// The SSD core with a B and C of each head's own. By the trapezoid rule a token enters the state
-// twice, at its own step and at the next, and both parts decay alike from then on: so later tokens
-// see it with the sum of the two weights, and it sees itself with the first alone.
+// The Mamba-3 scan: the SSD core, with a separate B and C for each head.
+//
+// By the trapezoid rule, a token enters the state twice: at its own step and at the next. Both
+// parts decay alike from then on. So later tokens see it with the sum of the two weights, and its
+// own output sees it with only the first.
 #include <cmath>
 
 #include "cpu/gemm/matmul.h"
@@ -24,7 +26,7 @@ struct Mamba3Tokens {
         own(capacity + 1, heads) {}
 
   const Tile B, C;                  // (tokens * rank, d_state)
-  const Tile rates;                 // (tokens, pairs): half turns for each unit of step
+  const Tile rates;                 // (tokens, pairs): angle / pi for each unit of dt
   const Tile step, log_decay, own;  // (tokens + 1, heads); own is the trapezoid's first weight
 };
 
@@ -49,7 +51,7 @@ class Mamba3Block {
         scratch_(2, op.head_dim) {}
 
   void scan(int64_t chunk_rows) const {
-    // The three small states are updated where they will stay.
+    // The three small states are copied to their outputs first, and updated there.
     adopt(op_.angle_state, 0, op_.pairs);
     adopt(op_.x_state, 0, op_.head_dim);
     for (int64_t r = 0; r < op_.rank; ++r) adopt(op_.k_state, r * op_.heads, op_.d_state);
@@ -129,8 +131,8 @@ class Mamba3Block {
         Vec sine, cosine;
         sin_cos_half_turns(angle, sine, cosine);
         for (int64_t row = t * rank; row < (t + 1) * rank; ++row) {
-          pairing.turn(k[row], j, cosine, sine);
-          pairing.turn(q[row], j, cosine, sine);
+          pairing.rotate(k[row], j, cosine, sine);
+          pairing.rotate(q[row], j, cosine, sine);
         }
       }
       store(hn::Mul(angle, splat(kPi)), carried, pairing.pairs - j);
@@ -199,7 +201,8 @@ class Mamba3Block {
     y_.commit(token, column, size, out);
   }
 
-  // Keeps the token whose rotated B starts at `row` of `k`, for the next one's trapezoid.
+  // Saves a token's x and rotated B, which starts at `row` of `k`, for the next token's trapezoid
+  // rule.
   void remember(int64_t token, int64_t head, const Tile& k, int64_t row) const {
     const int64_t size = op_.head_dim;
     for (int64_t r = 0; r < op_.rank; ++r) std::copy_n(k[row + r], op_.d_state, last_k(head, r));
@@ -209,7 +212,7 @@ class Mamba3Block {
   void scan_by_steps() const {
     const int64_t rank = op_.rank, size = op_.head_dim;
     const Mamba3Tokens in(op_, 1, heads_.size());
-    // This token's rows, then the one's before it.
+    // The rows of this token, and then those of the previous one.
     const Tile k(2 * rank, op_.d_state), weighted(2 * rank, size);
     const Tile q(rank, op_.d_state), v(rank, size), scanned(rank, size);
     const SsdStep step{size, op_.d_state, 2 * rank, rank, weighted, k, q, scanned};
@@ -219,8 +222,8 @@ class Mamba3Block {
         const int64_t head = heads_.begin + h;
         const float decay = std::exp(in.log_decay[0][h]), own = in.own[0][h];
         rotate(t, 1, h, in, k, q);
-        widen(DType::kFloat32, last_k(head, 0), op_.heads * op_.d_state, rank, op_.d_state, k[rank],
-              k.pitch());
+        upcast(DType::kFloat32, last_k(head, 0), op_.heads * op_.d_state, rank, op_.d_state,
+               k[rank], k.pitch());
         const float* x = x_.view(t, head * size, size, scratch_[0]);
         spread(x, head, 1.0f, v, 0);
         spread(x, head, own, weighted, 0);
@@ -281,7 +284,7 @@ class Mamba3Block {
   const Tile scratch_;
 };
 
-// In chunks of about kRows rows, or step by step if that is 0.
+// Scans in chunks of about kRows rows, or token by token if that is 0.
 template <int kRows>
 void run_mamba3(const Mamba3Scan& op, const Context& context) {
   for_each_head_block(op, context,

@@ -46,8 +46,8 @@ struct ParameterSizes {
   int64_t A, D, dt_bias;
 };
 
-// Cuts each group's `units` into no more tasks than the threads need, as every further cut costs a
-// copy of the gradients of B and C.
+// Splits each group's `units` into no more tasks than the threads need, since each further task
+// needs its own copy of the gradients of B and C.
 template <class Scan, class Differentiate>
 void for_each_backward_task(const Backward<Scan>& op, const Context& context, int64_t units,
                             ParameterSizes sizes, const Differentiate& differentiate) {
@@ -79,7 +79,8 @@ HWY_INLINE void add_onto(const float* from, int64_t count, float* to) {
   });
 }
 
-// Back through y * silu(z) for one vector, in place: `gradient` becomes y's, and `z` becomes z's.
+// The backward pass of y * silu(z) for one vector, in place. `gradient` becomes the gradient of y,
+// and `z` the gradient of z.
 HWY_INLINE void ungate(Vec y, float* gradient, float* z) {
   const Vec gate = load(z), open = sigmoid(gate), opened = hn::Mul(load(gradient), open);
   const Vec slope = hn::MulAdd(gate, hn::Sub(splat(1.0f), open), splat(1.0f));

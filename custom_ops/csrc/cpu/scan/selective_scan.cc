@@ -1,5 +1,5 @@
 // A task takes a block of one group's channels through a whole sequence, with vectors along the
-// channels. Its state and A, transposed to (d_state, channels), stay in the first-level cache. The
+// channels. Its state and A, transposed to (d_state, channels), stay in the L1 cache. The
 // exponential for each element of the state bounds the kernel.
 #include "cpu/simd/convert.h"
 #include "cpu/simd/math.h"
@@ -10,14 +10,14 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-// A block's A and state, `pitch` floats to a row, and what one token brings to them.
+// A block's A and state, with `pitch` floats in a row, and one token's inputs.
 struct SelectiveToken {
   int64_t d_state, pitch;
   const float* A;
   float* state;
   const float *B, *C;
-  const float* step;      // in units of ln 2
-  const float* weighted;  // the step times x
+  const float* step;      // the time step, in units of ln 2
+  const float* weighted;  // the time step times x
   float* y;               // added to
 };
 
@@ -109,7 +109,7 @@ void scan_channels(const SelectiveScan op, int64_t sequence, int64_t group, Rang
                                sums};
     int64_t c = 0;
     for (; c + kBundle * kLanes <= count; c += kBundle * kLanes) {
-      // A block's rows lie too far apart for the hardware to foresee.
+      // A block's rows are too far apart for the hardware prefetcher.
       x.prefetch(ahead, first + c, kBundle * kLanes);
       dt.prefetch(ahead, first + c, kBundle * kLanes);
       y.prefetch(ahead, first + c, kBundle * kLanes);

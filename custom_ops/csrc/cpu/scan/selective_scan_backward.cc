@@ -1,7 +1,8 @@
-// A block of channels goes through a sequence twice, with vectors along the channels. The first
-// pass keeps the state that enters each segment. The second takes the segments from last to first:
-// it reruns one, keeping each state and decay in the second-level cache, and walks back through it.
-// The two exponentials for each element of the state bound the kernel.
+// The backward pass of SelectiveScan, by checkpointing. A block of channels goes through a sequence
+// twice, with SIMD lanes along the channels. The first pass saves the state that enters each
+// segment. The second takes the segments from last to first: it recomputes one, keeping each state
+// and decay in the L2 cache, and then backpropagates through it. The two exponentials for each
+// element of the state bound the kernel.
 #include "cpu/scan/scan_backward.h"
 #include "cpu/simd/transpose.h"
 
@@ -11,7 +12,7 @@ namespace {
 
 class SelectiveBackward {
  public:
-  // Walking back keeps five vectors in registers for each of these.
+  // The backward loop keeps five vectors in registers for each of these.
   static constexpr int kVectors = kRegisters == 32 ? 4 : 2;
   static constexpr int64_t kWidth = kVectors * kLanes, kSegment = 32;
 
@@ -130,9 +131,9 @@ class SelectiveBackward {
     }
   }
 
-  // Takes the state's gradient back over one step. x and dt give way to their gradients, and the
-  // terms of those of B and C are left as one vector for each n.
-  void retreat(int64_t i) const {
+  // Backpropagates the state's gradient through one token. x and dt are overwritten by their
+  // gradients. The terms of the gradients of B and C are left as one vector for each state element.
+  void backward(int64_t i) const {
     const int64_t t = row_of(i), d_state = op_.d_state, size = size_;
     const float *A = A_.data(), *B = B_[t], *C = C_[t];
     const float *before = &states_[i * size], *decays = &decays_[i * size];
@@ -202,7 +203,7 @@ class SelectiveBackward {
       advance<true>(i, &states_[i * size_], &states_[(i + 1) * size_]);
     }
     for (int64_t i = tokens_ - 1; i >= 0; --i) {
-      retreat(i);
+      backward(i);
       add_terms(B_terms_, token_ + row_of(i), task_.B);
       add_terms(C_terms_, token_ + row_of(i), task_.C);
     }

@@ -1,5 +1,5 @@
-// A head's chunk costs four products with a state and two with the matrix of token pairs. The
-// gradient of the scores c b^T is summed over the heads before it meets b and c.
+// A head's chunk costs four GEMMs with a state and two with the matrix of token pairs. The gradient
+// of the scores c b^T is summed over the heads before it is multiplied by b and c.
 #include "cpu/scan/ssd_chunk_backward.h"
 
 #include <cmath>
@@ -120,7 +120,7 @@ void SsdChunkBackward::add_pair_terms(float through_state) const {
   }
 }
 
-void SsdChunkBackward::retreat(const float* state, float* state_gradient) const {
+void SsdChunkBackward::backward(const float* state, float* state_gradient) const {
   const int64_t pitch = x.pitch();
   multiply(tokens_, head_dim_, d_state_, as_is(b[0], b.pitch()), state_gradient, pitch,
            x_gradient[0], pitch);

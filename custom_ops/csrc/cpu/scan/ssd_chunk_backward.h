@@ -1,4 +1,4 @@
-// The gradients of one chunk of the Mamba-2 recurrence, as matrix products.
+// The gradients of one chunk of the Mamba-2 recurrence, as GEMMs.
 //
 //     S_t = e^{step_t A} S_{t-1} + step_t x_t b_t^T        y_t = S_t c_t
 //
@@ -13,14 +13,14 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 // To move a state on, fill `b` and `x`, and call `weigh` and `advance`.
 //
 // To differentiate, fill `b` and `c` and call `begin`. For each head that shares them, fill `x`,
-// call `weigh` and `mix`, fill `y_gradient` and call `retreat`. Then call `end`.
+// call `weigh` and `mix`, fill `y_gradient` and call `backward`. Then call `end`.
 class SsdChunkBackward {
  public:
   static constexpr int64_t kTokens = 32;
 
   SsdChunkBackward(int64_t head_dim, int64_t d_state) : head_dim_(head_dim), d_state_(d_state) {}
 
-  // `steps` is padded with finite values to whole vectors, and must outlive the head's turn.
+  // `steps` is padded to whole vectors with finite values, and must stay valid until the next head.
   void weigh(int64_t tokens, const float* steps, float A);
   void advance(float* state) const;
 
@@ -30,7 +30,7 @@ class SsdChunkBackward {
   void recompute(const float* state) const;
   // Takes `state_gradient` from the state that leaves the chunk back to `state`, which enters it.
   // Fills `x_gradient`, `weight_gradient` and `exponent_gradient`.
-  void retreat(const float* state, float* state_gradient) const;
+  void backward(const float* state, float* state_gradient) const;
   // Fills `b_gradient` and `c_gradient` with their sums over the heads.
   void end() const;
 
@@ -44,7 +44,8 @@ class SsdChunkBackward {
   const float* steps_ = nullptr;
   float decay_ = 0;  // over the whole chunk
 
-  // From the chunk's start through each token, from after it to the end, and that times its step.
+  // For each token: the decay from the chunk's start through it, the decay from after it to the
+  // end, and the latter times its time step.
   const Buffer since_start_{kTokens}, until_end_{kTokens}, carried_{kTokens};
   const Buffer token_decays_{kTokens}, written_{kTokens}, read_{kTokens};
   // Row i, column j: from token j to token i.
@@ -62,7 +63,7 @@ class SsdChunkBackward {
   const Tile c{kTokens, d_state_}, c_gradient{kTokens, d_state_};
   const Tile x{kTokens, head_dim_}, x_gradient{kTokens, head_dim_};
   const Tile y{kTokens, head_dim_}, y_gradient{kTokens, head_dim_};
-  // Of each step as the weight of x, and of step times A.
+  // The gradients of each time step in its role as the weight of x, and of the time step times A.
   const Buffer weight_gradient{kTokens}, exponent_gradient{kTokens};
 };
 

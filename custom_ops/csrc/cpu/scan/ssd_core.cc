@@ -1,5 +1,5 @@
-// A chunk costs each head three products, all with vectors along head_dim: reading the old state,
-// mixing the chunk's own tokens, and adding them to the state. The multipliers bound all three.
+// A chunk costs each head three GEMMs, with SIMD lanes along head_dim: reading the old state,
+// mixing the chunk's own tokens, and adding them to the state. FMA throughput bounds all three.
 #include "cpu/scan/ssd_core.h"
 
 #include <cmath>
@@ -44,7 +44,7 @@ SsdChunk::SsdChunk(int64_t capacity, int64_t rank, int64_t head_dim, int64_t d_s
       since_start_(capacity * rank),
       until_end_(capacity * rank) {}
 
-// scores = c b^T, as far right as each row's own token.
+// Computes the lower triangle of scores = c b^T.
 void SsdChunk::correlate(int64_t tokens) {
   tokens_ = tokens;
   const int64_t rows = tokens * rank_;
@@ -158,7 +158,7 @@ void SsdStep::operator()(float decay, const float* from, float* to) const {
     std::fill_n(to, head_dim * d_state, 0.0f);
     from = to;
   }
-  // The state comes from memory, which gives a core more over four separate streams than over one.
+  // The state comes from memory, which a core reads faster as four streams than as one.
   const int64_t quarter = head_dim / 4;
   const Vec factor = splat(decay);
   for (int64_t p = 0; p < quarter; ++p) {

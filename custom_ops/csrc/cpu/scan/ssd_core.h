@@ -25,7 +25,7 @@ struct HeadBlock {
   Range heads;
 };
 
-// Divides a scan into blocks whose states stay in the second-level cache, and runs `scan` on each.
+// Divides a scan into blocks whose states stay in the L2 cache, and runs `scan` on each.
 template <class Op, class Scan>
 void for_each_head_block(const Op& op, const Context& context, const Scan& scan) {
   const int64_t per_group = op.heads / op.groups, state_size = op.head_dim * op.d_state;
@@ -57,8 +57,8 @@ class SsdStates {
   Tile tile_;
 };
 
-// Advances a state by a chunk of tokens with matrix products. Fill `b` and `c` and call
-// `correlate`; then, for each head that shares them, fill `x`, call `advance` and read `y`.
+// Advances a state by a chunk of tokens with GEMMs. Fill `b` and `c` and call `correlate`. Then,
+// for each head that shares them, fill `x`, call `advance` and read `y`.
 class SsdChunk {
  public:
   SsdChunk(int64_t capacity, int64_t rank, int64_t head_dim, int64_t d_state);

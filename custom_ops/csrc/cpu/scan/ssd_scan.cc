@@ -37,7 +37,7 @@ class SsdBlock {
   }
 
  private:
-  // The step of each of the block's heads at one token.
+  // The time step of each of the block's heads at one token.
   void read_steps(int64_t token, float* steps) const {
     const int64_t count = heads_.size();
     Input(op_.type, op_.dt).read(token, heads_.begin, count, steps);
@@ -121,7 +121,7 @@ class SsdBlock {
   const Buffer gate_;
 };
 
-// In chunks of kTokens, or step by step if that is 0.
+// Scans in chunks of kTokens, or token by token if that is 0.
 template <int kTokens>
 void run_ssd(const SsdScan& op, const Context& context) {
   for_each_head_block(op, context,

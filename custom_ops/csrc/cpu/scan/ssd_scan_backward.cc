@@ -1,6 +1,7 @@
-// A few heads of one group go through a sequence twice. The first pass keeps the states that enter
-// each segment. The second takes the segments from last to first: it reruns one for the states that
-// enter its chunks, and walks back through those. The multipliers bound the kernel.
+// The backward pass of SSDScan, by checkpointing. A few heads of one group go through a sequence
+// twice. The first pass saves the states that enter each segment. The second takes the segments
+// from last to first: it recomputes the states that enter a segment's chunks, and then
+// backpropagates through the chunks. FMA throughput bounds the kernel.
 #include "cpu/scan/scan_backward.h"
 #include "cpu/scan/ssd_chunk_backward.h"
 #include "cpu/simd/transpose.h"
@@ -11,7 +12,7 @@ namespace {
 
 class SsdBackward {
  public:
-  // A guess: a segment's states for this many heads of (64, 128) about fill a second-level cache.
+  // A guess: a segment's states for this many heads of (64, 128) about fill an L2 cache.
   static constexpr int64_t kMostHeads = 3, kSegmentChunks = 8;
   static constexpr int64_t kTokens = SsdChunkBackward::kTokens;
 
@@ -47,7 +48,7 @@ class SsdBackward {
         copy_states(&states_[k * size_], &states_[(k + 1) * size_]);
         advance(first + k, &states_[(k + 1) * size_]);
       }
-      for (int64_t k = count - 1; k >= 0; --k) retreat(first + k, &states_[k * size_]);
+      for (int64_t k = count - 1; k >= 0; --k) backward(first + k, &states_[k * size_]);
     }
 
     if (!before) fill(state_gradients_.data(), size_, 0.0f);
@@ -80,7 +81,7 @@ class SsdBackward {
     output.write(token_, tokens_, head * op_.head_dim, op_.head_dim, from[0], from.pitch());
   }
 
-  // Reads B, and finds each head's steps and their slopes with respect to dt.
+  // Reads B, and computes each head's time steps and their derivatives with respect to dt.
   void read_chunk(int64_t chunk) {
     token_ = start_ + chunk * kTokens;
     tokens_ = std::min(kTokens, length_ - chunk * kTokens);
@@ -159,7 +160,7 @@ class SsdBackward {
     if (task_.dt_bias) task_.dt_bias[head] += bias_gradient;
   }
 
-  void retreat(int64_t chunk, const float* states) {
+  void backward(int64_t chunk, const float* states) {
     read_chunk(chunk);
     Input(op_.type, op_.C).read(token_, tokens_, task_.group * op_.d_state, op_.d_state, chunk_.c);
     chunk_.begin(tokens_);
@@ -169,7 +170,7 @@ class SsdBackward {
       chunk_.weigh(tokens_, steps_[h], op_.A[head]);
       chunk_.mix();
       if (op_.z.data) differentiate_gate(head, states + h * head_size_);
-      chunk_.retreat(states + h * head_size_, &state_gradients_[h * head_size_]);
+      chunk_.backward(states + h * head_size_, &state_gradients_[h * head_size_]);
       if (op_.D) differentiate_skip(head);
       differentiate_steps(h, head);
       write_head(chunk_.x_gradient, head, gradients_.x);

@@ -6,7 +6,7 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-// x times the normal distribution function, whose tail is 2 to a polynomial in |x|.
+// x times the normal CDF, whose tail is approximated as 2 to the power of a polynomial in |x|.
 template <int kCount>
 HWY_INLINE Bundle<kCount> gelu(const Bundle<kCount>& x) {
   const auto tail = exp2(polynomial(SSMRT_EACH(at_most(hn::Abs(x[i]), 8.0f)), -1.0f, -1.15111085f,

@@ -4,8 +4,8 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-// Highway's emulation of fp16, for processors that cannot convert it, knows no infinity or NaN.
-// Masks hold the first, and an overflow must show as one of them.
+// On processors without fp16 conversion, Highway's emulation handles neither infinity nor NaN. We
+// need both: attention biases hold infinities, and an overflow must stay visible.
 constexpr bool kEmulatedHalf = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128;
 
 template <class T>
@@ -61,16 +61,16 @@ void narrow_rows(const float* source, int64_t from_pitch, int64_t rows, int64_t 
 
 }  // namespace
 
-void widen(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count, float* to,
-           int64_t to_pitch) {
+void upcast(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count,
+            float* to, int64_t to_pitch) {
   const auto convert = type == DType::kFloat32   ? widen_rows<float>
                        : type == DType::kFloat16 ? widen_rows<hwy::float16_t>
                                                  : widen_rows<hwy::bfloat16_t>;
   convert(from, from_pitch, rows, count, to, to_pitch);
 }
 
-void narrow(const float* from, int64_t from_pitch, int64_t rows, int64_t count, DType type,
-            void* to, int64_t to_pitch) {
+void downcast(const float* from, int64_t from_pitch, int64_t rows, int64_t count, DType type,
+              void* to, int64_t to_pitch) {
   const auto convert = type == DType::kFloat32   ? narrow_rows<float>
                        : type == DType::kFloat16 ? narrow_rows<hwy::float16_t>
                                                  : narrow_rows<hwy::bfloat16_t>;

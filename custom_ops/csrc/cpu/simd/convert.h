@@ -8,11 +8,11 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
 // Converts `rows` rows of `count` elements into scratch, filling each last vector with zeros.
-void widen(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count, float* to,
-           int64_t to_pitch);
+void upcast(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count,
+            float* to, int64_t to_pitch);
 // Writes exactly `count` elements to each row, rounding to nearest even.
-void narrow(const float* from, int64_t from_pitch, int64_t rows, int64_t count, DType type,
-            void* to, int64_t to_pitch);
+void downcast(const float* from, int64_t from_pitch, int64_t rows, int64_t count, DType type,
+              void* to, int64_t to_pitch);
 
 class Input {
  public:
@@ -32,13 +32,13 @@ class Input {
   }
   void read(int64_t row, int64_t rows, int64_t column, int64_t count, float* to,
             int64_t pitch) const {
-    widen(type_, address(row, column), rows_.stride, rows, count, to, pitch);
+    upcast(type_, address(row, column), rows_.stride, rows, count, to, pitch);
   }
   void read(int64_t row, int64_t rows, int64_t column, int64_t count, const Tile& to) const {
     read(row, rows, column, count, to[0], to.pitch());
   }
 
-  // Part of a row: where it lies if it is fp32, else converted into `scratch`.
+  // Part of a row as fp32: a pointer into the input if that is fp32, or else a copy in `scratch`.
   const float* view(int64_t row, int64_t column, int64_t count, float* scratch) const {
     if (is_fp32()) return static_cast<const float*>(address(row, column));
     read(row, column, count, scratch);
@@ -66,11 +66,11 @@ class Output {
   }
   void write(int64_t row, int64_t rows, int64_t column, int64_t count, const float* from,
              int64_t pitch) const {
-    narrow(from, pitch, rows, count, type_, address(row, column), stride_);
+    downcast(from, pitch, rows, count, type_, address(row, column), stride_);
   }
 
-  // Where to compute part of a row: in its place if it is fp32, else in `scratch`. Store exactly
-  // `count` elements there, then `commit` them.
+  // Where to compute part of a row: in the output itself if that is fp32, or else in `scratch`.
+  // Store exactly `count` elements there, and then call `commit`.
   float* place(int64_t row, int64_t column, float* scratch) const {
     return type_ == DType::kFloat32 ? static_cast<float*>(address(row, column)) : scratch;
   }

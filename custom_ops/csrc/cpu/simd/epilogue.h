@@ -1,4 +1,4 @@
-// The elementwise end of a fused kernel.
+// The epilogue of a Gemm or Pointwise.
 #pragma once
 
 #include "cpu/simd/simd.h"
@@ -7,7 +7,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-// In place, on `count` values in scratch. `other` is read only if the formula combines.
+// Applies it in place to `count` values in scratch. `other` is read only if the epilogue combines.
 void evaluate(const Epilogue& epilogue, float* values, const float* other, int64_t count);
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

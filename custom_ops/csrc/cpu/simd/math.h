@@ -1,7 +1,8 @@
 // Elementary functions on vectors, good to a few units in the last place.
 //
-// Highway's own reach 1 ulp over every argument at two to three times the cost, and the selective
-// scan and softmax are bound by these. Coefficients are minimax fits on the stated ranges.
+// Highway's own are accurate to 1 ulp everywhere, but take two to three times as long, and these
+// functions bound the selective scan and softmax. Coefficients are minimax fits on the stated
+// ranges.
 #pragma once
 
 #include "cpu/simd/simd.h"
@@ -28,7 +29,7 @@ HWY_INLINE Vec polynomial(Vec x, Coefficients... coefficients) {
   return polynomial(Bundle<1>{x}, coefficients...)[0];
 }
 
-// Bounds that let NaN through, so that a fault upstream stays visible. The x86 instructions return
+// Clamps that propagate NaN, so that an earlier fault stays visible. The x86 instructions return
 // their second operand when either is NaN.
 HWY_INLINE Vec at_least(Vec x, float bound) {
   if constexpr (HWY_ARCH_X86) return hn::Max(splat(bound), x);
@@ -147,7 +148,8 @@ HWY_INLINE Vec tanh(Vec x) {
   return hn::IfThenElse(hn::Lt(square, splat(0.25f)), near_zero, elsewhere);
 }
 
-// Angles are counted in half turns, so that reducing them is exact and pi's rounding never adds up.
+// Angles are in half turns (units of pi), so that range reduction is exact and pi's rounding error
+// never accumulates.
 
 // The same angle in [-1, 1].
 HWY_INLINE Vec wrap_half_turns(Vec x) {

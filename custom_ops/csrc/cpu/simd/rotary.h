@@ -12,8 +12,8 @@ struct Pairing {
   int64_t distance;
   bool interleaved;
 
-  // Turns a vector's worth of pairs, from pair j on, in place.
-  HWY_INLINE void turn(float* u, int64_t j, Vec cosine, Vec sine) const {
+  // Rotates one vector of pairs in place, starting at pair j.
+  HWY_INLINE void rotate(float* u, int64_t j, Vec cosine, Vec sine) const {
     const int64_t count = pairs - j;
     if (!interleaved) {
       const Vec first = load(u + j, count), second = load(u + distance + j, count);

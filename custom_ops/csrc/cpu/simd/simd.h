@@ -72,8 +72,8 @@ HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
   if (index < count) body(index, count - index);
 }
 
-// Vectors that take each step of a long calculation together. A processor looks too few
-// instructions ahead to overlap such calculations when they come one after another.
+// Several vectors that go through a long calculation together, for instruction-level parallelism.
+// The processor's out-of-order window is too short to overlap such calculations by itself.
 template <int kCount>
 struct Bundle {
   Vec vectors[kCount];
@@ -123,15 +123,14 @@ HWY_INLINE void for_each_bundle(int64_t total, const Body& body) {
   }
 }
 
-// Asks for the cache line at `address`, which need not be valid.
+// Prefetches the cache line at `address`, which need not be valid.
 HWY_INLINE void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   asm volatile("");  // or GCC takes a function that only prefetches for dead code
 }
 
-// For a stream from memory that has come to `at`: asks the first-level cache for a line further on.
-// The hardware's prefetcher stops at the end of each page, and on Zen 5 leaves 4-bit decoding at
-// little over half the speed.
+// Prefetches into L1 ahead of a stream that has reached `at`. The hardware prefetcher stops at the
+// end of each page, so without this, 4-bit decode on Zen 5 runs at little over half the speed.
 HWY_INLINE void prefetch_stream(const void* at) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 2048));
   asm volatile("");
@@ -160,8 +159,8 @@ HWY_INLINE void store_lane_sums(const Vec (&v)[4], float* to, int64_t count) {
 // Uninitialised scratch floats, aligned to a cache line and rounded up to whole vectors.
 class Buffer {
  public:
-  // Aligned by hand: the aligned operator new bypasses malloc's quick lists, which shows in
-  // decoding.
+  // It is aligned by hand, because the aligned operator new bypasses malloc's fast bins, which
+  // slows decoding.
   explicit Buffer(int64_t size) {
     if (size == 0) return;
     const size_t bytes = static_cast<size_t>(padded(size)) * sizeof(float);

@@ -65,7 +65,7 @@ std::optional<Declined> channels_decline(const DepthwiseConv& op, const Context&
 // With few channels, a warp's lanes would read scattered sectors.
 bool channels_suit(const DepthwiseConv& op, const Context&) { return op.channels >= 8; }
 
-// Each band reads kOpen - 1 steps more than it writes, so rows are cut into the bands that give the
+// Each band reads kOpen - 1 more steps than it writes. This chooses the band height that gives the
 // busiest SM the fewest steps.
 template <class S>
 int64_t choose_band_rows(const DepthwiseConv& op, int64_t blocks, const Device& device) {
@@ -146,8 +146,9 @@ std::optional<Declined> space_declines(const DepthwiseConv& op, const Context&) 
   return std::nullopt;
 }
 
-// A large filter wants a large rectangle, to share its halo. A small one with the channels last
-// wants many planes, to read whole sectors. The patch then shrinks to fit, and to fill the GPU.
+// A large filter needs a large rectangle, to amortise its halo. A small one with the channels last
+// needs many planes, to read whole sectors. The patch then shrinks until it fits shared memory and
+// the blocks fill the GPU.
 PatchShape choose_space_patch(const DepthwiseConv& op, const Device& device) {
   const int64_t strips = ceil_div(op.columns.output, 8), threads = 256;
   const bool deep = op.channels_last && op.rows.taps * op.columns.taps < 100;

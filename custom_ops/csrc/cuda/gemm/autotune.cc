@@ -106,7 +106,7 @@ std::vector<tune::Timing> measure_on_new_stream(const Gemm& gemm, const Context&
                                     : gemm.n * gemm.k * size_of(gemm.x.type);
   ColdWeights weights(matrix.data ? matrix.data : gemm.projection.weight, bytes, timer, context);
   ColdWeights second(gemm.second.weight, bytes, timer, context);
-  const auto bind = [&](tune::ScratchOutputs& outputs) -> tune::Trial {
+  const auto bind = [&](tune::ScratchOutputs& outputs) -> tune::BoundProblem {
     return [&, problem = Problem(gemm, outputs)](Chooser& chooser) mutable {
       problem.run(weights.next(), second.next(), chooser, context);
     };

@@ -20,8 +20,9 @@ class Integers {
   }
 
  private:
-  // Two of the number whose last bit is worth 1: 1024 in fp16, 128 in bf16. In both, bit 7 is then
-  // worth 128, so subtracting it reads two's complement.
+  // A pair of the number whose last mantissa bit is worth 1: 1024 in fp16, 128 in bf16. An integer
+  // that is ORed into the low bits is thus added to it. In both types bit 7 is then worth 128, so
+  // subtracting that bit reads two's complement.
   static constexpr uint32_t kUnitPlace = kIsHalf<T> ? 0x64006400u : 0x43004300u;
 
   // (word & mask) | kUnitPlace, for which the compiler would spend an instruction on each constant.

@@ -214,8 +214,9 @@ class Consumer {
 #pragma unroll
       for (int down = 0; down < 3; ++down, to += 16 * y.stride) {
         const int row = 16 * down + thread / 8, token = kSpan * span + row;
-        const uint4 piece = *reinterpret_cast<const uint4*>(tile + swizzle_offset(row, thread % 8));
-        if (token >= kHalo && token < tokens) *reinterpret_cast<uint4*>(to) = piece;
+        const uint4 vector =
+            *reinterpret_cast<const uint4*>(tile + swizzle_offset(row, thread % 8));
+        if (token >= kHalo && token < tokens) *reinterpret_cast<uint4*>(to) = vector;
       }
     }
   }

@@ -130,9 +130,9 @@ class StagedInputs {
     const int at = (chunk - token * plan_.chunks) * kChunk + threadIdx.x % 32 * 8;
     float values[8] = {}, sum = 0;
     if (at < gemm_.k) {
-      InputPiece<T, 8> piece;
-      piece.load(gemm_, first + token, at);
-      sum = piece.use(gemm_, first + token, at, keeps_sum, values);
+      PrologueInput<T, 8> input;
+      input.load(gemm_, first + token, at);
+      sum = input.use(gemm_, first + token, at, keeps_sum, values);
     }
     if (divides) {
       const float divisor = factor(token);

@@ -17,16 +17,16 @@ constexpr int kWarps = 4, kThreads = 32 * kWarps, kTokens = 4;
 
 template <class T, int kCount>
 struct ChunkOfWeights {
-  Piece<T, kCount> pieces[2][kWarps];
+  Elements<T, kCount> vectors[2][kWarps];
 
-  // This lane's pieces of the chunk that starts at `first`; zeros past the end.
+  // This lane's vectors of the chunk that starts at `first`; zeros past the end.
   __device__ __forceinline__ void load(const T* const (&rows)[2], int64_t first, int64_t inputs) {
 #pragma unroll
     for (int i = 0; i < 2 * kWarps; ++i) {
       const int64_t at = first + (i / 2 * 32 + threadIdx.x % 32) * kCount;
-      pieces[i % 2][i / 2] = at < inputs
-                                 ? *reinterpret_cast<const Piece<T, kCount>*>(rows[i % 2] + at)
-                                 : Piece<T, kCount>{};
+      vectors[i % 2][i / 2] = at < inputs
+                                  ? *reinterpret_cast<const Elements<T, kCount>*>(rows[i % 2] + at)
+                                  : Elements<T, kCount>{};
     }
   }
 };
@@ -37,16 +37,16 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
                                           const float (&staged)[kTokens][kCount][kThreads],
                                           int tokens) {
 #pragma unroll
-  for (int piece = 0; piece < kWarps; ++piece) {
+  for (int v = 0; v < kWarps; ++v) {
     float first[kCount], second[kCount];
-    upcast(weights.pieces[0][piece], first);
-    upcast(weights.pieces[1][piece], second);
+    upcast(weights.vectors[0][v], first);
+    upcast(weights.vectors[1][v], second);
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       if (token >= tokens) break;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const float input = staged[token][i][32 * piece + threadIdx.x % 32];
+        const float input = staged[token][i][32 * v + threadIdx.x % 32];
         sums[token][0] = fmaf(input, first[i], sums[token][0]);
         sums[token][1] = fmaf(input, second[i], sums[token][1]);
       }
@@ -87,9 +87,9 @@ __global__ void __launch_bounds__(kThreads)
       if (token >= tokens) break;
       float values[kCount] = {};
       if (at < gemm.k) {
-        InputPiece<T, kCount> piece;
-        piece.load(gemm, first_token + token, at);
-        squares[token] += piece.use(gemm, first_token + token, at, across == 0, values);
+        PrologueInput<T, kCount> input;
+        input.load(gemm, first_token + token, at);
+        squares[token] += input.use(gemm, first_token + token, at, across == 0, values);
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) staged[token][i][threadIdx.x] = values[i];

@@ -80,7 +80,7 @@ class QuantizedWeights {
     return 16 * run + threadIdx.x % 32 / 4 * 2 + half;
   }
 
-  __device__ __forceinline__ explicit QuantizedWeights(const Gemm& gemm) : tiles_(gemm.quantized) {
+  __device__ __forceinline__ explicit QuantizedWeights(const Gemm& gemm) : matrix_(gemm.quantized) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       const int at = 512 * i + 16 * (threadIdx.x % 32), start = at < kTileBytes ? 0 : kTileBytes;
@@ -89,12 +89,12 @@ class QuantizedWeights {
   }
 
   __device__ __forceinline__ void seek(int unit) {
-    own_ = tiles_.data + unit * tiles_.blocks * kTileBytes + 16 * (threadIdx.x % 32);
+    own_ = matrix_.data + unit * matrix_.blocks * kTileBytes + 16 * (threadIdx.x % 32);
   }
 
   __device__ __forceinline__ void fetch(uint32_t stage, int step) const {
     const int at = 16 * (threadIdx.x % 32);
-    const int left = (static_cast<int>(tiles_.blocks) - step * kTiles) * kTileBytes;
+    const int left = (static_cast<int>(matrix_.blocks) - step * kTiles) * kTileBytes;
     const uint8_t* from = own_ + step * kStageBytes;
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
@@ -137,9 +137,9 @@ class QuantizedWeights {
     return at < 0 ? byte : QuantizedMatrix::kScaleBytes + (at ^ (at >> 7 & 3) << 5);
   }
 
-  const QuantizedMatrix& tiles_;
-  const uint8_t* own_;  // this lane's first piece of the band
-  int places_[3];       // of its pieces in a stage
+  const QuantizedMatrix& matrix_;
+  const uint8_t* own_;  // this lane's first vector of the band
+  int places_[3];       // of its vectors in a stage
 };
 
 }  // namespace ssmrt::cuda

@@ -9,27 +9,27 @@ namespace ssmrt::cuda {
 
 // kCount elements of a row, as stored.
 template <class T, int kCount>
-using Piece = std::conditional_t<kCount == 1, T, Vector<T, kCount>>;
+using Elements = std::conditional_t<kCount == 1, T, Vector<T, kCount>>;
 
 template <class Stored, int kCount>
-__device__ __forceinline__ void upcast(const Stored& piece, float (&values)[kCount]) {
+__device__ __forceinline__ void upcast(const Stored& stored, float (&values)[kCount]) {
   if constexpr (kCount == 1) {
-    values[0] = to_float(piece);
+    values[0] = to_float(stored);
   } else {
-    piece.upcast(values);
+    stored.upcast(values);
   }
 }
 
-// A piece of a token's input. All its operands are loaded before any is used.
+// kCount elements of a token's input to the prologue. All operands are loaded before any is used.
 template <class T, int kCount>
-class InputPiece {
+class PrologueInput {
  public:
   __device__ __forceinline__ void load(const Gemm& gemm, int64_t token, int64_t at) {
     const InputNorm& norm = gemm.norm;
-    x_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(gemm.x, token, at));
+    x_ = *reinterpret_cast<const Elements<T, kCount>*>(element<T>(gemm.x, token, at));
     if (norm.residual) load_floats(norm.residual + token * gemm.k + at, residual_);
     if (norm.gate.data)
-      gate_ = *reinterpret_cast<const Piece<T, kCount>*>(element<T>(norm.gate, token, at));
+      gate_ = *reinterpret_cast<const Elements<T, kCount>*>(element<T>(norm.gate, token, at));
     if (norm.weight) load_floats(norm.weight + at, weight_);
   }
 
@@ -59,7 +59,7 @@ class InputPiece {
   }
 
  private:
-  Piece<T, kCount> x_, gate_;
+  Elements<T, kCount> x_, gate_;
   float residual_[kCount], weight_[kCount];
 };
 

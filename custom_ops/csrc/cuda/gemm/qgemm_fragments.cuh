@@ -95,7 +95,7 @@ class DequantizedTile {
   }
 
  private:
-  // Bytes 0, 2, 1, 3: a mask of both halves then takes neighbouring inputs.
+  // Reorders the bytes to 0, 2, 1, 3, so that one mask extracts two neighbouring inputs' weights.
   static __device__ __forceinline__ uint32_t in_pairs(uint32_t word) {
     return __byte_perm(word, 0, 0x3120);
   }

@@ -71,19 +71,19 @@ constexpr int kMany = 64, kManyWarps = 8, kChunkTiles = 4;
 
 // Shared memory holds a chunk of the group's inputs as (part, tile, row, lane % 4).
 template <class T>
-using Piece = Vector<MmaElement<T>, 8>;
-constexpr int kPartPieces = kChunkTiles * kMany * 4;
-static_assert(kMany * 4 == 32 * kManyWarps, "a thread stages one piece of each tile");
+using StagedVector = Vector<MmaElement<T>, 8>;
+constexpr int kPartVectors = kChunkTiles * kMany * 4;
+static_assert(kMany * 4 == 32 * kManyWarps, "a thread stages one vector of each tile");
 
 template <class T>
-__device__ __forceinline__ void stage_chunk(Piece<T>* staged, const T* input, int first, int depth,
-                                            bool in_fours) {
+__device__ __forceinline__ void stage_chunk(StagedVector<T>* staged, const T* input, int first,
+                                            int depth, bool in_fours) {
   const auto stage = [&](int i, bool fours) {
     const int at = 32 * (first + i) + 4 * (threadIdx.x % 4);
     const TileInputs<T> inputs = TileInputs<T>::load(input, at, depth, fours);
 #pragma unroll
     for (int part = 0; part < inputs.kParts; ++part) {
-      staged[part * kPartPieces + i * kMany * 4 + threadIdx.x] = inputs.parts[part];
+      staged[part * kPartVectors + i * kMany * 4 + threadIdx.x] = inputs.parts[part];
     }
   };
   if (in_fours) {
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
   const Slab slab(gemm, group.expert, min(slab_number, slabs - 1));
   const T* input =
       gemm.input<T>(group.choice(min(static_cast<int>(threadIdx.x / 4), group.count - 1)));
-  auto* staged = reinterpret_cast<Piece<T>*>(shared_memory());
+  auto* staged = reinterpret_cast<StagedVector<T>*>(shared_memory());
 
   float sums[kMany / 8][2][4] = {};
   SlabTile next = slab.load(0);
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
 #pragma unroll
       for (int part = 0; part < inputs.kParts; ++part) {
         inputs.parts[part] =
-            staged[part * kPartPieces + block % kChunkTiles * kMany * 4 + 32 * j + lane];
+            staged[part * kPartVectors + block % kChunkTiles * kMany * 4 + 32 * j + lane];
       }
       tile.accumulate(sums[j], inputs);
     }
@@ -156,27 +156,27 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
 
 void run_quantized(GroupedGemm gemm, DType type, bool many, const Context& context) {
   if (gemm.k > 1 << 30) throw InvalidArgument("a GPU takes at most 2^30 inputs of a layer");
-  QuantizedMatrix& tiles = gemm.quantized;
-  if (!aligned(8, tiles.data)) {  // only a view into another tensor can be
-    const int64_t bytes = gemm.experts * tiles.bands * tiles.blocks * tiles.tile_bytes();
+  QuantizedMatrix& matrix = gemm.quantized;
+  if (!aligned(8, matrix.data)) {  // only a view into another tensor can be
+    const int64_t bytes = gemm.experts * matrix.bands * matrix.blocks * matrix.tile_bytes();
     uint8_t* copy = context.scratch<uint8_t>(bytes);
-    check(cudaMemcpyAsync(copy, tiles.data, bytes, cudaMemcpyDeviceToDevice, context.stream()),
+    check(cudaMemcpyAsync(copy, matrix.data, bytes, cudaMemcpyDeviceToDevice, context.stream()),
           "aligning weights");
-    tiles.data = copy;
+    matrix.data = copy;
   }
   const bool in_fours = gemm.k % 4 == 0 && rows_aligned(4 * size_of(type), type, gemm.inputs);
   with_type(type, [&](auto element) {
     using T = decltype(element);
     if (many) {
-      const FastDivmod across(ceil_div(tiles.bands, kManyWarps));
+      const FastDivmod across(ceil_div(matrix.bands, kManyWarps));
       launch(qgemm_sm80_many<T>, gemm.max_groups(kMany) * across.value(), 32 * kManyWarps,
-             TileInputs<T>::kParts * kPartPieces * 16, context, gemm, across, in_fours);
+             TileInputs<T>::kParts * kPartVectors * 16, context, gemm, across, in_fours);
     } else {
       const FastDivmod groups(gemm.max_groups(kFew));
-      const int64_t blocks = groups.value() * tiles.bands;
+      const int64_t blocks = groups.value() * matrix.bands;
       const int64_t to_fill = ceil_div(16 * context.device().sm_count, blocks);
       const int64_t warps = std::clamp<int64_t>(
-          std::min(to_fill, ceil_div(tiles.blocks, kTilesInFlight)), 2, kMaxFewWarps);
+          std::min(to_fill, ceil_div(matrix.blocks, kTilesInFlight)), 2, kMaxFewWarps);
       launch(qgemm_sm80_few<T>, blocks, 32 * warps, 1024 * warps, context, gemm, groups, in_fours);
     }
   });

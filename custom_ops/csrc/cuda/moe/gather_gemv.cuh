@@ -1,5 +1,6 @@
-// The experts' layer as one GEMV for each choice: the general kernel, and the fastest while few
-// tokens share an expert. A warp reads two rows of weights, so memory bandwidth bounds it.
+// An expert layer as one GEMV for each choice (a token and one of its experts). It is the general
+// kernel, and the fastest while few tokens share an expert. A warp reads two rows of weights.
+// Memory bandwidth bounds it.
 #pragma once
 
 #include "cuda/gemm/grouped.cuh"

@@ -17,8 +17,8 @@ inline constexpr int kGroupStages = 3;
 inline constexpr int kOperandBytes = kGroupSide * 128;
 inline constexpr int kGroupSharedBytes = kGroupStages * 2 * kOperandBytes;
 
-// One thread's share of the copies: a piece of every 32nd row of both operands. In a gated layer,
-// runs of eight gates and of their eight values alternate, so that a thread ends with both.
+// One thread's share of the copies: 16 bytes of every 32nd row of both operands. In a gated layer,
+// eight gate rows alternate with their eight value rows, so that a thread ends up with both.
 template <class T>
 class GroupCopier {
  public:

@@ -1,5 +1,5 @@
-// MoE in four steps that never wait for the host: route, apply the chosen experts' two layers, and
-// add up each token's weighted results.
+// MoE in four kernels that never wait for the host: routing, the experts' two layers, and the sum
+// of each token's weighted results.
 #include <algorithm>
 
 #include "cuda/kernels.h"
@@ -12,8 +12,8 @@ namespace ssmrt::cuda {
 namespace moe {
 namespace {
 
-// Scratch memory grows with the tokens, so a long input goes in batches. This many choices give an
-// expert full tiles, and keep their numbers 32-bit.
+// Scratch memory grows with the tokens, so a long input is run in batches. This many choices still
+// give each expert full tiles, and their indices fit 32 bits.
 constexpr int64_t kBatchChoices = 1 << 17;
 
 // A thread adds kCount columns of one token's results, always in the order of their ranks.
@@ -79,7 +79,7 @@ void run_batch(const Moe& op, const Routes& routes, T* hidden, T* results, const
   in.n = out.k = op.hidden;
   in.inputs = {op.x, op.width};
   in.weights = op.w_in;
-  in.quantized = op.in_tiles;
+  in.quantized = op.quantized_in;
   in.outputs = hidden;
   in.activation = op.activation;
   in.gated = op.gated;
@@ -87,7 +87,7 @@ void run_batch(const Moe& op, const Routes& routes, T* hidden, T* results, const
 
   out.inputs = {hidden, op.hidden};
   out.weights = op.w_out;
-  out.quantized = op.out_tiles;
+  out.quantized = op.quantized_out;
   out.outputs = results;
   out.weighted = true;
   run_layer<T>(out, op.type, context);

@@ -14,7 +14,7 @@ inline constexpr int kRoutingWarps = 4;
 // The words of shared memory that a warp needs: scores, ranks and the groups' strengths.
 SSMRT_INLINE int routing_words(const Moe& op) { return 2 * op.experts + op.groups; }
 
-// An integer above zero that orders as `rank` does, with NaN first as in PyTorch's sort.
+// Maps `rank` to a positive integer with the same order. NaN ranks highest, as in PyTorch's sort.
 __device__ __forceinline__ uint32_t rank_key(float rank) {
   if (rank != rank) return 0xffffffffu;
   const uint32_t bits = __float_as_uint(rank + 0.0f);
@@ -63,7 +63,8 @@ __device__ __forceinline__ void keep_best_groups(const Moe& op, float* ranks, ui
   }
 }
 
-// Takes the first of the best experts out of `keys`. A lane touches only its own.
+// Returns the best expert, or the first of several, and removes it from `keys`. Each lane touches
+// only its own keys.
 __device__ __forceinline__ int take_best(uint32_t* keys, int experts) {
   const int lane = threadIdx.x % 32;
   uint32_t best = 0, first = 0;

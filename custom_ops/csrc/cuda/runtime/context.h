@@ -75,10 +75,10 @@ class Context final : public DeviceMemory {
   void copy(void* to, const void* from, int64_t bytes) override;
   const int32_t* upload(const int32_t* indices, int64_t count) override;
 
-  // The answer to a question about a kernel on this GPU, which ask() gets from the driver once.
-  // Question 0 is allow_shared_memory's, and the others are sizes of clusters.
+  // Caches a fact about a kernel on this GPU, which ask() gets from the driver. Question 0 is
+  // allow_shared_memory's, and any other number is a cluster size.
   template <class Kernel, class Ask>
-  int remembered(Kernel* kernel, int question, const Ask& ask) const {
+  int cached_query(Kernel* kernel, int question, const Ask& ask) const {
     std::optional<int>& answer = answer_to(reinterpret_cast<const void*>(kernel), question);
     if (!answer) answer = ask();
     return *answer;
@@ -91,8 +91,8 @@ class Context final : public DeviceMemory {
   }
 
   Chooser* chooser = nullptr;  // for run_best
-  // Whether the kernel before this call's left its weights, indices and state alone, so that a
-  // kernel may start early and read those. See launch_pdl.
+  // Whether a kernel may be launched with PDL (see arch/pdl.cuh). That is safe if the previous
+  // kernel does not write this call's weights, indices or state, which it reads before it waits.
   bool overlaps = false;
   // GEMMs of up to this many rows go to the GEMV kernel, unless tuning says otherwise.
   int64_t few_tokens = 4;

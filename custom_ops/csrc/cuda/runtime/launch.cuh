@@ -28,7 +28,7 @@ bool rows_aligned(size_t bytes, DType type, const Inputs&... rows) {
 template <class Kernel>
 void allow_shared_memory(Kernel kernel, size_t shared, const Context& context) {
   if (shared <= 32 * 1024) return;  // 48 KB need no asking, and that includes static memory
-  context.remembered(kernel, 0, [&] {
+  context.cached_query(kernel, 0, [&] {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
     const int most = context.device().shared_memory - attributes.sharedSizeBytes;

@@ -171,7 +171,8 @@ __global__ void __launch_bounds__(kStripThreads, S::kResident)
   const int first_channel = plan.runs.divmod(index) * run_channels;
   const int channels = min(run_channels, static_cast<int>(op.channels) - first_channel);
 
-  // A lane's own filters are too far from its neighbour's to be read from global memory.
+  // Neighbouring lanes' filters are too far apart for coalesced loads, so they go through shared
+  // memory.
   float* filters = reinterpret_cast<float*>(shared_memory());
 #pragma unroll 8
   for (int i = threadIdx.x; i < channels * kFilter; i += kStripThreads) {

@@ -1,5 +1,6 @@
-// What the tilings across space share. A block owns a patch of the output, a few planes (channels)
-// of a rectangle of one image, and moves it and its inputs between shared memory and either layout.
+// Shared by the kernels that tile across space. A block owns a patch of the output: a rectangle of
+// one image in a few planes (channels). It moves the patch and its inputs between shared memory and
+// global memory, in either layout.
 #pragma once
 
 #include <algorithm>
@@ -21,8 +22,8 @@ struct Box {
   SSMRT_INLINE int size() const { return planes.value() * rows.value() * columns.value(); }
 };
 
-// How a block's threads cover a box. Each takes a start, in the order of memory, and kSteps points
-// from there down the rows or, if there are few of those, along the columns.
+// How a block's threads cover a box. Each takes a starting point, in memory order, and kSteps
+// points from there: down the rows or, if there are few rows, along the columns.
 struct Sweep {
   static constexpr int kSteps = 8;
 
@@ -117,8 +118,8 @@ class Patch {
     return op_.bias && plane < size.plane ? op_.bias[first.plane + plane] : 0.0f;
   }
 
-  // Zeroes `bytes` of shared memory, and after a barrier stores each input that is not padding as
-  // a Kept, at index place(point). The point counts from the patch's first input.
+  // Zeroes `bytes` of shared memory. After a barrier, it stores each input that is not padding as
+  // type Kept, at index place(point). The point is relative to the patch's first input.
   template <class Kept, class Place>
   __device__ __forceinline__ void read(int bytes, Place place) const {
     for (int at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) {

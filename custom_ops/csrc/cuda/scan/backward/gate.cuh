@@ -1,4 +1,4 @@
-// Back through y * silu(z).
+// The backward pass of the gate, y * silu(z).
 #pragma once
 
 #include "cuda/arch/math.cuh"

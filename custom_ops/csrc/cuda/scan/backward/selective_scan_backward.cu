@@ -98,7 +98,7 @@ class ChunkWarp {
     });
   }
 
-  // Asks for a run of channels of two inputs, one for each half of the warp.
+  // Prefetches a run of channels of two inputs, one for each half of the warp.
   __device__ __forceinline__ void prefetch(const Rows& lower, const Rows& upper,
                                            int64_t run) const {
     const Rows rows = threadIdx.x % 32 < kTokens ? lower : upper;

@@ -1,6 +1,6 @@
-// The SSD scan's backward pass for every size and type, as products of 64 x 64 tiles in fp32.
+// The SSD scan's backward pass for every size and type, as GEMMs of 64 x 64 tiles in fp32.
 //
-// A block is 16 x 16 threads, each of which holds every 16th row and column of a product. A pass is
+// A block is 16 x 16 threads, each of which holds every 16th row and column of a result. A pass is
 // 64 elements of the state. Reading the tiles from shared memory bounds it.
 #pragma once
 

@@ -101,7 +101,7 @@ class Sweep {
   }
   // The corner of the initial state's gradient, where a backward sweep ends.
   __device__ __forceinline__ float* end() const { return op_.gradients.state + row() + corner_; }
-  // If so, that gradient is zero.
+  // Whether the sequence starts from zeros, in which case that gradient is zero.
   __device__ __forceinline__ bool is_fresh() const { return !before(); }
 
   bool backward;

@@ -10,7 +10,8 @@ inline constexpr int kWarpgroup = 128;
 
 __device__ __forceinline__ int warp_in_group() { return threadIdx.x / 32 % 4; }
 
-// The rows (`half` is 0 or 1), and the first column of each pair, that a thread holds of a product.
+// The rows (`half` is 0 or 1) and the first column of each pair that a thread holds of an
+// accumulator.
 __device__ __forceinline__ int held_row(int half) {
   return 16 * warp_in_group() + threadIdx.x % 32 / 4 + 8 * half;
 }

@@ -103,7 +103,8 @@ int cluster_size(int splits, int clusters, const Context& context) {
     check(cudaOccupancyMaxActiveClusters(&count, pipelined_scan<V>, &config), "sizing clusters");
     return count;
   };
-  while (splits > 1 && context.remembered(pipelined_scan<V>, splits, resident) < clusters) --splits;
+  while (splits > 1 && context.cached_query(pipelined_scan<V>, splits, resident) < clusters)
+    --splits;
   return splits;
 }
 
