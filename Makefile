@@ -42,6 +42,7 @@ lint: setup build/typing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PYTHONPATH=build/typing $(BIN)/lint-imports
+	$(BIN)/python cmake/check_includes.py custom_ops/csrc
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
 typecheck: setup build/typing

@@ -20,7 +20,7 @@ from onnx import helper, numpy_helper
 
 from benchmarks.quick_export import nearest
 from ssmrt.runtime import Session
-from ssmrt.runtime.native.survey import surveying
+from ssmrt.runtime.native.kernel_log import logging_kernels
 
 SHAPES = [(3352, 768), (768, 1536), (10576, 2560), (2560, 5120)]  # (N, K)
 FORMATS = ["fp32", "bf16", "bf16:int8", "bf16:int4", "fp32:int4"]
@@ -50,9 +50,9 @@ def time_candidates(path, name, n, k, tokens):
     x = torch.randn(max(tokens), k).numpy().astype(DTYPES[dtype])
     with Session(path, "ssmrt:cuda") as session:
         for m in tokens:
-            with surveying(tune=True) as survey:
+            with logging_kernels(tune=True) as log:
                 session.run({"x": x[:m]})
-            (choice,) = survey.choices
+            (choice,) = log.choices
             if wrong := [each.name for each in choice.candidates if each.wrong]:
                 raise SystemExit(f"{choice.bucket}: {wrong} failed or gave a wrong result")
             yield choice

@@ -67,10 +67,10 @@ class Kernel:
     def check(self):
         """Run once, note which kernel that was, and stop unless the output is `expected`."""
         library = native._library()
-        library.ssmrt_end_survey.restype = ctypes.c_char_p
-        library.ssmrt_begin_survey(0)
+        library.ssmrt_end_kernel_log.restype = ctypes.c_char_p
+        library.ssmrt_begin_kernel_log(0)
         self.error = self.error_of(self())
-        choices = json.loads(library.ssmrt_end_survey())["choices"]
+        choices = json.loads(library.ssmrt_end_kernel_log())["choices"]
         self.name = choices[0]["kernel"] if choices else self.op.name
         offers = choices[0]["candidates"] if choices else []
         self.candidates = [offer["name"] for offer in offers if "declined" not in offer]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ssmrt.runtime.format.metadata import LanguageMetadata
     from ssmrt.runtime.format.module_metadata import ModuleMetadata
     from ssmrt.runtime.native.handles import Compiled
-    from ssmrt.runtime.native.survey import Candidate, Choice
+    from ssmrt.runtime.native.kernel_log import Candidate, Choice
     from ssmrt.runtime.ort.loaded_model import LoadedModel
 
 

@@ -15,7 +15,7 @@ from ssmrt.cli.progress import progress_bar
 from ssmrt.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from ssmrt.runtime.native.survey import Choice
+    from ssmrt.runtime.native.kernel_log import Choice
 
 
 def command(
@@ -60,27 +60,29 @@ def command(
 
         if source is not None:
             runs = [select_inputs(session, read_arrays(source))]
-            survey = tuning.tune_runs(loaded, runs, progress)
+            kernel_log = tuning.tune_runs(loaded, runs, progress)
         elif loaded.layout is not None:
             most = max(batch or [Limits().max_sequences]), max(length or [4096])
-            survey = tuning.tune_steps(loaded, *most, progress)
+            kernel_log = tuning.tune_steps(loaded, *most, progress)
         else:
             sizes = itertools.product(batch or [1], length or [256])
-            survey = tuning.tune_runs(
+            kernel_log = tuning.tune_runs(
                 loaded, [example_inputs(session, *s) for s in sizes], progress
             )
 
     if as_json:
-        choices = [dataclasses.asdict(choice) | {"gain": choice.gain} for choice in survey.choices]
+        choices = [
+            dataclasses.asdict(choice) | {"gain": choice.gain} for choice in kernel_log.choices
+        ]
         typer.echo(json.dumps({"device": loaded.device, "kernels": choices}))
-    elif not survey.choices:
+    elif not kernel_log.choices:
         typer.echo(f"nothing to tune: no op of this model has several kernels on {loaded.device}")
     else:
-        _print_summary(survey.choices, loaded.device)
-    for warning in tuning.dropped_kernels(survey):
+        _print_summary(kernel_log.choices, loaded.device)
+    for warning in tuning.dropped_kernels(kernel_log):
         typer.echo(f"warning: {warning}", err=True)
-    if survey.cache_error:
-        raise OSError(f"the tuning was not saved: {survey.cache_error}")
+    if kernel_log.cache_error:
+        raise OSError(f"the tuning was not saved: {kernel_log.cache_error}")
 
 
 def _print_summary(choices: list["Choice"], device: str) -> None:

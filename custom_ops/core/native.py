@@ -25,7 +25,7 @@ _ELEMENT_TYPES = {
 }
 _KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
 _STATUS_ERRORS = {1: ValueError, 2: RuntimeError}
-_Lend = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
+_Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
 
 
 class _Tensor(ctypes.Structure):
@@ -60,12 +60,12 @@ class _Call(ctypes.Structure):
         ("threads", ctypes.c_int32),
         ("cuda_device", ctypes.c_int32),
         ("cuda_stream", ctypes.c_void_p),
-        ("lend", _Lend),
+        ("allocate_scratch", _Allocate),
         ("run_team", ctypes.c_void_p),
     )
 
 
-class _Loans:
+class _Scratch:
     """Scratch memory from torch's allocator, which counts it and gets it back after the call."""
 
     def __init__(self, device: torch.device) -> None:
@@ -73,7 +73,7 @@ class _Loans:
         self._lent: list[Tensor] = []
         self.failure: RuntimeError | None = None
 
-    def lend(self, size: int) -> int | None:
+    def allocate(self, size: int) -> int | None:
         try:
             self._lent.append(torch.empty(max(size, 1), dtype=torch.uint8, device=self._device))
         except RuntimeError as error:  # it cannot pass through the library
@@ -130,7 +130,7 @@ def run(
     readable = [_readable(op_type, tensor, row_axes, device) for tensor, row_axes in inputs]
     given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
     on_gpu = device.type == "cuda"
-    loans = _Loans(device)
+    scratch = _Scratch(device)
     call = _Call(
         op_type.encode(),
         (_Tensor * len(inputs))(*(_describe(*pair) for pair in readable)),
@@ -142,12 +142,12 @@ def run(
         torch.get_num_threads(),
         device.index if on_gpu else -1,
         torch.cuda.current_stream(device).cuda_stream if on_gpu else None,
-        _Lend(loans.lend) if on_gpu and borrows else _Lend(),
+        _Allocate(scratch.allocate) if on_gpu and borrows else _Allocate(),
         _torchs_team(),
     )
     if status := _library().ssmrt_run(ctypes.byref(call)):
         message = _library().ssmrt_last_error().decode(errors="replace")
-        raise loans.failure or _STATUS_ERRORS[status](message)
+        raise scratch.failure or _STATUS_ERRORS[status](message)
 
 
 def _readable(

@@ -113,7 +113,7 @@ RegisteredOp backward_entry() {
     tune::Tuner tuner(
         Backward<Scan>::schema().type, [&op] { return op.scan.bucket().text(); }, timer);
     context.start(tuner);
-    cuda::backward::run(op, {context, &tuner, dynamic_cast<Lender&>(call)});
+    cuda::backward::run(op, {context, &tuner, dynamic_cast<ScratchAllocator&>(call)});
   };
 #endif
   return registered;

@@ -26,7 +26,8 @@ struct RegisteredOp {
 
 const std::vector<RegisteredOp>& registered_ops();
 
-// Backward passes. Only the C interface runs them. On a GPU, the call must also be a Lender.
+// Backward passes. Only the C interface runs them. On a GPU, the call must also be a
+// ScratchAllocator.
 const std::vector<RegisteredOp>& backward_ops();
 
 }  // namespace ssmrt

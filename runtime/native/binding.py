@@ -115,8 +115,8 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "batch_read": (_STATUS, [_POINTER, c_char_p, c_int64, c_int64, _POINTER, c_int64]),
     "describe": (c_char_p, []),
     "probe_gpu": (_STATUS, [c_int32]),
-    "begin_survey": (None, [c_int32]),
-    "end_survey": (c_char_p, []),
+    "begin_kernel_log": (None, [c_int32]),
+    "end_kernel_log": (c_char_p, []),
     "flush_denormals": (c_uint64, []),
     "restore_float_mode": (None, [c_uint64]),
 }

@@ -76,15 +76,15 @@ import dataclasses, json, sys
 import numpy as np
 from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.engine.runners.native import NativeRunner
-from ssmrt.runtime.native.survey import surveying
+from ssmrt.runtime.native.kernel_log import logging_kernels
 
 submit, seen = NativeRunner.submit, []
-def surveyed(runner, step):
-    with surveying(tune=False) as survey:
+def logged(runner, step):
+    with logging_kernels(tune=False) as log:
         submitted = submit(runner, step)
-    seen.extend(map(dataclasses.asdict, survey.choices))
+    seen.extend(map(dataclasses.asdict, log.choices))
     return submitted
-NativeRunner.submit = surveyed
+NativeRunner.submit = logged
 
 random = np.random.default_rng(0)
 generator = Generator(sys.argv[1], "cpu", 1, limits=Limits(max_sequences=int(sys.argv[2])))

@@ -87,14 +87,14 @@ class Eager(Backend):
         """The results, in place and not, of every candidate kernel that takes the call."""
         with self.selected():
             library = native._library()
-        library.ssmrt_end_survey.restype = ctypes.c_char_p
+        library.ssmrt_end_kernel_log.restype = ctypes.c_char_p
         for in_place in (False, True):
             way = ", in place" if in_place else ""
-            library.ssmrt_begin_survey(0)
+            library.ssmrt_begin_kernel_log(0)
             try:
                 results = self.run(call, in_place)
             finally:
-                choices = json.loads(library.ssmrt_end_survey())["choices"]
+                choices = json.loads(library.ssmrt_end_kernel_log())["choices"]
             chosen = [choice["kernel"] for choice in choices]
             yield "".join([way, *(f", {name}" for name in chosen)]), results
             offers = [offer for choice in choices for offer in choice["candidates"]]

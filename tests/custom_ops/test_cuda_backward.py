@@ -52,15 +52,15 @@ def scan_inputs(op, lengths, row, groups, d_state, dtype, without=(), **options)
 def backward_kernel(name):
     """The choice belongs to a thread, so autograd must not hand the work to another."""
     library = native._library()
-    library.ssmrt_end_survey.restype = ctypes.c_char_p
+    library.ssmrt_end_kernel_log.restype = ctypes.c_char_p
     library.ssmrt_prefer_kernel(name.encode())
-    library.ssmrt_begin_survey(0)
+    library.ssmrt_begin_kernel_log(0)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         library.ssmrt_prefer_kernel(None)
-        choices = json.loads(library.ssmrt_end_survey())["choices"]
+        choices = json.loads(library.ssmrt_end_kernel_log())["choices"]
     assert [each["kernel"] for each in choices if each["op"] == "SSDScanBackward"] == [name]
 
 

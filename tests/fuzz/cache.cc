@@ -32,7 +32,8 @@ void require_usable(const std::vector<tune::Timing>& timings) {
   require(timings.size() < 2000, "a bucket has more kernels than any op");
   for (const auto& [kernel, microseconds] : timings) {
     const double nanoseconds = 1e3 * microseconds.value_or(0);
-    require(nanoseconds >= 0 && nanoseconds < 0x1p63, "a time does not fit the survey's integer");
+    require(nanoseconds >= 0 && nanoseconds < 0x1p63,
+            "a time does not fit the kernel log's integer");
   }
 }
 

@@ -71,10 +71,10 @@ class Host final : public Call {
 };
 
 // The kernels that take the problem; one without a name if the op has no choice.
-std::vector<std::string> kernels_of(const tune::Survey& survey) {
-  if (survey.choices.empty()) return {""};
+std::vector<std::string> kernels_of(const tune::KernelLog& log) {
+  if (log.choices.empty()) return {""};
   std::vector<std::string> names;
-  for (const Offer& offer : survey.choices[0].offers) {
+  for (const Offer& offer : log.choices[0].offers) {
     if (!offer.declined) names.push_back(offer.name);
   }
   return names;
@@ -122,7 +122,7 @@ const char* run_problem(Problem& problem) {
   const bool is_valid = faults == 0 && !problem.vast;
   Host host(problem, inputs, 0xff, true);
   tune::prefer_kernel("");
-  tune::begin_survey(false);
+  tune::begin_kernel_log(false);
   try {
     host.run(1);
   } catch (const InvalidArgument& error) {
@@ -135,7 +135,7 @@ const char* run_problem(Problem& problem) {
     require(host.inputs == inputs, "a refused call changed its state");
     return "refused";
   }
-  for (const std::string& kernel : kernels_of(tune::end_survey())) {
+  for (const std::string& kernel : kernels_of(tune::end_kernel_log())) {
     note("kernel " + kernel);
     tune::prefer_kernel(kernel);
     check_kernel(problem, inputs, is_valid);

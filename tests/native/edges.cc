@@ -95,10 +95,11 @@ void a_state_and_its_gradient_must_agree() {
 
 void a_huge_stride_is_not_staged() {
   const Array x = drawn(kFp32, {1, 1, 5});
-  ssmrt_begin_survey(0);
+  ssmrt_begin_kernel_log(0);
   Call{"DepthwiseConv", {x, drawn(kFp32, {1, 1}, 1, 1)}, {{"strides", Sizes{100'000}}}}.check(
       {{kFp32, {1, 1, 1}, {x[0]}}});
-  require(std::strstr(ssmrt_end_survey(), R"("kernel": "direct")"), "a tiling took a huge stride");
+  require(std::strstr(ssmrt_end_kernel_log(), R"("kernel": "direct")"),
+          "a tiling took a huge stride");
 }
 
 void every_16_bit_value_survives_a_round_trip() {

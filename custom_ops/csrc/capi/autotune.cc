@@ -54,15 +54,15 @@ std::string to_json(const tune::Choice& choice) {
 }  // namespace
 }  // namespace ssmrt
 
-void ssmrt_begin_survey(int32_t tune) { ssmrt::tune::begin_survey(tune != 0); }
+void ssmrt_begin_kernel_log(int32_t tune) { ssmrt::tune::begin_kernel_log(tune != 0); }
 
-const char* ssmrt_end_survey(void) {
+const char* ssmrt_end_kernel_log(void) {
   thread_local std::string json;
-  const ssmrt::tune::Survey survey = ssmrt::tune::end_survey();
-  const std::string choices = ssmrt::json::joined(
-      survey.choices, [](const auto& choice) { return ssmrt::to_json(choice); });
+  const ssmrt::tune::KernelLog log = ssmrt::tune::end_kernel_log();
+  const std::string choices =
+      ssmrt::json::joined(log.choices, [](const auto& choice) { return ssmrt::to_json(choice); });
   json = R"({"choices": [)" + choices + R"(], "cache_error": )" +
-         ssmrt::json::quoted(survey.cache_error) + "}";
+         ssmrt::json::quoted(log.cache_error) + "}";
   return json.c_str();
 }
 

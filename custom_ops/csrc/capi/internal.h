@@ -38,7 +38,7 @@ typedef struct {
   void* cuda_stream;
   // Only for backward passes on a GPU. Returns memory there, aligned to 256 bytes, for the work
   // that this call puts on the stream; or NULL.
-  void* (*lend)(int64_t bytes);
+  void* (*allocate_scratch)(int64_t bytes);
   // GOMP_parallel of the caller's OpenMP library, whose threads then run the CPU kernels; or NULL.
   void (*run_team)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 } SsmrtCall;
@@ -54,11 +54,11 @@ SSMRT_EXPORT const char* ssmrt_describe(void);
 
 // Starts recording which kernels this thread's calls run. With `tune`, the candidates for each
 // bucket of shapes that the cache lacks are first checked and timed, and the timings are stored.
-SSMRT_EXPORT void ssmrt_begin_survey(int32_t tune);
+SSMRT_EXPORT void ssmrt_begin_kernel_log(int32_t tune);
 
-// Ends the survey. JSON: `choices` (op, bucket, kernel, heuristic, tuned, candidates) and
+// Ends the kernel log. JSON: `choices` (op, bucket, kernel, heuristic, tuned, candidates) and
 // `cache_error`.
-SSMRT_EXPORT const char* ssmrt_end_survey(void);
+SSMRT_EXPORT const char* ssmrt_end_kernel_log(void);
 
 // Makes this thread run the candidate `name` wherever it takes the problem; NULL undoes that.
 SSMRT_EXPORT void ssmrt_prefer_kernel(const char* name);

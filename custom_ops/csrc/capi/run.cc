@@ -30,7 +30,7 @@ void assign(const SsmrtAttribute& given, AttributeValue& value) {
   }
 }
 
-class PlainCall final : public Call, public Lender {
+class PlainCall final : public Call, public ScratchAllocator {
  public:
   PlainCall(const Schema& schema, const SsmrtCall& call)
       : call_(call), attributes_(schema.defaults) {
@@ -63,9 +63,9 @@ class PlainCall final : public Call, public Lender {
                           " is missing or has the wrong type or shape");
   }
 
-  void* lend(int64_t bytes) override {
-    void* memory = call_.lend ? call_.lend(bytes) : nullptr;
-    if (!memory) throw std::runtime_error("the caller lent no scratch memory");
+  void* allocate_scratch(int64_t bytes) override {
+    void* memory = call_.allocate_scratch ? call_.allocate_scratch(bytes) : nullptr;
+    if (!memory) throw std::runtime_error("the caller gave no scratch memory");
     return memory;
   }
 
@@ -74,8 +74,8 @@ class PlainCall final : public Call, public Lender {
   std::vector<Attribute> attributes_;
 };
 
-// For a caller without a pool to lend. A standing one would fight with the caller's own threads, so
-// helpers live for one loop.
+// For a caller without a pool to lend. A standing one would fight with the caller's own
+// threads, so helpers live for one loop.
 void run_new_team(void (*work)(void*), void* data, size_t threads) {
   std::vector<std::thread> helpers;
   helpers.reserve(threads);

@@ -113,10 +113,10 @@ bool is_stackable(const Sweep& sweep, const LinearStep& layer) {
 }
 
 View stack_weights(Program& program, const View& first, const View& second, const Shape& shape) {
-  std::vector<Piece> pieces = program[first].pieces;
-  pieces.insert(pieces.end(), program[second].pieces.begin(), program[second].pieces.end());
+  std::vector<WeightPart> parts = program[first].parts;
+  parts.insert(parts.end(), program[second].parts.begin(), program[second].parts.end());
   const View both = program.add(Place::kWeight, program[first].type, shape, -1);
-  program.buffers.back().pieces = std::move(pieces);
+  program.buffers.back().parts = std::move(parts);
   return both;
 }
 

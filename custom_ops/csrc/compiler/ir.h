@@ -25,7 +25,7 @@ enum class Place {
 
 // Part of a weight. It points into the source graph, so it is valid only until the weights are
 // packed.
-struct Piece {
+struct WeightPart {
   const SourceTensor* constant;
   int64_t elements;
   bool transposed = false;
@@ -34,10 +34,10 @@ struct Piece {
 struct Buffer {
   Place place;
   DType type;
-  int64_t width;              // elements in a row, or in all of a weight
-  int counted_by = -1;        // the input that counts its rows
-  int port = -1;              // which input or output it is
-  std::vector<Piece> pieces;  // of a weight
+  int64_t width;                  // elements in a row, or in all of a weight
+  int counted_by = -1;            // the input that counts its rows
+  int port = -1;                  // which input or output it is
+  std::vector<WeightPart> parts;  // of a weight
 };
 
 // A range of columns in every row of a buffer, or a range of a weight's elements.

@@ -9,7 +9,7 @@
 namespace ssmrt {
 
 // An fp16 or bf16 as fp32.
-inline float widen_bits(uint16_t bits, DType type) {
+inline float upcast_bits(uint16_t bits, DType type) {
   if (type == DType::kBFloat16) {
     const uint32_t wide = uint32_t{bits} << 16;
     float value;

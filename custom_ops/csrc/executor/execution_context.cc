@@ -66,12 +66,12 @@ void ExecutionContext::enqueue(std::vector<Tensor>& inputs, const MakeOutput& ma
   const size_t steps = place_outputs(variant, inputs, make_output, outputs);
   indices_.stage(inputs, *queue_);
 
-  // A survey must see the kernels being chosen, and may change the choice.
-  const bool surveys = tune::Tuner::surveys();
-  if (surveys) decode_graphs_.clear(), prefill_graphs_.clear();
+  // A kernel log must see the kernels being chosen, and may change the choice.
+  const bool logs_kernels = tune::Tuner::logs_kernels();
+  if (logs_kernels) decode_graphs_.clear(), prefill_graphs_.clear();
   const bool decodes = common.decodes(inputs);
   const bool repeats = decodes || (options.replay_prompts && common.has_one_sequence(inputs));
-  const bool may_replay = options.replay && !trace && !surveys && repeats;
+  const bool may_replay = options.replay && !trace && !logs_kernels && repeats;
   const Frame frame{variant.program, compiled_.weights, layout,     arena, inputs,
                     outputs,         indices_.mirror(), may_replay, steps};
   // Checking reads only indices and sizes, so the least fused program can do it for every variant.

@@ -7,10 +7,10 @@
 namespace ssmrt::graph {
 namespace {
 
-std::vector<char> transposed(const Piece& piece, int64_t size) {
-  const int64_t rows = piece.constant->shape[0], columns = piece.constant->shape[1];
-  const auto* from = static_cast<const char*>(piece.constant->data);
-  std::vector<char> result(piece.elements * size);
+std::vector<char> transposed(const WeightPart& part, int64_t size) {
+  const int64_t rows = part.constant->shape[0], columns = part.constant->shape[1];
+  const auto* from = static_cast<const char*>(part.constant->data);
+  std::vector<char> result(part.elements * size);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; ++column, from += size) {
       std::memcpy(&result[(column * rows + row) * size], from, size);
@@ -21,13 +21,13 @@ std::vector<char> transposed(const Piece& piece, int64_t size) {
 
 void send(Device& device, const Buffer& weight, char* to) {
   const int64_t size = size_of(weight.type);
-  for (const Piece& piece : weight.pieces) {
-    if (piece.transposed) {
-      device.copy(to, transposed(piece, size).data(), piece.elements * size);
-    } else if (piece.elements) {
-      device.copy(to, piece.constant->data, piece.elements * size);
+  for (const WeightPart& part : weight.parts) {
+    if (part.transposed) {
+      device.copy(to, transposed(part, size).data(), part.elements * size);
+    } else if (part.elements) {
+      device.copy(to, part.constant->data, part.elements * size);
     }
-    to += piece.elements * size;
+    to += part.elements * size;
   }
 }
 
@@ -42,9 +42,9 @@ Weights::Weights(Device& device, std::initializer_list<const Program*> programs,
       for_each_view(step, [&](const View& view, bool) {
         const Buffer& buffer = buffers[view.buffer];
         if (buffer.place != Place::kWeight) return;
-        if (may_borrow && device.is_in_host_memory() && buffer.pieces.size() == 1 &&
-            !buffer.pieces[0].transposed) {
-          borrowed_[view.buffer] = buffer.pieces[0].constant->name;
+        if (may_borrow && device.is_in_host_memory() && buffer.parts.size() == 1 &&
+            !buffer.parts[0].transposed) {
+          borrowed_[view.buffer] = buffer.parts[0].constant->name;
         } else if (offsets.emplace(view.buffer, bytes_).second) {
           bytes_ += aligned_size(buffer.width * size_of(buffer.type));
         }

@@ -30,12 +30,12 @@ struct Backward {
 
 // The caller of a backward pass on a GPU provides the scratch memory, which is several times the
 // size of x. The memory is uninitialised, aligned to 256 bytes, and lasts for the call's kernels.
-class Lender {
+class ScratchAllocator {
  public:
-  virtual void* lend(int64_t bytes) = 0;
+  virtual void* allocate_scratch(int64_t bytes) = 0;
 
  protected:
-  ~Lender() = default;
+  ~ScratchAllocator() = default;
 };
 
 extern template struct Backward<SelectiveScan>;

@@ -116,7 +116,7 @@ Values ScratchOutputs::read() const {
     }
     std::vector<uint16_t> bits(output.count);
     timer_.read(bits.data(), memory.get(), 2 * output.count);
-    for (int64_t i = 0; i < output.count; ++i) values[i] = widen_bits(bits[i], output.type);
+    for (int64_t i = 0; i < output.count; ++i) values[i] = upcast_bits(bits[i], output.type);
   }
   return all;
 }

@@ -40,8 +40,8 @@ Cache& cache() {
 }
 
 struct ThreadState {
-  std::optional<Survey> survey;
-  std::set<std::string> tried;  // in this survey; ops with one kernel leave nothing in the cache
+  std::optional<KernelLog> log;
+  std::set<std::string> tried;  // an op with one kernel leaves nothing in the cache
   std::string preferred;
 };
 thread_local ThreadState this_thread;
@@ -76,27 +76,29 @@ size_t best_offer(const Offer* offers, size_t count, const std::vector<Timing>& 
   return best;
 }
 
-void note(Survey& survey, Choice choice) {
-  for (const Choice& known : survey.choices) {
+void note(KernelLog& log, Choice choice) {
+  for (const Choice& known : log.choices) {
     if (known.op == choice.op && known.bucket == choice.bucket) return;
   }
-  survey.choices.push_back(std::move(choice));
+  log.choices.push_back(std::move(choice));
 }
 
 }  // namespace
 
-void begin_survey(bool tunes) {
-  this_thread.survey = Survey{tunes && mode() == Mode::kOn, {}, {}};
+void begin_kernel_log(bool tunes) {
+  this_thread.log = KernelLog{tunes && mode() == Mode::kOn, {}, {}};
   this_thread.tried.clear();
 }
 
-Survey end_survey() { return std::exchange(this_thread.survey, std::nullopt).value_or(Survey{}); }
+KernelLog end_kernel_log() {
+  return std::exchange(this_thread.log, std::nullopt).value_or(KernelLog{});
+}
 
 void prefer_kernel(std::string name) { this_thread.preferred = std::move(name); }
 
-bool Tuner::tunes() { return this_thread.survey && this_thread.survey->tunes; }
+bool Tuner::tunes() { return this_thread.log && this_thread.log->tunes; }
 
-bool Tuner::surveys() { return this_thread.survey.has_value(); }
+bool Tuner::logs_kernels() { return this_thread.log.has_value(); }
 
 void Tuner::tune(const std::function<std::vector<Timing>()>& measure) {
   const std::string name = key();
@@ -104,7 +106,7 @@ void Tuner::tune(const std::function<std::vector<Timing>()>& measure) {
   const std::vector<Timing> timings = measure();
   if (timings.empty()) return;
   if (std::string error = cache().store(name, timings); !error.empty()) {
-    this_thread.survey->cache_error = std::move(error);
+    this_thread.log->cache_error = std::move(error);
   }
 }
 
@@ -115,13 +117,13 @@ size_t Tuner::choose(const Offer* offers, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     if (!offers[i].declined && this_thread.preferred == offers[i].name) chosen = i;
   }
-  if (this_thread.survey) {
-    note(*this_thread.survey, {op_,
-                               bucket_(),
-                               offers[chosen].name,
-                               offers[best_offer(offers, count, {})].name,
-                               {offers, offers + count},
-                               timings});
+  if (this_thread.log) {
+    note(*this_thread.log, {op_,
+                            bucket_(),
+                            offers[chosen].name,
+                            offers[best_offer(offers, count, {})].name,
+                            {offers, offers + count},
+                            timings});
   }
   return chosen;
 }

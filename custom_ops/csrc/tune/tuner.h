@@ -19,14 +19,14 @@ struct Choice {
 };
 
 // A record of the kernels that one thread's calls ran, with one choice for each op and bucket.
-struct Survey {
+struct KernelLog {
   bool tunes = false;
   std::vector<Choice> choices;
   std::string cache_error;
 };
 
-void begin_survey(bool tunes);
-Survey end_survey();
+void begin_kernel_log(bool tunes);
+KernelLog end_kernel_log();
 // Makes this thread run the named candidate wherever it takes the problem; "" undoes that.
 void prefer_kernel(std::string name);
 
@@ -37,9 +37,9 @@ class Tuner final : public Chooser {
   Tuner(const char* op, std::function<std::string()> bucket, Timer& timer)
       : op_(op), bucket_(std::move(bucket)), timer_(timer) {}
 
-  // Whether this thread is in a survey that tunes. Nothing is ever timed otherwise.
+  // Whether this thread keeps a kernel log that also tunes. Nothing is ever timed otherwise.
   static bool tunes();
-  static bool surveys();
+  static bool logs_kernels();
   // Stores the timings that `measure` takes, unless the cache already has the bucket.
   void tune(const std::function<std::vector<Timing>()>& measure);
   size_t choose(const Offer* offers, size_t count) override;

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from ssmrt.runtime import Session
+from ssmrt.runtime.native.kernel_log import logging_kernels
 from ssmrt.runtime.native.library import native_library
-from ssmrt.runtime.native.survey import surveying
 from tests.custom_ops.problems import quantized_linear
 from tests.runtime.provider.graphs import BF16, FP16, FP32, Graph, assert_close, onnx_type
 from tests.runtime.provider.layers import TOLERANCES, convolve, project, silu
@@ -39,11 +39,11 @@ def forcing(kernel):
     """Fails unless every GEMM in the block ran on `kernel`."""
     native_library().ssmrt_prefer_kernel(kernel.encode())
     try:
-        with surveying(tune=False) as survey:
+        with logging_kernels(tune=False) as log:
             yield
     finally:
         native_library().ssmrt_prefer_kernel(None)
-    choices = [choice for choice in survey.choices if choice.op == "Gemm"]
+    choices = [choice for choice in log.choices if choice.op == "Gemm"]
     if any(declined(choice).get(kernel) == "architecture" for choice in choices):
         pytest.skip(f"{kernel} needs Hopper")
     assert {choice.kernel for choice in choices} == {kernel}, choices
@@ -54,9 +54,9 @@ def declined(choice):
 
 
 def choice_for(path, feeds):
-    with Session(path, "ssmrt:cuda", 1) as session, surveying(tune=False) as survey:
+    with Session(path, "ssmrt:cuda", 1) as session, logging_kernels(tune=False) as log:
         session.run(feeds)
-    (choice,) = (choice for choice in survey.choices if choice.op == "Gemm")
+    (choice,) = (choice for choice in log.choices if choice.op == "Gemm")
     return choice
 
 
@@ -150,9 +150,9 @@ def test_candidates_say_why_they_decline(tmp_path):
 
 def test_the_op_on_its_own_has_the_same_candidates_but_never_uses_cublaslt():
     call = quantized_linear((2048,), 256, 64, without=("bias",)).to(torch.bfloat16)
-    with surveying(tune=False) as survey:
+    with logging_kernels(tune=False) as log:
         call.op(**{name: x.cuda() for name, x in call.inputs.items()}, **call.attributes)
-    (choice,) = survey.choices
+    (choice,) = log.choices
     assert (choice.op, declined(choice)["dequantize_cublaslt"]) == ("Gemm", "library")
 
 

@@ -3,9 +3,9 @@
 namespace ssmrt::graph {
 namespace {
 
-View add_weight(Program& program, DType type, const Shape& shape, const Piece& piece) {
+View add_weight(Program& program, DType type, const Shape& shape, const WeightPart& part) {
   const View view = program.add(Place::kWeight, type, shape, -1);
-  program.buffers.back().pieces = {piece};
+  program.buffers.back().parts = {part};
   return view;
 }
 

@@ -139,7 +139,7 @@ void lower_gelu(const NodeReader& in) {
 
 float scalar_of(const SourceTensor& constant) {
   if (constant.type == DType::kFloat32) return *static_cast<const float*>(constant.data);
-  return widen_bits(*static_cast<const uint16_t*>(constant.data), constant.type);
+  return upcast_bits(*static_cast<const uint16_t*>(constant.data), constant.type);
 }
 
 // Whether a constant repeats unchanged over rows of this shape.

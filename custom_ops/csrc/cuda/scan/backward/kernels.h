@@ -10,11 +10,11 @@ namespace ssmrt::cuda::backward {
 struct Resources {
   const Context& context;
   Chooser* chooser;  // for run_best
-  Lender& lender;
+  ScratchAllocator& allocator;
 
   template <class T>
   T* borrow(int64_t count) const {
-    return static_cast<T*>(lender.lend(count * sizeof(T)));
+    return static_cast<T*>(allocator.allocate_scratch(count * sizeof(T)));
   }
 };
 

@@ -42,7 +42,7 @@ class Choice:
 
 
 @dataclass
-class Survey:
+class KernelLog:
     """Ops with a single kernel have no choice, and are left out."""
 
     choices: list[Choice] = field(default_factory=list)
@@ -57,16 +57,16 @@ def tuning_switch() -> str | None:
 
 
 @contextlib.contextmanager
-def surveying(*, tune: bool) -> Iterator[Survey]:
-    """Records the models that this thread runs in the block; the survey is filled at its end.
+def logging_kernels(*, tune: bool) -> Iterator[KernelLog]:
+    """Records the models that this thread runs in the block; the kernel log is filled at its end.
 
     With `tune`, each bucket that the cache lacks is first checked and timed on scratch outputs.
     """
-    library, survey = native_library(), Survey()
-    library.ssmrt_begin_survey(int(tune))
+    library, log = native_library(), KernelLog()
+    library.ssmrt_begin_kernel_log(int(tune))
     try:
-        yield survey
+        yield log
     finally:
-        report = library.ssmrt_end_survey().decode(errors="replace")
-    found = pydantic.TypeAdapter(Survey).validate_json(report)
-    survey.choices, survey.cache_error = found.choices, found.cache_error
+        report = library.ssmrt_end_kernel_log().decode(errors="replace")
+    found = pydantic.TypeAdapter(KernelLog).validate_json(report)
+    log.choices, log.cache_error = found.choices, found.cache_error
