@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from ssmrt.runtime.format.model_file import DOMAIN
 from ssmrt.runtime.format.protobuf import Message, Span, append_fields, bytes_field, number_field
 
+PROVIDER = "OpenVINOExecutionProvider"
+
 # The provider compiles a subgraph of this name only together with its If or Loop.
 _SAFE_NAME = b"tf2onnx"
 

@@ -14,7 +14,7 @@ from ssmrt.runtime.format.model_file import ModelFile, without_overloads
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.native.handles import Model
 from ssmrt.runtime.native.library import library_path
-from ssmrt.runtime.ort import arena, denormals, gpu_checks, provider
+from ssmrt.runtime.ort import arena, denormals, gpu_checks, openvino, provider
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, CUDA_PROVIDER, Device
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 
@@ -178,6 +178,8 @@ def _create_node_by_node(
         _register_library(options)
     elif file.uses_our_ops and _version() < _FIRST_WITH_OVERLOADS:
         graph = without_overloads(graph)
+    if device.provider == openvino.PROVIDER:
+        graph = openvino.with_safe_control_flow(graph)
     providers = _providers(device, options.intra_op_num_threads)
     missing = gpu_checks.preload_nvidia_libraries() if providers[-1][0] == CUDA_PROVIDER else ()
     try:
@@ -201,7 +203,7 @@ def _providers(device: Device, threads: int) -> list[tuple[str, dict[str, str]]]
         return [cuda]
     if device.provider == "TensorrtExecutionProvider":
         return [(device.provider, {}), cuda]
-    if device.provider == "OpenVINOExecutionProvider" and threads:  # it has a pool of its own
+    if device.provider == openvino.PROVIDER and threads:  # it has a pool of its own
         return [(device.provider, {"num_of_threads": str(threads)})]
     return [(device.provider, {})]
 
