@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ssmrt.runtime import DeviceError, InputError, ModelError, SsmrtError
 from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.ort.devices import DeviceName
 from ssmrt.server.catalog import Loading
 from ssmrt.server.replicas.replica import Replica
 from ssmrt.server.settings import Settings
@@ -149,8 +150,8 @@ def _share(count: int, loading: Loading) -> tuple[float, float]:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    on_cpu = loading.device in ("cpu", "cpu:nodes", "portable", "ssmrt:host")
-    gpus = 0 if on_cpu else sum(n.get("GPU", 0) for n in nodes)
+    may_use_gpu = DeviceName.parse(loading.device).may_use_gpu
+    gpus = sum(n.get("GPU", 0) for n in nodes) if may_use_gpu else 0
     usable = [node for node in nodes if node.get("CPU") and (node.get("GPU") or not gpus)]
     cpus = min((node["CPU"] for node in usable), default=1)
     cpus /= math.ceil(count / max(len(usable), 1))
