@@ -16,6 +16,7 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
 from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 
 from ssmrt.export.module.call import tensors_in
@@ -32,6 +33,7 @@ _MACHINERY = (
 )
 _RESHAPE_CHECKS = (("torch._prims_common", "infer_size"), ("torch._subclasses.fake_impls", "_view"))
 _CONV_BACKEND_CHOICE = ("torch._subclasses.fake_impls", "conv")
+_OVERLAP_CHECK = ("torch._meta_registrations", "meta_copy_")  # of strides, in every `y[...] = x`
 
 
 class Origin(enum.Enum):
@@ -131,7 +133,9 @@ def _origin(formula: sympy.Basic, is_branch: bool) -> Origin:
         return Origin.RESHAPE
     # An op that finds two sizes to differ has passed over a shortcut, and taken its general path.
     took_general_path = isinstance(formula, sympy.Ne)
-    if is_branch and (took_general_path or (module, function) == _CONV_BACKEND_CHOICE):
+    if is_branch and (
+        took_general_path or (module, function) in (_CONV_BACKEND_CHOICE, _OVERLAP_CHECK)
+    ):
         return Origin.LAYOUT
     return Origin.OP
 
@@ -139,8 +143,10 @@ def _origin(formula: sympy.Basic, is_branch: bool) -> Origin:
 def _add_unheard(environment: Any, guards: Guards) -> None:
     """Whatever else PyTorch holds, such as the bounds that a captured program brings."""
     asserts = environment.deferred_runtime_asserts.values()
+    heard = set(map(canonicalize_bool_expr, guards.made))  # it holds n - 1 != 1 as n != 2
     for held in (*environment.guards, *(each for group in asserts for each in group)):
-        guards.add(Guard(held.expr, Origin.OP))
+        if held.expr not in heard:
+            guards.add(Guard(held.expr, Origin.OP))
     for symbol in guards.symbols:
         bounds = environment.var_to_range.get(symbol)
         if bounds is None:
