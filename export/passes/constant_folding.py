@@ -8,6 +8,7 @@ from onnxscript.rewriter.rules import common as rules
 
 from ssmrt.export.passes.editing import constant, kind
 from ssmrt.export.passes.integer_ops import respell_integer_ops
+from ssmrt.export.passes.inverse_fft import mirror_spectra
 from ssmrt.export.passes.sequence_splits import slice_free_splits
 
 # Enough for A = -exp(A_log) in the widest Mamba-1 layer, 8192 x 16, and far below a projection.
@@ -52,6 +53,7 @@ def fold_constants(model: ir.Model) -> None:
     common.InlinePass()(model)
     slice_free_splits(model)
     respell_integer_ops(model)
+    mirror_spectra(model)
     common.NameFixPass()(model)
     for _ in range(2):
         folding = onnxscript.optimizer.fold_constants_ir(

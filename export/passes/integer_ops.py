@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ssmrt.export.passes.editing import insert, insert_constant, kind, operand, replace, source
 
-_BOOL = ir.DataType.BOOL
+_BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
 
 
 def respell_integer_ops(model: ir.Model) -> None:
@@ -13,12 +13,15 @@ def respell_integer_ops(model: ir.Model) -> None:
         result = node.outputs[0]
         if result.dtype == _BOOL and kind(node) == "Add":
             node.op_type = "Or"
+        if kind(node) in ("GatherND", "ScatterND") and source(node, 1).dtype != _INT64:
+            wide = insert(node, "Cast", [source(node, 1)], {"to": _INT64}, shape=None, dtype=_INT64)
+            node.replace_input_with(1, wide)
         if result.dtype is None or not result.dtype.is_integer():
             continue
         if kind(node) in ("Round", "Floor", "Ceil"):
             node.op_type = "Identity"
         # On x86, onnxruntime's own are wrong for values from 2**31 on. Scalars here are sizes.
-        elif result.dtype == ir.DataType.INT64 and result.shape != () and (new := _compared(node)):
+        elif result.dtype == _INT64 and result.shape != () and (new := _compared(node)):
             new.shape = result.shape
             replace(result, new)
 
@@ -30,7 +33,7 @@ def _compared(node: ir.Node) -> ir.Value | None:
         if bound is None:
             return x
         is_beyond = insert(node, beyond, [x, bound], shape=None, dtype=_BOOL)
-        return insert(node, "Where", [is_beyond, bound, x], shape=None, dtype=ir.DataType.INT64)
+        return insert(node, "Where", [is_beyond, bound, x], shape=None, dtype=_INT64)
 
     def number(value: int) -> ir.Value:
         return insert_constant(node, np.array(value, np.int64))
