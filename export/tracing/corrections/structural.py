@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ssmrt.export.passes.sizes import same_shape
 from ssmrt.export.tracing.corrections.recording import (
     Table,
     aten,
@@ -23,6 +24,12 @@ def _squeeze(x: ir.Value, dim: int) -> Any:
     return op.Squeeze(x, [dim]) if len(shape_of(x)) and shape_of(x)[dim] == 1 else op.Identity(x)
 
 
+def _copy(x: ir.Value, src: ir.Value, non_blocking: bool = False) -> Any:
+    """torch.onnx does not broadcast `src`."""
+    converted = op.Cast(src, to=type_of(x))
+    return converted if same_shape(src, x) else op.Expand(converted, op.Shape(x))
+
+
 def _roll(x: ir.Value, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
     """torch.onnx cannot shift by a size."""
     if not dims or not any(isinstance(shift, ir.Value) for shift in shifts):
@@ -33,6 +40,16 @@ def _roll(x: ir.Value, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
         cut = op.Mod(op.Neg(typed(shift, ir.DataType.INT64)), size)
         x = op.Concat(op.Slice(x, cut, size, [axis]), op.Slice(x, [0], cut, [axis]), axis=axis)
     return x
+
+
+def _repeat_interleave(x: ir.Value, repeats: Any, dim: int | None = None, **_: object) -> Any:
+    """torch.onnx repeats the wrong axis when the count is a size."""
+    if not isinstance(repeats, ir.Value):
+        return stock.core.aten_repeat_interleave_self_int(x, repeats, dim)
+    rank = 1 if dim is None else len(shape_of(x))
+    x, axis = (op.Reshape(x, [-1]), 0) if dim is None else (x, dim % rank)
+    places = op.Mul(op.Squeeze(op.Shape(x, start=axis, end=axis + 1)), repeats)
+    return op.Gather(x, op.Div(op.Range(0, places, 1), repeats), axis=axis)
 
 
 def _stable_sort(x: ir.Value, stable: bool, dim: int = -1, descending: bool = False) -> Any:
@@ -111,7 +128,9 @@ def _hamming_window(length: Any, dtype: int = -1, **_: object) -> Any:
 
 TRANSLATIONS: Table = {
     aten.squeeze.dim: _squeeze,
+    aten.copy.default: _copy,
     aten.roll.default: _roll,
+    aten.repeat_interleave.self_int: _repeat_interleave,
     aten.sort.stable: _stable_sort,
     aten.scatter.src: _scatter,
     aten.scatter_add.default: _scatter_add,
