@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from ssmrt.export.tracing.patches.attention import ATTENTION, attention_patches
+from ssmrt.export.tracing.patches.complex_ops import COMPLEX_OPS
 from ssmrt.export.tracing.patches.interception import intercepting
 from ssmrt.export.tracing.patches.mambapy_blocks import mambapy_patches
 from ssmrt.export.tracing.patches.parallel_scan import (
@@ -16,6 +17,7 @@ from ssmrt.export.tracing.patches.parallel_scan import (
     recurrence_translations,
 )
 from ssmrt.export.tracing.patches.patch import Patch, patched
+from ssmrt.export.tracing.patches.pooling import POOLING
 from ssmrt.export.tracing.patches.respellings import RESPELLINGS
 from ssmrt.export.tracing.patches.symbolic_int import free_sizes, model_files
 from ssmrt.export.tracing.patches.transformers_mixers import transformers_patches
@@ -36,6 +38,8 @@ def substituted(module: nn.Module) -> Iterator[None]:
     finders = (attention_patches, mambapy_patches, transformers_patches)
     with ExitStack() as stack:
         stack.enter_context(patched([patch for find in finders for patch in find(module)]))
-        stack.enter_context(intercepting(module, {**ATTENTION, **RESPELLINGS}))
+        stack.enter_context(
+            intercepting(module, {**ATTENTION, **COMPLEX_OPS, **POOLING, **RESPELLINGS})
+        )
         stack.enter_context(parallel_scans_as_recurrences())
         yield

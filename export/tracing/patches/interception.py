@@ -1,7 +1,9 @@
 """Catching calls of PyTorch's functions, under any name they were imported by."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -9,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 Interceptors = Mapping[Callable[..., Any], Callable[..., Any]]
 """Each takes its function's arguments, and gives the result, or None to let the call through."""
+
+_signature = cache(inspect.signature)
 
 
 @contextmanager
@@ -39,6 +43,18 @@ class _Interception(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        interceptor = self._interceptors.get(func)
-        result = interceptor(*args, **(kwargs or {})) if interceptor else None
-        return func(*args, **(kwargs or {})) if result is None else result
+        interceptor, kwargs = self._interceptors.get(func), kwargs or {}
+        if interceptor and _takes(interceptor, args, kwargs):
+            result = interceptor(*args, **kwargs)
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+
+def _takes(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """PyTorch's functions have further spellings of their arguments, such as `axis` and `out`."""
+    try:
+        _signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
