@@ -70,17 +70,17 @@ class _Scratch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._lent: list[Tensor] = []
+        self._tensors: list[Tensor] = []
         self.failure: RuntimeError | None = None
 
     def allocate(self, size: int) -> int | None:
         try:
-            self._lent.append(torch.empty(max(size, 1), dtype=torch.uint8, device=self._device))
+            self._tensors.append(torch.empty(max(size, 1), dtype=torch.uint8, device=self._device))
         except RuntimeError as error:  # it cannot pass through the library
-            self._lent.clear()
+            self._tensors.clear()
             self.failure = error
             return None
-        return self._lent[-1].data_ptr()
+        return self._tensors[-1].data_ptr()
 
 
 @functools.cache

@@ -66,15 +66,15 @@ def backward_kernel(name):
 
 @pytest.fixture(autouse=True)
 def scratch_starts_as_nan(monkeypatch):
-    lend = native._Loans.lend
+    allocate = native._Scratch.allocate
 
-    def poisoned(loans, size):
-        address = lend(loans, size)
+    def poisoned(scratch, size):
+        address = allocate(scratch, size)
         if address:
-            loans._lent[-1].fill_(255)
+            scratch._tensors[-1].fill_(255)
         return address
 
-    monkeypatch.setattr(native._Loans, "lend", poisoned)
+    monkeypatch.setattr(native._Scratch, "allocate", poisoned)
 
 
 def assert_right(op, arguments, found):
@@ -177,8 +177,8 @@ def test_scratch_memory_is_torchs_and_running_out_of_it_says_so(monkeypatch):
         gradients(ssd_scan, arguments, "cuda")
     assert torch.cuda.memory_allocated() == before
 
-    lend = native._Loans.lend
-    monkeypatch.setattr(native._Loans, "lend", lambda loans, size: lend(loans, size + 2**42))
+    allocate = native._Scratch.allocate
+    monkeypatch.setattr(native._Scratch, "allocate", lambda loans, size: allocate(scratch, size + 2**42))
     with pytest.raises(torch.OutOfMemoryError):
         gradients(ssd_scan, arguments, "cuda")
 

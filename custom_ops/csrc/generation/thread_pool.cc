@@ -1,7 +1,9 @@
 #include "generation/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <system_error>
+#include <utility>
 
 namespace ssmrt::generation {
 namespace {
@@ -25,10 +27,10 @@ bool spin_until(const Condition& is_done) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shard_count_(std::clamp(threads, 1, kMaxShards)) {
   workers_.reserve(threads);
   try {
-    for (int started = 1; started < threads; ++started) workers_.emplace_back([this] { work(); });
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { work(i); });
   } catch (const std::system_error&) {
     // The threads that did start do all of the work.
   }
@@ -49,30 +51,37 @@ void ThreadPool::parallel_for(const void* opaque, size_t count, void (*task)(voi
   ThreadPool& pool = *static_cast<ThreadPool*>(const_cast<void*>(opaque));
   Tasks tasks(task, data);
   pool.tasks_ = &tasks;
-  pool.count_ = static_cast<int64_t>(count);
-  pool.unfinished_ = pool.count_;
-  pool.unclaimed_ = pool.count_;
+  pool.unfinished_ = static_cast<int64_t>(count);
+  for (int64_t i = 0, begin = 0; i < pool.shard_count_; ++i) {
+    const int64_t end = static_cast<int64_t>(count) * (i + 1) / pool.shard_count_;
+    pool.shards_[i].end = end;
+    pool.shards_[i].unclaimed = end - std::exchange(begin, end);
+  }
   ++pool.loops_;
   if (pool.sleepers_ > 0) {
     const std::lock_guard<std::mutex> lock(pool.mutex_);
     pool.wake_.notify_all();
   }
-  pool.run_unclaimed_tasks();
+  pool.run_unclaimed_tasks(0);
   while (!spin_until([&] { return pool.unfinished_ == 0; })) std::this_thread::yield();
   tasks.rethrow();
 }
 
-void ThreadPool::run_unclaimed_tasks() {
+void ThreadPool::run_unclaimed_tasks(int thread) {
   int64_t finished = 0;
-  for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--, ++finished) {
-    Tasks::run(tasks_, static_cast<size_t>(count_ - left));
+  for (int i = 0; i < shard_count_; ++i) {
+    Shard& shard = shards_[(thread + i) % shard_count_];
+    if (shard.unclaimed <= 0) continue;
+    for (int64_t left = shard.unclaimed--; left > 0; left = shard.unclaimed--, ++finished) {
+      Tasks::run(tasks_, static_cast<size_t>(shard.end - left));
+    }
   }
   if (finished) unfinished_ -= finished;
 }
 
-void ThreadPool::work() {
+void ThreadPool::work(int thread) {
   for (uint64_t seen = loops_; !stopping_; seen = loops_) {
-    run_unclaimed_tasks();
+    run_unclaimed_tasks(thread);
     const auto has_news = [&] { return loops_ != seen; };
     if (spin_until(has_news)) continue;
     // While another thread finishes this kernel, the next is about to start. Sleeping now would

@@ -22,14 +22,22 @@ class ThreadPool {
 
  private:
   static void parallel_for(const void* pool, size_t count, void (*task)(void*, size_t), void* data);
-  void run_unclaimed_tasks();
-  void work();
+  void run_unclaimed_tasks(int thread);
+  void work(int thread);
 
-  // A thread reads `tasks_` and `count_` only after it has claimed a task, and the loop does not
-  // end before that task does. So a worker that comes late or not at all holds up nobody.
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  // A range of consecutive tasks. Each thread starts on its own shard and then helps with the
+  // others, because consecutive tasks read consecutive weights, which the earlier one prefetches.
+  struct alignas(64) Shard {
+    std::atomic<int64_t> unclaimed{0};
+    int64_t end = 0;
+  };
+  static constexpr int kMaxShards = 8;  // every thread visits every shard in each loop
+
+  // A thread reads `tasks_` and a shard's `end` only after it has claimed a task, and the loop does
+  // not end before that task does. So a worker that comes late or not at all holds up nobody.
+  Shard shards_[kMaxShards];
+  const int shard_count_;
   Tasks* tasks_ = nullptr;
-  int64_t count_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_{0};
   alignas(64) std::atomic<uint64_t> loops_{0};  // idle workers watch this
   std::atomic<int> sleepers_{0};
