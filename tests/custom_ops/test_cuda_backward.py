@@ -178,7 +178,9 @@ def test_scratch_memory_is_torchs_and_running_out_of_it_says_so(monkeypatch):
     assert torch.cuda.memory_allocated() == before
 
     allocate = native._Scratch.allocate
-    monkeypatch.setattr(native._Scratch, "allocate", lambda loans, size: allocate(scratch, size + 2**42))
+    monkeypatch.setattr(
+        native._Scratch, "allocate", lambda self, size: allocate(self, size + 2**42)
+    )
     with pytest.raises(torch.OutOfMemoryError):
         gradients(ssd_scan, arguments, "cuda")
 
