@@ -123,9 +123,9 @@ def prefix_cache(folder, threads, repeats):
         print(f"first token, {name:<16}{1e3 * seconds:8.1f} ms  {cached:4} cached  {gain:6.1f}x")
 
 
-def overhead(folder, threads, repeats):
-    """A whole step of a model so small that the engine and the sampler take most of the time."""
-    generator = open_generator(folder / "tiny", threads, "mamba2-tiny", cache_bytes=0)
+def overhead(folder, _threads, repeats):
+    """CPU time on one thread, for a model so small that the engine and the sampler show."""
+    generator = open_generator(folder / "tiny", 1, "mamba2-tiny", cache_bytes=0)
     prompts = np.random.default_rng(0).integers(TOKENS, size=(BATCH, PROMPT)).tolist()
     for name, options in {
         "greedy": {"temperature": 0},
@@ -137,7 +137,7 @@ def overhead(folder, threads, repeats):
         for batch in (1, BATCH):
             run = functools.partial(generator.generate, prompts[:batch], sampling)
             assert {len(result.token_ids) for result in run()} == {OVERHEAD_STEPS}
-            seconds = min(timeit.repeat(run, number=1, repeat=repeats))
+            seconds = min(timeit.repeat(run, timer=time.process_time, number=1, repeat=repeats))
             print(f"step x{batch:<2} {name:<20} {1e3 * seconds / OVERHEAD_STEPS:6.2f} ms")
 
 
