@@ -5,6 +5,7 @@ from ssmrt.custom_ops.ops.attention import attention
 from ssmrt.custom_ops.ops.cached_attention import cached_attention, rotary_embedding
 from ssmrt.custom_ops.ops.causal_conv1d import causal_conv1d
 from ssmrt.custom_ops.ops.depthwise_conv import depthwise_conv
+from ssmrt.custom_ops.ops.gated_delta_rule import gated_delta_rule
 from ssmrt.custom_ops.ops.mamba3_scan import mamba3_scan
 from ssmrt.custom_ops.ops.moe import moe
 from ssmrt.custom_ops.ops.quantized_embedding import quantized_embedding
@@ -23,6 +24,7 @@ __all__ = [
     "cached_attention",
     "causal_conv1d",
     "depthwise_conv",
+    "gated_delta_rule",
     "mamba3_scan",
     "moe",
     "quantized_embedding",

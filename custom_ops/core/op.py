@@ -88,7 +88,7 @@ class Op(Generic[P, R]):
             outputs: gives the results' shapes and types, as uninitialised tensors. It takes the
                 arguments by keyword.
             row_axes: the inputs that a kernel can read with a gap between tokens, each with the
-                number of trailing axes that one token has.
+                number of trailing axes that one token has, or the fewest if that varies.
             states: the inputs that carry state between calls, in the order of the outputs (after
                 the first) that hold their new values. Each maps to its kind, which names it in an
                 exported file: `past.<layer>.<kind>`.
@@ -153,12 +153,23 @@ class Op(Generic[P, R]):
         """The arguments of `torch_op`, which are the inputs and then the attributes, by name."""
         return dict(zip(self.inputs + self.attributes, values, strict=True))
 
+    def row_axes_in(self, arguments: Mapping[str, Any]) -> dict[str, int]:
+        """`row_axes` for the inputs of one call, which all have the token axes of the first."""
+        first = self.inputs[0]
+        token_axes = arguments[first].dim() - self.row_axes.get(first, 0)
+        return {
+            name: max(fewest, tensor.dim() - token_axes)
+            for name, fewest in self.row_axes.items()
+            if (tensor := arguments.get(name)) is not None
+        }
+
     def run_into(self, outputs: Sequence[Tensor], **arguments: Any) -> None:
         """Run the native kernel into `outputs`. A state given as both is updated in place."""
         arguments = self._defaults | arguments
+        row_axes = self.row_axes_in(arguments)
         native.run(
             self.op_type,
-            [(arguments[name], self.row_axes.get(name, 0)) for name in self.inputs],
+            [(arguments[name], row_axes.get(name, 0)) for name in self.inputs],
             {name: arguments[name] for name in self.attributes},
             outputs,
         )

@@ -37,8 +37,8 @@ def ssd_core(
 
     # Each exponent is summed from its own terms: a difference of two running sums would lose slow
     # decays after a strong one.
-    between = _decay(a[..., :, None].expand(*a.shape, size).tril(-1).cumsum(-2))
-    from_start, to_end = _decay(a.cumsum(-1)), between[..., -1, :] * w
+    between = decay_of(a[..., :, None].expand(*a.shape, size).tril(-1).cumsum(-2))
+    from_start, to_end = decay_of(a.cumsum(-1)), between[..., -1, :] * w
     kernel = between.tril(-1) * w[..., None, :] + torch.diag_embed(g)
 
     scores = torch.einsum("bcirgn,bcjsgn->bcgirjs", C, B)[:, :, :, None]
@@ -56,5 +56,5 @@ def ssd_core(
     return y.flatten(4, 5).flatten(1, 2)[:, :length], states[-1].flatten(1, 2)
 
 
-def _decay(exponent: Tensor) -> Tensor:
+def decay_of(exponent: Tensor) -> Tensor:
     return exponent.clamp(min=_VANISHED).exp() * (exponent > _VANISHED)

@@ -114,7 +114,7 @@ class Eager(Backend):
         outputs = _output_buffers(call, self.device, in_place)
         inputs = {n: Guarded(x, _place(x, self.device)).tensor for n, x in call.inputs.items()}
         if in_place:
-            rows = {n: axes for n, axes in call.op.row_axes.items() if n in inputs}
+            rows = call.op.row_axes_in(inputs)
             inputs |= {name: _spread(inputs[name], axes) for name, axes in rows.items()}
             inputs |= {name: outputs[name].tensor for name in outputs.keys() & inputs.keys()}
         written, attributes = [output.tensor for output in outputs.values()], call.attributes

@@ -22,7 +22,7 @@ def fixed_axes(call, name):
     tensor, op_type = call.inputs[name], call.op.op_type
     axes = range(tensor.dim())
     if name in call.op.row_axes:
-        return axes[-call.op.row_axes[name] :]
+        return axes[-call.op.row_axes_in(call.inputs)[name] :]
     if name in STATES:
         return axes[1:]
     if op_type == "DepthwiseConv" and name == "x":

@@ -104,6 +104,28 @@ def mamba3_scan(
 
 
 @_seeded
+def gated_delta_rule(
+    batch, heads=4, key_heads=2, key_dim=7, value_dim=5, *, per_channel=False, raw=True, **changes
+):
+    """With `raw`, the op itself activates g and beta."""
+    tokens, gate = batch.tokens, (heads, key_dim) if per_channel else (heads,)
+    arguments = {
+        "q": randn(*tokens, key_heads, key_dim),
+        "k": randn(*tokens, key_heads, key_dim),
+        "v": randn(*tokens, heads, value_dim),
+        "g": _steps(*tokens, *gate, raw=raw) * (1 if raw else -1),
+        "beta": randn(*tokens, heads) * 2 if raw else torch.rand(*tokens, heads),
+        "beta_sigmoid": raw,
+    }
+    if raw:
+        arguments |= {"A": -torch.linspace(-4, 2, heads).exp(), "dt_bias": _bias(*gate, raw=raw)}
+    if not changes.get("normalize", True):  # with longer keys the recurrence diverges
+        arguments["k"] = arguments["k"].tanh() / math.sqrt(key_dim)
+    states = batch.states(state=(heads, value_dim, key_dim))
+    return Call(ops.gated_delta_rule, arguments | states | changes)
+
+
+@_seeded
 def causal_conv1d(batch, channels=11, width=4, **changes):
     arguments = {
         "x": randn(*batch.tokens, channels),

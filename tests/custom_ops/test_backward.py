@@ -85,6 +85,24 @@ def mamba3(packed, rank):
     }
 
 
+def delta(packed):
+    """The packed case has a decay for each key channel."""
+    t, rows, indices = layout(packed)
+    gate = (4, 3) if packed else (4,)
+    return ops.gated_delta_rule, indices | {
+        "q": draw(*t, 2, 3),
+        "k": draw(*t, 2, 3),
+        "v": draw(*t, 4, 2),
+        "g": draw(*t, *gate),
+        "beta": draw(*t, 4),
+        "A": -draw(4).exp(),
+        "dt_bias": draw(*gate),
+        "state": draw(rows, 4, 2, 3),
+        "beta_sigmoid": True,
+        "beta_scale": 2.0,
+    }
+
+
 def conv(packed):
     t, rows, indices = layout(packed)
     tensors = {"x": draw(*t, 3), "weight": draw(3, 4), "bias": draw(3), "state": draw(rows, 3, 3)}
@@ -123,6 +141,7 @@ CASES = {
     **{f"selective-{p}": lambda p=p: selective(p == "packed") for p in ("dense", "packed")},
     **{f"siso-{p}": lambda p=p: mamba3(p == "packed", 1) for p in ("dense", "packed")},
     **{f"mimo-{p}": lambda p=p: mamba3(p == "packed", 2) for p in ("dense", "packed")},
+    **{f"delta-{p}": lambda p=p: delta(p == "packed") for p in ("dense", "packed")},
     **{f"conv-{p}": lambda p=p: conv(p == "packed") for p in ("dense", "packed")},
     **{case.__name__: case for case in (norm, attention, cached_attention, experts, depthwise)},
 }
@@ -134,6 +153,7 @@ def case(request, monkeypatch, torch_device):
     torch.manual_seed(0)
     op, arguments = CASES[request.param]()
     monkeypatch.setattr("ssmrt.custom_ops.ops.ssd_core._CHUNK_ROWS", 4)
+    monkeypatch.setattr("ssmrt.custom_ops.ops.delta_core._CHUNK_ROWS", 4)
     if op._scan:
         shortcut = op._scan.shortcut and replace(op._scan.shortcut, length=lambda _: 5)
         monkeypatch.setattr(op, "_scan", replace(op._scan, length=5, shortcut=shortcut))

@@ -23,7 +23,8 @@ rms_norm, moe = partial(problems.rms_norm, 3, 8), partial(problems.moe, (3,))
 depthwise_conv = partial(problems.depthwise_conv, 4, (5, 5), (3, 3))
 embedding = partial(problems.quantized_embedding, (2,))
 linear = partial(problems.quantized_linear, (2,))
-RECURRENT = (ssd_scan, selective_scan, mamba3_scan, causal_conv1d)
+delta_rule = partial(problems.gated_delta_rule, BATCH)
+RECURRENT = (ssd_scan, selective_scan, mamba3_scan, delta_rule, causal_conv1d)
 MOST = 2**31 - 1
 ones = torch.ones
 
@@ -65,6 +66,12 @@ BAD_ARGUMENTS = [
     (ssd_scan, {"dt_min": 2.0, "dt_max": 1.0}, "dt_min must not exceed dt_max"),
     (selective_scan, {"dt": ones(5, 9)}, "dt must have shape (5, 10)"),
     (selective_scan, {"B": ones(5, 3, 7)}, "3 groups do not divide 10 channels"),
+    (delta_rule, {"q": ones(5, 3, 7)}, "3 key heads do not divide 4 heads"),
+    (delta_rule, {"k": ones(5, 2, 8)}, "k must have shape (5, 2, 7)"),
+    (delta_rule, {"g": ones(5, 4, 5)}, "g must have shape (5, 4, 7)"),
+    (delta_rule, {"g": ones(5, 4, 7)}, "dt_bias must have shape (4, 7)"),
+    (delta_rule, {"A": None}, "dt_bias needs A"),
+    (delta_rule, {"state": ones(4, 4, 7, 5)}, "state must have shape (4, 4, 5, 7)"),
     (mamba3_scan, {"k_state": None}, "state and k_state must be given together"),
     (mamba3_scan, {"angles": ones(5, 1, 6)}, "6 angles are too many"),
     (mamba3_scan, {"B_bias": ones(4, 2, 10)}, "B_bias must have shape (4, 1, 10)"),

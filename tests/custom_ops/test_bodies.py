@@ -27,6 +27,8 @@ CALLS = {
     "selective_scan_dense": lambda: problems.selective_scan(dense(2, 9, "none"), reverse=True),
     "mamba3_scan": lambda: problems.mamba3_scan(packed(9, 1)),
     "mamba3_scan_dense": lambda: problems.mamba3_scan(dense(2, 40), rank=2, normed=True),
+    "gated_delta_rule": lambda: problems.gated_delta_rule(packed(70, 1)),
+    "gated_delta_rule_dense": lambda: problems.gated_delta_rule(dense(2, 40), per_channel=True),
     "causal_conv1d": lambda: problems.causal_conv1d(packed(9, 1)),
     "causal_conv1d_dense": lambda: problems.causal_conv1d(dense(2, 9)),
     "rms_norm": lambda: problems.rms_norm(3, 12, group_size=4),

@@ -36,6 +36,8 @@ CASES = {
     "mamba3_scan": (PACKED, problems.mamba3_scan),
     "mamba3_scan_mimo": (PACKED, lambda b: problems.mamba3_scan(b, rank=2, normed=True)),
     "mamba3_scan_dense": (DENSE, problems.mamba3_scan),
+    "gated_delta_rule": (PACKED, problems.gated_delta_rule),
+    "gated_delta_rule_dense": (DENSE, lambda b: problems.gated_delta_rule(b, per_channel=True)),
     "causal_conv1d": (PACKED, problems.causal_conv1d),
     "causal_conv1d_dense": (DENSE, problems.causal_conv1d),
     "rms_norm": (TOKENS, lambda tokens: problems.rms_norm(*tokens, 12, group_size=4)),

@@ -18,6 +18,7 @@ MAKERS = {
     "selective_scan": partial(problems.selective_scan, channels=40, d_state=16, groups=1),
     "mamba3_scan": partial(problems.mamba3_scan, heads=2, head_dim=32, d_state=64, pairs=16),
     "mamba3_scan_mimo": partial(problems.mamba3_scan, rank=2),
+    "gated_delta_rule": problems.gated_delta_rule,
     "causal_conv1d": partial(problems.causal_conv1d, channels=40),
 }
 for_each_op = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS.keys())

@@ -124,6 +124,22 @@ void mamba3_scan(Problem& p) {
   draw_flags(p, {"interleaved"});
 }
 
+void gated_delta_rule(Problem& p) {
+  const Batch batch(p);
+  const int64_t G = p.size(4), H = product({G, p.size(5)}), K = p.size(300), V = p.size(200);
+  const Sizes gate = p.random.one_in(2) ? Sizes{H} : Sizes{H, K};
+  for (const char* name : {"q", "k"}) p.offer_rows(name, batch.tokens, {G, K});
+  p.offer_rows("v", batch.tokens, {H, V});
+  p.offer_rows("g", batch.tokens, gate);
+  p.offer_rows("beta", batch.tokens, {H});
+  if (p.random.one_in(2)) {
+    p.put("A", {H});
+    p.offer("dt_bias", gate);
+  }
+  batch.put_state(p, "state", {H, V, K});
+  draw_flags(p, {"normalize", "beta_sigmoid"});
+}
+
 void causal_conv1d(Problem& p) {
   const Batch batch(p);
   const int64_t channels = p.size(2000), width = p.size(140);
@@ -286,6 +302,7 @@ void follow_recipe(Problem& problem) {
       {"CachedAttention", cached_attention},
       {"CausalConv1d", causal_conv1d},
       {"DepthwiseConv", depthwise_conv},
+      {"GatedDeltaRule", gated_delta_rule},
       {"Mamba3Scan", mamba3_scan},
       {"MoE", moe},
       {"QuantizedEmbedding", quantized_embedding},

@@ -6,6 +6,7 @@ namespace ssmrt::testing {
 void ssd_scan();
 void selective_scan();
 void mamba3_scan();
+void gated_delta_rule();
 void scan_backward();
 void causal_conv1d();
 void depthwise_conv();

@@ -14,9 +14,9 @@ int main(int count, char** arguments) {
     std::printf("this processor has no %s\n", arguments[1]);
     return kSkipped;
   }
-  for (auto test :
-       {ssd_scan, selective_scan, mamba3_scan, scan_backward, causal_conv1d, depthwise_conv,
-        rms_norm, attention, cached_attention, moe, quantized_linear, quantized_embedding}) {
+  for (auto test : {ssd_scan, selective_scan, mamba3_scan, gated_delta_rule, scan_backward,
+                    causal_conv1d, depthwise_conv, rms_norm, attention, cached_attention, moe,
+                    quantized_linear, quantized_embedding}) {
     for (int problem = 0; problem < kProblems; ++problem) test();
   }
   bad_indices_are_refused_before_any_write();

@@ -74,6 +74,50 @@ void selective_scan() {
       .check({{type, x.shape, y}, {kFp32, pool.shape, state, 8}});
 }
 
+void gated_delta_rule() {
+  const Type type = any_type();
+  const Batch batch = Batch::draw();
+  const int64_t T = batch.tokens, G = pick({1, 2}), H = G * pick({1, 3}), K = pick({1, 5, 16, 35}),
+                V = pick({1, 7, 16, 67}), gates = coin() ? K : 1;
+  const Sizes gate = gates > 1 ? Sizes{H, K} : Sizes{H};
+  const Array q = drawn(type, {T, G, K}), k = drawn(type, q.shape), v = drawn(type, {T, H, V});
+  const Array g = drawn(type, gates > 1 ? Sizes{T, H, K} : Sizes{T, H}, -8, 6),
+              beta = drawn(type, {T, H}, 0, 1), A = drawn(kFp32, {H}, -20, 0),
+              bias = maybe(drawn(kFp32, gate)), pool = batch.pool({H, V, K});
+  const auto unit = [&](const Array& rows, int64_t first) {
+    Values row(K);
+    double squares = 1e-6;
+    for (int64_t c = 0; c < K; ++c) squares += rows[first + c] * rows[first + c];
+    for (int64_t c = 0; c < K; ++c) row[c] = rows[first + c] / std::sqrt(squares);
+    return row;
+  };
+
+  Values y(v.size()), state = batch.start(pool);
+  for (int64_t b = 0; b < batch.count; ++b) {
+    for (int64_t i = batch.offsets[b] * H; i < batch.offsets[b + 1] * H; ++i) {
+      const int64_t h = i % H;
+      const Values query = unit(q, i / (H / G) * K), key = unit(k, i / (H / G) * K);
+      Values decay(K);
+      for (int64_t c = 0; c < K; ++c) {
+        const double raw = g[i * gates + c % gates] + bias.value_or(h * gates + c % gates, 0);
+        decay[c] = std::exp(A[h] * softplus(raw));
+      }
+      for (int64_t p = 0; p < V; ++p) {
+        double *s = &state[((batch.slots[b] * H + h) * V + p) * K], error = v[i * V + p];
+        for (int64_t c = 0; c < K; ++c) error -= (s[c] *= decay[c]) * key[c];
+        for (int64_t c = 0; c < K; ++c)
+          y[i * V + p] += (s[c] += beta[i] * error * key[c]) * query[c];
+      }
+    }
+  }
+  Call{"GatedDeltaRule",
+       {q, k, v, g, beta, A, bias, pool, indices(batch.offsets), indices(batch.slots),
+        indices(batch.past_lengths)},
+       {{"scale", 1.0f}}}
+      .check({{type, v.shape, y}, {kFp32, pool.shape, state, 7}},
+             {"chunks_of_16", "chunks_of_32", "steps"});
+}
+
 void mamba3_scan() {
   const Type type = any_type();
   const Batch batch = Batch::draw();

@@ -6,6 +6,7 @@
 #include "ops/cached_attention.h"
 #include "ops/causal_conv1d.h"
 #include "ops/depthwise_conv.h"
+#include "ops/gated_delta_rule.h"
 #include "ops/mamba3_scan.h"
 #include "ops/moe.h"
 #include "ops/quantized_embedding.h"
@@ -21,6 +22,7 @@
   X(CachedAttention, cached_attention)       \
   X(CausalConv1d, causal_conv1d)             \
   X(DepthwiseConv, depthwise_conv)           \
+  X(GatedDeltaRule, gated_delta_rule)        \
   X(Mamba3Scan, mamba3_scan)                 \
   X(Moe, moe)                                \
   X(QuantizedEmbedding, quantized_embedding) \

@@ -1,4 +1,4 @@
-// Synchronisation for warp-specialised kernels on sm_90a: mbarriers, the cluster barrier, and
+// Synchronisation for warp-specialised kernels: mbarriers and, on sm_90a, the cluster barrier and
 // setmaxnreg, which moves registers from producers to consumers. An mbarrier is given by its
 // shared_address().
 #pragma once
@@ -41,6 +41,17 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+      "@!ended bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// The same on sm_80, which cannot suspend a thread on an mbarrier.
+__device__ __forceinline__ void mbarrier_poll(uint32_t barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred ended;\n"
+      "again: mbarrier.test_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+      "@!ended nanosleep.u32 20;\n"
       "@!ended bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");

@@ -62,9 +62,11 @@ __device__ __forceinline__ uint64_t evict_first() {
 
 // Starts a copy of 16 bytes to shared memory, or of 16 zeros (reading nothing) unless `valid`.
 __device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(to),
+      "l"(from), "r"(int{valid})
+      : "memory");
 }
 
 // Commits this thread's copies since the last commit as one group.

@@ -18,7 +18,9 @@ __device__ __forceinline__ void fence_proxy_async() {
 template <int kBlocks>
 __device__ __forceinline__ void fence_registers(float (&d)[kBlocks][4]) {
 #pragma unroll
-  for (auto& r : d) asm volatile("" : "+f"(r[0]), "+f"(r[1]), "+f"(r[2]), "+f"(r[3]));
+  for (int j = 0; j < kBlocks; ++j) {
+    asm volatile("" : "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3]));
+  }
 }
 
 template <int kBlocks>
@@ -56,8 +58,8 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t address, int offse
 #define SSMRT_REGS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SSMRT_REGS_48 SSMRT_REGS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define SSMRT_REGS_64 SSMRT_REGS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define SSMRT_REGS_96 SSMRT_REGS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43" \
-  ", %44, %45, %46, %47"
+#define SSMRT_REGS_80 SSMRT_REGS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define SSMRT_REGS_96 SSMRT_REGS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define SSMRT_REGS_128 SSMRT_REGS_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58" \
   ", %59, %60, %61, %62, %63"
 #define SSMRT_REGS_144 SSMRT_REGS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
@@ -65,16 +67,19 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t address, int offse
   ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SSMRT_REGS_240 SSMRT_REGS_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105" \
   ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119"
+#define SSMRT_REGS_256 SSMRT_REGS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define SSMRT_8(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
 #define SSMRT_16(j) SSMRT_8(j), SSMRT_8(j + 1)
 #define SSMRT_ARGS_32 SSMRT_16(0), SSMRT_16(2)
 #define SSMRT_ARGS_48 SSMRT_ARGS_32, SSMRT_16(4)
 #define SSMRT_ARGS_64 SSMRT_ARGS_48, SSMRT_16(6)
-#define SSMRT_ARGS_96 SSMRT_ARGS_64, SSMRT_16(8), SSMRT_16(10)
+#define SSMRT_ARGS_80 SSMRT_ARGS_64, SSMRT_16(8)
+#define SSMRT_ARGS_96 SSMRT_ARGS_80, SSMRT_16(10)
 #define SSMRT_ARGS_128 SSMRT_ARGS_96, SSMRT_16(12), SSMRT_16(14)
 #define SSMRT_ARGS_144 SSMRT_ARGS_128, SSMRT_16(16)
 #define SSMRT_ARGS_192 SSMRT_ARGS_144, SSMRT_16(18), SSMRT_16(20), SSMRT_16(22)
 #define SSMRT_ARGS_240 SSMRT_ARGS_192, SSMRT_16(24), SSMRT_16(26), SSMRT_16(28)
+#define SSMRT_ARGS_256 SSMRT_ARGS_240, SSMRT_16(30)
 #define SSMRT_ASM(n, type, add, tail, ...)                                              \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"                       \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type          \
@@ -102,11 +107,13 @@ __device__ __forceinline__ void wgmma(float (&d)[kBlocks][4], const A& a, uint64
   SSMRT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
   SSMRT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
   SSMRT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+  SSMRT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
   SSMRT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
   SSMRT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
   SSMRT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
   SSMRT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
   SSMRT_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
+  SSMRT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
   static_assert(kBlocks < 0, "this N needs a line above");
 }
 // clang-format on

@@ -46,12 +46,16 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared,
   check(cudaGetLastError(), "launching a kernel");
 }
 
-// The same on a row of `blocks`, which may be empty.
+inline dim3 row_of(int64_t blocks) {
+  if (blocks > INT32_MAX) throw InvalidArgument("the input is too large for one call: split it");
+  return dim3(blocks);
+}
+
+// launch() on a row of `blocks`, which may be empty.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, dim3 block, size_t shared,
             const Context& context, const Arguments&... arguments) {
-  if (blocks > INT32_MAX) throw InvalidArgument("the input is too large for one call: split it");
-  if (blocks > 0) launch(kernel, dim3(blocks), block, shared, context, arguments...);
+  if (blocks > 0) launch(kernel, row_of(blocks), block, shared, context, arguments...);
 }
 
 }  // namespace ssmrt::cuda

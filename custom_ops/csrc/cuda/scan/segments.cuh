@@ -8,16 +8,9 @@
 
 #include "cuda/arch/warp_reduce.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/scan/prefill_or_decode.h"
 
 namespace ssmrt::cuda {
-
-// Shorter sequences have no segments, and are left to the decode kernel.
-inline constexpr int64_t kShortestPrefill = 2;
-
-// False if no sequence can be that short.
-inline bool may_have_decodes(const Sequences& sequences) {
-  return sequences.tokens - (sequences.count - 1) * sequences.max_length < kShortestPrefill;
-}
 
 struct Segment {
   int sequence;  // negative past the last segment
