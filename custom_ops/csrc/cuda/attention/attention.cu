@@ -24,17 +24,17 @@ struct Kernel {
   int resident;  // blocks on an SM
 };
 
-// Calls make(constant) with the first of 64, 128 and kMost that holds the heads.
-template <int kMost, class Make>
+// Calls make(constant) with the first of 64, 128 and 256 that holds the heads.
+template <class Make>
 Kernel with_width(const Problem& problem, Make make) {
   const int size = std::max(problem.head_dim, problem.value_dim);
   if (size <= 64) return make(std::integral_constant<int, 64>());
   if (size <= 128) return make(std::integral_constant<int, 128>());
-  return make(std::integral_constant<int, kMost>());
+  return make(std::integral_constant<int, 256>());
 }
 
 Kernel fp32_kernel(const Problem& problem) {
-  return with_width<256>(problem, [](auto width) {
+  return with_width(problem, [](auto width) {
     constexpr int kWidth = decltype(width)::value;
     using Tiling = Fp32Tiling<kWidth>;
     return Kernel{flash_attention_fp32<kWidth>, kWidth,           6, 128,
@@ -43,7 +43,7 @@ Kernel fp32_kernel(const Problem& problem) {
 }
 
 Kernel sm80_kernel(const Problem& problem) {
-  return with_width<256>(problem, [&](auto width) {
+  return with_width(problem, [&](auto width) {
     constexpr int kWidth = decltype(width)::value;
     using Tiling = Sm80Tiling<kWidth>;
     const auto entry = problem.type == DType::kFloat16
@@ -54,7 +54,7 @@ Kernel sm80_kernel(const Problem& problem) {
 }
 
 Kernel sm90_kernel(const Problem& problem) {
-  return with_width<128>(problem, [&](auto width) {
+  return with_width(problem, [&](auto width) {
     constexpr int kWidth = decltype(width)::value;
     const auto entry = problem.type == DType::kFloat16
                            ? flash_attention_sm90<__half, kWidth>
@@ -115,11 +115,11 @@ void run_kernel(const Kernel& kernel, bool is_short, const Problem& problem,
     scheduler.partial_outputs = context.scratch<float>(partials * kernel.width);
     scheduler.partial_stats = context.scratch<float2>(partials);
   }
-  launch(kernel.entry, dim3(blocks, scheduler.splits), kernel.threads, kernel.shared_bytes, context,
-         problem, scheduler);
+  launch_pdl(kernel.entry, dim3(blocks, scheduler.splits), kernel.threads, kernel.shared_bytes,
+             context, problem, scheduler);
   if (scheduler.splits > 1) {
-    launch(split_kv_merge, dim3(blocks, scheduler.partial_rows), kernel.width, 0, context, problem,
-           scheduler);
+    launch_pdl(split_kv_merge, dim3(blocks, scheduler.partial_rows), kernel.width, 0, context,
+               problem, scheduler);
   }
 }
 
@@ -144,7 +144,6 @@ std::optional<Declined> sm80_declines(const Problem& problem, const Context&) {
 std::optional<Declined> sm90_declines(const Problem& problem, const Context& context) {
   if (!context.device().hopper) return Declined::kArchitecture;
   if (problem.mask.data || problem.bias.data || !(problem.scale > 0)) return Declined::kOption;
-  if (problem.head_dim > 128 || problem.value_dim > 128) return Declined::kTooLarge;
   if (most_rows(problem) <= kShortRows) return Declined::kTooSmall;
   return sm80_declines(problem, context);
 }

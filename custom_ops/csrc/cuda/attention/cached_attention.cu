@@ -1,5 +1,6 @@
 // CachedAttention: one kernel applies the rotary embedding and appends the keys and values to the
 // paged KV cache, and then the attention kernels read the cache.
+#include "cuda/arch/pdl.cuh"
 #include "cuda/attention/problem.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -35,15 +36,15 @@ template <class T>
 __global__ void __launch_bounds__(32 * kWarps)
     kv_cache_append(const CachedAttention op, const attention::Problem problem, T* rotated_q,
                     int jobs, FastDivmod blocks_per_token) {
+  pdl_launch_dependents();
   int token = blockIdx.x;
   const int job = blocks_per_token.divmod(token) * kWarps + threadIdx.x / 32;
-  if (job >= jobs) return;
+  if (job >= jobs) return pdl_wait();
   const Sequences& sequences = op.sequences;
-  const int64_t sequence = sequences.tokens == sequences.count * sequences.max_length
-                               ? token / static_cast<int>(sequences.max_length)
-                               : attention::last_starting_by(sequences, token, [&](int64_t b) {
-                                   return sequences.offsets[b];
-                                 });
+  const int64_t sequence =
+      sequences.tokens == sequences.count * sequences.max_length
+          ? token / static_cast<int>(sequences.max_length)
+          : last_starting_by(sequences, token, [&](int64_t b) { return sequences.offsets[b]; });
   const int position = sequences.past_lengths[sequence] + (token - sequences.offsets[sequence]);
 
   const int64_t size = op.heads.head_dim;
@@ -53,6 +54,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   T* to = is_query ? rotated_q + (token * op.heads.count + head) * size
                    : static_cast<T*>(is_key ? op.key_pool : op.value_pool) +
                          problem.cache_row(sequence, head, position) * size;
+  pdl_wait();
   copy_head(op, to, from + head * size, is_query || is_key ? op.pairs : 0, position);
 }
 
@@ -81,8 +83,8 @@ void run(const CachedAttention& op, const Context& context) {
     if (rotated_q) problem.q = {rotated_q, row};
     const int jobs = 2 * op.heads.kv_count + (rotated_q ? op.heads.count : 0);
     const FastDivmod blocks_per_token(ceil_div(jobs, kWarps));
-    launch(kv_cache_append<T>, tokens * blocks_per_token.value(), 32 * kWarps, 0, context, op,
-           problem, rotated_q, jobs, blocks_per_token);
+    launch_pdl(kv_cache_append<T>, tokens * blocks_per_token.value(), 32 * kWarps, 0, context, op,
+               problem, rotated_q, jobs, blocks_per_token);
   });
   attention::attend(problem, context);
 }

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(128, Sm80Tiling<kWidth>::kResident)
   constexpr int kKeys = Tiling::kKeys;
   constexpr DType kType = kIsHalf<T> ? DType::kFloat16 : DType::kBFloat16;
   QueryTile tile;
-  if (!scheduler.find(problem, blockIdx.y, tile)) return;
+  if (!scheduler.start(problem, blockIdx.y, tile)) return;
 
   const int warp = threadIdx.x / 32, first_row = 16 * warp;
   const bool has_rows = first_row < tile.rows;

@@ -1,8 +1,8 @@
-// FlashAttention on wgmma, in fp16 or bf16, for many queries, no mask or bias, and heads up to 128.
+// FlashAttention on wgmma, in fp16 or bf16, for many queries and no mask or bias.
 //
-// A block owns 128 rows of queries. The producer warpgroup loads tiles of 128 keys and values with
-// cp.async, which follows a block table as easily as a stride. Two consumer warpgroups each keep 64
-// queries and their outputs in registers. Tensor cores and the exponential bound the kernel about
+// A block owns 128 rows of queries. The producer warpgroup loads tiles of keys and values with
+// cp.async, which follows a block table as easily as a stride. Two consumer warpgroups each keep
+// the outputs of 64 queries in registers. Tensor cores and the exponential bound the kernel about
 // equally, so they overlap in two ways, as in FlashAttention-3: a consumer computes one tile's
 // softmax during the last tile's P V, and the consumers ping-pong to start their GEMMs.
 #pragma once
@@ -13,10 +13,12 @@
 
 namespace ssmrt::cuda::attention {
 
+// The outputs of wide heads take half of the registers, so their queries stay in shared memory.
 template <int kWidth>
 struct Sm90Tiling {
-  static constexpr int kKeys = 128;
-  static constexpr int kStages = 3;
+  static constexpr bool kIsWide = kWidth > 128;
+  static constexpr int kKeys = kIsWide ? 80 : 128;
+  static constexpr int kStages = kIsWide ? 2 : 3;
   static constexpr int kPanelBytes = kKeys * 128;
   static constexpr int kMatrixBytes = kKeys * kWidth * 2;
   static constexpr int kQueriesAt = 2 * kStages * kMatrixBytes;
@@ -69,6 +71,15 @@ class Pipeline {
   int stage_ = 0, parity_ = 0;
 };
 
+template <int kWidth, class... Arguments>
+__device__ __forceinline__ void load_tile(const Arguments&... arguments) {
+  if constexpr (Sm90Tiling<kWidth>::kIsWide) {
+    gather_kv_tile<Sm90Tiling<kWidth>::kKeys, kWidth>(arguments...);
+  } else {
+    load_kv_tile<Sm90Tiling<kWidth>::kKeys, kWidth>(arguments...);
+  }
+}
+
 template <int kWidth>
 __device__ __forceinline__ void produce(const Problem& problem, const QueryTile& tile) {
   using Tiling = Sm90Tiling<kWidth>;
@@ -76,10 +87,10 @@ __device__ __forceinline__ void produce(const Problem& problem, const QueryTile&
   Pipeline<Tiling, 1> values;
   for (int key = tile.keys.begin; key < tile.keys.end; key += Tiling::kKeys) {
     keys.produce([&](uint32_t to) {
-      load_kv_tile<Tiling::kKeys, kWidth>(to, problem, tile, problem.k, problem.head_dim, key);
+      load_tile<kWidth>(to, problem, tile, problem.k, problem.head_dim, key);
     });
     values.produce([&](uint32_t to) {
-      load_kv_tile<Tiling::kKeys, kWidth>(to, problem, tile, problem.v, problem.value_dim, key);
+      load_tile<kWidth>(to, problem, tile, problem.v, problem.value_dim, key);
     });
   }
   cp_async_commit();
@@ -91,13 +102,21 @@ __device__ __forceinline__ void consume(const Problem& problem, const TileSchedu
                                         const QueryTile& tile) {
   using Tiling = Sm90Tiling<kWidth>;
   constexpr int kKeys = Tiling::kKeys, kPanelBytes = Tiling::kPanelBytes;
-  const int warp = threadIdx.x / 32 - 4, first_row = 16 * warp;
+  const int warp = __shfl_sync(kFullMask, threadIdx.x / 32 - 4, 0), first_row = 16 * warp;
   const int own_barrier = 1 + warp / 4, other_barrier = 2 - warp / 4;
-  char* own = shared_memory() + Tiling::kQueriesAt + warp * kWarpRowsBytes<kWidth>;
+  const int warpgroup_barrier = 3 + warp / 4;
+  char* query_panels = shared_memory() + Tiling::kQueriesAt + warp / 4 * 4 * kWarpRowsBytes<kWidth>;
+  char* own = query_panels + warp % 4 * 16 * 128;
 
   uint32_t queries[kWidth / 16][4], weights[kKeys / 16][4];
   float scores[kKeys / 8][4], sums[kWidth / 8][4] = {};
-  load_queries<kWidth>(queries, own, problem, tile, first_row);
+  if constexpr (Tiling::kIsWide) {
+    stage_queries<kWidth, 64>(own, problem, tile, first_row);
+    fence_proxy_async();
+    named_barrier_sync(warpgroup_barrier, 128);
+  } else {
+    load_queries<kWidth, 64>(queries, own, problem, tile, first_row);
+  }
   OnlineSoftmax softmax(problem, tile, first_row);
   Pipeline<Tiling, 0> keys;
   Pipeline<Tiling, 1> values;
@@ -106,9 +125,13 @@ __device__ __forceinline__ void consume(const Problem& problem, const TileSchedu
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kWidth / 16; ++k) {
-      wgmma<T, false>(scores, queries[k],
-                      wgmma_descriptor<kPanelBytes>(matrix, k / 4 * kPanelBytes + k % 4 * 32),
-                      k > 0);
+      const uint64_t b = wgmma_descriptor<kPanelBytes>(matrix, k / 4 * kPanelBytes + k % 4 * 32);
+      if (Tiling::kIsWide) {
+        wgmma<T, false>(scores, tile_descriptor(query_panels, k / 4 * kTileBytes + k % 4 * 32), b,
+                        k > 0);
+      } else {
+        wgmma<T, false>(scores, queries[k], b, k > 0);
+      }
     }
     wgmma_commit();
   };
@@ -169,7 +192,8 @@ __device__ __forceinline__ void consume(const Problem& problem, const TileSchedu
   if (tile.splits > 1) {
     softmax.store_partial(scheduler, tile, sums, kLn2);
   } else {
-    store_output<T>(sums, own, problem, tile, first_row);
+    if (Tiling::kIsWide) named_barrier_sync(warpgroup_barrier, 128);  // wgmma has read the queries
+    store_output<T, 64>(sums, own, problem, tile, first_row);
   }
 }
 
@@ -178,7 +202,7 @@ __global__ void __launch_bounds__(384, 1)
     flash_attention_sm90(const Problem problem, const TileScheduler scheduler) {
   if constexpr (kCompilingForSm90) {
     QueryTile tile;
-    if (!scheduler.find(problem, blockIdx.y, tile)) return;
+    if (!scheduler.start(problem, blockIdx.y, tile)) return;
     if (threadIdx.x == 0) Pipeline<Sm90Tiling<kWidth>, 0>::init();
     if (threadIdx.x == 32) Pipeline<Sm90Tiling<kWidth>, 1>::init();
     __syncthreads();

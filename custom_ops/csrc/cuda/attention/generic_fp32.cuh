@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(128, Fp32Tiling<kWidth>::kResident)
     flash_attention_fp32(const Problem problem, const TileScheduler scheduler) {
   constexpr int kKeys = Fp32Tiling<kWidth>::kKeys, kPitch = Fp32Tiling<kWidth>::kPitch;
   QueryTile tile;
-  if (!scheduler.find(problem, blockIdx.y, tile)) return;
+  if (!scheduler.start(problem, blockIdx.y, tile)) return;
 
   const int first_row = threadIdx.x / 32 * 16;
   const bool has_rows = first_row < tile.rows;

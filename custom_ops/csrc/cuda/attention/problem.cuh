@@ -3,6 +3,7 @@
 
 #include "cuda/arch/fast_divmod.cuh"
 #include "cuda/kernels.h"
+#include "cuda/runtime/sequence_search.cuh"
 
 namespace ssmrt::cuda::attention {
 
@@ -45,22 +46,6 @@ struct Problem {
     return (page * kv_heads + kv_head) * page_size.value() + within;
   }
 };
-
-// The last sequence b for which `start(b)`, which must not decrease, is at most `wanted`.
-template <class Start>
-__device__ __forceinline__ int64_t last_starting_by(const Sequences& sequences, int64_t wanted,
-                                                    Start start) {
-  int64_t low = 0, high = sequences.count - 1;
-  while (low < high) {
-    const int64_t middle = (low + high + 1) / 2;
-    if (start(middle) <= wanted) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return low;
-}
 
 void attend(const Problem& problem, const Context& context);
 

@@ -13,7 +13,7 @@ namespace ssmrt::cuda::attention {
 static __global__ void split_kv_merge(const Problem problem, const TileScheduler scheduler) {
   const int row = blockIdx.y, column = threadIdx.x;
   QueryTile tile;
-  if (!scheduler.find(problem, 0, tile) || tile.splits == 1 || row >= tile.rows) return;
+  if (!scheduler.start(problem, 0, tile) || tile.splits == 1 || row >= tile.rows) return;
 
   const float2* stats = scheduler.partial_stats + scheduler.partial(row, 0);
   const float* output = scheduler.partial_outputs + scheduler.partial(row, 0) * blockDim.x + column;

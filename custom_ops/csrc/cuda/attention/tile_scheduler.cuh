@@ -6,6 +6,7 @@
 // host never reads the offsets: it launches enough blocks, and each finds its own work.
 #pragma once
 
+#include "cuda/arch/pdl.cuh"
 #include "cuda/attention/problem.cuh"
 
 namespace ssmrt::cuda::attention {
@@ -82,7 +83,14 @@ struct TileScheduler {
     return (int64_t{blockIdx.x} * partial_rows + row) * splits + split;
   }
 
-  // False if this block has nothing to do.
+  // Finds this block's tile while the previous kernel ends. False if it has nothing to do.
+  __device__ __forceinline__ bool start(const Problem& problem, int split, QueryTile& tile) const {
+    pdl_launch_dependents();
+    const bool has_work = find(problem, split, tile);
+    pdl_wait();
+    return has_work;
+  }
+
   __device__ __forceinline__ bool find(const Problem& problem, int split, QueryTile& tile) const {
     const Sequences& queries = problem.queries;
     const int block = blockIdx.x;
