@@ -300,6 +300,24 @@ bool fuse_convolution(Sweep& sweep, int at) {
   return true;
 }
 
+// With many tokens, the gating of one half of a layer's output by the other half goes with its
+// GEMM. Unlike `fuse_gate`, this leaves the GEMM plain, for the kernels that take no epilogue.
+bool attach_gating(Sweep& sweep, int at) {
+  const PointwiseStep* gating = sweep.step<PointwiseStep>(at);
+  if (!gating || gating->x_rows || gating->other.buffer != gating->x.buffer) return false;
+  const LinearStep* layer = sweep.producer<LinearStep>(gating->x, at, 2);
+  const int64_t half = gating->x.width();
+  if (!layer || layer->gating || layer->y.offset != 0 || layer->y.width() != 2 * half ||
+      gating->x.offset + gating->other.offset != half || gating->x.offset % half) {
+    return false;
+  }
+  LinearStep merged = *layer;
+  merged.gating = *gating;
+  sweep.remove_producer(gating->x);
+  sweep.program.steps[at] = merged;
+  return true;
+}
+
 // Pads the rows of a layer's output to whole 128-byte cache lines, which a GPU moves fastest. It
 // does so only if every reader takes a slice of the row, since those already accept a stride.
 bool pad_rows(Sweep& sweep, int at) {
@@ -335,6 +353,7 @@ constexpr Rule kRules[] = {
     {"gates", Stage::kFew, either_way<fuse_gate>},
     {"epilogues", Stage::kFew, either_way<fuse_into_producer<LinearStep>>},
     {"norms", Stage::kFew, fuse_norm},
+    {"gatings", Stage::kGpuMany, attach_gating},
     {"padding", Stage::kGpuMany, pad_rows},
     {"convolutions", Stage::kGpuLast, fuse_convolution},
 };

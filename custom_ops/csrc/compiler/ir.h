@@ -85,6 +85,7 @@ struct LinearStep {
   View norm_weight, residual, sum, gate;
   View tail_weight, tail_bias, tail_y;  // an unquantised layer on the same input
   std::optional<OpStep> convolution;    // of some columns of y
+  std::optional<PointwiseStep> gating;  // of one half of y by the other
 };
 
 // A step that has been fused into another is empty until the pass ends and removes it.
@@ -114,17 +115,21 @@ void for_each_view(AnyStep& step, const Visit& visit) {
     for (auto& view : call.inputs) each(false, view);
     for (auto& view : call.outputs) each(true, view);
   };
+  const auto each_operand = [&](auto& map) {
+    each(false, map.x, map.x_rows, map.other);
+    each(true, map.y);
+  };
   if (auto* call = std::get_if<OpStep>(&step)) {
     each_port(*call);
   } else if (auto* map = std::get_if<PointwiseStep>(&step)) {
-    each(false, map->x, map->x_rows, map->other);
-    each(true, map->y);
+    each_operand(*map);
   } else if (auto* layer = std::get_if<LinearStep>(&step)) {
     each(false, layer->x, layer->weight, layer->bias, layer->second_weight, layer->second_bias,
          layer->other, layer->norm_weight, layer->residual, layer->gate, layer->tail_weight,
          layer->tail_bias);
     each(true, layer->y, layer->sum, layer->tail_y);
     if (layer->convolution) each_port(*layer->convolution);
+    if (layer->gating) each_operand(*layer->gating);
   }
 }
 

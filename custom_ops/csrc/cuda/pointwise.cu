@@ -1,5 +1,6 @@
-// Elementwise steps of a compiled graph. A thread owns four neighbouring elements, or one where the
-// rows are not aligned. Memory bandwidth bounds the kernel, so it chooses types at run time.
+// Elementwise steps of a compiled graph. A thread owns up to eight neighbouring elements, or one
+// where the rows are not aligned. Memory bandwidth bounds the kernel, so it chooses types at run
+// time.
 #include "cuda/arch/pdl.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/kernels.h"
@@ -13,7 +14,7 @@ template <int kCount>
 __global__ void __launch_bounds__(kThreads)
     pointwise(const __grid_constant__ Pointwise map, unsigned blocks_in_row) {
   const int64_t row = blockIdx.x / blocks_in_row;
-  const int64_t column = (int64_t{blockIdx.x % blocks_in_row} * kThreads + threadIdx.x) * kCount;
+  const int64_t column = (int64_t{blockIdx.x % blocks_in_row} * blockDim.x + threadIdx.x) * kCount;
   pdl_launch_dependents();
   pdl_wait();
   if (column >= map.width) return;
@@ -28,11 +29,19 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void run(const Pointwise& map, const Context& context) {
-  const bool in_fours = map.width % 4 == 0 && rows_start_at(4, map.x) &&
-                        rows_start_at(4, map.other) && rows_start_at(4, map.y);
-  const int64_t blocks_in_row = ceil_div(map.width, in_fours ? 4 * kThreads : kThreads);
-  launch_pdl(in_fours ? pointwise<4> : pointwise<1>, map.rows * blocks_in_row, kThreads, 0, context,
-             map, static_cast<unsigned>(blocks_in_row));
+  const auto comes_in = [&](int count) {
+    return map.width % count == 0 && rows_start_at(count, map.x) &&
+           rows_start_at(count, map.other) && rows_start_at(count, map.y);
+  };
+  // Eight keep more bytes in flight, and four spread a few rows over more SMs.
+  const int count = map.rows >= 256 && comes_in(8) ? 8 : comes_in(4) ? 4 : 1;
+  const int64_t blocks_in_row = ceil_div(map.width, count * kThreads);
+  const int threads = round_up(ceil_div(map.width / count, blocks_in_row), 32);
+  launch_pdl(count == 8   ? pointwise<8>
+             : count == 4 ? pointwise<4>
+                          : pointwise<1>,
+             map.rows * blocks_in_row, threads, 0, context, map,
+             static_cast<unsigned>(blocks_in_row));
 }
 
 }  // namespace ssmrt::cuda

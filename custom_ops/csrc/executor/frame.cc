@@ -99,7 +99,10 @@ void enqueue_gemm(const Frame& frame, const LinearStep& step, Queue& queue) {
       convolution = CausalConv1d::bind(binder);
       gemm.convolution = &convolution;
     }
+    Pointwise gating;
+    if (step.gating) gemm.gating = &(gating = bind(frame, *step.gating));
     fused = queue.run(gemm);
+    if (gemm.gating && !fused.gating) queue.run(gating);
     if (gemm.tail && !fused.tail) queue.run(tail);
   }
   if (step.convolution && !fused.convolution) {

@@ -37,9 +37,10 @@ struct Gemm {
   QuantizedMatrix
       quantized{};  // if it has data, in place of the projection's weight; the bias is then fp32
 
-  // Optional parts, which a kernel may fuse. Both point into host memory.
+  // Optional parts, which a kernel may fuse. They point into host memory.
   const CausalConv1d* convolution = nullptr;  // of some columns of y, which then need not be stored
-  const Gemm* tail = nullptr;  // a quantised layer's unquantised features, on the same x
+  const Gemm* tail = nullptr;         // a quantised layer's unquantised features, on the same x
+  const Pointwise* gating = nullptr;  // of one half of y by the other, so y need not be stored
 
   // The column of y at which the convolution's input starts.
   int64_t first_channel() const {
@@ -71,7 +72,7 @@ struct Gemm {
 
 // Which of a problem's optional parts the kernel has computed. Its caller runs the others.
 struct Fused {
-  bool convolution = false, tail = false;
+  bool convolution = false, tail = false, gating = false;
 };
 
 }  // namespace ssmrt

@@ -112,6 +112,10 @@ class Sampler {
   }
 
  private:
+  struct alignas(16) Four {
+    float at[4];
+  };
+
   static SSMRT_INLINE bool is_finite(float u) { return fabsf(u) < INFINITY; }
 
   // The best of rank(0) to rank(count - 1).
@@ -134,9 +138,21 @@ class Sampler {
     for (int i = team_.rank(); i < count; i += team_.size()) visit(i);
   }
 
-  // A NaN counts as infinite.
+  // A NaN counts as infinite. This is all of a greedy sample's work, so it reads four values at a
+  // time and finds the best group first.
   SSMRT_INLINE Ranked largest(const float* values) const {
-    return best_of(count_, [&](int i) { return values[i] == values[i] ? values[i] : INFINITY; });
+    const auto value_at = [&](int i) { return values[i] == values[i] ? values[i] : INFINITY; };
+    if (count_ % 4 || reinterpret_cast<uintptr_t>(values) % sizeof(Four)) {
+      return best_of(count_, value_at);
+    }
+    Ranked best = best_of(count_ / 4, [&](int group) {
+      const Four four = reinterpret_cast<const Four*>(values)[group];
+      float most = -INFINITY;
+      for (float u : four.at) most = fmaxf(most, u == u ? u : INFINITY);
+      return most;
+    });
+    for (best.index *= 4; value_at(best.index) != best.value;) ++best.index;
+    return best;
   }
 
   SSMRT_INLINE int32_t choose(Ranked best) const {
@@ -148,6 +164,7 @@ class Sampler {
       if (!is_finite(best.value)) return SSMRT_NO_TOKEN_ALLOWED;
     }
     if (is_greedy) return best.index;
+    team_.sync();  // largest() may still be reading the scratch
     const float temperature = request_.temperature, inverse = 1 / temperature;
     each(all_.blocks() * kSampleBlock, [&](int i) {
       const float below = i < count_ ? logits[i] - best.value : -INFINITY;
@@ -211,14 +228,11 @@ class Sampler {
   // A race among the blocks, and then among the tokens of the winner.
   SSMRT_INLINE int32_t pick(float cut) const {
     const Ranked block = best_of(all_.blocks(), [&](int b) {
-      struct alignas(16) Four {
-        float weights[4];
-      };
       const Four* fours = reinterpret_cast<const Four*>(scratch_ + b * kSampleBlock);
       float sums[4] = {};
       for (int i = 0; i < kSampleBlock / 4; ++i) {
         const Four four = fours[i];
-        for (int e = 0; e < 4; ++e) sums[e] += four.weights[e] >= cut ? four.weights[e] : 0;
+        for (int e = 0; e < 4; ++e) sums[e] += four.at[e] >= cut ? four.at[e] : 0;
       }
       return request_.race_score(sums[0] + sums[1] + sums[2] + sums[3], kSampleBlock + b);
     });

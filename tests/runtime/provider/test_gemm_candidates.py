@@ -115,6 +115,25 @@ def test_a_convolution_is_right_whether_or_not_the_candidate_fuses_it(kernel, dt
     assert_close(found, expected, TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("kernel", ["gemm_gated_sm90", "cublaslt"])
+@pytest.mark.parametrize(("dtype", "is_gate_first"), [(FP16, True), (BF16, False)], ids=str)
+def test_swiglu_is_right_whether_or_not_the_candidate_fuses_it(
+    kernel, dtype, is_gate_first, tmp_path
+):
+    order = 1 if is_gate_first else -1
+    for k, n, lengths in [(136, 200, (9, 300)), (64, 4224, (380, 470, 500, 1100))]:
+        g = Graph(k, dtype)
+        y, layer = project(g, g.x, k, 2 * n, None, biased=False)
+        gate, up = g.split(y, n, n)[::order]
+        path = g.save(tmp_path / f"{k}.onnx", g.Mul(g.silu(gate), up))
+        with Session(path, "ssmrt:cuda", 1) as session:
+            for feeds in map(g.feeds, lengths):
+                with forcing(kernel):
+                    (found,) = session.run(feeds).values()
+                gate, up = np.split(layer(feeds["x"].astype(float)), 2, axis=1)[::order]
+                assert_close(found, silu(gate) * up, 2 * TOLERANCES[dtype])
+
+
 @pytest.mark.parametrize(
     ("dtype", "bits", "tokens", "on_hopper", "on_ampere"),
     [
@@ -156,8 +175,19 @@ def test_the_op_on_its_own_has_the_same_candidates_but_never_uses_cublaslt():
     assert (choice.op, declined(choice)["dequantize_cublaslt"]) == ("Gemm", "library")
 
 
-def test_tuning_checks_and_times_every_candidate_that_takes_the_problem(tmp_path):
-    feeds, _ = prefill(tmp_path / "g.onnx", 136, FP16, 60)
+def swiglu(path, k, dtype, tokens):
+    g = Graph(k, dtype)
+    gate, up = g.split(project(g, g.x, k, 400, None, biased=False)[0], 200, 200)
+    g.save(path, g.Mul(g.silu(gate), up))
+    return g.feeds(tokens), None
+
+
+@pytest.mark.parametrize(
+    ("problem", "bucket"),
+    [(prefill, "fp16 n=392 k=136 m<=64 conv=prefill"), (swiglu, "fp16 n=400 k=136 m<=64 gating")],
+)
+def test_tuning_checks_and_times_every_candidate_that_takes_the_problem(problem, bucket, tmp_path):
+    feeds, _ = problem(tmp_path / "g.onnx", 136, FP16, 60)
     np.savez(tmp_path / "in.npz", **feeds)
     command = [sys.executable, "-c", "from ssmrt.cli.main import main; main()", "tune", "g.onnx"]
     report = subprocess.check_output(
@@ -166,6 +196,6 @@ def test_tuning_checks_and_times_every_candidate_that_takes_the_problem(tmp_path
         cwd=tmp_path,
     )
     (choice,) = (each for each in json.loads(report)["kernels"] if each["op"] == "Gemm")
-    assert choice["bucket"] == "fp16 n=392 k=136 m<=64 conv=prefill"
+    assert choice["bucket"] == bucket
     assert all(each["declined"] or each["nanoseconds"] for each in choice["candidates"])
     assert sum(bool(each["nanoseconds"]) for each in choice["candidates"]) >= 3

@@ -37,20 +37,21 @@ class ColdWeights {
   std::shared_ptr<void> memory_;
 };
 
-// A problem with its own copies of the tail and the convolution, all writing to scratch outputs.
+// A problem with its own copies of the optional parts, all writing to scratch outputs.
 class Problem {
  public:
   Problem(const Gemm& original, tune::ScratchOutputs& outputs) : gemm_(original) {
-    int64_t first_channel = 0, channels = 0;
+    // The columns of y that a kernel need not store.
+    int64_t first_channel = 0, channels = original.gating ? original.n : 0;
     if (original.convolution) {
       convolution_ = *original.convolution;
       first_channel = original.first_channel();
       channels = convolution_.channels;
     }
-    const auto is_convolved = [=, stride = gemm_.y.stride](int64_t index) {
+    const auto is_optional = [=, stride = gemm_.y.stride](int64_t index) {
       return index % stride >= first_channel && index % stride < first_channel + channels;
     };
-    gemm_.y.data = outputs.allocate({gemm_.y.type, gemm_.m * gemm_.y.stride, false, is_convolved});
+    gemm_.y.data = outputs.allocate({gemm_.y.type, gemm_.m * gemm_.y.stride, false, is_optional});
     const auto floats = [&](int64_t count) {
       return static_cast<float*>(outputs.allocate({DType::kFloat32, count}));
     };
@@ -59,6 +60,15 @@ class Problem {
       tail_ = *original.tail;
       tail_.norm = gemm_.norm;
       tail_.y.data = outputs.allocate({tail_.y.type, tail_.m * tail_.y.stride});
+    }
+    if (original.gating) {
+      gating_ = *original.gating;
+      for (Operand* half : {&gating_.x, &gating_.other}) {
+        const auto offset = static_cast<char*>(half->data) - static_cast<char*>(original.y.data);
+        half->data = static_cast<char*>(gemm_.y.data) + offset;
+      }
+      gating_.y.stride = gating_.width;
+      gating_.y.data = outputs.allocate({gating_.y.type, gating_.rows * gating_.width});
     }
     if (original.convolution) {
       CausalConv1d& op = convolution_;
@@ -79,15 +89,18 @@ class Problem {
     gemm_.second.weight = second;
     if (gemm_.tail) gemm_.tail = &tail_;
     if (gemm_.convolution) gemm_.convolution = &convolution_;
+    if (gemm_.gating) gemm_.gating = &gating_;
     context.start(heuristic_);
     const Fused fused = run_candidate(gemm_, chooser, context);
     if (gemm_.tail && !fused.tail) run_candidate(tail_, heuristic_, context);
     if (gemm_.convolution && !fused.convolution) cuda::run(convolution_, context);
+    if (gemm_.gating && !fused.gating) cuda::run(gating_, context);
   }
 
  private:
   Gemm gemm_, tail_{};
   CausalConv1d convolution_{};
+  Pointwise gating_{};
   Untuned heuristic_;
 };
 

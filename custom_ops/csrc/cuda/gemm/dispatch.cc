@@ -17,6 +17,9 @@ bool has_few_rows(const Gemm& gemm, const Context& context) { return gemm.m <= c
 // From K = 2560, cuBLASLt and a separate convolution are as fast.
 bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; }
 
+// It needs enough rows for large tiles, and its gain shrinks as K grows.
+bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 1024; }
+
 std::optional<Declined> needs_dense(const Gemm& gemm, const Context&) {
   return gemm.quantized.data ? std::optional(Declined::kType) : std::nullopt;
 }
@@ -71,6 +74,7 @@ Fused run_dequantize_cublaslt(const Gemm& gemm, const Context& context) {
 constexpr Candidate<Gemm, Context, Fused> kCandidates[] = {
     {"gemv", run_gemv, gemv_declines, has_few_rows},
     {"gemm_conv_sm90", run_gemm_conv_sm90, gemm_conv_sm90_declines, gemm_conv_suits},
+    {"gemm_gated_sm90", run_gemm_gated_sm90, gemm_gated_sm90_declines, gemm_gated_suits},
     {"gemm_small_m_sm90", run_gemm_small_m_sm90, gemm_small_m_sm90_declines},
     {"cublaslt", run_cublaslt, cublaslt_declines, cublaslt_suits},
     {"dequantize_cublaslt", run_dequantize_cublaslt, dequantize_cublaslt_declines,
@@ -87,6 +91,7 @@ std::string bucket_of(const Gemm& gemm) {
   bucket.exact("n", gemm.n).exact("k", gemm.k).rounded("m", gemm.m);
   bucket.flag("norm", gemm.norm.present).flag("bias", gemm.projection.bias);
   bucket.flag("gated", gemm.second.weight).flag("epilogue", !gemm.epilogue.is_identity());
+  bucket.flag("gating", gemm.gating);
   if (gemm.tail) bucket.exact("tail", gemm.tail->n);
   if (gemm.convolution) {
     const Sequences& sequences = gemm.convolution->sequences;

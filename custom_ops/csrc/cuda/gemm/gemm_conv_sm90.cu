@@ -162,7 +162,7 @@ class Consumer {
     if (convolves) convolver.load(op, own_channel, is_first_run);
     pdl_wait();
     float sums[kColumns / 8][4] = {};
-    mainloop(sums);
+    multicast_mainloop<T>(sums, stage_, number_, params_.steps);
     if (convolves) {
       if (is_first_run) convolver.exchange_state(op, own_channel, sums[0]);
       store(work, {op.y, op.type, op.channels}, channel, op.channels,
@@ -174,25 +174,6 @@ class Consumer {
   }
 
  private:
-  __device__ __forceinline__ void mainloop(float (&sums)[kColumns / 8][4]) {
-    uint32_t last_stage = 0;
-    const auto release = [&] {
-      if (threadIdx.x % 32 < 2) mbarrier_arrive_remote_relaxed(threadIdx.x % 32, last_stage);
-    };
-    fence_registers(sums);
-#pragma unroll 1
-    for (int step = 0; step < params_.steps; ++step, stage_.advance()) {
-      stage_.wait_full();
-      wgmma_tile<T>(sums, stage_.data() + number_ * kTileBytes, stage_.data() + 2 * kTileBytes);
-      wgmma_wait<1>();
-      if (step > 0) release();
-      last_stage = stage_.empty();
-    }
-    wgmma_wait<0>();
-    fence_registers(sums);
-    release();
-  }
-
   // pair(j, half) is the output that stands where sums[j] has its row `half`. A span at a time is
   // transposed through shared memory, and leaves as whole rows.
   template <class Pair>

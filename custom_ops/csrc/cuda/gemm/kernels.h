@@ -22,6 +22,9 @@ Fused run_gemm_small_m_sm90(const Gemm& gemm, const Context& context);
 std::optional<Declined> gemm_conv_sm90_declines(const Gemm& gemm, const Context& context);
 Fused run_gemm_conv_sm90(const Gemm& gemm, const Context& context);
 
+std::optional<Declined> gemm_gated_sm90_declines(const Gemm& gemm, const Context& context);
+Fused run_gemm_gated_sm90(const Gemm& gemm, const Context& context);
+
 std::optional<Declined> qgemm_sm90_declines(const Gemm& gemm, const Context& context);
 Fused run_qgemm_sm90(const Gemm& gemm, const Context& context);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/arch/mbarrier.cuh"
+#include "cuda/arch/mma_tile.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "ops/gemm.h"
 
@@ -67,5 +68,28 @@ class Stage {
   const Ring& ring_;
   int slot_ = 0, phase_ = 0;
 };
+
+// Adds up `steps` stages for consumer 0 or 1. A stage has a tile of weights for each consumer, and
+// then the tokens, which a cluster of two blocks shares. So a stage is released to both blocks.
+template <class T, int kBlocks>
+__device__ __forceinline__ void multicast_mainloop(float (&sums)[kBlocks][4], Stage& stage,
+                                                   int consumer, int steps) {
+  uint32_t last_stage = 0;
+  const auto release = [&] {
+    if (threadIdx.x % 32 < 2) mbarrier_arrive_remote_relaxed(threadIdx.x % 32, last_stage);
+  };
+  fence_registers(sums);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, stage.advance()) {
+    stage.wait_full();
+    wgmma_tile<T>(sums, stage.data() + consumer * kTileBytes, stage.data() + 2 * kTileBytes);
+    wgmma_wait<1>();
+    if (step > 0) release();
+    last_stage = stage.empty();
+  }
+  wgmma_wait<0>();
+  fence_registers(sums);
+  release();
+}
 
 }  // namespace ssmrt::cuda
