@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ssmrt.custom_ops import attention, cached_attention, rotary_embedding
 from ssmrt.models.config import AttentionConfig, RotaryConfig
-from ssmrt.models.layers import CausalConv, Linear, join_heads, split_heads
+from ssmrt.models.layers import CausalConv, Linear, Norm, join_heads, split_heads
 from ssmrt.models.states import PAGE_SIZE, Packing, States, StateSpec
 
 _NO_ROTARY = RotaryConfig(frequencies=())
@@ -27,8 +27,9 @@ class Attention(nn.Module):
         else:
             self.q_proj, self.k_proj, self.v_proj = (
                 Linear(d_in, width, dtype, config.in_bias, config.adapter_rank)
-                for width in self.widths
+                for width in (2 * d_q if config.gated else d_q, d_kv, d_kv)
             )
+        self.q_norm, self.k_norm = _qk_norm(config, config.heads), _qk_norm(config, config.kv_heads)
         self.conv1d = None
         if config.d_conv:
             self.conv1d = CausalConv(sum(self.widths), config.d_conv, True, "none")
@@ -57,6 +58,10 @@ class Attention(nn.Module):
             q, k, v = qkv.split(self.widths, -1)
         else:
             q, k, v = self.q_proj(u), self.k_proj(u), self.v_proj(u)
+        if config.gated:
+            q, output_gate = q.split([self.widths[0]] * 2, -1)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
         q = split_heads(q, config.heads, config.head_dim)
         k, v = (split_heads(x, config.kv_heads, config.head_dim) for x in (k, v))
         if packing.offsets is None:
@@ -64,6 +69,8 @@ class Attention(nn.Module):
         else:
             y, present["key"], present["value"] = self._attend_cached(q, k, v, packing, past)
         y = join_heads(y)
+        if config.gated:
+            y = output_gate.sigmoid() * y
         if config.d_mlp:
             y = torch.cat([y, up * F.silu(gate)], -1)
         return self.out_proj(y), present
@@ -112,3 +119,11 @@ class Attention(nn.Module):
             interleaved=rotary.interleaved,
             rotary_scale=rotary.scale,
         )
+
+
+def _qk_norm(config: AttentionConfig, heads: int) -> Norm | None:
+    if config.qk_norm is None:
+        return None
+    if config.qk_norm_per_head:
+        return Norm(config.head_dim, config.qk_norm, heads)
+    return Norm(heads * config.head_dim, config.qk_norm)

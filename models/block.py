@@ -17,11 +17,13 @@ from ssmrt.models.config import (
     SideConfig,
 )
 from ssmrt.models.experts import Experts
+from ssmrt.models.gated_delta_net import GatedDeltaNet
 from ssmrt.models.layers import Linear, Norm, upcast
 from ssmrt.models.mamba1 import Mamba1
 from ssmrt.models.mamba2 import Mamba2
 from ssmrt.models.mamba3 import Mamba3
 from ssmrt.models.mlp import MLP
+from ssmrt.models.short_conv import ShortConv
 from ssmrt.models.states import DENSE, Packing, States, StateSpec
 
 
@@ -34,6 +36,10 @@ class Hidden(NamedTuple):
     update: Tensor  # in the model's type
     residual: Tensor | None = None  # fp32; None before the first block
     embedded: Tensor | None = None  # the embedded tokens, if any block reads them
+
+
+def _total(update: Tensor, residual: Tensor | None) -> Tensor:
+    return upcast(update) if residual is None else upcast(update) + residual
 
 
 class SideTransformer(nn.Module):
@@ -74,10 +80,15 @@ class Block(nn.Module):
         self, index: int, d_model: int, config: BlockConfig, norm: NormConfig, dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self.prefix = f"{index}."
+        self.prefix, self.post_norm = f"{index}.", config.post_norm
         self.side = SideTransformer(d_model, config.side, norm, dtype) if config.side else None
-        self.norm = Norm(d_model, norm) if config.mamba or config.attention else None
+        has_mixer = config.mamba or config.delta or config.short_conv or config.attention
+        self.norm = Norm(d_model, norm) if has_mixer else None
         self.mamba = _mamba(d_model, config.mamba, dtype) if config.mamba else None
+        self.delta = GatedDeltaNet(d_model, config.delta, dtype) if config.delta else None
+        self.short_conv = (
+            ShortConv(d_model, config.short_conv, dtype) if config.short_conv else None
+        )
         self.attention = (
             Attention(d_model, d_model, config.attention, dtype) if config.attention else None
         )
@@ -88,7 +99,7 @@ class Block(nn.Module):
     def state_specs(self) -> list[StateSpec]:
         return [
             replace(spec, name=self.prefix + spec.name)
-            for part in (self.side, self.mamba, self.attention)
+            for part in (self.side, *self._mixers)
             if part is not None
             for spec in part.state_specs()
         ]
@@ -106,20 +117,37 @@ class Block(nn.Module):
         present: dict[str, Tensor] = {}
         if self.norm is not None:
             if self.side is None or embedded is None:
-                u, residual = self.norm.after_adding(update, residual)
+                u, residual = self._branch_input(self.norm, update, residual)
             else:
-                residual = upcast(update) if residual is None else upcast(update) + residual
+                residual = _total(update, residual)
                 joined = torch.cat([residual.to(update.dtype), embedded], -1)
                 aside, present = self.side(joined, packing, own)
                 u, _ = self.norm.after_adding(aside, residual)
-            mixers = [mixer for mixer in (self.mamba, self.attention) if mixer is not None]
-            outputs = [mixer(u, packing, own) for mixer in mixers]
-            update = reduce(torch.add, [y for y, _ in outputs])
+            outputs = [mixer(u, packing, own) for mixer in self._mixers]
+            update = self._branch_output(self.norm, [y for y, _ in outputs])
             for _, states in outputs:
                 present.update(states)
         if self.mlp_norm is not None:
-            u, residual = self.mlp_norm.after_adding(update, residual)
+            u, residual = self._branch_input(self.mlp_norm, update, residual)
             parts = [part for part in (self.mlp, self.experts) if part is not None]
-            update = reduce(torch.add, [part(u) for part in parts])
+            update = self._branch_output(self.mlp_norm, [part(u) for part in parts])
         present = {self.prefix + kind: pool for kind, pool in present.items()}
         return Hidden(update, residual, embedded), present
+
+    @property
+    def _mixers(self) -> list[Mamba1 | Mamba2 | Mamba3 | GatedDeltaNet | ShortConv | Attention]:
+        mixers = (self.mamba, self.delta, self.short_conv, self.attention)
+        return [mixer for mixer in mixers if mixer is not None]
+
+    def _branch_input(
+        self, norm: Norm, update: Tensor, residual: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """What a branch reads, and the new residual."""
+        if not self.post_norm:
+            return norm.after_adding(update, residual)
+        total = _total(update, residual)
+        return total.to(update.dtype), total
+
+    def _branch_output(self, norm: Norm, outputs: list[Tensor]) -> Tensor:
+        y = reduce(torch.add, outputs)
+        return norm(y) if self.post_norm else y

@@ -1,7 +1,7 @@
 """What a language model is made of, in the same terms for every checkpoint family."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Literal, Self
 
 from ssmrt.models.errors import CheckpointError
@@ -10,6 +10,26 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 Mamba3Decay = Literal["heavy_tail", "softplus"]
 
 MAX_CONTEXT = 2**31 - 1  # positions are int32
+_ADDED = {"added": True}  # marks a field that release 0.1 did not have
+
+
+def stable_repr(value: object) -> str:
+    """`repr` without the added fields that have their defaults.
+
+    A model's fingerprint is made from it, so a saved state also fits a later release's export.
+    """
+    if type(value) is tuple:
+        return f"({', '.join(map(stable_repr, value))}{',' if len(value) == 1 else ''})"
+    if not is_dataclass(value):
+        return repr(value)
+    shown = [
+        f"{each.name}={stable_repr(getattr(value, each.name))}"
+        for each in fields(value)
+        if not (each.metadata.get("added") and getattr(value, each.name) == each.default)
+    ]
+    return f"{type(value).__name__}({', '.join(shown)})"
+
+
 _MAX_HEAD_DIM = 256  # of the attention ops
 
 
@@ -30,6 +50,8 @@ class NormConfig:
     eps: float
     layer_norm: bool = False
     weighted: bool = True
+    unit_offset: bool = field(default=False, metadata=_ADDED)
+    """It multiplies by 1 + weight."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +103,41 @@ class Mamba3Config:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaConfig:
+    """A Gated DeltaNet layer."""
+
+    key_heads: int
+    heads: int  # of values
+    key_dim: int
+    value_dim: int
+    d_conv: int
+    norm: NormConfig  # on each head's output, before its gate
+    beta_scale: float = 1.0  # 2 lets the state's transition have negative eigenvalues
+
+    def __post_init__(self) -> None:
+        divide(self.heads, self.key_heads, "the number of value heads", "the key heads")
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        d_key = self.key_heads * self.key_dim
+        return [d_key, d_key, self.heads * self.value_dim]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvConfig:
+    """LFM2's causal convolution between two multiplicative gates."""
+
+    d_conv: int
+    bias: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class RotaryConfig:
     frequencies: tuple[float, ...]  # radians per position, one for each rotated pair
     interleaved: bool = False
     scale: float = 1.0  # multiplies the cosine and the sine
-    scaled_context: int = 0  # the context length that linear or YaRN scaling gives
+    scaled_context: int = field(default=0, metadata=_ADDED)
+    """The context length that linear or YaRN scaling gives."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +155,12 @@ class AttentionConfig:
     d_conv: int = 0  # with `fused`: taps of a causal convolution over q, k and v
     d_mlp: int = 0  # with `fused`: channels that bypass attention as a gated MLP
     adapter_rank: int = 0
+    qk_norm: NormConfig | None = field(default=None, metadata=_ADDED)
+    """On q and k, before the rotation."""
+    qk_norm_per_head: bool = field(default=True, metadata=_ADDED)
+    """Or else over all heads together."""
+    gated: bool = field(default=False, metadata=_ADDED)
+    """q's projection also gives a sigmoid gate for the output."""
 
     def __post_init__(self) -> None:
         divide(self.heads, self.kv_heads, "the number of attention heads", "the key/value heads")
@@ -144,6 +202,8 @@ class ExpertsConfig:
     top_groups: int = 1
     d_latent: int | None = None  # the experts work in a narrower space, between two projections
     latent_bias: bool = False
+    shared_width: int = field(default=0, metadata=_ADDED)
+    """Of one more expert that every token uses, under a sigmoid gate."""
 
     def __post_init__(self) -> None:
         if self.activation == "gelu_tanh":
@@ -171,16 +231,20 @@ class SideConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockConfig:
-    """`h += mamba(u) + attention(u)`, then `h += mlp(u) + experts(u)`, each on `u = norm(h)`.
+    """`h += mixer(u) + attention(u)`, then `h += mlp(u) + experts(u)`, each on `u = norm(h)`.
 
-    Any part may be absent.
+    The mixer is `mamba`, `delta` or `short_conv`. Any part may be absent.
     """
 
     mamba: Mamba1Config | Mamba2Config | Mamba3Config | None = None
+    delta: DeltaConfig | None = field(default=None, metadata=_ADDED)
+    short_conv: ShortConvConfig | None = field(default=None, metadata=_ADDED)
     attention: AttentionConfig | None = None
     mlp: MLPConfig | None = None
     experts: ExpertsConfig | None = None
     side: SideConfig | None = None
+    post_norm: bool = field(default=False, metadata=_ADDED)
+    """Each branch reads h itself, and its output is normalised."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +259,13 @@ class ModelConfig:
     embedding_scale: float = 1.0
     context_limit: int | None = None
     notes: tuple[str, ...] = ()  # what was assumed or merged, to show to the user
+
+    @staticmethod
+    def from_pretrained(source: str) -> "ModelConfig":
+        """A checkpoint's config. PEFT calls this as it saves an adapter, by transformers' name."""
+        from ssmrt.models.loading import read_config
+
+        return read_config(source)
 
     def with_note(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))

@@ -12,6 +12,7 @@ from ssmrt.models.attention import Attention
 from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.errors import CheckpointError
 from ssmrt.models.families.mamba_ssm import mamba_ssm
+from ssmrt.models.gated_delta_net import GatedDeltaNet
 from ssmrt.models.language_model import LanguageModel
 from ssmrt.models.layers import CausalConv, Linear, Norm
 from ssmrt.models.mamba1 import Mamba1
@@ -53,10 +54,11 @@ def create(config: Mapping[str, object]) -> LanguageModel:
 def make_trainable(model: LanguageModel) -> LanguageModel:
     """Turn on gradients and training mode, in place.
 
-    Mamba-1's and Mamba-2's `A` is then trained as the logarithm of -A, so it stays negative.
+    A layer's fixed decay rate `A` is then trained as the logarithm of -A, so it stays negative.
     """
     for module in list(model.modules()):
-        if isinstance(module, Mamba1 | Mamba2) and not parametrize.is_parametrized(module, "A"):
+        has_A = isinstance(module, Mamba1 | Mamba2 | GatedDeltaNet)
+        if has_A and not parametrize.is_parametrized(module, "A"):
             parametrize.register_parametrization(module, "A", _NegativeExponential())
     return model.requires_grad_().train()
 

@@ -21,6 +21,16 @@ class Experts(nn.Module):
         if config.d_latent:
             self.to_latent = Linear(d_model, d_expert, dtype, config.latent_bias)
             self.from_latent = Linear(d_expert, d_model, dtype, config.latent_bias)
+        self.shared = None
+        if config.shared_width:  # the router of a single expert is that expert's gate
+            alone = ExpertsConfig(
+                count=1,
+                top_k=1,
+                width=config.shared_width,
+                activation=config.activation,
+                scoring="sigmoid",
+            )
+            self.shared = Experts(d_model, alone, dtype)
 
     def forward(self, u: Tensor) -> Tensor:
         config = self.config
@@ -40,4 +50,4 @@ class Experts(nn.Module):
         )
         if config.d_latent:
             y = self.from_latent(y)
-        return y
+        return y if self.shared is None else torch.add(y, self.shared(u))

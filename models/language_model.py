@@ -18,6 +18,7 @@ class LanguageModel(nn.Module):
     """Made by `load` or `create`. Call it on whole sequences, or `step` it through packed ones."""
 
     settings: Settings  # the config.json that it was made from, which `save` writes back
+    name_or_path: str  # what `load` was given; PEFT records it as an adapter's base
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()

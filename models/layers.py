@@ -43,36 +43,47 @@ def join_heads(x: Tensor) -> Tensor:
     return x.reshape(*x.shape[:-3], -1, x.shape[-2] * x.shape[-1])
 
 
-class Linear(nn.Module):
-    """`x @ weight.T + bias`, plus a low-rank term of its own if layers share `weight`."""
+class Linear(nn.Linear):
+    """`x @ weight.T + bias`, plus a low-rank term of its own if layers share `weight`.
+
+    It is an `nn.Linear` so that tools such as PEFT find it.
+    """
 
     def __init__(
         self, d_in: int, d_out: int, dtype: torch.dtype, bias: bool = False, adapter_rank: int = 0
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would draw the weights
+        self.in_features, self.out_features = d_in, d_out
         self.weight = parameter(d_out, d_in, dtype=dtype)
-        self.bias = parameter(d_out, dtype=dtype) if bias else None
+        self.register_parameter("bias", parameter(d_out, dtype=dtype) if bias else None)
         self.adapter = None
         if adapter_rank:
             self.adapter = nn.Sequential(
                 Linear(d_in, adapter_rank, dtype), Linear(adapter_rank, d_out, dtype)
             )
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = F.linear(x, self.weight, self.bias)
-        return y if self.adapter is None else torch.add(y, self.adapter(x))
+    def forward(self, input: Tensor) -> Tensor:
+        y = super().forward(input)
+        return y if self.adapter is None else torch.add(y, self.adapter(input))
 
 
 class Norm(nn.Module):
-    def __init__(self, width: int, config: NormConfig) -> None:
+    """With `heads`, it normalises so many runs of `width` channels apart, with one weight."""
+
+    def __init__(self, width: int, config: NormConfig, heads: int = 1) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.heads = config, heads
         self.weight = parameter(width) if config.weighted else None
         self.bias = parameter(width) if config.layer_norm else None
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = rms_norm(
-            x, self.weight, self.bias, eps=self.config.eps, subtract_mean=self.config.layer_norm
+            x,
+            self._scale(),
+            self.bias,
+            eps=self.config.eps,
+            group_size=x.shape[-1] // self.heads if self.heads > 1 else 0,
+            subtract_mean=self.config.layer_norm,
         )
         return y
 
@@ -82,7 +93,7 @@ class Norm(nn.Module):
             return self(x), upcast(x)
         y, total = rms_norm(
             x,
-            self.weight,
+            self._scale(),
             self.bias,
             residual,
             eps=self.config.eps,
@@ -93,13 +104,20 @@ class Norm(nn.Module):
     def gated(self, x: Tensor, gate: Tensor, groups: int, norm_before_gate: bool) -> Tensor:
         y: Tensor = rms_norm(
             x,
-            self.weight,
+            self._scale(),
             gate=gate,
             eps=self.config.eps,
             group_size=x.shape[-1] // groups,
             norm_before_gate=norm_before_gate,
         )
         return y
+
+    def _scale(self) -> Tensor | None:
+        """The factor for each channel. Export folds it into a constant."""
+        if self.weight is None:
+            return None
+        scale = self.weight + 1 if self.config.unit_offset else self.weight
+        return torch.cat([scale] * self.heads) if self.heads > 1 else scale
 
 
 class CausalConv(nn.Module):

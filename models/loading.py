@@ -7,12 +7,21 @@ from typing import get_args
 
 import torch
 
-from ssmrt.models.checkpoint.adapter import ADAPTER_WEIGHTS, read_adapter_settings, with_adapter
+from ssmrt.models.checkpoint.adapter import (
+    ADAPTER_WEIGHTS,
+    has_our_names,
+    merge_experts,
+    merge_into,
+    read_adapter_settings,
+    with_adapter,
+)
 from ssmrt.models.checkpoint.location import Location, find_location
+from ssmrt.models.checkpoint.quantized import dequantized, read_quantization
 from ssmrt.models.checkpoint.settings import Settings, read_settings
 from ssmrt.models.checkpoint.tensors import (
     EMBEDDING,
     HEAD,
+    WEIGHT_SUFFIXES,
     StoredTensors,
     find_weights,
     is_plain,
@@ -25,6 +34,7 @@ from ssmrt.models.families import find_family
 from ssmrt.models.language_model import LanguageModel
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_CLASSES_WITH_A_HEAD = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 @dataclass(frozen=True)
@@ -53,8 +63,8 @@ def load(
     files may be changed or deleted afterwards.
 
     Args:
-        source: a checkpoint's folder, or a hub id such as "state-spaces/mamba2-130m". A PEFT LoRA
-            adapter there is merged into its base model.
+        source: a checkpoint's folder, a file of weights in one, or a hub id such as
+            "state-spaces/mamba2-130m". A PEFT LoRA adapter there is merged into its base model.
         dtype: the type of the matrices and activations. Norms, decays, the residual, recurrent
             state and the logits are fp32 regardless.
         mamba3_decay: how Mamba-3 makes A positive, which a checkpoint does not record:
@@ -70,7 +80,16 @@ def load(
     check_decay(mamba3_decay)
     model = read_model(find_checkpoint(source, revision), dtype, memory_mapped=False)
     apply_decay(model, mamba3_decay)
+    model.name_or_path = os.fspath(source)
     return model
+
+
+def read_config(source: str | os.PathLike[str]) -> ModelConfig:
+    """What `source`'s config.json alone describes."""
+    is_file = _is_weights_file(Path(source))
+    location = _from_file(Path(source), None).base if is_file else find_location(source)
+    settings = read_settings(location.folder)
+    return find_family(settings)(settings, ())[0]
 
 
 def apply_decay(model: LanguageModel, decay: Mamba3Decay | None, evidence: str = "") -> None:
@@ -96,6 +115,11 @@ def check_decay(decay: Mamba3Decay | None) -> None:
 
 def find_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """From the hub, weights come only once their family and any adapter are known to be usable."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
+    if _is_weights_file(path):
+        return _from_file(path, revision)
+    if path.suffix in WEIGHT_SUFFIXES and not os.path.exists(path):  # noqa: PTH110
+        raise CheckpointError(f"there is no file {os.fspath(source)!r}; check the spelling")
     location = find_location(source, revision)
     adapter = read_adapter_settings(location.folder)
     if adapter is None:
@@ -106,8 +130,32 @@ def find_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     return Checkpoint(_with_weights(_find_base(location, adapter)), location)
 
 
+def _is_weights_file(path: Path) -> bool:
+    return path.suffix in WEIGHT_SUFFIXES and os.path.isfile(path)  # noqa: PTH113
+
+
+def _from_file(file: Path, revision: str | None) -> Checkpoint:
+    """The file alone, whatever adapter lies beside it.
+
+    Trainers save snapshots in a folder below the config, so that is looked for there too.
+    """
+    if file.name in ADAPTER_WEIGHTS:
+        return find_checkpoint(file.parent, revision)
+    nearby = file.absolute().parents[:2]
+    folder = next((folder for folder in nearby if (folder / "config.json").exists()), None)
+    if folder is None:
+        raise CheckpointError(
+            f"there is no config.json beside {file} or in the folder above; put the model's there"
+        )
+    is_shard = "-of-" in file.name and folder == nearby[0]  # its index names the others
+    location = replace(find_location(folder, revision), weights=None if is_shard else file)
+    return Checkpoint(_with_weights(location))
+
+
 def _with_weights(location: Location) -> Location:
-    find_family(read_settings(location.folder))
+    settings = read_settings(location.folder)
+    find_family(settings)
+    read_quantization(settings, location.folder)
     location.fetch_weights()
     return location
 
@@ -119,6 +167,8 @@ def _find_base(adapter: Location, settings: Settings) -> Location:
         settings.refuse(key, "set it to the base model's folder or hub id")
     # PEFT records the path as training saw it, so a relative one is tried from the adapter too.
     folders = [start / name for start in (Path(), adapter.folder, adapter.folder.parent)]
+    if file := next(filter(_is_weights_file, folders), None):
+        return _from_file(file, None).base
     folder = next(filter(os.path.isdir, folders), None)
     try:
         base = find_location(folder or name, None if folder or not revision else str(revision))
@@ -133,21 +183,32 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, *, memory_mapped: boo
     """With `memory_mapped`, weights that need no conversion stay in the checkpoint's files."""
     settings = read_settings(checkpoint.base.folder)
     describe = find_family(settings)
-    stored = read_tensors(checkpoint.base.folder)
+    stored = read_tensors(checkpoint.base.folder, checkpoint.base.weights)
+    if quantization := read_quantization(settings, checkpoint.base.folder):
+        stored = dequantized(stored, quantization)
     config, layout = describe(settings, stored.tensors.keys())
     _require_head(settings, config, stored)
-    if checkpoint.adapter and (adapter := read_adapter_settings(checkpoint.adapter.folder)):
+    folder = checkpoint.adapter and checkpoint.adapter.folder
+    adapter = folder and read_adapter_settings(folder)
+    if folder and adapter and not has_our_names(folder):
         stored = with_adapter(
-            stored, checkpoint.adapter.folder, adapter, is_tied=config.tie_embeddings
+            stored, folder, adapter, is_tied=config.tie_embeddings, unused=layout.unused
         )
         rows = stored.tensors[EMBEDDING].shape[:1] if EMBEDDING in stored.adapted else ()
         if rows and rows[0] != config.vocab_size:  # fine-tuning added tokens
-            settings = replace(settings, values={**settings.values, "vocab_size": rows[0]})
+            settings = settings.overridden(vocab_size=rows[0])
             config, layout = describe(settings, stored.tensors.keys())
+    if adapter:
         config = config.with_note("the LoRA adapter is merged into the base model's weights")
+    if stored.decoders:
+        config = config.with_note("the checkpoint's quantised weights were dequantised")
     with torch.device("meta"):
         model = LanguageModel(_with_stored_tying(config, stored), dtype)
     fill(model, stored, layout, copy=not memory_mapped)
+    if folder and adapter and has_our_names(folder):
+        merge_into(model, folder, adapter)
+    elif folder and adapter:
+        merge_experts(model, folder, adapter, layout)
     model.settings = settings
     return model.eval()
 
@@ -159,7 +220,7 @@ def _require_head(settings: Settings, config: ModelConfig, stored: StoredTensors
     classes = settings.values.get("architectures")
     classes = classes if isinstance(classes, list) else []
     if classes:
-        if any(str(name).endswith(("CausalLM", "LMHeadModel")) for name in classes):
+        if any(str(name).endswith(_CLASSES_WITH_A_HEAD) for name in classes):
             return
     elif stored.root or config.family == "mamba_ssm":  # whose config is always a language model's
         return

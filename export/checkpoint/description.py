@@ -10,6 +10,7 @@ from ssmrt.export.checkpoint.tokenizer import ExportedTokenizer
 from ssmrt.export.dtypes import DType
 from ssmrt.models import LanguageModel
 from ssmrt.models.checkpoint.settings import Settings
+from ssmrt.models.config import stable_repr
 from ssmrt.runtime.format.metadata import LanguageMetadata
 
 
@@ -48,7 +49,7 @@ def describe(
 
 
 def _fingerprint(model: LanguageModel) -> str:
-    digest = hashlib.sha256(repr(replace(model.config, notes=())).encode())
+    digest = hashlib.sha256(stable_repr(replace(model.config, notes=())).encode())
     for weight in model.parameters():
         digest.update(weight.detach().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

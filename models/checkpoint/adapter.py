@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ssmrt.models.checkpoint.settings import Settings, read_json
 from ssmrt.models.checkpoint.tensors import (
@@ -19,11 +20,13 @@ from ssmrt.models.checkpoint.tensors import (
     read_file,
     relative_name,
 )
+from ssmrt.models.checkpoint.weights import Layout
 from ssmrt.models.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
+_ROOT = "base_model.model."
 _MERGE_WITH_PEFT = "merge the adapter with PEFT's merge_and_unload() and save the result"
 # The options that are applied, that only say which tensors the file holds, or that only steer
 # training. Any other must be unset: it selects a variant, perhaps of a later PEFT.
@@ -33,12 +36,16 @@ _KNOWN_OPTIONS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "lora_dropout", "eva_config"),
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "megatron_core"),
-    "qalora_group_size",
+    *("qalora_group_size", "target_parameters"),
 }
 # The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base model's weights.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
 _LORA_TENSOR = re.compile(
     r"(.+)\.lora_([AB](?=\.weight$)|B\.bias$|embedding_[AB]$|magnitude_vector)(?:\.weight)?"
+)
+# A layer's stacked experts have two matrices, and PEFT wraps one adapter around the other.
+_EXPERTS_TENSOR = re.compile(
+    r"(.*layers\.(\d+)\..*\.experts)((?:\.base_layer)?)\.lora_([AB])\.weight"
 )
 # Under these, PEFT saves the base model's own tensor, and not a copy that it trained.
 _BASE_WRAPPER = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -66,17 +73,42 @@ def read_adapter_settings(folder: Path) -> Settings | None:
     return settings
 
 
+def has_our_names(folder: Path) -> bool:
+    """Whether the adapter was trained on a `LanguageModel`, and not on the family's own class."""
+    return any(key.startswith(f"{_ROOT}blocks.") for key in read_file(_weights_file(folder)))
+
+
+def merge_into(model: nn.Module, folder: Path, settings: Settings) -> None:
+    """For an adapter that `has_our_names`."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    merged = with_adapter(StoredTensors(folder, weights, "", {}), folder, settings, is_tied=False)
+    for name in merged.adapted:
+        module, _, leaf = name.rpartition(".")
+        value = merged.read(name).to(weights[name].dtype, copy=True)
+        setattr(model.get_submodule(module), leaf, nn.Parameter(value, requires_grad=False))
+
+
+def _weights_file(folder: Path) -> Path:
+    path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
+    if path is None:
+        raise CheckpointError(f"{folder} has no {ADAPTER_WEIGHTS[0]}; download or save it again")
+    return path
+
+
 def with_adapter(
-    base: StoredTensors, folder: Path, settings: Settings, *, is_tied: bool
+    base: StoredTensors,
+    folder: Path,
+    settings: Settings,
+    *,
+    is_tied: bool,
+    unused: tuple[str, ...] = (),
 ) -> StoredTensors:
     """`base` with the adapter in `folder`. Each matrix is merged only when it is read.
 
     As in PEFT's forward pass, adapting one of a tied embedding and head leaves the other as it was.
+    What it holds for the `unused` modules, such as a vision tower, is skipped as they are.
     """
-    path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
-    if path is None:
-        raise CheckpointError(f"{folder} has no {ADAPTER_WEIGHTS[0]}; download or save it again")
-    tensors = dict(base.tensors)
+    path, tensors = _weights_file(folder), dict(base.tensors)
     if is_tied and len(ends := tensors.keys() & {EMBEDDING, HEAD}) == 1:
         tensors[EMBEDDING] = tensors[HEAD] = tensors[ends.pop()]
 
@@ -84,7 +116,9 @@ def with_adapter(
     trained: dict[str, Tensor] = {}
     factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in read_file(path).items():
-        key = key.removeprefix("base_model.model.")
+        key = key.removeprefix(_ROOT)
+        if relative_name(key, base.root).startswith(unused) or _EXPERTS_TENSOR.fullmatch(key):
+            continue
         if not is_plain(tensor):
             raise _unmergeable(path, key, "is not a plain floating-point tensor")
         if match := _LORA_TENSOR.fullmatch(key):
@@ -101,7 +135,8 @@ def with_adapter(
     tensors |= trained
 
     for module, parts in factors.items():
-        scale = _scale(settings, module)
+        target = _target_parameter(settings, module, "weight") or module
+        scale = _scale(settings, target)
         if (offset := parts.pop("B.bias", None)) is not None:
             name = _name_in_base(f"{module}.bias", tensors)
             if name is None or tensors[name].shape != offset.shape:
@@ -112,17 +147,56 @@ def with_adapter(
             raise _unmergeable(path, module, "has no place in the base model")
         if parts.keys() == {"embedding_A", "embedding_B"}:
             parts = {"A": parts["embedding_B"].t(), "B": parts["embedding_A"].t()}
-        if not _fit(parts, tensors[name], _rank(settings, module), settings):
+        if not _fit(parts, tensors[name], _rank(settings, target), settings):
             raise _unmergeable(path, module, "does not fit the base model's matrix and the config")
         updates[name] = partial(_merge, parts, scale)
     adapted = frozenset(trained) | frozenset(updates)
-    return replace(base, tensors=tensors, updates=updates, adapted=adapted)
+    decoders = {name: decode for name, decode in base.decoders.items() if name not in trained}
+    return replace(base, tensors=tensors, decoders=decoders, updates=updates, adapted=adapted)
+
+
+def merge_experts(model: nn.Module, folder: Path, settings: Settings, layout: Layout) -> None:
+    """The part of an adapter that `with_adapter` leaves: a pair of factors for each expert.
+
+    PEFT adapts the stacked matrices, whichever way the base is stored, and so does this.
+    """
+    path = _weights_file(folder)
+    factors: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in read_file(path).items():
+        if match := _EXPERTS_TENSOR.fullmatch(key.removeprefix(_ROOT)):
+            factors[match.groups()[:3]][match[4]] = tensor.float()
+    weights = dict(model.named_parameters())
+    for (module, layer, _), parts in factors.items():
+        fitting = []
+        for ours, theirs in (("w_in", "gate_up_proj"), ("w_in", "up_proj"), ("w_out", "down_proj")):
+            name = f"blocks.{layer}.experts.{ours}"
+            if name in weights and (target := _target_parameter(settings, module, theirs)):
+                count, rows, columns = weights[name].shape
+                width = count * _rank(settings, target)
+                shapes = {part: tuple(tensor.shape) for part, tensor in parts.items()}
+                if shapes == {"A": (width, columns), "B": (rows, width)}:
+                    fitting.append((name, _scale(settings, target)))
+        if len(fitting) != 1:
+            raise _unmergeable(path, module, "does not fit exactly one matrix of the experts")
+        ((name, scale),) = fitting
+        weight, multiplier = weights[name], layout.scales.get(name, 1.0)
+        assert not isinstance(multiplier, tuple)
+        A = torch.unflatten(parts["A"], 0, (len(weight), -1))
+        B = torch.unflatten(parts["B"], 1, (-1, len(weight))).permute(2, 0, 1)
+        weight.data = weight.float().baddbmm(B, A, alpha=scale * multiplier).to(weight.dtype)
+
+
+def _target_parameter(settings: Settings, module: str, parameter: str) -> str | None:
+    """The parameter's path, if `target_parameters` selects it."""
+    path, targets = f"{module}.{parameter}", settings.values.get("target_parameters")
+    targets = targets if isinstance(targets, list) else []
+    return path if any(f".{path}".endswith(f".{target}") for target in targets) else None
 
 
 def _name_in_base(key: str, tensors: Mapping[str, Tensor]) -> str | None:
     """PEFT names a module by its path in memory, whose root may differ from that on disk."""
     root = re.match(r"((?:.*?\.)??)(layers\.\d+\.|[^.]+\.[^.]+$)", key)
-    name = relative_name(key, root[1] if root else "")
+    name = key if key in tensors else relative_name(key, root[1] if root else "")
     return name if name in tensors else None
 
 

@@ -13,7 +13,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_PREFIX = "hf://"
 # Any other name without an owner is more likely a mistyped folder, which the hub need not hear of.
 _OWNERLESS = {"gpt2": "openai-community/gpt2"}
-_CONFIG_FILES = ("config.json", "adapter_config.json")
+_CONFIG_FILES = ("config.json", "adapter_config.json", "hf_quant_config.json")
 # In order of preference. Many repositories hold the same weights in several formats.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
 
@@ -32,6 +32,8 @@ class Location:
 
     folder: Path
     hub_id: str | None = None
+    weights: Path | None = None
+    """The file to read, where the user named one."""
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download those of the files that the repository has."""

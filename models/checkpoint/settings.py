@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -16,6 +16,7 @@ _SPECIAL_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan
 _MAX_SIZE = 2**24
 _MAX_LAYERS = 4096
 _LARGEST_FP32 = 3.4028234e38
+_OUTER_KEYS = ("model_type", "architectures", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -40,12 +41,20 @@ def _special_float(value: dict[str, object]) -> object:
 
 
 def read_settings(folder: Path) -> "Settings":
+    """The config of the language model in `folder`, which may be part of a vision-language one."""
     path = folder / "config.json"
     if not path.exists():
         raise CheckpointError(
             f"{folder} has no config.json; give the folder that save_pretrained wrote"
         )
-    return Settings(read_json(path))
+    whole = Settings(read_json(path))
+    if not whole.has("text_config"):
+        return whole
+    # Either level may hold the end tokens, or tie the head to the embedding.
+    text = whole.section("text_config")
+    tied = any(level.flag("tie_word_embeddings", default=False) for level in (whole, text))
+    outer = {key: whole.values[key] for key in _OUTER_KEYS if whole.has(key)}
+    return Settings({**whole.values, **text.values, **outer, "tie_word_embeddings": tied})
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,14 @@ class Settings:
     values: Mapping[str, object]
     path: str = ""  # of this object in the file, for messages
     file: str = "config.json"
+
+    def with_defaults(self, **defaults: object) -> "Settings":
+        """For the keys that are missing. One that is null stays so."""
+        return replace(self, values={**defaults, **self.values})
+
+    def overridden(self, **values: object) -> "Settings":
+        """For the keys that a family ignores or derives."""
+        return replace(self, values={**self.values, **values})
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None

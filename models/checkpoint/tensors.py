@@ -25,7 +25,7 @@ _STANDARD_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # What trainers and PEFT save beside the weights.
 _NOT_WEIGHTS = (".", "training_args", "adapter_model", "optimizer", "scheduler", "rng_state")
 # Keys under which training loops save the state dict, beside the optimiser's and the like.
@@ -53,13 +53,15 @@ class StoredTensors:
     tensors: Mapping[str, Tensor]
     root: str
     names_on_disk: Mapping[str, str]
+    decoders: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
+    """What computes each quantised tensor, whose entry in `tensors` has only its shape."""
     updates: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """What merges an adapter into a tensor. It runs on reading, for one copy at a time."""
     adapted: frozenset[str] = frozenset()
     """The tensors that an adapter updates or replaces."""
 
     def read(self, name: str) -> Tensor:
-        tensor = self.tensors[name]
+        tensor = self.decoders[name]() if name in self.decoders else self.tensors[name]
         return self.updates[name](tensor) if name in self.updates else tensor
 
     def name_on_disk(self, name: str) -> str:
@@ -72,9 +74,9 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.dtype in _FLOATS and tensor.layout == torch.strided and not tensor.is_meta
 
 
-def read_state_dict(folder: Path) -> dict[str, Tensor]:
-    """The tensors under their names on disk."""
-    paths = find_weights(folder)
+def read_state_dict(folder: Path, file: Path | None = None) -> dict[str, Tensor]:
+    """The tensors under their names on disk, from `file` or else from the folder's weights."""
+    paths = [file] if file else find_weights(folder)
     if len(paths) != 1 or "-of-" in paths[0].name:
         has = f" (it has {', '.join(path.name for path in paths[:4])})" if paths else ""
         raise CheckpointError(
@@ -84,8 +86,8 @@ def read_state_dict(folder: Path) -> dict[str, Tensor]:
     return _read_shards(paths[0]) if paths[0].name.endswith(".index.json") else read_file(paths[0])
 
 
-def read_tensors(folder: Path) -> StoredTensors:
-    found = read_state_dict(folder)
+def read_tensors(folder: Path, file: Path | None = None) -> StoredTensors:
+    found = read_state_dict(folder, file)
     paths = {
         name: ".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in found
     }
@@ -106,8 +108,9 @@ def read_tensors(folder: Path) -> StoredTensors:
 
 def relative_name(name: str, root: str) -> str:
     """Drop `backbone.` or `model.`, and whatever a trainer or DataParallel put before it."""
-    outer = root[: root.rfind(".", 0, -1) + 1]
-    name = name.removeprefix(root if name.startswith(root) else outer)
+    while not name.startswith(root):  # the head, for one, lies outside the root
+        root = root[: root.rfind(".", 0, -1) + 1]
+    name = name.removeprefix(root)
     return EMBEDDING if name in _EMBEDDINGS else name
 
 
@@ -119,7 +122,7 @@ def find_weights(folder: Path) -> list[Path]:
     return sorted(
         path
         for path in folder.iterdir()
-        if path.suffix in _SUFFIXES and not path.name.startswith(_NOT_WEIGHTS)
+        if path.suffix in WEIGHT_SUFFIXES and not path.name.startswith(_NOT_WEIGHTS)
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,23 @@ class PerExpert:
     names: tuple[str, ...]
 
 
-Source = str | PerExpert
+@dataclass(frozen=True)
+class Rows:
+    """A stored tensor that holds bands of so many rows, one after another, `groups` times."""
+
+    name: str
+    bands: tuple[int, ...]
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Stored tensors to be joined row-wise, each with the groups of every band put together."""
+
+    parts: tuple[Rows, ...]
+
+
+Source = str | PerExpert | Joined
 Names = Mapping[str, Source | tuple[Source, ...]]
 # One factor for a whole parameter, or a (row count, factor) for each band of its rows.
 Scale = float | tuple[tuple[int, float], ...]
@@ -37,7 +53,7 @@ class Layout:
 
     Attributes:
         names: from our name of a parameter, or of a module above it, to the stored name. The
-            longest match counts. A tuple lists alternatives, of which the first present is read.
+            longest match counts. A tuple lists alternatives, of which the first that fits is read.
         scales: constant multipliers to fold into our parameters, by their full names.
         unused: stored modules that take no part in computing the logits.
     """
@@ -50,7 +66,7 @@ class Layout:
 def layer_names(layers: Iterable[int], names: Names) -> dict[str, tuple[Source, ...]]:
     """Repeat a table whose names are relative to one block and one stored layer."""
     return {
-        f"blocks.{layer}.{ours}": tuple(_under(f"layers.{layer}.", s) for s in _options(stored))
+        f"blocks.{layer}.{ours}": tuple(_affixed(s, f"layers.{layer}.") for s in _options(stored))
         for layer in layers
         for ours, stored in names.items()
     }
@@ -60,10 +76,12 @@ def _options(sources: Source | tuple[Source, ...]) -> tuple[Source, ...]:
     return sources if isinstance(sources, tuple) else (sources,)
 
 
-def _under(prefix: str, source: Source) -> Source:
+def _affixed(source: Source, prefix: str = "", suffix: str = "") -> Source:
     if isinstance(source, PerExpert):
-        return PerExpert(tuple(prefix + name for name in source.names))
-    return prefix + source
+        return PerExpert(tuple(prefix + name + suffix for name in source.names))
+    if isinstance(source, Joined):
+        return Joined(tuple(replace(p, name=prefix + p.name + suffix) for p in source.parts))
+    return prefix + source + suffix
 
 
 def fill(model: nn.Module, stored: StoredTensors, layout: Layout, *, copy: bool) -> None:
@@ -76,22 +94,27 @@ def fill(model: nn.Module, stored: StoredTensors, layout: Layout, *, copy: bool)
     names: Names = {**_ENDS, **layout.names}
     if "lm_head.weight" not in targets:
         names = {**names, "embedding": (EMBEDDING, HEAD)}
+    chosen: dict[str, Source] = {}
     plan: dict[str, tuple[str, ...]] = {}
     claimed: set[str] = set()
     for name, target in targets.items():
-        options = [_expand(source, target, stored) for source in _sources(name, names)]
-        plan[name] = next((o for o in options if o[0] in stored.tensors), options[0])
-        claimed.update(*options)
-        for part in plan[name]:
-            _check(stored, part, _stored_shape(name, target, plan[name]))
+        options = {s: _parts(name, target, s, stored) for s in _sources(name, names)}
+        chosen[name] = max(options, key=lambda source: _likeness(options[source], stored))
+        plan[name] = tuple(options[chosen[name]])
+        claimed.update(*options.values())
+        for part, shape in options[chosen[name]].items():
+            _check(stored, part, shape)
     _refuse_leftovers(stored, claimed, layout.unused)
     _refuse_adapted_shared_weights(stored, plan)
 
     made: dict[tuple[str, ...], nn.Parameter] = {}
     for name, parts in plan.items():
         if parts not in made:
-            value = _convert(name, targets[name], stored, parts, layout.scales.get(name, 1.0))
-            if copy and value.data_ptr() == stored.tensors[parts[0]].data_ptr():
+            value = _read(chosen[name], targets[name], stored, parts)
+            value = _convert(name, targets[name], value, layout.scales.get(name, 1.0))
+            if value.data_ptr() != stored.tensors[parts[0]].data_ptr():
+                _refuse_overflow(value, stored.name_on_disk(parts[0]))
+            elif copy:
                 value = value.clone()
             made[parts] = nn.Parameter(value, requires_grad=False)
         module, _, leaf = name.rpartition(".")
@@ -104,7 +127,7 @@ def as_stored(parameters: Mapping[str, Tensor], layout: Layout) -> dict[str, Ten
     for name, value in parameters.items():
         source = _sources(name, {**_ENDS, **layout.names})[0]
         assert isinstance(source, str)
-        shape = _stored_shape(name, value, (source,))
+        shape = _stored_shape(name, value)
         tensors[source] = value.detach().to("cpu", copy=True).reshape(shape)
     return tensors
 
@@ -113,22 +136,36 @@ def _sources(name: str, names: Names) -> list[Source]:
     module = name
     while module and module not in names:
         module = module.rpartition(".")[0]
-    rest = name.removeprefix(module)
-    return [s + rest if isinstance(s, str) else s for s in _options(names[module])]
+    return [_affixed(s, suffix=name.removeprefix(module)) for s in _options(names[module])]
 
 
-def _expand(source: Source, target: Tensor, stored: StoredTensors) -> tuple[str, ...]:
+def _parts(
+    name: str, target: Tensor, source: Source, stored: StoredTensors
+) -> dict[str, tuple[int, ...]]:
+    """The stored tensors of a parameter, in order, and the shape that each must have."""
     if isinstance(source, str):
-        return (source,)
+        return {source: _stored_shape(name, target)}
+    if isinstance(source, Joined):
+        row = _stored_shape(name, target)[1:]
+        return {part.name: (part.groups * sum(part.bands), *row) for part in source.parts}
     # A config may claim millions of experts. One more than the stored tensors shows a missing one.
-    count = min(len(target), len(stored.tensors) + 1)
-    return tuple(name.format(e=e) for e in range(count) for name in source.names)
+    experts = range(min(len(target), len(stored.tensors) + 1))
+    shape = target.shape[1] // len(source.names), target.shape[2]
+    return {part.format(e=e): shape for e in experts for part in source.names}
 
 
-def _stored_shape(name: str, target: Tensor, parts: tuple[str, ...]) -> tuple[int, ...]:
-    if len(parts) > 1:
-        experts, rows, columns = target.shape
-        return rows // max(len(parts) // experts, 1), columns
+def _likeness(parts: Mapping[str, tuple[int, ...]], stored: StoredTensors) -> tuple[bool, bool]:
+    """Whether the first of `parts` is stored, and whether it has its shape."""
+    name, shape = next(iter(parts.items()))
+    tensor = stored.tensors.get(name)
+    return tensor is not None, tensor is not None and _fits(tensor, shape)
+
+
+def _fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    return [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
+
+
+def _stored_shape(name: str, target: Tensor) -> tuple[int, ...]:
     if name.endswith(_FLATTENED):
         return (target.numel(),)
     if name.endswith("conv1d.weight"):
@@ -148,7 +185,7 @@ def _check(stored: StoredTensors, name: str, shape: tuple[int, ...]) -> None:
             f"{subject} is not a plain floating-point tensor ({tensor.dtype}, {tensor.layout}, "
             f"on {tensor.device}); use the fp32, fp16 or bf16 checkpoint"
         )
-    if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+    if not _fits(tensor, shape):
         raise CheckpointError(
             f"{subject} has shape {tuple(tensor.shape)}, but config.json implies {shape}; use the "
             "config that was saved with the weights"
@@ -186,30 +223,34 @@ def _refuse_adapted_shared_weights(
             )
 
 
-def _convert(
-    name: str, target: Tensor, stored: StoredTensors, parts: tuple[str, ...], scale: Scale
-) -> Tensor:
-    if len(parts) > 1:
-        value = torch.empty(target.shape, dtype=target.dtype)
+def _read(source: Source, target: Tensor, stored: StoredTensors, parts: tuple[str, ...]) -> Tensor:
+    if isinstance(source, str):
+        return stored.read(source).reshape(target.shape)
+    value = torch.empty(target.shape, dtype=target.dtype)
+    if isinstance(source, PerExpert):
         for rows, part in zip(value.view(len(parts), -1), parts, strict=True):
             rows.copy_(stored.read(part).reshape(-1))
-    else:
-        value = stored.read(parts[0]).reshape(target.shape)
-        if name.endswith("mamba.A"):
-            value = -value.float().exp()
-        if scale != 1.0:
-            value = _scaled(value, scale)
-        value = value.to(target.dtype).contiguous()
-    is_converted = value.data_ptr() != stored.tensors[parts[0]].data_ptr()
-    if (
-        is_converted
-        and target.dtype == torch.float16
-        and any(end.isinf() for end in value.aminmax())
-    ):
-        raise CheckpointError(
-            f"tensor {stored.name_on_disk(parts[0])!r} overflows fp16; use bf16 or fp32"
-        )
+        return value
+    first = 0
+    for each in source.parts:
+        groups = stored.read(each.name).reshape(each.groups, sum(each.bands), *target.shape[1:])
+        for band in groups.split(each.bands, 1):
+            first, start = first + band.shape[0] * band.shape[1], first
+            value[start:first] = band.flatten(0, 1)
     return value
+
+
+def _convert(name: str, target: Tensor, value: Tensor, scale: Scale) -> Tensor:
+    if name.endswith(".A"):  # stored as the logarithm of -A
+        value = -value.float().exp()
+    if scale != 1.0:
+        value = _scaled(value, scale)
+    return value.to(target.dtype).contiguous()
+
+
+def _refuse_overflow(value: Tensor, stored_name: str) -> None:
+    if value.dtype == torch.float16 and any(end.isinf() for end in value.aminmax()):
+        raise CheckpointError(f"tensor {stored_name!r} overflows fp16; use bf16 or fp32")
 
 
 def _scaled(value: Tensor, scale: Scale) -> Tensor:

@@ -9,10 +9,13 @@ from ssmrt.models.families.bamba import bamba
 from ssmrt.models.families.falcon_h1 import falcon_h1
 from ssmrt.models.families.granitemoehybrid import granitemoehybrid
 from ssmrt.models.families.jamba import jamba
-from ssmrt.models.families.llama import llama
+from ssmrt.models.families.lfm2 import lfm2, lfm2_moe
+from ssmrt.models.families.llama import llama, mistral, qwen2, qwen3
 from ssmrt.models.families.mamba import falcon_mamba, mamba, mamba2
 from ssmrt.models.families.mamba_ssm import mamba_ssm
 from ssmrt.models.families.nemotron_h import nemotron_h
+from ssmrt.models.families.olmo_hybrid import olmo_hybrid
+from ssmrt.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from ssmrt.models.families.zamba2 import zamba2
 
 __all__ = ["find_family"]
@@ -26,17 +29,26 @@ _BY_MODEL_TYPE: dict[str, Family] = {
     "falcon_mamba": falcon_mamba,
     "granitemoehybrid": granitemoehybrid,
     "jamba": jamba,
+    "lfm2": lfm2,
+    "lfm2_moe": lfm2_moe,
     "llama": llama,
     "mamba": mamba,
     "mamba2": mamba2,
+    "mistral": mistral,
     "nemotron_h": nemotron_h,
+    "olmo_hybrid": olmo_hybrid,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_5_text": qwen3_5,
+    "qwen3_next": qwen3_next,
     "zamba2": zamba2,
 }
 
 
 def find_family(settings: Settings) -> Family:
-    if settings.has("quantization_config"):
-        settings.refuse("quantization_config", "use the fp32, fp16 or bf16 checkpoint")
     model_type = settings.values.get("model_type")
     # mamba_ssm writes no model_type, but people add one to get a model past the hub's tools.
     if model_type in (None, "mamba", "mamba2", "mamba3", "mamba_ssm"):

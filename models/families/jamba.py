@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ssmrt.models.checkpoint.settings import Settings
-from ssmrt.models.checkpoint.weights import Layout, Names, PerExpert, layer_names
+from ssmrt.models.checkpoint.weights import Layout, Names, layer_names
 from ssmrt.models.config import (
     BlockConfig,
     ExpertsConfig,
@@ -14,25 +14,20 @@ from ssmrt.models.config import (
     ModelConfig,
     NormConfig,
 )
-from ssmrt.models.families.names import TWO_BRANCH_NAMES, mamba_names
+from ssmrt.models.families.names import TWO_BRANCH_NAMES, expert_names, mamba_names
 from ssmrt.models.families.shared_keys import (
     read_attention,
     read_model,
     require_silu,
 )
 
-_EXPERT = "feed_forward.experts.{e}."
 _NAMES: Names = {
     **TWO_BRANCH_NAMES,
     "mamba.dt_norm": "mamba.dt_layernorm",
     "mamba.B_norm": "mamba.b_layernorm",
     "mamba.C_norm": "mamba.c_layernorm",
     "experts.router": "feed_forward.router",
-    "experts.w_in": (
-        PerExpert((_EXPERT + "gate_proj.weight", _EXPERT + "up_proj.weight")),
-        "feed_forward.experts.gate_up_proj",
-    ),
-    "experts.w_out": (PerExpert((_EXPERT + "down_proj.weight",)), "feed_forward.experts.down_proj"),
+    **expert_names("feed_forward.experts"),
 }
 
 

@@ -6,6 +6,7 @@ from ssmrt.models.config import (
     Activation,
     AttentionConfig,
     BlockConfig,
+    DeltaConfig,
     Mamba2Config,
     MLPConfig,
     ModelConfig,
@@ -37,7 +38,7 @@ def read_activation(
 
 
 def require_silu(settings: Settings, key: str = "hidden_act") -> None:
-    """For a key that sets the activation after a Mamba mixer's convolution."""
+    """For a key that sets the activation after a mixer's convolution."""
     settings.choice(key, among={"silu": None, "swish": None}, default="silu")
 
 
@@ -83,16 +84,13 @@ def _require_full_causal_attention(settings: Settings, context_limit: int) -> No
     """A window that spans the whole context changes nothing, and so is accepted."""
     if not settings.flag("is_causal", default=True):
         settings.refuse("is_causal", "only causal attention can generate text")
-    windows = ["attention_chunk_size"]
-    if settings.flag("use_sliding_window", default=True):
-        windows.append("sliding_window")
-    for key in windows:
+    for key in ("attention_chunk_size", "sliding_window"):
         if settings.size(key, default=context_limit, most=MAX_CONTEXT) < context_limit:
             settings.refuse(
                 key,
                 f"attention over less than the context ({context_limit} tokens) is not supported. "
-                "Lower max_position_embeddings to the window, or remove the key if the model was "
-                "trained without it",
+                "Lower max_position_embeddings to the window, or set the key to null if the model "
+                "was trained without it",
             )
 
 
@@ -144,3 +142,28 @@ def read_mamba2(settings: Settings, *, d_ssm: int, eps: float) -> Mamba2Config:
         norm=NormConfig(eps=eps),
         dt_limit=settings.limits("time_step_limit"),
     )
+
+
+def read_delta(settings: Settings, *, eps: float) -> DeltaConfig:
+    """From the keys that start with `linear_`."""
+    require_silu(settings)
+    require_silu(settings, "output_gate_type")
+    return DeltaConfig(
+        key_heads=settings.size("linear_num_key_heads", default=16),
+        heads=settings.size("linear_num_value_heads", default=32),
+        key_dim=settings.size("linear_key_head_dim", default=128),
+        value_dim=settings.size("linear_value_head_dim", default=128),
+        d_conv=settings.size("linear_conv_kernel_dim", default=4),
+        norm=NormConfig(eps=eps),
+    )
+
+
+def read_attention_layers(settings: Settings, default_layers: int) -> list[bool]:
+    """For each layer of a delta-rule hybrid, whether it attends."""
+    kinds = {"linear_attention": False, "full_attention": True}
+    if attends := settings.layer_kinds("layer_types", among=kinds):
+        require_layer_count(settings, len(attends))
+        return attends
+    interval = settings.size("full_attention_interval", default=4)
+    layers = settings.layer_count("num_hidden_layers", default=default_layers)
+    return [(layer + 1) % interval == 0 for layer in range(layers)]

@@ -49,6 +49,9 @@ def edit_adapter(folder, **changes):
         ("nemotron_h", {"target_modules": ["in_proj", "q_proj"]}),
         ("granitemoehybrid-dense", {"target_modules": ["in_proj", "input_linear"]}),
         ("zamba2", {"target_modules": ["in_proj"]}),
+        ("lfm2", {"target_modules": "all-linear"}),
+        ("qwen3_5", {"target_modules": ["in_proj_qkv", "in_proj_a", "q_proj"]}),
+        ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}),
         ("llama", {"target_modules": "all-linear", "use_rslora": True}),
         ("llama", {"target_modules": ATTENTION, "use_dora": True}),
         ("llama", {"target_modules": ATTENTION, "lora_bias": True}),
@@ -112,7 +115,6 @@ def test_a_variant_that_is_not_merged_is_refused_by_name(tmp_path):
         "layer_replication": [[0, 2], [1, 2]],
         "alora_invocation_tokens": [3],
         "trainable_token_indices": [3],
-        "target_parameters": ["experts.down_proj"],
         "an_option_of_a_later_release": True,
     }.items():
         edit_adapter(tmp_path, **{key: value})
@@ -131,3 +133,54 @@ def test_an_adapter_for_another_model_is_refused(tmp_path):
 def test_an_adapter_on_one_use_of_a_shared_weight_is_refused(tmp_path):
     save_adapter("zamba2", tmp_path, target_modules=["o_proj"], layers_to_transform=[1])
     refused(tmp_path / "adapter", "o_proj", "several layers share")
+
+
+@pytest.mark.parametrize("name", ["mamba2", "lfm2", "qwen3_5"])
+def test_peft_trains_our_own_model_and_its_adapter_loads(name, tmp_path):
+    import peft
+
+    tiny_transformers.save(name, tmp_path / "base")
+    config = peft.LoraConfig(r=4, target_modules=["in_proj", "out_proj"])
+    model = peft.get_peft_model(load(tmp_path / "base"), config)
+    before = model(IDS)
+    before.square().mean().backward()
+    torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.1).step()
+    model.save_pretrained(tmp_path / "adapter")
+    with torch.no_grad():
+        trained = model(IDS)
+    assert relative_error(trained, before.detach()) > 1e-2
+    assert relative_error(load(tmp_path / "adapter")(IDS), trained) < 1e-5
+
+
+STACKED = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_next", {"target_modules": "all-linear"}),
+        ("qwen3_5", {"target_modules": "all-linear"}),  # with its vision tower
+        ("qwen3_5_moe", STACKED | {"alpha_pattern": {"down_proj": 11}}),
+        ("lfm2_moe", STACKED | {"target_parameters": ["down_proj"], "use_rslora": True}),
+        ("granitemoehybrid", STACKED),
+        ("nemotron_h", STACKED | {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_an_adapter_on_experts_or_beside_a_vision_tower_equals_peft(name, options, tmp_path):
+    expected = save_adapter(name, tmp_path, **options)
+    assert relative_error(load(tmp_path / "base")(IDS), expected) > 1e-3
+    assert relative_error(load(tmp_path / "adapter")(IDS), expected) < 1e-5
+
+
+def test_a_named_file_is_read_alone_and_can_be_an_adapters_base(tmp_path):
+    import peft
+
+    save_adapter("llama", tmp_path, target_modules=["q_proj"])
+    file, expected = tmp_path / "base" / "model.safetensors", load(tmp_path / "base")(IDS)
+    shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
+    assert torch.equal(load(file)(IDS), expected)
+
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(load(file), config)
+    tuned.save_pretrained(tmp_path / "ours", save_embedding_layers=False)
+    assert relative_error(load(tmp_path / "ours")(IDS), tuned(IDS).detach()) < 1e-5

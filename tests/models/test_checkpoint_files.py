@@ -248,11 +248,24 @@ def test_pickle_that_holds_code_is_refused_and_not_run(writer, config, weights, 
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_file_of_weights_can_be_named(config, weights, expected, tmp_path):
+    write(tmp_path, config, {name: 2 * value for name, value in weights.items()})
+    (tmp_path / "snapshots").mkdir()
+    torch.save({"state_dict": weights}, tmp_path / "snapshots" / "epoch=3.ckpt")
+    save_file(
+        {name: value.clone() for name, value in weights.items()}, tmp_path / "ema.safetensors"
+    )
+    for name in ("snapshots/epoch=3.ckpt", "ema.safetensors"):
+        assert torch.equal(load(tmp_path / name)(IDS), expected)
+    (tmp_path / "config.json").unlink()
+    refused(tmp_path / "ema.safetensors", "no config.json beside")
+
+
 def test_missing_or_wrong_files_say_what_is_needed(config, weights, tmp_path):
     refused(tmp_path / "absent", "no folder")
     refused(tmp_path, "no config.json")
     weights_file = write(tmp_path, config, weights) / "pytorch_model.bin"
-    refused(weights_file, "is a file")
+    refused(tmp_path / "config.json", "is a file")
     weights_file.write_text("version https://git-lfs.github.com/spec/v1\n")
     refused(tmp_path, "git lfs pull")
     weights_file.unlink()
@@ -318,6 +331,9 @@ def test_bad_mamba_ssm_config_is_named(section, changes, fragments, tmp_path):
         ("llama", {"is_causal": False}, ["is_causal"]),
         ("llama", {"sliding_window": 16}, ["sliding_window is 16", "2048 tokens"]),
         ("llama", {"attention_chunk_size": 16}, ["attention_chunk_size"]),
+        ("mistral", {"sliding_window": 16, "use_sliding_window": False}, ["sliding_window is 16"]),
+        ("mistral", {}, ["sliding_window is 4096", "null"]),
+        ("qwen2", {"sliding_window": 16, "use_sliding_window": True}, ["sliding_window is 16"]),
         ("jamba", {"sliding_window": 4096}, ["sliding_window"]),
         ("llama", {"per_layer_config": {"1": {"head_dim": 8}}}, ["per_layer_config"]),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.LoopedForCausalLM"}}, ["Looped"]),

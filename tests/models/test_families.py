@@ -3,6 +3,7 @@ from statistics import median
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from ssmrt.models import load
 from tests.models import tiny_transformers
@@ -65,6 +66,11 @@ def _old_layer_types(config):
     config["layer_types"] = ["mamba", "attention"]
 
 
+def _old_lfm2(config):
+    del config["layer_types"], config["rope_parameters"]
+    config.update(full_attn_idxs=[1], block_ff_dim=48, intermediate_size=7)
+
+
 def _converted_from_mamba_ssm(config):
     config.update(d_model=32, n_layer=2, d_inner=64, ssm_cfg={}, pad_vocab_size_multiple=8)
 
@@ -78,6 +84,7 @@ def _converted_from_mamba_ssm(config):
         ("falcon_h1", _old_rope),
         ("granitemoehybrid", _old_layer_types),
         ("mamba", _converted_from_mamba_ssm),
+        ("lfm2", _old_lfm2),
     ],
 )
 def test_older_spellings_of_a_config_load_the_same(name, edit, tmp_path):
@@ -87,6 +94,16 @@ def test_older_spellings_of_a_config_load_the_same(name, edit, tmp_path):
     edit(config)
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert load(tmp_path).config == expected
+
+
+def test_olmos_convolution_loads_from_the_three_tensors_that_its_authors_store(tmp_path):
+    theirs, ids = tiny_transformers.save("olmo_hybrid", tmp_path), token_ids(1, 9)
+    stored = load_file(tmp_path / "model.safetensors")
+    parts = theirs.model.layers[0].linear_attn.conv1d.weight.split([24, 24, 40])
+    for name, part in zip("qkv", parts, strict=True):
+        stored[f"model.layers.0.linear_attn.{name}_conv1d.weight"] = part.clone()
+    save_file(stored, tmp_path / "model.safetensors")
+    assert relative_error(load(tmp_path)(ids), reference_logits(theirs, ids)) < 1e-5
 
 
 def edit_config(folder, **changes):
@@ -99,7 +116,9 @@ def edit_config(folder, **changes):
     [
         ("llama", {"sliding_window": None}),
         ("llama", {"sliding_window": 2048}),
-        ("llama", {"sliding_window": 16, "use_sliding_window": False}),
+        ("qwen2", {"sliding_window": 16, "use_sliding_window": False}),
+        ("qwen3", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 2}),
+        ("mistral", {"attention_bias": True}),
         ("mamba", {"sliding_window": 16}),
         ("nemotron_h", {"auto_map": {"AutoModelForCausalLM": "modeling.NemotronHForCausalLM"}}),
     ],

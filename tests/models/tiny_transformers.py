@@ -3,6 +3,8 @@
 `save(name, folder)` writes one and returns transformers' own model, which is the reference.
 """
 
+from copy import deepcopy
+
 from tests.models.draws import VOCABULARY, randomise
 
 _ALL = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
@@ -80,6 +82,46 @@ _ZAMBA = {
     "time_step_max": 0.5,
     "rms_norm_eps": 1e-2,
 }
+_DELTA = dict(
+    **_ATTENTION,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=12,
+    linear_value_head_dim=10,
+    linear_conv_kernel_dim=3,
+    attention_bias=True,
+    rms_norm_eps=1e-2,
+)
+_QWEN3_5 = dict(
+    **_DELTA,
+    head_dim=16,
+    rope_parameters={
+        "rope_theta": 300.0,
+        "partial_rotary_factor": 0.75,
+        "mrope_section": [2, 2, 2],
+    },
+)
+_QWEN_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
+_VISION_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_VISION_TOWER |= {"out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
+_LFM2 = dict(
+    **_ATTENTION,
+    layer_types=["conv", "full_attention"],
+    conv_bias=True,
+    conv_L_cache=4,
+    norm_eps=1e-2,
+)
+
+
+def _with_vision(model_type, text):
+    tied = {"tie_word_embeddings": True}
+    return model_type, dict(**tied, text_config=_ALL | text | tied, vision_config=_VISION_TOWER)
 
 
 def _llama(**rope):
@@ -220,16 +262,78 @@ VARIANTS = {
     "llama-linear": _llama(rope_type="linear", factor=4.0),
     "llama-dynamic": _llama(rope_type="dynamic", factor=4.0),
     "llama-yarn": _llama(rope_type="yarn", factor=8.0, original_max_position_embeddings=256),
+    "mistral": ("mistral", dict(**_ATTENTION, head_dim=12, sliding_window=None)),
+    "qwen2": ("qwen2", dict(**_ATTENTION, rms_norm_eps=1e-2, tie_word_embeddings=True)),
+    "qwen3": ("qwen3", dict(**_ATTENTION, head_dim=12, attention_bias=True, rms_norm_eps=1e-2)),
+    "qwen3_5": _with_vision("qwen3_5", _QWEN3_5),
+    "qwen3_5-text": (
+        "qwen3_5_text",
+        _DELTA | {"head_dim": 32, "layer_types": None, "full_attention_interval": 2},
+    ),
+    "qwen3_5_moe": _with_vision("qwen3_5_moe", _QWEN3_5 | _QWEN_EXPERTS),
+    "qwen3_5_moe-text": ("qwen3_5_moe_text", _QWEN3_5 | _QWEN_EXPERTS),
+    "qwen3_next": (
+        "qwen3_next",
+        dict(**_DELTA, **_QWEN_EXPERTS, head_dim=16, norm_topk_prob=False, mlp_only_layers=[1]),
+    ),
+    "qwen3_next-sparse-step": (
+        "qwen3_next",
+        dict(
+            **_DELTA, **_QWEN_EXPERTS, head_dim=16, decoder_sparse_step=2, partial_rotary_factor=0.5
+        ),
+    ),
+    "olmo_hybrid": ("olmo_hybrid", dict(**_DELTA, pad_token_id=0, rope_theta=300.0)),
+    "olmo_hybrid-no-rotary": (
+        "olmo_hybrid",
+        dict(
+            **_ATTENTION,
+            pad_token_id=0,
+            layer_types=["full_attention", "linear_attention"],
+            linear_allow_neg_eigval=False,
+            rope_parameters={"rope_theta": None},
+        ),
+    ),
+    "lfm2": ("lfm2", dict(**_LFM2, block_ffn_dim_multiplier=1.3, block_multiple_of=8)),
+    "lfm2-untied": (
+        "lfm2",
+        dict(**_ATTENTION, full_attn_idxs=[0], block_auto_adjust_ff_dim=False, tie_embedding=False),
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        dict(
+            **_LFM2,
+            num_dense_layers=1,
+            num_experts=6,
+            num_experts_per_tok=2,
+            moe_intermediate_size=16,
+            routed_scaling_factor=2.5,
+        ),
+    ),
+    "lfm2_moe-unbiased": (
+        "lfm2_moe",
+        dict(
+            **_LFM2,
+            num_dense_layers=0,
+            num_experts=6,
+            moe_intermediate_size=16,
+            use_expert_bias=False,
+            norm_topk_prob=False,
+        ),
+    ),
 }
 FAMILIES = [name for name in VARIANTS if "-" not in name]
 
 
-def build(name):
+def build(name, **changes):
     import transformers
 
     model_type, options = VARIANTS[name]
-    config = transformers.AutoConfig.for_model(model_type, **(_ALL | options))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if "vision_config" in options:
+        config = transformers.AutoConfig.for_model(model_type, **deepcopy(options))
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        config = transformers.AutoConfig.for_model(model_type, **deepcopy(_ALL | options | changes))
+        model = transformers.AutoModelForCausalLM.from_config(config)
     randomise(model.state_dict())
     if model_type == "zamba2":  # its authors' code puts no floor on dt, and transformers 5.27 does
         for mixer in (m for m in model.modules() if hasattr(m, "time_step_limit")):

@@ -5,9 +5,20 @@ import pytest
 import torch
 
 from ssmrt.export import export_checkpoint
-from ssmrt.runtime import Generator, Limits, Sampling
+from ssmrt.runtime import Generator, Limits, Sampling, State
 from tests.export.checkpoint.test_trained import error
 from tests.models import tiny_transformers
+from tests.models.draws import VOCABULARY
+
+COMPILING = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+# Large enough to be quantised, and for the tensor cores.
+WIDER = {"hidden_size": 64, "intermediate_size": 96}
+WIDER_DELTA = WIDER | {"linear_key_head_dim": 32, "linear_value_head_dim": 48}
+WIDER_EXPERTS = {"moe_intermediate_size": 32}
+
+
+def is_compiled(generator):
+    return generator._backend.model.native is not None
 
 
 @pytest.fixture(scope="module", params=tiny_transformers.FAMILIES)
@@ -15,7 +26,7 @@ def family(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model = tiny_transformers.save(request.param, folder / "in")
     export_checkpoint(folder / "in", folder / "out")
-    ids = torch.randint(model.config.vocab_size, (1, 70), generator=torch.manual_seed(1))
+    ids = torch.randint(VOCABULARY, (1, 70), generator=torch.manual_seed(1))
     return (
         folder / "out",
         ids[0].tolist(),
@@ -28,6 +39,7 @@ def assert_matches(family, device):
     for step_tokens in (70, 29, 1):
         limits = Limits(step_tokens=step_tokens, max_sequences=1)
         with Generator(folder, device=device, limits=limits) as generator:
+            assert is_compiled(generator) == (device in ("cpu", "cuda"))
             assert error(generator.logits(ids), expected) < 1e-4
 
 
@@ -43,17 +55,56 @@ def test_logits_on_a_gpu_are_transformers(family, device):
     assert_matches(family, device)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize(("dtype", "quantize"), [("bf16", None), ("fp16", "int8")])
-def test_experts_in_16_bits_on_a_gpu_are_near_transformers(dtype, quantize, tmp_path):
-    model = tiny_transformers.save("granitemoehybrid", tmp_path / "in")
-    export_checkpoint(tmp_path / "in", tmp_path / "out", dtype, quantize)
-    ids = torch.randint(model.config.vocab_size, (1, 70), generator=torch.manual_seed(1))
+@pytest.mark.parametrize("device", COMPILING)
+def test_the_prefix_cache_and_a_saved_state_continue_as_a_fresh_run(family, device, tmp_path):
+    folder, ids, expected = family
+    greedy = Sampling(max_tokens=1, temperature=0, ignore_end_tokens=True)
+    with Generator(folder, device) as generator:
+        generator.prefill(ids[:66]).save(tmp_path / "state")
+        cached = generator.generate(ids, greedy)
+    with Generator(folder, device, limits=Limits(cache_bytes=0)) as generator:
+        resumed = generator.generate(ids[66:], greedy, state=State.load(tmp_path / "state"))
+    assert cached.usage.cached_tokens >= 64 and resumed.usage.cached_tokens >= 64
+    assert cached.token_ids == resumed.token_ids == [expected[-1].argmax()]
+
+
+def assert_near(name, changes, device, dtype, quantize, tolerance, folder):
+    model = tiny_transformers.build(name, **changes)
+    model.save_pretrained(folder / "in")
+    export_checkpoint(folder / "in", folder / "out", dtype, quantize)
+    ids = torch.randint(VOCABULARY, (1, 70), generator=torch.manual_seed(1))
     expected = tiny_transformers.reference_logits(model, ids)[0].numpy()
     for step_tokens in (70, 7, 1):
-        with Generator(tmp_path / "out", "cuda", limits=Limits(step_tokens=step_tokens)) as gpu:
-            errors = list(map(error, gpu.logits(ids[0].tolist()), expected))
-        assert np.median(errors) < 3e-2  # rounding may send a token to another expert
+        with Generator(folder / "out", device, limits=Limits(step_tokens=step_tokens)) as generator:
+            assert is_compiled(generator)
+            errors = list(map(error, generator.logits(ids[0].tolist()), expected))
+        assert np.median(errors) < tolerance  # rounding may send a token to another expert
+
+
+@pytest.mark.parametrize("device", COMPILING)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3_5-text", WIDER_DELTA),
+        pytest.param("qwen3_next", WIDER_DELTA | WIDER_EXPERTS, marks=pytest.mark.slow),
+        pytest.param("olmo_hybrid", WIDER_DELTA, marks=pytest.mark.slow),
+        pytest.param("lfm2_moe", WIDER | WIDER_EXPERTS, marks=pytest.mark.slow),
+    ],
+)
+def test_int8_is_compiled_and_near_transformers(name, changes, device, tmp_path):
+    assert_near(name, changes, device, "fp32", "int8", 0.1, tmp_path)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "quantize"), [("bf16", None), ("fp16", "int8")])
+@pytest.mark.parametrize(
+    ("name", "changes", "tolerance"),
+    [("granitemoehybrid", {}, 3e-2), ("qwen3_5-text", WIDER_DELTA, 6e-2), ("lfm2", WIDER, 5e-2)],
+)
+def test_16_bits_on_a_gpu_are_near_transformers(
+    name, changes, tolerance, dtype, quantize, tmp_path
+):
+    assert_near(name, changes, "cuda", dtype, quantize, tolerance, tmp_path)
 
 
 @pytest.mark.slow
