@@ -62,7 +62,14 @@ def trials(arguments: Mapping[str, Any], time_axes: TimeAxes) -> Iterator[Trial]
             name: _draw(name, value, shapes.get(name), regime, has_softplus, generator)
             for name, value in arguments.items()
         }
+        if "beta" in drawn and not drawn.get("use_qk_l2norm_in_kernel"):
+            drawn |= {name: _unit(drawn[name]) for name in drawn.keys() & {"k", "key"}}
         yield Trial(drawn, 1e-4 if regime.length == "short" else 1e-3)
+
+
+def _unit(keys: Tensor) -> Tensor:
+    """The delta rule diverges on longer keys."""
+    return keys / (keys.square().sum(-1, keepdim=True).sqrt() + 1e-6)
 
 
 def form(arguments: Mapping[str, Any], time_axes: TimeAxes) -> str:
@@ -140,6 +147,10 @@ def _draw(
         return step.abs() + torch.log(-torch.expm1(-step.abs())) if has_softplus else step
     if name in ("A", "A_b"):
         return -regime.rate * (0.1 + uniform)
+    if name in ("g", "gk"):  # log decays
+        return -regime.rate * regime.step[1] * uniform
+    if name == "beta":
+        return 2 * uniform
     if name == "A_in":  # decays, not their logarithms
         return 1 - 1e-3 * uniform if regime.length == "long" else 2.1 * uniform - 1.05
     if name == "D":

@@ -1,4 +1,4 @@
-"""What runs in place of a kernel of a real mamba_ssm or causal_conv1d, which may be a fork's.
+"""What runs in place of a kernel of a real mamba_ssm, causal_conv1d or fla, or of a fork.
 
 A function that runs on the CPU is compared with its stand-in, and stays if it differs. A GPU kernel
 cannot be run, so the Python code that its authors put around it has to vouch for it.
@@ -23,7 +23,7 @@ Kernel = Callable[..., object]
 STAND_INS: dict[tuple[str, str], Kernel] = {
     (path, name): member
     for path, members in PACKAGES.items()
-    if path.startswith(("mamba_ssm.ops.", "causal_conv1d", "selective_scan_cuda"))
+    if path.startswith(("mamba_ssm.ops.", "fla.ops.", "causal_conv1d", "selective_scan_cuda"))
     or path.endswith("ssd_minimal")
     for name, member in members.items()
     if isinstance(member, FunctionType | partial)
@@ -88,6 +88,8 @@ class _Checked(Substitute):
 def _time_axes(function: FunctionType) -> TimeAxes:
     if "update" in function.__name__:  # one token, and a state that is as wide as the batch
         return {}
+    if "delta_rule" in function.__name__:
+        return {**dict.fromkeys(("q", "k", "v", "g", "gk", "beta"), 1), "initial_state": None}
     if "ssd_" in function.__module__ and function.__name__ != "segsum":
         return _CHANNELS_LAST
     return _CHANNELS_FIRST if function.__module__.endswith(("interface", "cuda")) else {}

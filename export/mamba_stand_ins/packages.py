@@ -13,6 +13,7 @@ from ssmrt.export.mamba_stand_ins import (
     caches,
     compiled,
     conv,
+    delta_rule,
     gated_norms,
     generation,
     initialisation,
@@ -39,6 +40,8 @@ _SCAN = _named(selective_scan.selective_scan_fn, selective_scan.mamba_inner_fn)
 _NORMS = _named(norms.RMSNorm, norms.layer_norm_fn, norms.rms_norm_fn)
 _VMAMBA_SCAN = {"fwd": compiled.oflex_fwd, "bwd": compiled.oflex_bwd}
 _VIM = _named(selective_scan.bimamba_inner_fn, selective_scan.mamba_inner_fn_no_out_proj)
+_CHUNK_DELTA = _named(delta_rule.chunk_gated_delta_rule)
+_RECURRENT_DELTA = _named(delta_rule.fused_recurrent_gated_delta_rule)
 
 PACKAGES: Mapping[str, Mapping[str, object]] = {
     "causal_conv1d": {"__version__": "1.6.1", **_CONV},
@@ -61,6 +64,11 @@ PACKAGES: Mapping[str, Mapping[str, object]] = {
         "causal_conv1d_bwd": compiled.conv_bwd,
         "causal_conv1d_update": compiled.conv_update,
     },
+    "fla": {"__version__": "0.6.2"},
+    "fla.ops": {**_CHUNK_DELTA, **_RECURRENT_DELTA},
+    "fla.ops.gated_delta_rule": {**_CHUNK_DELTA, **_RECURRENT_DELTA},
+    "fla.ops.gated_delta_rule.chunk": _CHUNK_DELTA,
+    "fla.ops.gated_delta_rule.fused_recurrent": _RECURRENT_DELTA,
     "selective_scan_cuda": {"fwd": compiled.scan_fwd, "bwd": compiled.scan_bwd},
     "selective_scan_cuda_core": _VMAMBA_SCAN,
     "selective_scan_cuda_oflex": _VMAMBA_SCAN,

@@ -26,8 +26,17 @@ _FRAMEWORKS = {
 
 
 class _Kernel:
-    def __init__(self, name: str, configs: object) -> None:
-        self.__name__, self.configs = name, configs
+    """A kernel, or an autotuner around one. Some code derives its own autotuner."""
+
+    def __init__(self, function: "FunctionType | _Kernel", *_: object, **options: object) -> None:
+        self.__name__: str = function.__name__
+        self.fn, self.configs = function, options.get("configs", ())
+
+    def __getattr__(self, name: str) -> tuple[()]:
+        """Its arguments' names, its hooks and its other settings are all empty."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return ()
 
     def __getitem__(self, grid: object) -> NoReturn:
         raise RuntimeError(
@@ -39,16 +48,21 @@ class _Kernel:
 class _Triton(ModuleType):
     """Stands for any name in Triton while kernels are being defined. They cannot be launched."""
 
-    __version__ = "3.0.0"
+    __version__ = "3.3.0"
 
     def __getattr__(self, name: str) -> "_Triton":
         if name.startswith("__"):
             raise AttributeError(name)
+        if name == "get_current_target":  # how code finds that there is no GPU
+            raise RuntimeError("Triton has no active driver")
         return _Triton(f"{self.__name__}.{name}")
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (_Kernel,)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if args and isinstance(args[0], FunctionType | _Kernel):  # used as a decorator
-            return _Kernel(args[0].__name__, vars(self).get("configs", ()))
+            return _Kernel(args[0], configs=vars(self).get("configs", ()))
         made = _Triton(self.__name__)
         # Code reads a Config's block sizes and num_warps back, to size buffers and prune its list.
         vars(made).update(kwargs, kwargs=args[0] if args else {})

@@ -1,6 +1,6 @@
-"""The scans that every Mamba mixer of transformers calls, hybrids included.
+"""The scans that the Mamba and gated delta layers of transformers call, hybrids included.
 
-Each modelling file has its own copy of these two functions, with these parameters. A copy that
+Each modelling file has its own copy of these functions, with these parameters. A copy that
 computes something else, in another version or after a user's patch, is traced as it is.
 """
 
@@ -10,19 +10,28 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
-from ssmrt.custom_ops import selective_scan, ssd_scan
+from ssmrt.custom_ops import gated_delta_rule, selective_scan, ssd_scan
 from ssmrt.export.equivalence import Substitute, TimeAxes
 from ssmrt.export.tracing.patches.patch import Patch
+
+_DELTA_RULES = (
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "chunk_kimi_delta_attention",
+    "recurrent_kimi_delta_attention",
+)
 
 
 def transformers_patches(module: nn.Module) -> Iterator[Patch]:
     per_token = ("hidden_states", "dt", "B", "C", "z", "seq_idx")
+    delta_axes = {**dict.fromkeys(("query", "key", "value", "g", "beta"), 1), "initial_state": None}
     scans: dict[str, tuple[Callable[..., object], TimeAxes]] = {
         "mamba_selective_scan": (_mamba_scan, dict.fromkeys(per_token, -1)),
         "mamba2_chunk_scan": (
             _mamba2_scan,
             {**dict.fromkeys(per_token, 1), "initial_states": None},
         ),
+        **dict.fromkeys(_DELTA_RULES, (_delta_rule, delta_axes)),
     }
     files = {base.__module__ for part in module.modules() for base in type(part).__mro__}
     for file in sorted(files):
@@ -94,3 +103,27 @@ def _mamba2_scan(
         dt_max=float(dt_limit[1]),
     )
     return (y.float(), state) if return_final_states else y.float()
+
+
+def _delta_rule(
+    query: Tensor,  # (batch, length, key_heads, key_dim)
+    key: Tensor,  # like query
+    value: Tensor,  # (batch, length, heads, value_dim)
+    g: Tensor,  # (batch, length, heads), or with a last axis of key_dim
+    beta: Tensor,  # (batch, length, heads)
+    initial_state: Tensor | None = None,  # (batch, heads, key_dim, value_dim)
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: object,
+) -> tuple[Tensor, Tensor | None]:
+    key, value, g, beta = (u.to(query.dtype) for u in (key, value, g, beta))
+    y, state = gated_delta_rule(
+        query,
+        key,
+        value,
+        g,
+        beta,
+        state=None if initial_state is None else initial_state.float().transpose(-1, -2),
+        normalize=use_qk_l2norm_in_kernel,
+    )
+    return y, state.transpose(-1, -2) if output_final_state else None

@@ -4,6 +4,8 @@ import transformers
 
 from ssmrt.export import export
 from tests.export.agreement import BATCH_AND_LENGTH, assert_agrees, op_counts
+from tests.models import tiny_transformers
+from tests.models.draws import randomise
 
 SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1}
 MAMBA2 = {"num_heads": 4, "head_dim": 8, "n_groups": 2, "state_size": 8, "chunk_size": 4}
@@ -36,3 +38,24 @@ def test_a_language_model_exports_as_it_is(path, family, options, scan):
     assert list(report.outputs) == ["logits"]
     assert model.config.use_cache
     assert_agrees(path, lambda ids: model(ids).logits, torch.randint(50, (3, 21)))
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5-text", pytest.param("olmo_hybrid", marks=pytest.mark.slow)]
+)
+def test_a_delta_layer_becomes_one_node(path, family):
+    model = tiny_transformers.build(family)
+    report = export(model, torch.randint(50, (2, 8)), path, dynamic_shapes=[BATCH_AND_LENGTH])
+    assert (report.ops["CausalConv1d"], report.ops["GatedDeltaRule"]) == (1, 1)
+    assert_agrees(path, lambda ids: model(ids).logits, torch.randint(50, (3, 150)))
+
+
+def test_a_layer_of_kimi_delta_attention_becomes_one_node(path):
+    from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
+
+    config = transformers.KimiLinearConfig(hidden_size=16, linear_num_heads=2, linear_head_dim=8)
+    layer = KimiLinearDeltaAttention(config, layer_idx=0).eval()
+    randomise(layer.state_dict())
+    report = export(layer, torch.randn(2, 8, 16), path, dynamic_shapes=[BATCH_AND_LENGTH])
+    assert report.ops["GatedDeltaRule"] == 1
+    assert_agrees(path, layer, torch.randn(3, 150, 16))
