@@ -16,8 +16,8 @@ def command(
     source: Annotated[
         str,
         typer.Argument(
-            help="The folder or hub id of a checkpoint or a LoRA adapter, timm:NAME, or "
-            "file.py:function that returns (module, example_args)."
+            help="The folder, weights file or hub id of a checkpoint or a LoRA adapter, timm:NAME, "
+            "or file.py:function that returns (module, example_args)."
         ),
     ],
     output: Annotated[

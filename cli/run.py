@@ -24,6 +24,7 @@ def command(
 
     A language model given only input_ids, or one .npy of them, writes the logits after each token.
     """
+    from ssmrt.runtime import InputError
     from ssmrt.runtime.tools.array_files import (
         read_arrays,
         require_finite,
@@ -31,6 +32,8 @@ def command(
         write_arrays,
     )
 
+    if output.suffix in (".onnx", ".data"):
+        raise InputError(f"{output} names a model's file; the outputs go to an .npz")
     results, unused = run_arrays(model, read_arrays(source), device, threads)
     if not allow_non_finite:
         require_finite(results)

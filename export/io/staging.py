@@ -57,6 +57,13 @@ def staged_folder(target: str | os.PathLike[str], tokenizer: bytes | None = None
         _swap(workspace, model, stale=_claim_folder(model, tokenizer))
 
 
+def require_own_or_absent(model: Path) -> None:
+    """For a file whose name the user did not give."""
+    _require_room(
+        model.parent, [model.name], [model.name] if earlier_model(model).is_export else []
+    )
+
+
 def _claim_folder(model: Path, tokenizer: bytes | None) -> set[str]:
     """Returns the names of the earlier export's files, if nothing else is in the way."""
     earlier, folder = earlier_model(model), model.parent

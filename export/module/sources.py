@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ssmrt.export.dtypes import DType, torch_type
 from ssmrt.export.errors import ExportError, InternalError, first_line
+from ssmrt.export.io.staging import require_own_or_absent
 from ssmrt.export.mamba_stand_ins import stand_ins
 from ssmrt.export.module.call import Call
 from ssmrt.export.module.pipeline import export
@@ -45,7 +46,10 @@ def export_source(
 ) -> Report:
     """Export to `path` if it ends in .onnx, and otherwise to model.onnx in the folder `path`."""
     element_type = torch_type(dtype)
-    target = Path(path) if Path(path).suffix == ".onnx" else Path(path) / MODEL_FILE
+    target = Path(path)
+    if target.suffix != ".onnx":
+        target /= MODEL_FILE
+        require_own_or_absent(target)
 
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(element_type) if tensor.is_floating_point() else tensor
