@@ -9,6 +9,7 @@ if "ORT_DISABLE_TELEMETRY" not in os.environ:
     if "onnxruntime" in sys.modules:
         sys.modules["onnxruntime"].disable_telemetry_events()
 
+from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import (
     DeviceError,
     InferenceError,
@@ -30,6 +31,7 @@ from ssmrt.runtime.types.state import State
 from ssmrt.runtime.types.tensors import StateSpec, TensorSpec
 
 __all__ = [
+    "Cancellation",
     "Chat",
     "Chunk",
     "DeviceError",

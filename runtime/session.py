@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 from numpy.typing import ArrayLike
 
 from ssmrt.runtime.backends import SessionBackend, is_url
+from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.format.module_metadata import ModuleMetadata
@@ -88,7 +89,11 @@ class Session:
         return self._backend.digest if isinstance(self._backend, LoadedModel) else None
 
     def run(
-        self, inputs: Mapping[str, ArrayLike | GpuTensor], outputs: Sequence[str] | None = None
+        self,
+        inputs: Mapping[str, ArrayLike | GpuTensor],
+        outputs: Sequence[str] | None = None,
+        *,
+        cancellation: Cancellation | None = None,
     ) -> dict[str, Any]:
         """Computes the named outputs, or all of them.
 
@@ -97,12 +102,16 @@ class Session:
 
         On a GPU, an input may be a DLPack tensor there, of exactly the model's type. Every output
         is then a `GpuTensor`, and neither is copied.
+
+        `cancellation` lets another thread stop a local run on arrays.
         """
         names = [outputs] if isinstance(outputs, str) else list(outputs or ())
         check_names(names, self.outputs, "output")
         names, feeds = names or [s.name for s in self.outputs], self._feeds(inputs)
         if any(isinstance(feed, GpuTensor) for feed in feeds.values()):
             return cast(LoadedModel, self._backend).run_on_gpu(feeds, names)
+        if isinstance(self._backend, LoadedModel):
+            return self._backend.run(feeds, names, cancellation)
         return self._backend.run(feeds, names)
 
     def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -53,6 +53,8 @@ class Settings:
     None is 32 for a model whose file shows that its rows are independent, and 1 for any other.
     A number applies to every model, and is the operator's word that their rows are independent.
     """
+    max_blocking_seconds: float = 10
+    """A tensor request's run is stopped once it has kept another API key waiting this long."""
     max_sequence_ids: int = 1024
     """Open sequences of each streaming model. The API keys get equal shares."""
     max_sequence_bytes: int = 1024 * MIB

@@ -119,6 +119,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "end_kernel_log": (c_char_p, []),
     "flush_denormals": (c_uint64, []),
     "restore_float_mode": (None, [c_uint64]),
+    "watch_cancellation": (None, [c_void_p]),
 }
 
 

@@ -79,7 +79,7 @@ class Device:
 
 def _parse_options(device: str, text: str) -> dict[str, str]:
     options = text.split(",")[1:]
-    if not all(re.fullmatch(r"\w+=[\w+]+", option, re.ASCII) for option in options):
+    if not all(re.fullmatch(r"\w+=[^=]+", option, re.ASCII) for option in options):
         raise DeviceError(f"the options in {device!r} must each be written as ,name=value")
     return dict(option.split("=") for option in options)
 

@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
+from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import InferenceError, InputError, MemoryLimitError, SsmrtError
 from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES, ModelFile
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
@@ -99,16 +100,29 @@ class LoadedModel:
             raise SsmrtError("the model has been closed; open it again")
         return session
 
-    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+    def run(
+        self,
+        feeds: Mapping[str, Array],
+        outputs: Sequence[str],
+        cancellation: Cancellation | None = None,
+    ) -> dict[str, Array]:
         self._check(feeds)
-        with _naming_the_cause():
-            run = self.run_unchecked if self._max_run_bytes is None else self._run_within_limit
-            return dict(zip(outputs, run(feeds, outputs), strict=True))
+        run = self._run if self._max_run_bytes is None else self._run_within_limit
+        options = None if cancellation is None else cancellation.run_options
+        watching = (
+            cancellation.watched_by_kernels()
+            if cancellation is not None and self.runs_our_kernels
+            else contextlib.nullcontext()
+        )
+        with _naming_the_cause(cancellation), watching:
+            return dict(zip(outputs, run(feeds, outputs, options), strict=True))
 
-    def _run_within_limit(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+    def _run_within_limit(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], options: ort.RunOptions | None
+    ) -> list[Array]:
         for _ in range(2):  # at first the arena may be full of free regions that are too small
             try:
-                results = self.run_unchecked(feeds, outputs)
+                results = self._run(feeds, outputs, options)
             except ORT_ERRORS as error:
                 if not arena.is_full(error):
                     raise
@@ -183,12 +197,14 @@ class LoadedModel:
 
 
 @contextlib.contextmanager
-def _naming_the_cause() -> Iterator[None]:
+def _naming_the_cause(cancellation: Cancellation | None = None) -> Iterator[None]:
     try:
         yield
     except SsmrtError:
         raise
     except _RUN_ERRORS as error:
+        if cancellation is not None and cancellation.is_cancelled:
+            raise InferenceError("the run was cancelled") from None
         reason = one_line(error)
         if isinstance(error, ort_state.EPFail | MemoryError) or any(
             sign in reason for sign in _SYSTEM_FAILURES

@@ -89,7 +89,9 @@ class Connection:
     def _refusal(self, response: httpx.Response) -> SsmrtError:
         status = response.status_code
         if status == 401:
-            return InputError(f"{self.server} needs its API key; pass api_key or set SSMRT_API_KEY")
+            has_key = "Authorization" in self._client.headers
+            fault = "does not accept this API key" if has_key else "needs its API key"
+            return InputError(f"{self.server} {fault}; pass api_key or set SSMRT_API_KEY")
         try:
             message = " ".join(response.json()["error"].split())
         except (ValueError, KeyError, TypeError, AttributeError):

@@ -8,6 +8,7 @@ from the graph, or the operator must vouch for it by setting `max_batch`.
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +16,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ssmrt.runtime import OverloadedError, Session, SsmrtError
+from ssmrt.runtime import Cancellation, OverloadedError, Session, SsmrtError
 from ssmrt.runtime.types.tensors import Array
+from ssmrt.server.http.errors import HttpError
 from ssmrt.server.inference.memory import MemoryRelease
 from ssmrt.server.settings import DEFAULT_MAX_BATCH, Settings
 
 Tensors = Mapping[str, Array]
+
+_WATCH_SECONDS = 0.05
 
 _log = logging.getLogger("ssmrt.server")
 
@@ -32,6 +36,7 @@ class _Job:
     rows: int
     kind: Hashable
     """Equal for jobs that can be joined; None for one that must run alone."""
+    client: int
     result: asyncio.Future[Tensors]
 
 
@@ -63,7 +68,7 @@ class Batcher:
     def waiting(self) -> int:
         return len(self._queue)
 
-    async def run(self, feeds: Tensors, outputs: Sequence[str]) -> Tensors:
+    async def run(self, feeds: Tensors, outputs: Sequence[str], client: int = 0) -> Tensors:
         if self._open > self._settings.max_queue:
             raise OverloadedError(f"the queue of {self._name} is full; try again shortly")
         rows = {len(array) if array.ndim else 0 for array in feeds.values()}
@@ -71,7 +76,7 @@ class Batcher:
         may_join = len(rows) == 1 and 0 not in rows and self._accepts(feeds, max(rows))
         kind = (layout, tuple(outputs)) if may_join else None
         result = asyncio.get_running_loop().create_future()
-        job = _Job(feeds, tuple(outputs), max(rows, default=0), kind, result)
+        job = _Job(feeds, tuple(outputs), max(rows, default=0), kind, client, result)
         self._queue.append(job)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -96,7 +101,7 @@ class Batcher:
         while self._queue:
             jobs = self._take()
             with self._memory.watching_run():
-                outcomes = await asyncio.wrap_future(self._thread.submit(self._execute, jobs))
+                outcomes = await self._run_watched(jobs)
             self.requests += len(jobs)
             for job, outcome in zip(jobs, outcomes, strict=True):
                 if job.result.done():
@@ -105,6 +110,28 @@ class Batcher:
                     job.result.set_exception(outcome)
                 else:
                     job.result.set_result(outcome)
+
+    async def _run_watched(self, jobs: list[_Job]) -> Sequence[Tensors | Exception]:
+        """Stops the run if all its clients leave, or if it keeps another client waiting long."""
+        cancellation, limit = Cancellation(), self._settings.max_blocking_seconds
+        running = asyncio.wrap_future(self._thread.submit(self._execute, jobs, cancellation))
+        clients, unblocked_at = {job.client for job in jobs}, time.monotonic()
+        try:
+            while not (await asyncio.wait([running], timeout=_WATCH_SECONDS))[0]:
+                if all(job.client in clients for job in self._queue):
+                    unblocked_at = time.monotonic()
+                if time.monotonic() - unblocked_at > limit or all(j.result.done() for j in jobs):
+                    cancellation.cancel()
+        except asyncio.CancelledError:  # the server is stopping
+            cancellation.cancel()
+            raise
+        if not cancellation.is_cancelled:
+            return running.result()
+        message = f"the run kept another client waiting for over {limit:g} s; split the request"
+        return [
+            HttpError(413, message) if isinstance(outcome, Exception) else outcome
+            for outcome in running.result()
+        ]
 
     def _take(self) -> list[_Job]:
         """The oldest job, and as many like it as fit."""
@@ -121,22 +148,22 @@ class Batcher:
                     rows += job.rows
         return jobs
 
-    def _execute(self, jobs: list[_Job]) -> Sequence[Tensors | Exception]:
+    def _execute(self, jobs: list[_Job], stop: Cancellation) -> Sequence[Tensors | Exception]:
         """If a shared run fails, each job runs again alone, so that only the cause fails."""
         self.runs += 1
         try:
             if len(jobs) == 1:
-                return [self._session.run(jobs[0].feeds, jobs[0].outputs)]
-            return self._run_joined(jobs)
+                return [self._session.run(jobs[0].feeds, jobs[0].outputs, cancellation=stop)]
+            return self._run_joined(jobs, stop)
         except Exception as error:  # noqa: BLE001 - handed to the request that caused it
             if len(jobs) == 1:
                 return [error]
-        return [outcome for job in jobs for outcome in self._execute([job])]
+        return [outcome for job in jobs for outcome in self._execute([job], stop)]
 
-    def _run_joined(self, jobs: list[_Job]) -> list[Tensors]:
+    def _run_joined(self, jobs: list[_Job], stop: Cancellation) -> list[Tensors]:
         ends = np.cumsum([job.rows for job in jobs])
         joined = {name: np.concatenate([job.feeds[name] for job in jobs]) for name in jobs[0].feeds}
-        results = self._session.run(joined, jobs[0].outputs)
+        results = self._session.run(joined, jobs[0].outputs, cancellation=stop)
         if any(array.shape[:1] != (ends[-1],) for array in results.values()):
             raise SsmrtError("an output does not have a row for each row of the inputs")
         parts = {name: np.split(array, ends[:-1]) for name, array in results.items()}

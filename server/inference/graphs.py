@@ -59,16 +59,16 @@ class Graph:
         check_size("the outputs", self._output_bytes(feeds), self._settings)
         self._check_tokens(feeds)
         if not parameters.sequence_id:
-            results = await self.batcher.run(feeds, outputs or list(self._outputs))
+            results = await self.batcher.run(feeds, outputs or list(self._outputs), client)
             check_reply(results, is_binary, self._settings)
             return results
         if not self.streams:
             raise InputError(f"{self.name} is not a streaming model; leave out sequence_id")
-        return await self._step(self.sequences[client], feeds, outputs, parameters, is_binary)
+        return await self._step(client, feeds, outputs, parameters, is_binary)
 
     async def _step(
         self,
-        sequences: Sequences,
+        client: int,
         feeds: Tensors,
         outputs: Sequence[str],
         parameters: RequestParameters,
@@ -77,20 +77,21 @@ class Graph:
         """Advances a sequence. A step that fails, or whose client leaves, changes nothing."""
         pasts = {state.present: state.past for state in self._session.states}
         outputs = outputs or [name for name in self._outputs if name not in pasts]
-        key = parameters.sequence_id
+        sequences, key = self.sequences[client], parameters.sequence_id
         async with sequences.turn(key, start=parameters.sequence_start) as state:
             if parameters.sequence_end and not feeds:
                 sequences.store(key, None)
                 return {}
             self._check_rows(feeds, state)
-            results = await self.batcher.run({**state, **feeds}, sorted({*outputs, *pasts}))
+            results = await self.batcher.run({**state, **feeds}, sorted({*outputs, *pasts}), client)
             reply = {name: results[name] for name in outputs}
             check_reply(reply, is_binary, self._settings)
             state = {past: results[present] for present, past in pasts.items()}
             if parameters.sequence_end:
                 sequences.store(key, None)
-            elif any(np.isnan(array).any() for array in state.values()):
-                raise HttpError(422, "these inputs put NaN in the state, so the step was undone")
+            elif _is_spoilt(state, feeds):
+                message = "these inputs put NaN or infinity in the state, so the step was undone"
+                raise HttpError(422, message)
             else:
                 sequences.store(key, state)
         return reply
@@ -133,6 +134,15 @@ class Graph:
             for spec in self._outputs.values()
             if spec.dtype is not None
         )
+
+
+def _is_spoilt(state: Tensors, feeds: Tensors) -> bool:
+    """A model may keep an infinity of its own, such as the maximum of no values."""
+    if all(np.isfinite(array).all() for array in state.values()):
+        return False
+    numbers = [array for array in feeds.values() if array.dtype.kind not in "OSU"]
+    has_nan = any(np.isnan(array).any() for array in state.values())
+    return has_nan or not all(np.isfinite(array).all() for array in numbers)
 
 
 class GraphMetrics(Collector):

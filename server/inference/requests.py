@@ -44,7 +44,7 @@ class InferenceRequest(Message):
     id: Annotated[str, Field(max_length=1024)] | None = None
     model_name: str | None = Field(None, description="KServe's client repeats the URL's name.")
     parameters: RequestParameters = RequestParameters()
-    inputs: Annotated[list[Tensor], Field(fail_fast=True)]
+    inputs: Annotated[list[Tensor], Field(fail_fast=True, default_factory=list)]
     outputs: Annotated[list[RequestedOutput], Field(fail_fast=True)] | None = None
 
     def wants_binary(self, name: str) -> bool:

@@ -57,3 +57,9 @@ def test_a_stored_module_keeps_its_conditions_and_its_independent_rows():
     assert y.ravel().tolist() == list(range(32))
     with pytest.raises(InputError, match="length <= 8"):
         session.run({"x": np.zeros((1, 9, 4))})
+
+
+def test_a_new_export_has_the_fingerprint_that_0_1_gave_it(exported):
+    """So a state that was saved then also opens after the checkpoint is exported again."""
+    with Generator(exported("mamba2"), "cpu", 1) as generator:
+        assert generator.metadata.fingerprint.startswith("99f8253919e31719c2ed86fda64f36e0")

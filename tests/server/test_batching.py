@@ -3,6 +3,8 @@
 import asyncio
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 
 from ssmrt.runtime import InputError, OverloadedError, Session
@@ -96,3 +98,39 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_is_not_run(graph):
     kinds = [type(outcome) for outcome in asyncio.run(scenario())]
     assert kinds == [dict, asyncio.CancelledError, OverloadedError]
     assert affine.batcher.runs == 1
+
+
+@pytest.fixture
+def attention(tmp_path):
+    """Its one node would take hours on a million tokens."""
+    path = tmp_path / "attention.onnx"
+    model = """<ir_version: 10, opset_import: ["" : 21, "ai.ssmrt" : 1]>
+        attention (float[1, length, 1, 4] x) => (float[1, length, 1, 4] y) {
+            y = ai.ssmrt.Attention(x, x, x)
+        }"""
+    onnx.save(onnx.parser.parse_model(model), path)
+    settings = Settings(api_key=["a", "b"], max_blocking_seconds=0.1)
+    graph = Graph("attention", Session(path, "cpu", 1), settings, packed=False)
+    return lambda length, client: asyncio.create_task(
+        graph.infer({"x": np.ones((1, length, 1, 4), np.float32)}, [], RequestParameters(), client)
+    )
+
+
+def test_a_run_stops_when_its_client_leaves(attention):
+    async def scenario():
+        endless = attention(1_000_000, client=0)
+        await asyncio.sleep(0.1)
+        endless.cancel()
+        return await attention(3, client=0)
+
+    np.testing.assert_allclose(asyncio.run(scenario())["y"], 1, rtol=1e-6)
+
+
+def test_a_run_that_keeps_another_client_waiting_is_stopped(attention):
+    async def scenario():
+        tasks = attention(1_000_000, client=0), attention(3, client=1)
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    refusal, result = asyncio.run(scenario())
+    assert "kept another client waiting" in str(refusal)
+    np.testing.assert_allclose(result["y"], 1, rtol=1e-6)

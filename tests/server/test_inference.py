@@ -213,7 +213,7 @@ def step(server, value, key=1, **flags):
 
 def test_a_failed_step_leaves_its_sequence_as_it_was(toy_server):
     assert step(toy_server, 5, sequence_start=True) == 5
-    assert step(toy_server, "NaN") == -422
+    assert step(toy_server, "NaN") == step(toy_server, "Infinity") == -422
     assert step(toy_server, "NaN", key=2, sequence_start=True) == -422
     two_rows = toy_server.infer("running", [[1], [2]], sequence_id=1, sequence_end=True)
     assert "started with 1" in two_rows.json()["error"]

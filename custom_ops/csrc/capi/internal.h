@@ -73,6 +73,9 @@ SSMRT_EXPORT SsmrtStatus ssmrt_model_report(const SsmrtModel* model,
 SSMRT_EXPORT uint64_t ssmrt_flush_denormals(void);
 SSMRT_EXPORT void ssmrt_restore_float_mode(uint64_t mode);
 
+// The CPU kernels that this thread starts from now on fail once `*flag` is not 0. Null ends that.
+SSMRT_EXPORT void ssmrt_watch_cancellation(const int32_t* flag);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,5 +1,8 @@
 #include "cpu/tasks.h"
 
+#include <stdexcept>
+
+#include "cpu/cancellation.h"
 #include "cpu/simd/float_mode.h"
 
 namespace ssmrt::cpu {
@@ -18,7 +21,11 @@ class FlushDenormals {
   uint64_t saved_;
 };
 
+thread_local const volatile int32_t* watched_flag = nullptr;
+
 }  // namespace
+
+void watch_cancellation(const volatile int32_t* flag) { watched_flag = flag; }
 
 int64_t useful_threads(const Context& context, double operations) {
   // About 5 us of vector arithmetic, which is what handing a task to a spinning thread costs.
@@ -41,19 +48,24 @@ int64_t full_sequences(const Sequences& sequences) {
 
 void run_tasks(const Context& context, int64_t threads, int64_t count,
                void (*task)(const void* data, int64_t index), const void* data) {
-  if (threads == 1 || count <= 1) {
-    const FlushDenormals flush;
-    for (int64_t index = 0; index < count; ++index) task(data, index);
-    return;
-  }
   struct Job {
     decltype(task) function;
     const void* data;
-  } job{task, data};
+    const volatile int32_t* cancelled;
+
+    void run(int64_t index) const {
+      if (cancelled && *cancelled) throw std::runtime_error("the run was cancelled");
+      function(data, index);
+    }
+  } job{task, data, watched_flag};
+  if (threads == 1 || count <= 1) {
+    const FlushDenormals flush;
+    for (int64_t index = 0; index < count; ++index) job.run(index);
+    return;
+  }
   const auto run_one = [](void* opaque, size_t index) {
     const FlushDenormals flush;
-    const Job& shared = *static_cast<const Job*>(opaque);
-    shared.function(shared.data, static_cast<int64_t>(index));
+    static_cast<const Job*>(opaque)->run(static_cast<int64_t>(index));
   };
   context.parallel_for(context.pool, static_cast<size_t>(count), run_one, &job);
 }

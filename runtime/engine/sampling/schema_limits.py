@@ -1,7 +1,10 @@
 """The limits on a JSON schema that can be checked by reading it."""
 
 import json
+import math
+import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 from urllib.parse import unquote
 
 from ssmrt.runtime.errors import InputError
@@ -9,6 +12,14 @@ from ssmrt.runtime.errors import InputError
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_PATTERN_LENGTH = 8192
 MAX_REF_DEPTH = 128
+
+# llguidance reads every number as a float64, which holds the integers only up to here.
+_LARGEST_EXACT = 2**53
+_LONG_NUMBER = re.compile(r"\d{16}")
+_INWARDS = {
+    **dict.fromkeys(("minimum", "exclusiveMinimum"), math.inf),
+    **dict.fromkeys(("maximum", "exclusiveMaximum"), -math.inf),
+}
 
 
 def schema_text(schema: Mapping[str, object]) -> str:
@@ -22,7 +33,30 @@ def schema_text(schema: Mapping[str, object]) -> str:
         raise InputError(
             f"json_schema has {size} bytes and the limit is {MAX_SCHEMA_BYTES}; shorten it"
         )
-    return text
+    return _with_exact_numbers(text) if _LONG_NUMBER.search(text) else text
+
+
+def _with_exact_numbers(text: str) -> str:
+    """A bound that a float64 cannot hold moves inwards, and a value that must match is refused."""
+
+    def is_inexact(value: object) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(is_inexact, value.values() if isinstance(value, dict) else value))
+        return type(value) is int and abs(value) > _LARGEST_EXACT
+
+    def exact(node: dict[str, Any]) -> dict[str, Any]:
+        for key, value in node.items():
+            is_schema = key != "const" and isinstance(value, dict)  # of a property of this name
+            if key in ("const", "enum", "multipleOf") and not is_schema and is_inexact(value):
+                raise InputError(f"json_schema's {key} has an integer beyond 2^53; use a string")
+            if key in _INWARDS and type(value) is int and is_inexact(value):
+                node[key] = int(math.nextafter(value, _INWARDS[key]))
+        return node
+
+    try:
+        return json.dumps(json.loads(text, object_hook=exact), ensure_ascii=False)
+    except (OverflowError, RecursionError) as error:
+        raise InputError(f"json_schema cannot be used: {error}") from None
 
 
 def check_patterns_and_refs(schema: object) -> None:

@@ -153,3 +153,13 @@ def test_a_host_that_was_killed_is_replaced_and_closing_ends_it(exported):
         eventually(lambda: host.status() == psutil.STATUS_ZOMBIE)
         assert generator.generate("x = ", following({"const": 1})).text == "1"
     assert set(hosts()) == before
+
+
+def test_integers_that_a_float_cannot_hold_never_break_the_schema(generator):
+    least = 2**53 + 1
+    schema = {"type": "integer", "minimum": least, "maximum": least + 12}
+    assert least <= int(generator.generate("x = ", following(schema)).text) <= least + 12
+    any_int64 = record(enum={"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1})
+    assert generator.generate("x = ", following(any_int64, max_tokens=4)).text.startswith("{")
+    with pytest.raises(InputError, match=r"enum has an integer beyond 2\^53"):
+        generator.submit("x = ", following({"enum": [1, {"id": 1234567890123456789}]}))
