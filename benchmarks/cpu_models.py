@@ -1,14 +1,15 @@
-"""Whole models on the CPU through `Generator`, against llama.cpp on the same weights.
+"""Whole models on the CPU through `Generator`, against llama.cpp and onnxruntime-genai.
 
 python -m benchmarks.cpu_models FOLDER [--models NAME...] [--precisions P...] [--chart FILE.svg]
 
 FOLDER keeps the checkpoints and their conversions between runs. All weights are random but
-SmolLM2's, which are downloaded. The peer needs `gguf` and a native build:
+SmolLM2's, which are downloaded. The peers need onnxruntime-genai, `gguf` and a native build:
 CMAKE_ARGS=-DGGML_NATIVE=ON pip install llama-cpp-python
 The chart needs matplotlib.
 """
 
 import argparse
+import functools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +19,17 @@ import onnx_ir as ir
 import torch
 
 from benchmarks.cpu_timing import Machine, pin_threads
-from benchmarks.llama_peer import LlamaPeer, quantize_gguf, write_gguf
+from benchmarks.genai_peer import GenaiPeer, build_for_genai
+from benchmarks.gguf_conversion import write_gguf
+from benchmarks.llama_peer import LlamaPeer, quantize_gguf
 from benchmarks.shapes import SHAPES, write_checkpoint
 from ssmrt.export import export_checkpoint
 from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.native.library import describe_library
 
 PROMPT, STEPS, TOKENS = 512, 32, 40000
-WITH_PEER = ("mamba2-130m", "mamba-130m")
+IN_GENAI = ("qwen3.5-0.8b", "lfm2-350m")
+WITH_PEER = ("mamba2-130m", "mamba-130m", *IN_GENAI)
 MODELS = (*WITH_PEER, "mamba3-130m", "granite-4.0-h-350m", "SmolLM2-135M-Instruct")
 # Relative error of the logits against fp32. Random weights suffer more from rounding than trained.
 TOLERANCES = {"fp32": 2e-3, "int8": 0.1, "int4": 0.9}
@@ -103,7 +107,7 @@ def time_peer(peer, prompt):
 
 
 def compare(folder, precision, threads, repeats):
-    """The best speeds of ours and, if there is one, of the peer."""
+    """The best speeds of ours and of any peers, on the same weights."""
     export, gguf = prepare(folder, precision)
     prompt = np.random.default_rng(0).integers(TOKENS, size=PROMPT)
     with Generator(prepare(folder, "fp32")[0], "cpu", 1) as exact:
@@ -113,10 +117,12 @@ def compare(folder, precision, threads, repeats):
         runs = {"ours": lambda: time_ours(generator, prompt)}
         pin_threads()
         logits = {"ours": generator.logits(prompt[:16].tolist())[-1]}
-        if gguf:
-            peer = LlamaPeer(gguf, 1, threads)
-            runs["llama.cpp"] = lambda: time_peer(peer, prompt)
-            logits["llama.cpp"] = peer.logits(prompt[:16])
+        peers = {"llama.cpp": LlamaPeer(gguf, 1, threads)} if gguf else {}
+        if folder.name in IN_GENAI:
+            peers["genai"] = GenaiPeer(build_for_genai(folder, precision), threads)
+        for name, peer in peers.items():
+            runs[name] = functools.partial(time_peer, peer, prompt)
+            logits[name] = peer.logits(prompt[:16])
         for name, actual in logits.items():
             error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
             print(f"{folder.name} {precision} logits: {name} is {error:.1e} from fp32")

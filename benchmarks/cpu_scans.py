@@ -1,4 +1,4 @@
-"""The CPU kernels of one Mamba layer at the 130m shapes, against the fastest stock peers."""
+"""The CPU kernels of one recurrent layer of a small model, against the fastest stock peers."""
 
 import torch
 import torch.nn.functional as F
@@ -73,6 +73,40 @@ def mamba3(machine):
         machine.report(f"Mamba3Scan {length}, rank {rank}", node, peers, **scan_cost(length, rank))
 
 
+def delta_rule(machine):
+    """At Qwen3.5-0.8B's 16 heads of 128, with a decay for each head, or each key channel (KDA)."""
+    heads, size = 16, 128
+    for kind, gate in (("", (heads,)), (", KDA", (heads, size))):
+        for length in (512, 1):
+            given = {name: torch.randn(1, length, heads, size) for name in "qkv"} | {
+                "g": torch.randn(1, length, *gate) - 3,
+                "beta": torch.randn(1, length, heads),
+                "A": -1 - 15 * torch.rand(heads),
+                "dt_bias": torch.randn(gate),
+                "state": torch.randn(1, heads, size, size),
+            }
+            q, k, v, g, beta, A, dt_bias, state = given.values()
+            state = state.clone()
+            peer = Node(
+                "GatedDeltaNet",
+                [q, k, v, None, g, beta, state, (-A).log(), dt_bias],
+                [torch.empty_like(v), state],
+                domain="com.microsoft",
+                gate_activation="softplus",
+                beta_activation="sigmoid",
+                qk_l2_norm=1,
+            )
+            given["beta_sigmoid"] = True
+            require_close(peer(), custom_ops.gated_delta_rule.reference(**given)[0])
+            machine.report(
+                f"GatedDeltaRule {length}{kind}",
+                ours(custom_ops.gated_delta_rule, **given),
+                {"GatedDeltaNet": peer},
+                flops=6 * length * state.numel(),  # two reads of the state, and its update
+                nbytes=4 * (4 * v.numel() + g.numel() + 2 * state.numel()),
+            )
+
+
 def stepwise_loop(x, dt, A, B, C, D, z, state):
     """A loop whose temporaries stay in the cache: faster than one over precomputed decays."""
     step = F.softplus(dt[0])
@@ -145,4 +179,4 @@ def norm(machine):
 
 
 if __name__ == "__main__":
-    run_benchmarks(__doc__, [ssd, mamba3, selective, convolution, norm])
+    run_benchmarks(__doc__, [ssd, mamba3, delta_rule, selective, convolution, norm])

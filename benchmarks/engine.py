@@ -57,7 +57,8 @@ def open_peer(folder, threads):
     if importlib.util.find_spec("llama_cpp") is None:
         print("llama-cpp-python is not installed, so there is no peer")
         return None
-    from benchmarks.llama_peer import LlamaPeer, write_gguf
+    from benchmarks.gguf_conversion import write_gguf
+    from benchmarks.llama_peer import LlamaPeer
 
     if not (folder / "model.gguf").exists():
         write_gguf(folder / "checkpoint", folder / "model.gguf")

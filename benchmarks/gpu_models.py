@@ -9,6 +9,7 @@ sample greedily, and are timed with the scan's state in each type. The peer is f
 
 import argparse
 import json
+import operator
 import subprocess
 import sys
 import time
@@ -16,13 +17,23 @@ import types
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
+from benchmarks.gpu_timing import Card
 from benchmarks.quick_export import prepare
 from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.tools.bench import time_generation
 
-MODELS = ("mamba2-130m", "mamba2-2.7b", "mamba2-2.7b:int4", "mamba3-130m", "hybrid-130m")
+MODELS = (
+    "mamba2-130m",
+    "mamba2-2.7b",
+    "mamba2-2.7b:int4",
+    "mamba3-130m",
+    "hybrid-130m",
+    "qwen3.5-0.8b",
+    "lfm2-350m",
+)
 PROMPT, SHORT_PROMPT, BATCHES, TOKENS = 2048, 8, (1, 8, 64), 256
 PROMPT_REPEATS = 30
 TOLERANCE = 0.1  # relative, between two bf16 runs of a model with random weights
@@ -135,6 +146,19 @@ def time_peer(checkpoint, state, prompt, steps, repeats):
     return first.scores[0][0].float().cpu().numpy(), seconds
 
 
+def report_floors(model, export, seconds, card):
+    """A decode step reads every weight once. A prefill multiplies by all but the embedding."""
+    size_of = operator.attrgetter("size")
+    graph = ir.load(export / "model.onnx").graph
+    weights = sorted((value.const_value for value in graph.initializers.values()), key=size_of)
+    floors = {
+        "decode 1": sum(weight.nbytes for weight in weights) / card.bytes_per_second,
+        "prefill": 2 * PROMPT * sum(map(size_of, weights[:-1])) / card.flops,
+    }
+    shares = (f"{case} {1e6 * s:,.0f} us ({s / seconds[case]:.0%})" for case, s in floors.items())
+    print(f"{model} floors: {', '.join(shares)}", flush=True)
+
+
 def report(model, results):
     (first, (expected, ours)), *_ = results.items()
     for name, (logits, seconds) in results.items():
@@ -156,11 +180,14 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     prompt = np.random.default_rng(0).integers(TOKENS, size=16)
+    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+        card = Card.measure(with_peers=False, with_candidates=False)
+    print(card)
     for model in options.models:
         checkpoint, export = prepare(options.folder, model)
         print(f"{model}: first token after {time_to_first_token(export):.2f} s", flush=True)
         for state in options.states:
-            if state != "fp32" and model.startswith("mamba3"):
+            if state != "fp32" and not model.startswith(("mamba2", "hybrid")):
                 continue
             case = state, prompt, options.steps, options.repeats
             results = {device: time_ours(export, device, *case) for device in options.devices}
@@ -168,6 +195,10 @@ def main():
                 results["mamba_ssm"] = time_peer(checkpoint, *case)
                 torch.cuda.empty_cache()
             report(f"{model}, {state} state,", results)
+            if ":" not in model:
+                report_floors(
+                    f"{model}, {state} state,", export, results[options.devices[0]][1], card
+                )
 
 
 if __name__ == "__main__":

@@ -58,6 +58,15 @@ def fla_scan(x, dt, A, B, C, D, dt_bias):
     return lambda: scan(q, k, v, g, scale=1.0, output_final_state=True)[0]
 
 
+def fla_delta_rule(q, k, v, g, beta, A, dt_bias, beta_sigmoid):
+    """Its gates are activated beforehand. It normalises q and k itself."""
+    os.environ["FLA_CACHE_RESULTS"] = "0"
+    scan = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    g, beta = A * F.softplus(g + dt_bias), beta.sigmoid() if beta_sigmoid else beta
+    _forget_tuning()
+    return lambda: scan(q, k, v, g, beta, output_final_state=True, use_qk_l2norm_in_kernel=True)[0]
+
+
 def mamba_ssm_step(x, dt, A, B, C, D, dt_bias, state):
     step = _mamba_ssm("selective_state_update").selective_state_update
     dt, D, dt_bias = (u[..., None].expand(*u.shape, x.shape[-1]) for u in (dt[:, 0], D, dt_bias))

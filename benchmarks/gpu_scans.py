@@ -116,6 +116,34 @@ def mamba3_step(card):
         card.report(f"Mamba-3 step, rank {rank}, batch {batch}", kernel)
 
 
+def delta_arguments(tokens, dtype=BF16):
+    """Qwen3.5-0.8B's 16 heads of 128."""
+    return {name: randn(*tokens, 16, 128, dtype=dtype) for name in "qkv"} | {
+        "g": randn(*tokens, 16, dtype=dtype),
+        "beta": randn(*tokens, 16, dtype=dtype),
+        "A": -1 - 15 * torch.rand(16, device="cuda"),
+        "dt_bias": randn(16) - 5,
+        "beta_sigmoid": True,
+    }
+
+
+def delta_rule(card):
+    for batch, length in [(1, 2048), (8, 4096), (1, 32768)]:
+        arguments = delta_arguments((batch, length))
+        card.report(
+            f"Gated delta rule, batch {batch}, {length} tokens, 16 heads",
+            Kernel(custom_ops.gated_delta_rule, **arguments),
+            {"fla-core": partial(peers.fla_delta_rule, **arguments)},
+            flops=6 * arguments["v"].numel() * 128,  # two reads of the state, and its update
+        )
+
+
+def delta_step(card):
+    for batch in (1, 64, 256):
+        arguments = delta_arguments((batch, 1)) | {"state": randn(batch, 16, 128, 128)}
+        card.report(f"Delta step, batch {batch}", Kernel(custom_ops.gated_delta_rule, **arguments))
+
+
 def selective_scan(card):
     for batch, length, channels in [
         (8, 4096, 1536),
@@ -139,5 +167,15 @@ def selective_scan(card):
 if __name__ == "__main__":
     run_benchmarks(
         __doc__,
-        [ssd_scan, ssd_scan_fp32, ssd_step, ssd_packed, mamba3_scan, mamba3_step, selective_scan],
+        [
+            ssd_scan,
+            ssd_scan_fp32,
+            ssd_step,
+            ssd_packed,
+            mamba3_scan,
+            mamba3_step,
+            delta_rule,
+            delta_step,
+            selective_scan,
+        ],
     )

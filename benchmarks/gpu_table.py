@@ -14,6 +14,8 @@ PARTS = [
     gpu_scans.ssd_packed,
     gpu_scans.mamba3_scan,
     gpu_scans.mamba3_step,
+    gpu_scans.delta_rule,
+    gpu_scans.delta_step,
     gpu_scans.selective_scan,
     gpu_conv_norm.causal_conv1d,
     gpu_conv_norm.rms_norm,

@@ -59,7 +59,7 @@ class Kernel:
         expected = expected if isinstance(expected, tuple) else (expected,)
         self.expected = expected[0]
         self.outputs = [torch.empty(y.shape, device="cuda") for y in expected]
-        self.outputs[0] = torch.full_like(arguments["x"], torch.nan)
+        self.outputs[0] = self.outputs[0].to(arguments[op.inputs[0]].dtype).fill_(torch.nan)
         for i, name in enumerate((name for name in op.inputs if name.endswith("state")), start=1):
             self.outputs[i] = arguments.get(name, self.outputs[i])
         self.check()

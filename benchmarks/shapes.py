@@ -1,4 +1,4 @@
-"""Checkpoints with random weights at published shapes, in mamba_ssm's layout.
+"""Checkpoints with random weights at published shapes. The Mambas are in mamba_ssm's layout.
 
 python -m benchmarks.shapes mamba2-130m FOLDER
 """
@@ -10,7 +10,10 @@ from pathlib import Path
 
 import torch
 
-SHAPES = {  # mixer, d_model, layers
+from benchmarks import transformers_shapes
+from benchmarks.transformers_shapes import dt_bias, uniform
+
+MAMBAS = {  # mixer, d_model, layers
     "mamba-130m": ("Mamba1", 768, 24),
     "mamba2-130m": ("Mamba2", 768, 24),
     "mamba2-2.7b": ("Mamba2", 2560, 64),
@@ -18,19 +21,10 @@ SHAPES = {  # mixer, d_model, layers
     "mamba3-130m": ("Mamba3", 768, 24),
     "hybrid-130m": ("Mamba2", 768, 24),
 }
+SHAPES = (*MAMBAS, *transformers_shapes.SHAPES)
 ATTENTION = {"hybrid-130m": [5, 11, 17, 23]}  # layers that have it in place of the mixer
 VOCABULARY = 50277
 HEAD_DIM = 64
-
-
-def uniform(*shape):
-    return (2 * torch.rand(shape) - 1) / math.sqrt(shape[-1])
-
-
-def dt_bias(count):
-    """Steps from 0.001 to 0.1, as upstream starts them."""
-    dt = torch.exp(torch.empty(count).uniform_(math.log(1e-3), math.log(0.1)))
-    return dt.expm1().log()
 
 
 def mamba1(d):
@@ -75,7 +69,9 @@ def mamba3(d):
 
 def write_checkpoint(name, folder, dtype=torch.float32):
     """Returns the bytes of weights."""
-    mixer, d, layers = SHAPES[name]
+    if name not in MAMBAS:
+        return transformers_shapes.write_checkpoint(name, folder, dtype)
+    mixer, d, layers = MAMBAS[name]
     draw = {"Mamba1": mamba1, "Mamba2": mamba2, "Mamba3": mamba3}[mixer]
     multiple = 8 if mixer == "Mamba1" else 16
     torch.manual_seed(0)
