@@ -32,6 +32,9 @@ QWEN = {
     "vocab_size": 248320,
     "tie_word_embeddings": True,
 }
+# Projections onto the residual stream shrink with depth, as in GPT-2. Without that, 24 random
+# layers amplify rounding until no int4 result, ours or a peer's, can be checked against fp32.
+QWEN_OUTPUT_SCALE = 1 / (2 * math.sqrt(2 * QWEN["num_hidden_layers"]))
 QWEN_WITH_VISION = {  # as it is published, but with no weights for the vision tower
     "model_type": "qwen3_5",
     "architectures": ["Qwen3_5ForConditionalGeneration"],
@@ -76,7 +79,7 @@ def qwen_layer(kind):
         "post_attention_layernorm.weight": torch.zeros(d),
         "mlp.gate_proj.weight": uniform(inner, d),
         "mlp.up_proj.weight": uniform(inner, d),
-        "mlp.down_proj.weight": uniform(d, inner),
+        "mlp.down_proj.weight": uniform(d, inner) * QWEN_OUTPUT_SCALE,
     }
     if kind == "full_attention":
         size = QWEN["head_dim"]
@@ -85,7 +88,7 @@ def qwen_layer(kind):
             "self_attn.q_proj.weight": uniform(2 * queries, d),
             "self_attn.k_proj.weight": uniform(keys, d),
             "self_attn.v_proj.weight": uniform(keys, d),
-            "self_attn.o_proj.weight": uniform(d, queries),
+            "self_attn.o_proj.weight": uniform(d, queries) * QWEN_OUTPUT_SCALE,
             "self_attn.q_norm.weight": torch.zeros(size),
             "self_attn.k_norm.weight": torch.zeros(size),
         }
@@ -99,7 +102,7 @@ def qwen_layer(kind):
         "linear_attn.A_log": torch.empty(heads).uniform_(1, 16).log(),
         "linear_attn.dt_bias": dt_bias(heads),
         "linear_attn.norm.weight": torch.ones(size),
-        "linear_attn.out_proj.weight": uniform(d, heads * size) / 4,
+        "linear_attn.out_proj.weight": uniform(d, heads * size) * QWEN_OUTPUT_SCALE,
     }
 
 
