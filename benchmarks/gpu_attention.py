@@ -33,6 +33,7 @@ def attention(card):
         (BF16, 8, 12, 1024, 64, True),
         (BF16, 64, 12, 197, 64, False),
         (BF16, 2, 8, 4096, 256, True),
+        (BF16, 1, 8, 2048, 256, True),
         (torch.float32, 8, 12, 1024, 64, True),
     ]:
         q, k, v = randn(3, batch, length, heads, size, dtype=dtype)
