@@ -202,8 +202,9 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, *, memory_mapped: boo
         config = config.with_note("the LoRA adapter is merged into the base model's weights")
     if stored.decoders:
         config = config.with_note("the checkpoint's quantised weights were dequantised")
+    config = _with_stored_tying(config, stored)
     with torch.device("meta"):
-        model = LanguageModel(_with_stored_tying(config, stored), dtype)
+        model = LanguageModel(config, dtype)
     fill(model, stored, layout, copy=not memory_mapped)
     if folder and adapter and has_our_names(folder):
         merge_into(model, folder, adapter)

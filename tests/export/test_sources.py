@@ -114,6 +114,13 @@ def test_a_source_that_gives_no_model_is_explained(script, path, suffix, message
     assert not path.exists()
 
 
+def test_a_model_of_another_tool_in_the_output_folder_is_left_alone(script, tmp_path):
+    (tmp_path / "model.onnx").write_text("theirs")
+    with pytest.raises(ExportError, match=r"model\.onnx"):
+        export_source(f"{script}:net", tmp_path)
+    assert (tmp_path / "model.onnx").read_text() == "theirs"
+
+
 def test_missing_timm_is_explained(monkeypatch, path):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(ExportError, match="pip install timm"):

@@ -39,14 +39,14 @@ SCHEMES = {
 }
 
 
-def save_compressed(folder, form, weights):
+def save_compressed(folder, form, weights, targets=("Linear",)):
     """Quantises a Llama with random scales. Returns the logits of its dequantised weights."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 
     exact, model = (tiny_transformers.build("llama", intermediate_size=64) for _ in range(2))
-    groups = {"all": {"targets": ["Linear"], "weights": weights}}
+    groups = {"all": {"targets": list(targets), "weights": weights}}
     config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
     torch.manual_seed(0)
@@ -77,6 +77,12 @@ def test_a_compressed_checkpoint_equals_its_dequantised_model(scheme, tmp_path):
     expected = save_compressed(tmp_path, *SCHEMES[scheme])
     stored = load_file(tmp_path / "model.safetensors")
     assert "model.layers.0.mlp.up_proj.weight_scale" in stored
+    assert relative_error(load(tmp_path)(IDS), expected) < 1e-5
+
+
+def test_a_quantised_embedding_is_read_too(tmp_path):
+    expected = save_compressed(tmp_path, *SCHEMES["int8"], targets=["Linear", "Embedding"])
+    assert "model.embed_tokens.weight_scale" in load_file(tmp_path / "model.safetensors")
     assert relative_error(load(tmp_path)(IDS), expected) < 1e-5
 
 
