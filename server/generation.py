@@ -38,7 +38,8 @@ class Generation:
     ) -> None:
         """Requests share the prefix cache only if their API keys and all their `salts` agree."""
         self._cache_salt = json.dumps([call.exchange.client, *salts])
-        self._call, self._generator, self.sampling = call, generator, sampling
+        self._call, self._generator = call, generator
+        self.sampling = call.settings.sampling.fill(sampling)
         self.requests: list[Request] = []
         self.usage = Usage(0, 0)
         self._cancelled = threading.Event()
