@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ssmrt.export.checkpoint.calibration import divergence_limit, write_quantized
@@ -59,8 +58,7 @@ def export_checkpoint(
         generation_config: a file to use in place of the checkpoint's generation_config.json.
         mamba3_decay: see `ssmrt.models.load`. By default, the model's loss on a short text decides.
         tolerance: with `quantize`, the KL divergence from the unquantised model to accept, in nats.
-        progress: called with the stage at hand and the share that is done: of the export, and
-            then of any quantising.
+        progress: called with the stage at hand and the share that is done, which never falls.
 
     Raises:
         ssmrt.models.CheckpointError: the checkpoint is missing, damaged or not supported.
@@ -78,6 +76,7 @@ def export_checkpoint(
 
     with blaming_ssmrt(progress) as announce:
         announce("Reading", 0)
+        share = 0.5 if bits else 1  # of the whole, before quantising
         text = None if tokenizer is None else named_tokenizer(tokenizer, tokenizer_revision)
         checkpoint = find_checkpoint(source, revision)
         if Path(output).is_dir() and any(at.folder.samefile(output) for at in checkpoint.locations):
@@ -98,21 +97,21 @@ def export_checkpoint(
         notes = (*metadata.notes, *text_notes)
 
         with staged_folder(output, tokenizer_file) as folder:
-            announce("Running PyTorch", 0.1)
+            announce("Running PyTorch", 0.1 * share)
             references = pytorch_references(model)
 
-            announce("Tracing", 0.25)
+            announce("Tracing", 0.25 * share)
             graph = packed_graph(model)
             graph.metadata_props.update(write_metadata(metadata) | write_checksums(tokenizer_file))
 
             def writing(done: int, total: int) -> None:
-                announce("Writing", 0.6 + 0.15 * done / max(total, 1))
+                announce("Writing", (0.6 + 0.15 * done / max(total, 1)) * share)
 
             path = folder / ("unquantised.onnx" if bits else MODEL_FILE)
             size = save(graph, path, external_data=True, progress=writing)
             report = Report.of(graph, output, size)
 
-            announce("Checking", 0.75)
+            announce("Checking", 0.75 * share)
             del model, graph, text  # converted weights must not sit beside onnxruntime's copy
             gc.collect()
             proof = prove(path, references)
@@ -124,7 +123,7 @@ def export_checkpoint(
                     bits,
                     metadata,
                     specs,
-                    partial(announce, "Quantising"),
+                    lambda done: announce("Quantising", share + done * (1 - share)),
                 )
                 quantized.require_within(limit)
                 path.unlink()
