@@ -33,6 +33,7 @@ _EXTRAS = {
             "transformers",
         ),
     ),
+    "grpc": ("serving gRPC", ("grpcio",)),
     "otel": ("sending traces", ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http")),
     "ray": ("serving on Ray", ("ray",)),
 }
