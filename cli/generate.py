@@ -7,36 +7,48 @@ from typing import Annotated
 
 import typer
 
-from ssmrt.cli.options import Device, Model, Threads
+from ssmrt.cli.options import (
+    AnyModel,
+    Device,
+    Dtype,
+    MinP,
+    Quantize,
+    RepetitionPenalty,
+    Seed,
+    Temperature,
+    Threads,
+    TopK,
+    TopP,
+)
 
 
 def command(
-    model: Model,
+    model: AnyModel,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or - to read stdin.")],
     max_tokens: Annotated[
         int | None, typer.Option(help="The longest reply. Default: 256, or the model's if lower.")
     ] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Keep the likeliest K tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
-    min_p: Annotated[
-        float | None, typer.Option(help="Drop tokens this far below the best.")
-    ] = None,
-    repetition_penalty: Annotated[float | None, typer.Option(help="1 is none.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Repeat an earlier draw.")] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
     json_schema: Annotated[Path | None, typer.Option(help="A schema file to follow.")] = None,
     device: Device = "auto",
     threads: Threads = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
 ) -> None:
     """Continue a prompt, printing the reply as it is written.
 
     Sampling options that are left out take the model's own defaults.
     """
-    from ssmrt.runtime import Chat, Generator, InputError, Limits, Sampling
-    from ssmrt.runtime.backends import is_url
+    from ssmrt.cli.replies import open_generator, print_text
+    from ssmrt.runtime import Chat, InputError, Limits, Sampling
 
     try:
         schema = None if json_schema is None else json.loads(json_schema.read_bytes())
@@ -58,9 +70,8 @@ def command(
     messages = [] if system is None else [{"role": "system", "content": system}]
     as_chat = Chat([*messages, {"role": "user", "content": prompt}]) if chat or messages else None
 
-    limits = None if is_url(model) else Limits(max_sequences=1, cache_bytes=0)
-    with Generator(model, device, threads, limits=limits) as generator:
-        encoding = sys.stdout.encoding or "utf-8"
+    limits = Limits(max_sequences=1, cache_bytes=0)
+    with open_generator(model, device, threads, dtype, quantize, limits) as generator:
         for chunk in generator.stream(as_chat or prompt, sampling):
-            print(chunk.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+            print_text(chunk.text)
     print()

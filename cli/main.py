@@ -2,11 +2,13 @@
 
 import signal
 import sys
-from typing import NoReturn
+from importlib import metadata
+from typing import Annotated, NoReturn
 
 import typer
 
-from ssmrt.cli import bench, doctor, export, generate, inspect, run, serve, tune
+from ssmrt.cli import bench, chat, doctor, export, generate, inspect, run, serve, tune
+from ssmrt.cli.configuration import name_the_origin
 
 app = typer.Typer(
     help="Export Mamba, attention and depthwise models to ONNX, run them, and serve them.",
@@ -15,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("export")(export.command)
+app.command("chat")(chat.command)
 app.command("generate")(generate.command)
 app.command("run")(run.command)
 app.command("serve")(serve.command)
@@ -22,6 +25,21 @@ app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
 app.command("tune")(tune.command)
 app.command("doctor")(doctor.command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"ssmrt {metadata.version('ssmrt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 class _Interrupted(BaseException):
@@ -39,6 +57,8 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
     except typer.TyperException as error:
+        if isinstance(error, typer.BadParameter):
+            name_the_origin(error)
         context = getattr(error, "ctx", None)
         hint = f"; see '{context.command_path} --help'" if context else ""
         _fail(f"{error.format_message().rstrip('.?')}{hint}")

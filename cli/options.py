@@ -20,3 +20,29 @@ StateDtype = Annotated[
     Literal["fp32", "bf16"], typer.Option(help="How a GPU stores the state of Mamba-2 layers.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+AnyModel = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="An export, a server's URL, or a checkpoint or hub id to export into a cache.",
+    ),
+]
+Dtype = Annotated[
+    Literal["fp32", "fp16", "bf16"] | None,
+    typer.Option(
+        help="The type in which to export a checkpoint. Default: bf16 for a language model on a "
+        "GPU, else fp32."
+    ),
+]
+Quantize = Annotated[
+    Literal["int8", "int4"] | None,
+    typer.Option(help="Export a checkpoint's large matrices as integers."),
+]
+
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Keep the likeliest K tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Keep this much probability.")]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens this far below the best.")]
+RepetitionPenalty = Annotated[float | None, typer.Option(help="1 is none.")]
+Seed = Annotated[int | None, typer.Option(help="Repeat an earlier sample.")]

@@ -8,9 +8,17 @@ from contextlib import contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """Yields a function of the stage at hand and the share done. Shows only on a terminal."""
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    # An estimate of the time left would jump about, as the stages differ in speed.
+    columns = ("{task.description:15}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("", total=1)
-        yield lambda stage, done: bar.update(task, description=stage, completed=done)
+
+        def advance(stage: str, done: float) -> None:
+            bar.update(task, description=stage, completed=max(done, bar.tasks[0].completed))
+
+        yield advance

@@ -6,7 +6,19 @@ from typing import Annotated, Literal
 
 import typer
 
-from ssmrt.cli.options import Device, StateDtype, Threads
+from ssmrt.cli.configuration import Config
+from ssmrt.cli.options import (
+    Device,
+    Dtype,
+    MinP,
+    Quantize,
+    RepetitionPenalty,
+    StateDtype,
+    Temperature,
+    Threads,
+    TopK,
+    TopP,
+)
 
 _MIB = 1 << 20
 
@@ -16,13 +28,20 @@ def command(
         list[str],
         typer.Argument(
             metavar="MODEL...",
-            help="Exported folders or ONNX files, each served under its name; or NAME=PATH.",
+            help="Exported folders, ONNX files, checkpoints or hub ids, each served under its "
+            "name; or NAME=PATH.",
         ),
     ],
+    config: Config = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Also serve gRPC, on this port.")
+    ] = None,
     device: Device = "auto",
     threads: Threads = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
     api_key: Annotated[
         list[str] | None,
         typer.Option(
@@ -39,6 +58,14 @@ def command(
             "May be repeated.",
         ),
     ] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    default_max_tokens: Annotated[
+        int, typer.Option(min=1, help="Ends a chat reply that gives no max_tokens.")
+    ] = 4096,
     slots: Annotated[int, typer.Option(min=1, help="Sequences that generate together.")] = 64,
     state_mib: Annotated[
         int | None,
@@ -77,6 +104,9 @@ def command(
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], typer.Option(help="info logs each request.")
     ] = "info",
+    log_format: Annotated[
+        Literal["text", "json"], typer.Option(help="json writes one object on each line.")
+    ] = "text",
     ray: Annotated[bool, typer.Option("--ray", help="Run the models on Ray Serve.")] = False,
     replicas: Annotated[
         int | None, typer.Option(min=1, help="With --ray: copies of the models. Default: 1.")
@@ -86,10 +116,15 @@ def command(
         typer.Option(help="With --ray: a cluster. Default: RAY_ADDRESS, else a local Ray."),
     ] = None,
 ) -> None:
-    """Serve models over HTTP: OpenAI's API, the Open Inference Protocol and a playground."""
+    """Serve models over HTTP: OpenAI's API, the Open Inference Protocol and a playground.
+
+    The sampling options apply where a request gives none. SIGHUP reloads the models.
+    """
+    from ssmrt.cli.export_cache import ExportCache
     from ssmrt.runtime import InputError, Limits
-    from ssmrt.server import Loading, Settings, serve
-    from ssmrt.server.catalog import name_models
+    from ssmrt.server import Loading, SamplingDefaults, Settings, serve
+    from ssmrt.server.catalog import name_sources
+    from ssmrt.server.observability.logs import configure_logging
 
     if not ray and (replicas is not None or ray_address is not None):
         raise InputError("--replicas and --ray-address need --ray")
@@ -102,26 +137,38 @@ def command(
         max_prompt_tokens=max_prompt_tokens,
     )
     settings = Settings(
-        api_key=api_key or os.environ.get("SSMRT_API_KEY", "").splitlines() or None,
+        api_key=api_key or None,
         allowed_origins=allow_origin or (),
+        sampling=SamplingDefaults(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+        ),
+        default_reply_tokens=default_max_tokens,
         max_queue=max_queue,
         max_tensor_bytes=max_tensor_mib * _MIB,
         max_batch=max_batch,
         idle_seconds=idle_seconds,
         drain_seconds=drain_seconds,
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("ssmrt").setLevel(log_level.upper())
-    names = ", ".join(name_models(models))
+    configure_logging(log_level, log_format)
+    sources = name_sources(models)
+    cache = ExportCache(device, dtype, quantize, say=logging.getLogger("ssmrt.server").info)
+    cache.check(*sources.values())
     serve(
         models,
         host=host,
         port=port,
+        grpc_port=grpc_port,
         loading=Loading(
             device=device, threads=threads, limits=limits, max_run_bytes=max_run_mib * _MIB
         ),
         settings=settings,
         replicas=(replicas or 1) if ray else None,
         ray_address=(ray_address or os.environ.get("RAY_ADDRESS") or None) if ray else None,
-        on_ready=lambda url: typer.echo(f"Serving {names} at {url}"),
+        locate=cache.locate,
+        on_ready=lambda url: typer.echo(f"Serving {', '.join(sources)} at {url}"),
+        on_grpc_ready=lambda address: typer.echo(f"gRPC at {address}"),
     )

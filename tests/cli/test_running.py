@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import signal
 import subprocess
 import sys
 import tomllib
@@ -11,25 +10,9 @@ import tomllib
 import numpy as np
 import pytest
 
-from ssmrt.cli.main import main
 from ssmrt.runtime.native.library import describe_library
 from ssmrt.runtime.tools import doctor, tuning
 from tests.runtime.variants import save_graph, with_metadata
-
-
-@pytest.fixture
-def ssmrt(monkeypatch, capfd):
-    """Runs the command; returns its status, stdout and stderr."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(*arguments):
-        capfd.readouterr()
-        monkeypatch.setattr(sys, "argv", ["ssmrt", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return (ended.value.code, *capfd.readouterr())
-
-    return run
 
 
 @pytest.fixture
