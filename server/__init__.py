@@ -3,6 +3,6 @@
 from ssmrt.server.app import create_app
 from ssmrt.server.catalog import Catalog, Loading
 from ssmrt.server.serving import serve
-from ssmrt.server.settings import Settings
+from ssmrt.server.settings import SamplingDefaults, Settings
 
-__all__ = ["Catalog", "Loading", "Settings", "create_app", "serve"]
+__all__ = ["Catalog", "Loading", "SamplingDefaults", "Settings", "create_app", "serve"]

@@ -3,13 +3,12 @@
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
-from ssmrt.runtime.remote.tensor_wire import JSON_LENGTH_HEADER
 from ssmrt.server import remote_generation, tokens
 from ssmrt.server.catalog import Catalog
-from ssmrt.server.http.errors import HttpError, error_response
-from ssmrt.server.http.gateway import Gateway, route_path
+from ssmrt.server.http.access import CrossOrigin
+from ssmrt.server.http.errors import HttpError
+from ssmrt.server.http.gateway import Gateway
 from ssmrt.server.inference import routes as inference
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.openai_api import routes as openai_api
@@ -21,6 +20,7 @@ from ssmrt.server.settings import Settings
 def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
     """An ASGI app for the catalog's models, which stay the caller's to close."""
     service = Service(catalog, settings or Settings())
+    registry = service.metrics.registry  # a route that held the service would outlive a reload
     app = guarded_app(service.settings, service.metrics, openapi_url="/openapi.json")
     app.state.service = service
     for module in (openai_api, inference, tokens, remote_generation):
@@ -29,7 +29,7 @@ def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
 
     @app.get("/metrics", tags=["Operations"], response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def playground() -> Response:
@@ -51,21 +51,14 @@ def guarded_app(settings: Settings, metrics: Metrics, *, openapi_url: str | None
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.add_middleware(Gateway, settings=settings, metrics=metrics)
-    if settings.allowed_origins:  # outside the gateway, because a preflight carries no key
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.allowed_origins,
-            allow_methods=["GET", "HEAD", "POST"],
-            allow_headers=["*"],
-            expose_headers=["X-Request-ID", "Retry-After", JSON_LENGTH_HEADER],
-        )
+    if settings.allowed_origins:
+        app.add_middleware(CrossOrigin, settings=settings)
     app.add_exception_handler(HTTPException, _no_such_route)
     return app
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
+async def _no_such_route(_: Request, error: Exception) -> Response:
+    """The gateway answers and logs it, like any other error."""
     assert isinstance(error, HTTPException)
     message = f"{error.detail.lower()}; /openapi.json lists the routes"
-    response = error_response(route_path(request.scope), HttpError(error.status_code, message))
-    response.headers.update(error.headers or {})
-    return response
+    raise HttpError(error.status_code, message, headers=error.headers)

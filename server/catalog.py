@@ -11,6 +11,7 @@ from typing import Self
 from ssmrt.runtime import Generator, InputError, Limits, ModelError, Session
 from ssmrt.runtime.backends import is_url
 from ssmrt.runtime.format.model_file import read_model_file
+from ssmrt.runtime.format.sources import hub_id, source_name
 from ssmrt.runtime.host import available_memory
 from ssmrt.runtime.remote.tensor_wire import DATATYPES
 from ssmrt.server.http.errors import HttpError
@@ -33,7 +34,7 @@ class Catalog:
     """Loaded models. Closing the catalog closes them."""
 
     def __init__(self, models: Mapping[str, Session | Generator]) -> None:
-        self._models = dict(models)
+        self.models = dict(models)
         self.generators = {n: m for n, m in models.items() if isinstance(m, Generator)}
         self.sessions = {n: m.session if isinstance(m, Generator) else m for n, m in models.items()}
         for name, session in self.sessions.items():
@@ -91,7 +92,7 @@ class Catalog:
         return name, self.generators[name]
 
     def close(self) -> None:
-        for model in self._models.values():
+        for model in self.models.values():
             model.close()
 
     def __enter__(self) -> Self:
@@ -101,25 +102,25 @@ class Catalog:
         self.close()
 
 
-def name_models(models: ModelPath | Iterable[ModelPath]) -> dict[str, Path]:
-    """Absolute paths by name: the folder's name, the file's stem, or the NAME of `NAME=PATH`."""
+def name_sources(models: ModelPath | Iterable[ModelPath]) -> dict[str, str]:
+    """Absolute paths and hub ids, by their `source_name` or the NAME of `NAME=PATH`."""
     if isinstance(models, str | os.PathLike):
         models = [models]
-    named: dict[str, Path] = {}
+    named: dict[str, str] = {}
     for model in (os.fspath(each) for each in models):
         name, equals, rest = model.partition("=")
         renamed = bool(equals) and not Path(model).exists()
         given = rest if renamed else model
         if is_url(given):
             raise InputError("a server loads local models only; give a folder or an .onnx file")
-        path = Path(os.path.normpath(Path(given).expanduser().absolute()))
         if not renamed:
-            name = path.name if path.is_dir() else path.stem
+            name = source_name(given)
         if name in ("", ".", "..") or "/" in name or not name.isprintable():
             raise InputError(f"{name!r} cannot be a model's name in a URL; write NAME=PATH")
         if name in named:
             raise InputError(f"two models are both named {name!r}; write one as NAME=PATH")
-        named[name] = path
+        path = os.path.normpath(Path(given).expanduser().absolute())
+        named[name] = given if hub_id(given) else path
     if not named:
         raise InputError("there is nothing to serve; give a folder or an .onnx file")
     return named

@@ -1,11 +1,13 @@
 """What the routes of one app share."""
 
 import asyncio
+import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import metadata
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pydantic import BaseModel
 from starlette.requests import Request
@@ -13,7 +15,7 @@ from starlette.requests import Request
 from ssmrt.runtime import Generator
 from ssmrt.server.catalog import Catalog
 from ssmrt.server.http.bodies import off_loop, parse_json
-from ssmrt.server.http.exchange import exchange_of
+from ssmrt.server.http.exchange import Exchange, exchange_of
 from ssmrt.server.inference.graphs import Graph, GraphMetrics
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.settings import Settings
@@ -32,27 +34,61 @@ def server_version() -> str:
 
 
 class Service:
+    """A reload makes a successor, which shares all but what `_attach` sets."""
+
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
-        self.catalog, self.settings = catalog, settings
+        self.settings = settings
         self.started = int(time.time())
-        self.metrics = Metrics(catalog.generators)
-        self.graphs = {
-            name: Graph(name, session, settings, packed=name in catalog.generators)
-            for name, session in catalog.sessions.items()
-        }
-        self.metrics.registry.register(GraphMetrics(self.graphs))
+        self.metrics, self._graph_metrics = Metrics({}), GraphMetrics({})
+        self.metrics.registry.register(self._graph_metrics)
+        self._attach(catalog, {})
         self.long_texts = ThreadPoolExecutor(1, "ssmrt-tokenize")
         self.schema_checks = ThreadPoolExecutor(settings.max_open_requests, "ssmrt-schema")
         """These threads only wait for other processes, so there is one for each that asks."""
+
+    def successor(self, catalog: Catalog) -> Self:
+        """The service of a catalog with the same names, in which some models are new."""
+        models = self.catalog.models
+        kept = {n: graph for n, graph in self.graphs.items() if catalog.models[n] is models[n]}
+        successor = copy.copy(self)
+        successor._attach(catalog, kept)
+        for name in self.graphs.keys() - kept.keys():
+            successor.graphs[name].succeed(self.graphs[name])
+        return successor
+
+    def _attach(self, catalog: Catalog, kept: Mapping[str, Graph]) -> None:
+        self.catalog = catalog
+        self.graphs = {
+            name: kept.get(name)
+            or Graph(name, session, self.settings, packed=name in catalog.generators)
+            for name, session in catalog.sessions.items()
+        }
+        self.metrics.engines.generators = catalog.generators
+        self._graph_metrics.graphs = self.graphs
+
+    @contextmanager
+    def serving(self, exchange: Exchange) -> Iterator[None]:
+        """Keeps this service's models open for a request, whatever is reloaded meanwhile."""
+        exchange.service = self
+        for graph in self.graphs.values():
+            graph.open_requests += 1
+        try:
+            yield
+        finally:
+            exchange.service = None  # an idle connection keeps its last exchange
+            for graph in self.graphs.values():
+                graph.open_requests -= 1
 
 
 class Call:
     """A route's view of its request, with the service that it came to."""
 
     def __init__(self, request: Request) -> None:
-        self.service: Service = request.app.state.service
-        self.settings = self.service.settings
         self.exchange = exchange_of(request.scope)
+        self.service: Service = self.exchange.service or request.app.state.service
+        self.settings = self.service.settings
+        if self.exchange.service is None:
+            self.exchange.cleanup.enter_context(self.service.serving(self.exchange))
 
     async def parse(self, model: type[_Model]) -> _Model:
         body = self.exchange.body
@@ -65,6 +101,7 @@ class Call:
         return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     def generator(self, name: str | None) -> Generator:
+        name = self.settings.aliases.get(name or "", name)
         self.exchange.model, generator = self.service.catalog.generator(name)
         return generator
 

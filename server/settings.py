@@ -1,16 +1,35 @@
 """What the server accepts, and how long it waits."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from ssmrt.runtime import InputError
+from ssmrt.runtime import InputError, Sampling
 
 MIB = 1 << 20
 DEFAULT_MAX_BATCH = 32
 ANY_ORIGIN = "*"
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingDefaults:
+    """For requests that leave these out. Where one is None too, the checkpoint's own applies."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        Sampling(**vars(self))  # checks the ranges
+
+    def fill(self, sampling: Sampling) -> Sampling:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        absent = {name: value for name, value in given.items() if getattr(sampling, name) is None}
+        return replace(sampling, **absent) if absent else sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +46,9 @@ class Settings:
 
     A server with no key on loopback also answers to their host names, as a reverse proxy needs.
     """
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Further names that a request's `model` may give, such as a hub id, and the name of each."""
+    sampling: SamplingDefaults = SamplingDefaults()
     max_text_bytes: int = 4 * MIB
     """The body of a request for text."""
     max_json_bytes: int = 16 * MIB
@@ -72,7 +94,7 @@ class Settings:
         origins = map(_normal_origin, _as_tuple(self.allowed_origins))
         object.__setattr__(self, "allowed_origins", tuple(origins))
         for name, value in vars(self).items():
-            if name in ("api_key", "allowed_origins") or (name == "max_batch" and value is None):
+            if not isinstance(value, int | float):
                 continue
             may_be_zero = name in ("max_queue", "drain_seconds")
             if not (value > 0 or (may_be_zero and value == 0)):

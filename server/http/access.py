@@ -11,9 +11,11 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ssmrt.runtime.errors import printable
+from ssmrt.runtime.remote.tensor_wire import JSON_LENGTH_HEADER
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.settings import ANY_ORIGIN, Settings
 
@@ -23,16 +25,38 @@ _Address = tuple[str, int | None]
 """A host name and its port, which is None for HTTP's and HTTPS's own."""
 
 
+class CrossOrigin(CORSMiddleware):
+    """CORS for the allowed origins. It goes outside the gateway, as a preflight carries no key."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        super().__init__(
+            app,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-ID", "Retry-After", "X-Should-Retry", JSON_LENGTH_HEADER],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
+        if origin is None or self.is_allowed_origin(origin):
+            await super().__call__(scope, receive, send)
+        else:  # the gateway says why, in the reply and in the log
+            await self.app(scope, receive, send)
+
+
 def identify_client(headers: Headers, settings: Settings) -> int:
     """The index of the request's API key; 0 on a server that has none."""
     if not (keys := settings.api_keys):
         return 0
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    matches = [hmac.compare_digest(given.strip().encode(), key.encode()) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        message = "the API key is missing or wrong; send `Authorization: Bearer <key>`"
-        raise HttpError(401, message, code="invalid_api_key")
-    return matches.index(True)
+    bearer = given if scheme.lower() == "bearer" else ""
+    for offered in (bearer, headers.get("x-api-key", "")):  # Anthropic's clients send the second
+        matches = [hmac.compare_digest(offered.strip().encode(), key.encode()) for key in keys]
+        if any(matches):
+            return matches.index(True)
+    message = "the API key is missing or wrong; send `Authorization: Bearer <key>`"
+    raise HttpError(401, message, code="invalid_api_key")
 
 
 def check_host(scope: Scope, headers: Headers, settings: Settings) -> None:

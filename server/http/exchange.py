@@ -3,19 +3,27 @@
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
 from ssmrt.runtime import Usage
 
+if TYPE_CHECKING:
+    from ssmrt.server.service import Service
+
 SCOPE_KEY = "ssmrt.exchange"
 CLIENT_KEY = "ssmrt.client"
 """In a replica's scope: the `Exchange.client` that the front found when it checked the key."""
+PROTOCOL_KEY = "ssmrt.protocol"
+"""In the scope of a request that was translated into HTTP: its `Exchange.protocol`."""
 
 
 @dataclass
 class Exchange:
     id: str
+    protocol: str | None = None
+    """How the request arrived, if not by HTTP."""
     client: int = 0
     """The index of the request's API key. What a request leaves behind belongs to its client."""
     started: float = field(default_factory=time.perf_counter)
@@ -24,6 +32,8 @@ class Exchange:
     """Of the request's body and the response's together."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed when the exchange ends, however it ends."""
+    service: "Service | None" = None
+    """The models as they were when the request reached its route."""
     route: str | None = None
     """The matched route's pattern. Set early only when another process does the matching."""
     model: str | None = None
@@ -34,6 +44,8 @@ class Exchange:
     """Whether the whole response was sent."""
     outcome: int | None = None
     """The status to report, if things went wrong after `status` was sent or before it could be."""
+    reason: str | None = None
+    """Why the request failed, in words that may be logged."""
 
 
 def exchange_of(scope: Scope) -> Exchange:

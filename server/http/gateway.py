@@ -20,8 +20,9 @@ from ssmrt.runtime import SsmrtError
 from ssmrt.runtime.host import release_free_memory
 from ssmrt.server.http.access import check_host, check_origin, identify_client
 from ssmrt.server.http.bodies import read_body
-from ssmrt.server.http.errors import HttpError, error_response, without_frames
-from ssmrt.server.http.exchange import CLIENT_KEY, SCOPE_KEY, Exchange
+from ssmrt.server.http.errors import HttpError, as_http, error_response, without_frames
+from ssmrt.server.http.exchange import CLIENT_KEY, PROTOCOL_KEY, SCOPE_KEY, Exchange
+from ssmrt.server.observability.logs import log_request, reason_of
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.observability.tracing import describe_span, tracer
 from ssmrt.server.playground import page
@@ -52,7 +53,7 @@ class Gateway:
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
         exchange = Exchange(given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12))
-        scope[SCOPE_KEY] = exchange
+        exchange.protocol, scope[SCOPE_KEY] = scope.get(PROTOCOL_KEY), exchange
 
         async def watched_send(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -107,7 +108,7 @@ class Gateway:
         failure: SsmrtError
         try:
             self._admit(exchange, headers, scope)
-            if scope["method"] == "POST":
+            if scope["method"] in ("POST", "PUT"):
                 exchange.body = await read_body(path, headers, receive, self._settings)
                 exchange.nbytes += len(exchange.body)
             await self._run_while_connected(exchange, scope, receive, send)
@@ -123,6 +124,7 @@ class Gateway:
             without_frames(error)
             failure = HttpError(500, f"internal error; see the log for request {exchange.id}")
 
+        exchange.reason = reason_of(as_http(failure))
         response = error_response(path, failure)
         if response.status_code == 401 and path == "/" and "text/html" in headers.get("accept", ""):
             response = page(response.status_code)  # a browser has no other way to ask for the key
@@ -172,22 +174,16 @@ class Gateway:
             route.result()
 
     def _report(self, exchange: Exchange, scope: Scope) -> None:
-        """Logs and counts only what the server itself chose, never a client's own text."""
+        """The method and route are the server's own words, never a client's."""
         method = scope["method"] if scope["method"] in _METHODS else "OTHER"
         route = exchange.route = exchange.route or getattr(scope.get("route"), "path", "-")
         status = exchange.outcome or exchange.status or 500
         seconds = time.perf_counter() - exchange.started
         self._metrics.count_request(route, status, seconds)
         describe_span(exchange, method, route, status)
-
-        line = f"request={exchange.id} {method} {route} status={status} ms={seconds * 1e3:.1f}"
-        if exchange.model is not None:
-            line += f" model={exchange.model}"
-        if (usage := exchange.usage) is not None:
-            line += f" prompt_tokens={usage.prompt_tokens} cached_tokens={usage.cached_tokens}"
-            line += f" completion_tokens={usage.completion_tokens}"
         routine = route in (*HEALTH_PATHS, "/metrics") and status == 200
-        _log.log(logging.DEBUG if routine else logging.INFO, "%s", line)
+        level = logging.DEBUG if routine else logging.INFO
+        log_request(level, exchange, method, route, status, seconds)
 
 
 def route_path(scope: Scope) -> str:

@@ -8,8 +8,9 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -20,7 +21,16 @@ from ssmrt.server.settings import Settings
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
 
 
-def bind(host: str, port: int) -> socket.socket:
+class Companion(Protocol):
+    """Something that runs on the listener's event loop, for as long as the listener does."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self, grace_seconds: float) -> None:
+        """May be called again, with less time."""
+
+
+def bind(host: str, port: int, *, option: str = "--port") -> socket.socket:
     """Takes the port without listening, so that a clash shows before the models load."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
@@ -37,11 +47,16 @@ def bind(host: str, port: int) -> socket.socket:
         bound.bind(address)
     except OSError as error:
         bound.close()
-        option = "--host" if error.errno == errno.EADDRNOTAVAIL else "--port"
+        option = "--host" if error.errno == errno.EADDRNOTAVAIL else option
         raise InputError(
             f"cannot listen on {host}:{port} ({error.strerror}); change {option}"
         ) from None
     return bound
+
+
+def address_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Listener(uvicorn.Server):
@@ -53,6 +68,7 @@ class Listener(uvicorn.Server):
         bound: socket.socket,
         settings: Settings,
         on_ready: Callable[[str], None],
+        companions: Sequence[Companion] = (),
     ) -> None:
         address = bound.getsockname()[:2]
 
@@ -74,6 +90,7 @@ class Listener(uvicorn.Server):
         )
         super().__init__(config)
         self._bound, self._settings, self._on_ready = bound, settings, on_ready
+        self._companions = companions
         self._waiting_since: dict[tuple[object, object], float] = {}
 
     def run_until_stopped(self) -> None:
@@ -82,8 +99,9 @@ class Listener(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        host, port = self._bound.getsockname()[:2]
-        self._on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        for companion in self._companions:
+            await companion.start()
+        self._on_ready(f"http://{address_of(self._bound)}")
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:  # once a second
@@ -110,8 +128,10 @@ class Listener(uvicorn.Server):
             self._settings.drain_seconds,
         )
         deadline = asyncio.create_task(self._hang_up_at_deadline())
+        stopped = self._stop_companions(self._settings.drain_seconds)
         try:
             await super().shutdown(sockets)
+            await stopped
             if self.force_exit:  # a second Ctrl-C, on which uvicorn skips all that is left
                 await deadline
                 if tasks:
@@ -127,6 +147,10 @@ class Listener(uvicorn.Server):
             await asyncio.sleep(0.05)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+        await self._stop_companions(0)
+
+    def _stop_companions(self, grace_seconds: float) -> asyncio.Future[list[None]]:
+        return asyncio.gather(*(companion.stop(grace_seconds) for companion in self._companions))
 
 
 @contextmanager

@@ -27,6 +27,9 @@ class Graph:
         self.batcher = Batcher(name, session, settings, joinable=not packed)
         self.sequences = [Sequences(settings) for _ in range(max(len(settings.api_keys), 1))]
         """Each client's own."""
+        self.predecessors: list[Graph] = []
+        """Those that reloads have replaced, and that are still in use."""
+        self.open_requests = 0
         self.streams = bool(session.states) and not packed
         self._outputs = {
             s.name: s for s in session.outputs if s.dtype is not None and s.dtype in DATATYPES
@@ -42,6 +45,15 @@ class Graph:
             generates=packed,
         )
 
+    @property
+    def is_in_use(self) -> bool:
+        return self.open_requests > 0 or any(self.sequences)
+
+    def succeed(self, replaced: "Graph") -> None:
+        """They share the list, as a request on the replaced one may continue an older sequence."""
+        self.predecessors = replaced.predecessors
+        self.predecessors.append(replaced)
+
     async def infer(
         self,
         feeds: Tensors,
@@ -51,6 +63,11 @@ class Graph:
         is_binary: Callable[[str], bool] = lambda _: True,
     ) -> Tensors:
         """The named outputs; with none named, all but the state that a sequence leaves here."""
+        # A sequence stays on the model that began it, as its state means nothing to other weights.
+        graphs = (self, *self.predecessors)
+        holder = next((g for g in graphs if parameters.sequence_id in g.sequences[client]), self)
+        if holder is not self:
+            return await holder.infer(feeds, outputs, parameters, client, is_binary)
         for name in outputs:
             if name not in self._outputs:
                 known = list_names(list(self._outputs))
@@ -147,7 +164,7 @@ def _is_spoilt(state: Tensors, feeds: Tensors) -> bool:
 
 class GraphMetrics(Collector):
     def __init__(self, graphs: Mapping[str, Graph]) -> None:
-        self._graphs = graphs
+        self.graphs = graphs
 
     def collect(self) -> Iterator[Metric]:
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
@@ -159,8 +176,9 @@ class GraphMetrics(Collector):
             gauge("ssmrt_sequence_bytes", "The size of their state.", labels=["model"]),
             counter("ssmrt_sequences_expired", "Sequences forgotten as idle.", labels=["model"]),
         )
-        for name, graph in self._graphs.items():
-            batcher, sequences = graph.batcher, graph.sequences
+        for name, graph in self.graphs.items():
+            batcher = graph.batcher
+            sequences = [own for each in (graph, *graph.predecessors) for own in each.sequences]
             values = [batcher.waiting, batcher.requests, batcher.runs]
             values += [sum(map(len, sequences)), sum(s.nbytes for s in sequences)]
             values.append(sum(s.expired for s in sequences))

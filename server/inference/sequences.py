@@ -37,6 +37,9 @@ class Sequences:
     def __len__(self) -> int:
         return len(self._open)
 
+    def __contains__(self, key: SequenceId) -> bool:
+        return key in self._open
+
     @asynccontextmanager
     async def turn(self, key: SequenceId, *, start: bool) -> AsyncIterator[Tensors]:
         """Waits for the sequence's earlier requests, then gives its state: empty for a start."""

@@ -37,7 +37,8 @@ class Metrics:
     def __init__(self, generators: Mapping[str, Generator]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.registry.register(_Engines(generators))
+        self.engines = _Engines(generators)
+        self.registry.register(self.engines)
         self._requests = Counter(
             "ssmrt_requests", "Finished requests.", ["route", "status"], registry=self.registry
         )
@@ -61,10 +62,10 @@ class Metrics:
 
 class _Engines(Collector):
     def __init__(self, generators: Mapping[str, Generator]) -> None:
-        self._generators = generators
+        self.generators = generators
 
     def collect(self) -> Iterator[Metric]:
-        now = {model: generator.statistics() for model, generator in self._generators.items()}
+        now = {model: generator.statistics() for model, generator in self.generators.items()}
         for kind, rows in (
             (GaugeMetricFamily, _ENGINE_GAUGES),
             (CounterMetricFamily, _ENGINE_COUNTERS),

@@ -18,6 +18,7 @@ from ssmrt.runtime import DeviceError, InputError, ModelError, SsmrtError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.ort.devices import DeviceName
 from ssmrt.server.catalog import Loading
+from ssmrt.server.reloading.models import Release
 from ssmrt.server.replicas.replica import Replica
 from ssmrt.server.settings import Settings
 
@@ -30,8 +31,8 @@ _OBJECT_STORE_BYTES = 1 << 30  # holds only bodies in transit; Ray's default is 
 @dataclasses.dataclass(frozen=True)
 class Deployment:
     handles: Sequence["DeploymentHandle[Any]"]
-    digest: str
-    """The `Catalog.digest` of the models that every replica must hold, now and later."""
+    release: Release
+    """The models that every replica holds."""
 
 
 @contextmanager
@@ -60,7 +61,7 @@ def deploy(
         deployment = serve.deployment(
             name="ssmrt",
             ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
-            max_ongoing_requests=2 * settings.max_open_requests + 2,  # the front does the limiting
+            max_ongoing_requests=2 * settings.max_open_requests + 8,  # the front does the limiting
             graceful_shutdown_timeout_s=1,  # and the draining
             graceful_shutdown_wait_loop_s=0.1,
             max_constructor_retry_count=1,
@@ -80,7 +81,7 @@ def deploy(
             except RuntimeError as error:
                 reason = str(error).partition("\n")[0]
                 raise SsmrtError(f"a replica did not start ({reason}); see Ray's logs") from None
-            yield Deployment(handles, _common_digest(handles))
+            yield Deployment(handles, Release(models, _common_digest(handles)))
         finally:
             if address is not None:
                 for each in names:

@@ -1,7 +1,6 @@
 """What runs in each Ray Serve replica: the whole app, called by the front instead of a socket."""
 
 import asyncio
-import contextlib
 import importlib
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
@@ -11,16 +10,16 @@ from prometheus_client.core import Metric
 from starlette.types import Message
 
 from ssmrt.runtime import SsmrtError, Usage
-from ssmrt.runtime.format.model_file import read_model_file
-from ssmrt.server.app import create_app
-from ssmrt.server.catalog import Catalog, Loading
+from ssmrt.server.catalog import Loading
 from ssmrt.server.http.exchange import CLIENT_KEY, exchange_of
+from ssmrt.server.reloading.models import Change, Release, ServedModels
+from ssmrt.server.replicas.placement import HEARTBEAT_SECONDS
 from ssmrt.server.settings import Settings
 
 _RELOAD_SECONDS = 10
 _OTHER_MODELS = (
     "its files no longer hold the models that the other replicas serve; put the old files back, "
-    "or restart the server to serve the new ones"
+    "or send the server SIGHUP to serve the new ones"
 )
 
 
@@ -46,6 +45,7 @@ class Report:
     model: str | None
     usage: Usage | None
     outcome: int | None
+    reason: str | None
 
 
 @dataclass(frozen=True)
@@ -62,37 +62,48 @@ class Replica:
     ) -> None:
         if local:
             _keep_serve_on_loopback()
-        self._models, self._loading, self._settings = models, loading, settings
-        self._catalog: Catalog | None = None
-        self._loaded: str | SsmrtError
-        self._load()
+        self._loading, self._settings = loading, settings
+        self._served: ServedModels | None = None
+        self._digests: tuple[str, ...] = ()
+        """Those that it answers to: its models', and after a reload the one before that."""
+        self._changing = asyncio.Lock()
+        self._failure = self._load(models)
 
-    def _load(self) -> None:
-        """Keeps an error for the front, because Serve would bury it in its own tracebacks."""
-        if self._catalog is not None:
-            self._catalog.close()
-        self._files_when_loaded = self._files()
+    def _load(self, models: Mapping[str, Path]) -> SsmrtError | None:
+        """Returns an error for the front, because Serve would bury it in its own tracebacks."""
         try:
-            self._catalog = Catalog.load(self._models, self._loading)
-            self._app = create_app(self._catalog, self._settings)
-            self._loaded = self._catalog.digest()
+            self._served = ServedModels(models, self._loading, self._settings)
         except SsmrtError as error:
-            self._loaded = error
-
-    def _files(self) -> object:
-        """A value that changes whenever one of the models' files does."""
-        with contextlib.suppress(SsmrtError, OSError):
-            files = map(read_model_file, self._models.values())
-            return [(file.graph_file, file.side_files, file.tokenizer_file) for file in files]
+            return error
+        self._digests = (self._served.release.digest,)
         return None
 
     async def loaded(self) -> str | SsmrtError:
         """The `Catalog.digest` of the models, or the reason why they did not load."""
-        return self._loaded
+        return self._failure or self._digests[0]
+
+    async def stage(self, models: Mapping[str, Path]) -> Change:
+        async with self._changing:
+            return await self._models.stage(models)
+
+    async def commit(self) -> None:
+        """The front goes on sending the old digest until every replica has committed."""
+        async with self._changing:
+            self._models.commit()
+            self._digests = (self._models.release.digest, self._digests[0])
+
+    async def discard(self) -> None:
+        async with self._changing:
+            await asyncio.to_thread(self._models.discard)
+
+    @property
+    def _models(self) -> ServedModels:
+        assert self._served is not None
+        return self._served
 
     async def answer(self, request: Relayed) -> AsyncIterator[Batch]:
         """Yields nothing if this replica holds other models. Cancelling is the client leaving."""
-        if self._loaded != request.digest:
+        if request.digest not in self._digests:
             return
         scope = {
             "type": "http",
@@ -104,7 +115,7 @@ class Replica:
         }
         incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": request.body})
-        task = asyncio.create_task(self._app(scope, incoming.get, outgoing.put))
+        task = asyncio.create_task(self._models.app(scope, incoming.get, outgoing.put))
         task.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
             while True:
@@ -115,28 +126,41 @@ class Replica:
                 messages = [message for message in ready if message is not None]
                 if ready[-1] is None:
                     done = exchange_of(scope)
-                    yield Batch(messages, Report(done.route, done.model, done.usage, done.outcome))
+                    report = Report(done.route, done.model, done.usage, done.outcome, done.reason)
+                    yield Batch(messages, report)
                     return
                 yield Batch(messages, None)
         finally:
             incoming.put_nowait({"type": "http.disconnect"})
 
-    async def lifeline(self, digest: str) -> AsyncIterator[str | None]:
-        """Yields None once this replica holds the models of `digest`, and before that why not.
+    async def lifeline(self, release: Release) -> AsyncIterator[str | None]:
+        """Yields None as a heartbeat once this replica holds the release, and before that why not.
 
         It never ends, so its caller learns at once if this process dies.
         """
-        while self._loaded != digest:  # a replacement, which read the files later than the others
-            failed = isinstance(self._loaded, SsmrtError)
-            yield str(self._loaded) if failed else _OTHER_MODELS
-            await asyncio.sleep(_RELOAD_SECONDS)
-            if failed or await asyncio.to_thread(self._files) != self._files_when_loaded:
-                await asyncio.to_thread(self._load)
-        yield None
-        await asyncio.Event().wait()
+        if release.digest not in self._digests:  # it read the files at another time than the others
+            yield ""
+            while (obstacle := await asyncio.shield(self._catch_up(release))) is not None:
+                yield obstacle
+                await asyncio.sleep(_RELOAD_SECONDS)
+        while True:
+            yield None
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _catch_up(self, release: Release) -> str | None:
+        async with self._changing:
+            if self._served is None:
+                failure = self._failure = await asyncio.to_thread(self._load, release.paths)
+                obstacle = str(failure or _OTHER_MODELS)
+            else:
+                self._digests = ()
+                change = await self._served.reload(release.paths)
+                self._digests = (change.release.digest,)
+                obstacle = next(iter(change.failures.values()), _OTHER_MODELS)
+        return None if release.digest in self._digests else obstacle
 
     async def metrics(self) -> list[Metric]:
-        return list(self._app.state.service.metrics.registry.collect())
+        return list(self._models.service.metrics.registry.collect())
 
 
 def _keep_serve_on_loopback() -> None:

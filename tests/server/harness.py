@@ -3,6 +3,7 @@
 import contextlib
 import json
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ssmrt.runtime import Limits
 from ssmrt.server import Catalog, Loading, Settings, create_app
-from ssmrt.server.http.listener import Listener, bind
+from ssmrt.server.http.listener import Listener, address_of, bind
+from ssmrt.server.inference.grpc import grpc_listener
 
 PATIENCE = 60  # seconds; reached only when a test is failing
 FOR_EVER = {"prompt": "a", "max_tokens": 1_000_000, "temperature": 0}
@@ -78,21 +80,25 @@ def eventually(condition, patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(0.02 if patience <= PATIENCE else 0.5)
 
 
 @contextlib.contextmanager
-def serving(models, limits=None, **settings):
+def serving(models, limits=None, grpc=False, **settings):
     """A client of a server on a thread of this process. Its `catalog` is the server's."""
     settings, urls = Settings(**settings), queue.Queue()
     loading = Loading(device="cpu", threads=1, limits=limits or Limits(max_sequences=8))
     with Catalog.load(models, loading) as catalog, bind("127.0.0.1", 0) as bound:
-        listener = Listener(create_app(catalog, settings), bound, settings, urls.put)
+        app, companions, grpc_address = create_app(catalog, settings), [], None
+        if grpc:
+            grpc_address = address_of(reserved := bind("127.0.0.1", 0))
+            companions.append(grpc_listener()(app, reserved, settings))
+        listener = Listener(app, bound, settings, urls.put, companions)
         thread = threading.Thread(target=listener.run_until_stopped, daemon=True)
         thread.start()
         try:
             with Client(urls.get(timeout=PATIENCE)) as client:
-                client.catalog = catalog
+                client.catalog, client.grpc_address = catalog, grpc_address
                 yield client
         finally:
             listener.should_exit = listener.force_exit = True
@@ -104,6 +110,14 @@ class Launched:
     process: subprocess.Popen
     client: Client
     log: Path
+
+    def reload(self, last_model, patience=PATIENCE):
+        """Sends SIGHUP, and returns what is logged until `last_model` has been dealt with."""
+        start = len(self.log.read_text())
+        self.process.send_signal(signal.SIGHUP)
+        endings = [f"model={last_model} {word}" for word in ("was", "is unch")] + ["nothing was"]
+        eventually(lambda: any(end in self.log.read_text()[start:] for end in endings), patience)
+        return self.log.read_text()[start:]
 
 
 def serve_command(*arguments, prelude=""):

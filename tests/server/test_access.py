@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import logging
 import os
 import threading
 
@@ -11,7 +12,7 @@ from starlette.testclient import TestClient
 from ssmrt.runtime import InputError
 from ssmrt.server import Settings, create_app
 from tests.chromium import chromium
-from tests.server.harness import launched, serving
+from tests.server.harness import eventually, launched, serving
 
 ALLOWED = "https://chat.example"
 FORWARDED = {"X_Forwarded_For": "127.0.0.1", "X_Forwarded_Proto": "https"}
@@ -67,6 +68,22 @@ def test_an_allowed_origin_also_names_a_proxys_host(toys):
         assert status(server, Host="chat.example", Origin=ALLOWED) == 200
         assert status(server, Origin="http://chat.example") == 403
         assert status(server, Host="other.example") == 403
+
+
+def test_a_preflight_needs_no_key_and_a_refused_one_says_why(toys, caplog):
+    caplog.set_level(logging.INFO, "ssmrt.server")
+    asked = {
+        "Access-Control-Request-Method": "DELETE",
+        "Access-Control-Request-Headers": "x-api-key,anthropic-version",
+    }
+    with serving({"m": toys["scripted"]}, api_key="k", allowed_origins=[ALLOWED]) as server:
+        allowed = server.options("/v1/models", headers={"Origin": ALLOWED, **asked})
+        refused = server.options("/v1/models", headers={"Origin": "https://x.example", **asked})
+        eventually(lambda: "a web page from https://x.example may not call" in caplog.text)
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, ALLOWED)
+    assert "x-api-key" in allowed.headers["access-control-allow-headers"]
+    assert "--allow-origin https://x.example" in refused.json()["error"]["message"]
+    assert "access-control-allow-origin" not in refused.headers
 
 
 @pytest.mark.parametrize("url", ["chat.example", "https://chat.example/app", "null", "https://*.a"])

@@ -16,7 +16,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from ssmrt.server.http import gateway
 from ssmrt.server.http.bodies import _deeper_than
 from ssmrt.server.inference.requests import InferenceRequest
+from ssmrt.server.observability.logs import JsonFormatter
 from tests.server.harness import FOR_EVER, PATIENCE, eventually, serving
+from tests.server.toy_models import write_scripted
 
 KEY = {"Authorization": "Bearer sesame"}
 
@@ -25,6 +27,14 @@ KEY = {"Authorization": "Bearer sesame"}
 def strict(toys):
     limits = {"max_text_bytes": 2000, "max_json_bytes": 3000, "max_tensor_bytes": 1000}
     with serving(toys, **limits, max_open_requests=2, stall_seconds=1) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def picky(tmp_path_factory):
+    template = "{{ raise_exception('no talk of ' + messages[0].content) }}"
+    folder = write_scripted(tmp_path_factory.mktemp("picky") / "m", chat_template=template)
+    with serving({"m": folder}) as server:
         yield server
 
 
@@ -54,6 +64,8 @@ def test_the_key_guards_every_route_but_health(toys):
                 assert status == (200 if "health" in path else 401), path
             assert server.request(method, path, headers=KEY).status_code != 401
         assert len(routes) > 15
+        for key, status in (("sesame", 200), ("sesam", 401)):
+            assert server.get("/v1/models", headers={"x-api-key": key}).status_code == status
 
 
 def test_a_large_body_is_refused_however_it_comes(strict):
@@ -167,6 +179,34 @@ def test_logs_have_request_ids_and_none_of_the_clients_text(toy_server, caplog, 
     assert "model=scripted prompt_tokens=8 cached_tokens=0 completion_tokens=5" in caplog.text
     assert all(f"request={response.headers['x-request-id']} " in caplog.text for response in others)
     assert "raised RuntimeError" in caplog.text and "secret" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "reason"),
+    [
+        ("/v1/completions", {"prompt": "s", "top_p": 7}, 400, "top_p: input should be less than"),
+        ("/v1/completions", {"prompt": "s", "suffix": "secret"}, 400, "the field 'suffix' is not"),
+        ("/v1/completions", {"prompt": "s", "model": "a 'secret'" * 20}, 404, "there is no model"),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": "secret"}]},
+            400,
+            "the chat template refused",
+        ),
+        ("/secret", {}, 404, "not found"),
+    ],
+)
+def test_a_refusal_is_logged_with_its_reason_but_not_the_clients_values(
+    picky, caplog, path, body, status, reason
+):
+    caplog.set_level(logging.INFO, "ssmrt.server")
+    request_id = picky.post(path, json=body).headers["x-request-id"]
+    eventually(lambda: request_id in caplog.text)
+    [record] = [record for record in caplog.records if request_id in record.getMessage()]
+    entry = json.loads(JsonFormatter().format(record))
+    assert (entry["request"], entry["status"], entry["level"]) == (request_id, status, "info")
+    assert entry["reason"].startswith(reason) and f'reason="{reason}' in caplog.text
+    assert "secret" not in json.dumps(entry)
 
 
 def test_metrics_count_tokens_and_their_times(toys):

@@ -1,6 +1,7 @@
 """Scale-out: the placement rules alone, then two real replicas on a local Ray."""
 
 import ipaddress
+import json
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.replicas.placement import Placement
+from ssmrt.server.replicas.prefixes import Prompted
 from tests.server.harness import FOR_EVER, eventually, launched, serve_command
 from tests.server.toy_models import write_graph
 
@@ -44,6 +46,69 @@ def test_idle_sequences_are_forgotten():
     placement = Placement(1, idle_seconds=0.01)
     placement.keep("s", placement.members[0])
     eventually(lambda: placement.home_of("s", start=False) is None)
+
+
+def chat(*texts, system="Be brief.", **fields):
+    messages = [{"role": "user", "content": text} for text in texts]
+    return {"messages": [{"role": "system", "content": system}, *messages], **fields}
+
+
+def place(placement, body, client=0):
+    prefixes = Prompted.model_validate_json(json.dumps(body)).prefixes("/", client)
+    return placement.member_for(prefixes).index
+
+
+DOCUMENT = "".join(map(str, range(500)))
+MARKED = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "follows"),
+    [
+        (chat("Hi"), chat("Hi", DOCUMENT, "And?"), True),
+        (chat(MARKED), chat("Hi", "Hello", MARKED), True),
+        ({"input": "Hi"}, {"input": chat("Hi", "Hello")["messages"][1:]}, True),
+        ({"prompt": chat("Hi")}, {"prompt": chat("Hi", "Hello")}, True),
+        (chat("Who?", system=DOCUMENT), chat("Why?", system=DOCUMENT), True),
+        ({"prompt": DOCUMENT + "Who?"}, {"prompt": DOCUMENT + "Why?" * 99}, True),
+        ({"prompt": [*range(99)]}, {"prompt": [*range(150)]}, True),
+        (chat("Hi"), chat("Ho"), False),
+        (chat("Hi"), chat("Hi"), False),
+        (chat("Hi"), chat("Hi", "Hello", cache_salt="mine"), False),
+        (chat("Hi"), chat("Hi", "Hello", model="other"), False),
+        ({"prompt": "a" + DOCUMENT}, {"prompt": "b" + DOCUMENT}, False),
+        ({"prompt": {}}, {"messages": [{}, 7, None]}, False),
+    ],
+    ids=range(13),
+)
+def test_a_prompt_follows_a_prefix_that_is_worth_it(first, second, follows):
+    placement = Placement(3, idle_seconds=60)
+    assert (place(placement, first) == place(placement, second)) == follows
+
+
+def test_a_conversation_stays_through_more_load_than_a_shared_system_prompt_does():
+    placement = Placement(2, idle_seconds=60)
+    home = placement.members[place(placement, chat("1", system=DOCUMENT))]
+    home.open_requests = 5
+    assert place(placement, chat("other", system=DOCUMENT)) != home.index
+    assert place(placement, chat("1", "2", system=DOCUMENT), client=1) != home.index
+    assert place(placement, chat("1", "2", system=DOCUMENT)) == home.index
+    home.open_requests = 50
+    moved = place(placement, chat("1", "2", "3", system=DOCUMENT))
+    home.open_requests = 0
+    assert place(placement, chat("1", "2", "3", "4", system=DOCUMENT)) == moved != home.index
+
+
+def test_a_conversation_leaves_a_replica_that_is_silent_or_was_replaced():
+    placement = Placement(2, idle_seconds=60)
+    first, second = placement.members
+    assert place(placement, chat("1")) == 0
+    first.heard -= 10
+    assert [place(placement, chat("1", "2")), placement.any_member().index] == [1, 1]
+    first.heard += 10
+    placement.lose(second)
+    second.up, second.open_requests = True, 1
+    assert place(placement, chat("1", "2", "3")) == 0
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import http.server
 import inspect
+import json
 import os
 import signal
 import socket
@@ -14,13 +15,13 @@ import pytest
 
 from ssmrt.cli.serve import command
 from ssmrt.runtime import InputError, ModelError
-from ssmrt.server import Loading, Settings, serve
-from ssmrt.server.catalog import name_models
-from tests.server.harness import FOR_EVER, PATIENCE, eventually, launched, serve_command
+from ssmrt.server import Loading, SamplingDefaults, Settings, serve
+from ssmrt.server.catalog import name_sources
+from tests.server.harness import FOR_EVER, PATIENCE, eventually, launched, serve_command, serving
 
 WITHOUT_EXTRAS = (
     "import sys; sys.modules.update(dict.fromkeys("
-    "['torch', 'onnx', 'ray', 'opentelemetry.sdk', 'opentelemetry.exporter']))"
+    "['torch', 'onnx', 'ray', 'grpc', 'opentelemetry.sdk', 'opentelemetry.exporter']))"
 )
 
 
@@ -93,16 +94,43 @@ def test_a_second_ctrl_c_ends_the_drain(toys):
         assert "ERROR" not in served.log.read_text()
 
 
-def test_a_start_that_fails_prints_one_line(toys):
-    arguments = serve_command(toys["scripted"], "--port", "0", "--ray", prelude=WITHOUT_EXTRAS)
+@pytest.mark.parametrize(("option", "extra"), [("--ray", "ray"), ("--grpc-port=0", "grpc")])
+def test_a_start_that_fails_prints_one_line(toys, option, extra):
+    arguments = serve_command(toys["scripted"], "--port", "0", option, prelude=WITHOUT_EXTRAS)
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=PATIENCE)
     [line] = done.stderr.splitlines()
-    assert done.returncode == 2 and "[ray] extra" in line
+    assert done.returncode == 2 and f"[{extra}] extra" in line
+
+
+def test_a_server_configured_by_a_file_logs_json(toys, tmp_path):
+    config = tmp_path / "ssmrt.toml"
+    config.write_text(f'models = ["m={toys["scripted"]}"]\nlog-format = "json"\n')
+    with launched("--config", config, env=os.environ | {"SSMRT_DEFAULT_MAX_TOKENS": "3"}) as served:
+        body = {"messages": [{"role": "user", "content": "a"}]}
+        reply = served.client.post("/v1/chat/completions", json=body).json()
+        assert reply["choices"][0]["message"]["content"] == "aaa"
+        served.process.terminate()
+        served.process.wait(PATIENCE)
+        *_, request, stopping = map(json.loads, served.log.read_text().splitlines())
+    expected = {"route": "/v1/chat/completions", "status": 200, "completion_tokens": 3}
+    assert expected.items() <= request.items()
+    assert stopping["message"].startswith("stopping")
+
+
+def test_default_sampling_applies_only_where_a_request_is_silent(trained, upstream):
+    prompt, greedy = (bytes(upstream[k].tolist()).decode() for k in ("prompt_ids", "greedy_ids"))
+    with serving({"m": trained}, sampling=SamplingDefaults(top_k=1)) as server:
+        assert server.text(prompt, max_tokens=48, temperature=3, seed=1) == greedy
+        assert server.text(prompt, max_tokens=48, temperature=3, seed=1, top_k=0) != greedy
+    with pytest.raises(InputError, match="top_p must be"):
+        SamplingDefaults(top_p=2)
 
 
 def test_a_taken_port_and_a_missing_model_are_named(toys, toy_server, tmp_path):
     with pytest.raises(InputError, match="change --port"):
         serve(toys["affine"], port=toy_server.address[1])
+    with pytest.raises(InputError, match="change --grpc-port"):
+        serve(toys["affine"], port=0, grpc_port=toy_server.address[1])
     with pytest.raises(ModelError, match="does not exist"):
         serve([toys["affine"], tmp_path / "absent"], port=0)
 
@@ -111,12 +139,13 @@ def test_models_are_named_after_their_folder_or_file(tmp_path, monkeypatch):
     for name in ("v1.5", "lr=0.1"):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "v1.5")
-    named = name_models([".", "../lr=0.1/", "a/net.onnx", "other=b/net.onnx"])
-    assert list(named) == ["v1.5", "lr=0.1", "net", "other"]
-    assert named["other"] == tmp_path / "v1.5/b/net.onnx"
+    named = name_sources([".", "../lr=0.1/", "a/net.onnx", "other=b/net.onnx", "org/Chat-0.5B"])
+    assert list(named) == ["v1.5", "lr=0.1", "net", "other", "Chat-0.5B"]
+    assert named["other"] == str(tmp_path / "v1.5/b/net.onnx")
+    assert named["Chat-0.5B"] == "org/Chat-0.5B"
     for models in (["a/net.onnx", "b/net.onnx"], ["a/b=net.onnx"], ["=net.onnx"]):
         with pytest.raises(InputError, match="NAME=PATH"):
-            name_models(models)
+            name_sources(models)
 
 
 def test_the_commands_defaults_are_the_librarys():
@@ -124,6 +153,7 @@ def test_the_commands_defaults_are_the_librarys():
     settings, limits = Settings(), Loading().limits
     shared = ("max_queue", "max_batch", "idle_seconds", "drain_seconds")
     assert [given[name] for name in shared] == [getattr(settings, name) for name in shared]
+    assert given["default_max_tokens"] == settings.default_reply_tokens
     assert given["max_tensor_mib"] << 20 == settings.max_tensor_bytes
     assert given["max_run_mib"] << 20 == Loading().max_run_bytes
     assert (given["slots"], given["max_queue"]) == (limits.max_sequences, limits.max_waiting)

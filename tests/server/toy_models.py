@@ -123,9 +123,9 @@ def write_graph(name, folder, conditions=()):
     return path
 
 
-def write_scripted(folder, poison=b"#", **metadata):
+def write_scripted(folder, poison=b"#", filler="a", **metadata):
     width = 256 + len(PIECES)
-    follows = np.full(width, ord("a"))
+    follows = np.full(width, ord(filler))
     for prompt, reply in SCRIPTS.items():
         follows[[ord(prompt), *reply[:-1]]] = reply
     weights = {

@@ -1,0 +1,1 @@
+"""Replacing the models of a running server."""
