@@ -1,5 +1,6 @@
 """Replicas on a Ray cluster of two nodes, each with its own network."""
 
+import secrets
 import select
 import shutil
 import subprocess
@@ -15,6 +16,11 @@ from tests.server.namespaces import two_hosts
 from tests.server.toy_models import write_scripted
 
 RAY_PATIENCE = 300
+# Ray would find its own address by looking up the route to a public one.
+OWN_ADDRESS = """
+import ray._private.services
+ray._private.services.node_ip_address_from_perspective = lambda *_: "{}"
+"""
 # The `ray` command, without the process that asks cloud providers where it runs.
 RAY = """
 from ray.scripts.scripts import main
@@ -25,7 +31,8 @@ with _without_dashboard_process():
 
 
 def start_node(host, *options):
-    command = [sys.executable, "-c", RAY, "start", "--node-ip-address", host.address, *options]
+    program = OWN_ADDRESS.format(host.address) + RAY
+    command = [sys.executable, "-c", program, "start", "--node-ip-address", host.address, *options]
     command += ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={200 << 20}"]
     with host.entered():
         subprocess.run([*command, "--disable-usage-stats"], check=True, timeout=RAY_PATIENCE)
@@ -37,6 +44,8 @@ def cluster(monkeypatch):
     # Ray's sockets need a shorter path than pytest's folders have.
     with tempfile.TemporaryDirectory() as folder, two_hosts() as (head, worker):
         monkeypatch.setenv("RAY_TMPDIR", folder)
+        monkeypatch.setenv("RAY_AUTH_MODE", "token")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         address = f"{head.address}:6379"
         start_node(head, "--head", "--include-dashboard=false")
@@ -51,7 +60,9 @@ def test_conversations_a_reload_and_the_loss_and_return_of_a_node(cluster, toys,
     arguments = (trained, toys["running"], scripted, "--grpc-port", 0, "--ray", "--replicas", 2)
     with (
         head.entered(),
-        launched(*arguments, "--ray-address", address) as served,
+        launched(
+            *arguments, "--ray-address", address, prelude=OWN_ADDRESS.format(head.address)
+        ) as served,
         triton.InferenceServerClient(served.process.stdout.readline().split()[-1]) as grpc,
     ):
         client = served.client
