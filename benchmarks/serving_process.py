@@ -12,8 +12,8 @@ TIMEOUT = 300
 
 
 class Server:
-    def __init__(self, pid, port):
-        self.pid, self.port = pid, port
+    def __init__(self, pid, port, output):
+        self.pid, self.port, self.output = pid, port, output
 
     @contextlib.contextmanager
     def send(self, body):
@@ -46,6 +46,7 @@ def serve(*arguments):
     command += [*map(str, arguments), "--port", "0", "--log-level", "warning"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield Server(process.pid, int(process.stdout.readline().rpartition(":")[2]))
+            port = int(process.stdout.readline().rpartition(":")[2])
+            yield Server(process.pid, port, process.stdout)
         finally:
             process.terminate()

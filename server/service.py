@@ -106,6 +106,7 @@ class Call:
         return generator
 
     def graph(self, name: str) -> Graph:
+        name = self.settings.aliases.get(name, name)
         self.service.catalog.session(name)
         self.exchange.model = name
         return self.service.graphs[name]

@@ -6,8 +6,8 @@ const chosenModel = () => models[$("model").selectedIndex];
 
 async function describe(card, tasks) {
   if (card.generates) return card;
-  const task = tasks.find(({ model, routes }) => model === card.id && routes.length);
-  if (task) return { ...card, task, modality: task.input === "text" ? null : task.input };
+  const task = tasks.find(({ model }) => model === card.id);
+  if (task) return { ...card, task, modality: task.input !== "text" && task.routes.length ? task.input : null };
   const metadata = await get(`v2/models/${encodeURIComponent(card.id)}`);
   return { ...card, metadata, modality: modalityOf(metadata) };
 }
@@ -31,7 +31,7 @@ function showModel() {
   for (const id of ["sidebar", "transcript", "ask", "clear"]) $(id).hidden = !model.generates;
   $("files").hidden = !model.modality;
   $("unusable").hidden = Boolean(model.generates || model.modality);
-  const routes = model.task?.routes.join(" and ") ?? `/v2/models/${model.id}/infer`;
+  const routes = model.task?.routes.join(" and ") || `/v2/models/${model.id}/infer`;
   $("unusable").textContent = `This page has no view for this model. It answers at ${routes}.`;
   $("mode").options[0].disabled = !model.chat;
   $("mode").value = model.chat ? "chat" : "text";

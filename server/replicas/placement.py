@@ -72,12 +72,15 @@ class Placement:
         idlest = min(up, key=lambda m: (not m.answers, m.open_requests, m.last_chosen))
         member = self._holder(prefixes, idlest.open_requests) or idlest
         member.last_chosen = next(self._turns)
+        self.remember(prefixes, member)
+        return member
+
+    def remember(self, prefixes: Sequence[Prefix], member: Member) -> None:
         for prefix in prefixes:
             self._cached[prefix.key] = _Cached(member, member.losses, prefix is prefixes[-1])
             self._cached.move_to_end(prefix.key)
         while len(self._cached) > _REMEMBERED_PREFIXES:
             self._cached.popitem(last=False)
-        return member
 
     def _holder(self, prefixes: Sequence[Prefix], least_open: int) -> Member | None:
         for prefix in reversed(prefixes):

@@ -32,6 +32,8 @@ class Prompted(BaseModel):
     model: object = None
     cache_salt: object = None
     prompt_cache_key: object = None
+    state: object = None
+    previous_response_id: str | None = None
     tools: object = None
     system: object = None
     instructions: object = None
@@ -41,12 +43,15 @@ class Prompted(BaseModel):
 
     def prefixes(self, path: str, client: int) -> list[Prefix]:
         """From the shortest to the longest."""
-        scope = [path, client, self.model, self.cache_salt, self.prompt_cache_key]
+        scope = [path, client, self.model, self.cache_salt, self.prompt_cache_key, self.state]
+        scope.append(self.previous_response_id)
         digest, size, found = hashlib.blake2b(json.dumps(scope).encode(), digest_size=16), 0, []
         for part in self._parts():
             digest.update(part + b"\0")
             size += len(part)
             found.append(Prefix(digest.digest(), size))
+        if self.previous_response_id is not None:
+            return [response_prefix(self.previous_response_id, client), *found[-1:]]
         return found[-_MOST_PREFIXES:]
 
     def _parts(self) -> Iterator[bytes]:
@@ -65,6 +70,11 @@ class Prompted(BaseModel):
         while end <= len(text):
             yield text[start:end]
             start, end = end, int(end * _CUT_GROWTH)
+
+
+def response_prefix(response_id: str, client: int) -> Prefix:
+    """Stands for the conversation up to the end of a stored response, unseen by the front."""
+    return Prefix(hashlib.blake2b(f"{client} {response_id}".encode(), digest_size=16).digest(), 0)
 
 
 def _text(value: object) -> bytes:

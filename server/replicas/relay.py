@@ -24,7 +24,7 @@ from ssmrt.server.inference.requests import RequestParameters, json_length
 from ssmrt.server.reloading.models import Change
 from ssmrt.server.replicas.cluster import Deployment
 from ssmrt.server.replicas.placement import Member, Placement, sequence_lost
-from ssmrt.server.replicas.prefixes import Prefix, Prompted
+from ssmrt.server.replicas.prefixes import Prefix, Prompted, response_prefix
 from ssmrt.server.replicas.replica import Batch, Relayed
 from ssmrt.server.settings import Settings
 
@@ -33,6 +33,7 @@ _INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/[^/]+)?/infer")
 _TEXT_PATH = re.compile(
     r"/v1/(completions|chat/completions|responses|messages)|/ssmrt/v1/models/[^/]+/generate"
 )
+_RESPONSE_ID = re.compile(rb'"id": ?"(resp_[\w-]{1,100})"')
 _SPENT_HEADERS = (
     b"authorization",
     b"x-api-key",
@@ -201,6 +202,7 @@ class Relay:
         self, member: Member, request: Relayed, exchange: Exchange, send: Send
     ) -> None:
         member.open_requests += 1
+        awaits_id = request.path == "/v1/responses"
         try:
             async with contextlib.aclosing(self._call(member, "answer", request)) as batches:
                 batch: Batch
@@ -210,6 +212,10 @@ class Relay:
                         exchange.usage, exchange.outcome = report.usage, report.outcome
                         exchange.reason = report.reason
                     for message in batch.messages:
+                        if awaits_id and (found := _RESPONSE_ID.search(message.get("body", b""))):
+                            stored = response_prefix(found[1].decode(), request.client)
+                            self.placement.remember([stored], member)
+                            awaits_id = False
                         await send(_untagged(message))
             if exchange.status is None:
                 raise _NotStarted

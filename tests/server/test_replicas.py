@@ -11,7 +11,7 @@ import pytest
 
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.replicas.placement import Placement
-from ssmrt.server.replicas.prefixes import Prompted
+from ssmrt.server.replicas.prefixes import Prompted, response_prefix
 from tests.server.harness import FOR_EVER, eventually, launched, serve_command
 from tests.server.toy_models import write_graph
 
@@ -84,6 +84,13 @@ MARKED = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
 def test_a_prompt_follows_a_prefix_that_is_worth_it(first, second, follows):
     placement = Placement(3, idle_seconds=60)
     assert (place(placement, first) == place(placement, second)) == follows
+
+
+def test_a_response_is_continued_where_it_was_made():
+    placement = Placement(3, idle_seconds=60)
+    placement.remember([response_prefix("resp_1", 0)], placement.members[2])
+    body = {"previous_response_id": "resp_1", "input": "And?"}
+    assert [place(placement, body), place(placement, body, client=1)] == [2, 0]
 
 
 def test_a_conversation_stays_through_more_load_than_a_shared_system_prompt_does():
