@@ -25,7 +25,9 @@ const INLINE = new RegExp([
   /(?<newline>\n)/,
 ].map((part) => part.source).join("|"), "gsu");
 
-const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+function markdown(text) {
+  return blocks(text.split(/\r?\n/), 0);
+}
 
 function blocks(lines, depth) {
   if (depth > DEEPEST) return [element("p", {}, [lines.join("\n")])];
