@@ -80,8 +80,10 @@ def build(dockerfile, debian, folder, arguments):
                     stage.variables[name] = arguments.get(name, value)
             case "USER", [user]:
                 stage.user = user
-            case _:
+            case "VOLUME" | "EXPOSE" | "HEALTHCHECK" | "ENTRYPOINT" | "CMD", _:
                 stage.others[instruction] = rest
+            case _:
+                assert instruction in ("", "#"), line
     return stages["final"]
 
 
