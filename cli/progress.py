@@ -12,7 +12,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
     console = Console(stderr=True)
     # An estimate of the time left would jump about, as the stages differ in speed.
-    columns = ("{task.description:15}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    columns = ("{task.description:20}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
