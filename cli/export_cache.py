@@ -8,11 +8,13 @@ or of the sizes and times of the local files. A folder gets that name only once 
 import atexit
 import fcntl
 import hashlib
+import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,6 +61,10 @@ class ExportCache:
         version, stamp = metadata.version("ssmrt"), _stamp(source)
         if stamp is None and (earlier := next(entry.glob(f"{version}-*"), None)):
             return str(earlier)
+        if stamp is None and importlib.util.find_spec("huggingface_hub") is None:
+            raise ModelError(
+                f"{source} does not exist; if it is a hub id, install ssmrt's [export] extra"
+            )
         folder = entry / f"{version}-{_hash(stamp)}"
         if not folder.is_dir():
             self._fill(folder, source, dtype)
@@ -83,9 +89,8 @@ class ExportCache:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if folder.is_dir():
                 return
-            self.say(f"Exporting {source}; later runs will use the cached export")
             shutil.rmtree(draft, ignore_errors=True)
-            report = _export(source, draft, dtype, self.quantize)
+            report = _export(source, draft, dtype, self.quantize, self.say)
             draft.rename(folder)
             for outdated in set(entry.iterdir()) - {folder}:
                 shutil.rmtree(outdated, ignore_errors=True)
@@ -99,7 +104,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SSMRT_CACHE") or home / "ssmrt").absolute() / "exports"
 
 
-def _export(source: str, folder: Path, dtype: str, quantize: str | None) -> str:
+def _export(
+    source: str, folder: Path, dtype: str, quantize: str | None, say: Callable[[str], None]
+) -> str:
     """Returns the report. A process of its own keeps PyTorch's memory out of the model's."""
     # -P, or Python would import from the current folder, which may be the checkpoint's.
     command = [sys.executable, "-P", "-m", "ssmrt.cli.export_process"]
@@ -107,6 +114,11 @@ def _export(source: str, folder: Path, dtype: str, quantize: str | None) -> str:
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
         atexit.register(process.terminate)  # a server exports on a thread that it does not wait for
         try:
+            # A log hears of it once the checkpoint is accepted, so that a refusal is one line.
+            while not (sys.stderr.isatty() or folder.exists() or process.poll() is not None):
+                time.sleep(0.1)
+            if process.returncode is None:
+                say(f"Exporting {source}; later runs will use the cached export")
             output = process.communicate()[0].decode(errors="replace").strip()
         finally:
             atexit.unregister(process.terminate)

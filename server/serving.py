@@ -48,6 +48,7 @@ def serve(
     sources = name_sources(models)
     locators = {name: functools.partial(_path, locate, source) for name, source in sources.items()}
     hub_ids = {found: name for name, source in sources.items() if (found := hub_id(source))}
+    hub_ids = {found: name for found, name in hub_ids.items() if found not in sources}
     settings = dataclasses.replace(settings, aliases={**hub_ids, **settings.aliases})
     if ray_address is not None and replicas is None:
         replicas = 1

@@ -4,19 +4,21 @@ import io
 import json
 import re
 import shutil
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from ssmrt.cli import export_cache, export_process
 from ssmrt.cli.export_cache import ExportCache
 from ssmrt.cli.progress import progress_bar
 from ssmrt.runtime import DeviceError, ModelError
-from tests.server.harness import launched
+from tests.server.harness import launched, serve_command
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +33,7 @@ def exports(monkeypatch):
     """The type of each export that is asked for. None is really made."""
     made = []
 
-    def export(source, folder, dtype, quantize):
+    def export(source, folder, dtype, quantize, say):
         folder.mkdir(parents=True)
         time.sleep(0.01)  # lets another thread try its luck
         if Path(source, "broken").exists():
@@ -109,6 +111,12 @@ def test_a_hub_id_follows_its_commit_and_works_offline(exports, monkeypatch):
     assert len(exports) == 2
 
 
+def test_with_no_export_extra_a_missing_path_is_named_as_such(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ModelError, match=r"out/demo does not exist; .*\[export\] extra"):
+        locate("out/demo")
+
+
 def test_what_is_no_checkpoint_is_left_to_the_runtime(exports, tmp_path):
     folder_with(tmp_path / "out", "model.onnx", "config.json")
     for source in ("out", "out/mistyped", "absent/net.onnx", "absent", "http://host:1/m", "."):
@@ -144,9 +152,20 @@ def test_a_damaged_checkpoint_gives_one_error_and_leaves_no_export(ssmrt, checkp
     source = shutil.copytree(checkpoint("mamba2"), Path("in"))
     (source / "pytorch_model.bin").write_bytes(b"damaged")
     status, out, err = ssmrt("generate", source, "x")
-    _, error = err.splitlines()
+    [error] = err.splitlines()
     assert (status, out, list(cache.glob("[!.]*"))) == (2, "", [])
     assert error.startswith("error: ") and "pytorch_model.bin" in error
+
+
+@pytest.mark.slow
+def test_sigterm_during_an_export_ends_it_and_leaves_nothing(checkpoint, cache):
+    command = serve_command(checkpoint("mamba2"), "--port", 0)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        assert "Exporting" in server.stderr.readline()
+        [child] = psutil.Process(server.pid).children()
+        server.terminate()
+        assert (server.stderr.read(), server.wait()) == ("error: interrupted\n", 143)
+    assert not child.is_running() and not list(cache.glob("[!.]*"))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import gc
 import gzip
 import json
 import logging
+import re
 import socket
 
 import pytest
@@ -54,7 +55,7 @@ def test_a_health_probe_may_use_head(toy_server):
 def test_the_key_guards_every_route_but_health(toys):
     with serving({"scripted": toys["scripted"]}, api_key="sesame") as server:
         paths = server.get("/openapi.json", headers=KEY).json()["paths"]
-        routes = [(m, path.format(name="scripted")) for path in paths for m in paths[path]]
+        routes = [(m, re.sub("{.*?}", "scripted", path)) for path in paths for m in paths[path]]
         routes += [("get", "/"), ("get", "/openapi.json"), ("get", "/no/such/route")]
         wrong = [{}, {"Authorization": "Bearer sesam"}, {"Authorization": "Basic sesame"}]
         wrong.append({"Authorization": "Bearer é".encode()})
