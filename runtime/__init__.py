@@ -11,6 +11,7 @@ if "ORT_DISABLE_TELEMETRY" not in os.environ:
 
 from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import (
+    ContextLengthError,
     DeviceError,
     InferenceError,
     InputError,
@@ -25,7 +26,7 @@ from ssmrt.runtime.session import Session, Stream
 from ssmrt.runtime.types.limits import Limits, Statistics
 from ssmrt.runtime.types.prompts import Chat
 from ssmrt.runtime.types.request import Request
-from ssmrt.runtime.types.results import Chunk, Logprob, Reply, Result, Usage
+from ssmrt.runtime.types.results import Chunk, Logprob, Reply, Result, ToolCall, Usage
 from ssmrt.runtime.types.sampling import Sampling
 from ssmrt.runtime.types.state import State
 from ssmrt.runtime.types.tensors import StateSpec, TensorSpec
@@ -34,6 +35,7 @@ __all__ = [
     "Cancellation",
     "Chat",
     "Chunk",
+    "ContextLengthError",
     "DeviceError",
     "Generator",
     "GpuTensor",
@@ -54,6 +56,7 @@ __all__ = [
     "Statistics",
     "Stream",
     "TensorSpec",
+    "ToolCall",
     "Usage",
     "library_path",
 ]

@@ -13,6 +13,14 @@ class MemoryLimitError(InputError):
     """Inputs on which a run needs more memory than `max_run_bytes`."""
 
 
+class ContextLengthError(InputError):
+    """A prompt that is longer than `limit` tokens, the most that the model can be given."""
+
+    def __init__(self, message: str, limit: int = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
 class ModelError(SsmrtError):
     """A model file that is missing, damaged, too new or of the wrong kind."""
 

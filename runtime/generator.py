@@ -29,7 +29,7 @@ class Generator:
     """A language model and its engine. Requests from any number of threads are batched together.
 
     `model`, `device`, `threads` and `api_key` are as for `Session`. A prompt is text, token ids or
-    a `Chat`. With `state`, the prompt follows that state's tokens and may be empty; with
+    a `Chat`. With `state`, the prompt holds only what follows that state, and may be empty; with
     `keep_state`, each reply comes back with the state at its end. Only calls with the same
     `cache_salt` share the prefix cache, so give each user whose prompts are private their own.
     """
@@ -179,7 +179,23 @@ class Generator:
 
         That can take two seconds. Setting `cancelled` stops it, with an `InferenceError`.
         """
-        self._local("checking a schema").check_schema(schema, cache_salt, cancelled)
+        self.check("", Sampling(json_schema=schema), cache_salt=cache_salt, cancelled=cancelled)
+
+    def check(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        *,
+        state: State | None = None,
+        cache_salt: str | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> None:
+        """`check_schema` for all that constrains a request's reply, a chat's tools included."""
+        self._local("checking a schema").check(prompt, sampling, state, cache_salt, cancelled)
+
+    def check_state(self, state: State) -> None:
+        """Raises `InputError` unless this model can continue from the state."""
+        self._local("saved state").check_state(state)
 
     def warm_up(self, seconds: float = 2.0) -> None:
         """Runs the commonest steps on scratch state, and tunes the kernels that are not yet tuned.
@@ -204,6 +220,12 @@ class Generator:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._local("the tokenizer").tokenizer
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the model may reason before it answers a chat."""
+        dialect = self._local("the chat template").encoder.dialect_for(Chat([{"role": "user"}]))
+        return dialect.reasoning is not None
 
     @property
     def session(self) -> Session:

@@ -30,7 +30,7 @@ from ssmrt.runtime.types.state import State
 _FetchLogits = Callable[[], Floats | None]
 """The row that a token was sampled from, if it can still be had."""
 
-# A step is held up for a schema's mask until this long after it was asked for. Most take far less.
+# A step is held up for a mask until this long after it was asked for. Most take far less.
 _MASK_GRACE_SECONDS = 0.002
 # With nothing else to run the wait is longer, but new requests must still be noticed.
 _MASK_IDLE_SECONDS = 0.005
@@ -149,7 +149,7 @@ class EngineCore:
         scheduler = self._scheduler
         if not last.may_be_followed or isinstance(last.step, str):
             return None
-        if scheduler.waiting and scheduler.free_slots:
+        if (scheduler.waiting and scheduler.free_slots) or any(s.paused for s in last.sampling):
             return None
         going_on = [
             s for s in last.sampling if s.slot >= 0 and s.generated + 1 != s.group.max_tokens
@@ -190,7 +190,9 @@ class EngineCore:
                         step.read(sequence.group.output, end - rows, rows), sequence.scored
                     )
                     sequence.scored += rows
-                if sequence in submitted.sampling:
+                if sequence.paused:  # a grammar took over while this ran ahead, so sample again
+                    sequence.cached_logits = step.read("logits", end - 1, 1)[0]
+                elif sequence in submitted.sampling:
                     self._take_sample(sequence, sample, step, end - 1)
                 elif not sequence.pending:
                     self._end_prefill_only(sequence)
@@ -211,14 +213,14 @@ class EngineCore:
         if group.cached_tokens is None:
             group.cached_tokens = sequence.computed
             self._counts.update(prompt_tokens=len(group.prompt), cached_tokens=sequence.computed)
-            if sequence.origin is None and self._cache.capacity:
+            if sequence.origin is None and sequence.base is None and self._cache.capacity:
                 self._counts.update(cache_lookups=1, cache_hits=int(hit is not None))
         if hit is not None:
             self._load(sequence, hit)
         if not sequence.private:
             sequence.origin = None
         try:
-            sequence.start_matcher()
+            sequence.begin()
         except SsmrtError as error:
             self.fail(group, error)
             return
@@ -254,8 +256,7 @@ class EngineCore:
 
     def _release(self, sequence: Sequence) -> None:
         self._scheduler.release(sequence)
-        if sequence.matcher is not None:
-            sequence.matcher.close()
+        sequence.stop_matcher()
 
     def _isolate(self, chunks: list[ScheduledChunk], error: InferenceError) -> None:
         """A failed step spoils every state in it. Each starts again alone, to find the cause."""
@@ -311,7 +312,8 @@ class EngineCore:
         self._release(sequence)
         group.unfinished.remove(sequence)
         if not group.unfinished:
-            usage = Usage(len(group.prompt), group.generated, group.cached_tokens or 0)
+            cached = group.cached_tokens or 0
+            usage = Usage(len(group.prompt), group.generated, cached, group.reasoning_tokens)
             self.on_group_end(group)
         group.producer.put(dataclasses.replace(chunk, state=state, usage=usage))
         if not group.unfinished:
@@ -340,7 +342,7 @@ class EngineCore:
             raise InferenceError(
                 "the model's state is not finite; if it is an fp16 export, try bf16 or fp32"
             )
-        return state
+        return dataclasses.replace(state, chat=sequence.conversation())
 
     def _snapshot(
         self, sequence: Sequence, logits: Floats | None = None, *, on_host: bool = False

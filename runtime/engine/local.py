@@ -1,16 +1,16 @@
 """The engine of a model in this process: it checks a request and hands it to its thread."""
 
+import itertools
 import threading
 import weakref
 from array import array
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.cache.capacity import default_cache_bytes, plan_capacity
-from ssmrt.runtime.engine.cache.prefix_cache import scope_of
+from ssmrt.runtime.engine.cache.prefix_cache import Snapshot, scope_of
 from ssmrt.runtime.engine.cache.rows import footprint_of
 from ssmrt.runtime.engine.cache.saved_state import from_state
 from ssmrt.runtime.engine.core import EngineCore
@@ -20,10 +20,11 @@ from ssmrt.runtime.engine.placement import (
     make_runner,
     stored_layout,
 )
-from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
+from ssmrt.runtime.engine.planning import Planner, ReplyPlan
+from ssmrt.runtime.engine.sampling.grammar import Matchers
 from ssmrt.runtime.engine.sequence import Sequence, SequenceGroup
 from ssmrt.runtime.engine.thread import EngineThread
-from ssmrt.runtime.errors import InferenceError, InputError, ModelError
+from ssmrt.runtime.errors import ContextLengthError, InferenceError, InputError, ModelError
 from ssmrt.runtime.format.model_file import ModelFile
 from ssmrt.runtime.host import available_memory
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -31,7 +32,7 @@ from ssmrt.runtime.text.encoding import PromptEncoder
 from ssmrt.runtime.text.tokenizer import load_tokenizer
 from ssmrt.runtime.tools.tuning import warm_up
 from ssmrt.runtime.types.limits import Limits, Statistics
-from ssmrt.runtime.types.prompts import Chat, Prompt
+from ssmrt.runtime.types.prompts import Prompt
 from ssmrt.runtime.types.request import Producer, Request
 from ssmrt.runtime.types.sampling import DefaultMaxTokens, Sampling
 from ssmrt.runtime.types.state import State
@@ -63,7 +64,8 @@ class LocalEngine:
         self._limits = limits
         self._step_tokens = limits.step_tokens or default_step_tokens(self.model)
         self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
-        self._schemas = SchemaCompiler(self.encoder, self.metadata)
+        self._planner = Planner(self.encoder, self.metadata)
+        self._matchers = Matchers(self.encoder, self.metadata)
         core = self._make_core()
         self._output_widths = core.output_widths
         self._max_length = core.capacity.max_length
@@ -84,13 +86,18 @@ class LocalEngine:
         runner = make_runner(self.model, layout, capacity)
         return EngineCore(runner, layout, capacity, cache_bytes, self._step_tokens)
 
-    def check_schema(
+    def check(
         self,
-        schema: Mapping[str, object],
+        prompt: Prompt,
+        sampling: Sampling,
+        state: State | None,
         cache_salt: str | None,
         cancelled: threading.Event | None,
     ) -> None:
-        self._schemas.compile(schema, scope_of(cache_salt), cancelled)
+        self._check_plan(self._planner.plan(prompt, sampling, state), cache_salt, cancelled)
+
+    def check_state(self, state: State) -> None:
+        self._resume(state)
 
     def submit(
         self,
@@ -102,28 +109,37 @@ class LocalEngine:
         cache_salt: str | None = None,
     ) -> Request:
         self._check_options(sampling)
-        tokens = self.encoder.encode(prompt, is_start=state is None, limit=self._longest_prompt)
-        origin = None
-        if state is not None:
-            if not isinstance(state, State):
-                raise InputError("state must be a State; read a saved one with State.load")
-            if isinstance(prompt, Chat):
-                raise InputError("a Chat is a whole conversation, so it cannot follow a state")
-            if state.fingerprint == self.metadata.fingerprint:
-                tokens = self.encoder.encode(state.token_ids) + tokens
-            origin = from_state(state, self._layout, self.metadata.fingerprint)
-        room = self._room(len(tokens), sampling.max_tokens)
+        base = None if state is None else self._resume(state)
+        plan = self._planner.plan(prompt, sampling, state)
+        is_saved = keep_state and sampling.max_tokens == 0
+        tokens, plan, branch_points = self._planner.encode(
+            prompt, plan, state, self._longest_prompt, is_saved=is_saved
+        )
+        room = self._room(len(tokens), sampling.max_tokens, len(state.token_ids) if state else 0)
+        self._check_plan(plan, cache_salt)
         group, request = self._make_group(tokens, sampling, room)
-        group.is_chat, group.keep_state = isinstance(prompt, Chat), keep_state
-        group.scope = scope_of(cache_salt)
-        if sampling.json_schema is not None:
-            group.schema = self._schemas.compile(sampling.json_schema, group.scope)
+        group.plan, group.matchers, group.keep_state = plan, self._matchers, keep_state
+        # What follows a state is cached apart, as nothing shows that its tensors match its tokens.
+        group.base, group.scope = base, scope_of(cache_salt) + (state.identity if state else b"")
         group.unfinished = [Sequence(group, index) for index in range(sampling.n)]
         first = group.unfinished[0]
-        first.origin, first.private = origin, origin is not None
+        first.branch_points = branch_points
         first.scored = None if sampling.prompt_logprobs is None else 0
         self._thread.submit(group)
         return request
+
+    def _resume(self, state: State) -> Snapshot | None:
+        if not isinstance(state, State):
+            raise InputError("state must be a State; read a saved one with State.load")
+        if state.fingerprint == self.metadata.fingerprint:
+            self.encoder.encode(state.token_array)
+        return from_state(state, self._layout, self.metadata.fingerprint)
+
+    def _check_plan(
+        self, plan: ReplyPlan, cache_salt: str | None, cancelled: threading.Event | None = None
+    ) -> None:
+        for constraint in itertools.islice(plan.constraints.values(), 1):  # it includes the others
+            self._matchers.check(constraint, scope_of(cache_salt), cancelled)
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         return self.forward(prompt, "logits")
@@ -170,25 +186,31 @@ class LocalEngine:
             self.encoder.require_tokenizer("a stop string")
         if sampling.n > _MAX_REPLIES:
             raise InputError(f"n must be at most {_MAX_REPLIES}, not {sampling.n}")
-        if (token := max(sampling.logit_bias, default=0)) >= self.metadata.token_count:
-            raise InputError(
-                f"logit_bias names token {token}, which is outside the vocabulary "
-                f"(0 to {self.metadata.token_count - 1})"
-            )
+        for name in ("logit_bias", "stop_token_ids"):
+            if (token := max(getattr(sampling, name), default=0)) >= self.metadata.token_count:
+                raise InputError(
+                    f"{name} names token {token}, which is outside the vocabulary "
+                    f"(0 to {self.metadata.token_count - 1})"
+                )
 
-    def _room(self, length: int, max_tokens: int | None) -> int | None:
-        """`max_tokens`, cut to what fits after a prompt of this length; refuses if nothing does."""
+    def _room(self, length: int, max_tokens: int | None, saved: int = 0) -> int | None:
+        """`max_tokens`, cut to what fits after a prompt of this length; refuses if nothing does.
+
+        The first `saved` tokens come from a state. They take room, but cost no work.
+        """
         if length == 0:
             raise InputError("the prompt is empty; give at least one token")
         context, samples = self.metadata.context_limit, max_tokens != 0
+        most_new = self._limits.max_prompt_tokens
         bounds = (
-            (self._limits.max_prompt_tokens, "the limit is {}; shorten it"),
+            (most_new and most_new + saved, "the limit is {}; shorten it"),
             (context and context - samples, "the model's context has room for {}; shorten it"),
             (self._max_length, "the KV cache holds {}; shorten it or raise state_bytes"),
         )
         for limit, reason in sorted((most, why) for most, why in bounds if most is not None):
             if length > limit:
-                raise InputError(f"the prompt has {length} tokens and {reason.format(limit)}")
+                message = f"the prompt has {length} tokens and {reason.format(limit)}"
+                raise ContextLengthError(message, limit)
         rooms = [max_tokens]
         if isinstance(max_tokens, DefaultMaxTokens):
             rules = self.metadata.rules
@@ -209,5 +231,5 @@ class LocalEngine:
 
     def close(self) -> None:
         self._thread.close()
-        self._schemas.close()
+        self._matchers.close()
         self.model.close()

@@ -37,12 +37,16 @@ class SequenceData:
     """While an output is wanted for every prompt token: how many have been delivered."""
     origin: Snapshot | None = None
     """A state to start from, whatever the cache holds."""
+    base: Snapshot | None = None
+    """A saved state that it continues. It starts there, unless the cache has come further."""
+    branch_points: tuple[int, ...] = ()
+    """Lengths at which later prompts are known to part from this one."""
     private: bool = False
-    """Its origin came from outside, so its state stays out of the cache."""
+    """Its state stays out of the cache."""
     scope: bytes = b""
     """The part of the prefix cache that it reads and writes."""
     paused: bool = False
-    """It keeps its slot but sits out the steps, because its schema's next mask has not arrived."""
+    """It keeps its slot but sits out the steps, because its next mask has not arrived."""
     suspect: bool = False
     """It was in a step that failed, and runs alone until it shows that it was not the cause."""
 
@@ -123,13 +127,19 @@ class Scheduler(Generic[S]):
         origin, limit = sequence.origin, sequence.first_wanted
         if origin is not None and (origin.length <= limit or origin.logits is not None):
             return Hit(origin, origin.length)
-        if not self._cache:
-            return None
+        hit, base = self._best_hit(sequence) if self._cache else None, sequence.base
+        if base is not None and base.length <= limit and (hit is None or hit.length < base.length):
+            return Hit(base, base.length)
+        return hit
+
+    def _best_hit(self, sequence: S) -> Hit | None:
+        for length in sequence.branch_points:  # keeps them from being the next to be evicted
+            self._cache.get(sequence.key(length), sequence.scope)
         if sequence.scored is None and not sequence.prefill_only:
             whole = self._cache.get(sequence.key(sequence.goal), sequence.scope)
             if whole is not None and whole.logits is not None:
                 return Hit(whole, whole.length)
-        hit = self._cache.find(sequence.key(limit), sequence.scope)
+        hit = self._cache.find(sequence.key(sequence.first_wanted), sequence.scope)
         return hit if hit is not None and hit.length >= MIN_SNAPSHOT_GAIN else None
 
     def worth_saving(self, sequence: SequenceData, length: int, since: int) -> bool:
@@ -170,6 +180,7 @@ class Scheduler(Generic[S]):
         places = [self._cache.branch_point(sequence.key(sequence.first_wanted), sequence.scope)]
         if sequence.goal - max([sequence.computed, *places]) >= _LONG_PROMPT:
             places.append(whole_blocks(sequence.goal - _QUESTION_TOKENS))
+        places += (place for place in sequence.branch_points if place <= sequence.first_wanted)
         return {place for place in places if self.worth_saving(sequence, place, sequence.computed)}
 
     def grow(self) -> S | None:

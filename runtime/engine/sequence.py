@@ -2,14 +2,18 @@
 
 import math
 from array import array
-from collections.abc import Callable
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ssmrt.runtime.chat.parser import Entry, Phase
+from ssmrt.runtime.engine.cache.prefix_cache import Snapshot
+from ssmrt.runtime.engine.output import ReplyOutput
+from ssmrt.runtime.engine.planning import ReplyPlan
 from ssmrt.runtime.engine.runners.base import Sample
-from ssmrt.runtime.engine.sampling.grammar import SchemaMatcher
+from ssmrt.runtime.engine.sampling.grammar import Matcher, Matchers
 from ssmrt.runtime.engine.sampling.params import SamplingParams
 from ssmrt.runtime.engine.sampling.reference import Logprobs, log_probabilities, require_finite
 from ssmrt.runtime.engine.sampling.rules import depend_on_tokens, rule_biases
@@ -17,10 +21,10 @@ from ssmrt.runtime.engine.scheduler import SequenceData
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.native.binding import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED
-from ssmrt.runtime.text.reply_text import ReplyText
 from ssmrt.runtime.text.tokenizer import Tokenizer
+from ssmrt.runtime.types.prompts import Chat
 from ssmrt.runtime.types.request import Producer
-from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob
+from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob, join_chunks
 from ssmrt.runtime.types.sampling import Sampling
 
 _LOWEST_LOGPROB = -1e30  # JSON has no infinity
@@ -37,10 +41,12 @@ class SequenceGroup:
     """`sampling.max_tokens`, cut to the room that is left."""
     metadata: LanguageMetadata
     tokenizer: Tokenizer | None
-    schema: Callable[[], SchemaMatcher] | None = None
-    """Starts a matcher for one reply."""
+    plan: ReplyPlan = field(default_factory=ReplyPlan)
+    matchers: Matchers | None = None
+    """Needed if the plan has constraints."""
     scope: bytes = b""
-    is_chat: bool = False
+    base: Snapshot | None = None
+    """The saved state that the prompt begins with."""
     keep_state: bool = False
     output: str = "logits"
     """The model's output that it wants for the prompt's tokens, if it wants one."""
@@ -51,6 +57,7 @@ class SequenceGroup:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     cached_tokens: int | None = None
     generated: int = 0
+    reasoning_tokens: int = 0
 
     def score(self, rows: NDArray[np.float32], position: int) -> None:
         """Takes the output for the prompt's tokens from `position` on."""
@@ -74,23 +81,30 @@ class Sequence(SequenceData):
     """Reply number `index` of a request."""
 
     def __init__(self, group: SequenceGroup, index: int) -> None:
-        super().__init__(tokens=group.prompt[:], scope=group.scope)
+        super().__init__(tokens=group.prompt[:], scope=group.scope, base=group.base)
         self.prefill_only = group.max_tokens == 0
         self.held_back = int(self.prefill_only and group.output_rows is None)
         self.group = group
         self.index = index
-        self._params = SamplingParams.of(group.sampling, group.metadata.defaults, index)
-        self.matcher: SchemaMatcher | None = None
+        self.matcher: Matcher | None = None
         self.cached_logits: NDArray[np.float32] | None = None
-        """The prefix cache's logits for its first token, kept while it waits for its first mask."""
-        self._rules_vary = depend_on_tokens(group.metadata.rules)
-        self._apply_rules()
-        ignores_ends = group.sampling.ignore_end_tokens and group.schema is None
-        self._end_tokens = () if ignores_ends else group.metadata.end_tokens
-        stop = (*group.sampling.stop, *(() if ignores_ends else group.metadata.rules.stop_strings))
-        self._text: ReplyText | None = None
-        if group.tokenizer is not None:
-            self._text = ReplyText(group.tokenizer, stop, starts_text=group.is_chat)
+        """The logits for its next token, kept while it waits for the mask to sample it with."""
+        sampling, plan, metadata = group.sampling, group.plan, group.metadata
+        self._params = SamplingParams.of(sampling, metadata.defaults, index)
+        self._output = ReplyOutput(index, sampling, plan, metadata, group.tokenizer)
+        self._chunks: list[Chunk] | None = [] if group.keep_state and plan.chat else None
+        ignores_ends = sampling.ignore_end_tokens and not plan.constraints
+        self._end_tokens = {
+            *sampling.stop_token_ids,
+            *(() if ignores_ends else metadata.end_tokens),
+        }
+        self._has_begun = False
+        self._reasoning_tokens = 0
+        self._forced: deque[int] = deque()
+        """The tokens that close reasoning which has used up its budget."""
+        self._rules_vary = depend_on_tokens(metadata.rules)
+        self._bans_ends = False
+        self._prepare_next_token(is_first=True)
 
     @property
     def generated(self) -> int:
@@ -99,29 +113,45 @@ class Sequence(SequenceData):
     @property
     def may_run_ahead(self) -> bool:
         """Whether the step after its next can be submitted before the next token is known."""
-        wants_logits = self.generated == 0 and (
-            self.group.sampling.n > 1 or self.scored is not None
-        )
+        sampling = self.group.sampling
+        wants_logits = self.generated == 0 and (sampling.n > 1 or self.scored is not None)
         needs_this_step = (
             wants_logits or self.snapshot_points or self.suspect or self.group.keep_state
         )
-        return not (needs_this_step or self.matcher or self._params.penalises or self._rules_vary)
+        counts_tokens = self.generated < sampling.min_tokens or (
+            sampling.max_reasoning_tokens is not None
+            and self._output.phase in (Phase.START, Phase.REASONING)
+        )
+        depends_on_token = self.matcher or self._params.penalises or self._rules_vary
+        return not (needs_this_step or counts_tokens or depends_on_token)
 
-    def start_matcher(self) -> None:
-        """If there is a schema, starts to follow it, and pauses until the first mask arrives."""
-        if self.group.schema is not None and self.matcher is None and not self.prefill_only:
-            self.matcher, self.paused = self.group.schema(), True
+    def begin(self) -> None:
+        """If a grammar holds from the first token, pauses until its first mask arrives."""
+        if not (self._has_begun or self.prefill_only):
+            self._has_begun = True
+            self._start_matcher(self.group.plan.first_entry)
+
+    def stop_matcher(self) -> None:
+        if self.matcher is not None:
+            self.matcher.close()
+        self.matcher, self.paused = None, False
 
     def resume(self) -> Chunk | None:
         """Takes the matcher's answer, and returns the last chunk if the reply is now over."""
-        assert self.matcher is not None
-        self.matcher.receive()
+        matcher, output = self.matcher, self._output
+        assert matcher is not None
+        matcher.receive()
         self.paused = False
-        if not (self.matcher.is_complete or self.generated == self.group.max_tokens):
-            return None
-        text = self._flush_text()
-        is_stopped = self.matcher.is_complete or self._hit_stop_string
-        return Chunk(self.index, text, finish_reason="stop" if is_stopped else "length")
+        if output.entry is not None:
+            output.resume(matcher.accepted)
+        if matcher.is_complete:
+            output.flush()
+            if output.phase is Phase.REASONING:  # all that it matched was the opening marker
+                self.stop_matcher()
+                self._prepare_next_token()
+        if self.matcher is not None and matcher.is_complete:
+            return self._chunk("stop")
+        return self._chunk("length") if self.generated == self.group.max_tokens else None
 
     def sampling_params(self) -> SamplingParams:
         """For its next token."""
@@ -130,6 +160,9 @@ class Sequence(SequenceData):
             params = replace(params, history=self.tokens[:], prompt_length=len(self.group.prompt))
         if self.matcher is not None:
             params = replace(params, forbidden=self.matcher.forbidden())
+        elif self._forced:
+            others = np.arange(self.group.metadata.token_count) != self._forced[0]
+            params = replace(params, forbidden=others, bias={})
         return params
 
     def append(self, sample: Sample) -> Chunk:
@@ -139,47 +172,92 @@ class Sequence(SequenceData):
             require_finite(math.nan)
         if token == NO_TOKEN_ALLOWED:
             raise InputError(
-                "logit_bias, the schema and the model's rules leave no token to choose"
+                "logit_bias, min_tokens, the constraint and the model's rules leave no token to "
+                "choose"
             )
-        group = self.group
+        group, output = self.group, self._output
         prompt_logprobs = self._prompt_logprobs()
         self.tokens.append(token)
         group.generated += 1
-        if self._rules_vary:
-            self._apply_rules()
+        if self._forced:
+            self._forced.popleft()
 
-        text, is_over = "", token in self._end_tokens
+        was_reasoning, is_over = output.phase is Phase.REASONING, token in self._end_tokens
         if not is_over:
-            text = self._text.push(token) if self._text else ""
-            is_over = self._hit_stop_string
+            output.push(token, may_stop=self.generated > group.sampling.min_tokens)
+            is_over = output.is_over
+        if was_reasoning or output.phase is Phase.REASONING:
+            self._reasoning_tokens += 1
+            group.reasoning_tokens += 1
+            self.stop_matcher()
+
         reason: FinishReason | None = None
         if self.matcher is not None and not is_over:
             self.matcher.accept(token)
             self.paused = True  # `resume` decides whether that was the last token
         elif is_over or self.generated == group.max_tokens:
-            text += self._flush_text()
-            reason = "stop" if is_over or self._hit_stop_string else "length"
+            reason = "stop" if is_over else "length"
+        elif output.entry is not None:
+            output.flush()
+            self._start_matcher(output.entry, output.unread)
+        self._prepare_next_token()
         logprobs = () if ranked is None else (group.logprob(ranked),)
-        return Chunk(self.index, text, (token,), logprobs, prompt_logprobs, reason)
+        return self._chunk(reason, (token,), logprobs, prompt_logprobs)
 
     def end(self, reason: FinishReason) -> Chunk:
         """The last chunk of a reply that ends without another token."""
         scores = () if reason == "cancelled" else self._prompt_logprobs()
-        return Chunk(self.index, self._flush_text(), prompt_logprobs=scores, finish_reason=reason)
+        return self._chunk(reason, prompt_logprobs=scores)
+
+    def conversation(self) -> Chat | None:
+        """The chat in which its tokens end, for a saved state."""
+        chat = self.group.plan.chat
+        if chat is None or not self.group.plan.adds_message:
+            return chat
+        reply = join_chunks(self._chunks or [Chunk()])
+        is_whole = reply.finish_reason == "stop"  # or its last call may lack its end
+        message = replace(reply, tool_calls=reply.tool_calls if is_whole else ()).message
+        return replace(chat, messages=[*chat.messages, message])
+
+    def _chunk(
+        self,
+        reason: FinishReason | None,
+        token_ids: tuple[int, ...] = (),
+        logprobs: tuple[Logprob, ...] = (),
+        prompt_logprobs: tuple[Logprob, ...] = (),
+    ) -> Chunk:
+        chunk = self._output.chunk(reason, token_ids, logprobs, prompt_logprobs)
+        if self._chunks is not None:
+            self._chunks.append(chunk)
+        return chunk
+
+    def _start_matcher(self, entry: Entry | None, written: str = "") -> None:
+        group = self.group
+        if entry is not None and (constraint := group.plan.constraints.get(entry)) is not None:
+            assert group.matchers is not None
+            self.matcher, self.paused = group.matchers.start(constraint, written), True
+
+    def _prepare_next_token(self, *, is_first: bool = False) -> None:
+        """A reply that owes a call or a constrained answer may not end in its reasoning."""
+        sampling, plan = self.group.sampling, self.group.plan
+        is_reasoning = self._output.phase is Phase.REASONING
+        bans_ends = self.generated < sampling.min_tokens or (is_reasoning and plan.shape.is_bound)
+        if is_first or self._rules_vary or bans_ends != self._bans_ends:
+            self._bans_ends = bans_ends
+            self._apply_rules()
+        budget = sampling.max_reasoning_tokens
+        if not is_reasoning:
+            self._forced.clear()
+        elif budget is not None and self._reasoning_tokens >= budget and not self._forced:
+            self._forced.extend(plan.reasoning_end)
 
     def _apply_rules(self) -> None:
         """Adds the biases that the checkpoint's rules now ask for to the request's own."""
         own = self.group.sampling.logit_bias
         ruled = rule_biases(self.group.metadata, self.tokens, len(self.group.prompt))
         total = {token: own.get(token, 0) + ruled.get(token, 0) for token in (*own, *ruled)}
-        self._params = replace(self._params, bias=total)
-
-    @property
-    def _hit_stop_string(self) -> bool:
-        return self._text is not None and self._text.stopped
-
-    def _flush_text(self) -> str:
-        return self._text.flush() if self._text else ""
+        banned = [*self.group.plan.banned, *(self._end_tokens if self._bans_ends else ())]
+        self._params = replace(self._params, bias=total | dict.fromkeys(banned, -math.inf))
 
     def _prompt_logprobs(self) -> tuple[Logprob, ...]:
         return () if self.generated else tuple(self.group.prompt_logprobs)

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.remote.tensor_wire import Message
-from ssmrt.runtime.types.prompts import Chat, Prompt
-from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob, Usage
+from ssmrt.runtime.types.prompts import Chat, Prompt, ToolChoice
+from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob, ToolCall, Usage
 from ssmrt.runtime.types.sampling import DefaultMaxTokens, Sampling
 
 ROUTE = "/ssmrt/v1/models"
@@ -21,7 +21,11 @@ _BANNED = -1e30  # stands for a logit bias of minus infinity, which JSON cannot 
 class ChatPrompt(Message):
     messages: list[dict[str, object]]
     tools: list[dict[str, object]] | None = None
+    tool_choice: ToolChoice | None = None
+    allowed_tools: list[str] | None = None
+    parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     variables: dict[str, object] = Field(default_factory=dict)
 
 
@@ -63,6 +67,10 @@ class Event(BaseModel):
     prompt_logprobs: tuple[Token, ...] = ()
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    stop_string: str | None = None
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
     error: str | None = None
 
     @classmethod
@@ -75,6 +83,10 @@ class Event(BaseModel):
             prompt_logprobs=tuple(map(Token.of, chunk.prompt_logprobs)),
             finish_reason=chunk.finish_reason,
             usage=chunk.usage,
+            stop_string=chunk.stop_string,
+            reasoning=chunk.reasoning,
+            content=chunk.content,
+            tool_calls=chunk.tool_calls,
         )
 
     def chunk(self) -> Chunk:
@@ -86,6 +98,10 @@ class Event(BaseModel):
             prompt_logprobs=tuple(token.local() for token in self.prompt_logprobs),
             finish_reason=self.finish_reason,
             usage=self.usage,
+            stop_string=self.stop_string,
+            reasoning=self.reasoning,
+            content=self.content,
+            tool_calls=self.tool_calls,
         )
 
 

@@ -39,7 +39,13 @@ class Message(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class TensorParameters(Message):
+class Parameters(Message):
+    """The protocol lets a client add any of its own. The server refuses those that matter."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class TensorParameters(Parameters):
     binary_data_size: Annotated[int, Field(ge=0, le=_MOST_BYTES)] | None = None
 
 

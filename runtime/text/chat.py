@@ -35,16 +35,12 @@ class ChatTemplate:
         self._special_tokens = special_tokens
 
     def render(self, chat: Chat) -> str:
-        messages = chat.messages
-        if not isinstance(messages, Sequence) or not messages:
-            raise InputError("a chat needs a list of at least one message")
-        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise InputError('each message must be a dict with a "role" and a "content"')
+        check_messages(chat.messages)
         variables = {
             "documents": None,
             **self._special_tokens,
             **chat.variables,
-            "messages": messages,
+            "messages": chat.messages,
             "tools": chat.tools,
             "add_generation_prompt": chat.add_generation_prompt,
         }
@@ -53,6 +49,13 @@ class ChatTemplate:
         except Exception as error:  # noqa: BLE001 (a template is a program, and may raise anything)
             reason = " ".join(str(error).split())
             raise InputError(f"the chat template refused these messages: {reason:.300}") from None
+
+
+def check_messages(messages: object) -> None:
+    if not isinstance(messages, Sequence) or not messages:
+        raise InputError("a chat needs a list of at least one message")
+    if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        raise InputError('each message must be a dict with a "role" and a "content"')
 
 
 class _GenerationTag(jinja2.ext.Extension):

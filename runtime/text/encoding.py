@@ -5,9 +5,11 @@ from array import array
 
 import numpy as np
 
-from ssmrt.runtime.errors import InputError
+from ssmrt.runtime.chat.dialect import Dialect
+from ssmrt.runtime.chat.rendering import render
+from ssmrt.runtime.errors import ContextLengthError, InputError
 from ssmrt.runtime.format.metadata import LanguageMetadata
-from ssmrt.runtime.text.chat import ChatTemplate
+from ssmrt.runtime.text.chat import check_messages
 from ssmrt.runtime.text.tokenizer import Tokenizer
 from ssmrt.runtime.types.prompts import Chat, Prompt, TokenIds
 
@@ -23,7 +25,7 @@ class PromptEncoder:
         self._metadata = metadata
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
-        self._templates: dict[str, ChatTemplate] = {}
+        self._dialects: dict[str, Dialect] = {}
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -33,15 +35,17 @@ class PromptEncoder:
             )
         return self._tokenizer
 
-    def _template_for(self, chat: Chat) -> ChatTemplate:
+    def dialect_for(self, chat: Chat) -> Dialect:
+        check_messages(chat.messages)
         source = self._metadata.chat_template
-        if chat.tools is not None:
+        if chat.tools is not None or any(message["role"] == "tool" for message in chat.messages):
             source = self._metadata.tool_chat_template or source
         if source is None:
             raise InputError("this model has no chat template; send a plain prompt instead")
-        if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self._metadata.special_tokens)
-        return self._templates[source]
+        if source not in self._dialects:
+            added = self.require_tokenizer("a chat").added_tokens
+            self._dialects[source] = Dialect(source, self._metadata.special_tokens, added)
+        return self._dialects[source]
 
     def encode(
         self, prompt: Prompt, *, is_start: bool = True, limit: int | None = None
@@ -53,11 +57,12 @@ class PromptEncoder:
         """
         if isinstance(prompt, Chat):
             # The template writes the special tokens itself.
-            prompt, is_start = self._template_for(prompt).render(prompt), False
+            prompt, is_start = render(self.dialect_for(prompt), prompt), False
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer("a text prompt")
             if limit is not None and _is_far_over(prompt, limit, tokenizer):
-                raise InputError(f"the prompt is far over the limit of {limit} tokens; shorten it")
+                message = f"the prompt is far over the limit of {limit} tokens; shorten it"
+                raise ContextLengthError(message, limit)
             prompt = tokenizer.encode(prompt, add_special_tokens=is_start)
         return self._checked(prompt)
 

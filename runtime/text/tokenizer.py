@@ -30,6 +30,8 @@ class Tokenizer(ABC):
     """One more than the highest token id."""
     special_tokens: Mapping[int, str]
     """The tokens that a reply's text leaves out, with their spellings."""
+    added_tokens: Mapping[str, int]
+    """The ids of the tokens that are matched whole, special or not, by their spellings."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The tokens of `text`, after a beginning-of-text token if the model uses one."""
@@ -65,7 +67,7 @@ class ByteTokenizer(Tokenizer):
     """A token is a byte of UTF-8."""
 
     def __init__(self) -> None:
-        self.size, self.special_tokens = 256, {}
+        self.size, self.special_tokens, self.added_tokens = 256, {}, {}
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
@@ -93,6 +95,7 @@ class FileTokenizer(Tokenizer):
         self.size = max(self._backend.get_vocab().values(), default=0) + 1
         added = self._backend.get_added_tokens_decoder()
         self.special_tokens = {i: token.content for i, token in added.items() if token.special}
+        self.added_tokens = {token.content: i for i, token in added.items()}
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

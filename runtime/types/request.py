@@ -56,6 +56,10 @@ class Request:
         return tuple(self._prompt_ids)
 
     @property
+    def prompt_length(self) -> int:
+        return len(self._prompt_ids)
+
+    @property
     def done(self) -> bool:
         """Whether the last chunk has been made, though perhaps not read."""
         return self._channel.finished.is_set()

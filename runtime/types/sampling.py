@@ -9,6 +9,8 @@ from ssmrt.runtime.errors import InputError
 
 MAX_TOP_LOGPROBS = 100
 
+_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+
 
 class DefaultMaxTokens(int):
     """A `max_tokens` that the caller did not choose, which the checkpoint's own limit may lower."""
@@ -47,7 +49,13 @@ class Sampling:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     """The reply ends before the first of these. Stored as a tuple."""
+    stop_token_ids: Sequence[int] = ()
+    """Further end tokens, which `ignore_end_tokens` leaves in force. Stored as a tuple."""
     ignore_end_tokens: bool = False
+    min_tokens: int = 0
+    """No end token is sampled, and no stop string counts, until the reply has this many tokens."""
+    max_reasoning_tokens: int | None = None
+    """After this many, the reasoning in a chat's reply is closed and the answer begins."""
     n: int = 1
     """How many replies to sample. They share one prefill of the prompt."""
     logprobs: int | None = None
@@ -56,9 +64,17 @@ class Sampling:
     """The same for the prompt's tokens."""
     json_schema: Mapping[str, object] | None = None
     """Allow only JSON that fits this schema."""
+    regex: str | None = None
+    """Allow only text that matches this pattern as a whole."""
+    choice: Sequence[str] | None = None
+    """Allow only one of these texts."""
+    grammar: str | None = None
+    """Allow only text of this grammar, in GBNF or Lark."""
 
     def __post_init__(self) -> None:
         _check_integer("max_tokens", self.max_tokens, 0)
+        _check_integer("min_tokens", self.min_tokens, 0, optional=False)
+        _check_integer("max_reasoning_tokens", self.max_reasoning_tokens, 0)
         _check_integer("top_k", self.top_k, 0)
         _check_integer("seed", self.seed, -math.inf)
         _check_integer("n", self.n, 1, optional=False)
@@ -78,10 +94,32 @@ class Sampling:
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, Sequence) or not all(isinstance(s, str) and s for s in stop):
             raise InputError("stop must be a string or a list of strings, none of them empty")
-        if self.json_schema is not None and not isinstance(self.json_schema, Mapping):
-            raise InputError("json_schema must be a mapping, as json.loads returns it")
+        if not isinstance(self.stop_token_ids, Sequence):
+            raise InputError("stop_token_ids must be a list of token ids")
+        for token in self.stop_token_ids:
+            _check_integer("each of stop_token_ids", token, 0, optional=False)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens is over max_tokens, {self.max_tokens}; raise max_tokens")
+        self._check_constraint()
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(getattr(self, name) is not None for name in _CONSTRAINTS)
+
+    def _check_constraint(self) -> None:
+        if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise InputError(f"{' and '.join(given)} cannot be combined; give one of them")
+        if self.json_schema is not None and not isinstance(self.json_schema, Mapping):
+            raise InputError("json_schema must be a mapping, as json.loads returns it")
+        if not isinstance(self.regex, str | None) or not isinstance(self.grammar, str | None):
+            raise InputError(f"{given[0]} must be a string")
+        if (choice := self.choice) is not None:
+            is_list = isinstance(choice, Sequence) and not isinstance(choice, str)
+            if not (is_list and choice and all(isinstance(text, str) for text in choice)):
+                raise InputError("choice must be a list of at least one string")
 
 
 def _check_integer(

@@ -1,12 +1,11 @@
-"""Keeping a reply inside a JSON schema, with llguidance in processes of its own.
+"""Keeping a reply inside a constraint, with llguidance in processes of its own.
 
 The engine never waits for a matcher. A reply sits out the steps that start before its next mask has
-arrived, so an expensive schema slows only its own request. `matcher_process.py` is the other side.
+arrived, so an expensive grammar slows only its own request. `matcher_process.py` is the other side.
 """
 
 import contextlib
 import hashlib
-import json
 import os
 import pickle
 import select
@@ -17,15 +16,14 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
-import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.sampling import matcher_process
-from ssmrt.runtime.engine.sampling.schema_limits import check_patterns_and_refs, schema_text
+from ssmrt.runtime.engine.sampling.constraints import Constraint
 from ssmrt.runtime.errors import InferenceError, InputError
 from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.text.encoding import PromptEncoder
@@ -35,21 +33,18 @@ _CONCURRENT_CHECKS = 4
 # Every running reply may have a matcher, so these get the CPU time that the model leaves. Checks
 # are few, and keep the usual priority so that a refusal is quick on a busy machine.
 _REPLY_NICENESS = 10
-_REMEMBERED_SCHEMAS = 1024
+_REMEMBERED_CONSTRAINTS = 1024
 _CANCEL_POLL_SECONDS = 0.02
 _LONGEST_ERROR_BYTES = 2048
-# Given free whitespace, a weak model writes nothing else.
-_ONE_LINE: "llguidance._lib.JsonCompileOptions" = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
 
 
-class SchemaMatcher:
-    """How far one reply has come through its schema. Closing it ends its process."""
+class Matcher:
+    """How far one reply has come through its constraint. Closing it ends its process."""
 
-    def __init__(self, connection: socket.socket, token_count: int, host: "_Host") -> None:
+    def __init__(
+        self, connection: socket.socket, token_count: int, host: "_Host", subject: str
+    ) -> None:
+        self._subject = subject
         self._connection, self._token_count, self._host = connection, token_count, host
         self._mask = b""
         self._is_compiled = False
@@ -57,6 +52,8 @@ class SchemaMatcher:
         """When the answer that is awaited was asked for; None once it has been received."""
         self.is_complete = False
         """Whether the tokens so far are a whole value, which nothing can follow."""
+        self.accepted = 0
+        """How many characters it took of the text that it was started with."""
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -68,10 +65,11 @@ class SchemaMatcher:
             answer = self._connection.recv(_LONGEST_ERROR_BYTES + self._token_count // 8)
         if not answer:
             self._host.require_running()
-            raise InputError(_over_limits(self._is_compiled))
-        kind, content = answer[:1], answer[1:]
+            raise InputError(_over_limits(self._subject, self._is_compiled))
+        kind, self.accepted = matcher_process.HEADER.unpack_from(answer)
+        content = answer[matcher_process.HEADER.size :]
         if kind == matcher_process.ERROR:
-            raise InputError(content.decode())
+            raise InputError(f"{self._subject} {content.decode()}")
         self._mask, self.is_complete = content, kind == matcher_process.COMPLETE
         self._is_compiled, self.asked_at = True, None
 
@@ -91,7 +89,7 @@ class SchemaMatcher:
         _hang_up(self._connection)
 
 
-def wait_for_any(matchers: Iterable[SchemaMatcher], seconds: float) -> list[SchemaMatcher]:
+def wait_for_any(matchers: Iterable[Matcher], seconds: float) -> list[Matcher]:
     """The matchers whose answers have arrived, as soon as there is one or the time is up."""
     by_descriptor, readable = {matcher.fileno(): matcher for matcher in matchers}, select.poll()
     for descriptor in by_descriptor:
@@ -99,8 +97,8 @@ def wait_for_any(matchers: Iterable[SchemaMatcher], seconds: float) -> list[Sche
     return [by_descriptor[descriptor] for descriptor, _ in readable.poll(max(seconds, 0) * 1000)]
 
 
-class SchemaCompiler:
-    """Checks schemas and starts their matchers, for one model. Safe across threads."""
+class Matchers:
+    """Checks constraints and starts their matchers, for one model. Safe across threads."""
 
     def __init__(self, encoder: PromptEncoder, metadata: LanguageMetadata) -> None:
         self._encoder, self._metadata = encoder, metadata
@@ -109,61 +107,59 @@ class SchemaCompiler:
         self._checks = threading.Semaphore(_CONCURRENT_CHECKS)
         self._passed: OrderedDict[bytes, None] = OrderedDict()
 
-    def compile(
-        self, schema: Mapping[str, object], scope: bytes, cancelled: threading.Event | None = None
-    ) -> Callable[[], SchemaMatcher]:
-        """A function that starts a matcher. Raises `InputError` if the schema cannot be used.
+    def check(
+        self, constraint: Constraint, scope: bytes, cancelled: threading.Event | None = None
+    ) -> None:
+        """Raises `InputError` if the constraint cannot be used.
 
-        A schema that passed is not checked again within its `scope`, which is the prefix cache's.
+        One that passed is not checked again within its `scope`, which is the prefix cache's.
         Setting `cancelled` stops the check with an `InferenceError`.
         """
-        text = schema_text(schema)
-        digest = scope + hashlib.sha256(text.encode()).digest()
-        try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, overrides=_ONE_LINE)
-        except ValueError as error:
-            raise InputError(f"json_schema cannot be used: {error!s:.200}") from None
+        digest = scope + hashlib.sha256(str(constraint).encode()).digest()
         if digest not in self._passed:
-            check_patterns_and_refs(json.loads(text))
-            self._try(grammar, cancelled or threading.Event())
+            self._try(constraint, cancelled or threading.Event())
             with self._lock:
                 self._passed[digest] = None
-                if len(self._passed) > _REMEMBERED_SCHEMAS:
+                if len(self._passed) > _REMEMBERED_CONSTRAINTS:
                     self._passed.popitem(last=False)
-        return lambda: self._start(grammar, _REPLY_NICENESS)
+
+    def start(self, constraint: Constraint, written: str = "") -> Matcher:
+        """A matcher for a reply, which first takes as much of `written` as fits."""
+        return self._start(constraint, written, _REPLY_NICENESS)
 
     def close(self) -> None:
         if self._host is not None:
             self._host.stop()
 
-    def _try(self, grammar: str, cancelled: threading.Event) -> None:
+    def _try(self, constraint: Constraint, cancelled: threading.Event) -> None:
         """Compiles the grammar and computes its first mask, in a matcher that is then dropped."""
 
         def wait_until(happened: Callable[[float], object]) -> None:
             while not cancelled.is_set():
                 if happened(_CANCEL_POLL_SECONDS):
                     return
-            raise InferenceError("the check of json_schema was cancelled")
+            raise InferenceError(f"the check of {constraint.subject} was cancelled")
 
         wait_until(lambda seconds: self._checks.acquire(timeout=seconds))
         try:
-            with contextlib.closing(self._start(grammar, niceness=0)) as matcher:
+            with contextlib.closing(self._start(constraint, "", niceness=0)) as matcher:
                 wait_until(lambda seconds: wait_for_any([matcher], seconds))
                 matcher.receive()
         finally:
             self._checks.release()
 
-    def _start(self, grammar: str, niceness: int) -> SchemaMatcher:
+    def _start(self, constraint: Constraint, written: str, niceness: int) -> Matcher:
         try:
             with self._lock:
                 if self._host is None or not self._host.is_running:
-                    tokenizer = self._encoder.require_tokenizer("json_schema")
+                    tokenizer = self._encoder.require_tokenizer(constraint.subject)
                     self._host = _Host(tokenizer, self._metadata)
                 host = self._host
-            return SchemaMatcher(host.fork(grammar, niceness), self._metadata.token_count, host)
+            connection = host.fork(str(constraint), written, niceness)
+            return Matcher(connection, self._metadata.token_count, host, constraint.subject)
         except OSError as error:
             raise InferenceError(
-                f"no process could be started to follow json_schema ({error.strerror}); "
+                f"no process could be started to follow {constraint.subject} ({error.strerror}); "
                 "check the limits on processes and open files"
             ) from None
 
@@ -200,13 +196,14 @@ class _Host:
     def require_running(self) -> None:
         if not self.is_running:
             raise InferenceError(
-                f"the process that follows JSON schemas ended with status "
+                f"the process that follows constraints ended with status "
                 f"{self._process.returncode}; send the request again"
             )
 
-    def fork(self, grammar: str, niceness: int) -> socket.socket:
+    def fork(self, grammar: str, written: str, niceness: int) -> socket.socket:
         """The connection to a new matcher. The grammar goes in a file, so this does not block."""
-        with _socket_pair() as (ours, theirs), _in_file(grammar.encode()) as file:
+        task = pickle.dumps((grammar, written))
+        with _socket_pair() as (ours, theirs), _in_file(task) as file:
             socket.send_fds(self._requests, [bytes([niceness])], [theirs.fileno(), file.fileno()])
         return ours
 
@@ -240,9 +237,9 @@ def _stop(process: "subprocess.Popen[bytes]", requests: socket.socket, owner: in
         process.wait()
 
 
-def _over_limits(is_compiled: bool) -> str:
+def _over_limits(subject: str, is_compiled: bool) -> str:
     work = f"{matcher_process.COMPILE_SECONDS:g} s of CPU time to compile"
     if is_compiled:
         work = f"{matcher_process.TOKEN_SECONDS:g} s of CPU time for one token"
     memory = f"{matcher_process.MEMORY_BYTES >> 20} MiB"
-    return f"json_schema needs over {work}, needs over {memory}, or nests too deeply; simplify it"
+    return f"{subject} needs over {work}, needs over {memory}, or nests too deeply; simplify it"

@@ -13,6 +13,7 @@ import resource
 import select
 import signal
 import socket
+import struct
 import sys
 import threading
 from pathlib import Path
@@ -25,12 +26,16 @@ TOKEN_SECONDS = 1.0
 """This and `COMPILE_SECONDS` count CPU time, so a busy machine does not turn schemas away."""
 MEMORY_BYTES = 256 << 20
 
-# The first byte of a matcher's answer. It answers once when it has compiled, then once per token.
+HEADER = struct.Struct("<cI")
+"""Of a matcher's answer: its kind, and how many characters it took of the text that it began with.
+
+It answers once when it has compiled, then once per token.
+"""
 MASK = b"M"
 """Followed by one bit for each token, which is set if the token may come next."""
 COMPLETE = b"C"
 ERROR = b"E"
-"""Followed by the message."""
+"""Followed by the message, less its subject."""
 
 # An object's optional properties take four items each, so llguidance's 2,000 allow only 500.
 _MAX_ITEMS_IN_ROW = 25_000
@@ -56,7 +61,7 @@ def main() -> None:
     """Standard input holds the pickled vocabulary, and the argument is a socket's descriptor.
 
     Each message on that socket is one byte, a matcher's niceness. It carries two descriptors: the
-    matcher's socket and its grammar's file.
+    matcher's socket and a file with its grammar and the text to begin with.
     """
     requests = socket.socket(fileno=int(sys.argv[1]))
     vocabulary = _index(*pickle.load(sys.stdin.buffer))
@@ -69,8 +74,8 @@ def main() -> None:
             os.nice(niceness[0])
             requests.close()
             with os.fdopen(descriptors[1], "rb") as file:
-                grammar = file.read().decode()
-            _match(socket.socket(fileno=descriptors[0]), grammar, vocabulary)
+                grammar, written = pickle.load(file)
+            _match(socket.socket(fileno=descriptors[0]), grammar, written, vocabulary)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -83,40 +88,52 @@ def _index(source: str | list[bytes], size: int, ends: list[int]) -> llguidance.
         wrapper = llguidance.TokenizerWrapper(_ByteVocabulary(source, ends))
         return llguidance.LLTokenizer(wrapper, n_vocab=size, eos_token=ends)
     except ValueError as error:
-        return f"this model's tokenizer cannot follow a JSON schema: {error!s:.200}"
+        return f"cannot be followed with this model's tokenizer: {error!s:.200}"
 
 
 def _match(
-    engine: socket.socket, grammar: str, vocabulary: llguidance.LLTokenizer | str
+    engine: socket.socket, grammar: str, written: str, vocabulary: llguidance.LLTokenizer | str
 ) -> NoReturn:
     try:
         threading.Thread(target=_exit_on_hang_up, args=(engine,), daemon=True).start()
         _restrict()
         failure = (
-            vocabulary if isinstance(vocabulary, str) else _follow(engine, grammar, vocabulary)
+            vocabulary
+            if isinstance(vocabulary, str)
+            else _follow(engine, grammar, written, vocabulary)
         )
-        engine.send(COMPLETE if failure is None else ERROR + failure.encode())
+        if failure is not None:
+            engine.send(HEADER.pack(ERROR, 0) + failure.encode())
     finally:
         os._exit(0)
 
 
-def _follow(engine: socket.socket, grammar: str, vocabulary: llguidance.LLTokenizer) -> str | None:
+def _follow(
+    engine: socket.socket, grammar: str, written: str, vocabulary: llguidance.LLTokenizer
+) -> str | None:
     """Trades masks for tokens until the value is complete. Returns the error, if there is one."""
     signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)  # its signal ends the process
     limits = llguidance.LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
     matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     if matcher.is_error():
-        return f"json_schema cannot be used: {_reason(matcher)}"
+        return f"cannot be used: {_reason(matcher)}"
+    accepted = 0
+    for tokens in map(vocabulary.greedy_tokenize, written):
+        if matcher.is_stopped() or matcher.validate_tokens(tokens) < len(tokens):
+            break
+        matcher.consume_tokens(tokens)
+        accepted += 1
     while not matcher.is_stopped():
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             break
-        engine.send(MASK + mask)
+        engine.send(HEADER.pack(MASK, accepted) + mask)
         token = int(engine.recv(16))
         signal.setitimer(signal.ITIMER_PROF, TOKEN_SECONDS)
         matcher.consume_token(token)
     if matcher.is_error():
-        return f"json_schema cannot be followed ({_reason(matcher)}); check that a value fits"
+        return f"cannot be followed ({_reason(matcher)}); check that a value fits"
+    engine.send(HEADER.pack(COMPLETE, accepted))
     return None
 
 

@@ -67,7 +67,7 @@ def check_patterns_and_refs(schema: object) -> None:
         nodes = list(_objects_in(level, seen))
         for node in nodes:
             _check_patterns(node)
-        targets = (_resolve(schema, node.get("$ref")) for node in nodes)
+        targets = (resolve_ref(schema, node.get("$ref")) for node in nodes)
         level = [target for target in targets if target is not None and id(target) not in seen]
         if not level:
             return
@@ -101,7 +101,7 @@ def _check_patterns(node: dict[str, object]) -> None:
             )
 
 
-def _resolve(schema: object, reference: object) -> object:
+def resolve_ref(schema: object, reference: object) -> object:
     """What a reference such as `#/$defs/name` points to. Other forms are left to llguidance."""
     if not (isinstance(reference, str) and reference.startswith("#/")):
         return None

@@ -7,7 +7,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from ssmrt.runtime import InputError, ModelError
-from ssmrt.runtime.engine.sampling.grammar import SchemaCompiler
+from ssmrt.runtime.engine.sampling.constraints import Constraint
+from ssmrt.runtime.engine.sampling.grammar import Matchers
 from ssmrt.runtime.format.metadata import LanguageMetadata, write_metadata
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.text.encoding import PromptEncoder
@@ -111,9 +112,9 @@ def test_any_path_that_a_schema_allows_spells_a_value_that_fits_it(pair, seed):
     )
     fields = {"name": {"type": "string", "maxLength": 5}, "age": {"enum": [12, 130]}}
     schema = {"type": "object", "properties": fields, "required": [*fields]}
-    compiler = SchemaCompiler(PromptEncoder(metadata, ours, metadata.token_count), metadata)
-    start, ids = compiler.compile(schema | {"additionalProperties": False}, scope=b""), []
-    with contextlib.closing(compiler), contextlib.closing(start()) as matcher:
+    matchers = Matchers(PromptEncoder(metadata, ours, metadata.token_count), metadata)
+    constraint, ids = Constraint.of_schema(schema | {"additionalProperties": False}), []
+    with contextlib.closing(matchers), contextlib.closing(matchers.start(constraint)) as matcher:
         matcher.receive()
         while not matcher.is_complete:
             ids.append(int(random.choice(np.flatnonzero(~matcher.forbidden()))))
