@@ -6,17 +6,19 @@ import json
 import threading
 import time
 from collections.abc import AsyncIterator, Sequence
+from typing import Self
 
 from opentelemetry import trace
+from starlette.requests import Request as HttpRequest
 
 from ssmrt.runtime import (
     Chat,
     Chunk,
-    Generator,
     OverloadedError,
     Request,
     Sampling,
     SsmrtError,
+    State,
     Usage,
 )
 from ssmrt.runtime.types.prompts import Prompt
@@ -24,37 +26,75 @@ from ssmrt.runtime.types.sampling import DefaultMaxTokens
 from ssmrt.server.http.bodies import off_loop
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.service import Call
+from ssmrt.server.storage.owners import states_of
+from ssmrt.server.storage.shelves import Stamp
+from ssmrt.server.storage.states import NamedStates
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 1024
 _BYTES_PER_LOGPROB = 64
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """The one request that every API's own is translated into."""
+
+    model: str | None
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    is_open_ended: bool = False
+    """A `max_tokens` of None means as many as the server allows, and not its default."""
+    salts: tuple[str | None, str | None] = (None, None)
+    """Requests share the prefix cache only if their API keys and both of these agree."""
+    state: str | None = None
+    save_state: str | None = None
+    needs_reasoning: str | None = None
+    """The field that asks the model to reason, to be refused if it cannot."""
+
+
 class Generation:
     """Choice `i` is reply `i % n` to prompt `i // n`. The work stops when the exchange ends."""
 
-    def __init__(
-        self, call: Call, generator: Generator, sampling: Sampling, *salts: str | None
-    ) -> None:
-        """Requests share the prefix cache only if their API keys and all their `salts` agree."""
-        self._cache_salt = json.dumps([call.exchange.client, *salts])
-        self._call, self._generator, self.sampling = call, generator, sampling
+    def __init__(self, request: HttpRequest, task: Task) -> None:
+        call = self._call = Call(request)
+        self._task, self._cache_salt = task, json.dumps([call.exchange.client, *task.salts])
+        self._generator = call.generator(task.model)
+        self.sampling = task.sampling
+        self.model = call.exchange.model or ""
         self.requests: list[Request] = []
         self.usage = Usage(0, 0)
+        self.saved: tuple[Stamp, State] | None = None
+        """What was kept under `save_state`, once the reply has ended."""
+        self._states = states_of(request) if task.state or task.save_state else None
+        self._state: State | None = None
         self._cancelled = threading.Event()
         call.exchange.cleanup.callback(self._cancel)
 
-    async def submit(self, prompts: Sequence[Prompt], default_tokens: int | None = None) -> None:
-        """Queues every prompt, or raises. `default_tokens` stands in for no `max_tokens`."""
+    @classmethod
+    async def start(cls, request: HttpRequest, task: Task) -> Self:
+        """Queues every prompt, or raises."""
+        generation = cls(request, task)
+        await generation._start()
+        return generation
+
+    async def _start(self) -> None:
+        call, prompts = self._call, self._task.prompts
+        chat = prompts[0] if isinstance(prompts[0], Chat) else None
+        default_tokens = None if self._task.is_open_ended else call.settings.default_reply_tokens
         self._apply_limits(len(prompts) * self.sampling.n, default_tokens)
-        if self.sampling.json_schema is not None:
-            await asyncio.wrap_future(self._call.service.schema_checks.submit(self._check_schema))
-        if self.sampling.json_schema is not None or isinstance(prompts[0], Chat):
-            await asyncio.to_thread(self._submit, prompts)  # reading either can take long
+        if self._states is not None:
+            await asyncio.to_thread(self._open_states, self._states)
+        tools = chat and (
+            chat.tools or (self._state and self._state.chat and self._state.chat.tools)
+        )
+        if self.sampling.is_constrained or tools:
+            await asyncio.wrap_future(call.service.schema_checks.submit(self._check_constraints))
+        if self.sampling.is_constrained or chat or self._state:
+            await asyncio.to_thread(self._submit, prompts)  # reading any of them can take long
         else:
-            await off_loop(len(self._call.exchange.body), lambda: self._submit(prompts))
+            await off_loop(len(call.exchange.body), lambda: self._submit(prompts))
         if (top := self.sampling.prompt_logprobs) is not None:
-            scored = sum(request.n * len(request.prompt_ids) for request in self.requests)
+            scored = sum(request.n * request.prompt_length for request in self.requests)
             if scored * (1 + top) > (limit := self._call.settings.max_logprobs):
                 message = f"the prompts' log-probabilities are over the limit of {limit} values"
                 raise HttpError(400, f"{message}; ask for fewer alternatives", param="logprobs")
@@ -77,6 +117,8 @@ class Generation:
                 exchange.usage = self.usage = Usage(*map(sum, counts))
             if chunk.finish_reason == "cancelled":
                 raise HttpError(503, "the server is stopping; send the request again")
+            if chunk.state is not None:  # before the client sees the end, and may ask for it
+                await asyncio.to_thread(self._save, chunk.state)
             yield chunk
 
     def _apply_limits(self, choices: int, default_tokens: int | None) -> None:
@@ -84,11 +126,13 @@ class Generation:
         if choices > settings.max_choices:
             message = f"prompts times n is {choices}, over the limit of {settings.max_choices}"
             raise HttpError(400, f"{message}; split the request", param="n")
+        if choices > 1 and self._task.save_state:
+            raise HttpError(400, "save_state needs one prompt and n of 1", param="save_state")
         most = settings.max_tokens // choices
         if sampling.logprobs is not None:
             most = min(most, settings.max_logprobs // (choices * (1 + sampling.logprobs)))
         if sampling.max_tokens is None:
-            default = DefaultMaxTokens(min(most, default_tokens or most))
+            default = DefaultMaxTokens(min(most, max(default_tokens or most, sampling.min_tokens)))
             self.sampling = dataclasses.replace(sampling, max_tokens=default)
         elif sampling.max_tokens > most:
             message = f"the reply could be over the limit on its size; lower max_tokens to {most}"
@@ -99,18 +143,41 @@ class Generation:
             message = f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
             raise HttpError(400, message, param="stop")
 
-    def _check_schema(self) -> None:
-        assert self.sampling.json_schema is not None
-        self._generator.check_schema(
-            self.sampling.json_schema, cache_salt=self._cache_salt, cancelled=self._cancelled
+    def _open_states(self, states: NamedStates) -> None:
+        if self._task.state is not None:
+            self._state = states.get(self._task.state)
+        if self._task.save_state is not None:
+            states.require_room(self._task.save_state)
+
+    def _save(self, state: State) -> None:
+        assert self._states is not None and self._task.save_state is not None
+        data = state.to_bytes()
+        self._call.exchange.nbytes += len(data)
+        self.saved = self._states.write(self._task.save_state, data), state
+
+    def _check_constraints(self) -> None:
+        self._generator.check(
+            self._task.prompts[0],
+            self.sampling,
+            state=self._state,
+            cache_salt=self._cache_salt,
+            cancelled=self._cancelled,
         )
 
     def _submit(self, prompts: Sequence[Prompt]) -> None:
+        if (field := self._task.needs_reasoning) is not None and not self._generator.reasons:
+            message = f"{field} asks for reasoning, and this model has none; leave it out"
+            raise HttpError(400, message, param=field, code="unsupported_parameter")
         for prompt in prompts:
             try:
-                self.requests.append(
-                    self._generator.submit(prompt, self.sampling, cache_salt=self._cache_salt)
+                request = self._generator.submit(
+                    prompt,
+                    self.sampling,
+                    state=self._state,
+                    keep_state=self._task.save_state is not None,
+                    cache_salt=self._cache_salt,
                 )
+                self.requests.append(request)
             except OverloadedError:
                 self._refuse_if_alone()
                 raise

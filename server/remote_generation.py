@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 
 from ssmrt.runtime import Chunk
 from ssmrt.runtime.remote.generation_wire import ROUTE, Event, GenerateRequest, PromptRequest
-from ssmrt.server.generation import Generation, json_size
+from ssmrt.server.generation import Generation, Task, json_size
 from ssmrt.server.http.bodies import body_schema, off_loop
 from ssmrt.server.http.errors import PlainError
 from ssmrt.server.http.events import EventStream
@@ -29,10 +29,13 @@ router = APIRouter(
 )
 async def generate(name: str, request: Request) -> Response:
     call = Call(request)
-    generator = call.generator(name)
+    call.generator(name)
     asked = await call.parse(GenerateRequest)
-    generation = Generation(call, generator, asked.sampling, asked.cache_salt, None)
-    await generation.submit([asked.local_prompt()])
+    prompts, salts = [asked.local_prompt()], (asked.cache_salt, None)
+    task = Task(
+        model=name, prompts=prompts, sampling=asked.sampling, is_open_ended=True, salts=salts
+    )
+    generation = await Generation.start(request, task)
 
     async def events() -> AsyncIterator[str]:
         async for chunk in generation.chunks():

@@ -2,8 +2,10 @@
 
 import asyncio
 import codecs
+import difflib
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from ssmrt.runtime import InputError
+from ssmrt.runtime.errors import printable
 from ssmrt.runtime.remote.tensor_wire import JSON_LENGTH_HEADER
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.settings import Settings
@@ -23,6 +26,14 @@ _Result = TypeVar("_Result")
 _INLINE_BYTES = 8192  # about a millisecond of tokenizing; a thread hand-over costs a fifth of that
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_STATE_UPLOAD = re.compile("/v1/states/[^/]+/content")
+# OpenAI's codes for pydantic's kinds of error. Any other is invalid_type or invalid_value.
+_CODES = {
+    "missing": "missing_required_parameter",
+    "too_short": "empty_array",
+    "too_long": "array_above_max_length",
+    "string_too_long": "string_above_max_length",
+}
 
 
 async def off_loop(size: int, work: Callable[[], _Result]) -> _Result:
@@ -37,6 +48,8 @@ async def read_body(path: str, headers: Headers, receive: Receive, settings: Set
         limit = settings.max_json_bytes + settings.max_tensor_bytes
     elif path.startswith("/v2/"):
         limit, advice = settings.max_json_bytes, "send the tensors as binary data"
+    elif _STATE_UPLOAD.fullmatch(path):
+        limit, advice = settings.state_quota_bytes, "that is an API key's whole quota"
     too_large = HttpError(413, f"the body is over the limit of {limit} bytes; {advice}")
 
     if byte_count(headers, "Content-Length", 0) > limit:
@@ -95,7 +108,8 @@ def body_schema(model: type[pydantic.BaseModel]) -> dict[str, object]:
             return node
         if "$ref" in node:
             return inline(definitions[node["$ref"].rpartition("/")[2]])
-        return {key: inline(value) for key, value in node.items()}
+        # A discriminator's mapping would name the definitions that are gone.
+        return {key: inline(value) for key, value in node.items() if key != "discriminator"}
 
     content = {"application/json": {"schema": inline(schema)}}
     return {"requestBody": {"required": True, "content": content}}
@@ -129,25 +143,41 @@ def _first_fault(error: pydantic.ValidationError) -> HttpError:
     faults = error.errors(include_url=False, include_input=False)
     first = faults[0]
     if first["type"] == "json_invalid":
-        return HttpError(400, f"the body is not valid JSON ({first['msg'].partition(': ')[2]})")
+        message = f"the body is not valid JSON ({first['msg'].partition(': ')[2]})"
+        return HttpError(400, message, code="invalid_json")
     if isinstance(cause := first.get("ctx", {}).get("error"), HttpError | InputError):
         return cause if isinstance(cause, HttpError) else HttpError(400, str(cause))
     # Each member of a union reports on its own, and the one that got furthest is the one meant.
     fault = max(
-        (f for f in faults if f["loc"][:1] == first["loc"][:1]), key=lambda f: len(f["loc"])
+        (f for f in faults if f["loc"][:1] == first["loc"][:1]),
+        key=lambda f: (len(f["loc"]), f["type"] == "union_tag_invalid"),
     )
     steps = [str(step)[:60] for step in fault["loc"]]
     place = ".".join(steps[:1] + [step for step in steps[1:] if not _names_a_type(step)])
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return unsupported(place)
     message = fault["msg"][:1].lower() + fault["msg"][1:]
-    return HttpError(400, f"{place or 'the body'}: {message}", param=place or None)
+    usual = "invalid_type" if fault["type"].endswith("_type") else "invalid_value"
+    message = f"{place or 'the body'}: {printable(message, 300)}"
+    return HttpError(400, message, param=place or None, code=_CODES.get(fault["type"], usual))
 
 
 def _names_a_type(step: str) -> bool:
     return step in ("str", "int", "bool", "constrained-str", "constrained-int") or (
         "[" in step or step[:1].isupper()
     )
+
+
+def unknown(field: str, known: Iterable[str]) -> HttpError:
+    """For a field that the route does not have. If it looks like a typo, the error says of what."""
+    advice = f"did you mean {meant!r}?" if (meant := likely_meant(field, known)) else "leave it out"
+    message = f"the field {field!r:.80} is not supported; {advice}"
+    code = "unknown_parameter" if meant else "unsupported_parameter"
+    return HttpError(400, message, param=field[:80], code=code)
+
+
+def likely_meant(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:80].lower(), list(known), 1, 0.8)), None)
 
 
 def unsupported(field: str) -> HttpError:

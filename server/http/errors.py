@@ -1,12 +1,12 @@
 """Errors as HTTP: the status that each one gets, and the body that each protocol expects."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from ssmrt.runtime import InputError, OverloadedError, SsmrtError
+from ssmrt.runtime import ContextLengthError, InputError, OverloadedError, SsmrtError
 from ssmrt.runtime.errors import MemoryLimitError
 
 _Error = TypeVar("_Error", bound=Exception)
@@ -17,6 +17,11 @@ _HEADERS = {
     503: {"Retry-After": "1"},
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
 class HttpError(SsmrtError):
@@ -47,6 +52,10 @@ class OpenAIError(BaseModel):
     error: ErrorDetail
 
 
+class AnthropicError(OpenAIError):
+    type: Literal["error"] = "error"
+
+
 class PlainError(BaseModel):
     error: str
 
@@ -62,6 +71,9 @@ def as_http(error: SsmrtError) -> HttpError:
         return error
     if isinstance(error, OverloadedError):
         return HttpError(429, str(error), code="queue_full")
+    if isinstance(error, ContextLengthError):  # LiteLLM and LangChain look for these very words
+        message = f"This model's maximum context length is {error.limit} tokens: {error}"
+        return HttpError(400, message, code="context_length_exceeded")
     if isinstance(error, MemoryLimitError):
         return HttpError(413, str(error))
     return HttpError(400 if isinstance(error, InputError) else 500, str(error))
@@ -73,11 +85,14 @@ def error_json(path: str, error: SsmrtError) -> str:
     message = str(found).encode(errors="replace").decode()
     if path.startswith(("/v2", "/ssmrt/")):
         return PlainError(error=message).model_dump_json()
-    kind = _TYPES.get(
-        found.status, "invalid_request_error" if found.status < 500 else "server_error"
-    )
+    is_anthropic = path.startswith("/v1/messages")
+    kind = (_ANTHROPIC_TYPES if is_anthropic else _TYPES).get(found.status, "invalid_request_error")
+    if found.status >= 500 and kind == "invalid_request_error":
+        kind = "api_error" if is_anthropic else "server_error"
+    if is_anthropic and found.code == "context_length_exceeded":
+        message = f"prompt is too long. {message}"
     detail = ErrorDetail(message=message, type=kind, param=found.param, code=found.code)
-    return OpenAIError(error=detail).model_dump_json()
+    return (AnthropicError if is_anthropic else OpenAIError)(error=detail).model_dump_json()
 
 
 def error_response(path: str, error: SsmrtError) -> Response:

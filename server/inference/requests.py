@@ -12,18 +12,27 @@ from ssmrt.runtime.remote.tensor_wire import (
     DTYPES,
     JSON_LENGTH_HEADER,
     Message,
+    Parameters,
     Tensor,
     decode_tensors,
 )
 from ssmrt.runtime.types.tensors import Array
-from ssmrt.server.http.bodies import byte_count, parse_json
+from ssmrt.server.http.bodies import byte_count, likely_meant, parse_json, unknown, unsupported
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.settings import Settings
 
 SequenceId = int | str
 
+# Triton's extensions that we lack, and that would change where a tensor is or what it holds.
+_EXTENSIONS = (
+    "classification",
+    "shared_memory_region",
+    "shared_memory_byte_size",
+    "shared_memory_offset",
+)
 
-class RequestParameters(Message):
+
+class RequestParameters(Parameters):
     binary_data_output: bool = False
     sequence_id: Annotated[int, Field(ge=0, lt=2**64)] | Annotated[str, Field(max_length=128)] = 0
     """0 and the empty string mean no sequence."""
@@ -31,7 +40,7 @@ class RequestParameters(Message):
     sequence_end: bool = False
 
 
-class OutputParameters(Message):
+class OutputParameters(Parameters):
     binary_data: bool | None = None
 
 
@@ -71,6 +80,9 @@ def parse_inference(
     length = json_length(headers, body, settings)
     request = parse_json(InferenceRequest, body[:length], settings)
     parameters = request.parameters
+    inputs = (tensor.parameters for tensor in request.inputs if tensor.parameters is not None)
+    for each in (parameters, *inputs, *(output.parameters for output in request.outputs or ())):
+        _check_extras(each)
     if (parameters.sequence_start or parameters.sequence_end) and not parameters.sequence_id:
         raise InputError(
             "sequence_start and sequence_end need a sequence_id that is not 0 or empty"
@@ -94,6 +106,16 @@ def check_reply(
     if sum(array.size for name, array in outputs.items() if not is_binary(name)) > limit:
         message = f"the outputs are over the limit of {limit} values in JSON"
         raise HttpError(413, f"{message}; ask for them as binary data")
+
+
+def _check_extras(parameters: Parameters) -> None:
+    """A client's own parameters are labels. A mistyped `sequence_id` must not pass for one."""
+    declared = type(parameters).model_fields
+    for name, value in (parameters.model_extra or {}).items():
+        if (name in _EXTENSIONS and value) or (name == "content_type" and value == "base64"):
+            raise unsupported(name)
+        if value is not None and likely_meant(name, declared):
+            raise unknown(name, declared)
 
 
 def _declared_bytes(tensor: Tensor) -> int:

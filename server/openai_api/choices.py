@@ -1,13 +1,16 @@
 """The engine's chunks as OpenAI's choices. A whole reply is written as one long chunk."""
 
 import codecs
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ssmrt.runtime import Chunk, Logprob
+from ssmrt.runtime import Chunk, Logprob, ToolCall
 from ssmrt.runtime.text.tokenizer import Tokenizer
 from ssmrt.server.openai_api.responses import (
     AssistantMessage,
+    CalledFunction,
+    CallPart,
     ChatChoice,
     ChatDelta,
     ChatLogprobs,
@@ -107,13 +110,20 @@ class ChatWriter:
 
     def __init__(self, *, logprobs: bool, ids: bool) -> None:
         self._logprobs, self._ids = logprobs, ids
+        self._calls_begun: Counter[int] = Counter()
 
     def choice(self, chunk: Chunk) -> ChatChoice:
+        content = chunk.content or (None if chunk.tool_calls else "")
+        message = AssistantMessage(role="assistant", content=content, refusal=None)
+        if chunk.reasoning:
+            message["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            message["tool_calls"] = list(map(_whole_call, chunk.tool_calls))
         return ChatChoice(
             index=chunk.index,
-            message=AssistantMessage(content=chunk.text),
+            message=message,
             logprobs=self._chat_logprobs(chunk),
-            finish_reason=_finish_reason(chunk),
+            finish_reason=_finish_reason(chunk, has_calls=bool(chunk.tool_calls)),
             token_ids=list(chunk.token_ids) if self._ids else None,
         )
 
@@ -126,13 +136,26 @@ class ChatWriter:
         )
 
     def delta(self, chunk: Chunk) -> ChatDelta:
+        delta = AssistantMessage()
+        if chunk.reasoning:
+            delta["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            delta["tool_calls"] = [self._piece(chunk.index, call) for call in chunk.tool_calls]
+        if chunk.content or not delta:
+            delta["content"] = chunk.content
         return ChatDelta(
             index=chunk.index,
-            delta={"content": chunk.text},
+            delta=delta,
             logprobs=self._chat_logprobs(chunk),
-            finish_reason=_finish_reason(chunk),
+            finish_reason=_finish_reason(chunk, has_calls=chunk.index in self._calls_begun),
             token_ids=list(chunk.token_ids) if self._ids else None,
         )
+
+    def _piece(self, choice: int, call: ToolCall) -> CallPart:
+        if call.index < self._calls_begun[choice]:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        self._calls_begun[choice] += 1
+        return {"index": call.index, **_whole_call(call)}
 
     def _chat_logprobs(self, chunk: Chunk) -> ChatLogprobs | None:
         if not self._logprobs:
@@ -142,6 +165,11 @@ class ChatWriter:
             for token in chunk.logprobs
         ]
         return ChatLogprobs(content=content)
+
+
+def _whole_call(call: ToolCall) -> CallPart:
+    function = CalledFunction(name=call.name, arguments=call.arguments)
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _entry(token: Logprob) -> TokenLogprob:
@@ -166,6 +194,6 @@ def _spell(token: Logprob) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token)
 
 
-def _finish_reason(chunk: Chunk) -> FinishReason | None:
+def _finish_reason(chunk: Chunk, *, has_calls: bool = False) -> FinishReason | None:
     assert chunk.finish_reason != "cancelled", "Generation.chunks raises on these"
-    return chunk.finish_reason
+    return "tool_calls" if has_calls and chunk.finish_reason == "stop" else chunk.finish_reason

@@ -1,12 +1,13 @@
 """The responses of OpenAI's API."""
 
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NotRequired, TypeVar
 
 from pydantic import BaseModel
+from typing_extensions import TypedDict
 
 from ssmrt.runtime import Usage
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class ModelCard(BaseModel):
@@ -30,11 +31,16 @@ class PromptTokensDetails(BaseModel):
     cached_tokens: int
 
 
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
+
+
 class TokenUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
     @classmethod
     def of(cls, usage: Usage) -> "TokenUsage":
@@ -43,6 +49,9 @@ class TokenUsage(BaseModel):
             completion_tokens=usage.completion_tokens,
             total_tokens=usage.prompt_tokens + usage.completion_tokens,
             prompt_tokens_details=PromptTokensDetails(cached_tokens=usage.cached_tokens),
+            completion_tokens_details=CompletionTokensDetails(
+                reasoning_tokens=usage.reasoning_tokens
+            ),
         )
 
 
@@ -79,10 +88,28 @@ class ChatLogprobs(BaseModel):
     refusal: None = None
 
 
-class AssistantMessage(BaseModel):
-    role: Literal["assistant"] = "assistant"
-    content: str
-    refusal: None = None
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class CallPart(TypedDict, total=False):
+    """A whole call, or in a stream a piece of one, where only the first has the id and the name."""
+
+    index: int
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class AssistantMessage(TypedDict, total=False):
+    """Clients test whether a key is there, so the empty ones are left out."""
+
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: str
+    tool_calls: list[CallPart]
 
 
 class ChatChoice(Choice):
@@ -91,7 +118,7 @@ class ChatChoice(Choice):
 
 
 class ChatDelta(Choice):
-    delta: dict[Literal["role", "content"], str]
+    delta: AssistantMessage
     logprobs: ChatLogprobs | None
 
 

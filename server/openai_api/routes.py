@@ -13,9 +13,10 @@ from ssmrt.runtime.types.prompts import Prompt
 from ssmrt.server.generation import Generation, json_size
 from ssmrt.server.http.bodies import body_schema, off_loop
 from ssmrt.server.http.errors import OpenAIError
-from ssmrt.server.http.events import EventStream
+from ssmrt.server.http.events import MAY_STREAM, EventStream
+from ssmrt.server.openai_api.chat_requests import ChatRequest
 from ssmrt.server.openai_api.choices import ChatWriter, Echo, TextWriter
-from ssmrt.server.openai_api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from ssmrt.server.openai_api.requests import CompletionRequest, GenerationRequest
 from ssmrt.server.openai_api.responses import (
     ChatCompletion,
     ChatCompletionChunk,
@@ -29,8 +30,6 @@ from ssmrt.server.openai_api.responses import (
 from ssmrt.server.service import Call
 
 _Choice = TypeVar("_Choice", bound=Choice)
-
-_MAY_STREAM: dict[int | str, dict[str, object]] = {200: {"content": {EventStream.media_type: {}}}}
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"], responses={"4XX": {"model": OpenAIError}})
 
@@ -50,23 +49,19 @@ async def retrieve_model(name: str, request: Request) -> ModelCard:
 @router.post(
     "/completions",
     response_model=Completion,
-    responses=_MAY_STREAM,
+    responses=MAY_STREAM,
     openapi_extra=body_schema(CompletionRequest),
 )
 async def create_completion(request: Request) -> Response:
     call = Call(request)
     asked = await call.parse(CompletionRequest)
-    generator = call.generator(asked.model)
-    generation = Generation(
-        call, generator, asked.sampling(), asked.cache_salt, asked.prompt_cache_key
-    )
-    prompts = asked.prompts()
-    await generation.submit(prompts)
+    generator, task = call.generator(asked.model), asked.task()
+    generation = await Generation.start(request, task)
 
     size = len(call.exchange.body)
-    writer = await off_loop(size, lambda: _text_writer(asked, generator, generation, prompts))
+    writer = await off_loop(size, lambda: _text_writer(asked, generator, generation, task.prompts))
     envelope = Completion(
-        id=_new_id("cmpl"), created=int(time.time()), model=call.exchange.model or "", choices=[]
+        id=_new_id("cmpl"), created=int(time.time()), model=generation.model, choices=[]
     )
     if asked.stream:
         return EventStream(_stream(asked, generation, envelope, writer.choice))
@@ -76,24 +71,20 @@ async def create_completion(request: Request) -> Response:
 @router.post(
     "/chat/completions",
     response_model=ChatCompletion,
-    responses=_MAY_STREAM,
+    responses=MAY_STREAM,
     openapi_extra=body_schema(ChatRequest),
 )
 async def create_chat_completion(request: Request) -> Response:
-    call = Call(request)
-    asked = await call.parse(ChatRequest)
-    generator = call.generator(asked.model)
-    generation = Generation(
-        call, generator, asked.sampling(), asked.cache_salt, asked.prompt_cache_key
-    )
-    await generation.submit([asked.chat()], call.settings.default_reply_tokens)
+    asked = await Call(request).parse(ChatRequest)
+    generation = await Generation.start(request, asked.task())
 
     writer = ChatWriter(logprobs=bool(asked.logprobs), ids=bool(asked.return_token_ids))
-    name, reply_id, now = call.exchange.model or "", _new_id("chatcmpl"), int(time.time())
+    name, reply_id, now = generation.model, _new_id("chatcmpl"), int(time.time())
     if asked.stream:
         envelope = ChatCompletionChunk(id=reply_id, created=now, model=name, choices=[])
         openings = list(map(writer.opening, range(generation.sampling.n)))
-        return EventStream(_stream(asked, generation, envelope, writer.delta, openings))
+        events = _stream(asked, generation, envelope, writer.delta, openings)
+        return EventStream(events, keep_alive=bool(asked.tools))  # a call may be held until whole
     whole = ChatCompletion(id=reply_id, created=now, model=name, choices=[])
     return await _whole(generation, whole, writer.choice)
 
@@ -114,6 +105,9 @@ async def _whole(
                 logprobs=reply.logprobs,
                 prompt_logprobs=prompt_logprobs.get(index, ()),
                 finish_reason=reply.finish_reason,
+                reasoning=reply.reasoning,
+                content=reply.content,
+                tool_calls=reply.tool_calls,
             )
             envelope.choices.append(write(joined))
         envelope.usage = TokenUsage.of(generation.usage)
@@ -141,7 +135,9 @@ async def _stream(
     for opening in openings:
         yield event(opening)
     async for chunk in generation.chunks():
-        if chunk.text or chunk.logprobs or chunk.finish_reason or asked.return_token_ids:
+        is_chat = isinstance(asked, ChatRequest)
+        written = (chunk.content or chunk.reasoning or chunk.tool_calls) if is_chat else chunk.text
+        if written or chunk.logprobs or chunk.finish_reason or asked.return_token_ids:
             yield await off_loop(json_size(chunk), functools.partial(chunk_event, chunk))
     if asked.stream_options and asked.stream_options.include_usage:
         envelope.choices, envelope.usage = [], TokenUsage.of(generation.usage)
@@ -150,7 +146,10 @@ async def _stream(
 
 
 def _text_writer(
-    asked: CompletionRequest, generator: Generator, generation: Generation, prompts: list[Prompt]
+    asked: CompletionRequest,
+    generator: Generator,
+    generation: Generation,
+    prompts: Sequence[Prompt],
 ) -> TextWriter:
     tokenizer, logprobs = generator.tokenizer, asked.logprobs is not None
     if tokenizer is None and not (asked.return_token_ids or logprobs):
@@ -158,18 +157,24 @@ def _text_writer(
             "the model has no tokenizer, so it cannot write text; set return_token_ids, "
             "or export it with --tokenizer"
         )
+    offsets: list[int] = []
     echoes: list[Echo] = []
     for prompt, request in zip(prompts, generation.requests, strict=True):
-        ids = request.prompt_ids
         text = prompt if isinstance(prompt, str) else ""
         if tokenizer and not text and (asked.echo or logprobs):
-            text = tokenizer.decode(ids, skip_special_tokens=False)
-        first_token = Logprob(ids[0], tokenizer.token_bytes(ids[0]) if tokenizer else b"", 0.0)
-        echoes += [Echo(text, first_token)] * request.n
+            own = prompt if isinstance(prompt, list) else []  # and not those of a state
+            text = tokenizer.decode(
+                own if asked.state else request.prompt_ids, skip_special_tokens=False
+            )
+        offsets += [len(text)] * request.n
+        if asked.echo:
+            first = request.prompt_ids[0]
+            spelled = tokenizer.token_bytes(first) if tokenizer else b""
+            echoes += [Echo(text, Logprob(first, spelled, 0.0))] * request.n
     return TextWriter(
         tokenizer,
-        [len(echo.text) for echo in echoes],
-        echoes if asked.echo else None,
+        offsets,
+        echoes or None,
         logprobs=logprobs,
         ids=bool(asked.return_token_ids),
     )

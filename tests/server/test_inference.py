@@ -169,7 +169,7 @@ def tensor(**fields):
         ),
         ({"inputs": [tensor(parameters={"shared_memory_region": "r"})]}, 400, "not supported"),
         ({"inputs": [tensor()], "outputs": [{"name": "q"}]}, 400, "no output 'q'"),
-        ({"inputs": [tensor()], "parameters": {"priority": 1}}, 400, "not supported"),
+        ({"inputs": [tensor()], "parameters": {"sequenceid": 1}}, 400, "mean 'sequence_id'"),
         ({"inputs": [tensor()], "parameters": {"sequence_id": 1}}, 400, "not a streaming model"),
         ({"inputs": [tensor()], "parameters": {"sequence_start": True}}, 400, "need a sequence_id"),
     ],
@@ -260,3 +260,13 @@ def test_the_memory_for_sequences_is_bounded(toys):
     with serving({"running": toys["running"]}, max_sequence_bytes=8) as server:
         assert [step(server, 1, key, sequence_start=True) for key in "abc"] == [1, 1, -429]
         assert (step(server, 1, "a"), server.metric("ssmrt_sequences")) == (2, 2)
+
+
+def test_parameters_of_the_clients_own_are_labels(toy_server):
+    label = {"parameters": {"content_type": "np", "priority": 1}}
+    body = {"inputs": [tensor(**label)], "outputs": [{"name": "y", **label}], **label}
+    plain = {"inputs": [tensor()], "outputs": [{"name": "y"}]}
+    labelled, expected = (toy_server.post("/v2/models/affine/infer", json=b) for b in (body, plain))
+    assert labelled.raise_for_status().json() == expected.json()
+    body["outputs"] = [{"name": "y", "parameters": {"classification": 2}}]
+    assert "'classification' is not" in toy_server.post("/v2/models/affine/infer", json=body).text

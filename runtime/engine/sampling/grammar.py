@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.sampling import matcher_process
@@ -36,6 +37,7 @@ _REPLY_NICENESS = 10
 _REMEMBERED_CONSTRAINTS = 1024
 _CANCEL_POLL_SECONDS = 0.02
 _LONGEST_ERROR_BYTES = 2048
+_SPARE_END = "<|end of the constraint|>"
 
 
 class Matcher:
@@ -174,6 +176,10 @@ class _Host:
         source: str | list[bytes]
         if isinstance(tokenizer, FileTokenizer):
             source = tokenizer.source
+            if not metadata.end_tokens:  # and here it must be in the vocabulary
+                extended = tokenizers.Tokenizer.from_str(source)
+                extended.add_special_tokens([_SPARE_END])
+                source, ends = extended.to_str(), [extended.get_vocab()[_SPARE_END]]
         else:
             source = [tokenizer.token_bytes(token) for token in range(size)]
         with _socket_pair() as (ours, theirs), _in_file(pickle.dumps((source, size, ends))) as file:

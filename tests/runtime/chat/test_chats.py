@@ -272,11 +272,12 @@ def test_a_grammar_takes_over_from_a_step_that_ran_ahead(exported, tmp_path):
     (folder / "model.onnx").write_bytes(model.SerializeToString())
 
     chats = [Chat([user(text)]) for text in ("import os", "x = 1", "def f(self, a")]
-    results = {}
-    for device in ("cpu", "ssmrt:mock"):
-        with Generator(folder, device, 1) as generator:
-            sampling = greedy(regex="[A-Z]{5}", logit_bias={10: 3})
-            results[device] = [r.token_ids for r in generator.generate(chats, sampling)]
-            alone = generator.generate(chats[0], sampling)
-        assert alone.reasoning and re.fullmatch("[A-Z]{5}", alone.content)
+    sampling, results = greedy(regex="[A-Z]{5}", temperature=1, seed=1, logit_bias={10: 1}), {}
+    for device in ("cpu", "ssmrt:mock"):  # only the second runs ahead
+        with Generator(folder, device, 1, limits=Limits(cache_bytes=0)) as generator:
+            replies = generator.generate(chats, sampling)
+            replies += (generator.generate(chat, sampling) for chat in chats)
+        assert all(re.fullmatch("[A-Z]{5}", reply.content) for reply in replies)
+        assert any(reply.reasoning for reply in replies)
+        results[device] = [reply.token_ids for reply in replies]
     assert results["cpu"] == results["ssmrt:mock"]
