@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -68,6 +69,13 @@ def command(
             "that its rows are independent, else 1. Setting it batches every model.",
         ),
     ] = None,
+    state_folder: Annotated[
+        Path | None,
+        typer.Option(help="Keeps named states and stored responses. Default: in memory."),
+    ] = None,
+    state_quota_mib: Annotated[
+        int, typer.Option(min=1, help="The named states of each API key together.")
+    ] = 1024,
     idle_seconds: Annotated[
         float, typer.Option(help="An unused sequence id is forgotten after this long.")
     ] = 300,
@@ -107,6 +115,8 @@ def command(
         max_queue=max_queue,
         max_tensor_bytes=max_tensor_mib * _MIB,
         max_batch=max_batch,
+        state_folder=state_folder and state_folder.expanduser().absolute(),
+        state_quota_bytes=state_quota_mib * _MIB,
         idle_seconds=idle_seconds,
         drain_seconds=drain_seconds,
     )

@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from ssmrt.runtime.remote.tensor_wire import JSON_LENGTH_HEADER
 from ssmrt.server import remote_generation, tokens
+from ssmrt.server.anthropic_api import routes as anthropic_api
 from ssmrt.server.catalog import Catalog
 from ssmrt.server.http.errors import HttpError, error_response
 from ssmrt.server.http.gateway import Gateway, route_path
@@ -14,8 +15,11 @@ from ssmrt.server.inference import routes as inference
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.openai_api import routes as openai_api
 from ssmrt.server.playground import page
+from ssmrt.server.responses_api import routes as responses_api
 from ssmrt.server.service import Service, server_version
 from ssmrt.server.settings import Settings
+from ssmrt.server.storage import routes as named_states
+from ssmrt.server.storage.owners import Storage
 
 
 def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
@@ -24,6 +28,9 @@ def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
     app = guarded_app(service.settings, service.metrics, openapi_url="/openapi.json")
     app.state.service = service
     for module in (openai_api, inference, tokens, remote_generation):
+        app.include_router(module.router)
+    app.state.storage = Storage(service.settings)
+    for module in (responses_api, anthropic_api, named_states):
         app.include_router(module.router)
     app.add_api_route("/health", inference.server_ready, tags=["Operations"])
 

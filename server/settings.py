@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ssmrt.runtime import InputError
 
@@ -59,6 +60,12 @@ class Settings:
     """Open sequences of each streaming model. The API keys get equal shares."""
     max_sequence_bytes: int = 1024 * MIB
     """The state of those sequences together, shared out likewise."""
+    state_folder: str | Path | None = None
+    """Where named states and stored responses outlive the server. With None, they are in memory."""
+    state_quota_bytes: int = 1024 * MIB
+    """The named states of one API key together."""
+    max_named_states: int = 1024
+    """For each API key."""
     idle_seconds: float = 300
     """A sequence that gets no request for this long is forgotten."""
     stall_seconds: float = 60
@@ -72,7 +79,9 @@ class Settings:
         origins = map(_normal_origin, _as_tuple(self.allowed_origins))
         object.__setattr__(self, "allowed_origins", tuple(origins))
         for name, value in vars(self).items():
-            if name in ("api_key", "allowed_origins") or (name == "max_batch" and value is None):
+            if name in ("api_key", "allowed_origins", "state_folder") or (
+                name == "max_batch" and value is None
+            ):
                 continue
             may_be_zero = name in ("max_queue", "drain_seconds")
             if not (value > 0 or (may_be_zero and value == 0)):

@@ -20,6 +20,7 @@ from ssmrt.runtime.ort.devices import DeviceName
 from ssmrt.server.catalog import Loading
 from ssmrt.server.replicas.replica import Replica
 from ssmrt.server.settings import Settings
+from ssmrt.server.storage.owners import key_digest
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
@@ -66,8 +67,8 @@ def deploy(
             max_constructor_retry_count=1,
             logging_config=quiet,
         )(Replica)
-        # The front checks access. A replica needs only the number of keys, so Ray never sees them.
-        stand_ins = [f"client-{index}" for index in range(len(settings.api_keys))]
+        # The front checks access. A replica gets only the keys' digests, so Ray never sees them.
+        stand_ins = list(map(key_digest, settings.api_keys))
         unguarded = dataclasses.replace(settings, api_key=stand_ins or None, allowed_origins=())
         app = deployment.bind(models, loading, unguarded, local=address is None)
         names = [f"{name}-{index}" for index in range(count)]
