@@ -9,7 +9,7 @@ NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLi
 C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
-.PHONY: dist distcheck
+.PHONY: clients dist distcheck
 .PHONY: fuzz test-arm oldest-nvcc oldest-packages
 
 setup: .venv/installed
@@ -83,6 +83,14 @@ backends: setup
 	npm install --prefix examples/browser
 	PYTHONPATH=build/openvino $(BIN)/pytest -q -m slow tests/custom_ops/test_other_providers.py \
 	  tests/runtime/test_openvino.py tests/examples/test_browser.py
+
+# LangChain, LiteLLM, pydantic-ai and the Vercel AI SDK, apart from our packages, which they would pin.
+clients: setup
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/pip install --quiet --upgrade -r tests/server/agents/clients/requirements.txt
+	cp tests/server/agents/clients/package.json build/clients
+	npm install --prefix build/clients
+	$(BIN)/pytest -q -m slow tests/server/agents
 
 # An sdist, and from it a wheel for any Linux with glibc 2.28, whose libstdc++ is too old to share.
 MACHINE := $(shell uname -m)
