@@ -6,6 +6,7 @@ python -m benchmarks.serving_soak EXPORT    (a small model with the byte tokeniz
 import argparse
 import json
 import random
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,13 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.serving_process import events, serve
+from benchmarks import serving_soak_agents as agents
+from benchmarks.serving_process import events, serve, with_tool_template
 from ssmrt.runtime import Generator, Limits, Sampling
 
 LONGEST_REPLY = 16
 TIE = 1e-3  # two log-probabilities this close may swap places by rounding
+AGENTS_SHARE = 0.3
 ROUNDS = 10
 GROWTH_MIB = 8  # allowed over the second half of the run
 
@@ -42,9 +45,9 @@ def compare(tokens, solo):
     return "equal"
 
 
-def drop(server, body, draw):
+def drop(server, path, body, draw):
     """Hangs up on a long request: while it waits, in its prompt, or some tokens in."""
-    with server.send({**body, "max_tokens": 100_000}) as connection:
+    with server.send(body, path) as connection:
         if body["stream"] and draw.random() < 0.7:
             with connection.getresponse() as response:
                 for _ in zip(range(draw.randint(1, 8)), events(response), strict=False):
@@ -54,8 +57,26 @@ def drop(server, body, draw):
     return "dropped"
 
 
-def one_request(server, solos, number):
+def agent_request(server, solos, chat_solos, number, draw):
+    text, count = draw.choice(list(chat_solos)), draw.randint(1, LONGEST_REPLY)
+    if number % 10 == 0:
+        return drop(server, *agents.dropped_request(text, draw), draw)
+    match draw.randrange(3):
+        case 0:
+            return agents.forced_call(server, text, draw)
+        case 1:
+            tokens = agents.through_states(server, text, count, number)
+            verdict = compare(tokens, solos[text]) if len(tokens) == count else "WRONG"
+            return "state" if verdict == "equal" else verdict
+    reply = agents.chat_reply(server, text, count, draw).encode()
+    verdict = compare(reply, chat_solos[text]) if len(reply) == count else "WRONG"
+    return "chat" if verdict == "equal" else verdict
+
+
+def one_request(server, solos, chat_solos, number):
     draw = random.Random(number)
+    if draw.random() < AGENTS_SHARE:
+        return agent_request(server, solos, chat_solos, number, draw)
     prompts = draw.sample(list(solos), draw.choice([1, 1, 1, 2]))
     body = {
         "prompt": prompts if draw.random() < 0.7 else [list(text.encode()) for text in prompts],
@@ -69,7 +90,7 @@ def one_request(server, solos, number):
         "return_token_ids": True,
     }
     if number % 10 == 0:
-        return drop(server, body, draw)
+        return drop(server, "/v1/completions", body | {"max_tokens": 100_000}, draw)
     if number % 100 == 1:
         with server.send({**body, "prompt": [[1], [10**6]]}) as connection:
             return "refused" if connection.getresponse().status == 400 else "WRONG"
@@ -105,18 +126,25 @@ def main():
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=24)
     options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        soak(with_tool_template(options.export, Path(folder)), options)
 
+
+def soak(export, options):
     greedy = Sampling(max_tokens=LONGEST_REPLY, temperature=0, ignore_end_tokens=True, logprobs=3)
-    with Generator(options.export, "cpu", 1, limits=Limits(cache_bytes=0)) as alone:
+    with Generator(export, "cpu", 1, limits=Limits(cache_bytes=0)) as alone:
         solos = {prompt: alone.generate(prompt, greedy) for prompt in make_prompts()}
+        chat_solos = {
+            text: alone.generate(agents.chat_of(text), greedy) for text in list(solos)[:100]
+        }
 
     # More clients than slots, and a cache too small for the prompts, so that both churn.
     limits = ("--device", "cpu", "--threads", 1, "--slots", 16, "--cache-mib", 16)
     verdicts, memory, each = Counter(), [], options.requests // ROUNDS
-    with serve(options.export, *limits) as server, ThreadPoolExecutor(options.clients) as pool:
+    with serve(export, *limits) as server, ThreadPoolExecutor(options.clients) as pool:
         for first in range(0, each * ROUNDS, each):
             numbers = range(first, first + each)
-            verdicts.update(pool.map(lambda number: one_request(server, solos, number), numbers))
+            verdicts.update(pool.map(lambda n: one_request(server, solos, chat_solos, n), numbers))
             used, process = in_use(server), psutil.Process(server.pid)
             memory.append(process.memory_info().rss / 2**20)
             print(
@@ -126,6 +154,8 @@ def main():
             )
             assert not verdicts["WRONG"] and not any(used), used
         totals = server.metrics()
+        kept = [state["name"] for state in server.call("/v1/states")["data"]]
+        assert kept and all(name.startswith("kept-") for name in kept), kept
     hits, tokens = totals["ssmrt_cache_hits"], totals["ssmrt_generated_tokens"]
     print(f"{hits:.0f} cache hits, {tokens:.0f} tokens")
     assert memory[-1] - memory[ROUNDS // 2 - 1] < GROWTH_MIB, "memory is not flat"

@@ -66,6 +66,7 @@ class LocalEngine:
         self.encoder = PromptEncoder(self.metadata, self.tokenizer, self._layout.vocabulary)
         self._planner = Planner(self.encoder, self.metadata)
         self._matchers = Matchers(self.encoder, self.metadata)
+        self._checked_states: weakref.WeakSet[State] = weakref.WeakSet()
         core = self._make_core()
         self._output_widths = core.output_widths
         self._max_length = core.capacity.max_length
@@ -131,8 +132,9 @@ class LocalEngine:
     def _resume(self, state: State) -> Snapshot | None:
         if not isinstance(state, State):
             raise InputError("state must be a State; read a saved one with State.load")
-        if state.fingerprint == self.metadata.fingerprint:
-            self.encoder.encode(state.token_array)
+        if state.fingerprint == self.metadata.fingerprint and state not in self._checked_states:
+            self.encoder.encode(state.token_ids)
+            self._checked_states.add(state)
         return from_state(state, self._layout, self.metadata.fingerprint)
 
     def _check_plan(

@@ -75,7 +75,7 @@ class SequenceData:
         return len(self.tokens) - 1 if self.scored is None else self.scored
 
     def key(self, length: int) -> bytes:
-        return self.tokens[:length].tobytes()
+        return memoryview(self.tokens)[:length].tobytes()
 
 
 class ScheduledChunk(NamedTuple):

@@ -6,14 +6,20 @@ from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
+from tests.runtime.chat.templates import own
 from tests.server.harness import serving
 from tests.server.toy_models import write_scripted
 
 
 @pytest.fixture(scope="module")
 def api(toys, tmp_path_factory):
-    healthy = write_scripted(tmp_path_factory.mktemp("schema") / "scripted", poison=b"")
+    healthy = write_scripted(
+        tmp_path_factory.mktemp("schema") / "scripted",
+        poison=b"",
+        chat_template=own(reasoning="optional"),
+    )
     with serving({"scripted": healthy, "running": toys["running"]}, max_tokens=64) as server:
+        server.post("/v1/states", json={"name": "scripted", "prompt": "s"}).raise_for_status()
         yield schemathesis.openapi.from_url(f"{server.url}/openapi.json")
 
 
@@ -21,7 +27,7 @@ def api(toys, tmp_path_factory):
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 def test_no_request_gets_a_server_error(api, mode, examples):
     operations = [found.ok() for found in api.get_all_operations()]
-    assert len(operations) > 15
+    assert len(operations) > 25
     for operation in operations:
         if mode == schemathesis.GenerationMode.NEGATIVE and not operation.body:
             continue
@@ -34,8 +40,10 @@ def test_no_request_gets_a_server_error(api, mode, examples):
             # Made-up names would all stop at 404.
             if case.method == "POST" and case.path_parameters:
                 case.path_parameters["name"] = "running" if "infer" in case.path else "scripted"
-            if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
-                case.body["model"] = "scripted"
+            if isinstance(case.body, dict):
+                for key in ("model", "state"):
+                    if isinstance(case.body.get(key), str):
+                        case.body[key] = "scripted"
             case.call_and_validate(checks=[not_a_server_error, response_schema_conformance])
 
         check()

@@ -56,7 +56,7 @@ def from_state(state: State, layout: PackedLayout, fingerprint: str) -> Snapshot
         for name, part in _split(pages[-1], layout.paged_states).items():
             source = state.tensors[name][:, start : start + layout.page_size]
             part[:, : source.shape[1]] = source
-    return Snapshot(state.token_array[:-1].tobytes(), slot, tuple(pages))
+    return Snapshot(memoryview(state.token_array)[:-1].tobytes(), slot, tuple(pages))
 
 
 def has_finite_pages(snapshot: Snapshot, layout: PackedLayout) -> bool:
