@@ -147,7 +147,7 @@ def test_unknown_routes_answer_in_their_protocols_format(toy_server):
 
 
 def test_logs_have_request_ids_and_none_of_the_clients_text(toy_server, caplog, monkeypatch):
-    def fail(prompt, sampling, cache_salt):
+    def fail(prompt, sampling, **options):
         raise RuntimeError(prompt)
 
     caplog.set_level(logging.INFO, "ssmrt.server")
