@@ -60,6 +60,7 @@ class Tool:
             raise InputError('a tool needs a "name", and its "parameters" must be a JSON schema')
         self.name, self.is_strict = name, bool(function.get("strict"))
         self._root: Schema = json.loads(json.dumps(given, default=str))
+        self._expansions: dict[int, tuple[Schema, list[Schema], list[object]]] = {}
         self._object = self._root
         if self._root.keys() - _ANNOTATIONS - {"type"} == {"$ref"}:
             self._object = _as_dict(resolve_ref(self._root, self._root["$ref"])) or self._root
@@ -132,16 +133,24 @@ class Tool:
         for _ in range(_MAX_ALTERNATIVES):
             if not pending:
                 return tuple(found)
-            node = {k: v for k, v in _as_dict(pending.pop(0)).items() if k not in _ANNOTATIONS}
-            if node.keys() == {"$ref"}:
-                pending.append(resolve_ref(self._root, node["$ref"]))
-            elif node.keys() == {"anyOf"} and isinstance(node["anyOf"], list):
-                pending += node["anyOf"]
-            elif typed := _split_by_type(node):
-                found += typed
-            else:
+            node = _as_dict(pending.pop(0))
+            if id(node) not in self._expansions:  # many arguments may refer to one large schema
+                self._expansions[id(node)] = node, *self._expand(node)
+            _, typed, others = self._expansions[id(node)]
+            if not (typed or others):
                 break
+            found += typed
+            pending += others
         return ()
+
+    def _expand(self, schema: Schema) -> tuple[list[Schema], list[object]]:
+        """Its alternatives of one type each, or else the schemas that it stands for."""
+        node = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+        if node.keys() == {"$ref"}:
+            return [], [resolve_ref(self._root, node["$ref"])]
+        if node.keys() == {"anyOf"} and isinstance(node["anyOf"], list):
+            return [], node["anyOf"][:_MAX_ALTERNATIVES]
+        return _split_by_type(node), []
 
 
 def function_of(entry: object) -> Mapping[str, Any]:
@@ -172,9 +181,8 @@ def _is_plain_object(schema: Schema) -> bool:
 def _split_by_type(node: Schema) -> list[Schema]:
     values = [node["const"]] if "const" in node else node.get("enum")
     if not isinstance(values, list):
-        if "enum" in node:
-            return []
-        return [node | {"type": kind} for kind in _strings(node.get("type"))]
+        known = _strings(node.get("type")).keys() & _JSON_TYPES.values()
+        return [] if "enum" in node else [node | {"type": kind} for kind in sorted(known)]
     kinds = dict.fromkeys(_JSON_TYPES[type(value)] for value in values)
     stated = _strings(node.get("type")) or kinds
     return [

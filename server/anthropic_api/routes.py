@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Literal
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from ssmrt.runtime import Usage
+from ssmrt.runtime import Chat, Sampling, Usage
 from ssmrt.server.anthropic_api.requests import CountRequest, MessagesRequest
 from ssmrt.server.blocks import Block, BlockReader
 from ssmrt.server.generation import Generation
@@ -92,7 +93,13 @@ async def count_tokens(request: Request) -> TokenCount:
     if asked.state or asked.save_state:
         raise unsupported("state" if asked.state else "save_state")
     generator, [chat] = call.generator(asked.model), asked.task().prompts
-    return TokenCount(input_tokens=len(await call.tokenize(lambda: generator.encode(chat))))
+    assert isinstance(chat, Chat)
+
+    def count() -> int:
+        generator.check(replace(chat, tool_choice="none"), Sampling())  # which needs no grammar
+        return len(generator.encode(chat))
+
+    return TokenCount(input_tokens=await call.tokenize(count))
 
 
 async def _events(

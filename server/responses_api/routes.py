@@ -67,15 +67,15 @@ async def create_response(request: Request) -> Response:
     return Response(writer.response.model_dump_json(), media_type="application/json")
 
 
-@router.get("/{response_id}")
-async def retrieve_response(response_id: str, request: Request) -> ResponseObject:
-    return (await asyncio.to_thread(_archive(request).get, response_id)).response
+@router.get("/{name}")
+async def retrieve_response(name: str, request: Request) -> ResponseObject:
+    return (await asyncio.to_thread(_archive(request).get, name)).response
 
 
-@router.delete("/{response_id}")
-async def delete_response(response_id: str, request: Request) -> DeletedResponse:
-    await asyncio.to_thread(_archive(request).remove, response_id)
-    return DeletedResponse(id=response_id)
+@router.delete("/{name}")
+async def delete_response(name: str, request: Request) -> DeletedResponse:
+    await asyncio.to_thread(_archive(request).remove, name)
+    return DeletedResponse(id=name)
 
 
 def _archive(request: Request) -> Archive:

@@ -29,7 +29,8 @@ def test_no_request_gets_a_server_error(api, mode, examples):
     operations = [found.ok() for found in api.get_all_operations()]
     assert len(operations) > 25
     for operation in operations:
-        if mode == schemathesis.GenerationMode.NEGATIVE and not operation.body:
+        takes_json = any(body.media_type == "application/json" for body in operation.body)
+        if mode == schemathesis.GenerationMode.NEGATIVE and not takes_json:
             continue
 
         @settings(

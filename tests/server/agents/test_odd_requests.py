@@ -1,4 +1,4 @@
-"""Requests that are valid enough to reach the template and the grammars never get a server error."""
+"""Requests that get as far as the template and the grammars never cause a server error."""
 
 import pytest
 from hypothesis import given, settings
