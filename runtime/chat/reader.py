@@ -11,6 +11,8 @@ _Value = TypeVar("_Value")
 Reading = Generator[None, None, _Value]
 Write = Callable[[str], object]
 
+_LONGEST_GAP = 16  # more whitespace than this is text, or a run of it would silence a stream
+
 
 class Malformed(Exception):
     """The text is not the tool call that it began as."""
@@ -71,9 +73,9 @@ class Reader:
                 return False
             at = self.text.rfind(marker[0])
             certain = self.text[:at] if at >= 0 and marker.startswith(self.text[at:]) else self.text
-            write(self.take(len(certain.rstrip())))
+            write(self.take(_gap_start(certain)))
             yield
-        write(self.take(len(self.text[:at].rstrip())))
+        write(self.take(_gap_start(self.text[:at])))
         return True
 
     def field(self, end: str) -> Reading[str]:
@@ -107,3 +109,7 @@ class Reader:
                     return
             write(self.take(len(self.text)))
         raise Malformed
+
+
+def _gap_start(text: str) -> int:
+    return max(len(text.rstrip()), len(text) - _LONGEST_GAP)

@@ -231,6 +231,14 @@ def test_text_around_calls_is_kept_and_one_call_can_end_the_reply():
     assert parse(single, text) == ("", "First.", calls[:1])
 
 
+def test_a_run_of_whitespace_is_not_held_back_for_ever():
+    shape, text = shape_for(dialect_of("hermes")), "a" + " " * 100
+    parser = ReplyParser(shape)
+    parser.push(text)
+    assert parser.drain().content == text[:-16]
+    assert parse(shape, text + call("get_time")) == ("", text[:-16], [("get_time", {})])
+
+
 STRICT = {
     "type": "object",
     "$defs": {
