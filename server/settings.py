@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ssmrt.runtime import InputError, Sampling
 
@@ -81,6 +82,12 @@ class Settings:
     """Open sequences of each streaming model. The API keys get equal shares."""
     max_sequence_bytes: int = 1024 * MIB
     """The state of those sequences together, shared out likewise."""
+    state_folder: str | Path | None = None
+    """Where named states and stored responses outlive the server. With None, they are in memory."""
+    state_quota_bytes: int = 1024 * MIB
+    """The named states of one API key together."""
+    max_named_states: int = 1024
+    """For each API key."""
     idle_seconds: float = 300
     """A sequence that gets no request for this long is forgotten."""
     stall_seconds: float = 60
