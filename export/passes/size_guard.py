@@ -5,7 +5,7 @@ and to two if it does not; the node's name, which runtimes quote, is the message
 passed through the result, so that it is computed first and is never pruned.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def guard_sizes(model: ir.Model, conditions: Sequence[Condition]) -> None:
     inputs = {value.name or "": value for value in graph.inputs}
     names = dict.fromkeys(size.input for condition in conditions for size in condition.sizes)
     uses = {name: list(inputs[name].uses()) for name in names}
-    builder = _Builder(inputs)
+    builder = SizeArithmetic(inputs)
 
     zero = builder.value(0)
     for condition in conditions:
@@ -60,13 +60,18 @@ def guard_sizes(model: ir.Model, conditions: Sequence[Condition]) -> None:
     NameFixPass()(model)
 
 
-class _Builder:
-    """Computes expressions on tensors of one element, in int64 where that is exact."""
+class SizeArithmetic:
+    """Computes expressions on tensors of one element, in int64 where that is exact.
 
-    def __init__(self, inputs: dict[str, ir.Value]) -> None:
+    A size is measured on its input, unless its value is `given`.
+    """
+
+    def __init__(
+        self, inputs: dict[str, ir.Value], given: Mapping[Size, ir.Value] | None = None
+    ) -> None:
         self.nodes: list[ir.Node] = []
         self._inputs = inputs
-        self._values: dict[str, ir.Value] = {}
+        self._values = {repr(size): value for size, value in (given or {}).items()}
 
     def add(
         self, op: str, *inputs: ir.Value, dtype: ir.DataType | None = None, **attributes: Any
