@@ -38,6 +38,8 @@ class Report:
     """What the sizes of a module's inputs must satisfy. The file refuses any others."""
     independent_rows: bool = False
     """Whether a module's graph keeps the rows of a batch apart, so that a server may batch it."""
+    latency: int | None = None
+    """For a stream: the most steps of input that must follow a step before its outputs come."""
 
     @classmethod
     def of(cls, model: ir.Model, path: str | os.PathLike[str], size: int) -> Self:
@@ -62,10 +64,16 @@ class Report:
                     else []
                 ),
                 *(f"needs {condition}" for condition in self.conditions),
+                *([] if self.latency is None else [_latency(self.latency)]),
                 verdict,
                 *(f"note: {note}" for note in self.notes),
             ]
         )
+
+
+def _latency(steps: int) -> str:
+    advice = "; flush the stream at its end" if steps else ""
+    return f"latency {steps} step{'' if steps == 1 else 's'} of the input{advice}"
 
 
 def _signature(shapes: Mapping[str, tuple[int | str, ...]]) -> str:

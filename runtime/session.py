@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ssmrt.runtime.backends import SessionBackend, is_url
@@ -12,6 +13,7 @@ from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.format.module_metadata import ModuleMetadata
+from ssmrt.runtime.format.stream_end import END, End, ending
 from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -58,6 +60,11 @@ class Session:
         # A language model's pools have a row for each slot, which only the caller can count.
         self._is_packed = {"offsets", "past_lengths", "logit_rows"} <= self._inputs.keys()
         self._optional = set() if self._is_packed else {state.past for state in self._states}
+        self._output_names = [spec.name for spec in backend.outputs]
+        self._presents = {state.present for state in self._states}
+        self._holds_back = END in self._states
+        self._accepted: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        """For each input, the shape and the type with which it last passed its checks."""
 
     @property
     def device(self) -> str:
@@ -98,23 +105,53 @@ class Session:
         """Computes the named outputs, or all of them.
 
         An input may differ from the model's type in precision (float64 for float32, int64 for
-        int32) but not in kind. A streaming model's `past.*` inputs default to zero.
+        int32) but not in kind. A streaming model's `past.*` inputs default to zero. A run that
+        is given none of them and asked for no `present.*` is a whole signal, with nothing held back.
 
         On a GPU, an input may be a DLPack tensor there, of exactly the model's type. Every output
         is then a `GpuTensor`, and neither is copied.
 
         `cancellation` lets another thread stop a local run on arrays.
         """
-        names = [outputs] if isinstance(outputs, str) else list(outputs or ())
-        check_names(names, self.outputs, "output")
-        names, feeds = names or [s.name for s in self.outputs], self._feeds(inputs)
-        if any(isinstance(feed, GpuTensor) for feed in feeds.values()):
+        names = self._output_names
+        if outputs:
+            names = [outputs] if isinstance(outputs, str) else list(outputs)
+            check_names(names, self.outputs, "output")
+        feeds, on_gpu = self._feeds(inputs)
+        if self._holds_back and self._presents.isdisjoint(names) and self._optional.isdisjoint(inputs):
+            feeds = ending(feeds, End.AFTER_PIECE)
+        if on_gpu:
             return cast(LoadedModel, self._backend).run_on_gpu(feeds, names)
         if isinstance(self._backend, LoadedModel):
             return self._backend.run(feeds, names, cancellation)
         return self._backend.run(feeds, names)
 
-    def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _feeds(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+        """Every input as the model takes it, and whether any is on a GPU."""
+        is_complete = type(inputs) is dict and inputs.keys() == self._inputs.keys()
+        absent = [] if is_complete else self._absent(inputs)
+        feeds: dict[str, Any] = {}
+        accepted, on_gpu = self._accepted, False
+        for name, spec in self._inputs.items():
+            if not is_complete and name not in inputs:
+                continue
+            value = inputs[name]
+            # A stream comes here with dozens of arrays that are just like those of its last run.
+            if type(value) is np.ndarray and (value.shape, value.dtype) == accepted.get(name):
+                feeds[name] = value if (flags := value.flags).c_contiguous and flags.aligned else value.copy()
+            elif is_on_gpu(value):
+                feeds[name], on_gpu = self._share(name, value), True
+            elif spec.dtype is None:
+                feeds[name] = value
+            else:
+                feeds[name] = array = conform(spec, value)
+                accepted[name] = (array.shape, array.dtype)
+        if absent:
+            feeds |= {name: zero_state(self._inputs[name], self.inputs, feeds) for name in absent}
+        return feeds, on_gpu
+
+    def _absent(self, inputs: Mapping[str, Any]) -> list[str]:
+        """The states that `inputs` leaves out. Raises if it has any other fault in its names."""
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs must be a dict with the keys {list_names([*self._inputs])}")
         if not inputs.keys() <= self._inputs.keys():
@@ -125,14 +162,7 @@ class Session:
             raise InputError(
                 f"missing input {list_names(missing)}; '{missing[0]}' is {self._inputs[missing[0]]}"
             )
-        shared = {name: self._share(name, v) for name, v in inputs.items() if is_on_gpu(v)}
-        feeds: dict[str, Any] = {
-            name: shared.get(name)
-            or (inputs[name] if spec.dtype is None else conform(spec, inputs[name]))
-            for name, spec in self._inputs.items()
-            if name in inputs
-        }
-        return feeds | {name: zero_state(self._inputs[name], self.inputs, feeds) for name in absent}
+        return absent
 
     def _share(self, name: str, tensor: object) -> GpuTensor:
         model = self._backend
@@ -172,28 +202,78 @@ class Stream:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lock = threading.Lock()
+        self._carried = [(state.past, state.present) for state in session.states]
+        self._last: tuple[dict[str, ArrayLike], dict[str, Array]] | None = None
+        """The inputs and the outputs of the latest piece."""
         self.state: dict[str, Array] = {}
         """The `past.*` inputs of the next run; empty at the start. Copy it to fork the stream."""
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """The outputs for the next piece. A failure leaves the state as it was."""
-        if not isinstance(inputs, Mapping):
-            raise InputError("inputs must be a dict of arrays by name")
+        """The outputs that the next piece makes final. A failure leaves the state as it was."""
+        piece = _as_dict(inputs)
         with self._lock:
-            results = self._session.run({**self.state, **inputs})
-            self.state = {s.past: results.pop(s.present) for s in self._session.states}
+            results = self._session.run(self.state | piece)
+            self.state = {past: results.pop(present) for past, present in self._carried}
+            self._last = (piece, results.copy())
+        return results
+
+    def flush(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
+        """Ends the signal, after a last piece if one is given, and starts again from zero state.
+
+        Returns the rest of the outputs, which is empty along time if nothing was held back.
+        """
+        presents = {present for _, present in self._carried}
+        names = [spec.name for spec in self._session.outputs if spec.name not in presents]
+        with self._lock:
+            holds_back = END.past in self.state
+            if inputs is not None:
+                state = ending(self.state, End.AFTER_PIECE) if holds_back else self.state
+                results = self._session.run(state | _as_dict(inputs), names)
+            elif self._last is None:
+                if holds_back:
+                    raise InputError("a forked stream needs a piece of its own; give flush one")
+                results = {}
+            elif holds_back:
+                piece = self._last[0] | ending(self.state, End.BEFORE_PIECE)
+                results = self._session.run(piece, names)
+            else:
+                results = self._nothing_more(self._last[1])
+            self.state, self._last = {}, None
         return results
 
     def reset(self) -> None:
         """Starts again from zero state."""
         with self._lock:
-            self.state = {}
+            self.state, self._last = {}, None
+
+    def _nothing_more(self, latest: Mapping[str, Array]) -> dict[str, Array]:
+        """Each output without its steps. One that has no axis of time stays as it was."""
+        axes = self._session.module_metadata.output_axes
+        if not axes:  # a server's model, or an old file: time is the one free axis after the batch
+            for spec in self._session.outputs:
+                free = [i for i, n in enumerate(spec.shape or ()) if i and not isinstance(n, int)]
+                axes = {**axes, spec.name: free[0]} if len(free) == 1 else axes
+        return {
+            name: array if (axis := axes[name]) is None else _without_steps(array, axis)
+            for name, array in latest.items()
+            if name in axes
+        }
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.reset()
+
+
+def _as_dict(inputs: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise InputError("inputs must be a dict of arrays by name")
+    return dict(inputs)
+
+
+def _without_steps(like: Array, axis: int) -> Array:
+    return np.empty([0 if i == axis else size for i, size in enumerate(like.shape)], like.dtype)
 
 
 def session_over(backend: SessionBackend) -> Session:

@@ -5,7 +5,6 @@ An op that is not listed is taken to mix everything, which is always safe.
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ def _names(text: str) -> frozenset[str]:
 # Beyond those that PyTorch tags as pointwise. Some move or repeat elements, but mix none.
 _ELEMENTWISE = _names(
     "_conj _prelu_kernel _to_copy alias broadcast_to complex conj contiguous copy detach divide "
-    "dropout eq expand fill floor_divide greater greater_equal hardswish isclose less less_equal "
+    "convert_element_type dropout eq expand fill floor_divide greater greater_equal hardswish isclose less less_equal "
     "lift_fresh_copy log_sigmoid mH mT masked_fill mul multiply ne permute polar prelu "
     "resolve_conj resolve_neg special_erf special_erfc special_expm1 special_sinc stack subtract "
     "t transpose true_divide type_as view_as_complex view_as_real where"
@@ -41,21 +40,12 @@ _ALONG_DIM = _names(
 # These mix so many of the last axes of their first input.
 _TRAILING = {"linear": 1, "stft": 1, "tril": 2, "triu": 2, "im2col": 3, "col2im": 2}
 _TRAILING |= {"pixel_shuffle": 3, "pixel_unshuffle": 3, "_linalg_det": 2, "linalg_det": 2}
-_SPATIAL = re.compile(r"_?(?:\w+_pool|upsample_\w+?|re(?:flec|plica)tion_pad)(\d)d\w*")
+SPATIAL = re.compile(r"_?(?:\w+_pool|upsample_\w+?|re(?:flec|plica)tion_pad)(\d)d\w*")
 _BATCHED = _names("grid_sampler grid_sampler_2d group_norm native_group_norm")
-_CONVOLUTIONS = _names("conv1d conv2d conv3d convolution depthwise_conv")
+CONVOLUTIONS = _names("conv1d conv2d conv3d convolution depthwise_conv")
 # The left and right factors of matrix products.
 _FACTORS = {"matmul": ("self", "other"), "mv": ("self", "vec"), "addmm": ("mat1", "mat2")}
 _FACTORS |= {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "baddbmm": ("batch1", "batch2")}
-
-
-@dataclass(frozen=True)
-class Window:
-    """Along one axis, output `i` reads `span` inputs from `i * stride - padding` on."""
-
-    span: int = 1
-    stride: int = 1
-    padding: int = 0
 
 
 def separate_axes(node: Node, args: Mapping[str, Any], name: str, operand: Node) -> Container[int]:
@@ -97,9 +87,9 @@ def separate_axes(node: Node, args: Mapping[str, Any], name: str, operand: Node)
         return range(rank - len(args["normalized_shape"]))
     if op in ("pad", "constant_pad_nd"):
         return all_but(*(-1 - index // 2 for index, pad in enumerate(args["pad"]) if pad != 0))
-    if op in _CONVOLUTIONS:
+    if op in CONVOLUTIONS:
         return range(rank - value_of(args["weight"]).dim() + 1)
-    if spatial := _SPATIAL.fullmatch(op):
+    if spatial := SPATIAL.fullmatch(op):
         return range(rank - int(spatial[1]))
     if op == "instance_norm":
         return {0}
@@ -137,54 +127,7 @@ def _separate_in_einsum(args: Mapping[str, Any], operand: Node) -> set[int]:
     return axes
 
 
-def window_along(node: Node, args: Mapping[str, Any], axis: int) -> Window | None:
-    """How an op slides along `axis` of its first input, if it does, with zeros before the start."""
-    op, rank = op_name(node), value_of(next(iter(args.values()))).dim()
-
-    def option(name: str, place: int, default: int = 1) -> Any:
-        values = args.get(name) or [default]
-        return values[place if len(values) > 1 else 0]
-
-    window = None
-    if op in ("pad", "constant_pad_nd") and args.get("mode", "constant") == "constant":
-        before = args["pad"][2 * (rank - 1 - axis)]
-        if isinstance(before, int) and (before <= 0 or not args["value"]):
-            window = Window(span=1 + max(-before, 0), padding=max(before, 0))
-    elif op == "slice" and isinstance(start := args["start"] or 0, int) and start >= 0:
-        window = Window(start + 1, args["step"])
-    elif op == "unfold":
-        window = Window(args["size"], args["step"])
-    elif op == "stft":
-        window = Window(args["n_fft"], args["hop_length"] or args["n_fft"] // 4)
-    elif op in _CONVOLUTIONS and not args.get("transposed"):
-        is_ours = op in OUR_OPS
-        taps = value_of(args["weight"]).shape[1 if is_ours else 2 :]
-        place = axis + len(taps) - rank + bool(args.get("channels_last"))
-        if 0 <= place < len(taps):
-            plural = "s" if is_ours else ""
-            span = (taps[place] - 1) * option(f"dilation{plural}", place) + 1
-            named = {"valid": 0, "same": (span - 1) // 2}.get(str(args.get("padding")))
-            padding = option("pads" if is_ours else "padding", place, 0) if named is None else named
-            window = Window(span, option(f"stride{plural}", place), padding)
-    elif "kernel_size" in args and (pooled := _SPATIAL.fullmatch(op)):
-        place = axis + int(pooled[1]) - rank
-        taps = option("kernel_size", place)
-        if option("padding", place, 0) == 0 and isinstance(taps, int):
-            window = Window(
-                (taps - 1) * option("dilation", place) + 1, option("stride", place, taps)
-            )
-    return window if window and all(isinstance(n, int) for n in vars(window).values()) else None
-
-
-def repeats_along(node: Node, args: Mapping[str, Any], axis: int) -> bool:
-    """Whether the op turns each element along `axis` into a run of its own, as upsampling does."""
-    op = op_name(node)
-    if op == "convolution" and args["transposed"] and axis >= 2:
-        taps = value_of(args["weight"]).shape[axis]
-        stride, dilation, padding = (
-            args[name][min(axis - 2, len(args[name]) - 1)]
-            for name in ("stride", "dilation", "padding")
-        )
-        return bool(padding == 0 and (taps - 1) * dilation < stride)
+def is_repetition(op: str, args: Mapping[str, Any]) -> bool:
+    """Whether the op turns each element into a run of its own, as upsampling does."""
     is_interleaved = op == "repeat_interleave" and isinstance(args.get("repeats"), int)
-    return op.startswith("upsample_nearest") or (is_interleaved and args["dim"] is not None)
+    return "upsample_nearest" in op or (is_interleaved and args["dim"] is not None)

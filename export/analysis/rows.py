@@ -13,7 +13,7 @@ from ssmrt.export.analysis.calls import user_inputs, user_outputs, value_of
 def has_independent_rows(program: ExportedProgram, carrying_state: Sequence[Node] = ()) -> bool:
     """Whether row i of every output depends on row i of each input, and on nothing else.
 
-    The nodes in `carrying_state` will have their state made an input, which needs such rows too.
+    A stream keeps state for the tensors in `carrying_state`, which needs such rows too.
     """
     batches = [next(iter(value_of(node).shape), None) for node in user_inputs(program)]
     symbols = [size.node.expr for size in batches if isinstance(size, torch.SymInt)]
@@ -25,8 +25,6 @@ def has_independent_rows(program: ExportedProgram, carrying_state: Sequence[Node
         is_along = isinstance(analysis.flows[node], Along) and analysis.is_in_order(node)
         return is_along and analysis.extent(value_of(node)) == Extent(0, 1, 0)
 
-    return (
-        not analysis.looking_back
-        and all(map(has_one_row_each, user_outputs(program)))
-        and all(analysis.is_in_order(node.all_input_nodes[0]) for node in carrying_state)
+    return all(map(has_one_row_each, user_outputs(program))) and all(
+        map(analysis.is_in_order, carrying_state)
     )

@@ -13,7 +13,7 @@ from ssmrt.export.analysis.rows import has_independent_rows
 from ssmrt.export.errors import ExportError
 from ssmrt.export.module.capturing import capture_module
 from ssmrt.export.module.plan import Plan
-from ssmrt.export.module.streams import capture_stream, stream_rules
+from ssmrt.export.module.streams import capture_stream, split_rules, stream_form
 from ssmrt.export.passes.activation_fusion import fuse_activations
 from ssmrt.export.passes.causal_convs import generalise_causal_convs, specialise_causal_convs
 from ssmrt.export.passes.concat_forwarding import forward_concats
@@ -25,13 +25,16 @@ from ssmrt.export.passes.norm_fusion import fuse_norms
 from ssmrt.export.passes.scan_fusion import fuse_into_scans
 from ssmrt.export.passes.size_guard import guard_sizes
 from ssmrt.export.passes.slice_removal import remove_slices
-from ssmrt.export.passes.state_exposure import expose_state
 from ssmrt.export.passes.transpose_removal import remove_transposes
 from ssmrt.export.sizes.derivation import derive_rules
 from ssmrt.export.sizes.rules import SizeRules
+from ssmrt.export.streaming.buffering import expose_state, guard_whole
+from ssmrt.export.streaming.context import Context
+from ssmrt.export.streaming.rewriting import run_on_frames
 from ssmrt.export.tracing.guards import Guards, Origin
 from ssmrt.export.tracing.source_lines import at
 from ssmrt.export.tracing.trace import Captured, Pass, finish
+from ssmrt.runtime.format.conditions import Condition
 from ssmrt.runtime.format.metadata import write_metadata
 from ssmrt.runtime.format.module_metadata import ModuleMetadata, write_module_metadata
 
@@ -47,6 +50,8 @@ class Built:
     causality: Causality | None
     """Only for a stream."""
     notes: tuple[str, ...]
+    whole_conditions: tuple[Condition, ...] = ()
+    """What a buffered stream needs of the whole signal. Those in `metadata` are for each piece."""
 
 
 def choose_passes(optimize: bool, depthwise: str) -> list[Pass]:
@@ -73,14 +78,16 @@ def build(module: nn.Module, plan: Plan) -> Built:
     causality, passes = None, plan.passes
     if plan.stream:
         captured, causality = capture_stream(module, plan)
-        passes = [*passes, partial(expose_state, time=causality.symbols)]
     else:
         captured = capture_module(module, plan, plan.axes)
     # A stream of fixed pieces was traced with its length free.
     axes = [axis for axis in captured.axes if not axis.dimension.only_for_tracing]
     rules = derive_rules(captured.guards, axes)
     if causality:
-        rules = stream_rules(module, plan, captured, causality, rules)
+        causality, rules = stream_form(module, plan, captured, causality, rules)
+        context = Context(captured.model.graph, captured.program, causality)
+        to_frames, to_state = (partial(f, context=context) for f in (run_on_frames, expose_state))
+        passes = [to_frames, *passes, to_state]
     if broken := rules.broken(rules.enforced, {}):
         raise ExportError(
             f"the model takes another path for the example's size of 1 than for larger sizes "
@@ -92,13 +99,21 @@ def build(module: nn.Module, plan: Plan) -> Built:
     if plan.inline:
         inline_bodies(model)
     model.metadata_props.update(write_metadata())
-    carrying_state = causality.carrying_state if causality else ()
-    independent = has_independent_rows(captured.program, carrying_state)
-    metadata = ModuleMetadata(independent_rows=independent)
     notes = _why_fixed(captured)
     if causality:
+        # Rows at different positions cannot share a run, and those that count them never meet.
+        independent = has_independent_rows(captured.program, context.remembered)
+        independent &= not causality.reads_positions
+        outputs = zip(model.graph.outputs, causality.output_axes, strict=False)
+        metadata = ModuleMetadata(
+            independent_rows=independent,
+            latency=causality.latency,
+            output_axes={value.name or "": axis for value, axis in outputs},
+        )
         axis = causality.axes[0]
         notes += (f"it streams along axis {axis.index} of {model.graph.inputs[axis.input].name!r}",)
+    else:
+        metadata = ModuleMetadata(independent_rows=has_independent_rows(captured.program))
     return enforce(
         Built(model, captured.program, captured.guards, rules, metadata, causality, notes), rules
     )
@@ -106,11 +121,15 @@ def build(module: nn.Module, plan: Plan) -> Built:
 
 def enforce(built: Built, rules: SizeRules) -> Built:
     """Write `rules` into the graph and its metadata. They include those that it already has."""
-    conditions = rules.conditions([value.name or "" for value in built.model.graph.inputs])
+    names = [value.name or "" for value in built.model.graph.inputs]
+    conditions, whole = (each.conditions(names) for each in split_rules(built.causality, rules))
+    whole = tuple(condition for condition in whole if condition not in conditions)
+    if built.causality and (added := [new for new in whole if new not in built.whole_conditions]):
+        guard_whole(built.model, built.causality.axes, added)
     guard_sizes(built.model, [new for new in conditions if new not in built.metadata.conditions])
     metadata = replace(built.metadata, conditions=conditions)
     built.model.metadata_props.update(write_module_metadata(metadata))
-    return replace(built, rules=rules, metadata=metadata)
+    return replace(built, rules=rules, metadata=metadata, whole_conditions=whole)
 
 
 def _why_fixed(captured: Captured) -> tuple[str, ...]:

@@ -82,8 +82,8 @@ def export(
         tolerance: The relative L2 error to accept: 1e-4 for fp32, 1e-2 for fp16 and 3e-2 for bf16
             by default, or more for a model that is seen to magnify its own rounding. A quantised
             file may be off by 0.1 in int8 and 0.3 in int4, or by `tolerance` if that is more.
-        stream: Make the state of scans and causal convolutions inputs and outputs of the file,
-            for `Session.stream()`.
+        stream: Write a file that takes the signal in pieces, for `Session.stream()`. Its state
+            is among its inputs and outputs.
         inline: Write only standard ops, for tools that know no ONNX functions.
         depthwise: Which depthwise convolutions become `DepthwiseConv`. "auto" leaves those that
             onnxruntime runs faster on a CPU.
@@ -146,7 +146,11 @@ def export(
         error=verdict.error,
         checked=verdict.checked,
         divergence=cost,
-        conditions=tuple(map(str, built.metadata.conditions)),
+        conditions=(
+            *map(str, built.metadata.conditions),
+            *(f"{condition} of the whole signal" for condition in built.whole_conditions),
+        ),
+        latency=built.metadata.latency,
         independent_rows=built.metadata.independent_rows,
         notes=(*notes, *built.notes, *verdict.notes),
         seconds=time.perf_counter() - started,

@@ -74,7 +74,7 @@ class Condition:
 
     def holds(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         try:
-            return bool(_evaluate(self.test, shapes))
+            return bool(evaluate(self.test, shapes))
         except (ArithmeticError, ValueError):  # such as a size that is divided by zero
             return False
 
@@ -90,10 +90,10 @@ def _sizes_in(expression: Expression) -> Iterator[Size]:
             yield from _sizes_in(operand)
 
 
-def _evaluate(expression: Expression, shapes: Mapping[str, tuple[int, ...]]) -> float:
+def evaluate(expression: Expression, shapes: Mapping[str, tuple[int, ...]]) -> float:
     if isinstance(expression, Size):
         return shapes[expression.input][expression.axis]
     if isinstance(expression, Operation):
         function = UNARY.get(expression.operator) or BINARY[expression.operator]
-        return function(*(_evaluate(operand, shapes) for operand in expression.operands))
+        return function(*(evaluate(operand, shapes) for operand in expression.operands))
     return expression

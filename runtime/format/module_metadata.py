@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import pydantic
 
@@ -23,6 +23,10 @@ class ModuleMetadata:
     independent_rows: bool = False
     """Whether row i of every output depends only on row i of the inputs, along their first axes.
     Only then may the requests of different clients share a run."""
+    latency: int | None = None
+    """For a stream: the most steps of input that must follow a step before its outputs come."""
+    output_axes: dict[str, int | None] = field(default_factory=dict)
+    """For a stream: each output's axis of time, or None if it describes the stream so far."""
 
 
 _ADAPTER = pydantic.TypeAdapter(ModuleMetadata)

@@ -51,7 +51,7 @@ def conform(spec: TensorSpec, value: ArrayLike) -> Array:
     check_shape(spec, array.shape)
     if array.dtype != spec.dtype:
         array = _convert(spec.name, array, spec.dtype, is_literal=not hasattr(value, "dtype"))
-    return np.require(array, requirements=["C", "A"])
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
 def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -34,6 +34,7 @@ _SYSTEM_FAILURES = (
     "CUBLAS failure",
     "CUDNN fail",
 )
+_SHAPES_REMEMBERED = 256
 _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
@@ -67,6 +68,7 @@ class LoadedModel:
         self.flushes_denormals = self.placement.flushes_denormals(file)
         self._output_types = {spec.name: spec.dtype for spec in file.outputs}
         self._has_bf16_ends = any(spec.dtype == BFLOAT16 for spec in file.inputs + file.outputs)
+        self._accepted_shapes: set[tuple[object, ...]] = set()
         target = self.placement.target
         if self.layout is not None and target is not None and target.place == provider.HOST:
             self._reveal_weights()
@@ -108,14 +110,17 @@ class LoadedModel:
     ) -> dict[str, Array]:
         self._check(feeds)
         run = self._run if self._max_run_bytes is None else self._run_within_limit
-        options = None if cancellation is None else cancellation.run_options
-        watching = (
-            cancellation.watched_by_kernels()
-            if cancellation is not None and self.runs_our_kernels
-            else contextlib.nullcontext()
-        )
-        with _naming_the_cause(cancellation), watching:
-            return dict(zip(outputs, run(feeds, outputs, options), strict=True))
+        try:
+            if cancellation is None or not self.runs_our_kernels:
+                results = run(feeds, outputs, cancellation and cancellation.run_options)
+            else:
+                with cancellation.watched_by_kernels():
+                    results = run(feeds, outputs, cancellation.run_options)
+        except SsmrtError:
+            raise
+        except _RUN_ERRORS as error:
+            raise _with_its_cause(error, cancellation) from None
+        return dict(zip(outputs, results, strict=True))
 
     def _run_within_limit(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], options: ort.RunOptions | None
@@ -162,18 +167,29 @@ class LoadedModel:
         values = {
             n: v.value if isinstance(v, GpuTensor) else host_value(v) for n, v in feeds.items()
         }
-        with _naming_the_cause():
+        try:
             results = run_bound(
                 self.session, values, [specs[n] for n in outputs], self.placement.gpu
             )
+        except SsmrtError:
+            raise
+        except _RUN_ERRORS as error:
+            raise _with_its_cause(error) from None
         return dict(zip(outputs, results, strict=True))
 
     def _check(self, feeds: Mapping[str, Array]) -> None:
         if self.layout is not None:
             check_packed(self.layout, feeds)
-        elif self.file.uses_our_ops:  # other exporters reuse a name for unrelated dimensions
-            named_sizes(self.inputs, feeds, must_agree=True)
-        check_conditions(self.file.module.conditions, feeds)
+            check_conditions(self.file.module.conditions, feeds)
+        elif self.file.uses_our_ops or self.file.module.conditions:
+            shapes = (*feeds, *[getattr(feed, "shape", None) for feed in feeds.values()])
+            if shapes not in self._accepted_shapes:
+                if self.file.uses_our_ops:  # other exporters reuse a name for unrelated dimensions
+                    named_sizes(self.inputs, feeds, must_agree=True)
+                check_conditions(self.file.module.conditions, feeds)
+                if len(self._accepted_shapes) >= _SHAPES_REMEMBERED:
+                    self._accepted_shapes.clear()
+                self._accepted_shapes.add(shapes)
 
     def run_unchecked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         """Raises onnxruntime's own errors."""
@@ -196,21 +212,15 @@ class LoadedModel:
         self._session = None
 
 
-@contextlib.contextmanager
-def _naming_the_cause(cancellation: Cancellation | None = None) -> Iterator[None]:
-    try:
-        yield
-    except SsmrtError:
-        raise
-    except _RUN_ERRORS as error:
-        if cancellation is not None and cancellation.is_cancelled:
-            raise InferenceError("the run was cancelled") from None
-        reason = one_line(error)
-        if isinstance(error, ort_state.EPFail | MemoryError) or any(
-            sign in reason for sign in _SYSTEM_FAILURES
-        ):
-            raise InferenceError(f"the model failed to run: {reason}") from None
-        raise InputError(f"the model cannot run on these inputs: {reason}") from None
+def _with_its_cause(error: Exception, cancellation: Cancellation | None = None) -> SsmrtError:
+    if cancellation is not None and cancellation.is_cancelled:
+        return InferenceError("the run was cancelled")
+    reason = one_line(error)
+    if isinstance(error, ort_state.EPFail | MemoryError) or any(
+        sign in reason for sign in _SYSTEM_FAILURES
+    ):
+        return InferenceError(f"the model failed to run: {reason}")
+    return InputError(f"the model cannot run on these inputs: {reason}")
 
 
 def host_value(array: Array) -> ort.OrtValue:
