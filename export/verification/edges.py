@@ -12,6 +12,7 @@ from ssmrt.export.module.call import Call
 from ssmrt.export.sizes.dimensions import Sizes, resized, shapes_at
 from ssmrt.export.verification.cases import describe
 from ssmrt.export.verification.running import feeds_for
+from ssmrt.runtime.format.stream_end import END, End, ending
 from ssmrt.runtime.ort.errors import ORT_ERRORS
 from ssmrt.runtime.ort.feeds import zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -48,6 +49,7 @@ def check_refusals(model: LoadedModel, built: Built, example: Call) -> None:
         feeds = feeds_for(session_over(model), resized(example, rules.axes, sizes))
         states = model.inputs[len(feeds) :]
         feeds |= {state.name: zero_state(state, model.inputs, feeds) for state in states}
+        feeds = ending(feeds, End.AFTER_PIECE) if END.past in feeds else feeds
         try:
             model.run_unchecked(feeds, [output.name for output in model.outputs])
         except ORT_ERRORS:

@@ -74,5 +74,5 @@ def feeds_for(session: Session, call: Call) -> dict[str, Array]:
 def run_file(session: Session, call: Call) -> Sequence[Array]:
     """The outputs that the model itself has, without the state that streaming adds."""
     added = len(session.inputs) - len(call.tensors)
-    outputs = list(session.run(feeds_for(session, call)).values())
-    return outputs[: len(outputs) - added]
+    own = [spec.name for spec in session.outputs[: len(session.outputs) - added]]
+    return list(session.run(feeds_for(session, call), own).values())
