@@ -11,6 +11,7 @@ from ssmrt.export.module.call import Call
 from ssmrt.export.module.plan import Plan
 from ssmrt.export.module.snapshot import Snapshot
 from ssmrt.export.sizes.dimensions import Axis
+from ssmrt.export.streaming.resizing import resizing_translations
 from ssmrt.export.tracing.guards import Guards
 from ssmrt.export.tracing.patches import (
     free_sizes,
@@ -25,7 +26,8 @@ T = TypeVar("T")
 
 
 def capture_module(module: nn.Module, plan: Plan, axes: Sequence[Axis]) -> Captured:
-    table = slice_write_translations() | recurrence_translations() | plan.translations
+    table = slice_write_translations() | recurrence_translations()
+    table |= (resizing_translations() if plan.stream else {}) | plan.translations
     return _patched(module, axes, lambda root: capture(root, plan.call, axes, table, plan.opset))
 
 
