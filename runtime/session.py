@@ -106,7 +106,7 @@ class Session:
 
         An input may differ from the model's type in precision (float64 for float32, int64 for
         int32) but not in kind. A streaming model's `past.*` inputs default to zero. A run that
-        is given none of them and asked for no `present.*` is a whole signal, with nothing held back.
+        is given none of them and asked for no `present.*` is a whole signal: nothing is held back.
 
         On a GPU, an input may be a DLPack tensor there, of exactly the model's type. Every output
         is then a `GpuTensor`, and neither is copied.
@@ -118,7 +118,11 @@ class Session:
             names = [outputs] if isinstance(outputs, str) else list(outputs)
             check_names(names, self.outputs, "output")
         feeds, on_gpu = self._feeds(inputs)
-        if self._holds_back and self._presents.isdisjoint(names) and self._optional.isdisjoint(inputs):
+        if (
+            self._holds_back
+            and self._presents.isdisjoint(names)
+            and self._optional.isdisjoint(inputs)
+        ):
             feeds = ending(feeds, End.AFTER_PIECE)
         if on_gpu:
             return cast(LoadedModel, self._backend).run_on_gpu(feeds, names)
@@ -138,7 +142,9 @@ class Session:
             value = inputs[name]
             # A stream comes here with dozens of arrays that are just like those of its last run.
             if type(value) is np.ndarray and (value.shape, value.dtype) == accepted.get(name):
-                feeds[name] = value if (flags := value.flags).c_contiguous and flags.aligned else value.copy()
+                feeds[name] = (
+                    value if (flags := value.flags).c_contiguous and flags.aligned else value.copy()
+                )
             elif is_on_gpu(value):
                 feeds[name], on_gpu = self._share(name, value), True
             elif spec.dtype is None:

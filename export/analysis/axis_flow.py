@@ -71,10 +71,10 @@ class _Operand:
 
 
 class AxisFlow:
-    """The analysis of one graph. `sizes` gives PyTorch's symbols in terms of `ITEMS`."""
+    """The analysis of one graph. `formulas` gives its sizes in terms of `ITEMS`."""
 
-    def __init__(self, graph: torch.fx.Graph, sizes: Mapping[sympy.Symbol, sympy.Expr]) -> None:
-        self.formulas = Formulas(sizes)
+    def __init__(self, graph: torch.fx.Graph, formulas: Formulas) -> None:
+        self.formulas = formulas
         self.flows: dict[Node, Flow] = {}
         self._results: dict[Node, list[Flow]] = {}
         for node in graph.nodes:

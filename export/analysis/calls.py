@@ -1,6 +1,6 @@
 """Reading the nodes of PyTorch's graph: their arguments by name, and their sizes as formulas."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
@@ -59,16 +59,26 @@ def user_outputs(program: ExportedProgram) -> list[Node]:
 
 
 class Formulas:
-    """Sizes and numbers as sympy formulas, with some of PyTorch's symbols replaced."""
+    """Sizes and numbers as sympy formulas, with some of PyTorch's symbols replaced.
 
-    def __init__(self, replacements: Mapping[sympy.Symbol, sympy.Expr]) -> None:
+    `prepare` rewrites each formula first, while it is still in PyTorch's terms.
+    """
+
+    def __init__(
+        self,
+        replacements: Mapping[sympy.Symbol, sympy.Expr],
+        prepare: Callable[[sympy.Expr], sympy.Expr] = lambda formula: formula,
+    ) -> None:
+        self._prepare = prepare
         self._known: dict[sympy.Basic, sympy.Expr] = dict(replacements)
 
     def of(self, number: Any) -> sympy.Expr:
         """`number` is a Python or symbolic number, or the node that gives one."""
         number = value_of(number) if isinstance(number, Node) else number
         is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
-        return self._rewritten(number.node.expr if is_symbolic else sympy.sympify(number))
+        return self._rewritten(
+            self._prepare(number.node.expr) if is_symbolic else sympy.sympify(number)
+        )
 
     def shape(self, tensor: torch.Tensor) -> list[sympy.Expr]:
         return [self.of(size) for size in tensor.shape]

@@ -1,25 +1,23 @@
 """Whether a model can run on its input in pieces, and how late its outputs then come."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ssmrt.export.analysis.axis_flow import ITEMS, Along, Mixed, read_by_value
-from ssmrt.export.analysis.calls import Formulas, op_name, user_inputs, user_outputs, value_of
+from ssmrt.export.analysis.axis_flow import Along, Mixed, read_by_value
+from ssmrt.export.analysis.calls import op_name, user_inputs, user_outputs, value_of
 from ssmrt.export.analysis.time_flow import TimeFlow
 from ssmrt.export.analysis.time_ops import Excerpt, Positions, Recurrence, Window
 from ssmrt.export.errors import ExportError
 from ssmrt.export.sizes.dimensions import Axis, Dimension
 from ssmrt.export.tracing.source_lines import at, node_line
-
-_LONGEST_FRAME = 1 << 20
 
 
 class NotCausalError(ExportError):
@@ -97,6 +95,15 @@ class Causality:
         return self.warm_up == 1 and all(ready >= 0 == extra for ready, extra in ends)
 
     @property
+    def shortest(self) -> int:
+        """The length below which a slice of the signal comes out short, and the rules fail."""
+        values = (value_of(each) for node in self.nodes for each in (node, *node.all_input_nodes))
+        sizes: Iterable[Any] = (
+            n for value in values if isinstance(value, torch.Tensor) for n in value.shape
+        )
+        return self.flow.clamps.shortest(n.node.expr for n in sizes if not isinstance(n, int))
+
+    @property
     def needs_whole_frames(self) -> bool:
         return self.frame > 1 and not self.flow.needing_whole_frames.isdisjoint(self.nodes)
 
@@ -130,7 +137,7 @@ def causality(program: ExportedProgram, axes: Sequence[Axis]) -> Causality:
     inputs, outputs = user_inputs(program), user_outputs(program)
     sizes = {value_of(inputs[axis.input]).shape[axis.index].node.expr: axis for axis in axes}
     scales = {size: axis.scale for size, axis in sizes.items() if size.is_Symbol}
-    flow = TimeFlow(program.graph, scales, _frame(program.graph, scales))
+    flow = TimeFlow(program.graph, scales, axes[0].dimension.example)
     for node in outputs:
         found = flow.flows[node]
         if isinstance(found, Mixed):
@@ -163,19 +170,3 @@ def _describe(node: Node) -> str:
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
     layer = f" in layer {path!r} ({str(kind).rpartition('.')[2]})" if path else ""
     return f"{op_name(node) or 'an input'}{at(node_line(node))}{layer}"
-
-
-def _frame(graph: torch.fx.Graph, scales: dict[sympy.Symbol, int]) -> int:
-    """The smallest multiple of the dimension at which no size in the graph is rounded."""
-    tensors = (value for node in graph.nodes if isinstance(value := value_of(node), torch.Tensor))
-    sizes = {str(size): size for tensor in tensors for size in tensor.shape}
-    frame = 1
-    while frame < _LONGEST_FRAME:
-        formulas = Formulas({symbol: scale * frame * ITEMS for symbol, scale in scales.items()})
-        rounded = {part for size in sizes.values() for part in formulas.of(size).atoms(sympy.floor)}
-        rates = (part.args[0].coeff(ITEMS).as_coeff_Mul()[0] for part in rounded)
-        factor = math.lcm(*(rate.q for rate in rates))
-        if factor == 1:
-            break
-        frame *= factor
-    return frame

@@ -22,11 +22,11 @@ def _names(text: str) -> frozenset[str]:
 
 # Beyond those that PyTorch tags as pointwise. Some move or repeat elements, but mix none.
 _ELEMENTWISE = _names(
-    "_conj _prelu_kernel _to_copy alias broadcast_to complex conj contiguous copy detach divide "
-    "convert_element_type dropout eq expand fill floor_divide greater greater_equal hardswish isclose less less_equal "
-    "lift_fresh_copy log_sigmoid mH mT masked_fill mul multiply ne permute polar prelu "
-    "resolve_conj resolve_neg special_erf special_erfc special_expm1 special_sinc stack subtract "
-    "t transpose true_divide type_as view_as_complex view_as_real where"
+    "_conj _prelu_kernel _to_copy alias broadcast_to complex conj contiguous convert_element_type "
+    "copy detach divide dropout eq expand fill floor_divide greater greater_equal hardswish "
+    "isclose less less_equal lift_fresh_copy log_sigmoid mH mT masked_fill mul multiply ne permute "
+    "polar prelu resolve_conj resolve_neg special_erf special_erfc special_expm1 special_sinc "
+    "stack subtract t transpose true_divide type_as view_as_complex view_as_real where"
 )
 # These mix the axes that their `dim` or `dims` argument names, or all if it names none.
 _ALONG_DIM = _names(

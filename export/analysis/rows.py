@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ssmrt.export.analysis.axis_flow import ITEMS, Along, AxisFlow, Extent
-from ssmrt.export.analysis.calls import user_inputs, user_outputs, value_of
+from ssmrt.export.analysis.calls import Formulas, user_inputs, user_outputs, value_of
 
 
 def has_independent_rows(program: ExportedProgram, carrying_state: Sequence[Node] = ()) -> bool:
@@ -19,7 +19,7 @@ def has_independent_rows(program: ExportedProgram, carrying_state: Sequence[Node
     symbols = [size.node.expr for size in batches if isinstance(size, torch.SymInt)]
     if not batches or len(symbols) < len(batches) or not all(s.is_Symbol for s in symbols):
         return False
-    analysis = AxisFlow(program.graph, dict.fromkeys(symbols, ITEMS))
+    analysis = AxisFlow(program.graph, Formulas(dict.fromkeys(symbols, ITEMS)))
 
     def has_one_row_each(node: Node) -> bool:
         is_along = isinstance(analysis.flows[node], Along) and analysis.is_in_order(node)

@@ -29,6 +29,7 @@ from ssmrt.export.analysis.axis_flow import (
     takes_all,
 )
 from ssmrt.export.analysis.calls import Formulas, arguments, op_name, value_of
+from ssmrt.export.analysis.clamps import Clamps
 from ssmrt.export.analysis.op_axes import OUR_OPS
 from ssmrt.export.analysis.time_ops import (
     Excerpt,
@@ -49,16 +50,17 @@ LENGTH = Size("time", 0, "time")
 """In an expression, the length of the whole signal."""
 
 _LINEAR_UPSAMPLING = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
-_LONG = 1 << 12  # frames, past which no size is still clamped as it is for a short signal
+_LONGEST_FRAME = 1 << 20
 
 
 class TimeFlow(AxisFlow):
     """`scales` has PyTorch's symbols for the inputs' lengths, as multiples of the signal's."""
 
     def __init__(
-        self, graph: torch.fx.Graph, scales: Mapping[sympy.Symbol, int], frame: int
+        self, graph: torch.fx.Graph, scales: Mapping[sympy.Symbol, int], example: int
     ) -> None:
-        self.scales, self.frame = scales, frame
+        self.scales, self.clamps = scales, Clamps(scales, example)
+        self.frame = self._find_frame(graph)
         self.ops: dict[Node, TimeOp] = {}
         """The nodes that act along time."""
         self.warm_up: dict[Node, int] = {}
@@ -66,9 +68,9 @@ class TimeFlow(AxisFlow):
         self.needing_whole_frames: set[Node] = set()
         """Nodes that compute something else if the signal ends within a frame."""
         self._delays: dict[Node, Fraction] = {}
-        self._exact = Formulas({})
+        self._exact = Formulas({}, self.clamps.removed)
         self._overhangs: dict[Expression, list[int]] = {}
-        super().__init__(graph, {s: scale * frame * ITEMS for s, scale in scales.items()})
+        super().__init__(graph, self._in_frames(self.frame))
 
     def signals(self, node: Node) -> list[Node]:
         """The inputs of `node` that carry time."""
@@ -92,29 +94,52 @@ class TimeFlow(AxisFlow):
     def length(self, node: Node) -> Expression:
         """The steps of the whole tensor, in terms of `LENGTH`."""
         value = value_of(node) if is_tensor(node) else value_of(node)[0]
-        sizes = {s: LENGTH if n == 1 else Operation("*", (n, LENGTH)) for s, n in self.scales.items()}
-        return to_expression(value.shape[self.layout(node)[0].axis].node.expr, sizes)
+        size = value.shape[self.layout(node)[0].axis].node.expr
+        sizes = {
+            s: LENGTH if n == 1 else Operation("*", (n, LENGTH)) for s, n in self.scales.items()
+        }
+        return to_expression(self.clamps.removed(size), sizes)
 
     def overhangs(self, node: Node) -> list[int]:
         """The steps that the whole tensor has beyond `rate` for each complete frame, for each
         length of the incomplete frame at the signal's end."""
         length, rate = self.length(node), self.rate(node)
         if length not in self._overhangs:
-            totals = range(_LONG * self.frame, (_LONG + 1) * self.frame)
+            totals = range(self.frame, 2 * self.frame)
             steps = (evaluate(length, {LENGTH.input: (total,)}) for total in totals)
-            self._overhangs[length] = [int(count) - _LONG * rate for count in steps]
+            self._overhangs[length] = [int(count) - rate for count in steps]
         return self._overhangs[length]
 
     def growth_at_end(self, node: Node, shift: Shift) -> int:
         """The most steps that `node` adds after the end of its signal."""
         (x,) = self.signals(node)
-        return max(map(operator.sub, self.overhangs(node), self.overhangs(x))) - shift.before
+        pairs = zip(self.overhangs(node), self.overhangs(x), strict=True)
+        return max(after - before for after, before in pairs) - shift.before
 
     def counts_items(self, node: Node) -> bool:
         """`length % 4` counts too, though it is the same after every frame."""
         number = value_of(node)
         is_number = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
         return is_number and self._varies(number)
+
+    def _in_frames(self, frame: int) -> Formulas:
+        sizes = {symbol: scale * frame * ITEMS for symbol, scale in self.scales.items()}
+        return Formulas(sizes, self.clamps.removed)
+
+    def _find_frame(self, graph: torch.fx.Graph) -> int:
+        """The shortest length at whose multiples no size in the graph is rounded."""
+        tensors = (value_of(node) for node in graph.nodes if is_tensor(node))
+        sizes = {str(size): size for tensor in tensors for size in tensor.shape}
+        frame = 1
+        while frame < _LONGEST_FRAME:
+            formulas = map(self._in_frames(frame).of, sizes.values())
+            rounded = {part for formula in formulas for part in formula.atoms(sympy.floor)}
+            rates = (part.args[0].coeff(ITEMS).as_coeff_Mul()[0] for part in rounded)
+            factor = math.lcm(*(rate.q for rate in rates))
+            if factor == 1:
+                break
+            frame *= factor
+        return frame
 
     def _has_items(self, tensor: torch.Tensor) -> bool:
         return any(map(self._varies, tensor.shape))
@@ -177,7 +202,9 @@ class TimeFlow(AxisFlow):
 
     def is_sequence(self, node: Node) -> bool:
         """Whether the axis holds time, and nothing else."""
-        return is_tensor(node) and self.is_in_order(node) and self.layout(node)[1].per_item.is_Integer
+        return (
+            is_tensor(node) and self.is_in_order(node) and self.layout(node)[1].per_item.is_Integer
+        )
 
     def _time_op(self, node: Node) -> TimeOp | None:
         name, args, signals = op_name(node), arguments(node), self.signals(node)
@@ -254,8 +281,8 @@ class TimeFlow(AxisFlow):
         elif isinstance(op, OverlapAdd | Interpolation):
             growth = Fraction(op.stride if isinstance(op, OverlapAdd) else op.factor)
         if op_name(node) == "im2col" and isinstance(op, Window):
-            steps = self.rate(x) * growth
-            return Fraction(-op.ready(ready)) / steps if steps.denominator == 1 else None
+            windows = self.rate(x) * growth
+            return Fraction(-op.ready(ready)) / windows if windows.denominator == 1 else None
         if any(rate != self.rate(each) * growth for each in signals):
             return None
         assert not isinstance(op, Excerpt)

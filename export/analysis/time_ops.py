@@ -178,7 +178,7 @@ def _padding(args: Mapping[str, Any], from_last: int, constant: Constant) -> Shi
 
 
 def _slicing(node: Node, args: Mapping[str, Any], axis: int, constant: Constant) -> TimeOp | None:
-    given = args["index"] if "index" in args else args["start"] or 0
+    given: Any = args["index"] if "index" in args else args["start"] or 0
     start, step = constant(given), args.get("step", 1)
     if start is None:  # as in x[length - 1]
         start = constant(value_of(given) - value_of(args["self"]).shape[axis])
@@ -186,7 +186,9 @@ def _slicing(node: Node, args: Mapping[str, Any], axis: int, constant: Constant)
             return None
     count = 1 if "index" in args else constant(value_of(node).shape[axis])
     if count is not None:
-        is_cut_at_its_end = start < 0 and not is_open(args.get("end")) and args["end"] != start + count
+        is_cut_at_its_end = (
+            start < 0 and not is_open(args.get("end")) and args["end"] != start + count
+        )
         return Excerpt(start, count) if step == 1 and not is_cut_at_its_end else None
     if start < 0 or not isinstance(step, int):
         return None
@@ -211,7 +213,9 @@ def _sliding(op: str, args: Mapping[str, Any], axis: int, rank: int) -> TimeOp |
         return _kernel(args, place, fill=-inf)
     if op.startswith("avg_pool"):
         window = _kernel(args, place)
-        has_one_divisor = not args["ceil_mode"] and (args["count_include_pad"] or not window.padding)
+        has_one_divisor = not args["ceil_mode"] and (
+            args["count_include_pad"] or not window.padding
+        )
         return window if has_one_divisor else None
     return None
 

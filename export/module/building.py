@@ -22,6 +22,7 @@ from ssmrt.export.passes.depthwise_fusion import fuse_depthwise
 from ssmrt.export.passes.flip_removal import remove_flips
 from ssmrt.export.passes.inlining import inline_bodies
 from ssmrt.export.passes.norm_fusion import fuse_norms
+from ssmrt.export.passes.recurrent_outputs import simplify_recurrent_outputs
 from ssmrt.export.passes.scan_fusion import fuse_into_scans
 from ssmrt.export.passes.size_guard import guard_sizes
 from ssmrt.export.passes.slice_removal import remove_slices
@@ -59,7 +60,7 @@ def choose_passes(optimize: bool, depthwise: str) -> list[Pass]:
         raise ExportError(f"depthwise is {depthwise!r}; use 'auto', 'always' or 'never'")
     if not optimize:
         return [fold_constants]
-    passes: list[Pass] = [fold_constants, remove_slices]
+    passes: list[Pass] = [simplify_recurrent_outputs, fold_constants, remove_slices]
     if depthwise != "never":
         passes += [partial(fuse_depthwise, everywhere=depthwise == "always")]
     passes += [

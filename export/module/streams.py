@@ -61,7 +61,7 @@ def capture_stream(module: nn.Module, plan: Plan) -> tuple[Captured, Causality]:
 def stream_form(
     module: nn.Module, plan: Plan, captured: Captured, causality: Causality, rules: SizeRules
 ) -> tuple[Causality, SizeRules]:
-    """Decide whether the stream buffers its input. It need not if each piece is a whole in itself."""
+    """Decide whether the stream must buffer, which it need not if it keeps pace with any piece."""
     time, frame = causality.time, causality.frame
     _refuse_other_branches(module, plan, captured, causality)
     splits_frames = bool(time.example % frame) if time.only_for_tracing else frame > 1
@@ -73,8 +73,13 @@ def stream_form(
             )
         is_whole = sympy.Eq(time.symbol % frame, 0)
         rules = rules.enforcing([Rule(is_whole, "the model resizes along it")])
+    shortest = 1 if time.only_for_tracing else causality.shortest
+    if rules.allows({time: shortest - 1}) and shortest > 1:
+        rules = rules.enforcing([Rule(time.symbol >= shortest, "the model slices it")])
     buffered = replace(causality, is_buffered=True)
-    is_needed = splits_frames or not causality.keeps_pace or split_rules(buffered, rules)[1].enforced
+    is_needed = (
+        splits_frames or not causality.keeps_pace or split_rules(buffered, rules)[1].enforced
+    )
     return buffered if is_needed else causality, rules
 
 

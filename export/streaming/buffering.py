@@ -54,7 +54,11 @@ def expose_state(model: ir.Model, context: Context) -> None:
         graph.inputs.remove(value)
 
     with editing(model):
-        framed = {axis: _take_over(graph, axis, context) for axis in clock.causality.axes if clock.is_buffered}
+        framed = {
+            axis: _take_over(graph, axis, context)
+            for axis in clock.causality.axes
+            if clock.is_buffered
+        }
         states = States(graph, clock.causality.axes)
         readings = _run_clock(graph, context, states, framed) if clock.readings else {}
         for name, value in clock.readings.items():
@@ -139,7 +143,9 @@ def _run_clock(
         past = ir.Value(type=frames.type, shape=ir.Shape(shape))
         seen = concat([tensor(past), piece], axis.index)
         places = arange(_times(maximum(fresh, 1), frame * axis.scale))
-        places = minimum(places + (size - _times(held, axis.scale)), _times(length, axis.scale) + (size - 1))
+        places = minimum(
+            places + (size - _times(held, axis.scale)), _times(length, axis.scale) + (size - 1)
+        )
         taken = typed(seen.take(places, axis.index), shape_of(frames))
         frames.replace_all_uses_with(taken.value, replace_graph_outputs=True)
         states.add(f"stream.buffer{axis.input}", past, seen.narrow(axis.index, -size, None))

@@ -77,14 +77,7 @@ class Clock:
 
     def length(self, node: Node) -> Tensor:
         """The steps that the tensor would have if the signal ended with this piece."""
-        flow = self.causality.flow
-        length, rate, extra = flow.length(node), flow.rate(node), flow.overhangs(node)[0]
-        while (
-            conditions.evaluate(length, {LENGTH.input: (self.settled * flow.frame,)})
-            != self.settled * rate + extra
-        ):
-            self.settled *= 2  # the formula is still clamped, as it is for a short signal
-        return self._computed(self._lengths, length)
+        return self._computed(self._lengths, self.causality.flow.length(node))
 
     def start(self, rate: int, offset: int, landmark: int = 0) -> Tensor:
         """The index of the step at `offset` in this run. It is compared with `landmark` at most."""

@@ -74,7 +74,9 @@ class Context:
         """The tensor's length, if a run can reach past it."""
         return self.clock.length(node) if self.clock.is_buffered else None
 
-    def feed(self, node: Node, data: Mapping[Node, Tensor], overlap: sympy.Expr = sympy.S.Zero) -> None:
+    def feed(
+        self, node: Node, data: Mapping[Node, Tensor], overlap: sympy.Expr = sympy.S.Zero
+    ) -> None:
         """Give the translation of `node` this `data`. The sizes along time that it takes as
         arguments become those of a run, which is longer than its frames by `overlap` frames."""
         values = {each: x.value for each, x in data.items()}
@@ -97,7 +99,9 @@ class Context:
         self.graph.outputs.append(typed(x, past.shape.dims).value)
 
     def zeros(self, dtype: ir.DataType, shape: Sequence[sympy.Expr]) -> Tensor:
-        zeros = constant(0, dtype).expand(*map(self.clock.size, shape)) if shape else constant(0, dtype)
+        zeros = (
+            constant(0, dtype).expand(*map(self.clock.size, shape)) if shape else constant(0, dtype)
+        )
         return typed(zeros, self.clock.declared(shape))
 
     def redirect(self, old: ir.Value, new: ir.Value, uses: Sequence[tuple[ir.Node, int]]) -> None:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ssmrt.custom_ops.onnx.builder import tensor as build
 from ssmrt.custom_ops.onnx.builder.tensor import INT64, Tensor, constant, maximum, minimum, vector
-from ssmrt.export.analysis.calls import arguments, op_name
+from ssmrt.export.analysis.calls import arguments, op_name, value_of
 from ssmrt.export.analysis.time_ops import (
     Excerpt,
     Interpolation,
@@ -157,14 +157,19 @@ def excerpt(context: Context, node: Node, op: Excerpt) -> Tensor:
     steps = steps.squeeze(seen.axis) if op_name(node) == "select" else steps
     if op.start >= 0:
         context.remembered.append(x)
-        steps = choose(clock.is_first, steps, context.past("first", steps.dtype, context.shape(node)))
+        steps = choose(
+            clock.is_first, steps, context.past("first", steps.dtype, context.shape(node))
+        )
         context.present(steps)
     return typed(steps, clock.declared(context.shape(node)))
 
 
 def _set_padding(node: ir.Node, place: int, before: int, after: int) -> list[int]:
     """Along one spatial axis of a convolution or a pooling. Returns all the pads."""
-    kernel = node.attributes.get_ints("kernel_shape") or shape_of(source(node, 1))[1 if node.domain else 2 :]
+    kernel = (
+        node.attributes.get_ints("kernel_shape")
+        or shape_of(source(node, 1))[1 if node.domain else 2 :]
+    )
     pads = list(node.attributes.get_ints("pads", ())) or [0] * 2 * len(kernel)
     pads[place], pads[place + len(kernel)] = before, after
     set_attributes(node, pads=pads)
@@ -192,8 +197,8 @@ def _joined(context: Context, parts: tuple[Node, ...], index: Tensor, like: Sign
 def _with_other_padding(context: Context, node: Node, op: Shift, signal: Signal) -> Signal:
     """`F.pad` may also pad the other axes."""
     rank = len(signal.sizes)
-    pads: list[build.Size] = [0] * 2 * rank
-    last = len(context.flow.formulas.shape(node.meta["val"])) - 1
+    pads: list[build.Size] = [0 for _ in range(2 * rank)]
+    last = value_of(node).dim() - 1
     for place, amount in enumerate(arguments(node).get("pad", ())):
         axis = last - place // 2
         if axis != signal.axis:

@@ -8,13 +8,12 @@ import sympy
 from torch.fx import Node
 
 from ssmrt.custom_ops import DOMAIN, OPS
-from ssmrt.custom_ops.onnx.builder import tensor as build
 from ssmrt.custom_ops.onnx.builder.tensor import Tensor, arange, maximum, minimum
 from ssmrt.export.analysis.calls import arguments, op_name, value_of
 from ssmrt.export.analysis.time_ops import Recurrence
 from ssmrt.export.passes.editing import operand
 from ssmrt.export.streaming.context import Context
-from ssmrt.export.streaming.editor import choose, tensor, typed
+from ssmrt.export.streaming.editor import choose, typed
 from ssmrt.export.streaming.signal import Signal, clipped
 
 
@@ -71,13 +70,16 @@ def _run(
     has_steps: Tensor | None,
 ) -> Tensor:
     if op_name(node) == "cumsum":
-        return _running_sum(context, node, *data.values(), axis)
+        (x,) = data.values()
+        return _running_sum(context, node, x, axis)
     context.feed(node, data)
     for slot in list(_slots(context, node, axis)):
         made, past = slot.node, context.past(slot.kind, slot.dtype, slot.shape)
         if (given := operand(made, slot.input)) is not None and not op.starts_at_zero:
             start = Tensor(given, slot.dtype, past.shape)
-            past = typed(choose(context.clock.is_first, start, past), context.clock.declared(slot.shape))
+            past = typed(
+                choose(context.clock.is_first, start, past), context.clock.declared(slot.shape)
+            )
         made.resize_inputs(max(len(made.inputs), slot.input + 1))
         made.resize_outputs(max(len(made.outputs), slot.output + 1))
         made.replace_input_with(slot.input, past.value)

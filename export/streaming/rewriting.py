@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from ssmrt.custom_ops.onnx.builder.tensor import maximum, minimum, scalar
 from ssmrt.export.analysis import time_ops
-from ssmrt.export.analysis.axis_flow import FILLS, RESHAPES, Along, is_tensor, takes_all
+from ssmrt.export.analysis.axis_flow import FILLS, Along, is_tensor, takes_all
 from ssmrt.export.analysis.calls import arguments, op_name
 from ssmrt.export.streaming import layers
 from ssmrt.export.streaming.context import Context
@@ -98,7 +98,12 @@ def _stepwise(context: Context, node: Node) -> Signal:
         each: context.steps(each, int(lo * signal.rate), int(hi * signal.rate)).data
         for each, signal in inputs.items()
     }
-    result = context.signal(node, next(iter(data.values())) if data else context.traced(node), int(lo * rate), int(hi * rate))
+    result = context.signal(
+        node,
+        next(iter(data.values())) if data else context.traced(node),
+        int(lo * rate),
+        int(hi * rate),
+    )
     if op_name(node) in _SIZED_RESHAPES and all(map(context.clock.can_measure, result.shape)):
         return result.reshaping(data[node.all_input_nodes[0]])
     if op_name(node) in FILLS:
@@ -113,7 +118,7 @@ def _without_reading_shapes(
     """A tensor of which only the shape is read may not exist in a stream, or not in that shape."""
     flow, clock = context.flow, context.clock
     models = [each for each in node.all_input_nodes if is_tensor(each)]
-    if not models or models[0].op == "placeholder" and shape is None:
+    if not models or (models[0].op == "placeholder" and shape is None):
         return
     if is_tensor(node):
         shape = context.shape(node) if shape is None else shape

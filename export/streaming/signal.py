@@ -5,7 +5,7 @@ from typing import Self
 
 import sympy
 
-from ssmrt.custom_ops.onnx.builder.tensor import Operand, Size, Tensor, maximum, minimum, concat
+from ssmrt.custom_ops.onnx.builder.tensor import Operand, Size, Tensor, concat, maximum, minimum
 from ssmrt.export.analysis.axis_flow import ITEMS
 from ssmrt.export.streaming.clock import Clock
 from ssmrt.export.streaming.editor import choose, typed
@@ -13,7 +13,7 @@ from ssmrt.export.streaming.editor import choose, typed
 
 @dataclass(frozen=True)
 class Signal:
-    """A run over the frames from `a` to `b` holds the steps from `rate * a + lo` to `rate * b + hi`.
+    """A run of the frames `a` to `b` holds the steps from `rate * a + lo` to `rate * b + hi`.
 
     So successive runs overlap by `hi - lo` steps. Steps outside the whole tensor hold any values.
     If `lo` is positive, the steps that the first run leaves out are zeros.

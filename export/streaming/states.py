@@ -22,7 +22,9 @@ class States:
         others = [(axis, n) for axis, n in enumerate(shape_of(first)) if axis not in taken]
         free = [(axis, n) for axis, n in others if not isinstance(n, int)]
         axis, self.batch = next(iter(free if 0 in taken else others), (0, 1))
-        self._rows: Size = self.batch if isinstance(self.batch, int) else tensor(first).measure(axis)
+        self._rows: Size = (
+            self.batch if isinstance(self.batch, int) else tensor(first).measure(axis)
+        )
 
     def counter(self, name: str) -> Tensor:
         """The past of one int64 for each row. Its `present` must follow."""
@@ -43,7 +45,9 @@ class States:
         counts = (ratio(size, self.batch) for size in shape)
         axis, per_row = next(((i, n) for i, n in enumerate(counts) if n), (None, None))
         if axis == 0 and per_row == 1:
-            past.replace_all_uses_with(new_input(self._graph, f"past.{name}", present.dtype, shape).value)
+            past.replace_all_uses_with(
+                new_input(self._graph, f"past.{name}", present.dtype, shape).value
+            )
             self.present(present)
             return
         sizes = [size for i, size in enumerate(shape) if i != axis and isinstance(size, int)]

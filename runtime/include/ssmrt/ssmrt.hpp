@@ -59,13 +59,22 @@ struct State {
 
 inline size_t element_bytes(ONNXTensorElementDataType type, const std::string& name) {
   switch (type) {
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64:
+      return 8;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32:
       return 4;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16:
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16:
       return 2;
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL:
+      return 1;
     default:
-      throw std::invalid_argument("the state '" + name + "' must be fp32, fp16 or bf16");
+      throw std::invalid_argument("'" + name + "' has a type that a stream cannot keep");
   }
 }
 
@@ -97,6 +106,14 @@ inline std::vector<State> find_states(const Ort::Session& session, int64_t rows)
     states.push_back(std::move(state));
   }
   return states;
+}
+
+// A copy of a tensor in host memory.
+inline State copy_of(const Ort::Value& tensor, const std::string& name) {
+  const auto info = tensor.GetTensorTypeAndShapeInfo();
+  const auto* first = static_cast<const std::byte*>(tensor.GetTensorRawData());
+  const size_t size = info.GetElementCount() * element_bytes(info.GetElementType(), name);
+  return {name, "", info.GetElementType(), info.GetShape(), 0, {first, first + size}};
 }
 
 inline void check_input_count(size_t wanted, size_t given) {
@@ -237,21 +254,73 @@ class Stream {
     }
     for (const std::string& name : session.GetInputNames()) {
       if (name.rfind("past.", 0) != 0) inputs_.push_back(name);
+      holds_back_ = holds_back_ || name == kEnd;
     }
     for (const std::string& name : session.GetOutputNames()) {
       if (name.rfind("present.", 0) != 0) outputs_.push_back(name);
     }
   }
 
-  // Takes and returns tensors in the model's order, without the states. A piece that fails leaves
-  // the stream as it was.
+  // Takes and returns tensors in the model's order, without the states. The outputs hold the steps
+  // that the piece makes final, which may be none. A piece that fails leaves the stream as it was.
   std::vector<Ort::Value> feed(const Ort::Value* inputs, size_t count) {
+    std::vector<detail::State> piece;
+    for (size_t i = 0; holds_back_ && i < count && i < inputs_.size(); ++i) {
+      if (inputs[i].GetTensorMemoryInfo().GetDeviceType() == OrtMemoryInfoDeviceType_CPU) {
+        piece.push_back(detail::copy_of(inputs[i], inputs_[i]));
+      }
+    }
+    std::vector<Ort::Value> outputs = advance(inputs, count, kNotYet);
+    last_piece_.swap(piece);
+    has_started_ = true;
+    return outputs;
+  }
+
+  std::vector<Ort::Value> feed(const Ort::Value& input) { return feed(&input, 1); }
+
+  // Ends the signal with this piece, returns the rest of the outputs, and resets the stream.
+  std::vector<Ort::Value> flush(const Ort::Value* inputs, size_t count) {
+    std::vector<Ort::Value> outputs = advance(inputs, count, kAfterPiece);
+    reset();
+    return outputs;
+  }
+
+  // The same without another piece. It returns no tensors if the model holds nothing back.
+  std::vector<Ort::Value> flush() {
+    std::vector<Ort::Value> inputs, outputs;
+    if (holds_back_ && has_started_) {
+      if (last_piece_.size() != inputs_.size()) {
+        throw std::invalid_argument("the inputs are not in host memory; give flush the last piece");
+      }
+      for (detail::State& input : last_piece_) inputs.push_back(input.view());
+      outputs = advance(inputs.data(), inputs.size(), kBeforePiece);
+    }
+    reset();
+    return outputs;
+  }
+
+  void reset() {
+    for (detail::State& state : states_) std::memset(state.bytes.data(), 0, state.bytes.size());
+    last_piece_.clear();
+    has_started_ = false;
+  }
+
+ private:
+  // The input that says where the signal ends, and its values.
+  static constexpr const char* kEnd = "past.stream.end";
+  enum End : int64_t { kNotYet, kAfterPiece, kBeforePiece };
+
+  std::vector<Ort::Value> advance(const Ort::Value* inputs, size_t count, End end) {
     detail::check_input_count(inputs_.size(), count);
     Ort::IoBinding binding(*session_);
     for (size_t i = 0; i < count; ++i) binding.BindInput(inputs_[i].c_str(), inputs[i]);
     for (const std::string& name : outputs_) binding.BindOutput(name.c_str(), detail::host());
     std::vector<detail::State> next = states_;
     for (size_t i = 0; i < states_.size(); ++i) {
+      if (states_[i].past == kEnd) {
+        const std::vector<int64_t> rows(states_[i].bytes.size() / sizeof(int64_t), end);
+        std::memcpy(states_[i].bytes.data(), rows.data(), rows.size() * sizeof(int64_t));
+      }
       binding.BindInput(states_[i].past.c_str(), states_[i].view());
       binding.BindOutput(next[i].present.c_str(), next[i].view());
     }
@@ -262,16 +331,11 @@ class Stream {
     return outputs;
   }
 
-  std::vector<Ort::Value> feed(const Ort::Value& input) { return feed(&input, 1); }
-
-  void reset() {
-    for (detail::State& state : states_) std::memset(state.bytes.data(), 0, state.bytes.size());
-  }
-
- private:
   Ort::Session* session_;
   std::vector<detail::State> states_;
   std::vector<std::string> inputs_, outputs_;
+  std::vector<detail::State> last_piece_;  // a flush reads those inputs that have no axis of time
+  bool holds_back_ = false, has_started_ = false;
 };
 
 }  // namespace ssmrt

@@ -7,8 +7,9 @@ from torch import nn
 
 from ssmrt.custom_ops import attention, selective_scan
 from ssmrt.export import export
-from ssmrt.export.analysis.axis_flow import ITEMS, AxisFlow, Extent, Last
-from ssmrt.export.analysis.calls import user_inputs, user_outputs, value_of
+from ssmrt.export.analysis.axis_flow import ITEMS, Along, AxisFlow, Extent, Mixed
+from ssmrt.export.analysis.calls import Formulas, user_inputs, user_outputs, value_of
+from ssmrt.export.analysis.time_flow import TimeFlow
 from ssmrt.export.module.call import Call
 from ssmrt.export.sizes.dimensions import free_axes
 from ssmrt.export.tracing.trace import capture
@@ -91,30 +92,43 @@ CAUSAL = {
     "attention to a fixed memory": lambda x: F.scaled_dot_product_attention(
         x[:, None], W[None, None], W[None, None]
     ),
+    "running sum": lambda x: x.cumsum(1),
+    "positions": lambda x: x + torch.arange(x.shape[1])[:, None],
+    "repeated edge": lambda x: F.pad(x.mT, (1, 0), mode="replicate")[..., :-1],
+    "padded with ones": lambda x: F.pad(x, (0, 0, 1, 0), value=1)[:, :-1],
+    "first step": lambda x: x - x[:, :1],
+}
+# Each has the steps by which its result is late.
+DELAYED = {
+    "centred convolution": (lambda x: F.conv1d(x.mT, W[..., None].expand(4, 4, 5), padding=2), 2),
+    "look ahead": (lambda x: F.pad(x, (0, 0, 0, 1))[:, 1:], 1),
+    "the later of two": (lambda x: x + F.pad(x, (0, 0, -3, 3)), 3),
+    "cut at the end": (lambda x: F.pad(x[:, :-1], (0, 0, 0, 1)), 1),
 }
 NOT_CAUSAL = {
     "backward scan": lambda x: scan(x, reverse=True)[0],
-    "running sum": lambda x: x.cumsum(1),
-    "positions": lambda x: x + torch.arange(x.shape[1])[:, None],
-    "centred convolution": lambda x: F.conv1d(x.mT, W[..., None].expand(4, 4, 3), padding=1),
-    "look ahead": lambda x: F.pad(x, (0, 0, 0, 1))[:, 1:],
-    "repeated edge": lambda x: F.pad(x.mT, (1, 0), mode="replicate")[..., :-1],
-    "padded with ones": lambda x: F.pad(x, (0, 0, 1, 0), value=1)[:, :-1],
-    "first step": lambda x: x[:, 0],
     "last step for all": lambda x: x - x[:, -1:],
     "rows joined along time": lambda x: x.flatten(0, 1),
     "causal attention": lambda x: attention(*[x[:, :, None]] * 3, causal=True),
     "instance norm": lambda x: F.instance_norm(x.mT),
+    "circular padding": lambda x: F.pad(x.mT, (1, 0), mode="circular"),
+    "the length": lambda x: x.cumsum(1) / x.shape[1],
+    "the length's parity": lambda x: x * (x.shape[1] % 2),
+    "positions from the end": lambda x: x + torch.arange(x.shape[1], 0, -1)[:, None],
+    "stretched end to end": lambda x: F.interpolate(x[:, None], None, (2, 1), "bilinear", True),
 }
 
 
 def analysed(functions, axis):
-    """For each function, its flow, and whether its result holds the items in order."""
+    """For each function, the analysis and the node of its result."""
     module = Lambda(lambda _, x: [function(x) for function in functions.values()])
     call = Call((torch.randn(3, 6, 4),))
     program = capture(module, call, free_axes(module, call, (), [BATCH_AND_LENGTH])).program
     symbol = value_of(user_inputs(program)[0]).shape[axis].node.expr
-    analysis = AxisFlow(program.graph, {symbol: ITEMS})
+    if axis:
+        analysis = TimeFlow(program.graph, {symbol: 1}, example=6)
+    else:
+        analysis = AxisFlow(program.graph, Formulas({symbol: ITEMS}))
     return {
         name: (analysis, node) for name, node in zip(functions, user_outputs(program), strict=True)
     }
@@ -131,24 +145,21 @@ def test_rows_are_called_independent_exactly_where_they_are():
     apart = {
         name
         for name, (analysis, node) in found.items()
-        if analysis.is_in_order(node)
-        and analysis.extent(value_of(node)) == Extent(0, 1, 0)
-        and not ancestors(node) & set(analysis.looking_back)
+        if analysis.is_in_order(node) and analysis.extent(value_of(node)) == Extent(0, 1, 0)
     }
     assert apart == set(ROWS_APART)
 
 
-def ancestors(node):
-    return {node}.union(*map(ancestors, node.all_input_nodes))
-
-
-def test_only_what_a_stream_can_carry_is_called_causal():
-    causal = {
-        name
-        for name, (analysis, node) in analysed(CAUSAL | NOT_CAUSAL, axis=1).items()
-        if analysis.is_in_order(node) or isinstance(analysis.flows[node], Last)
-    }
-    assert causal == set(CAUSAL)
+def test_only_what_a_stream_can_carry_is_called_causal_and_with_its_delay():
+    delayed = {name: function for name, (function, _) in DELAYED.items()}
+    delays = {}
+    for name, (analysis, node) in analysed(CAUSAL | delayed | NOT_CAUSAL, axis=1).items():
+        flow = analysis.flows[node]
+        if not isinstance(flow, Along | Mixed):
+            delays[name] = 0
+        elif analysis.is_in_order(node):
+            delays[name] = -analysis.ready(node)
+    assert delays == dict.fromkeys(CAUSAL, 0) | {name: n for name, (_, n) in DELAYED.items()}
 
 
 @pytest.mark.parametrize(
