@@ -5,7 +5,7 @@ from torch import nn
 
 from ssmrt.export import export
 from tests.export.agreement import BATCH_AND_LENGTH, Lambda, assert_agrees
-from tests.export.test_streams import assert_streams
+from tests.export.streaming.test_streams import assert_streams
 
 
 @pytest.fixture
