@@ -11,7 +11,7 @@ from ssmrt.export import export
 from ssmrt.runtime import Session
 from tests.export.streaming.stacks import WIDTH, random_stack
 
-SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 100))]
+SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 80))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

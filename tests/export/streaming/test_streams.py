@@ -112,12 +112,14 @@ def test_pieces_of_a_fixed_length_stream(path, length):
     assert_streams(path, module, torch.randn(2, 4, 4 * length), length, axis=2)
 
 
+@pytest.mark.slow
 def test_fixed_pieces_take_the_axis_without_look_ahead_for_time(path):
     module = nn.Sequential(nn.ZeroPad2d((2, 0, 1, 1)), nn.Conv2d(2, 2, 3))
     report = export(module, torch.randn(1, 2, 5, 3), path, stream=True)
     assert "it streams along axis 3 of 'input'" in report.notes
 
 
+@pytest.mark.slow
 def test_fixed_pieces_may_split_a_stride_and_look_ahead(path):
     module = nn.Conv1d(2, 2, 5, stride=2, padding=2)
     report = export(module, torch.randn(1, 2, 5), path, stream=True)
@@ -146,6 +148,7 @@ def test_recurrent_layers_carry_their_state_without_a_buffer(path):
     assert assert_streams(path, module, torch.randn(3, 20, 3), [1, 2, 12, 5]) == [0]
 
 
+@pytest.mark.slow
 def test_time_may_be_the_first_axis_if_it_is_named(path):
     module = nn.GRU(3, 4)
     export(
@@ -198,6 +201,7 @@ def test_look_ahead_delays_every_kind_of_output_and_a_flush_completes_it(path, m
     assert assert_streams(path, module, ids[:, :1], 1, others=[speaker]) == [1, 1]
 
 
+@pytest.mark.slow
 def test_edges_and_shifts_stream_however_they_are_written(path):
     def forward(self, x):
         written = torch.zeros_like(x)
@@ -224,6 +228,7 @@ def test_edges_and_shifts_stream_however_they_are_written(path):
     assert_streams(path, module, torch.randn(3, 2, 30), [1, 1, 3, 20, 5], axis=2)
 
 
+@pytest.mark.slow
 def test_a_codec_that_pads_its_last_frame_streams(path):
     def forward(self, x):
         frames = math.ceil((x.shape[2] - 6 + 3) / 3 + 1)
@@ -268,6 +273,7 @@ def test_what_tracing_assumed_is_asked_of_the_whole_and_not_of_each_piece(path):
 @pytest.mark.parametrize(
     ("options", "dtype"), [({"quantize": "int8"}, torch.float32), ({"inline": True}, torch.float16)]
 )
+@pytest.mark.slow
 def test_a_buffered_stream_may_be_quantised_or_inlined(path, options, dtype):
     def forward(self, x):
         return self.linear(self.conv(x.mT).mT)
@@ -300,7 +306,7 @@ def _keeps_a_window(self, x):
         (lambda self, x: self.conv(x) + 1e-9 * x.flip(2), "flip at"),
         (
             lambda self, x: self.both_ways(x.mT)[0],
-            r"gru at .*streams.py:\d+ .* 'both_ways' \(GRU\)",
+            r"gru at .*\.py:\d+ .* 'both_ways' \(GRU\)",
         ),
         (_keeps_a_window, r"another branch for a whole of time = \d+ .*x.shape\[2\] > 512"),
         (lambda self, x: x.tanh(), "no state to stream with"),

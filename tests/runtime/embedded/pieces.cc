@@ -1,10 +1,11 @@
-// Usage: pieces tokens|frames|whole MODEL kernels|portable < numbers
+// Usage: pieces tokens|frames|flushed|whole MODEL kernels|portable < numbers
 //
 // Feeds the first half of the numbers, is refused a bad piece, and copies the state. Then prints a
 // line of outputs each for: the original on the second half, the copy on it, and, after a reset,
 // the original on the whole. A frame is four numbers.
 //
 // With `whole`, runs a module without state on all the frames, and prints its output or refusal.
+// With `flushed`, streams them one at a time and flushes: first with no piece, then with the last.
 
 #include <iostream>
 #include <iterator>
@@ -62,6 +63,25 @@ void run_whole(Ort::Session& session, std::vector<float> numbers) {
   }
 }
 
+void run_flushed(ssmrt::Stream stream, const std::vector<float>& whole) {
+  for (const int kept : {0, 4}) {
+    std::vector<float> outputs, last(whole.end() - kept, whole.end());
+    const auto append = [&](const std::vector<float>& more) {
+      outputs.insert(outputs.end(), more.begin(), more.end());
+    };
+    for (auto at = whole.begin(); at != whole.end() - kept; at += 4) {
+      append(feed(stream, {at, at + 4}));
+    }
+    if (kept) {
+      const Ort::Value piece = as_frames(last);
+      append(only_output(stream.flush(&piece, 1)));
+    } else {
+      append(only_output(stream.flush()));
+    }
+    print(outputs);
+  }
+}
+
 }  // namespace
 
 int main(int, char** argv) {
@@ -75,6 +95,8 @@ int main(int, char** argv) {
     run(ssmrt::Sequence(session), whole);
   } else if (std::string(argv[1]) == "frames") {
     run(ssmrt::Stream(session), whole);
+  } else if (std::string(argv[1]) == "flushed") {
+    run_flushed(ssmrt::Stream(session), whole);
   } else {
     run_whole(session, whole);
   }

@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 
 from ssmrt.runtime import Generator
+from tests.runtime.test_stream import SIGNAL, STORED, window_sums
 from tests.runtime.variants import save_graph
 
 pytestmark = pytest.mark.slow
@@ -85,6 +86,13 @@ def test_a_stream_carries_its_state_and_is_copied_and_reset(programs, tmp_path):
     whole = np.arange(24).reshape(6, 4).cumsum(0).ravel()
     found = pieces(programs, "frames", model, "kernels", range(24))
     assert [line.tolist() for line in found] == [whole[12:].tolist()] * 2 + [whole.tolist()]
+
+
+def test_a_stream_that_holds_steps_back_is_flushed(programs):
+    command = [programs / "pieces", "flushed", STORED / "stream.onnx", "kernels"]
+    lines = subprocess.check_output(command, input=" ".join(map(str, range(44))), text=True)
+    found = [list(map(float, line.split())) for line in lines.splitlines()]
+    assert found == [window_sums(SIGNAL[:1]).ravel().tolist()] * 2
 
 
 def test_a_size_that_breaks_a_condition_is_refused_by_name(programs):
