@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ssmrt.runtime import InputError, Session
+from ssmrt.runtime.format.stream_end import END, End, ending
 from ssmrt.runtime.ort.feeds import list_names
 from ssmrt.runtime.remote.tensor_wire import DATATYPES, ModelMetadata, TensorMetadata
 from ssmrt.server.http.errors import HttpError
@@ -78,22 +79,28 @@ class Graph:
         pasts = {state.present: state.past for state in self._session.states}
         outputs = outputs or [name for name in self._outputs if name not in pasts]
         sequences, key = self.sequences[client], parameters.sequence_id
-        async with sequences.turn(key, start=parameters.sequence_start) as state:
-            if parameters.sequence_end and not feeds:
+        async with sequences.turn(key, start=parameters.sequence_start) as stored:
+            state = {name: array for name, array in stored.items() if name in pasts.values()}
+            if parameters.sequence_end and END.past in state:
+                state = ending(state, End.AFTER_PIECE if feeds else End.BEFORE_PIECE)
+                feeds = feeds or {name: stored[name] for name in stored.keys() - state.keys()}
+            elif parameters.sequence_end and not feeds:
                 sequences.store(key, None)
                 return {}
             self._check_rows(feeds, state)
-            results = await self.batcher.run({**state, **feeds}, sorted({*outputs, *pasts}), client)
+            wanted = {*outputs} if parameters.sequence_end else {*outputs, *pasts}
+            results = await self.batcher.run({**state, **feeds}, sorted(wanted), client)
             reply = {name: results[name] for name in outputs}
             check_reply(reply, is_binary, self._settings)
-            state = {past: results[present] for present, past in pasts.items()}
             if parameters.sequence_end:
                 sequences.store(key, None)
-            elif _is_spoilt(state, feeds):
+                return reply
+            state = {past: results[present] for present, past in pasts.items()}
+            if _is_spoilt(state, feeds):
                 message = "these inputs put NaN or infinity in the state, so the step was undone"
                 raise HttpError(422, message)
-            else:
-                sequences.store(key, state)
+            # An end that brings no inputs of its own flushes the stream with these.
+            sequences.store(key, {**feeds, **state} if END.past in state else state)
         return reply
 
     def _check_tokens(self, feeds: Tensors) -> None:
@@ -137,11 +144,12 @@ class Graph:
 
 
 def _is_spoilt(state: Tensors, feeds: Tensors) -> bool:
-    """A model may keep an infinity of its own, such as the maximum of no values."""
+    """A model may keep an infinity of its own, such as the maximum of no values. One that holds
+    steps back may keep anything for the steps before its start."""
     if all(np.isfinite(array).all() for array in state.values()):
         return False
     numbers = [array for array in feeds.values() if array.dtype.kind not in "OSU"]
-    has_nan = any(np.isnan(array).any() for array in state.values())
+    has_nan = END.past not in state and any(np.isnan(array).any() for array in state.values())
     return has_nan or not all(np.isfinite(array).all() for array in numbers)
 
 
