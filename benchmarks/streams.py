@@ -1,4 +1,4 @@
-"""Streams frame by frame: what a call costs beyond onnxruntime, and GTCRN against its authors' file.
+"""Streams frame by frame: a call's overhead, and GTCRN against its authors' streaming files.
 
 GTCRN needs a checkout of github.com/Xiaobin-Rong/gtcrn, whose code this runs.
 """
@@ -72,12 +72,11 @@ def overhead(folder, threads):
         for layer in module:
             layer.out_proj.weight *= 8  # or the signal would fade to nothing
         x, path = torch.randn(1, CALLS, 16), folder / f"mamba_{layers}.onnx"
-        export(module, x, path, input_names=["x"], dynamic_shapes=shapes, stream=True, verify=False)
+        if not path.exists():
+            export(module, x, path, input_names=["x"], dynamic_shapes=shapes, stream=True)
         streams = {"ours": our_stream(path, threads), "bare": bare_stream(path, threads)}
         ours, bare = microseconds_a_piece(streams, x, 1, module(x)).values()
-        print(
-            f"{2 * layers} states: Stream.run {ours:.1f} us, bare {bare:.1f}, {ours - bare:.1f} more"
-        )
+        print(f"{2 * layers} states: ours {ours:.1f} us, bare {bare:.1f} (+{ours - bare:.1f})")
 
 
 def gtcrn(checkout, folder, threads):

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Self, cast
 
 import numpy as np
@@ -18,6 +19,9 @@ from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
 from ssmrt.runtime.types.tensors import Array, StateSpec, TensorSpec
+
+_ARRAY_LAYOUT = attrgetter("__class__", "shape", "dtype", "flags.num")
+_LAYOUTS_REMEMBERED = 256
 
 
 class Session:
@@ -63,8 +67,8 @@ class Session:
         self._output_names = [spec.name for spec in backend.outputs]
         self._presents = {state.present for state in self._states}
         self._holds_back = END in self._states
-        self._accepted: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
-        """For each input, the shape and the type with which it last passed its checks."""
+        self._accepted: dict[tuple[object, ...], list[str]] = {}
+        """The layouts of inputs that passed every check, each with the inputs to be converted."""
 
     @property
     def device(self) -> str:
@@ -117,47 +121,30 @@ class Session:
         if outputs:
             names = [outputs] if isinstance(outputs, str) else list(outputs)
             check_names(names, self.outputs, "output")
-        feeds, on_gpu = self._feeds(inputs)
-        if (
-            self._holds_back
-            and self._presents.isdisjoint(names)
-            and self._optional.isdisjoint(inputs)
-        ):
+        model, layout = self._backend, _layout(inputs)
+        if (converted := self._accepted.get(layout)) is not None:
+            feeds: dict[str, Any] = dict(inputs)
+            for name in converted:
+                feeds[name] = conform(self._inputs[name], feeds[name])
+            return cast(LoadedModel, model).run_checked(feeds, names, cancellation)
+
+        feeds = self._feeds(inputs)
+        is_alone = self._presents.isdisjoint(names) and self._optional.isdisjoint(inputs)
+        if self._holds_back and is_alone:
             feeds = ending(feeds, End.AFTER_PIECE)
-        if on_gpu:
-            return cast(LoadedModel, self._backend).run_on_gpu(feeds, names)
-        if isinstance(self._backend, LoadedModel):
-            return self._backend.run(feeds, names, cancellation)
-        return self._backend.run(feeds, names)
+        if not isinstance(model, LoadedModel):
+            return model.run(feeds, names)
+        if any(isinstance(feed, GpuTensor) for feed in feeds.values()):
+            return model.run_on_gpu(feeds, names)
+        results = model.run(feeds, names, cancellation)
+        # A language model's checks read the values too.
+        if layout and len(inputs) == len(feeds) and model.layout is None:
+            if len(self._accepted) >= _LAYOUTS_REMEMBERED:
+                self._accepted.clear()
+            self._accepted[layout] = [name for name in feeds if feeds[name] is not inputs[name]]
+        return results
 
-    def _feeds(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-        """Every input as the model takes it, and whether any is on a GPU."""
-        is_complete = type(inputs) is dict and inputs.keys() == self._inputs.keys()
-        absent = [] if is_complete else self._absent(inputs)
-        feeds: dict[str, Any] = {}
-        accepted, on_gpu = self._accepted, False
-        for name, spec in self._inputs.items():
-            if not is_complete and name not in inputs:
-                continue
-            value = inputs[name]
-            # A stream comes here with dozens of arrays that are just like those of its last run.
-            if type(value) is np.ndarray and (value.shape, value.dtype) == accepted.get(name):
-                feeds[name] = (
-                    value if (flags := value.flags).c_contiguous and flags.aligned else value.copy()
-                )
-            elif is_on_gpu(value):
-                feeds[name], on_gpu = self._share(name, value), True
-            elif spec.dtype is None:
-                feeds[name] = value
-            else:
-                feeds[name] = array = conform(spec, value)
-                accepted[name] = (array.shape, array.dtype)
-        if absent:
-            feeds |= {name: zero_state(self._inputs[name], self.inputs, feeds) for name in absent}
-        return feeds, on_gpu
-
-    def _absent(self, inputs: Mapping[str, Any]) -> list[str]:
-        """The states that `inputs` leaves out. Raises if it has any other fault in its names."""
+    def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs must be a dict with the keys {list_names([*self._inputs])}")
         if not inputs.keys() <= self._inputs.keys():
@@ -168,7 +155,14 @@ class Session:
             raise InputError(
                 f"missing input {list_names(missing)}; '{missing[0]}' is {self._inputs[missing[0]]}"
             )
-        return absent
+        shared = {name: self._share(name, v) for name, v in inputs.items() if is_on_gpu(v)}
+        feeds: dict[str, Any] = {
+            name: shared.get(name)
+            or (inputs[name] if spec.dtype is None else conform(spec, inputs[name]))
+            for name, spec in self._inputs.items()
+            if name in inputs
+        }
+        return feeds | {name: zero_state(self._inputs[name], self.inputs, feeds) for name in absent}
 
     def _share(self, name: str, tensor: object) -> GpuTensor:
         model = self._backend
@@ -208,7 +202,8 @@ class Stream:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lock = threading.Lock()
-        self._carried = [(state.past, state.present) for state in session.states]
+        self._pasts = [state.past for state in session.states]
+        self._presents = [state.present for state in session.states]
         self._last: tuple[dict[str, ArrayLike], dict[str, Array]] | None = None
         """The inputs and the outputs of the latest piece."""
         self.state: dict[str, Array] = {}
@@ -219,7 +214,7 @@ class Stream:
         piece = _as_dict(inputs)
         with self._lock:
             results = self._session.run(self.state | piece)
-            self.state = {past: results.pop(present) for past, present in self._carried}
+            self.state = dict(zip(self._pasts, map(results.pop, self._presents), strict=True))
             self._last = (piece, results.copy())
         return results
 
@@ -228,8 +223,7 @@ class Stream:
 
         Returns the rest of the outputs, which is empty along time if nothing was held back.
         """
-        presents = {present for _, present in self._carried}
-        names = [spec.name for spec in self._session.outputs if spec.name not in presents]
+        names = [spec.name for spec in self._session.outputs if spec.name not in self._presents]
         with self._lock:
             holds_back = END.past in self.state
             if inputs is not None:
@@ -270,6 +264,18 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self.reset()
+
+
+def _layout(inputs: Mapping[str, Any]) -> tuple[object, ...]:
+    """All that the checks read of some numpy arrays, unless they convert one. Empty for any others.
+
+    A stream repeats one layout of dozens of arrays, and checking each takes longer than a small
+    model does.
+    """
+    try:
+        return (*inputs, *map(_ARRAY_LAYOUT, inputs.values()))
+    except (AttributeError, TypeError):
+        return ()
 
 
 def _as_dict(inputs: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:

@@ -8,6 +8,7 @@ signal's end, the last step is repeated until everything that was held back has 
 from collections.abc import Sequence
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ssmrt.custom_ops.onnx.builder.control_flow import require
 from ssmrt.custom_ops.onnx.builder.tensor import (
@@ -68,6 +69,7 @@ def expose_state(model: ir.Model, context: Context) -> None:
             if clock.is_buffered:
                 present = choose(scalar(readings["fresh"]) > 0, present, tensor(past))
             states.add(f"{index}.{kind}", past, present)
+    RemoveUnusedNodesPass()(model)
 
 
 def guard_whole(model: ir.Model, time: Sequence[Axis], conditions: Sequence[Condition]) -> None:

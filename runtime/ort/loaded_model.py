@@ -34,7 +34,6 @@ _SYSTEM_FAILURES = (
     "CUBLAS failure",
     "CUDNN fail",
 )
-_SHAPES_REMEMBERED = 256
 _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
@@ -68,7 +67,6 @@ class LoadedModel:
         self.flushes_denormals = self.placement.flushes_denormals(file)
         self._output_types = {spec.name: spec.dtype for spec in file.outputs}
         self._has_bf16_ends = any(spec.dtype == BFLOAT16 for spec in file.inputs + file.outputs)
-        self._accepted_shapes: set[tuple[object, ...]] = set()
         target = self.placement.target
         if self.layout is not None and target is not None and target.place == provider.HOST:
             self._reveal_weights()
@@ -109,6 +107,12 @@ class LoadedModel:
         cancellation: Cancellation | None = None,
     ) -> dict[str, Array]:
         self._check(feeds)
+        return self.run_checked(feeds, outputs, cancellation)
+
+    def run_checked(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], cancellation: Cancellation | None
+    ) -> dict[str, Array]:
+        """For inputs of the same shapes as some that `run` has accepted."""
         run = self._run if self._max_run_bytes is None else self._run_within_limit
         try:
             if cancellation is None or not self.runs_our_kernels:
@@ -180,16 +184,9 @@ class LoadedModel:
     def _check(self, feeds: Mapping[str, Array]) -> None:
         if self.layout is not None:
             check_packed(self.layout, feeds)
-            check_conditions(self.file.module.conditions, feeds)
-        elif self.file.uses_our_ops or self.file.module.conditions:
-            shapes = (*feeds, *[getattr(feed, "shape", None) for feed in feeds.values()])
-            if shapes not in self._accepted_shapes:
-                if self.file.uses_our_ops:  # other exporters reuse a name for unrelated dimensions
-                    named_sizes(self.inputs, feeds, must_agree=True)
-                check_conditions(self.file.module.conditions, feeds)
-                if len(self._accepted_shapes) >= _SHAPES_REMEMBERED:
-                    self._accepted_shapes.clear()
-                self._accepted_shapes.add(shapes)
+        elif self.file.uses_our_ops:  # other exporters reuse a name for unrelated dimensions
+            named_sizes(self.inputs, feeds, must_agree=True)
+        check_conditions(self.file.module.conditions, feeds)
 
     def run_unchecked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         """Raises onnxruntime's own errors."""
@@ -200,7 +197,8 @@ class LoadedModel:
     ) -> list[Array]:
         with denormals.flushed(self.flushes_denormals):
             if not self._has_bf16_ends:
-                return list(self.session.run(list(outputs), dict(feeds), options))
+                # The public `run` only repeats our checks of the names, at 1 us for each input.
+                return list(self.require_open()._sess.run(list(outputs), dict(feeds), options))
             values = {name: host_value(array) for name, array in feeds.items()}
             results = self.session.run_with_ort_values(list(outputs), values, options)
         return [

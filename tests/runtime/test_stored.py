@@ -6,8 +6,8 @@ and the int4 logits those of that release's portable bodies.
 
 0.2 holds the first exports with checksums: a Mamba-2 with a tokenizer, and a module whose weights
 are inline. Their expected results are those of transformers and of PyTorch. conditions.onnx has the
-first module metadata: it adds `arange(32).view(8, 4)[:length]` to its input. stream.onnx is the first
-stream that buffers and flushes; test_stream.py runs it.
+first module metadata: it adds `arange(32).view(8, 4)[:length]` to its input. stream.onnx is the
+first stream that buffers and flushes; test_stream.py runs it.
 """
 
 from pathlib import Path
