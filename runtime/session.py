@@ -123,10 +123,8 @@ class Session:
             check_names(names, self.outputs, "output")
         model, layout = self._backend, _layout(inputs)
         if (converted := self._accepted.get(layout)) is not None:
-            feeds: dict[str, Any] = dict(inputs)
-            for name in converted:
-                feeds[name] = conform(self._inputs[name], feeds[name])
-            return cast(LoadedModel, model).run_checked(feeds, names, cancellation)
+            arrays = self._repeat(dict(inputs), converted, names, cancellation)
+            return dict(zip(names, arrays, strict=True))
 
         feeds = self._feeds(inputs)
         is_alone = self._presents.isdisjoint(names) and self._optional.isdisjoint(inputs)
@@ -143,6 +141,18 @@ class Session:
                 self._accepted.clear()
             self._accepted[layout] = [name for name in feeds if feeds[name] is not inputs[name]]
         return results
+
+    def _repeat(
+        self,
+        feeds: dict[str, Any],
+        converted: Sequence[str],
+        outputs: Sequence[str],
+        cancellation: Cancellation | None = None,
+    ) -> list[Array]:
+        """Runs on inputs whose layout has been accepted."""
+        for name in converted:
+            feeds[name] = conform(self._inputs[name], feeds[name])
+        return cast(LoadedModel, self._backend).run_checked(feeds, outputs, cancellation)
 
     def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -203,41 +213,63 @@ class Stream:
         self._session = session
         self._lock = threading.Lock()
         self._pasts = [state.past for state in session.states]
-        self._presents = [state.present for state in session.states]
-        self._last: tuple[dict[str, ArrayLike], dict[str, Array]] | None = None
+        presents = [state.present for state in session.states]
+        self._names = [spec.name for spec in session.outputs if spec.name not in presents]
+        self._wanted = [*self._names, *presents]
+        self._has_fixed_state = all(isinstance(n, int) for s in session.states for n in s.shape)
+        self._state: dict[str, Array] = {}
+        self._last: tuple[dict[str, ArrayLike], list[Array]] | None = None
         """The inputs and the outputs of the latest piece."""
-        self.state: dict[str, Array] = {}
+        self._steady: tuple[tuple[object, ...], list[str]] | None = None
+        """The layout of a piece that passed the checks with a state like the present one, and the
+        inputs to be converted. It holds only while no caller can have changed that state."""
+
+    @property
+    def state(self) -> dict[str, Array]:
         """The `past.*` inputs of the next run; empty at the start. Copy it to fork the stream."""
+        self._steady = None
+        return self._state
+
+    @state.setter
+    def state(self, state: dict[str, Array]) -> None:
+        self._state, self._steady = state, None
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs that the next piece makes final. A failure leaves the state as it was."""
         piece = _as_dict(inputs)
+        layout = _layout(piece)
         with self._lock:
-            results = self._session.run(self.state | piece)
-            self.state = dict(zip(self._pasts, map(results.pop, self._presents), strict=True))
-            self._last = (piece, results.copy())
-        return results
+            feeds, steady = self._state | piece, self._steady
+            if steady is not None and steady[0] == layout:
+                arrays = self._session._repeat(feeds, steady[1], self._wanted)
+            else:
+                arrays = list(self._session.run(feeds, self._wanted).values())
+                converted = self._session._accepted.get(_layout(feeds))
+                can_repeat = converted is not None and self._has_fixed_state
+                self._steady = (layout, converted or []) if can_repeat else None
+            self._state = dict(zip(self._pasts, arrays[len(self._names) :], strict=True))
+            self._last = (piece, arrays)
+        return dict(zip(self._names, arrays, strict=False))
 
     def flush(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         """Ends the signal, after a last piece if one is given, and starts again from zero state.
 
         Returns the rest of the outputs, which is empty along time if nothing was held back.
         """
-        names = [spec.name for spec in self._session.outputs if spec.name not in self._presents]
         with self._lock:
             holds_back = END.past in self.state
             if inputs is not None:
                 state = ending(self.state, End.AFTER_PIECE) if holds_back else self.state
-                results = self._session.run(state | _as_dict(inputs), names)
+                results = self._session.run(state | _as_dict(inputs), self._names)
             elif self._last is None:
                 if holds_back:
                     raise InputError("a forked stream needs a piece of its own; give flush one")
                 results = {}
             elif holds_back:
                 piece = self._last[0] | ending(self.state, End.BEFORE_PIECE)
-                results = self._session.run(piece, names)
+                results = self._session.run(piece, self._names)
             else:
-                results = self._nothing_more(self._last[1])
+                results = self._nothing_more(dict(zip(self._names, self._last[1], strict=False)))
             self.state, self._last = {}, None
         return results
 

@@ -107,24 +107,22 @@ class LoadedModel:
         cancellation: Cancellation | None = None,
     ) -> dict[str, Array]:
         self._check(feeds)
-        return self.run_checked(feeds, outputs, cancellation)
+        return dict(zip(outputs, self.run_checked(feeds, outputs, cancellation), strict=True))
 
     def run_checked(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], cancellation: Cancellation | None
-    ) -> dict[str, Array]:
+    ) -> list[Array]:
         """For inputs of the same shapes as some that `run` has accepted."""
         run = self._run if self._max_run_bytes is None else self._run_within_limit
         try:
             if cancellation is None or not self.runs_our_kernels:
-                results = run(feeds, outputs, cancellation and cancellation.run_options)
-            else:
-                with cancellation.watched_by_kernels():
-                    results = run(feeds, outputs, cancellation.run_options)
+                return run(feeds, outputs, cancellation and cancellation.run_options)
+            with cancellation.watched_by_kernels():
+                return run(feeds, outputs, cancellation.run_options)
         except SsmrtError:
             raise
         except _RUN_ERRORS as error:
             raise _with_its_cause(error, cancellation) from None
-        return dict(zip(outputs, results, strict=True))
 
     def _run_within_limit(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], options: ort.RunOptions | None

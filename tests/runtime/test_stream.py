@@ -99,6 +99,17 @@ def test_flushing_a_stream_that_holds_nothing_back_gives_no_steps(tmp_path):
     assert stream.flush({"x": np.ones((1, 2))})["y"].tolist() == [[1, 2]]
 
 
+def test_a_state_that_the_caller_changes_is_checked_again(tmp_path):
+    stream = Session(save_graph(tmp_path / "sum.onnx", RUNNING_SUM), "cpu", 1).stream()
+    piece = {"x": np.ones((1, 4), np.float32)[:, ::2]}
+    assert [stream.run(piece)["y"][0, -1] for _ in range(4)] == [2, 4, 6, 8]
+    stream.state["past.0.sum"] = np.ones((1, 1), np.int32)
+    with pytest.raises(InputError, match="convert it"):
+        stream.run(piece)
+    stream.state = {"past.0.sum": [[0.5]]}
+    assert [stream.run(piece)["y"][0, -1] for _ in range(3)] == [2.5, 4.5, 6.5]
+
+
 def test_an_input_that_passed_before_does_not_excuse_the_next():
     session, x = Session(STORED / "conditions.onnx", "cpu", 1), np.ones((1, 8, 4), np.float32)
     expected = session.run({"x": x})["output"]
