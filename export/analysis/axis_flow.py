@@ -167,7 +167,7 @@ class AxisFlow:
             return self._combined(operands, extent) if is_aligned else None
         if op in _JOINS_AND_SPLITS and (kept := self._in_whole_copies(args, operands, extent)):
             return kept
-        return self._repeated(first, extent) if is_repetition(op, args) else None
+        return self._repeated(op, first, extent) if is_repetition(op, args) else None
 
     def _created(self, op: str, args: Mapping[str, Any], extent: Extent) -> Along | None:
         """A tensor that is made from the number of items alone."""
@@ -234,13 +234,15 @@ class AxisFlow:
         is_dense = args.get("step", 1) == 1
         return flow if is_whole and is_cut_between and is_one_axis and is_dense else None
 
-    def _repeated(self, operand: _Operand, extent: Extent) -> Along | None:
+    def _repeated(self, op: str, operand: _Operand, extent: Extent) -> Along | None:
         """Each element becomes a run of its own, as in upsampling."""
         flow, before = operand.flow, self._extent_of(operand)
         growth = sympy.cancel(extent.per_item / before.per_item)
         if not growth.is_Integer or not _equal(extent.extra, growth * before.extra):
             return None
-        return Along(extent.axis, None if flow.run is None else flow.run * growth)
+        if flow.run is None:
+            return Along(extent.axis, extent.per_item if op == "pixel_shuffle" else None)
+        return Along(extent.axis, flow.run * growth)
 
     def _indexed(
         self, op: str, args: Mapping[str, Any], operands: Sequence[_Operand], extent: Extent

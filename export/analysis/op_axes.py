@@ -130,4 +130,5 @@ def _separate_in_einsum(args: Mapping[str, Any], operand: Node) -> set[int]:
 def is_repetition(op: str, args: Mapping[str, Any]) -> bool:
     """Whether the op turns each element into a run of its own, as upsampling does."""
     is_interleaved = op == "repeat_interleave" and isinstance(args.get("repeats"), int)
-    return "upsample_nearest" in op or (is_interleaved and args["dim"] is not None)
+    is_upsampling = "upsample_nearest" in op or op == "pixel_shuffle"
+    return is_upsampling or (is_interleaved and args["dim"] is not None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
@@ -11,7 +12,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from ssmrt.runtime.cancellation import Cancellation
-from ssmrt.runtime.errors import InferenceError, InputError, MemoryLimitError, SsmrtError
+from ssmrt.runtime.errors import InferenceError, InputError, MemoryLimitError, SsmrtError, printable
 from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES, ModelFile
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
 from ssmrt.runtime.host import release_free_memory
@@ -34,6 +35,8 @@ _SYSTEM_FAILURES = (
     "CUBLAS failure",
     "CUDNN fail",
 )
+# An exported graph checks a condition in a node that is named after it.
+_GRAPHS_REFUSAL = re.compile(r"'The model needs (.*?)' Status")
 _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
@@ -211,6 +214,8 @@ class LoadedModel:
 def _with_its_cause(error: Exception, cancellation: Cancellation | None = None) -> SsmrtError:
     if cancellation is not None and cancellation.is_cancelled:
         return InferenceError("the run was cancelled")
+    if needs := _GRAPHS_REFUSAL.search(str(error)):
+        return InputError(f"the model needs {printable(needs[1], most=600)}")
     reason = one_line(error)
     if isinstance(error, ort_state.EPFail | MemoryError) or any(
         sign in reason for sign in _SYSTEM_FAILURES

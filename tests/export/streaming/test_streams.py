@@ -219,6 +219,7 @@ def test_edges_and_shifts_stream_however_they_are_written(path):
             framed.mT.reshape(x.shape[0], -1, 8),
             F.unfold(x.mT[:, None], (3, 2), padding=1).unflatten(2, (-1, 3)),
             x.unfold(2, 3, 2),
+            F.pixel_shuffle(torch.cat([x, -x], 1)[..., None], 2),
         )
 
     module = Lambda(forward, tokens=nn.Parameter(torch.randn(2, 3)))
