@@ -7,6 +7,7 @@ import onnxruntime as ort
 import pytest
 
 from ssmrt.runtime import InputError, Session
+from ssmrt.runtime.tools.array_files import run_arrays
 from tests.runtime.variants import save_graph
 
 STORED = Path(__file__).parent / "stored" / "0.2"
@@ -49,6 +50,11 @@ def test_a_run_that_neither_takes_nor_gives_state_is_a_whole_signal(session):
     np.testing.assert_array_equal(session.run({"x": SIGNAL}, ["output"])["output"], whole)
     np.testing.assert_array_equal(session.stream().flush({"x": SIGNAL})["output"], whole)
     np.testing.assert_array_equal(session.run({"x": SIGNAL})["output"], whole[:, :4])
+
+
+def test_the_command_line_runs_a_whole_signal():
+    outputs, _ = run_arrays(str(STORED / "stream.onnx"), {"x": SIGNAL}, "cpu", 1)
+    np.testing.assert_array_equal(outputs["output"], window_sums(SIGNAL))
 
 
 def test_a_fork_is_flushed_with_a_piece_of_its_own(session):
