@@ -3,8 +3,10 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Self, cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ssmrt.runtime.backends import SessionBackend, is_url
@@ -12,10 +14,14 @@ from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.format.module_metadata import ModuleMetadata
+from ssmrt.runtime.format.stream_end import END, End, ending
 from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
 from ssmrt.runtime.types.tensors import Array, StateSpec, TensorSpec
+
+_ARRAY_LAYOUT = attrgetter("__class__", "shape", "dtype", "flags.num")
+_LAYOUTS_REMEMBERED = 256
 
 
 class Session:
@@ -58,6 +64,11 @@ class Session:
         # A language model's pools have a row for each slot, which only the caller can count.
         self._is_packed = {"offsets", "past_lengths", "logit_rows"} <= self._inputs.keys()
         self._optional = set() if self._is_packed else {state.past for state in self._states}
+        self._output_names = [spec.name for spec in backend.outputs]
+        self._presents = {state.present for state in self._states}
+        self._holds_back = END in self._states
+        self._accepted: dict[tuple[object, ...], list[str]] = {}
+        """The layouts of inputs that passed every check, each with the inputs to be converted."""
 
     @property
     def device(self) -> str:
@@ -98,21 +109,50 @@ class Session:
         """Computes the named outputs, or all of them.
 
         An input may differ from the model's type in precision (float64 for float32, int64 for
-        int32) but not in kind. A streaming model's `past.*` inputs default to zero.
+        int32) but not in kind. A streaming model's `past.*` inputs default to zero. A run that
+        is given none of them and asked for no `present.*` is a whole signal: nothing is held back.
 
         On a GPU, an input may be a DLPack tensor there, of exactly the model's type. Every output
         is then a `GpuTensor`, and neither is copied.
 
         `cancellation` lets another thread stop a local run on arrays.
         """
-        names = [outputs] if isinstance(outputs, str) else list(outputs or ())
-        check_names(names, self.outputs, "output")
-        names, feeds = names or [s.name for s in self.outputs], self._feeds(inputs)
+        names = self._output_names
+        if outputs:
+            names = [outputs] if isinstance(outputs, str) else list(outputs)
+            check_names(names, self.outputs, "output")
+        model, layout = self._backend, _layout(inputs)
+        if (converted := self._accepted.get(layout)) is not None:
+            arrays = self._repeat(dict(inputs), converted, names, cancellation)
+            return dict(zip(names, arrays, strict=True))
+
+        feeds = self._feeds(inputs)
+        is_alone = self._presents.isdisjoint(names) and self._optional.isdisjoint(inputs)
+        if self._holds_back and is_alone:
+            feeds = ending(feeds, End.AFTER_PIECE)
+        if not isinstance(model, LoadedModel):
+            return model.run(feeds, names)
         if any(isinstance(feed, GpuTensor) for feed in feeds.values()):
-            return cast(LoadedModel, self._backend).run_on_gpu(feeds, names)
-        if isinstance(self._backend, LoadedModel):
-            return self._backend.run(feeds, names, cancellation)
-        return self._backend.run(feeds, names)
+            return model.run_on_gpu(feeds, names)
+        results = model.run(feeds, names, cancellation)
+        # A language model's checks read the values too.
+        if layout and len(inputs) == len(feeds) and model.layout is None:
+            if len(self._accepted) >= _LAYOUTS_REMEMBERED:
+                self._accepted.clear()
+            self._accepted[layout] = [name for name in feeds if feeds[name] is not inputs[name]]
+        return results
+
+    def _repeat(
+        self,
+        feeds: dict[str, Any],
+        converted: Sequence[str],
+        outputs: Sequence[str],
+        cancellation: Cancellation | None = None,
+    ) -> list[Array]:
+        """Runs on inputs whose layout has been accepted."""
+        for name in converted:
+            feeds[name] = conform(self._inputs[name], feeds[name])
+        return cast(LoadedModel, self._backend).run_checked(feeds, outputs, cancellation)
 
     def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -172,28 +212,112 @@ class Stream:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lock = threading.Lock()
-        self.state: dict[str, Array] = {}
+        self._pasts = [state.past for state in session.states]
+        presents = [state.present for state in session.states]
+        self._names = [spec.name for spec in session.outputs if spec.name not in presents]
+        self._wanted = [*self._names, *presents]
+        self._has_fixed_state = all(isinstance(n, int) for s in session.states for n in s.shape)
+        self._state: dict[str, Array] = {}
+        self._last: tuple[dict[str, ArrayLike], list[Array]] | None = None
+        """The inputs and the outputs of the latest piece."""
+        self._steady: tuple[tuple[object, ...], list[str]] | None = None
+        """The layout of a piece that passed the checks with a state like the present one, and the
+        inputs to be converted. It holds only while no caller can have changed that state."""
+
+    @property
+    def state(self) -> dict[str, Array]:
         """The `past.*` inputs of the next run; empty at the start. Copy it to fork the stream."""
+        self._steady = None
+        return self._state
+
+    @state.setter
+    def state(self, state: dict[str, Array]) -> None:
+        self._state, self._steady = state, None
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """The outputs for the next piece. A failure leaves the state as it was."""
-        if not isinstance(inputs, Mapping):
-            raise InputError("inputs must be a dict of arrays by name")
+        """The outputs that the next piece makes final. A failure leaves the state as it was."""
+        piece = _as_dict(inputs)
+        layout = _layout(piece)
         with self._lock:
-            results = self._session.run({**self.state, **inputs})
-            self.state = {s.past: results.pop(s.present) for s in self._session.states}
+            feeds, steady = self._state | piece, self._steady
+            if steady is not None and steady[0] == layout:
+                arrays = self._session._repeat(feeds, steady[1], self._wanted)
+            else:
+                arrays = list(self._session.run(feeds, self._wanted).values())
+                converted = self._session._accepted.get(_layout(feeds))
+                can_repeat = converted is not None and self._has_fixed_state
+                self._steady = (layout, converted or []) if can_repeat else None
+            self._state = dict(zip(self._pasts, arrays[len(self._names) :], strict=True))
+            self._last = (piece, arrays)
+        return dict(zip(self._names, arrays, strict=False))
+
+    def flush(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
+        """Ends the signal, after a last piece if one is given, and starts again from zero state.
+
+        Returns the rest of the outputs, which is empty along time if nothing was held back.
+        """
+        with self._lock:
+            holds_back = END.past in self.state
+            if inputs is not None:
+                state = ending(self.state, End.AFTER_PIECE) if holds_back else self.state
+                results = self._session.run(state | _as_dict(inputs), self._names)
+            elif self._last is None:
+                if holds_back:
+                    raise InputError("a forked stream needs a piece of its own; give flush one")
+                results = {}
+            elif holds_back:
+                piece = self._last[0] | ending(self.state, End.BEFORE_PIECE)
+                results = self._session.run(piece, self._names)
+            else:
+                results = self._nothing_more(dict(zip(self._names, self._last[1], strict=False)))
+            self.state, self._last = {}, None
         return results
 
     def reset(self) -> None:
         """Starts again from zero state."""
         with self._lock:
-            self.state = {}
+            self.state, self._last = {}, None
+
+    def _nothing_more(self, latest: Mapping[str, Array]) -> dict[str, Array]:
+        """Each output without its steps. One that has no axis of time stays as it was."""
+        axes = self._session.module_metadata.output_axes
+        if not axes:  # a server's model, or an old file: time is the one free axis after the batch
+            for spec in self._session.outputs:
+                free = [i for i, n in enumerate(spec.shape or ()) if i and not isinstance(n, int)]
+                axes = {**axes, spec.name: free[0]} if len(free) == 1 else axes
+        return {
+            name: array if (axis := axes[name]) is None else _without_steps(array, axis)
+            for name, array in latest.items()
+            if name in axes
+        }
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.reset()
+
+
+def _layout(inputs: Mapping[str, Any]) -> tuple[object, ...]:
+    """All that the checks read of some numpy arrays, unless they convert one. Empty for any others.
+
+    A stream repeats one layout of dozens of arrays, and checking each takes longer than a small
+    model does.
+    """
+    try:
+        return (*inputs, *map(_ARRAY_LAYOUT, inputs.values()))
+    except (AttributeError, TypeError):
+        return ()
+
+
+def _as_dict(inputs: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise InputError("inputs must be a dict of arrays by name")
+    return dict(inputs)
+
+
+def _without_steps(like: Array, axis: int) -> Array:
+    return np.empty([0 if i == axis else size for i, size in enumerate(like.shape)], like.dtype)
 
 
 def session_over(backend: SessionBackend) -> Session:

@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -11,7 +12,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from ssmrt.runtime.cancellation import Cancellation
-from ssmrt.runtime.errors import InferenceError, InputError, MemoryLimitError, SsmrtError
+from ssmrt.runtime.errors import InferenceError, InputError, MemoryLimitError, SsmrtError, printable
 from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES, ModelFile
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
 from ssmrt.runtime.host import release_free_memory
@@ -34,6 +35,8 @@ _SYSTEM_FAILURES = (
     "CUBLAS failure",
     "CUDNN fail",
 )
+# An exported graph checks a condition in a node that is named after it.
+_GRAPHS_REFUSAL = re.compile(r"'The model needs (.*?)' Status")
 _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
@@ -107,15 +110,22 @@ class LoadedModel:
         cancellation: Cancellation | None = None,
     ) -> dict[str, Array]:
         self._check(feeds)
+        return dict(zip(outputs, self.run_checked(feeds, outputs, cancellation), strict=True))
+
+    def run_checked(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], cancellation: Cancellation | None
+    ) -> list[Array]:
+        """For inputs of the same shapes as some that `run` has accepted."""
         run = self._run if self._max_run_bytes is None else self._run_within_limit
-        options = None if cancellation is None else cancellation.run_options
-        watching = (
-            cancellation.watched_by_kernels()
-            if cancellation is not None and self.runs_our_kernels
-            else contextlib.nullcontext()
-        )
-        with _naming_the_cause(cancellation), watching:
-            return dict(zip(outputs, run(feeds, outputs, options), strict=True))
+        try:
+            if cancellation is None or not self.runs_our_kernels:
+                return run(feeds, outputs, cancellation and cancellation.run_options)
+            with cancellation.watched_by_kernels():
+                return run(feeds, outputs, cancellation.run_options)
+        except SsmrtError:
+            raise
+        except _RUN_ERRORS as error:
+            raise _with_its_cause(error, cancellation) from None
 
     def _run_within_limit(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], options: ort.RunOptions | None
@@ -162,10 +172,14 @@ class LoadedModel:
         values = {
             n: v.value if isinstance(v, GpuTensor) else host_value(v) for n, v in feeds.items()
         }
-        with _naming_the_cause():
+        try:
             results = run_bound(
                 self.session, values, [specs[n] for n in outputs], self.placement.gpu
             )
+        except SsmrtError:
+            raise
+        except _RUN_ERRORS as error:
+            raise _with_its_cause(error) from None
         return dict(zip(outputs, results, strict=True))
 
     def _check(self, feeds: Mapping[str, Array]) -> None:
@@ -184,7 +198,8 @@ class LoadedModel:
     ) -> list[Array]:
         with denormals.flushed(self.flushes_denormals):
             if not self._has_bf16_ends:
-                return list(self.session.run(list(outputs), dict(feeds), options))
+                # The public `run` only repeats our checks of the names, at 1 us for each input.
+                return list(self.require_open()._sess.run(list(outputs), dict(feeds), options))
             values = {name: host_value(array) for name, array in feeds.items()}
             results = self.session.run_with_ort_values(list(outputs), values, options)
         return [
@@ -196,21 +211,17 @@ class LoadedModel:
         self._session = None
 
 
-@contextlib.contextmanager
-def _naming_the_cause(cancellation: Cancellation | None = None) -> Iterator[None]:
-    try:
-        yield
-    except SsmrtError:
-        raise
-    except _RUN_ERRORS as error:
-        if cancellation is not None and cancellation.is_cancelled:
-            raise InferenceError("the run was cancelled") from None
-        reason = one_line(error)
-        if isinstance(error, ort_state.EPFail | MemoryError) or any(
-            sign in reason for sign in _SYSTEM_FAILURES
-        ):
-            raise InferenceError(f"the model failed to run: {reason}") from None
-        raise InputError(f"the model cannot run on these inputs: {reason}") from None
+def _with_its_cause(error: Exception, cancellation: Cancellation | None = None) -> SsmrtError:
+    if cancellation is not None and cancellation.is_cancelled:
+        return InferenceError("the run was cancelled")
+    if needs := _GRAPHS_REFUSAL.search(str(error)):
+        return InputError(f"the model needs {printable(needs[1], most=600)}")
+    reason = one_line(error)
+    if isinstance(error, ort_state.EPFail | MemoryError) or any(
+        sign in reason for sign in _SYSTEM_FAILURES
+    ):
+        return InferenceError(f"the model failed to run: {reason}")
+    return InputError(f"the model cannot run on these inputs: {reason}")
 
 
 def host_value(array: Array) -> ort.OrtValue:
