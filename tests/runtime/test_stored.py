@@ -2,7 +2,8 @@
 
 0.1 holds exports of a transformers Bamba with random weights (one Mamba-2 layer, one attention
 layer) and their states after 16 tokens. The fp32 logits in expected.npz are transformers' own,
-and the int4 logits those of that release's portable bodies.
+and the int4 logits those of that release's portable bodies. stream.onnx is a dilated convolution
+and a Mamba layer, exported with `stream=True`; stream.npz has PyTorch's results for a whole signal.
 
 0.2 holds the first exports with checksums: a Mamba-2 with a tokenizer, and a module whose weights
 are inline. Their expected results are those of transformers and of PyTorch. conditions.onnx has the
@@ -39,6 +40,19 @@ def test_an_earlier_export_and_its_saved_state_still_run(release, device, name, 
     found = np.array([top[token] for token in range(64)])
     error = found - found.mean() - (expected[17] - expected[17].mean())
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected[17])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:nodes", "portable"])
+def test_a_stream_from_0_1_still_runs_in_pieces(device):
+    stored = np.load(STORED / "0.1" / "stream.npz")
+    stream = Session(STORED / "0.1" / "stream.onnx", device, 1).stream()
+    for cuts in ([3, 6, 9], [1, 2]):
+        runs = [stream.run({"x": piece}) for piece in np.split(stored["x"], cuts, axis=1)]
+        joined = np.concatenate([run["output"] for run in runs], 1)
+        np.testing.assert_allclose(joined, stored["output"], atol=1e-6)
+        np.testing.assert_allclose(runs[-1]["last"], stored["last"], atol=1e-6)
+        assert list(stream.state) == ["past.0.conv", "past.1.conv", "past.2.ssm"]
+        stream.reset()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cpu:nodes", "portable"])
