@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Self, cast
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from ssmrt.runtime.backends import SessionBackend, is_url
@@ -14,6 +13,7 @@ from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.format.module_metadata import ModuleMetadata
+from ssmrt.runtime.format.stream_axes import StreamAxes
 from ssmrt.runtime.format.stream_end import END, End, ending
 from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
@@ -214,7 +214,10 @@ class Stream:
         self._lock = threading.Lock()
         self._pasts = [state.past for state in session.states]
         presents = [state.present for state in session.states]
-        self._names = [spec.name for spec in session.outputs if spec.name not in presents]
+        outputs = [spec for spec in session.outputs if spec.name not in presents]
+        self._names = [spec.name for spec in outputs]
+        recorded = session.module_metadata.output_axes
+        self._axes = StreamAxes(session.inputs, self._pasts, outputs, recorded)
         self._wanted = [*self._names, *presents]
         self._has_fixed_state = all(isinstance(n, int) for s in session.states for n in s.shape)
         self._state: dict[str, Array] = {}
@@ -269,7 +272,7 @@ class Stream:
                 piece = self._last[0] | ending(self.state, End.BEFORE_PIECE)
                 results = self._session.run(piece, self._names)
             else:
-                results = self._nothing_more(dict(zip(self._names, self._last[1], strict=False)))
+                results = self._nothing_more(self._last[1])
             self.state, self._last = {}, None
         return results
 
@@ -278,18 +281,8 @@ class Stream:
         with self._lock:
             self.state, self._last = {}, None
 
-    def _nothing_more(self, latest: Mapping[str, Array]) -> dict[str, Array]:
-        """Each output without its steps. One that has no axis of time stays as it was."""
-        axes = self._session.module_metadata.output_axes
-        if not axes:  # a server's model, or an old file: time is the one free axis after the batch
-            for spec in self._session.outputs:
-                free = [i for i, n in enumerate(spec.shape or ()) if i and not isinstance(n, int)]
-                axes = {**axes, spec.name: free[0]} if len(free) == 1 else axes
-        return {
-            name: array if (axis := axes[name]) is None else _without_steps(array, axis)
-            for name, array in latest.items()
-            if name in axes
-        }
+    def _nothing_more(self, latest: Sequence[Array]) -> dict[str, Array]:
+        return self._axes.without_steps(dict(zip(self._names, latest, strict=False)))
 
     def __enter__(self) -> Self:
         return self
@@ -314,10 +307,6 @@ def _as_dict(inputs: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InputError("inputs must be a dict of arrays by name")
     return dict(inputs)
-
-
-def _without_steps(like: Array, axis: int) -> Array:
-    return np.empty([0 if i == axis else size for i, size in enumerate(like.shape)], like.dtype)
 
 
 def session_over(backend: SessionBackend) -> Session:

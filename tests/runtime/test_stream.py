@@ -21,6 +21,18 @@ RUNNING_SUM = """sum (float[batch, time] x, float[batch, 1] "past.0.sum")
     total = ReduceSum(x, axes)
     "present.0.sum" = Add(total, "past.0.sum")
 }"""
+TIME_FIRST = """sum (float[time, batch] x, float[batch, 1] "past.0.sum")
+    => (float[time, batch] y, float[batch, 1] total, float[batch, 1] "present.0.sum") {
+    axis = Constant<value_int = 0>()
+    axes = Constant<value_ints = [0]>()
+    within = CumSum(x, axis)
+    earlier = Transpose("past.0.sum")
+    y = Add(within, earlier)
+    sums = ReduceSum(x, axes)
+    added = Transpose(sums)
+    total = Add(added, "past.0.sum")
+    "present.0.sum" = Identity(total)
+}"""
 
 
 def window_sums(x):
@@ -103,6 +115,13 @@ def test_flushing_a_stream_that_holds_nothing_back_gives_no_steps(tmp_path):
     stream.run({"x": np.ones((2, 3))})
     assert stream.flush()["y"].shape == (2, 0)
     assert stream.flush({"x": np.ones((1, 2))})["y"].tolist() == [[1, 2]]
+
+
+def test_a_flush_finds_time_in_a_file_that_does_not_record_it(tmp_path):
+    stream = Session(save_graph(tmp_path / "sum.onnx", TIME_FIRST), "cpu", 1).stream()
+    stream.run({"x": np.ones((3, 2))})
+    rest = stream.flush()
+    assert rest["y"].shape == (0, 2) and rest["total"].tolist() == [[3], [3]]
 
 
 def test_a_state_that_the_caller_changes_is_checked_again(tmp_path):

@@ -1,0 +1,47 @@
+"""Which axes of a stream's inputs and outputs are the batch, and which are time."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from ssmrt.runtime.types.tensors import Array, TensorSpec
+
+
+class StreamAxes:
+    """Read from the names of the free sizes. The batch is the first axis of every state.
+
+    `recorded` has the outputs' axes of time, which a server's model and a file from 0.1 lack.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[TensorSpec],
+        pasts: Sequence[str],
+        outputs: Sequence[TensorSpec],
+        recorded: Mapping[str, int | None],
+    ) -> None:
+        self._past = next(spec for spec in inputs if spec.name in pasts)
+        self._batch = (self._past.shape or (None,))[0]
+        pieces = [spec for spec in inputs if spec.name not in pasts]
+        self._steps = [(spec.name, axis) for spec in pieces for axis in self._free(spec)]
+        self._time = recorded or {
+            spec.name: free[-1] if free else None
+            for spec in outputs
+            if len(free := self._free(spec)) == 1 or free[:-1] == [0] or (self._steps and not free)
+        }
+
+    def without_steps(self, latest: Mapping[str, Array]) -> dict[str, Array]:
+        """The `latest` outputs, empty along time. One that has no such axis stays as it was."""
+        return {
+            name: array if (axis := self._time[name]) is None else array.take([], axis)
+            for name, array in latest.items()
+            if name in self._time
+        }
+
+    def _free(self, spec: TensorSpec) -> list[int]:
+        """The free axes other than the batch. A first axis without a name counts as the batch."""
+        return [
+            axis
+            for axis, size in enumerate(spec.shape or ())
+            if (size is None and axis > 0)
+            or (isinstance(size, str) and self._batch not in (size, *re.findall(r"\w+", size)))
+        ]
