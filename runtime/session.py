@@ -245,6 +245,8 @@ class Stream:
             feeds, steady = self._state | piece, self._steady
             if steady is not None and steady[0] == layout:
                 arrays = self._session._repeat(feeds, steady[1], self._wanted)
+            elif (unchanged := self._skip_if_empty(piece)) is not None:
+                return unchanged
             else:
                 arrays = list(self._session.run(feeds, self._wanted).values())
                 converted = self._session._accepted.get(_layout(feeds))
@@ -262,8 +264,10 @@ class Stream:
         with self._lock:
             holds_back = END.past in self.state
             if inputs is not None:
+                piece = _as_dict(inputs)
                 state = ending(self.state, End.AFTER_PIECE) if holds_back else self.state
-                results = self._session.run(state | _as_dict(inputs), self._names)
+                if (results := self._skip_if_empty(piece)) is None:
+                    results = self._session.run(state | piece, self._names)
             elif self._last is None:
                 if holds_back:
                     raise InputError("a forked stream needs a piece of its own; give flush one")
@@ -280,6 +284,15 @@ class Stream:
         """Starts again from zero state."""
         with self._lock:
             self.state, self._last = {}, None
+
+    def _skip_if_empty(self, piece: dict[str, ArrayLike]) -> dict[str, Array] | None:
+        """The outputs for a piece without steps, which only a graph that buffers can run."""
+        if self._session._holds_back or not (self._has_fixed_state and self._axes.is_empty(piece)):
+            return None
+        self._session._feeds(self._state | piece)  # for its checks
+        if self._last is None:
+            return self._axes.before_any_step(piece)
+        return self._nothing_more(self._last[1])
 
     def _nothing_more(self, latest: Sequence[Array]) -> dict[str, Array]:
         return self._axes.without_steps(dict(zip(self._names, latest, strict=False)))

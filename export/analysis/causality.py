@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from ssmrt.export.analysis.axis_flow import Along, Mixed, read_by_value
 from ssmrt.export.analysis.calls import op_name, user_inputs, user_outputs, value_of
+from ssmrt.export.analysis.op_axes import OUR_OPS
 from ssmrt.export.analysis.time_flow import TimeFlow
 from ssmrt.export.analysis.time_ops import Excerpt, Positions, Recurrence, Window
 from ssmrt.export.errors import ExportError
@@ -110,6 +111,12 @@ class Causality:
     @property
     def reads_positions(self) -> bool:
         return any(isinstance(self.flow.ops.get(node), Positions) for node in self.nodes)
+
+    @property
+    def has_standard_recurrence(self) -> bool:
+        """Whether an op other than our own carries a state from step to step."""
+        recurrent = (node for node in self.nodes if isinstance(self.flow.ops.get(node), Recurrence))
+        return any(op_name(node) not in OUR_OPS for node in recurrent)
 
     def _ready(self, node: Node) -> int:
         return min(self.flow.ready(node), 0)

@@ -5,7 +5,8 @@ still computes one, since no op takes an empty input, and then leaves every stat
 signal's end, the last step is repeated until everything that was held back has come out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -27,13 +28,13 @@ from ssmrt.custom_ops.onnx.builder.tensor import (
 )
 from ssmrt.export.analysis.causality import StatelessError
 from ssmrt.export.passes.editing import shape_of
-from ssmrt.export.passes.size_guard import MESSAGE_START, SizeArithmetic
+from ssmrt.export.passes.size_guard import MESSAGE_START, SizeArithmetic, guard_sizes
 from ssmrt.export.passes.state_exposure import expose_padding
 from ssmrt.export.sizes.dimensions import Axis
 from ssmrt.export.streaming.context import Context
 from ssmrt.export.streaming.editor import choose, editing, tensor, typed
 from ssmrt.export.streaming.states import States
-from ssmrt.runtime.format.conditions import Condition
+from ssmrt.runtime.format.conditions import Condition, Expression, Operation, Size
 from ssmrt.runtime.format.stream_end import END, End
 
 _ELAPSED = "stream.elapsed"
@@ -70,6 +71,8 @@ def expose_state(model: ir.Model, context: Context) -> None:
                 present = choose(scalar(readings["fresh"]) > 0, present, tensor(past))
             states.add(f"{index}.{kind}", past, present)
     RemoveUnusedNodesPass()(model)
+    if not clock.is_buffered and clock.causality.has_standard_recurrence:
+        guard_sizes(model, list(_not_empty(graph, clock.causality.axes)))
 
 
 def guard_whole(model: ir.Model, time: Sequence[Axis], conditions: Sequence[Condition]) -> None:
@@ -93,6 +96,22 @@ def guard_whole(model: ir.Model, time: Sequence[Axis], conditions: Sequence[Cond
         graph.extend(arithmetic.nodes)
         graph.outputs[graph.outputs.index(end.value)] = typed(checked, shape_of(end.value)).value
         end.value.name, checked.value.name = f"{END.name}.{len(graph)}", END.present
+
+
+def _not_empty(graph: ir.Graph, time: Sequence[Axis]) -> Iterator[Condition]:
+    """On an empty input, onnxruntime's GRU aborts the process and a running sum loses its state."""
+    for axis in time:
+        piece = graph.inputs[axis.input]
+        sizes: list[Expression] = [
+            Size(piece.name or "", index, "the size")
+            for index, size in enumerate(shape_of(piece))
+            if not isinstance(size, int)
+            and not (index == axis.index and axis.dimension.only_for_tracing)
+        ]
+        if sizes:
+            product = reduce(lambda a, b: Operation("*", (a, b)), sizes)
+            test = Operation(">", (product, 0))
+            yield Condition("a piece that is not empty", "it has a recurrent layer", test)
 
 
 def _take_over(graph: ir.Graph, axis: Axis, context: Context) -> ir.Value:

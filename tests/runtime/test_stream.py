@@ -124,6 +124,17 @@ def test_a_flush_finds_time_in_a_file_that_does_not_record_it(tmp_path):
     assert rest["y"].shape == (0, 2) and rest["total"].tolist() == [[3], [3]]
 
 
+def test_an_empty_piece_gives_no_steps_and_repeats_what_describes_the_stream(tmp_path):
+    stream = Session(save_graph(tmp_path / "sum.onnx", TIME_FIRST), "cpu", 1).stream()
+    empty = {"x": np.ones((0, 2))}
+    assert {name: y.shape for name, y in stream.run(empty).items()} == {"y": (0, 2)}
+    stream.run({"x": np.ones((3, 2))})
+    for outputs in (stream.run(empty), stream.flush(empty)):
+        assert outputs["y"].shape == (0, 2) and outputs["total"].tolist() == [[3], [3]]
+    with pytest.raises(InputError, match="no input 'z'"):
+        stream.run({**empty, "z": np.ones(1)})
+
+
 def test_a_state_that_the_caller_changes_is_checked_again(tmp_path):
     stream = Session(save_graph(tmp_path / "sum.onnx", RUNNING_SUM), "cpu", 1).stream()
     piece = {"x": np.ones((1, 4), np.float32)[:, ::2]}

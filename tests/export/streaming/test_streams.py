@@ -292,6 +292,23 @@ def test_a_buffered_stream_may_be_quantised_or_inlined(path, options, dtype):
     assert relative_error(joined, module(x).detach().numpy()) < 2e-2
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.gru(x)[0],
+        lambda _, x: x.cumsum(1),
+        pytest.param(lambda _, x: x.sigmoid().cumprod(1), marks=pytest.mark.slow),
+    ],
+)
+def test_an_empty_piece_leaves_a_recurrent_layer_as_it_was(path, forward):
+    module, x = Lambda(forward, gru=nn.GRU(3, 4, batch_first=True)), torch.randn(2, 6, 3)
+    export(module, x, path, dynamic_shapes=[BATCH_AND_LENGTH], stream=True)
+    assert_streams(path, module, x, [0, 2, 0, 0, 4, 0])
+    for empty in (x[:, :0], x[:0]):
+        with pytest.raises(InputError, match="needs a piece that is not empty"):
+            Session(path).run({"inputs_0": empty.numpy()})
+
+
 def _keeps_a_window(self, x):
     return self.conv(x[..., -512:] if x.shape[2] > 512 else x)
 
