@@ -245,9 +245,10 @@ class Stream:
             feeds, steady = self._state | piece, self._steady
             if steady is not None and steady[0] == layout:
                 arrays = self._session._repeat(feeds, steady[1], self._wanted)
-            elif (unchanged := self._skip_if_empty(piece)) is not None:
-                return unchanged
             else:
+                self._axes.check_rows(piece, self._state)
+                if (unchanged := self._skip_if_empty(piece)) is not None:
+                    return unchanged
                 arrays = list(self._session.run(feeds, self._wanted).values())
                 converted = self._session._accepted.get(_layout(feeds))
                 can_repeat = converted is not None and self._has_fixed_state
@@ -265,6 +266,7 @@ class Stream:
             holds_back = END.past in self.state
             if inputs is not None:
                 piece = _as_dict(inputs)
+                self._axes.check_rows(piece, self.state)
                 state = ending(self.state, End.AFTER_PIECE) if holds_back else self.state
                 if (results := self._skip_if_empty(piece)) is None:
                     results = self._session.run(state | piece, self._names)

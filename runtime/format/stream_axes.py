@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.types.tensors import Array, TensorSpec
 
 
@@ -37,6 +38,15 @@ class StreamAxes:
             for spec in outputs
             if len(free := self._free(spec)) == 1 or free[:-1] == [0] or (self._steps and not free)
         }
+
+    def check_rows(self, piece: Mapping[str, object], state: Mapping[str, object]) -> None:
+        """A graph may broadcast one row over several, which no caller means."""
+        rows = _size(state, self._past.name, 0)
+        for name, axis in self._rows if rows is not None else ():
+            if _size(piece, name, axis) not in (rows, None):
+                raise InputError(
+                    f"the stream started with {rows} row(s); keep that in {name!r}, or reset it"
+                )
 
     def is_empty(self, piece: Mapping[str, object]) -> bool:
         return bool(self._steps) and all(_size(piece, *each) == 0 for each in self._steps)

@@ -135,6 +135,16 @@ def test_an_empty_piece_gives_no_steps_and_repeats_what_describes_the_stream(tmp
         stream.run({**empty, "z": np.ones(1)})
 
 
+@pytest.mark.parametrize(("rows", "then"), [(1, 3), (3, 1)])
+def test_a_piece_must_have_the_rows_of_the_state(tmp_path, rows, then):
+    stream = Session(save_graph(tmp_path / "sum.onnx", RUNNING_SUM), "cpu", 1).stream()
+    stream.run({"x": np.ones((rows, 2))})
+    for call in (stream.run, stream.flush):
+        with pytest.raises(InputError, match=f"started with {rows} row"):
+            call({"x": np.ones((then, 2))})
+    assert stream.flush({"x": np.ones((rows, 1))})["y"].tolist() == [[3]] * rows
+
+
 def test_a_state_that_the_caller_changes_is_checked_again(tmp_path):
     stream = Session(save_graph(tmp_path / "sum.onnx", RUNNING_SUM), "cpu", 1).stream()
     piece = {"x": np.ones((1, 4), np.float32)[:, ::2]}
