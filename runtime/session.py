@@ -235,7 +235,7 @@ class Stream:
 
     @state.setter
     def state(self, state: dict[str, Array]) -> None:
-        self._state, self._steady = state, None
+        self._state, self._steady, self._last = state, None, None
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs that the next piece makes final. A failure leaves the state as it was."""
@@ -279,13 +279,13 @@ class Stream:
                 results = self._session.run(piece, self._names)
             else:
                 results = self._nothing_more(self._last[1])
-            self.state, self._last = {}, None
+            self.state = {}
         return results
 
     def reset(self) -> None:
         """Starts again from zero state."""
         with self._lock:
-            self.state, self._last = {}, None
+            self.state = {}
 
     def _skip_if_empty(self, piece: dict[str, ArrayLike]) -> dict[str, Array] | None:
         """The outputs for a piece without steps, which only a graph that buffers can run."""

@@ -145,6 +145,15 @@ def test_a_piece_must_have_the_rows_of_the_state(tmp_path, rows, then):
     assert stream.flush({"x": np.ones((rows, 1))})["y"].tolist() == [[3]] * rows
 
 
+def test_a_stream_that_is_given_a_state_forgets_its_own_last_piece(tmp_path):
+    session = Session(save_graph(tmp_path / "sum.onnx", TIME_FIRST), "cpu", 1)
+    stream, other = session.stream(), session.stream()
+    stream.run({"x": np.ones((3, 1))})
+    other.run({"x": np.ones((5, 1))})
+    stream.state = dict(other.state)
+    assert stream.flush() == {}
+
+
 def test_a_state_that_the_caller_changes_is_checked_again(tmp_path):
     stream = Session(save_graph(tmp_path / "sum.onnx", RUNNING_SUM), "cpu", 1).stream()
     piece = {"x": np.ones((1, 4), np.float32)[:, ::2]}
