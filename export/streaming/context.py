@@ -105,7 +105,9 @@ class Context:
         return typed(zeros, self.clock.declared(shape))
 
     def redirect(self, old: ir.Value, new: ir.Value, uses: Sequence[tuple[ir.Node, int]]) -> None:
-        """Make `uses` of `old` read `new`, and the model's own outputs too."""
+        """Make `uses` of `old` read `new`, and later rules and the model's own outputs too."""
+        values = self.translation.values
+        values |= {node: new for node, value in values.items() if value is old}
         for reader, index in uses:
             reader.replace_input_with(index, new)
         for index in range(len(self.clock.causality.outputs)):

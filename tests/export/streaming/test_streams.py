@@ -309,6 +309,19 @@ def test_an_empty_piece_leaves_a_recurrent_layer_as_it_was(path, forward):
             Session(path).run({"inputs_0": empty.numpy()})
 
 
+def test_the_first_steps_of_a_delayed_tensor_may_pad_it(path):
+    def forward(self, x):
+        y = self.centred(x)
+        return torch.cat([y[..., :2], y], 2)
+
+    module = Lambda(forward, centred=nn.Conv1d(2, 2, 3, padding=1))
+    shapes = [{0: "batch", 2: "time"}]
+    export(module, torch.randn(2, 2, 13), path, dynamic_shapes=shapes, stream=True)
+    for length in (2, 30):
+        assert_streams(path, module, torch.randn(3, 2, length), 1, axis=2)
+        assert_streams(path, module, torch.randn(1, 2, length), 7, axis=2)
+
+
 def _keeps_a_window(self, x):
     return self.conv(x[..., -512:] if x.shape[2] > 512 else x)
 
