@@ -159,7 +159,7 @@ class TimeFlow(AxisFlow):
         if mixed := next((flow for flow in flows if isinstance(flow, Mixed)), None):
             return mixed
         if not is_result:
-            if any(isinstance(flow, Last) for flow in flows):
+            if any(isinstance(flow, Last) for flow in flows) and not self._appends_last(node):
                 is_alone = all(isinstance(flow, Last) for flow in flows)
                 is_fixed = not any(map(self.counts_items, inputs))
                 is_number = not isinstance(value_of(node), torch.Tensor | list | tuple)
@@ -175,6 +175,12 @@ class TimeFlow(AxisFlow):
             if "upsample" in op_name(node):
                 self._note_uneven_stretch(node)
         return flow
+
+    def _appends_last(self, node: Node) -> bool:
+        """As in `cat([x, x[:, -1:]], 1)`. Only a flush reads that part, and by then it is final."""
+        op = self._time_op(node)
+        lasts = {each for each in read_by_value(node) if isinstance(self.flows[each], Last)}
+        return isinstance(op, Shift) and lasts <= {*op.suffix} - {*op.prefix}
 
     def _is_linear(self, number: Node) -> bool:
         return not sympy.expand(self.formulas.of(number)).diff(ITEMS).has(ITEMS)

@@ -322,6 +322,19 @@ def test_the_first_steps_of_a_delayed_tensor_may_pad_it(path):
         assert_streams(path, module, torch.randn(1, 2, length), 7, axis=2)
 
 
+def test_a_moving_average_may_repeat_the_last_step(path):
+    def forward(_, x):
+        first, last = x[..., :1].repeat(1, 1, 3), x[..., -1:].repeat(1, 1, 3)
+        return x - F.avg_pool1d(torch.cat([first, x, last], 2), 7, 1)
+
+    module = Lambda(forward)
+    shapes = [{0: "batch", 2: "time"}]
+    export(module, torch.randn(2, 2, 13), path, dynamic_shapes=shapes, stream=True)
+    for length in (1, 2, 30):
+        assert_streams(path, module, torch.randn(3, 2, length), 1, axis=2)
+        assert_streams(path, module, torch.randn(1, 2, length), 7, axis=2)
+
+
 def _keeps_a_window(self, x):
     return self.conv(x[..., -512:] if x.shape[2] > 512 else x)
 
@@ -334,6 +347,7 @@ def _keeps_a_window(self, x):
             lambda self, x: self.conv(x).mean(2).argmax(1),
             r"mean at .* across time",
         ),
+        (lambda self, x: self.conv(torch.cat([x[..., -1:], x], 2)), "cat at"),
         (lambda self, x: self.conv(x) + 1e-9 * x.flip(2), "flip at"),
         (
             lambda self, x: self.both_ways(x.mT)[0],
