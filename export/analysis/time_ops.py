@@ -180,9 +180,14 @@ def _padding(args: Mapping[str, Any], from_last: int, constant: Constant) -> Shi
 def _slicing(node: Node, args: Mapping[str, Any], axis: int, constant: Constant) -> TimeOp | None:
     given: Any = args["index"] if "index" in args else args["start"] or 0
     start, step = constant(given), args.get("step", 1)
-    if start is None:  # as in x[length - 1]
-        start = constant(value_of(given) - value_of(args["self"]).shape[axis])
-        if start is None or start >= 0:
+    if start is None:
+        length = value_of(args["self"]).shape[axis]
+        from_end, from_start = (constant(value_of(given) + n) for n in (-length, length))
+        if from_end is not None and from_end < 0:  # as in x[length - 1]
+            start = from_end
+        elif from_start is not None and from_start >= 0:  # as in x[-len(shorter):]
+            start = from_start
+        else:
             return None
     count = 1 if "index" in args else constant(value_of(node).shape[axis])
     if count is not None:

@@ -335,6 +335,19 @@ def test_a_moving_average_may_repeat_the_last_step(path):
         assert_streams(path, module, torch.randn(1, 2, length), 7, axis=2)
 
 
+def test_a_residual_may_be_cut_to_length_from_its_end(path):
+    def forward(self, x):
+        y = self.unpadded(x)
+        return y + x[..., -y.shape[2] :]
+
+    module = Lambda(forward, unpadded=nn.Conv1d(2, 2, 2, dilation=4))
+    shapes = [{0: "batch", 2: "time"}]
+    export(module, torch.randn(2, 2, 13), path, dynamic_shapes=shapes, stream=True)
+    for length in (5, 30):
+        assert_streams(path, module, torch.randn(3, 2, length), 1, axis=2)
+        assert_streams(path, module, torch.randn(1, 2, length), 7, axis=2)
+
+
 def _keeps_a_window(self, x):
     return self.conv(x[..., -512:] if x.shape[2] > 512 else x)
 
