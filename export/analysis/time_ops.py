@@ -217,11 +217,7 @@ def _sliding(op: str, args: Mapping[str, Any], axis: int, rank: int) -> TimeOp |
     if op.startswith("max_pool"):
         return _kernel(args, place, fill=-inf)
     if op.startswith("avg_pool"):
-        window = _kernel(args, place)
-        has_one_divisor = not args["ceil_mode"] and (
-            args["count_include_pad"] or not window.padding
-        )
-        return window if has_one_divisor else None
+        return _kernel(args, place)
     return None
 
 

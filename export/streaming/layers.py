@@ -49,7 +49,10 @@ def window(context: Context, node: Node, op: Window) -> Signal:
     context.feed(node, {x: seen.data})
     for made in context.translation.made(node, *_PADDING_OPS):
         _set_padding(made, op.place, 0, 0)
-    return context.result(node, lo, hi)
+    result = context.result(node, lo, hi)
+    if op_name(node).startswith("avg_pool"):
+        return _with_own_divisors(result, node, op, end)
+    return result
 
 
 def overlap_add(context: Context, node: Node, op: OverlapAdd) -> Signal:
@@ -174,6 +177,19 @@ def _set_padding(node: ir.Node, place: int, before: int, after: int) -> list[int
     pads[place], pads[place + len(kernel)] = before, after
     set_attributes(node, pads=pads)
     return pads
+
+
+def _with_own_divisors(means: Signal, node: Node, op: Window, end: Tensor | None) -> Signal:
+    """`means` are over whole windows. At the signal's edges, PyTorch may count fewer steps."""
+    args = arguments(node)
+    counted_padding = op.padding if args["count_include_pad"] else 0
+    is_cut_at_start = counted_padding < op.padding
+    if args.get("divisor_override") or not (is_cut_at_start or args["ceil_mode"]):
+        return means
+    first = means.indices(-(-op.padding // op.stride)) * op.stride - op.padding
+    stop = first + op.span if end is None else minimum(first + op.span, end + counted_padding)
+    counts = maximum(stop - maximum(first, -counted_padding), 1).to(means.data.dtype)
+    return means.holding(means.data * means.along(op.span / counts))
 
 
 def _with_edges(signal: Signal, mode: str, end: Tensor | None) -> Signal:

@@ -348,6 +348,22 @@ def test_a_residual_may_be_cut_to_length_from_its_end(path):
         assert_streams(path, module, torch.randn(1, 2, length), 7, axis=2)
 
 
+def test_average_pooling_may_count_fewer_steps_at_the_edges(path):
+    def forward(_, x):
+        return (
+            F.avg_pool1d(x, 7, 1, 3, count_include_pad=False),
+            F.avg_pool1d(x, 4, 3, 1, ceil_mode=True),
+            F.avg_pool2d(x[:, None], 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        )
+
+    module = Lambda(forward)
+    shapes = [{0: "batch", 2: "time"}]
+    export(module, torch.randn(2, 2, 13), path, dynamic_shapes=shapes, stream=True)
+    for length in (3, 30, 31, 32):
+        assert_streams(path, module, torch.randn(3, 2, length), 1, axis=2)
+        assert_streams(path, module, torch.randn(1, 2, length), 7, axis=2)
+
+
 def _keeps_a_window(self, x):
     return self.conv(x[..., -512:] if x.shape[2] > 512 else x)
 
