@@ -1,0 +1,1 @@
+"""Embeddings, reranking, classification and transcription over HTTP."""
