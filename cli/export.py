@@ -16,8 +16,8 @@ def command(
     source: Annotated[
         str,
         typer.Argument(
-            help="The folder, weights file or hub id of a checkpoint or a LoRA adapter, timm:NAME, "
-            "or file.py:function that returns (module, example_args)."
+            help="The folder, weights file or hub id of a transformers, timm or mamba_ssm model or "
+            "a LoRA adapter; timm:NAME; or file.py:function that returns (module, example_args)."
         ),
     ],
     output: Annotated[
@@ -52,6 +52,13 @@ def command(
     generation_config: Annotated[
         Path | None, typer.Option(help="A file to use as the checkpoint's generation_config.json.")
     ] = None,
+    pooling: Annotated[
+        Literal["mean", "cls", "max", "lasttoken"] | None,
+        typer.Option(
+            help="Export only the backbone, as an embedder that pools its tokens in this way. For "
+            "a classifier of a class that transformers lacks, how its head pools them."
+        ),
+    ] = None,
     mamba3_decay: Annotated[
         Literal["heavy_tail", "softplus"] | None,
         typer.Option(
@@ -74,17 +81,23 @@ def command(
     if is_module_source(source):
         for_checkpoints = {
             "--revision": revision,
-            "--tokenizer": tokenizer,
-            "--tokenizer-revision": tokenizer_revision,
+            "--pooling": pooling,
             "--generation-config": generation_config,
             "--mamba3-decay": mamba3_decay,
         }
         for flag, value in for_checkpoints.items():
             if value is not None:
-                raise ExportError(f"{flag} is for language-model checkpoints; leave it out")
-        typer.echo(
-            export_source(source, output, dtype=dtype, quantize=quantize, tolerance=tolerance)
+                raise ExportError(f"{flag} is for checkpoints; leave it out")
+        report = export_source(
+            source,
+            output,
+            dtype=dtype,
+            quantize=quantize,
+            tolerance=tolerance,
+            tokenizer=tokenizer,
+            tokenizer_revision=tokenizer_revision,
         )
+        typer.echo(report)
         return
     try:
         with progress_bar() as progress:
@@ -98,6 +111,7 @@ def command(
                 tokenizer_revision=tokenizer_revision,
                 generation_config=generation_config,
                 mamba3_decay=mamba3_decay,
+                pooling=pooling,
                 tolerance=tolerance,
                 progress=progress,
             )

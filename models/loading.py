@@ -1,6 +1,7 @@
 """From a checkpoint to a language model."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
@@ -30,7 +31,7 @@ from ssmrt.models.checkpoint.tensors import (
 from ssmrt.models.checkpoint.weights import fill
 from ssmrt.models.config import Mamba3Decay, ModelConfig
 from ssmrt.models.errors import CheckpointError
-from ssmrt.models.families import find_family
+from ssmrt.models.families import find_family, is_mamba_ssm
 from ssmrt.models.language_model import LanguageModel
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -48,6 +49,14 @@ class Checkpoint:
     def locations(self) -> list[Location]:
         """Where to look for a tokenizer or generation settings, in order."""
         return list(dict.fromkeys([self.adapter or self.base, self.base]))
+
+    @property
+    def adapter_settings(self) -> Settings | None:
+        return self.adapter and read_adapter_settings(self.adapter.folder)
+
+
+Check = Callable[[Checkpoint], None]
+"""Sees a checkpoint's settings before its weights are downloaded, and raises if it is of no use."""
 
 
 def load(
@@ -87,7 +96,7 @@ def load(
 def read_config(source: str | os.PathLike[str]) -> ModelConfig:
     """What `source`'s config.json alone describes."""
     is_file = _is_weights_file(Path(source))
-    location = _from_file(Path(source), None).base if is_file else find_location(source)
+    location = _from_file(Path(source), None) if is_file else find_location(source)
     settings = read_settings(location.folder)
     return find_family(settings)(settings, ())[0]
 
@@ -113,34 +122,55 @@ def check_decay(decay: Mamba3Decay | None) -> None:
         )
 
 
-def find_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """From the hub, weights come only once their family and any adapter are known to be usable."""
+def require_language_model(checkpoint: Checkpoint) -> None:
+    adapter = checkpoint.adapter_settings
+    if adapter and adapter.values.get("task_type") not in (None, "CAUSAL_LM"):
+        adapter.refuse("task_type", "only an adapter for CAUSAL_LM gives a language model")
+    settings = read_settings(checkpoint.base.folder)
+    find_family(settings)
+    read_quantization(settings, checkpoint.base.folder)
+
+
+def find_checkpoint(
+    source: str | os.PathLike[str],
+    revision: str | None = None,
+    check: Check = require_language_model,
+) -> Checkpoint:
+    """From the hub, weights come only once `check` has passed."""
+
+    def with_weights(base: Location, adapter: Location | None = None) -> Checkpoint:
+        check(checkpoint := Checkpoint(base, adapter))
+        base.fetch_weights()
+        return checkpoint
+
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
     if _is_weights_file(path):
-        return _from_file(path, revision)
+        if path.name in ADAPTER_WEIGHTS:
+            return find_checkpoint(path.parent, revision, check)
+        return with_weights(_from_file(path, revision))
     if path.suffix in WEIGHT_SUFFIXES and not os.path.exists(path):  # noqa: PTH110
         raise CheckpointError(f"there is no file {os.fspath(source)!r}; check the spelling")
     location = find_location(source, revision)
     adapter = read_adapter_settings(location.folder)
     if adapter is None:
-        return Checkpoint(_with_weights(location))
+        return with_weights(location)
     location.fetch_weights(ADAPTER_WEIGHTS)
-    if (location.folder / "config.json").exists() and find_weights(_with_weights(location).folder):
-        return Checkpoint(location, location)
-    return Checkpoint(_with_weights(_find_base(location, adapter)), location)
+    if (location.folder / "config.json").exists():
+        together = with_weights(location, location)
+        if find_weights(location.folder):
+            return together
+    return with_weights(_find_base(location, adapter), location)
 
 
 def _is_weights_file(path: Path) -> bool:
     return path.suffix in WEIGHT_SUFFIXES and os.path.isfile(path)  # noqa: PTH113
 
 
-def _from_file(file: Path, revision: str | None) -> Checkpoint:
+def _from_file(file: Path, revision: str | None) -> Location:
     """The file alone, whatever adapter lies beside it.
 
     Trainers save snapshots in a folder below the config, so that is looked for there too.
     """
-    if file.name in ADAPTER_WEIGHTS:
-        return find_checkpoint(file.parent, revision)
     nearby = file.absolute().parents[:2]
     folder = next((folder for folder in nearby if (folder / "config.json").exists()), None)
     if folder is None:
@@ -148,16 +178,7 @@ def _from_file(file: Path, revision: str | None) -> Checkpoint:
             f"there is no config.json beside {file} or in the folder above; put the model's there"
         )
     is_shard = "-of-" in file.name and folder == nearby[0]  # its index names the others
-    location = replace(find_location(folder, revision), weights=None if is_shard else file)
-    return Checkpoint(_with_weights(location))
-
-
-def _with_weights(location: Location) -> Location:
-    settings = read_settings(location.folder)
-    find_family(settings)
-    read_quantization(settings, location.folder)
-    location.fetch_weights()
-    return location
+    return replace(find_location(folder, revision), weights=None if is_shard else file)
 
 
 def _find_base(adapter: Location, settings: Settings) -> Location:
@@ -168,7 +189,7 @@ def _find_base(adapter: Location, settings: Settings) -> Location:
     # PEFT records the path as training saw it, so a relative one is tried from the adapter too.
     folders = [start / name for start in (Path(), adapter.folder, adapter.folder.parent)]
     if file := next(filter(_is_weights_file, folders), None):
-        return _from_file(file, None).base
+        return _from_file(file, None)
     folder = next(filter(os.path.isdir, folders), None)
     try:
         base = find_location(folder or name, None if folder or not revision else str(revision))
@@ -179,15 +200,24 @@ def _find_base(adapter: Location, settings: Settings) -> Location:
     return base
 
 
-def read_model(checkpoint: Checkpoint, dtype: torch.dtype, *, memory_mapped: bool) -> LanguageModel:
-    """With `memory_mapped`, weights that need no conversion stay in the checkpoint's files."""
+def read_model(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    *,
+    memory_mapped: bool,
+    stored: StoredTensors | None = None,
+) -> LanguageModel:
+    """With `memory_mapped`, weights that need no conversion stay in the checkpoint's files.
+
+    `stored` takes the place of the base model's tensors.
+    """
     settings = read_settings(checkpoint.base.folder)
     describe = find_family(settings)
-    stored = read_tensors(checkpoint.base.folder, checkpoint.base.weights)
+    stored = stored or read_tensors(checkpoint.base.folder, checkpoint.base.weights)
     if quantization := read_quantization(settings, checkpoint.base.folder):
         stored = dequantized(stored, quantization)
     config, layout = describe(settings, stored.tensors.keys())
-    _require_head(settings, config, stored)
+    _require_head(settings, stored)
     folder = checkpoint.adapter and checkpoint.adapter.folder
     adapter = folder and read_adapter_settings(folder)
     if folder and adapter and not has_our_names(folder):
@@ -213,22 +243,26 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, *, memory_mapped: boo
     return model.eval()
 
 
-def _require_head(settings: Settings, config: ModelConfig, stored: StoredTensors) -> None:
+def saved_class(settings: Settings) -> str | None:
+    classes = settings.values.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else None
+
+
+def has_language_head(settings: Settings, stored: StoredTensors) -> bool:
     """A tied head is not stored, so only the saved class tells a language model from a backbone."""
     if HEAD in stored.tensors:
-        return
-    classes = settings.values.get("architectures")
-    classes = classes if isinstance(classes, list) else []
-    if classes:
-        if any(str(name).endswith(_CLASSES_WITH_A_HEAD) for name in classes):
-            return
-    elif stored.root or config.family == "mamba_ssm":  # whose config is always a language model's
-        return
-    raise CheckpointError(
-        f"{stored.folder} holds {f'a {classes[0]}' if classes else 'a bare backbone'}, which has "
-        "no language-model head; save the model from its ForCausalLM class, or export its hidden "
-        "states as a module (ssmrt export file.py:function)"
-    )
+        return True
+    if name := saved_class(settings):
+        return name.endswith(_CLASSES_WITH_A_HEAD)
+    return bool(stored.root) or is_mamba_ssm(settings)  # whose config is always a language model's
+
+
+def _require_head(settings: Settings, stored: StoredTensors) -> None:
+    if not has_language_head(settings, stored):
+        raise CheckpointError(
+            f"{stored.folder} holds a {saved_class(settings) or 'bare backbone'}, which has no "
+            "language-model head; save it from its ForCausalLM class, or use 'ssmrt export'"
+        )
 
 
 def _with_stored_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfig:

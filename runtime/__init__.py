@@ -1,4 +1,8 @@
-"""Runs exported models: `Session` for any ONNX file, `Generator` for language models."""
+"""Runs exported models.
+
+`Session` takes tensors, `Generator` runs language models, and `Pipeline` turns text, images and
+audio into vectors, labels or text.
+"""
 
 import os
 import sys
@@ -18,10 +22,14 @@ from ssmrt.runtime.errors import (
     OverloadedError,
     SsmrtError,
 )
+from ssmrt.runtime.format.task import AudioInput, ImageInput, TextInput
 from ssmrt.runtime.generator import Generator
 from ssmrt.runtime.native.dlpack import GpuTensor
 from ssmrt.runtime.native.library import library_path
 from ssmrt.runtime.session import Session, Stream
+from ssmrt.runtime.tasks.media import MediaLimits
+from ssmrt.runtime.tasks.pipeline import Pipeline
+from ssmrt.runtime.tasks.results import Classification, Entity
 from ssmrt.runtime.types.limits import Limits, Statistics
 from ssmrt.runtime.types.prompts import Chat
 from ssmrt.runtime.types.request import Request
@@ -31,6 +39,13 @@ from ssmrt.runtime.types.state import State
 from ssmrt.runtime.types.tensors import StateSpec, TensorSpec
 
 __all__ = [
+    "AudioInput",
+    "Classification",
+    "Entity",
+    "ImageInput",
+    "MediaLimits",
+    "Pipeline",
+    "TextInput",
     "Cancellation",
     "Chat",
     "Chunk",

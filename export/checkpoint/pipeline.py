@@ -23,6 +23,9 @@ from ssmrt.export.io.saving import save
 from ssmrt.export.io.staging import data_path, staged_folder
 from ssmrt.export.quantization import Quantization, bits_of
 from ssmrt.export.report import Report
+from ssmrt.export.tasks.choice import is_language_model, require_exportable
+from ssmrt.export.tasks.pipeline import export_task
+from ssmrt.export.tasks.pooling import Pooling
 from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.loading import apply_decay, check_decay, find_checkpoint, read_model
 from ssmrt.runtime.format.checksums import write_checksums
@@ -40,10 +43,14 @@ def export_checkpoint(
     tokenizer_revision: str | None = None,
     generation_config: str | os.PathLike[str] | None = None,
     mamba3_decay: Mamba3Decay | None = None,
+    pooling: Pooling | None = None,
     tolerance: float | None = None,
     progress: Callable[[str, float], None] | None = None,
 ) -> Report:
-    """Export a language model to the folder `output`, and check the file against PyTorch.
+    """Export a checkpoint to the folder `output`, and check the file against PyTorch.
+
+    A language model of one of our families is exported for `Generator`. Any other transformers or
+    timm model is exported for `Pipeline`, with its tokenizer, preprocessing and labels.
 
     Whatever goes wrong, `output` is left as it was.
 
@@ -58,7 +65,10 @@ def export_checkpoint(
         tokenizer_revision: a branch, tag or commit, if `tokenizer` is a hub id.
         generation_config: a file to use in place of the checkpoint's generation_config.json.
         mamba3_decay: see `ssmrt.models.load`. By default, the model's loss on a short text decides.
-        tolerance: with `quantize`, the KL divergence from the unquantised model to accept, in nats.
+        pooling: export only the backbone, as an embedder that pools its tokens in this way. For a
+            classifier of a class that transformers lacks, this says how its head pools them.
+        tolerance: with `quantize`, a language model's KL divergence from the unquantised model to
+            accept, in nats. For any other model, the relative L2 error.
         progress: called with the stage at hand and the share that is done: of the export, and
             then of any quantising.
 
@@ -69,7 +79,6 @@ def export_checkpoint(
     started = time.monotonic()
     element_type = torch_type(dtype)
     bits = None if quantize is None else bits_of(quantize)
-    limit = divergence_limit(tolerance, is_quantized=bits is not None)
     check_decay(mamba3_decay)
     if tokenizer is None and tokenizer_revision is not None:
         raise ExportError("--tokenizer-revision needs --tokenizer; for the source, use --revision")
@@ -79,9 +88,17 @@ def export_checkpoint(
     with blaming_ssmrt(progress) as announce:
         announce("Reading", 0)
         text = None if tokenizer is None else named_tokenizer(tokenizer, tokenizer_revision)
-        checkpoint = find_checkpoint(source, revision)
+        checkpoint = find_checkpoint(source, revision, require_exportable)
         if Path(output).is_dir() and any(at.folder.samefile(output) for at in checkpoint.locations):
             raise ExportError(f"{output} is the checkpoint's own folder; write elsewhere")
+        if pooling is not None or not is_language_model(checkpoint):
+            if generation_config is not None:
+                raise ExportError("--generation-config is for models that generate; leave it out")
+            report = export_task(
+                checkpoint, output, element_type, quantize, text, pooling, mamba3_decay, tolerance, announce
+            )
+            return replace(report, seconds=time.monotonic() - started)
+        limit = divergence_limit(tolerance, is_quantized=bits is not None)
         model = read_model(checkpoint, element_type, memory_mapped=True)
         generation = read_generation_settings(generation_config, checkpoint.locations, model)
         text = text or own_tokenizer(checkpoint.locations, model.config.token_count)

@@ -1,6 +1,5 @@
 """Modules that the command line can name: `timm:NAME` and `file.py:function`."""
 
-import importlib
 import importlib.util
 import os
 import re
@@ -16,18 +15,21 @@ from torch import Tensor, nn
 
 from ssmrt.export.dtypes import DType, torch_type
 from ssmrt.export.errors import ExportError, InternalError, first_line
-from ssmrt.export.io.staging import require_own_or_absent
+from ssmrt.export.io.staging import require_own_or_absent, staged_file
 from ssmrt.export.mamba_stand_ins import stand_ins
 from ssmrt.export.module.call import Call
 from ssmrt.export.module.pipeline import export
 from ssmrt.export.module.preparation import as_call
 from ssmrt.export.quantization import Quantization
 from ssmrt.export.report import Report
+from ssmrt.export.tasks.attaching import attach_task, summary
+from ssmrt.export.tasks.timm_models import import_timm, timm_labels, timm_preprocessing
 from ssmrt.export.tracing.source_lines import at, raising_line
 from ssmrt.runtime.format.metadata import MODEL_FILE
 
 _TIMM = "timm:"
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<name>\w*))?")
+_TASK_OPTIONS = ("preprocessing", "tokenizer", "tokenizer_revision", "labels", "activation", "output")
 
 
 def is_module_source(source: str) -> bool:
@@ -43,6 +45,8 @@ def export_source(
     dtype: DType = "fp32",
     quantize: Quantization | None = None,
     tolerance: float | None = None,
+    tokenizer: str | None = None,
+    tokenizer_revision: str | None = None,
 ) -> Report:
     """Export to `path` if it ends in .onnx, and otherwise to model.onnx in the folder `path`."""
     element_type = torch_type(dtype)
@@ -57,11 +61,17 @@ def export_source(
     with _built(source) as (module, args, options):
         call = as_call(module, args, options.pop("kwargs", None)).map(convert)
         module._apply(convert)  # `module.to` would also make complex weights real
-        flags = {"quantize": quantize, "tolerance": tolerance}
+        flags: dict[str, object] = {"quantize": quantize, "tolerance": tolerance}
+        flags |= {"tokenizer": tokenizer, "tokenizer_revision": tokenizer_revision}
         options |= {name: value for name, value in flags.items() if value is not None}
-        if {"dynamic_shapes", "dynamic_axes"} & options.keys():
-            return _export(module, call, target, options)
-        return _export_as_free_as_possible(module, call, target, options)
+        is_sized = {"dynamic_shapes", "dynamic_axes"} & options.keys()
+        write = _export if is_sized else _export_as_free_as_possible
+        if not (task := {name: options.pop(name) for name in _TASK_OPTIONS if name in options}):
+            return write(module, call, target, options)
+        with staged_file(target) as draft:
+            report = write(module, call, draft, options)
+            note = summary(attach_task(draft, **task))
+        return replace(report, path=target, notes=(note, *report.notes))
 
 
 def _export(module: nn.Module, call: Call, target: Path, options: Mapping[str, Any]) -> Report:
@@ -105,8 +115,8 @@ def _export_as_free_as_possible(
 def _built(source: str) -> Iterator[tuple[nn.Module, Any, dict[str, Any]]]:
     """The module, its example and further options of `export`. A model may import as it runs."""
     if source.startswith(_TIMM):
-        module, image = _from_timm(source.removeprefix(_TIMM))
-        yield module, (image,), {"input_names": ["x"], "dynamic_shapes": [{0: "batch"}]}
+        module, image, options = _from_timm(source.removeprefix(_TIMM))
+        yield module, (image,), options
         return
     match = _FUNCTION.fullmatch(source)
     if not match or not match["name"]:
@@ -163,14 +173,8 @@ def _users_code(what: str) -> Iterator[None]:
         ) from error
 
 
-def _from_timm(name: str) -> tuple[nn.Module, Tensor]:
-    try:
-        timm = importlib.import_module("timm")
-    except (ImportError, RuntimeError) as error:
-        raise ExportError(
-            f"timm cannot be imported ({first_line(error)}); install it with `pip install timm`, "
-            "beside a torchvision that matches your torch"
-        ) from error
+def _from_timm(name: str) -> tuple[nn.Module, Tensor, dict[str, Any]]:
+    timm = import_timm()
     try:
         module = timm.create_model(name, pretrained=True)
     except Exception as error:  # an unknown name, or whatever the hub's client raises
@@ -178,5 +182,8 @@ def _from_timm(name: str) -> tuple[nn.Module, Tensor]:
             f"timm cannot load {name!r} with its trained weights: {first_line(error)}; check the "
             "name and the network, or build the model in a file.py:function"
         ) from error
+    options: dict[str, Any] = {"input_names": ["x"], "dynamic_shapes": [{0: "batch"}]}
+    if preprocessing := timm_preprocessing(module.pretrained_cfg):
+        options |= {"preprocessing": preprocessing, "labels": timm_labels(module)}
     shape = (2, *module.pretrained_cfg["input_size"])
-    return module, torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return module, torch.randn(shape, generator=torch.Generator().manual_seed(0)), options

@@ -63,8 +63,6 @@ def read_adapter_settings(folder: Path) -> Settings | None:
     settings = Settings(read_json(folder / ADAPTER_CONFIG), file=ADAPTER_CONFIG)
     if settings.values.get("peft_type") != "LORA":
         settings.refuse("peft_type", f"only LORA is supported, so {_MERGE_WITH_PEFT}")
-    if settings.values.get("task_type") not in (None, "CAUSAL_LM"):
-        settings.refuse("task_type", "only an adapter for CAUSAL_LM gives a language model")
     if settings.values.get("init_lora_weights") not in _PLAIN_INITIALISATIONS:
         settings.refuse("init_lora_weights", f"that changes the base too, so {_MERGE_WITH_PEFT}")
     for key, value in settings.values.items():

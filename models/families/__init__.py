@@ -18,7 +18,7 @@ from ssmrt.models.families.olmo_hybrid import olmo_hybrid
 from ssmrt.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from ssmrt.models.families.zamba2 import zamba2
 
-__all__ = ["find_family"]
+__all__ = ["find_family", "is_mamba_ssm", "names_a_family"]
 
 # The second argument holds the names of the stored tensors.
 Family = Callable[[Settings, Collection[str]], tuple[ModelConfig, Layout]]
@@ -48,14 +48,24 @@ _BY_MODEL_TYPE: dict[str, Family] = {
 }
 
 
-def find_family(settings: Settings) -> Family:
+def is_mamba_ssm(settings: Settings) -> bool:
+    """mamba_ssm writes no model_type, but people add one to get a model past the hub's tools."""
     model_type = settings.values.get("model_type")
-    # mamba_ssm writes no model_type, but people add one to get a model past the hub's tools.
-    if model_type in (None, "mamba", "mamba2", "mamba3", "mamba_ssm"):
-        if settings.has("d_model") and not settings.has("hidden_size"):
-            return mamba_ssm
-        if model_type is None and (settings.has("ssm_cfg") or not settings.has("hidden_size")):
-            return mamba_ssm
+    if model_type not in (None, "mamba", "mamba2", "mamba3", "mamba_ssm"):
+        return False
+    if settings.has("d_model") and not settings.has("hidden_size"):
+        return True
+    return model_type is None and (settings.has("ssm_cfg") or not settings.has("hidden_size"))
+
+
+def names_a_family(settings: Settings) -> bool:
+    return is_mamba_ssm(settings) or str(settings.values.get("model_type")) in _BY_MODEL_TYPE
+
+
+def find_family(settings: Settings) -> Family:
+    if is_mamba_ssm(settings):
+        return mamba_ssm
+    model_type = settings.values.get("model_type")
     if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
         settings.refuse(
             "model_type",

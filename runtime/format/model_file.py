@@ -23,6 +23,7 @@ from ssmrt.runtime.format.metadata import TOKENIZER_FILE, LanguageMetadata, read
 from ssmrt.runtime.format.module_metadata import ModuleMetadata, read_module_metadata
 from ssmrt.runtime.format.protobuf import MAX_MESSAGE_BYTES, Message, bytes_field
 from ssmrt.runtime.format.stored_tensors import StoredTensor, stored_tensors
+from ssmrt.runtime.format.task import Task, read_task
 from ssmrt.runtime.types.tensors import Dimension, TensorSpec
 
 DOMAIN = "ai.ssmrt"
@@ -74,6 +75,7 @@ class ModelFile:
     has_bf16: bool
     language: LanguageMetadata | None
     module: ModuleMetadata
+    task: Task | None
     checksums: Checksums | None
     graph_file: FoundFile
     side_files: Mapping[str, FoundFile]
@@ -134,6 +136,7 @@ def _outline(path: Path, chain: list[Path], found: FoundFile) -> ModelFile:
         weight_names.add(weight.text(_WEIGHT_NAME))
         weight_types.add(weight.number(_WEIGHT_TYPE))
     inputs = tuple(s for s in map(_spec, graph.each(_GRAPH_INPUTS)) if s.name not in weight_names)
+    outputs = tuple(map(_spec, graph.each(_GRAPH_OUTPUTS)))
     tensors = tuple(stored_tensors(data))
     side_files = _side_files(chain, tensors, has_checksums=checksums is not None)
     has_tokenizer = language is not None and language.tokenizer == "file"
@@ -141,13 +144,14 @@ def _outline(path: Path, chain: list[Path], found: FoundFile) -> ModelFile:
         path=path,
         size=found.size + sum(side.size for side in side_files.values()),
         inputs=inputs,
-        outputs=tuple(map(_spec, graph.each(_GRAPH_OUTPUTS))),
+        outputs=outputs,
         ops=Counter((n.text(_NODE_DOMAIN), n.text(_NODE_OP)) for n in graph.each(_GRAPH_NODES)),
         uses_our_ops=DOMAIN in opsets,
         has_bf16=ONNX_TYPES[BFLOAT16] in weight_types
         or any(spec.dtype == BFLOAT16 for spec in inputs),
         language=language,
         module=read_module_metadata(metadata, inputs),
+        task=read_task(metadata, inputs, outputs),
         checksums=checksums,
         graph_file=found,
         side_files=side_files,

@@ -1,0 +1,1 @@
+"""Exporting encoders, classifiers and speech models, with what prepares their inputs."""
