@@ -168,6 +168,10 @@ class Generator:
         """The logits after each token: (tokens, vocabulary with its padding)."""
         return self._backend.logits(prompt)
 
+    def hidden_states(self, prompt: Prompt) -> NDArray[np.float32]:
+        """What the head reads after each token: (tokens, width). The head itself is skipped."""
+        return self._local("hidden states").forward(prompt, "hidden_states")
+
     def check_schema(
         self,
         schema: Mapping[str, object],

@@ -12,6 +12,7 @@ from ssmrt.runtime.cancellation import Cancellation
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.format.module_metadata import ModuleMetadata
+from ssmrt.runtime.format.task import Task
 from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -82,6 +83,11 @@ class Session:
         """What export derived from the graph. Nothing is known of a model on a server."""
         model = self._backend
         return model.file.module if isinstance(model, LoadedModel) else ModuleMetadata()
+
+    @property
+    def task(self) -> Task | None:
+        """The tokenizer, preprocessing and labels of a local model that has them."""
+        return self._backend.file.task if isinstance(self._backend, LoadedModel) else None
 
     @property
     def digest(self) -> str | None:
