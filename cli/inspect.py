@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ssmrt.runtime import StateSpec, TensorSpec
     from ssmrt.runtime.format.metadata import LanguageMetadata
     from ssmrt.runtime.format.module_metadata import ModuleMetadata
+    from ssmrt.runtime.format.task import Task
     from ssmrt.runtime.native.handles import Compiled
     from ssmrt.runtime.native.kernel_log import Candidate, Choice
     from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -56,6 +57,7 @@ def command(
         inputs, outputs = file.inputs, file.outputs
         facts |= {"bytes": file.size, "nodes": sum(file.ops.values())}
         facts |= _language_facts(file.language) if file.language else _module_facts(file.module)
+        facts |= _task_facts(file.task) if file.task else {}
         try:
             loaded = LoadedModel(file, device, threads, record_placement=True)
         except (ModelError, GraphNotTakenError) as error:  # still worth a look where it cannot run
@@ -148,6 +150,17 @@ def _module_facts(module: "ModuleMetadata") -> dict[str, object]:
     return {
         "conditions": tuple(map(str, module.conditions)),
         "independent_rows": module.independent_rows,
+    }
+
+
+def _task_facts(task: "Task") -> dict[str, object]:
+    settings = (f"{name} {value}" for name, value in vars(task.input).items() if value)
+    return {
+        "task": task.kind,
+        "preprocessing": tuple(settings),
+        "tokenizer": task.tokenizer is not None,
+        "labels": len(task.labels),
+        "batching": task.batching,
     }
 
 

@@ -52,7 +52,7 @@ class Checkpoint:
 
     @property
     def adapter_settings(self) -> Settings | None:
-        return self.adapter and read_adapter_settings(self.adapter.folder)
+        return read_adapter_settings(self.adapter.folder) if self.adapter else None
 
 
 Check = Callable[[Checkpoint], None]

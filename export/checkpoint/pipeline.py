@@ -95,7 +95,15 @@ def export_checkpoint(
             if generation_config is not None:
                 raise ExportError("--generation-config is for models that generate; leave it out")
             report = export_task(
-                checkpoint, output, element_type, quantize, text, pooling, mamba3_decay, tolerance, announce
+                checkpoint,
+                output,
+                element_type,
+                quantize,
+                text,
+                pooling,
+                mamba3_decay,
+                tolerance,
+                announce,
             )
             return replace(report, seconds=time.monotonic() - started)
         limit = divergence_limit(tolerance, is_quantized=bits is not None)

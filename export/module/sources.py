@@ -29,7 +29,14 @@ from ssmrt.runtime.format.metadata import MODEL_FILE
 
 _TIMM = "timm:"
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<name>\w*))?")
-_TASK_OPTIONS = ("preprocessing", "tokenizer", "tokenizer_revision", "labels", "activation", "output")
+_TASK_OPTIONS = (
+    "preprocessing",
+    "tokenizer",
+    "tokenizer_revision",
+    "labels",
+    "activation",
+    "output",
+)
 
 
 def is_module_source(source: str) -> bool:
@@ -115,8 +122,8 @@ def _export_as_free_as_possible(
 def _built(source: str) -> Iterator[tuple[nn.Module, Any, dict[str, Any]]]:
     """The module, its example and further options of `export`. A model may import as it runs."""
     if source.startswith(_TIMM):
-        module, image, options = _from_timm(source.removeprefix(_TIMM))
-        yield module, (image,), options
+        module, image, described = _from_timm(source.removeprefix(_TIMM))
+        yield module, (image,), described
         return
     match = _FUNCTION.fullmatch(source)
     if not match or not match["name"]:

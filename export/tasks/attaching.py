@@ -108,7 +108,9 @@ def attach_task(
     task = _with_batching(task, file, vocabulary)
 
     proto = onnx.load(file.graph_file.path, load_external_data=False)
-    entries = {e.key: e.value for e in proto.metadata_props if e.key not in (TASK_KEY, TOKENIZER_KEY)}
+    entries = {
+        e.key: e.value for e in proto.metadata_props if e.key not in (TASK_KEY, TOKENIZER_KEY)
+    }
     onnx.helper.set_model_props(proto, entries | write_task(task))
     with replacing(file.graph_file.path) as stream:
         stream.write(proto.SerializeToString())
@@ -141,10 +143,17 @@ def _with_batching(task: Task, file: ModelFile, vocabulary: int | None) -> Task:
     if isinstance(task.input, TextInput):
         vocabulary = task.input.vocabulary or vocabulary
     if file.has_bf16 or not vocabulary or all(spec.name != MASK for spec in file.inputs):
-        return replace(task, batching="equal" if independent and task.kind != "features" else "none")
+        return replace(
+            task, batching="equal" if independent and task.kind != "features" else "none"
+        )
     with Session(file.path, "cpu") as session:
         batching = find_batching(
-            task, file.inputs, session.run, vocabulary, _PADDING_TOLERANCE, independent_rows=independent
+            task,
+            file.inputs,
+            session.run,
+            vocabulary,
+            _PADDING_TOLERANCE,
+            independent_rows=independent,
         )
     return replace(task, batching=batching)
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -87,9 +87,13 @@ def _text(
     vocabulary = len(tower.get_input_embeddings().weight)
     config = model.config.get_text_config() if hasattr(model, "config") else None
     tokenizer = tokenizer or own_tokenizer(locations, vocabulary)
-    reference = tokenizer and tokenizer.reference
-    notes = tokenizer.notes if tokenizer else (
-        "the checkpoint has no tokenizer, so inputs must be token ids; name one as --tokenizer",
+    reference: Any = tokenizer and tokenizer.reference
+    notes = (
+        tokenizer.notes
+        if tokenizer
+        else (
+            "the checkpoint has no tokenizer, so inputs must be token ids; name one as --tokenizer",
+        )
     )
     if tokenizer is not None:
         prove_encoder(tokenizer)
@@ -107,12 +111,12 @@ def _text(
     spec = TextInput(
         max_tokens=int(min(limits, default=_MAX_TOKENS)),
         truncate=sentence is not None or is_cross_encoder,
-        truncation_side=getattr(reference, "truncation_side", "right"),
+        truncation_side=reference.truncation_side if reference else "right",
         pad_token=next(pad for pad in pads if pad is not None and 0 <= pad < vocabulary),
         vocabulary=vocabulary,
         split_special_tokens=tokenizer is not None and tokenizer.options.split_special_tokens,
         prompts=sentence.prompts if sentence else {},
-        default_prompt=sentence and sentence.default_prompt,
+        default_prompt=sentence.default_prompt if sentence else None,
     )
 
     length = min(_LENGTH, spec.max_tokens)
@@ -126,8 +130,9 @@ def _text(
     takes = inspect.signature(model.forward).parameters
     example = {name: tensor for name, tensor in example.items() if name in takes}
     lower_case = sentence is not None and sentence.lower_case
-    source = tokenizer and tokenizer_source(tokenizer, lower_case=lower_case)
-    return Inputs(example, dict.fromkeys(example, {0: "batch", 1: "length"}), spec, source, notes)
+    source = tokenizer_source(tokenizer, lower_case=lower_case) if tokenizer else None
+    axes = {name: {0: "batch", 1: "length"} for name in example}
+    return Inputs(example, axes, spec, source, notes)
 
 
 def _positions(model: Any, config: Any) -> int | None:
@@ -144,13 +149,13 @@ def _images(loaded: Loaded, locations: Sequence[Location], batch: str) -> Inputs
     config = getattr(loaded.model.config, "vision_config", loaded.model.config)
     spec, reason = None, "the checkpoint has no preprocessor_config.json"
     channels, size = getattr(config, "num_channels", 3), getattr(config, "image_size", None) or 224
+    is_plain = batch == "batch" and not hasattr(config, "num_frames")
     if is_timm(loaded.settings):
         spec, reason = timm_preprocessing(config.pretrained_cfg), "timm's transform is unusual"
         channels, *size = config.pretrained_cfg["input_size"]
-    elif batch == "batch" and not hasattr(config, "num_frames"):
-        if processor := load_processor(locations, loaded.model.config.model_type, images=True):
-            spec = image_preprocessing(processor)
-            reason = f"{type(processor).__name__} does more than resize, crop and normalise"
+    elif is_plain and (processor := load_processor(locations, config.model_type, images=True)):
+        spec = image_preprocessing(processor)
+        reason = f"{type(processor).__name__} does more than resize, crop and normalise"
     fixed = spec and _fixed_size(spec)
     size = fixed or (size if isinstance(size, Sequence) else (size, size))
     frames = [config.num_frames] if hasattr(config, "num_frames") else []

@@ -16,7 +16,13 @@ from ssmrt.export.tracing.trace import quiet
 from ssmrt.models import CheckpointError, LanguageModel, read_json
 from ssmrt.models.checkpoint.adapter import ADAPTER_WEIGHTS, merge_into
 from ssmrt.models.checkpoint.settings import Settings
-from ssmrt.models.checkpoint.tensors import read_file, read_state_dict, read_tensors
+from ssmrt.models.checkpoint.tensors import (
+    EMBEDDING,
+    HEAD,
+    read_file,
+    read_state_dict,
+    read_tensors,
+)
 from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.families import is_mamba_ssm, names_a_family
 from ssmrt.models.loading import Checkpoint, apply_decay, read_model, saved_class
@@ -34,15 +40,20 @@ _CLASS_WEIGHTS = ("classifier.weight", "classifier.out_proj.weight", "score.weig
 
 
 @dataclass(frozen=True)
+class Head:
+    name: str
+    layer: nn.Linear
+
+
+@dataclass(frozen=True)
 class Loaded:
     model: Any
     settings: Settings
     """The whole of config.json."""
     missing: tuple[str, ...] = ()
     """The weights that the checkpoint lacks. They hold NaN, which shows where they are used."""
-    head: nn.Linear | None = None
+    head: Head | None = None
     """The classifier of a checkpoint whose class transformers lacks. `model` is its backbone."""
-    head_name: str = ""
     notes: tuple[str, ...] = ()
 
 
@@ -88,7 +99,7 @@ def load_model(
             settings.refuse("architectures", "the weights have a classifier, so name its class")
         notes.append(f"{model_class.__name__} has no use for {_some(unused)}")
     lacking = tuple(n for n, w in model.named_parameters() if n in missing and w.isnan().all())
-    return Loaded(model.eval(), settings, lacking, *(head or (None, "")), tuple(notes))
+    return Loaded(model.eval(), settings, lacking, head, tuple(notes))
 
 
 def missing_weights(loaded: Loaded) -> CheckpointError:
@@ -138,14 +149,16 @@ def _plain(values: Mapping[str, object]) -> dict[str, object]:
 
 def _choose_class(
     checkpoint: Checkpoint, settings: Settings, config: Any, *, backbone: bool
-) -> tuple[Any, tuple[nn.Linear, str] | None]:
+) -> tuple[Any, Head | None]:
     """The class, and the head to put on it if transformers has no class with that head."""
     transformers, name = import_transformers(), saved_class(settings)
 
     def mapped(mapping: str) -> Any:
         found = getattr(transformers, mapping).get(type(config), None)
         if found is None:
-            settings.refuse("model_type", f"transformers has no class for this use, so {_AS_MODULE}")
+            settings.refuse(
+                "model_type", f"transformers has no class for this use, so {_AS_MODULE}"
+            )
         return found[0] if isinstance(found, tuple) else found
 
     adapter = checkpoint.adapter_settings
@@ -174,7 +187,7 @@ def _choose_class(
     return mapped("MODEL_FOR_TEXT_ENCODING_MAPPING" if encodes else "MODEL_MAPPING"), head
 
 
-def _linear_head(checkpoint: Checkpoint) -> tuple[nn.Linear, str] | None:
+def _linear_head(checkpoint: Checkpoint) -> Head | None:
     stored = read_tensors(checkpoint.base.folder, checkpoint.base.weights)
     if not (names := classifier_tensors(stored)):
         return None
@@ -187,7 +200,7 @@ def _linear_head(checkpoint: Checkpoint) -> tuple[nn.Linear, str] | None:
         )
     head = nn.Linear(weight.shape[1], len(weight), bias=bias is not None)
     head.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
-    return head, name
+    return Head(name, head)
 
 
 def _refuse_own_code(settings: Settings, model_class: Any) -> None:
@@ -230,7 +243,7 @@ class _Backbone(nn.Module):
         normed, _ = self.model.norm.after_adding(hidden.update, hidden.residual)
         return {"last_hidden_state": normed}
 
-    def get_input_embeddings(self) -> nn.Embedding:
+    def get_input_embeddings(self) -> Any:
         return nn.Embedding.from_pretrained(self.model.embedding)
 
 
@@ -242,10 +255,14 @@ def _load_mamba_ssm(
     head = set(classifier_tensors(stored))
     tensors = {name: tensor for name, tensor in stored.tensors.items() if name not in head}
     # The embedding stands in for a head, which is never run.
-    tensors["lm_head.weight"] = tensors.get("lm_head.weight", tensors.get("embedding.weight"))  # type: ignore[assignment]
-    model = read_model(checkpoint, dtype, memory_mapped=True, stored=replace(stored, tensors=tensors))
+    if HEAD not in tensors and EMBEDDING in tensors:
+        tensors[HEAD] = tensors[EMBEDDING]
+    model = read_model(
+        checkpoint, dtype, memory_mapped=True, stored=replace(stored, tensors=tensors)
+    )
     if model.has_mamba3 and decay is None:
         raise CheckpointError("the checkpoint does not record Mamba-3's decay; give --mamba3-decay")
     apply_decay(model, decay)
-    found = _linear_head(checkpoint) or (None, "")
-    return Loaded(_Backbone(model).eval(), settings, (), *found, model.config.notes)
+    return Loaded(
+        _Backbone(model).eval(), settings, (), _linear_head(checkpoint), model.config.notes
+    )

@@ -97,18 +97,20 @@ def describe_outputs(
     module, name = TaskModule(loaded.model, list(inputs.example)), type(loaded.model).__name__
     results = _usable_results(module, loaded, inputs.example)
     module.outputs = list(results)
-    kind = next((kind for end, kind in _KINDS.items() if name.endswith(end)), "features")
+    kind: Kind = next((kind for end, kind in _KINDS.items() if name.endswith(end)), "features")
     is_text, output, notes = "input_ids" in inputs.example, LOGITS, list[str]()
     if name.endswith(_LANGUAGE_HEADS):
-        notes.append(f"{name} is none of the families that generate; it gives logits and embeddings")
+        notes.append(
+            f"{name} is none of the families that generate; it gives logits and embeddings"
+        )
     if loaded.head is not None:
-        if pooling is None and loaded.head_name != "score":
+        if pooling is None and loaded.head.name != "score":
             raise ExportError(
-                f"only the checkpoint's own code says how {loaded.head_name!r} pools the tokens; "
+                f"only the checkpoint's own code says how {loaded.head.name!r} pools the tokens; "
                 "give that as --pooling"
             )
         kind, module.outputs = "classification", [LOGITS]
-        module.pooler, module.pooled = Pooler([pooling or "lasttoken"], [loaded.head]), LOGITS
+        module.pooler, module.pooled = Pooler([pooling or "lasttoken"], [loaded.head.layer]), LOGITS
     elif "decoder_input_ids" in inputs.example or len(inputs.axes.keys() & _MAIN_INPUTS) > 1:
         kind = "features"
     elif kind == "embedding" or pooling is not None:
@@ -135,7 +137,7 @@ def describe_outputs(
             task = replace(task, kind="features")
             notes.append("the checkpoint has no vocabulary of characters, so it gives only logits")
     elif kind.endswith("classification"):
-        count = results[LOGITS].shape[-1] if loaded.head is None else loaded.head.out_features
+        count = results[LOGITS].shape[-1] if loaded.head is None else loaded.head.layer.out_features
         task = replace(
             task,
             labels=_labels(loaded, count),

@@ -106,7 +106,9 @@ class _Region:
             has_table = op != "Gather" or source(node) not in data
             return has_table and node.attributes.get_int("axis", 0) == 0
         is_last_axis = node.attributes.get_int("axis", -1) == -1
-        has_matrix = op != "MatMul" or (data == [source(node)] and len(shape_of(source(node, 1))) == 2)
+        has_matrix = op != "MatMul" or (
+            data == [source(node)] and len(shape_of(source(node, 1))) == 2
+        )
         return op == "Reshape" or (op in _WITH_WEIGHTS and is_last_axis and has_matrix)
 
     def rewrite(self) -> None:
@@ -201,7 +203,7 @@ def _hides_only_padding(model: ir.Model, seen: ir.Value | None, length: int) -> 
     inputs = list(model.graph.inputs)
     part = ir.convenience.extract(model.graph, inputs, [seen])
     real = np.arange(length) < np.array([[length], [length // 2]])
-    feeds = {value.name: real.astype(np.int64) for value in inputs}
+    feeds = {value.name or "": real.astype(np.int64) for value in inputs}
     evaluator = ReferenceEvaluator(ir.to_proto(ir.Model(part, ir_version=model.ir_version)))
     (found,) = evaluator.run(None, feeds)
-    return bool((found == real[:, None, None]).all())
+    return bool(np.all(np.asarray(found) == real[:, None, None]))

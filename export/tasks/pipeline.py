@@ -70,17 +70,18 @@ def export_task(
         report = _export(module, inputs, padded, quantize, tolerance)
         if task is not None:
             task = _with_batching(task, module, padded, tolerance_for(dtype))
-        # Packing zeroes the hidden states of padding, so it is for results that ignore those.
-        packs = task and task.batching == "padded" and (is_embedder or task.kind == "classification")
         del loaded, module
         gc.collect()
 
         announce("Writing", 0.85)
         graph = ir.load(padded)
-        if task and packs and isinstance(task.input, TextInput):
-            if pack_tokens(graph, task.input.max_tokens):
-                task = replace(task, batching="packed")
         if task is not None:
+            # Packing zeroes the hidden states of padding, so it is for results that ignore those.
+            is_pooled = is_embedder or task.kind == "classification"
+            spec = task.input
+            may_pack = is_pooled and task.batching == "padded"
+            if may_pack and isinstance(spec, TextInput) and pack_tokens(graph, spec.max_tokens):
+                task = replace(task, batching="packed")
             graph.metadata_props.update(write_task(task))
         size = save(graph, path, external_data=True)
         read_model_file(path)

@@ -152,7 +152,9 @@ def _modes(pooling: Settings) -> list[Pooling]:
 
 def _layer(kind: str, folder: Path, path: str) -> nn.Module:
     if kind not in ("Normalize", "Dense", "LayerNorm"):
-        raise CheckpointError(f"{MODULES_FILE} lists {kind:.80}, which is not supported; {_AS_MODULE}")
+        raise CheckpointError(
+            f"{MODULES_FILE} lists {kind:.80}, which is not supported; {_AS_MODULE}"
+        )
     settings = _settings(folder, f"{path}/config.json" if path else "-")
     for key in ("module_input_name", "module_output_name"):
         settings.choice(key, among={_POOLED: None}, default=_POOLED)
@@ -167,7 +169,9 @@ def _layer(kind: str, folder: Path, path: str) -> nn.Module:
         sizes = settings.size("in_features"), settings.size("out_features")
         layer.add_module("linear", nn.Linear(*sizes, bias=settings.flag("bias", default=True)))
         tanh = next(iter(_DENSE_ACTIVATIONS))
-        layer.append(settings.choice("activation_function", among=_DENSE_ACTIVATIONS, default=tanh)())
+        layer.append(
+            settings.choice("activation_function", among=_DENSE_ACTIVATIONS, default=tanh)()
+        )
     try:
         layer.load_state_dict(read_state_dict(folder / path))
     except RuntimeError:

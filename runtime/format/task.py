@@ -191,7 +191,9 @@ def _check_inputs(given: Preprocessing, inputs: Sequence[TensorSpec]) -> None:
         raise InputError("default_prompt must be the name of one of the prompts")
     if isinstance(given, ImageInput):
         if not {len(given.mean), len(given.std)} <= {1, len(given.channels)} or 0 in given.std:
-            raise InputError("mean and std need one entry, or one for each channel, and no std of 0")
+            raise InputError(
+                "mean and std need one entry, or one for each channel, and no std of 0"
+            )
         size = given.crop or (given.resize if isinstance(given.resize, tuple) else (None, None))
         made = (len(given.channels), *size)
         sizes = zip(made, (inputs[0].shape or ())[1:], strict=True)

@@ -59,7 +59,7 @@ def _as_image(source: object, max_pixels: int) -> "Image":
 
 
 def _decode(file: File, max_pixels: int) -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = InputError(f"{name_of(file)} is over the limit of {max_pixels} pixels; shrink it")
     with open_file(file) as stream, warnings.catch_warnings(action="ignore"):
@@ -69,7 +69,7 @@ def _decode(file: File, max_pixels: int) -> "Image":
                 return ImageOps.exif_transpose(image)  # which decodes it
         except Image.DecompressionBombError:
             pass
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise InputError(
                 f"{name_of(file)} is not an image of a known format; use {', '.join(_FORMATS)}"
             ) from None

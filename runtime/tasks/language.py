@@ -18,6 +18,7 @@ class LanguageEmbedder:
 
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
+        self.has_tokenizer = generator.tokenizer is not None
         self.max_tokens = min(generator.metadata.context_limit or MAX_TOKENS, MAX_TOKENS)
 
     def encode(

@@ -103,7 +103,9 @@ class Pipeline:
         return vectors if isinstance(inputs, list) else vectors[0]
 
     @overload
-    def classify(self, inputs: list[Any], *, truncate: int | None = None) -> list[Classification]: ...  # type: ignore[overload-overlap]
+    def classify(  # type: ignore[overload-overlap]
+        self, inputs: list[Any], *, truncate: int | None = None
+    ) -> list[Classification]: ...
 
     @overload
     def classify(self, inputs: object, *, truncate: int | None = None) -> Classification: ...

@@ -30,7 +30,9 @@ class Preprocessor:
         if self.text is not None:
             return self.text.encode(inputs, truncate, prompt_name)
         if truncate is not None or prompt_name is not None:
-            raise InputError(f"truncation and prompts are for text; the model takes {spec.modality}")
+            raise InputError(
+                f"truncation and prompts are for text; the model takes {spec.modality}"
+            )
         if isinstance(spec, ImageInput):
             return [Item(prepare_image(each, spec, self._limits.max_pixels)) for each in inputs]
         assert isinstance(spec, AudioInput)

@@ -25,8 +25,12 @@ class TextEncoder:
         # The library holds its limit as a setting, so each limit has a copy of the tokenizer.
         self._cutting_at = functools.lru_cache(4)(self._load)
         self._vocabulary = spec.vocabulary or 1 << 31
+        self._added = [0, 0]
+        """The special tokens of a text, and of a pair."""
+        self.has_tokenizer = tokenizer is not None
         if tokenizer is not None:
             backend = self._cutting_at(spec.max_tokens + (not spec.truncate))
+            self._added = [backend.num_special_tokens_to_add(is_pair) for is_pair in (False, True)]
             self._vocabulary = spec.vocabulary or max(backend.get_vocab().values(), default=0) + 1
 
     def encode(
@@ -60,7 +64,7 @@ class TextEncoder:
 
     @property
     def adds_special_tokens(self) -> bool:
-        return self._source is not None and bool(self._cutting_at(None).encode("").ids)
+        return self._added[0] > 0
 
     def _load(self, limit: int | None) -> tokenizers.Tokenizer:
         if self._source is None:
@@ -89,7 +93,7 @@ class TextEncoder:
 
     def _tokenize(self, texts: Sequence[object], limit: int, prompt: str) -> list[Item]:
         is_pair = any(isinstance(text, tuple) for text in texts)
-        if limit <= self._cutting_at(None).num_special_tokens_to_add(is_pair):
+        if limit <= self._added[is_pair]:
             raise InputError(f"a limit of {limit} tokens leaves no room beside the special tokens")
         backend, kept = self._cutting_at(limit), list[str | tuple[str, ...]]()
         try:

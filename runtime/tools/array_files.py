@@ -20,6 +20,14 @@ UNNAMED = "arr_0"
 """What NumPy calls an array that was saved without a name."""
 
 
+def holds_arrays(path: Path) -> bool:
+    """By its name, or else by its first bytes."""
+    if path.suffix in (".npz", ".npy") or not path.is_file():
+        return path.suffix in (".npz", ".npy")
+    with path.open("rb") as file:
+        return file.read(6).startswith((b"PK\x03\x04", b"\x93NUMPY"))
+
+
 def read_arrays(path: Path) -> dict[str, Array]:
     """The arrays of an .npz file, or the one of an .npy file. Pickles are refused."""
     try:
