@@ -16,6 +16,7 @@ from ssmrt.server.openai_api import routes as openai_api
 from ssmrt.server.playground import page
 from ssmrt.server.service import Service, server_version
 from ssmrt.server.settings import Settings
+from ssmrt.server.tasks import routes as tasks
 
 
 def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
@@ -23,6 +24,7 @@ def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
     service = Service(catalog, settings or Settings())
     app = guarded_app(service.settings, service.metrics, openapi_url="/openapi.json")
     app.state.service = service
+    app.include_router(tasks.router)  # first, as its requests are the shortest
     for module in (openai_api, inference, tokens, remote_generation):
         app.include_router(module.router)
     app.add_api_route("/health", inference.server_ready, tags=["Operations"])

@@ -17,6 +17,7 @@ from ssmrt.server.http.exchange import exchange_of
 from ssmrt.server.inference.graphs import Graph, GraphMetrics
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.settings import Settings
+from ssmrt.server.tasks.served import TaskMetrics, serve_tasks
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _Result = TypeVar("_Result")
@@ -41,6 +42,8 @@ class Service:
             for name, session in catalog.sessions.items()
         }
         self.metrics.registry.register(GraphMetrics(self.graphs))
+        self.tasks = serve_tasks(catalog, settings)
+        self.metrics.registry.register(TaskMetrics(self.tasks))
         self.long_texts = ThreadPoolExecutor(1, "ssmrt-tokenize")
         self.schema_checks = ThreadPoolExecutor(settings.max_open_requests, "ssmrt-schema")
         """These threads only wait for other processes, so there is one for each that asks."""

@@ -30,11 +30,13 @@ class Settings:
     max_text_bytes: int = 4 * MIB
     """The body of a request for text."""
     max_json_bytes: int = 16 * MIB
-    """The JSON of a request with tensors."""
+    """The JSON of a request with tensors, and the body of one that may hold images or audio."""
     max_tensor_bytes: int = 256 * MIB
     """A request's input tensors together, and likewise its outputs."""
     max_packed_tokens: int = 4096
     """Tokens in a tensor request to a language model, whose memory grows with them."""
+    max_image_pixels: int = 64_000_000
+    max_audio_seconds: float = 120
     max_json_depth: int = 64
     max_choices: int = 128
     """Prompts times `n` in one request."""

@@ -92,7 +92,7 @@ def _options(file: ModelFile, device: Device, settings: SessionSettings) -> ort.
         options.intra_op_num_threads = threads
         options.add_session_config_entry("ssmrt.threads", str(threads))  # kernels cannot ask
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
-    if file.language is not None:
+    if file.language is not None or file.task is not None:
         # A plan is kept for every set of input shapes, and a server meets new ones for ever.
         options.enable_mem_pattern = False
     if device.flushes_denormals(file):

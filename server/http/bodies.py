@@ -37,6 +37,8 @@ async def read_body(path: str, headers: Headers, receive: Receive, settings: Set
         limit = settings.max_json_bytes + settings.max_tensor_bytes
     elif path.startswith("/v2/"):
         limit, advice = settings.max_json_bytes, "send the tensors as binary data"
+    elif path in ("/v1/embeddings", "/classify", "/v1/audio/transcriptions"):
+        limit = settings.max_json_bytes  # these may hold images or audio
     too_large = HttpError(413, f"the body is over the limit of {limit} bytes; {advice}")
 
     if byte_count(headers, "Content-Length", 0) > limit:
