@@ -20,6 +20,7 @@ from ssmrt.export.tracing.patches.patch import Patch, patched
 from ssmrt.export.tracing.patches.pooling import POOLING
 from ssmrt.export.tracing.patches.respellings import RESPELLINGS
 from ssmrt.export.tracing.patches.symbolic_int import free_sizes, model_files
+from ssmrt.export.tracing.patches.transformers_experts import experts_patches
 from ssmrt.export.tracing.patches.transformers_mixers import transformers_patches
 
 __all__ = [
@@ -35,7 +36,7 @@ __all__ = [
 @contextmanager
 def substituted(module: nn.Module) -> Iterator[None]:
     """Within the block, the scans and the attention of `module` are our ops."""
-    finders = (attention_patches, mambapy_patches, transformers_patches)
+    finders = (attention_patches, experts_patches, mambapy_patches, transformers_patches)
     with ExitStack() as stack:
         stack.enter_context(patched([patch for find in finders for patch in find(module)]))
         stack.enter_context(
