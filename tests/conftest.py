@@ -1,6 +1,7 @@
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from filelock import FileLock
@@ -37,6 +38,12 @@ def pytest_runtest_setup(item):
 
         if not describe_library().gpu_count:
             pytest.skip("needs an NVIDIA GPU and a build with the CUDA kernels")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_tiktoken_downloads():
+    with mock.patch("tiktoken.load.read_file", side_effect=OSError("tests download no vocabulary")):
+        yield
 
 
 @pytest.fixture(scope="session")
