@@ -12,6 +12,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from ssmrt.runtime import InputError
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.tasks.requests import (
+    MAX_INPUTS,
     AudioPart,
     AudioUrlPart,
     ClassifyRequest,
@@ -49,11 +50,10 @@ def inputs_of(asked: EmbeddingRequest | ClassifyRequest, modality: str) -> Input
         raise HttpError(400, "input is empty; give at least one", param="input")
     else:
         given = [asked.input] if isinstance(asked.input[0], int) else asked.input
-    if modality == "text":
-        return given
-    if len(given) > MAX_FILES:
-        raise HttpError(413, f"a request may hold {MAX_FILES} files; send the rest in another")
-    return [_from_data_url(url, modality) for url in given]
+    most, things = (MAX_INPUTS, "texts") if modality == "text" else (MAX_FILES, "files")
+    if len(given) > most:
+        raise HttpError(413, f"a request may hold {most} {things}; send the rest in another")
+    return given if modality == "text" else [_from_data_url(url, modality) for url in given]
 
 
 def _from_data_url(url: object, modality: str) -> bytes:

@@ -13,8 +13,8 @@ from ssmrt.server.openai_api.requests import Fields, TokenIds
 
 MAX_INPUTS = 2048  # OpenAI's limit
 
-_Texts = Annotated[list[str], Field(fail_fast=True, min_length=1, max_length=MAX_INPUTS)]
-_TokenLists = Annotated[list[TokenIds], Field(fail_fast=True, max_length=MAX_INPUTS)]
+_Texts = Annotated[list[str], Field(fail_fast=True)]
+_TokenLists = Annotated[list[TokenIds], Field(fail_fast=True)]
 
 
 class TextPart(Fields):

@@ -69,9 +69,10 @@ async def create_embeddings(request: Request) -> Response:
         len(call.exchange.body), lambda: inputs_of(asked, served.modality)
     )
     own = served.embedder if isinstance(served, ServedLanguageModel) else served.preprocessor.text
-    if own is not None and isinstance(inputs[0], list):
-        ids = cast(list[list[int]], inputs)
-        inputs = await call.tokenize(lambda: token_ids.resolve(ids, own, asked.tokenizer))
+    if own is not None and isinstance(inputs[0], list) and asked.tokenizer != "model":
+        ids, encoding = cast(list[list[int]], inputs), await token_ids.load_encoding()
+        stated = asked.tokenizer is not None
+        inputs = await call.tokenize(lambda: token_ids.resolve(ids, own, encoding, stated=stated))
     truncate, prompt = asked.truncate_prompt_tokens, asked.prompt_name
     if isinstance(served, ServedLanguageModel):
         rows = await _embed_with_engine(call, served, cast(list[Text], inputs), truncate, prompt)

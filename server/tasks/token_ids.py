@@ -6,8 +6,10 @@ error. So ids count as a tokenizer's only if it encodes their text to the same i
 that passes this test for both, or for neither, is refused.
 """
 
+import asyncio
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import tiktoken
@@ -16,6 +18,8 @@ from ssmrt.server.http.errors import HttpError
 
 OPENAI_ENCODING = "cl100k_base"
 
+_LOADING_SECONDS = 20
+_loader = ThreadPoolExecutor(1, "ssmrt-tiktoken")
 _Ids = Sequence[Sequence[int]]
 
 
@@ -30,18 +34,28 @@ class OwnTokenizer(Protocol):
     def adds_special_tokens(self) -> bool: ...
 
 
-def resolve(inputs: _Ids, own: OwnTokenizer, stated: str | None) -> _Ids | list[str]:
-    """The ids if they are the model's, and otherwise the texts that they stand for."""
-    if stated == "model":
-        return inputs
+async def load_encoding() -> tiktoken.Encoding | None:
+    """tiktoken downloads the vocabulary once, with no time limit of its own, and caches it."""
+    loading = _loader.submit(tiktoken.get_encoding, OPENAI_ENCODING)
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(loading), _LOADING_SECONDS)
+    except (OSError, ValueError):
+        return None
+
+
+def resolve(
+    inputs: _Ids, own: OwnTokenizer, encoding: tiktoken.Encoding | None, *, stated: bool
+) -> _Ids | list[str]:
+    """The ids if they are the model's, and otherwise the texts that they stand for.
+
+    `stated` is the client's word that they are OpenAI's.
+    """
     own_texts = [None if stated else own.decode(ids) for ids in inputs]
     is_own = None not in own_texts or not (stated or own.has_tokenizer)
-    try:
-        encoding = tiktoken.get_encoding(OPENAI_ENCODING)  # which downloads it once
-    except (OSError, ValueError):
+    if encoding is None:
         if is_own and own.adds_special_tokens:  # no text begins and ends with those by chance
             return inputs
-        raise _refusal(f"the server cannot load {OPENAI_ENCODING} to read token ids") from None
+        raise _refusal(f"the server cannot load {OPENAI_ENCODING} to read token ids")
     texts = _decode(encoding, inputs)
     if texts is not None and (stated or _wrote(encoding, inputs)):
         if is_own and texts != own_texts:
