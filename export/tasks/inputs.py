@@ -147,9 +147,9 @@ def _positions(model: Any, config: Any) -> int | None:
 
 def _images(loaded: Loaded, locations: Sequence[Location], batch: str) -> Inputs:
     config = getattr(loaded.model.config, "vision_config", loaded.model.config)
-    spec, reason = None, "the checkpoint has no preprocessor_config.json"
+    spec, reason = None, "the checkpoint has no processor for single RGB images"
     channels, size = getattr(config, "num_channels", 3), getattr(config, "image_size", None) or 224
-    is_plain = batch == "batch" and not hasattr(config, "num_frames")
+    is_plain = batch == "batch" and channels == 3 and not hasattr(config, "num_frames")
     if is_timm(loaded.settings):
         spec, reason = timm_preprocessing(config.pretrained_cfg), "timm's transform is unusual"
         channels, *size = config.pretrained_cfg["input_size"]
@@ -162,7 +162,7 @@ def _images(loaded: Loaded, locations: Sequence[Location], batch: str) -> Inputs
     random = torch.Generator().manual_seed(0)
     pixels = torch.randn(_BATCH, *frames, channels, *size, generator=random)
     free = {} if fixed or frames else dict.fromkeys((2, 3), torch.export.Dim.AUTO)
-    notes = () if spec else (f"{'it reads video' if frames else reason}, so it takes only tensors",)
+    notes = () if spec else (f"{reason}, so it takes only tensors",)
     return Inputs({"pixel_values": pixels}, {"pixel_values": {0: batch, **free}}, spec, None, notes)
 
 

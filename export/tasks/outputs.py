@@ -104,7 +104,7 @@ def describe_outputs(
             f"{name} is none of the families that generate; it gives logits and embeddings"
         )
     if loaded.head is not None:
-        if pooling is None and loaded.head.name != "score":
+        if pooling is None and (loaded.head.name != "score" or loaded.settings.has("auto_map")):
             raise ExportError(
                 f"only the checkpoint's own code says how {loaded.head.name!r} pools the tokens; "
                 "give that as --pooling"

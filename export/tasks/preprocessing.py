@@ -27,8 +27,8 @@ from ssmrt.runtime.tasks.media import MediaLimits
 
 _FILE, _JOINT_FILE = "preprocessor_config.json", "processor_config.json"
 _CTC_FILES = ("vocab.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-# (height, width): landscape and portrait, shrunk and enlarged, with odd and even margins.
-_PROBE_SIZES = ((300, 451), (97, 61), (130, 171), (259, 224), (50, 50))
+# (height, width): landscape and portrait, narrow, large, and with odd and even margins.
+_PROBE_SIZES = ((300, 451), (97, 61), (130, 171), (259, 224), (50, 50), (24, 130), (900, 820))
 # torchvision resizes within a grey level or two of Pillow. A crop that is a pixel off is 40 or so.
 _GREY_LEVELS = 3
 
@@ -79,7 +79,10 @@ def image_preprocessing(processor: Any) -> ImageInput | None:
         return values[..., values.shape[-2] // 2, values.shape[-1] // 2]
 
     # Rescaling, normalising and reordering come to one line for each channel, which is measured.
-    black, white, red = centre((0, 0, 0)), centre((255, 255, 255)), centre((255, 0, 0))
+    try:
+        black, white, red = centre((0, 0, 0)), centre((255, 255, 255)), centre((255, 0, 0))
+    except (KeyError, TypeError, ValueError):  # it needs more than an RGB image, or gives no pixels
+        return None
     if black.shape != (3,) or (black == white).any():
         return None
     resample = getattr(processor, "resample", None)

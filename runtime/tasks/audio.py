@@ -18,7 +18,7 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska",
     "protocol_whitelist": "none",
 }
-_MAX_SAMPLE_RATE = 384_000
+_SAMPLE_RATES = range(1000, 384_001)
 _PREEMPHASIS = 0.97
 
 
@@ -110,8 +110,8 @@ def _mono_frames(stream: BinaryIO, sample_rate: int | None) -> Iterator[tuple[Sa
 
     with av.open(stream, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
         track = container.streams.audio[0]
-        if not 0 < track.rate <= _MAX_SAMPLE_RATE:
-            raise InputError(f"the audio's sample rate must be at most {_MAX_SAMPLE_RATE} Hz")
+        if track.rate not in _SAMPLE_RATES:
+            raise InputError(f"the audio's rate of {track.rate} Hz is outside 1 to 384 kHz")
         resampler = av.AudioResampler("flt", rate=sample_rate or track.rate)
 
         def resample(frame: av.AudioFrame | None) -> Iterator[tuple[Samples, int]]:

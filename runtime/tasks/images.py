@@ -1,7 +1,6 @@
 """Decoding an image with Pillow, and preparing it for a model."""
 
 import os
-import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -62,7 +61,7 @@ def _decode(file: File, max_pixels: int) -> "Image":
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = InputError(f"{name_of(file)} is over the limit of {max_pixels} pixels; shrink it")
-    with open_file(file) as stream, warnings.catch_warnings(action="ignore"):
+    with open_file(file) as stream:
         try:
             image = Image.open(stream, formats=_FORMATS)
             if image.width * image.height <= max_pixels:

@@ -1,13 +1,15 @@
 """Embeddings from a language model: the head's input at the last token, at unit length."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from ssmrt.runtime.errors import InferenceError, InputError
 from ssmrt.runtime.generator import Generator
 from ssmrt.runtime.tasks.results import Floats, unit_length
-from ssmrt.runtime.tasks.text import Text
+from ssmrt.runtime.tasks.text import Text, enough_of
+from ssmrt.runtime.types.prompts import Prompt
 
 MAX_TOKENS = 8192  # OpenAI's limit. The engine returns a row for every token.
 CONCURRENT_TEXTS = 16  # the engine packs those that wait into one step
@@ -31,12 +33,17 @@ class LanguageEmbedder:
         if truncate not in (None, -1) and not 1 <= (truncate or 0) <= most:
             raise InputError(f"texts can be cut to between 1 and {most} tokens, not {truncate}")
         limit = most if truncate == -1 else truncate
-        encoded = [self._generator.encode(text)[:limit] for text in texts]  # type: ignore[arg-type]
-        for index, ids in enumerate(encoded):
-            if not 0 < len(ids) <= most:
+        encode, encoded = self._generator.encode, []
+        for index, text in enumerate(texts):
+            if isinstance(text, str):
+                text = enough_of(text, most, lambda part: len(encode(part)))
+            encoded.append(ids := encode(cast(Prompt, text))[:limit])
+            if not ids:
+                raise InputError(f"input {index} is empty; give at least one token")
+            if len(ids) > most:
                 raise InputError(
-                    f"input {index} has {len(ids)} tokens, and must have from 1 to {most}; change "
-                    "it, or ask for truncation"
+                    f"input {index} is over the limit of {most} tokens; shorten it, or ask for "
+                    "truncation"
                 )
         return encoded
 

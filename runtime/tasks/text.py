@@ -1,7 +1,7 @@
 """Tokenizing texts and pairs of texts for an encoder."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tokenizers
@@ -14,6 +14,7 @@ Text = str | tuple[str, str] | Sequence[int]
 """A text, a pair of them, or token ids with any special tokens."""
 
 _CHARACTERS_PER_TOKEN = 16  # several times what prose has
+_TEXTS_AT_ONCE = 64  # the library keeps much more of each text than its ids
 
 
 class TextEncoder:
@@ -45,7 +46,9 @@ class TextEncoder:
         else:
             raise InputError(f"texts can be cut to between 1 and {most} tokens, not {truncate}")
         if all(map(_is_text, texts)):
-            items = self._tokenize(texts, limit, self._prompt(prompt_name))
+            prompt, items = self._prompt(prompt_name), []
+            for start in range(0, len(texts), _TEXTS_AT_ONCE):
+                items += self._tokenize(texts[start : start + _TEXTS_AT_ONCE], limit, prompt)
         elif prompt_name is not None:
             raise InputError("a prompt goes before text, not before token ids")
         else:
@@ -122,16 +125,13 @@ class TextEncoder:
         return items
 
     def _shortened(self, text: str, limit: int) -> str:
-        """Enough of `text` for `limit` tokens. A whole megabyte takes a second and some 200 MB."""
+        def count(part: str) -> int:
+            return len(self._cutting_at(None).encode_batch_fast([part])[0])
+
         text.encode()
-        size, from_start = _CHARACTERS_PER_TOKEN * limit, self._spec.truncation_side == "right"
-        while size < len(text) and (from_start or not self._with_spans):
-            part = text[:size] if from_start else text[-size:]
-            # The cut can change only the tokens near it, and those are far past the limit.
-            if len(self._cutting_at(None).encode_batch_fast([part])[0]) > 2 * limit + 64:
-                return part
-            size *= 4
-        return text
+        if self._spec.truncation_side == "right":
+            return enough_of(text, limit, count)
+        return text if self._with_spans else enough_of(text, limit, count, from_end=True)
 
     def _from_ids(self, given: object, limit: int | None) -> Item:
         try:
@@ -158,6 +158,19 @@ class TextEncoder:
             )
 
 
+def enough_of(text: str, limit: int, count: Callable[[str], int], *, from_end: bool = False) -> str:
+    """A part with well over `limit` tokens, as a megabyte takes a second and 200 MB to tokenize.
+
+    The cut can change only the tokens near it, and those are far past the limit.
+    """
+    size = _CHARACTERS_PER_TOKEN * limit
+    while size < len(text):
+        if count(part := text[-size:] if from_end else text[:size]) > 2 * limit + 64:
+            return part
+        size *= 4
+    return text
+
+
 def _is_text(value: object) -> bool:
-    is_pair = isinstance(value, tuple) and len(value) == 2
-    return all(isinstance(part, str) for part in (value if is_pair else (value,)))  # type: ignore[attr-defined]
+    parts = value if isinstance(value, tuple) and len(value) == 2 else (value,)
+    return all(isinstance(part, str) for part in parts)

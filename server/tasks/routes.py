@@ -78,7 +78,9 @@ async def create_embeddings(request: Request) -> Response:
         rows = await _embed_with_engine(call, served, cast(list[Text], inputs), truncate, prompt)
     else:
         prepare = served.preprocessor.prepare
-        _, rows = await _run(call, served, lambda: prepare(inputs, truncate, prompt), truncate)
+        _, rows = await _run(
+            call, served, lambda: prepare(inputs, truncate, prompt), is_plain=truncate is None
+        )
     vectors = results.shortened(np.stack(rows), asked.dimensions).astype("<f4", copy=False)
 
     def reply() -> BaseModel:
@@ -107,9 +109,7 @@ async def rerank(request: Request) -> Response:
         rows = await _embed_with_engine(call, served, [asked.query, *documents], truncate)
     else:
         prepare = served.preprocessor.prepare_ranking
-        _, rows = await _run(
-            call, served, lambda: prepare(asked.query, documents, truncate), truncate
-        )
+        _, rows = await _run(call, served, lambda: prepare(asked.query, documents, truncate))
     if isinstance(served, ServedTask) and served.task.kind == "classification":
         order = np.concatenate(rows)  # a sigmoid would round the best scores to one value
         is_raw = asked.use_activation is False
@@ -151,7 +151,10 @@ async def classify(request: Request) -> Response:
         raise HttpError(400, "an entity's score is always a probability", param="use_activation")
     inputs = await off_loop(len(call.exchange.body), lambda: inputs_of(asked, served.modality))
     items, rows = await _run(
-        call, served, lambda: served.preprocessor.prepare(inputs, truncate), truncate
+        call,
+        served,
+        lambda: served.preprocessor.prepare(inputs, truncate),
+        is_plain=truncate is None,
     )
 
     def with_label(index: int) -> responses.InputClass:
@@ -214,17 +217,23 @@ def _choose(call: Call, name: str | None, route: str) -> tuple[str, Served]:
     if name not in models or route not in models[name].routes:
         other = (models[name].routes if name in models else []) or [f"/v2/models/{name}/infer"]
         raise HttpError(400, f"{name} does not answer {route}; call {other[0]}", param="model")
+    most = call.settings.max_text_bytes
+    if models[name].modality == "text" and len(call.exchange.body) > most:
+        raise HttpError(
+            413, f"the body is over the limit of {most} bytes; send less in one request"
+        )
     return name, models[name]
 
 
 async def _run(
-    call: Call, served: ServedTask, prepare: Callable[[], list[Item]], truncate: int | None = None
+    call: Call, served: ServedTask, prepare: Callable[[], list[Item]], *, is_plain: bool = False
 ) -> tuple[list[Item], list[Array]]:
+    """`is_plain` says that each text is tokenized once, and at the model's own limit."""
     if served.modality != "text":
         items = await asyncio.get_running_loop().run_in_executor(served.decoding, prepare)
-    elif len(call.exchange.body) <= _INLINE_BYTES and truncate is None:
+    elif is_plain and len(call.exchange.body) <= _INLINE_BYTES:
         items = prepare()
-    else:  # a new limit loads a copy of the tokenizer
+    else:
         items = await call.tokenize(prepare)
     _count(call, sum(item.tokens for item in items))
     return items, await served.queue.run(items, call.exchange.client)

@@ -22,7 +22,14 @@ def pixels(source, spec=PLAIN, limit=10_000_000):
 
 
 @pytest.mark.parametrize(
-    "name", ["ViT", "ConvNext", "CLIP", "DeiT", "MobileViT", "Levit", "PoolFormer", "EfficientNet"]
+    "name",
+    [
+        *("ViT", "CLIP", "MobileViT"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("ConvNext", "DeiT", "Levit", "PoolFormer", "EfficientNet")
+        ),
+    ],
 )
 def test_preprocessing_equals_the_image_processors(name):
     processor = getattr(T, f"{name}ImageProcessorPil")()
@@ -33,6 +40,8 @@ def test_preprocessing_equals_the_image_processors(name):
 
 
 def test_a_processor_that_does_more_is_not_imitated():
+    size = {"shortest_edge": 40, "longest_edge": 70}
+    assert image_preprocessing(T.ViTImageProcessorPil(size=size)) is None
     assert image_preprocessing(T.DonutImageProcessorPil(size={"height": 64, "width": 48})) is None
 
 
