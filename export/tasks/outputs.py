@@ -11,7 +11,7 @@ from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.module.preparation import for_inference
 from ssmrt.export.tasks.inputs import Inputs
 from ssmrt.export.tasks.loading import Loaded, missing_weights
-from ssmrt.export.tasks.pooling import Pooler, Pooling
+from ssmrt.export.tasks.pooling import Pooler, Pooling, pool
 from ssmrt.export.tasks.preprocessing import ctc_labels
 from ssmrt.export.tasks.sentence_files import SentenceFiles, score_activation
 from ssmrt.export.tracing.trace import quiet
@@ -34,6 +34,7 @@ _KINDS: dict[str, Kind] = {
 # A model's own vector for the whole input, best first.
 _VECTORS = ("text_embeds", "image_embeds", "embeddings")
 _MAIN_INPUTS = {"input_ids", "pixel_values", "input_values", "input_features"}
+_END_TOKEN_READERS = ("bart", "mvp", "t5", "mt5", "umt5")
 _NO_TOKEN = -1
 
 
@@ -47,6 +48,8 @@ class TaskModule(nn.Module):
         self.pooler: nn.Module | None = None
         self.pooled, self.pooled_from = "", HIDDEN
         self.has_language_head = type(model).__name__.endswith((*_LANGUAGE_HEADS, "ForMaskedLM"))
+        is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+        self.reads_end_token = is_classifier and model.config.model_type in _END_TOKEN_READERS
         self.marks_padding = _mark_padding(model)
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
@@ -54,6 +57,8 @@ class TaskModule(nn.Module):
         return [results[name] for name in self.outputs]
 
     def results(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self.reads_end_token:
+            return {LOGITS: self._classify_at_end_token(feeds["input_ids"], feeds[MASK])}
         given: dict[str, object] = dict(feeds)
         if self.marks_padding:
             given["input_ids"] = feeds["input_ids"].masked_fill(feeds[MASK] == 0, _NO_TOKEN)
@@ -66,6 +71,16 @@ class TaskModule(nn.Module):
         if self.pooler is not None:
             results[self.pooled] = self.pooler(results[self.pooled_from], feeds.get(MASK))
         return results
+
+    def _classify_at_end_token(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+        """BART, T5 and their relatives select it in a way that makes a size depend on the ids."""
+        model = self.model
+        start = torch.full_like(input_ids[:, :1], model.config.decoder_start_token_id)
+        shifted = torch.cat([start, input_ids], 1)[:, :-1]
+        hidden = model.base_model(input_ids, attention_mask=mask, decoder_input_ids=shifted)[0]
+        ends = (input_ids == model.config.eos_token_id) & (mask != 0)
+        logits: Tensor = model.classification_head(pool(hidden, ends, "lasttoken").to(hidden.dtype))
+        return logits
 
 
 def _mark_padding(model: Any) -> bool:

@@ -22,17 +22,18 @@ class Pooler(nn.Module):
     def forward(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
         """hidden: (batch, length, width). mask: (batch, length), with 0 for padding."""
         real = torch.ones_like(hidden[..., 0], dtype=torch.bool) if mask is None else mask != 0
-        vectors = [_pool(hidden.float(), real, mode) for mode in self.modes]
+        vectors = [pool(hidden, real, mode) for mode in self.modes]
         pooled: Tensor = self.layers(torch.cat(vectors, -1))
         return pooled
 
 
-def _pool(hidden: Tensor, real: Tensor, mode: Pooling) -> Tensor:
+def pool(hidden: Tensor, real: Tensor, mode: Pooling) -> Tensor:
     """Every mode but one is a weighted sum, which one matrix product does in a single pass."""
+    hidden = hidden.float()
     if mode == "max":
         return hidden.masked_fill(~real[..., None], torch.finfo(hidden.dtype).min).amax(1)
     weights = real.float()
-    if mode != "mean" and mode != "mean_sqrt_len_tokens":
+    if mode not in ("mean", "mean_sqrt_len_tokens"):
         place = weights.cumsum(1)
         last = weights.sum(1, keepdim=True)
         weights = weights * {"cls": place == 1, "lasttoken": place == last}.get(mode, place)

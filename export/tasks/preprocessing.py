@@ -166,6 +166,14 @@ def audio_preprocessing(extractor: Any, name: str) -> AudioInput | None:
             std=2 * extractor.std if normalize else 1,
         )
         spec = replace(spec, normalize=False, spectrogram=mel)
+    elif type(extractor).__name__ == "SeamlessM4TFeatureExtractor":
+        mel = LogMel(
+            style="seamless",
+            window=tuple(extractor.window.tolist()),
+            hop=160,
+            filters=tuple(map(tuple, extractor.mel_filters.T.tolist())),
+        )
+        spec = replace(spec, normalize=False, spectrogram=mel)
     for seconds in (0.5, 1.3):
         made = prepare_audio(probe_clip(spec.sample_rate, seconds), spec)
         wanted = audio_features(extractor, name, seconds)

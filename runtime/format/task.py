@@ -68,15 +68,17 @@ class ImageInput:
 
 @dataclass(frozen=True, kw_only=True)
 class LogMel:
-    """A log-mel spectrogram of a fixed length. A longer clip is cut, as in transformers."""
+    """A log-mel spectrogram."""
 
-    style: Literal["kaldi", "whisper"]
-    """Kaldi's is (frames, mels), and Whisper's (mels, frames)."""
+    style: Literal["kaldi", "whisper", "seamless"]
+    """Kaldi's is (frames, mels), and Whisper's (mels, frames). That of Seamless is Kaldi's, with
+    each mel normalised over the clip, and two frames in a row."""
     window: Annotated[tuple[float, ...], Field(min_length=2)] = field(repr=False)
     hop: _Side
     filters: Annotated[tuple[tuple[float, ...], ...], Field(min_length=1)] = field(repr=False)
     """(mels, frequencies), which also gives the size of the FFT."""
-    frames: _Side
+    frames: _Side | None = None
+    """A fixed length, to which a clip is padded or, as in transformers, cut."""
     mean: float = 0.0
     std: Annotated[float, Field(gt=0)] = 1.0
 

@@ -50,22 +50,29 @@ def prepare_audio(samples: Samples, spec: AudioInput) -> Samples:
         samples = (samples - samples.mean()) / np.sqrt(samples.var() + np.float32(1e-7))
     if (mel := spec.spectrogram) is None:
         return samples
-    logarithms = _kaldi(samples, mel) if mel.style == "kaldi" else _whisper(samples, mel)
-    return ((logarithms - mel.mean) / mel.std).astype(np.float32)
+    style = {"kaldi": _kaldi, "whisper": _whisper, "seamless": _seamless}[mel.style]
+    return ((style(samples, mel) - mel.mean) / mel.std).astype(np.float32)
 
 
 def _kaldi(samples: Samples, mel: LogMel) -> NDArray[np.float64]:
-    if len(samples) < len(mel.window):
-        raise InputError(f"the audio is too short; it needs {len(mel.window)} samples or more")
+    if len(samples) < (least := len(mel.window) + mel.hop):
+        raise InputError(f"the audio is too short; it needs {least} samples or more")
     frames = _frames(samples, mel)
     frames -= frames.mean(1, keepdims=True)
     frames -= _PREEMPHASIS * np.pad(frames[:, :-1], ((0, 0), (1, 0)), "edge")
     logarithms = np.log(np.maximum(_mel_power(frames, mel), np.finfo(np.float32).eps))
-    return np.pad(logarithms, ((0, mel.frames - len(frames)), (0, 0)))
+    return np.pad(logarithms, ((0, (mel.frames or len(frames)) - len(frames)), (0, 0)))
+
+
+def _seamless(samples: Samples, mel: LogMel) -> NDArray[np.float64]:
+    """A last frame that has no partner is left out, where transformers masks it."""
+    values = _kaldi(samples * np.float32(1 << 15), mel)
+    values = (values - values.mean(0)) / np.sqrt(values.var(0, ddof=1) + 1e-7)
+    return np.reshape(values[: len(values) // 2 * 2], (len(values) // 2, -1))
 
 
 def _whisper(samples: Samples, mel: LogMel) -> NDArray[np.float64]:
-    length = mel.frames * mel.hop
+    length = mel.frames * mel.hop if mel.frames else len(samples)
     whole = np.pad(samples[:length], (0, max(length - len(samples), 0)))
     frames = _frames(np.pad(whole, len(mel.window) // 2, "reflect"), mel)
     logarithms = np.log10(np.maximum(_mel_power(frames, mel), 1e-10)).T

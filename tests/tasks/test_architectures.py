@@ -18,6 +18,13 @@ pytestmark = pytest.mark.slow
 
 WORDS = {**SMALL, "vocab_size": len(tiny.PIECES)}
 CLASSES = tiny.labelled("a", "b", "c")
+ENDS = {"pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 2}
+SEQ2SEQ = {
+    **dict.fromkeys(("encoder_layers", "decoder_layers"), 1),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("d_model", "encoder_ffn_dim", "decoder_ffn_dim"), 16),
+}
+WHISPER = {**SEQ2SEQ, "max_source_positions": 50}
 IDS = [[5, 9, 3, 8, 2, 7, 11], [4], [6, 6, 10]]
 
 
@@ -49,6 +56,8 @@ def alone(model, ids):
         (T.ModernBertConfig(**WORDS, **CLASSES, pad_token_id=0, local_attention=8), "padded"),
         (T.ConvBertConfig(**WORDS, **CLASSES, embedding_size=16), "equal"),
         (T.LlamaConfig(**WORDS, **CLASSES, pad_token_id=None), "padded"),
+        (T.BartConfig(**SEQ2SEQ, **ENDS, **CLASSES, vocab_size=len(tiny.PIECES)), "padded"),
+        (T.T5Config(**WORDS, **ENDS, **CLASSES, d_kv=8, d_ff=32, num_decoder_layers=1), "padded"),
     ],
     ids=lambda value: getattr(value, "model_type", value),
 )
@@ -244,12 +253,13 @@ def test_an_image_model_without_a_processor_takes_tensors_of_any_size(tmp_path):
     )
 
 
-WHISPER = {
-    **dict.fromkeys(("encoder_layers", "decoder_layers"), 1),
-    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
-    **dict.fromkeys(("d_model", "encoder_ffn_dim", "decoder_ffn_dim"), 16),
-    "max_source_positions": 50,
-}
+def test_speech_from_stacked_mel_frames_equals_the_pipeline(tmp_path):
+    config = T.Wav2Vec2BertConfig(**SMALL, vocab_size=len(tiny.LETTERS), output_hidden_size=16)
+    parts = T.SeamlessM4TFeatureExtractor(), tiny.letters(tmp_path / "in")
+    tiny.save(T.Wav2Vec2BertForCTC, config, tmp_path / "in", *parts)
+    clip = tiny.tones() + np.random.default_rng(0).normal(0, 0.01, 4800).astype(np.float32)
+    expected = T.pipeline("automatic-speech-recognition", str(tmp_path / "in"))(clip)["text"]
+    assert exported(tmp_path).transcribe(clip) == expected != ""
 
 
 @pytest.mark.parametrize(

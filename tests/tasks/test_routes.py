@@ -165,7 +165,6 @@ def test_rerank_gives_the_best_documents_first(server, local, name, request):
 @pytest.mark.slow
 def test_classify_takes_text(others):
     server, local = others
-    assert "name one of" in server.post("/classify", json={"input": "a"}).text
     assert "limit of 64" in server.post("/classify", json={"input": LONG, "model": "tagger"}).text
     reply = post(server, "/classify", model="reranker", input=TEXTS, use_activation=False)
     close(

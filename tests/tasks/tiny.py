@@ -86,11 +86,14 @@ def vit(folder):
     return save(T.ViTForImageClassification, config, folder, processor)
 
 
-def wav2vec2(folder):
+def letters(folder):
     folder.mkdir(exist_ok=True)
     (folder / "vocab.json").write_text(json.dumps(LETTERS))
-    letters = T.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
-    processor = T.Wav2Vec2Processor(T.Wav2Vec2FeatureExtractor(), letters)
+    return T.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+
+
+def wav2vec2(folder):
+    processor = T.Wav2Vec2Processor(T.Wav2Vec2FeatureExtractor(), letters(folder))
     return save(T.Wav2Vec2ForCTC, T.Wav2Vec2Config(**SPEECH), folder, processor)
 
 
