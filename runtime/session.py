@@ -209,6 +209,10 @@ def session_over(backend: SessionBackend) -> Session:
     return session
 
 
+def backend_of(session: Session) -> SessionBackend:
+    return session._backend
+
+
 def refuse_local_options(**given: bool) -> None:
     """For a model on a server: raises if an option that only the server can set was given."""
     if names := [name for name, is_given in given.items() if is_given]:

@@ -192,6 +192,10 @@ class LoadedModel:
             for name, result in zip(outputs, results, strict=True)
         ]
 
+    def single_threaded(self) -> "LoadedModel":
+        """Another copy of the model, whose runs each stay on their caller's thread."""
+        return LoadedModel(self.file, self.device, 1, max_run_bytes=self._max_run_bytes)
+
     def close(self) -> None:
         self._session = None
 
