@@ -36,12 +36,13 @@ class Item:
 class Batch:
     """Items that give their solo results in one run, and are not too many for one."""
 
-    def __init__(self, task: Task, first: Item, *, on_gpu: bool) -> None:
+    def __init__(self, task: Task, first: Item, *, on_gpu: bool, room: int | None = None) -> None:
+        """`room` lowers the limit on its tokens."""
         self.items, self._task = [first], task
         self._size = self._longest = first.values.size
         is_text = isinstance(task.input, TextInput)
         rooms = (_CPU_TOKENS, _GPU_TOKENS) if is_text else (_CPU_VALUES, _GPU_VALUES)
-        self._room = rooms[on_gpu]
+        self._room = min(room or rooms[on_gpu], rooms[on_gpu])
 
     def add(self, item: Item) -> bool:
         """Whether it fitted."""

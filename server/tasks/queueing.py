@@ -5,7 +5,7 @@ behind a long one.
 """
 
 import asyncio
-import itertools
+import functools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,9 +17,9 @@ from ssmrt.runtime.types.tensors import Array
 from ssmrt.server.inference.batching import Batcher
 from ssmrt.server.settings import Settings
 
-# A second run uses the cores while the first is in a serial node, or its results are being sent.
-# It starts only for enough tokens to pay for reading the weights once more.
-_TEXT_RUNS, _SECOND_RUN_TOKENS = 2, 150
+# Runs on single cores never wait for each other, nor for the core that the HTTP thread has taken.
+# Each reads all the weights, so they need enough tokens. These were best for MiniLM.
+_BUSY_TOKENS, _LANE_TOKENS = 128, 384
 
 
 @dataclass(eq=False)
@@ -28,6 +28,7 @@ class _Job:
     client: int
     unstarted: list[int]
     """The indices of the items that are in no run yet, with the shortest last."""
+    tokens_left: int
     done: asyncio.Future[None]
     rows: dict[int, Array] = field(default_factory=dict)
 
@@ -37,62 +38,80 @@ _Share = list[tuple[_Job, int]]
 
 
 class TaskQueue:
-    def __init__(self, name: str, task: Task, session: Session, settings: Settings) -> None:
+    """One run at a time uses all the cores. With `lanes`, a heavy load gets a run on each core."""
+
+    def __init__(
+        self,
+        name: str,
+        task: Task,
+        session: Session,
+        settings: Settings,
+        lanes: Sequence[Session] = (),
+    ) -> None:
+        """`lanes` has a single-threaded session of the model for each core; they may be one."""
         self._name, self._task, self._session, self._settings = name, task, session, settings
-        count = _TEXT_RUNS if task.input.modality == "text" else 1
-        self._batchers = [Batcher(name, session, settings, joinable=False) for _ in range(count)]
-        """Each has a thread for one run at a time, and stops a run that nobody waits for."""
-        self._workers: dict[Batcher, asyncio.Task[None]] = {}
+        # A batcher has a thread for one run at a time, and stops a run that nobody waits for.
+        self._whole, *self._lanes = (
+            Batcher(name, each, settings, joinable=False) for each in (session, *lanes)
+        )
+        self._running: dict[Batcher, asyncio.Task[None]] = {}
         self._jobs: deque[_Job] = deque()
-        self._open = self._running = 0
+        self._open: set[_Job] = set()
         self.inputs = 0
 
     @property
     def runs(self) -> int:
-        return sum(batcher.runs for batcher in self._batchers)
+        return sum(batcher.runs for batcher in (self._whole, *self._lanes))
 
     async def run(self, items: Sequence[Item], client: int) -> list[Array]:
         """Each item's row of the task's output."""
-        if self._open > self._settings.max_queue:
+        if len(self._open) > self._settings.max_queue:
             raise OverloadedError(f"the queue of {self._name} is full; try again shortly")
         order = sorted(range(len(items)), key=lambda index: items[index].values.shape)
-        job = _Job(items, client, order[::-1], asyncio.get_running_loop().create_future())
+        loop, tokens = asyncio.get_running_loop(), sum(item.tokens for item in items)
+        job = _Job(items, client, order[::-1], tokens, loop.create_future())
         self._jobs.append(job)
-        for batcher in self._batchers:
-            if batcher not in self._workers or self._workers[batcher].done():
-                self._workers[batcher] = asyncio.create_task(self._work(batcher))
-        self._open += 1
+        self._open.add(job)
+        loop.call_soon(self._start_runs)  # after the requests that have arrived with this one
         try:
             await job.done
         finally:
-            self._open -= 1
+            self._open.remove(job)
         rows = [job.rows[index] for index in range(len(items))]
         require_finite(self._task, rows)
         return rows
 
-    async def _work(self, batcher: Batcher) -> None:
-        while (not self._running or self._has_much_waiting()) and (share := self._take()):
-            self.inputs += len(share)
-            self._running += 1
-            try:
-                await self._run(batcher, share)
-            finally:
-                self._running -= 1
+    def _start_runs(self) -> None:
+        batchers, room = [] if self._running else [self._whole], None
+        cores, tokens = len(self._lanes), sum(job.tokens_left for job in self._open)
+        texts = sum(len(job.items) - len(job.rows) for job in self._open)
+        if cores and texts >= 2 * cores and tokens >= cores * _BUSY_TOKENS:
+            batchers = [lane for lane in self._lanes if lane not in self._running]
+            room = max(
+                tokens // (cores + 1), _LANE_TOKENS
+            )  # one share waits for the next free core
+        for batcher in batchers:
+            if share := self._take(room):
+                self.inputs += len(share)
+                self._running[batcher] = asyncio.create_task(self._run(batcher, share))
+                self._running[batcher].add_done_callback(functools.partial(self._end_run, batcher))
 
-    def _has_much_waiting(self) -> bool:
-        tokens = (job.items[index].tokens for job in self._jobs for index in job.unstarted)
-        return any(total >= _SECOND_RUN_TOKENS for total in itertools.accumulate(tokens))
+    def _end_run(self, batcher: Batcher, run: asyncio.Task[None]) -> None:
+        del self._running[batcher]
+        if not run.cancelled():  # or the server is stopping
+            self._start_runs()
 
-    def _take(self) -> _Share:
+    def _take(self, room: int | None) -> _Share:
         """Jobs that could add nothing come first in the next run."""
         turns = deque(job for job in self._jobs if not job.done.done())
         share: _Share = []
+        on_gpu = self._session.device.startswith("cuda")
         batch, passed = None, list[_Job]()
         while turns and len(share) != self._settings.max_batch:
             job = turns.popleft()
             item = job.items[job.unstarted[-1]]
             if batch is None:
-                batch = Batch(self._task, item, on_gpu=self._session.device.startswith("cuda"))
+                batch = Batch(self._task, item, on_gpu=on_gpu, room=room)
             elif not batch.add(item):
                 passed.append(job)
                 continue
@@ -128,6 +147,7 @@ class TaskQueue:
         if (error := running.exception()) is None:
             for (job, index), row in zip(share, running.result(), strict=True):
                 job.rows[index] = row
+                job.tokens_left -= job.items[index].tokens
         for job in (job for job in jobs if not job.done.done()):
             if error is not None and len(jobs) > 1:
                 await self._run(batcher, [entry for entry in share if entry[0] is job])

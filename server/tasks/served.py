@@ -8,8 +8,11 @@ from typing import Literal
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ssmrt.runtime import Generator, MediaLimits, OverloadedError
+from ssmrt.runtime import Generator, MediaLimits, ModelError, OverloadedError, Session
 from ssmrt.runtime.format.task import Kind
+from ssmrt.runtime.host import default_threads, physical_cores
+from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.session import backend_of, session_over
 from ssmrt.runtime.tasks.language import CONCURRENT_TEXTS, LanguageEmbedder
 from ssmrt.runtime.tasks.preprocessor import Preprocessor
 from ssmrt.runtime.tasks.results import Floats
@@ -20,6 +23,7 @@ from ssmrt.server.tasks.queueing import TaskQueue
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 CLASSIFY, TRANSCRIPTIONS = "/classify", "/v1/audio/transcriptions"
 
+_SMALL_MODEL_BYTES = 256 << 20
 _ROUTES: dict[Kind, list[str]] = {
     "embedding": [EMBEDDINGS],
     "classification": [CLASSIFY],
@@ -96,6 +100,20 @@ def serve_tasks(catalog: Catalog, settings: Settings) -> dict[str, Served]:
         if name in catalog.generators:
             served[name] = ServedLanguageModel(name, catalog.generators[name], settings)
         elif (task := session.task) is not None:
-            queue = TaskQueue(name, task, session, settings)
+            queue = TaskQueue(name, task, session, settings, _lanes(session))
             served[name] = ServedTask(Preprocessor(task, limits), queue)
     return served
+
+
+def _lanes(session: Session) -> list[Session]:
+    """onnxruntime fixes a session's threads, so this takes a second copy of the weights."""
+    model, task = backend_of(session), session.task
+    if not (isinstance(model, LoadedModel) and task and task.input.modality == "text"):
+        return []
+    cores = model.threads or default_threads() or physical_cores()
+    if model.device != "cpu" or cores == 1 or model.file.size > _SMALL_MODEL_BYTES:
+        return []
+    try:
+        return [session_over(model.single_threaded())] * cores
+    except ModelError:  # its files have changed since it was loaded, or memory is short
+        return []

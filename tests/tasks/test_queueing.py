@@ -34,9 +34,9 @@ class Summing:
         return {"sum": feeds["ids"].sum(1, keepdims=True)}
 
 
-def queue_for(model, batching="packed", **settings):
+def queue_for(model, batching="packed", lanes=(), **settings):
     task = Task(kind="embedding", input=TextInput(max_tokens=512), output="sum", batching=batching)
-    return TaskQueue("model", task, model, Settings(**settings))
+    return TaskQueue("model", task, model, Settings(**settings), lanes)
 
 
 def texts(token, *lengths):
@@ -71,6 +71,16 @@ def test_a_short_request_does_not_wait_for_a_long_one():
     results = together(queue_for(model := Summing()), texts(1, *[100] * 99, 7), texts(2, 3))
     assert results == [[100] * 99 + [7], [6]]
     assert any(2 in run for run in model.runs[:2]) and len(model.runs) > 9
+
+
+def test_a_heavy_load_runs_on_single_cores_and_a_light_one_on_all():
+    whole, single = Summing(), Summing()
+    assert together(queue_for(whole, lanes=[single] * 2), texts(1, 500)) == [[500]]
+    assert (whole.runs, single.runs) == ([[1]], [])
+    requests = [texts(token, 64) for token in range(1, 13)]
+    results = together(queue_for(whole, lanes=[single] * 2), *requests)
+    assert results == [[64 * token] for token in range(1, 13)]
+    assert sorted(single.runs) == [[1, 2, 3, 4, 5, 6], [7, 8, 9, 10, 11, 12]]
 
 
 def test_only_the_cause_of_a_failed_run_fails():
