@@ -19,6 +19,7 @@ from ssmrt.server.service import Service, server_version
 from ssmrt.server.settings import Settings
 from ssmrt.server.storage import routes as named_states
 from ssmrt.server.storage.owners import Storage
+from ssmrt.server.tasks import routes as tasks
 
 
 def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
@@ -27,6 +28,7 @@ def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
     registry = service.metrics.registry  # a route that held the service would outlive a reload
     app = guarded_app(service.settings, service.metrics, openapi_url="/openapi.json")
     app.state.service = service
+    app.include_router(tasks.router)  # first, as its requests are the shortest
     for module in (openai_api, inference, tokens, remote_generation):
         app.include_router(module.router)
     app.state.storage = Storage(service.settings)

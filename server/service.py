@@ -19,6 +19,7 @@ from ssmrt.server.http.exchange import Exchange, exchange_of
 from ssmrt.server.inference.graphs import Graph, GraphMetrics
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.settings import Settings
+from ssmrt.server.tasks.served import TaskMetrics, serve_tasks
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _Result = TypeVar("_Result")
