@@ -8,14 +8,17 @@ from collections.abc import Iterator
 import typer
 
 from ssmrt.cli.replies import print_text
-from ssmrt.runtime import Chat, Generator, Sampling, SsmrtError
+from ssmrt.runtime import Chat, Chunk, Generator, Reply, Sampling, SsmrtError
+from ssmrt.runtime.types.results import join_chunks
 
 _HELP = "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves."
 
 
 def converse(generator: Generator, sampling: Sampling, system: str | None) -> None:
     is_interactive = sys.stdin.isatty()
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[dict[str, object]] = []
+    if system is not None:
+        opening.append({"role": "system", "content": system})
     history = opening
     for line in _typed_lines() if is_interactive else _piped_lines():
         if line.strip() in ("/exit", "/quit", "/bye"):
@@ -25,31 +28,33 @@ def converse(generator: Generator, sampling: Sampling, system: str | None) -> No
         elif line.strip() == "/help":
             typer.echo(_HELP, err=True)
         elif line.strip():
-            asked = [*history, {"role": "user", "content": line}]
+            asked: list[dict[str, object]] = [*history, {"role": "user", "content": line}]
             try:
                 reply = _reply(generator, Chat(asked), sampling, may_stop=is_interactive)
-                history = [*asked, {"role": "assistant", "content": reply}]
+                history = [*asked, reply.message]
             except SsmrtError as error:
                 if not is_interactive:
                     raise
                 typer.echo(f"error: {error}. That message was left out of the chat.", err=True)
 
 
-def _reply(generator: Generator, chat: Chat, sampling: Sampling, *, may_stop: bool) -> str:
+def _reply(generator: Generator, chat: Chat, sampling: Sampling, *, may_stop: bool) -> Reply:
     """Prints the reply as it comes. One that the user stops is kept as far as it got."""
-    parts, ending = [], None
+    chunks, is_reasoning = [Chunk()], False
     with (
         generator.submit(chat, sampling) as request,
         contextlib.suppress(KeyboardInterrupt) if may_stop else contextlib.nullcontext(),
     ):
         for chunk in request:
-            parts.append(chunk.text)
-            print_text(chunk.text)
-            ending = chunk.finish_reason
+            chunks.append(chunk)
+            if is_reasoning := is_reasoning or bool(chunk.reasoning):
+                print_text(chunk.reasoning + "\n\n" * bool(chunk.content), is_reasoning=True)
+                is_reasoning = not chunk.content
+            print_text(chunk.content)
     print_text("\n\n" if may_stop else "\n")
-    if ending == "length":
+    if chunks[-1].finish_reason == "length":
         typer.echo("note: the reply reached --max-tokens or the end of the context", err=True)
-    return "".join(parts)
+    return join_chunks(chunks)
 
 
 def _typed_lines() -> Iterator[str]:

@@ -14,15 +14,15 @@ from ssmrt.runtime import SsmrtError
 def gpu_dtype(source: str) -> Literal["fp32", "bf16"]:
     """A language model needs bf16 for the tensor cores. onnxruntime lacks it for many other ops."""
     try:
+        from ssmrt.export.tasks.choice import is_language_model
         from ssmrt.models import CheckpointError
         from ssmrt.models.loading import find_checkpoint
     except ImportError:  # the export names what is missing
         return "fp32"
     try:
-        find_checkpoint(source)
+        return "bf16" if is_language_model(find_checkpoint(source)) else "fp32"
     except CheckpointError:
         return "fp32"
-    return "bf16"
 
 
 def main() -> None:

@@ -30,7 +30,11 @@ def open_generator(
     return Generator(cache.locate(model), device, threads, limits=None if is_url(model) else limits)
 
 
-def print_text(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    text = text.translate(_CONTROLS) if sys.stdout.isatty() else text
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+def print_text(text: str, *, is_reasoning: bool = False) -> None:
+    """Reasoning is dim, and goes to standard error so that a pipe gets the answer alone."""
+    stream = sys.stderr if is_reasoning else sys.stdout
+    if stream.isatty():
+        text = text.translate(_CONTROLS)
+        text = typer.style(text, dim=True) if is_reasoning else text
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)

@@ -19,7 +19,7 @@ from ssmrt.server.http.exchange import Exchange, exchange_of
 from ssmrt.server.inference.graphs import Graph, GraphMetrics
 from ssmrt.server.observability.metrics import Metrics
 from ssmrt.server.settings import Settings
-from ssmrt.server.tasks.served import TaskMetrics, serve_tasks
+from ssmrt.server.tasks.served import Served, TaskMetrics, serve_tasks
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _Result = TypeVar("_Result")
@@ -42,6 +42,9 @@ class Service:
         self.started = int(time.time())
         self.metrics, self._graph_metrics = Metrics({}), GraphMetrics({})
         self.metrics.registry.register(self._graph_metrics)
+        self._task_metrics = TaskMetrics({})
+        self.metrics.registry.register(self._task_metrics)
+        self.tasks: dict[str, Served] = {}
         self._attach(catalog, {})
         self.long_texts = ThreadPoolExecutor(1, "ssmrt-tokenize")
         self.schema_checks = ThreadPoolExecutor(settings.max_open_requests, "ssmrt-schema")
@@ -66,6 +69,8 @@ class Service:
         }
         self.metrics.engines.generators = catalog.generators
         self._graph_metrics.graphs = self.graphs
+        unchanged = {name: served for name, served in self.tasks.items() if name in kept}
+        self.tasks = self._task_metrics.models = serve_tasks(catalog, self.settings, unchanged)
 
     @contextmanager
     def serving(self, exchange: Exchange) -> Iterator[None]:

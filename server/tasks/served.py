@@ -76,7 +76,7 @@ Served = ServedTask | ServedLanguageModel
 
 class TaskMetrics(Collector):
     def __init__(self, models: Mapping[str, Served]) -> None:
-        self._queues = {name: m.queue for name, m in models.items() if isinstance(m, ServedTask)}
+        self.models = models
 
     def collect(self) -> Iterator[Metric]:
         inputs = CounterMetricFamily(
@@ -85,19 +85,25 @@ class TaskMetrics(Collector):
         runs = CounterMetricFamily(
             "ssmrt_task_runs", "The runs that they shared.", labels=["model"]
         )
-        for name, queue in self._queues.items():
-            inputs.add_metric([name], queue.inputs)
-            runs.add_metric([name], queue.runs)
+        for name, served in self.models.items():
+            if isinstance(served, ServedTask):
+                inputs.add_metric([name], served.queue.inputs)
+                runs.add_metric([name], served.queue.runs)
         yield from (inputs, runs)
 
 
-def serve_tasks(catalog: Catalog, settings: Settings) -> dict[str, Served]:
+def serve_tasks(
+    catalog: Catalog, settings: Settings, kept: Mapping[str, Served]
+) -> dict[str, Served]:
+    """`kept` are those of the models that a reload has left as they were."""
     limits = MediaLimits(
         max_pixels=settings.max_image_pixels, max_seconds=settings.max_audio_seconds
     )
     served: dict[str, Served] = {}
     for name, session in catalog.sessions.items():
-        if name in catalog.generators:
+        if name in kept:
+            served[name] = kept[name]
+        elif name in catalog.generators:
             served[name] = ServedLanguageModel(name, catalog.generators[name], settings)
         elif (task := session.task) is not None:
             queue = TaskQueue(name, task, session, settings, _lanes(session))

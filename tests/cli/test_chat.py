@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from ssmrt.runtime import Generator
+from tests.runtime.chat.puppet import Puppet, thinking
 from tests.server.harness import PATIENCE, serving
 from tests.server.toy_models import write_scripted
 
@@ -36,6 +37,14 @@ def test_each_turn_has_the_history_until_it_is_cleared(ssmrt, model, pipe, monke
     pipe("\ufeffs\r\n\nh\n/clear\ne\n/exit\ns\n".encode())
     assert ssmrt("chat", model, "--system", "Be brief") == (0, "ok END!x\n<b>\n😀\n", "")
     assert chats == [["Be brief", "s"], ["Be brief", "s", "ok END!x", "h"], ["Be brief", "e"]]
+
+
+def test_reasoning_is_kept_out_of_the_answer(ssmrt, pipe, tmp_path):
+    puppet = Puppet(tmp_path / "m", {"Why": thinking("Let me see.", "Because.")})
+    pipe(b"Why")
+    with puppet.in_place_of_the_model():
+        status, out, err = ssmrt("chat", puppet.folder)
+    assert (status, out, err.strip()) == (0, "Because.\n", "Let me see.")
 
 
 def test_a_served_model_chats_too_and_a_cut_reply_is_noted(ssmrt, model, pipe):

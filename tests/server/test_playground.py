@@ -13,7 +13,10 @@ from markdown_it import MarkdownIt
 from PIL import Image
 from playwright.sync_api import expect
 
+from ssmrt.export import attach_task
+from ssmrt.runtime import AudioInput, ImageInput
 from tests.chromium import chromium
+from tests.server.agents.scene import serving_puppet
 from tests.server.harness import eventually, serving
 from tests.server.toy_models import HEADER
 
@@ -60,7 +63,19 @@ MEDIA = {
         sound = Neg(x)
         peak = ReduceMax(x)
     }""",
+    "colours": """(float[batch, 3, 8, 8] x) => (float[batch, 3] y) {
+        axes = Constant<value_ints = [2, 3]>()
+        y = ReduceMean<keepdims = 0>(x, axes)
+    }""",
+    # Its scores for a blank and two letters are 0, x and -x.
+    "signs": """(float[batch, samples] x) => (float[batch, samples, 3] y) {
+        last = Constant<value_ints = [2]>()
+        weights = Constant<value_floats = [0.0, 1.0, -1.0]>()
+        column = Unsqueeze(x, last)
+        y = Mul(column, weights)
+    }""",
 }
+MEDIA["vectors"] = MEDIA["colours"]
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +90,9 @@ def server(toys, trained, tmp_path_factory):
     for name, text in MEDIA.items():
         models[name] = tmp_path_factory.mktemp("media") / f"{name}.onnx"
         onnx.save(onnx.parser.parse_model(f"{HEADER} {name} {text}"), models[name])
+    attach_task(models["colours"], ImageInput(resize=(8, 8)), labels=["red", "green", "<b>blue"])
+    attach_task(models["vectors"], ImageInput(resize=(8, 8)))
+    attach_task(models["signs"], AudioInput(sample_rate=16000), labels=["", "u", "p"])
     with serving(models, api_key="sesame") as server:
         yield server
 
@@ -231,3 +249,33 @@ def test_a_clip_goes_to_a_plain_audio_model_and_its_output_can_be_played(page):
     choose(page, "inverted", "tone.wav", file.getvalue())
     expect(page.locator("#result")).to_contain_text(re.compile(r"sound \(1, 8000\).*0\.5000"))
     expect(page.locator("#result audio")).to_have_js_property("duration", 0.5)
+
+
+def test_models_with_a_task_show_labels_vectors_and_transcripts(page, tmp_path):
+    Image.new("RGB", (80, 60), (51, 0, 255)).save(image := io.BytesIO(), "PNG")
+    choose(page, "colours", "blue.png", image.getvalue())
+    shares = np.exp([1, 0.2, 0]) / np.exp([1, 0.2, 0]).sum()
+    labels = zip(("<b>blue", "red", "green"), shares, strict=True)
+    expect(page.locator(".score")).to_have_text([f"{label}{share:.1%}" for label, share in labels])
+    page.screenshot(path=tmp_path / "labels.png")
+    choose(page, "vectors", "blue.png", image.getvalue())
+    expect(page.locator("#result")).to_contain_text("An embedding of 3 values")
+
+    with wave.open(sound := io.BytesIO(), "wb") as clip:
+        clip.setparams((1, 2, 16000, 0, "NONE", ""))
+        clip.writeframes(np.repeat([9000, -9000], 4000).astype("<i2").tobytes())
+    choose(page, "signs", "step.wav", sound.getvalue())
+    expect(page.locator("#result p").first).to_have_text("up")
+    choose(page, "signs", "notes.wav", b"not a sound")
+    expect(page.get_by_role("alert")).to_be_visible()
+
+
+def test_a_reasoning_models_turns_go_through_its_template(browser, tmp_path):
+    with serving_puppet(tmp_path) as server:
+        page = browser.new_page()
+        page.goto(server.url)
+        for text in ("Name a city", "Hello"):
+            send(page, text)
+        expect(page.locator(".content")).to_have_text(['{"city": "Bern"}', "Hi there."])
+        expect(page.locator(".reasoning div").first).to_have_text("Any will do.")
+        page.close()

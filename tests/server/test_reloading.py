@@ -80,6 +80,10 @@ def test_a_reload_drops_nothing_and_a_bad_file_changes_nothing(tmp_path):
         assert "model=text was reloaded" in served.reload("text")
         assert client.text("x", max_tokens=4) == "yyyy"
         assert client.metric("ssmrt_generated_tokens_total") == 4
+        assert client.post("/v1/states", json={"name": "kept", "prompt": "x"}).is_success
+        rewrite_scripted(text_model, "y")
+        assert "model=text was reloaded" in served.reload("text")
+        assert client.text("x", max_tokens=4, state="kept") == "yyyy"
 
         served.process.terminate()
         assert served.process.wait(PATIENCE) == 0
