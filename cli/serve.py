@@ -85,6 +85,10 @@ def command(
     max_tensor_mib: Annotated[
         int, typer.Option(min=1, help="A request's input tensors, and its outputs.")
     ] = 256,
+    max_image_pixels: Annotated[
+        int, typer.Option(min=1, help="A larger image is refused.")
+    ] = 64_000_000,
+    max_audio_seconds: Annotated[float, typer.Option(help="A longer clip is refused.")] = 120,
     max_run_mib: Annotated[
         int, typer.Option(min=1, help="Host memory for the run of one tensor request.")
     ] = 2048,
@@ -124,7 +128,7 @@ def command(
         typer.Option(help="With --ray: a cluster. Default: RAY_ADDRESS, else a local Ray."),
     ] = None,
 ) -> None:
-    """Serve models over HTTP: OpenAI's API, the Open Inference Protocol and a playground.
+    """Serve models over HTTP: chat, embeddings, the Open Inference Protocol and a playground.
 
     The sampling options apply where a request gives none. SIGHUP reloads the models.
     """
@@ -157,6 +161,8 @@ def command(
         default_reply_tokens=default_max_tokens,
         max_queue=max_queue,
         max_tensor_bytes=max_tensor_mib * _MIB,
+        max_image_pixels=max_image_pixels,
+        max_audio_seconds=max_audio_seconds,
         max_batch=max_batch,
         state_folder=state_folder and state_folder.expanduser().absolute(),
         state_quota_bytes=state_quota_mib * _MIB,

@@ -28,11 +28,17 @@ def create_app(catalog: Catalog, settings: Settings | None = None) -> FastAPI:
     registry = service.metrics.registry  # a route that held the service would outlive a reload
     app = guarded_app(service.settings, service.metrics, openapi_url="/openapi.json")
     app.state.service = service
-    app.include_router(tasks.router)  # first, as its requests are the shortest
-    for module in (openai_api, inference, tokens, remote_generation):
-        app.include_router(module.router)
     app.state.storage = Storage(service.settings)
-    for module in (responses_api, anthropic_api, named_states):
+    for module in (
+        tasks,  # routes are matched in order, and these requests are the shortest
+        openai_api,
+        responses_api,
+        anthropic_api,
+        named_states,
+        inference,
+        tokens,
+        remote_generation,
+    ):
         app.include_router(module.router)
     app.add_api_route("/health", inference.server_ready, tags=["Operations"])
 
