@@ -19,6 +19,7 @@ from ssmrt.export.tracing.patches.parallel_scan import (
 from ssmrt.export.tracing.patches.patch import Patch, patched
 from ssmrt.export.tracing.patches.pooling import POOLING
 from ssmrt.export.tracing.patches.respellings import RESPELLINGS
+from ssmrt.export.tracing.patches.stft import STFT
 from ssmrt.export.tracing.patches.symbolic_int import free_sizes, model_files
 from ssmrt.export.tracing.patches.transformers_mixers import transformers_patches
 
@@ -39,7 +40,7 @@ def substituted(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patched([patch for find in finders for patch in find(module)]))
         stack.enter_context(
-            intercepting(module, {**ATTENTION, **COMPLEX_OPS, **POOLING, **RESPELLINGS})
+            intercepting(module, {**ATTENTION, **COMPLEX_OPS, **POOLING, **RESPELLINGS, **STFT})
         )
         stack.enter_context(parallel_scans_as_recurrences())
         yield
