@@ -7,6 +7,7 @@ from onnxscript.rewriter import RewritePass
 from onnxscript.rewriter.rules import common as rules
 
 from ssmrt.export.passes.editing import constant, kind
+from ssmrt.export.passes.einsum_lowering import lower_einsums
 from ssmrt.export.passes.integer_ops import respell_integer_ops
 from ssmrt.export.passes.inverse_fft import mirror_spectra
 from ssmrt.export.passes.sequence_splits import slice_free_splits
@@ -54,6 +55,7 @@ def fold_constants(model: ir.Model) -> None:
     slice_free_splits(model)
     respell_integer_ops(model)
     mirror_spectra(model)
+    lower_einsums(model)
     common.NameFixPass()(model)
     for _ in range(2):
         folding = onnxscript.optimizer.fold_constants_ir(

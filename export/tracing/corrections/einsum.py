@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ssmrt.export.tracing.corrections.recording import Table, aten, op, shape_of
+from ssmrt.export.tracing.corrections.recording import Table, aten, described, op, shape_of, type_of
 
 
 def _einsum(equation: str, tensors: Sequence[ir.Value], path: object = None) -> Any:
@@ -19,8 +19,10 @@ def _einsum(equation: str, tensors: Sequence[ir.Value], path: object = None) -> 
     operands, kept = [], []
     for x, axes in zip(tensors, sizes, strict=True):
         lone = [axis for axis, (label, size) in enumerate(axes) if size == 1 and label in long]
-        operands.append(op.Squeeze(x, lone) if lone else x)
-        kept.append("".join(label for axis, (label, _) in enumerate(axes) if axis not in lone))
+        rest = [pair for axis, pair in enumerate(axes) if axis not in lone]
+        shape = ir.Shape([size for _, size in rest])
+        operands.append(described(op.Squeeze(x, lone), type_of(x), shape) if lone else x)
+        kept.append("".join(label for label, _ in rest))
     return op.Einsum(*operands, equation=f"{','.join(kept)}->{result}")
 
 
