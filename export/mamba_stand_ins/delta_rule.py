@@ -1,5 +1,6 @@
-"""The gated delta rule as flash-linear-attention (`fla`) offers it."""
+"""The delta rule, with a gate and without, as flash-linear-attention (`fla`) offers it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,6 +21,12 @@ _HINTS = frozenset(
         "use_graph",
     )
 )
+
+
+def refuse_options(function: str, options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name not in _HINTS and value is not None and value is not False:
+            raise NotImplementedError(f"the stand-in for fla's {function} has no {name}")
 
 
 def chunk_gated_delta_rule(
@@ -43,9 +50,7 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, Tensor | None]:
-    for name, value in others.items():
-        if name not in _HINTS and value is not None and value is not False:
-            raise NotImplementedError(f"the stand-in for fla's gated delta rule has no {name}")
+    refuse_options("gated delta rule", others)
     if use_gate_in_kernel and A_log is None:
         raise ValueError("use_gate_in_kernel needs A_log")
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
@@ -107,4 +112,23 @@ def fused_recurrent_gated_delta_rule(
         use_qk_l2norm_in_kernel,
         gv=gv,
         **options,
+    )
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """DeltaNet's rule, whose state does not decay."""
+    given = beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel
+    return fused_recurrent_gated_delta_rule(
+        q, k, v, None, None, None, *given, cu_seqlens=cu_seqlens, **options
     )

@@ -44,6 +44,22 @@ def rmsnorm_fn(
     return layernorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate, True)
 
 
+def layer_norm_fwd(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    z: Tensor | None = None,
+    out: Tensor | None = None,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
+) -> tuple[Tensor, None, None]:
+    """Hydra calls this private kernel. The statistics for the backward pass are None."""
+    y = layernorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate, is_rms_norm)
+    return y if out is None else out.copy_(y), None, None
+
+
 class _GatedNorm(nn.Module):
     is_rms_norm: bool
     bias: Tensor | None

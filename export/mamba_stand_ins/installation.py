@@ -15,7 +15,7 @@ from ssmrt.models.config import Mamba3Decay
 
 @contextmanager
 def stand_ins(*, mamba3_decay: Mamba3Decay | None = None, own_copy: bool = True) -> Iterator[None]:
-    """Make mamba_ssm, causal_conv1d, selective_scan_cuda and fla's delta rule run on ssmrt's ops.
+    """Make mamba_ssm, causal_conv1d, selective_scan_cuda and fla's delta layers run on ssmrt's ops.
 
     Import and build the model inside the block, which needs neither CUDA nor Triton. Leaving it
     puts back what `sys.modules` held under those names; the model goes on working.

@@ -23,7 +23,7 @@ Kernel = Callable[..., object]
 STAND_INS: dict[tuple[str, str], Kernel] = {
     (path, name): member
     for path, members in PACKAGES.items()
-    if path.startswith(("mamba_ssm.ops.", "fla.ops.", "causal_conv1d", "selective_scan_cuda"))
+    if path.startswith(("mamba_ssm.ops.", "fla.", "causal_conv1d", "selective_scan_cuda"))
     or path.endswith("ssd_minimal")
     for name, member in members.items()
     if isinstance(member, FunctionType | partial)
@@ -62,7 +62,8 @@ class _Checked(Substitute):
     def __init__(self, original: FunctionType, stand_in: Kernel) -> None:
         super().__init__(original, stand_in, _time_axes(original))
         self._name = f"{original.__module__}.{original.__name__}"
-        self._is_on_gpu = ".ops." in original.__module__ and "interface" not in original.__module__
+        is_kernel = original.__module__.startswith(("mamba_ssm.ops.", "fla."))
+        self._is_on_gpu = is_kernel and "interface" not in original.__module__
         self._is_edited = original.__name__.endswith(_THIN) and _adds_to_its_kernel(original)
         self._twin = _reference_twin(original)
 

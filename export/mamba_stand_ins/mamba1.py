@@ -1,4 +1,4 @@
-"""`Mamba`, of mamba_ssm and of Vim's bidirectional fork."""
+"""`Mamba`, of mamba_ssm and of the forks in Vim, VideoMamba and SegMamba."""
 
 import math
 from dataclasses import replace
@@ -52,14 +52,23 @@ class Mamba(Recurrent):
         init_layer_scale: float | None = None,
         *,
         if_devide_out: bool = False,  # the spelling in older copies of Vim
+        bimamba: bool = False,  # VideoMamba's name for "v2"
+        nslices: int | None = None,  # SegMamba's, for "v3"
         **unknown: object,
     ) -> None:
         super().__init__()
         refuse_keywords(self, unknown)
-        if bimamba_type not in (None, "none", "v1", "v2"):
+        if nslices is not None and bimamba_type != "v3":
+            raise TypeError("nslices is SegMamba's keyword, and goes with bimamba_type='v3'")
+        if bimamba and bimamba_type not in (None, "none", "v2"):
+            raise ValueError(f"bimamba=True means bimamba_type='v2', and not {bimamba_type!r}")
+        bimamba_type = "v2" if bimamba else bimamba_type
+        if bimamba_type == "v3" and (if_divide_out or if_devide_out):
+            raise ValueError("SegMamba's bimamba_type='v3' has no if_divide_out")
+        if bimamba_type not in (None, "none", "v1", "v2", "v3"):
             raise ValueError(
                 f"bimamba_type={bimamba_type!r} belongs to a fork of mamba_ssm whose maths the "
-                "stand-ins do not know; the supported values are 'none', 'v1' and 'v2'"
+                "stand-ins do not know; the supported values are 'none', 'v1', 'v2' and 'v3'"
             )
         if dt_init not in ("random", "constant"):
             raise NotImplementedError(f"dt_init must be 'random' or 'constant', not {dt_init!r}")
@@ -69,6 +78,7 @@ class Mamba(Recurrent):
         self.use_fast_path, self.layer_idx = use_fast_path, layer_idx
         self.bimamba_type, self.init_layer_scale = bimamba_type, init_layer_scale
         self.if_divide_out = if_divide_out or if_devide_out
+        self.bimamba, self.nslices = bimamba, 5 if nslices is None else nslices
         self.activation, self.act = "silu", nn.SiLU()
 
         factory = Factory(device=device, dtype=dtype)
@@ -87,13 +97,19 @@ class Mamba(Recurrent):
         vars(self.dt_proj.bias)["_no_reinit"] = True
         self.A_log = undecayed(A_log)
         self.D = undecayed(torch.ones(d_inner, device=device))
-        if bimamba_type in ("v1", "v2"):
+        if bimamba_type in ("v1", "v2", "v3"):
             self.A_b_log = undecayed(A_log.clone())
-        if bimamba_type == "v2":
+        if bimamba_type in ("v2", "v3"):
             self.conv1d_b = depthwise(d_inner, d_conv, conv_bias, factory)
             self.x_proj_b = nn.Linear(d_inner, d_selection, False, **factory)
             self.dt_proj_b = nn.Linear(self.dt_rank, d_inner, **factory)
             self.D_b = undecayed(torch.ones(d_inner, device=device))
+        if bimamba_type == "v3":
+            self.A_s_log = undecayed(A_log.clone())
+            self.conv1d_s = depthwise(d_inner, d_conv, conv_bias, factory)
+            self.x_proj_s = nn.Linear(d_inner, d_selection, False, **factory)
+            self.dt_proj_s = nn.Linear(self.dt_rank, d_inner, **factory)
+            self.D_s = undecayed(torch.ones(d_inner, device=device))
         self.out_proj = nn.Linear(d_inner, d_model, bias, **factory)
 
     def forward(
@@ -101,7 +117,7 @@ class Mamba(Recurrent):
     ) -> Tensor:
         """hidden_states: (batch, length, d_model).
 
-        As in Vim's fork, the backward branch runs only on the fast path and with no cache.
+        As in the forks, the other directions run only on the fast path and with no cache.
         """
         if inference_params is not None:
             y, _, _ = self.step(
@@ -115,9 +131,11 @@ class Mamba(Recurrent):
             y, _ = scan.run()
             if self.use_fast_path and self.bimamba_type == "v1":
                 y = y + replace(scan, A=decay_rates(self.A_b_log)).run(reverse=True)[0]
-            if self.use_fast_path and self.bimamba_type == "v2":
+            if self.use_fast_path and self.bimamba_type in ("v2", "v3"):
                 y = y + self._backward_scan(x, z).run(reverse=True)[0]
                 y = y / 2 if self.if_divide_out else y
+            if self.use_fast_path and self.bimamba_type == "v3":
+                y = y + self._across_slices(x, z)
             y = self.out_proj(y)
         return y if self.init_layer_scale is None else y * self.gamma
 
@@ -155,6 +173,16 @@ class Mamba(Recurrent):
             activation="silu",
         )
         return self._scan(x, z, self.x_proj_b, self.dt_proj_b, self.A_b_log, self.D_b)
+
+    def _across_slices(self, x: Tensor, z: Tensor) -> Tensor:
+        """Cut the tokens into `nslices` runs, and scan the first of each, then the second, ..."""
+        torch._check_value(
+            x.shape[1] % self.nslices == 0, lambda: "the length must be a multiple of nslices"
+        )
+        x, z = (u.unflatten(1, (self.nslices, -1)).transpose(1, 2).flatten(1, 2) for u in (x, z))
+        x = convolve_cached(self.conv1d_s, x, self.activation, None)
+        y, _ = self._scan(x, z, self.x_proj_s, self.dt_proj_s, self.A_s_log, self.D_s).run()
+        return torch.unflatten(y, 1, (-1, self.nslices)).transpose(1, 2).flatten(1, 2)
 
     def _scan(
         self, x: Tensor, z: Tensor, x_proj: nn.Linear, dt_proj: nn.Linear, A_log: Tensor, D: Tensor

@@ -9,6 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -16,6 +17,7 @@ from types import ModuleType
 
 from ssmrt.export.errors import first_line
 from ssmrt.export.mamba_stand_ins.kernels import replacement
+from ssmrt.export.mamba_stand_ins.missing import Missing, is_asked_by_the_model, missing_attribute
 from ssmrt.export.mamba_stand_ins.packages import PACKAGES, ROOTS
 
 _PARENTS = frozenset(name.rpartition(".")[0] for name in PACKAGES)
@@ -44,7 +46,7 @@ class Finder(MetaPathFinder):
         path = self._folders.get(name) or path
         spec = _found_by_others(name, path) if self._own_copy else None
         if spec is None or isinstance(spec.loader, ExtensionFileLoader) or _is_no_copy(spec):
-            return _stand_in_spec(name) if _can_be_filled_in(name) else None
+            return _stand_in_spec(name) if _can_be_filled_in(name) else _missing_spec(name)
         if isinstance(spec.loader, SourceFileLoader):
             spec.loader = _OwnLoader(spec.loader.name, spec.loader.path)
         return spec
@@ -65,9 +67,21 @@ def _is_no_copy(spec: ModuleSpec) -> bool:
 
 def _can_be_filled_in(name: str) -> bool:
     """Our language model builds our own layers, so it has no place in a copy that has its own."""
-    root = getattr(sys.modules.get("mamba_ssm"), "__spec__", None)
-    has_own_layers = root is not None and not isinstance(root.loader, _StandInLoader)
+    has_own_layers = "mamba_ssm" in sys.modules and not _is_stand_in("mamba_ssm")
     return name in PACKAGES and not (has_own_layers and name.startswith("mamba_ssm.models"))
+
+
+def _is_stand_in(name: str) -> bool:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return spec is not None and isinstance(spec.loader, _StandInLoader)
+
+
+def _missing_spec(name: str) -> ModuleSpec | None:
+    """Each part of mamba_ssm has a stand-in, so any other name beside them is no part of it."""
+    parent = name.rpartition(".")[0]
+    if parent == "mamba_ssm" or not _is_stand_in(parent) or not is_asked_by_the_model():
+        return None
+    return ModuleSpec(name, _MissingLoader(), origin="ssmrt stand-in", is_package=True)
 
 
 def _stand_in_spec(name: str) -> ModuleSpec:
@@ -80,6 +94,15 @@ class _StandInLoader(Loader):
         for name in PACKAGES:  # upstream's packages import their submodules
             if name.rpartition(".")[0] == module.__name__:
                 importlib.import_module(name)
+        vars(module)["__getattr__"] = partial(missing_attribute, module.__name__)
+
+
+class _MissingLoader(_StandInLoader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return Missing(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
 
 
 class _OwnLoader(SourceFileLoader):

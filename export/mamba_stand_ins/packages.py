@@ -14,6 +14,8 @@ from ssmrt.export.mamba_stand_ins import (
     compiled,
     conv,
     delta_rule,
+    fla_kernels,
+    fla_modules,
     gated_norms,
     generation,
     initialisation,
@@ -42,6 +44,34 @@ _VMAMBA_SCAN = {"fwd": compiled.oflex_fwd, "bwd": compiled.oflex_bwd}
 _VIM = _named(selective_scan.bimamba_inner_fn, selective_scan.mamba_inner_fn_no_out_proj)
 _CHUNK_DELTA = _named(delta_rule.chunk_gated_delta_rule)
 _RECURRENT_DELTA = _named(delta_rule.fused_recurrent_gated_delta_rule)
+_CHUNK_PLAIN_DELTA = {"chunk_delta_rule": delta_rule.delta_rule}
+_RECURRENT_PLAIN_DELTA = {"fused_recurrent_delta_rule": delta_rule.delta_rule}
+_FLA_CONV = _named(
+    fla_modules.ShortConvolution, fla_kernels.causal_conv1d, fla_kernels.causal_conv1d_update
+)
+_FLA_NORMS = {
+    **_named(fla_modules.LayerNorm, fla_modules.RMSNorm),
+    **_named(fla_kernels.group_norm, fla_kernels.rms_norm),
+    "layer_norm": fla_kernels.group_norm,
+}
+_FLA_GATED_NORMS = {
+    **dict.fromkeys(("FusedRMSNormGated", "FusedRMSNormSwishGate"), fla_modules.FusedRMSNormGated),
+    "layer_norm_gated": fla_kernels.layer_norm_gated,
+    "rms_norm_gated": partial(fla_kernels.layer_norm_gated, is_rms_norm=True),
+}
+_FLA_L2NORM = dict.fromkeys(("l2norm", "l2_norm"), fla_kernels.l2norm)
+# In fla, these are autograd Functions over kernels named `..._fwd`.
+_FLA_POINTWISE = _named(fla_kernels.sigmoid, fla_kernels.swiglu, fla_kernels.swish)
+_FLA_ACTIVATIONS = {
+    **_FLA_POINTWISE,
+    **{f"{name}_fwd": function for name, function in _FLA_POINTWISE.items()},
+    **_named(fla_kernels.swiglu_linear),
+}
+_FLA_CLASSES = {
+    name: member
+    for name, member in {**_FLA_CONV, **_FLA_NORMS, **_FLA_GATED_NORMS}.items()
+    if isinstance(member, type)
+}
 
 PACKAGES: Mapping[str, Mapping[str, object]] = {
     "causal_conv1d": {"__version__": "1.6.1", **_CONV},
@@ -65,7 +95,24 @@ PACKAGES: Mapping[str, Mapping[str, object]] = {
         "causal_conv1d_update": compiled.conv_update,
     },
     "fla": {"__version__": "0.6.2"},
-    "fla.ops": {**_CHUNK_DELTA, **_RECURRENT_DELTA},
+    "fla.modules": _FLA_CLASSES,
+    "fla.modules.activations": _FLA_ACTIVATIONS,
+    "fla.modules.activations.ops": _FLA_ACTIVATIONS,
+    "fla.modules.causal_conv1d": _FLA_CONV,
+    "fla.modules.causal_conv1d.ops": _FLA_CONV,
+    "fla.modules.norm": {name: _FLA_CLASSES[name] for name in _FLA_CLASSES.keys() - _FLA_CONV},
+    "fla.modules.norm.fused_norm_gate": _FLA_GATED_NORMS,
+    "fla.modules.norm.l2norm": _FLA_L2NORM,
+    "fla.modules.norm.layernorm": _FLA_NORMS,
+    # Where older releases have them.
+    "fla.modules.convolution": _FLA_CONV,
+    "fla.modules.fused_norm_gate": _FLA_GATED_NORMS,
+    "fla.modules.l2norm": _FLA_L2NORM,
+    "fla.modules.layernorm": _FLA_NORMS,
+    "fla.ops": {**_CHUNK_DELTA, **_RECURRENT_DELTA, **_CHUNK_PLAIN_DELTA, **_RECURRENT_PLAIN_DELTA},
+    "fla.ops.delta_rule": {**_CHUNK_PLAIN_DELTA, **_RECURRENT_PLAIN_DELTA},
+    "fla.ops.delta_rule.chunk": _CHUNK_PLAIN_DELTA,
+    "fla.ops.delta_rule.fused_recurrent": _RECURRENT_PLAIN_DELTA,
     "fla.ops.gated_delta_rule": {**_CHUNK_DELTA, **_RECURRENT_DELTA},
     "fla.ops.gated_delta_rule.chunk": _CHUNK_DELTA,
     "fla.ops.gated_delta_rule.fused_recurrent": _RECURRENT_DELTA,
@@ -140,6 +187,7 @@ PACKAGES: Mapping[str, Mapping[str, object]] = {
         **_named(gated_norms.RMSNorm, gated_norms.LayerNorm),
         **_named(gated_norms.rmsnorm_fn, gated_norms.layernorm_fn),
         "rms_norm_ref": gated_norms.rmsnorm_fn,
+        "_layer_norm_fwd": gated_norms.layer_norm_fwd,
     },
     "mamba_ssm.ops.triton.mamba3": {},
     "mamba_ssm.ops.triton.mamba3.mamba3_mimo_rotary_step": _named(
@@ -150,9 +198,10 @@ PACKAGES: Mapping[str, Mapping[str, object]] = {
         "selective_state_update": selective_scan.selective_state_update,
         "selective_state_update_ref": selective_scan.selective_state_update,
     },
-    "mamba_ssm.ops.triton.ssd_combined": _named(
-        ssd.mamba_chunk_scan_combined, ssd.mamba_split_conv1d_scan_combined
-    ),
+    "mamba_ssm.ops.triton.ssd_combined": {
+        **_named(ssd.mamba_chunk_scan_combined, ssd.mamba_split_conv1d_scan_combined),
+        "_mamba_chunk_scan_combined_fwd": ssd.chunk_scan_fwd,
+    },
     "mamba_ssm.utils": {},
     "mamba_ssm.utils.generation": _named(
         generation.GenerationMixin, caches.InferenceParams, generation.decode, generation.sample

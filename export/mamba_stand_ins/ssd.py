@@ -84,6 +84,30 @@ def mamba_chunk_scan_combined(
     return tuple(results) if len(results) > 1 else y
 
 
+def chunk_scan_fwd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    state_dtype: torch.dtype | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Hydra calls this private kernel. The four results for the backward pass are None."""
+    tensors = D, z, dt_bias, initial_states, seq_idx, cu_seqlens
+    options = dt_softplus, dt_limit, True, cu_seqlens is not None, state_dtype
+    y, *states = mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size, *tensors, *options)
+    return y, None, None, None, None, *states
+
+
 def split_projection(zxbcdt: Tensor, d_ssm: int, d_xBC: int, heads: int) -> list[Tensor]:
     """[z, xBC, dt], after the MLP's gate and input if the projection is wide enough for them."""
     d_mlp = (zxbcdt.shape[-1] - d_ssm - d_xBC - heads) // 2

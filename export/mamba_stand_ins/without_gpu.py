@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 # These ask whether Triton exists in order to use it, and remember the answer.
-_FRAMEWORKS = {
+FRAMEWORKS = {
     "accelerate",
     "functorch",
     "kernels",
@@ -86,7 +86,7 @@ def triton_importable() -> Iterator[None]:
     ) -> ModuleType:
         if level == 0 and name.partition(".")[0] == "triton":
             importer = str((globals or {}).get("__name__"))
-            if importer.partition(".")[0] not in _FRAMEWORKS:
+            if importer.partition(".")[0] not in FRAMEWORKS:
                 return _Triton(name if fromlist else "triton")
         return real_import(name, globals, locals, fromlist or (), level)
 

@@ -96,3 +96,11 @@ def test_a_layer_exports_as_one_node_and_streams(fla, path):
     assert_agrees(path, layer, x)
     export(layer, x[:2, :9], path, dynamic_shapes=[BATCH_AND_LENGTH], stream=True)
     assert_streams(path, layer, x, [1, 70, 19])
+
+
+def test_the_rule_without_a_gate_does_not_decay(upstream):
+    from fla.ops.delta_rule import chunk_delta_rule
+
+    q, k, v, a, b, S = draw()
+    actual = chunk_delta_rule(q, k, v, b.sigmoid(), None, S, True, True)
+    assert_close(actual, recurrence(q, k, v, torch.zeros_like(a)[..., None], b.sigmoid(), S))

@@ -402,3 +402,18 @@ def test_gated_norms_work_per_group_on_either_side_of_the_gate():
     close(RMSNorm(8, group_size=4)(x, z), formulas.rms(x, 2) * F.silu(z))
     close(RMSNorm(8, norm_before_gate=False)(x, z), formulas.rms(x * F.silu(z)))
     close(LayerNorm(8, group_size=4)(x), F.group_norm(x, 2))
+
+
+def test_the_private_kernels_that_hydra_calls_give_their_forward_results():
+    from mamba_ssm.ops.triton.layernorm_gated import _layer_norm_fwd
+    from mamba_ssm.ops.triton.ssd_combined import _mamba_chunk_scan_combined_fwd
+
+    x, z = torch.randn(2, 1, 2, 3, 4)  # two tokens, with three heads
+    dt, A, (B, C) = torch.rand(1, 2, 3), -torch.rand(3), torch.randn(2, 1, 2, 1, 5)
+    y, *_, final = _mamba_chunk_scan_combined_fwd(x, dt, A, B, C, chunk_size=8)
+    added = (dt[..., None] * x)[..., None] * B[:, :, :, None]
+    state = (dt[:, 1] * A).exp()[..., None, None] * added[:, 0] + added[:, 1]
+    torch.testing.assert_close((y[:, 1], final), ((state * C[:, 1, :, None]).sum(-1), state))
+
+    normed, _, _ = _layer_norm_fwd(x, torch.ones(4), None, 1e-5, z, is_rms_norm=True)
+    torch.testing.assert_close(normed, F.rms_norm(x, [4], eps=1e-5) * F.silu(z))

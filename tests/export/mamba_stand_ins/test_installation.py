@@ -61,6 +61,28 @@ def test_leaving_restores_what_was_imported_before_even_nested_and_after_an_erro
     assert (upstream_modules(), builtins.__import__, torch.cuda.device.__init__) == before
 
 
+def test_a_name_without_a_stand_in_is_imported_and_fails_when_called():
+    with stand_ins():
+        from fla.ops.gla.chunk import chunk_gla
+        from mamba_ssm import Mamba9
+        from mamba_ssm.ops.triton.layernorm_gated import _layer_norm_bwd
+        from mamba_ssm.ops.triton.ssd_chunk_scan import _chunk_scan_fwd
+
+        for line in ("from fla.ops import chunk_gla", "import fla.ops.kda"):
+            with pytest.raises(ImportError):  # a library must find its own fallback
+                exec(line, {"__name__": "transformers.models.kimi"})
+
+    class Derived(Mamba9, torch.nn.Module):
+        pass
+
+    assert not isinstance(torch.nn.ReLU(), Mamba9)
+    missing = chunk_gla, Derived, _layer_norm_bwd, _chunk_scan_fwd
+    names = "chunk_gla", "Mamba9", "_layer_norm_bwd", "_chunk_scan_fwd"
+    for function, name in zip(missing, names, strict=True):
+        with pytest.raises(NotImplementedError, match=rf"\.{name} has no stand-in"):
+            function(torch.ones(1))
+
+
 def test_a_mamba3_layer_says_which_decay_it_assumes_unless_it_was_told():
     with stand_ins():
         from mamba_ssm import Mamba3

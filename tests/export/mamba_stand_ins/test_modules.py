@@ -139,6 +139,26 @@ def test_vims_second_branch_reads_the_sequence_backwards(halving):
 
 
 @torch.no_grad()
+def test_videomamba_has_two_directions_and_segmamba_a_third_across_slices():
+    from mamba_ssm import Mamba
+
+    u, across = torch.randn(2, 12, 16), torch.tensor([0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11])
+    backwards = torch.arange(11, -1, -1)
+    for options, orders in (
+        ({"bimamba": True}, {"_b": backwards}),
+        ({"bimamba_type": "v3", "nslices": 3}, {"_b": backwards, "_s": across}),
+    ):
+        layer, w = randomised(Mamba(16, **options))
+        x, z = formulas.linear(w, "in_proj", u.double()).chunk(2, -1)
+        y = formulas.mamba1_branch(w, x, z)
+        for suffix, order in orders.items():
+            y[:, order] += formulas.mamba1_branch(w, x[:, order], z[:, order], suffix)
+        assert relative_error(layer(u), formulas.linear(w, "out_proj", y)) < 1e-5
+    with pytest.raises(ValueError, match="multiple of nslices"):
+        layer(u[:, :11])
+
+
+@torch.no_grad()
 def test_vims_first_version_shares_all_but_A_between_directions():
     from mamba_ssm import Mamba
 
@@ -244,12 +264,12 @@ def test_fresh_layer_is_initialised_to_train_and_survives_copying():
 )
 def test_unknown_fork_keyword_is_refused_by_name(path):
     module, name = path.split(".")
-    with pytest.raises(TypeError, match=f"{name} got the unknown keyword 'nslices'"):
-        getattr(importlib.import_module(f"mamba_ssm.modules.{module}"), name)(64, 8, nslices=5)
+    with pytest.raises(TypeError, match=f"{name} got the unknown keyword 'scan_order'"):
+        getattr(importlib.import_module(f"mamba_ssm.modules.{module}"), name)(64, 8, scan_order=5)
 
 
 def test_unknown_fork_value_is_refused_by_name():
     from mamba_ssm import Mamba
 
-    with pytest.raises(ValueError, match="bimamba_type='v3'"):
-        Mamba(16, bimamba_type="v3")
+    with pytest.raises(ValueError, match="bimamba_type='v4'"):
+        Mamba(16, bimamba_type="v4")
