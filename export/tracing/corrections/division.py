@@ -76,7 +76,13 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Any:
     return op.Div(typed(a, ir.DataType.FLOAT), typed(b, ir.DataType.FLOAT))
 
 
+def _bitwise_and(a: Operand, b: Operand) -> Any:
+    """torch.onnx fails on `length & 1`."""
+    return stock.core.aten_bitwise_and(*_promoted(a, b)[:2])
+
+
 TRANSLATIONS: Table = {
+    operator.and_: _bitwise_and,
     operator.floordiv: _floor_divide,
     aten.floor_divide.default: _floor_divide,
     aten.floor_divide.Scalar: _floor_divide,

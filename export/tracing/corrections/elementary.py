@@ -81,6 +81,12 @@ def _erfcx_tail(x: ir.Value) -> Any:
     return op.Div(typed(math.pi**-0.5, type_of(x)), denominator)
 
 
+def _round_size(x: ir.Value, digits: int | None = None) -> Any:
+    if digits is not None:
+        raise NotImplementedError("a size can be rounded only to a whole number")
+    return op.Cast(op.Round(x), to=ir.DataType.INT64)
+
+
 def _real(translation: Callable[..., Any]) -> Callable[..., Any]:
     """These take integers too, and torch.onnx does not always convert them first."""
 
@@ -93,6 +99,7 @@ def _real(translation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 TRANSLATIONS: Table = {
+    round: _round_size,
     aten.signbit.default: _signbit,
     torch.ops.prims.signbit.default: _signbit,
     aten.atan2.default: _real(_atan2),

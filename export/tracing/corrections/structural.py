@@ -53,8 +53,12 @@ def _repeat_interleave(x: ir.Value, repeats: Any, dim: int | None = None, **_: o
 
 
 def _stable_sort(x: ir.Value, stable: bool, dim: int = -1, descending: bool = False) -> Any:
-    """ONNX's TopK keeps equal values in their order."""
-    return stock.core.aten_sort(x, dim, descending)
+    """ONNX's TopK keeps equal values in their order. onnxruntime's takes no narrow integers."""
+    dtype = type_of(x)
+    if dtype.is_floating_point() or dtype.bitwidth >= 32:
+        return stock.core.aten_sort(x, dim, descending)
+    values, indices = stock.core.aten_sort(typed(x, ir.DataType.INT32), dim, descending)
+    return op.Cast(values, to=dtype), indices
 
 
 def _cropped(src: ir.Value, index: ir.Value) -> Any:

@@ -4,12 +4,16 @@ The check of the finished file runs the model without these, on its authors' own
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from unittest.mock import patch as mock
 
 from torch import nn
+from torch.distributions import Distribution
 
 from ssmrt.export.tracing.patches.attention import ATTENTION, attention_patches
 from ssmrt.export.tracing.patches.complex_ops import COMPLEX_OPS
+from ssmrt.export.tracing.patches.constants import constant_readers
+from ssmrt.export.tracing.patches.fourier import FOURIER
 from ssmrt.export.tracing.patches.interception import intercepting
 from ssmrt.export.tracing.patches.mambapy_blocks import mambapy_patches
 from ssmrt.export.tracing.patches.parallel_scan import (
@@ -19,6 +23,7 @@ from ssmrt.export.tracing.patches.parallel_scan import (
 from ssmrt.export.tracing.patches.patch import Patch, patched
 from ssmrt.export.tracing.patches.pooling import POOLING
 from ssmrt.export.tracing.patches.respellings import RESPELLINGS
+from ssmrt.export.tracing.patches.sampling import sampling
 from ssmrt.export.tracing.patches.stft import STFT
 from ssmrt.export.tracing.patches.symbolic_int import free_sizes, model_files
 from ssmrt.export.tracing.patches.transformers_mixers import transformers_patches
@@ -37,10 +42,15 @@ __all__ = [
 def substituted(module: nn.Module) -> Iterator[None]:
     """Within the block, the scans and the attention of `module` are our ops."""
     finders = (attention_patches, mambapy_patches, transformers_patches)
+    functions = {**ATTENTION, **COMPLEX_OPS, **FOURIER, **POOLING, **RESPELLINGS, **STFT}
     with ExitStack() as stack:
         stack.enter_context(patched([patch for find in finders for patch in find(module)]))
-        stack.enter_context(
-            intercepting(module, {**ATTENTION, **COMPLEX_OPS, **POOLING, **RESPELLINGS, **STFT})
-        )
+        stack.enter_context(intercepting(module, functions, constant_readers(module), sampling))
+        stack.enter_context(_unvalidated_distributions())
         stack.enter_context(parallel_scans_as_recurrences())
         yield
+
+
+def _unvalidated_distributions() -> AbstractContextManager[object]:
+    """A distribution tests the values of its arguments, which a trace cannot see."""
+    return mock.object(Distribution, "_validate_args", False)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -12,16 +12,19 @@ from torch.overrides import TorchFunctionMode
 Interceptors = Mapping[Callable[..., Any], Callable[..., Any]]
 """Each takes its function's arguments, and gives the result, or None to let the call through."""
 
-_signature = cache(inspect.signature)
+_signature = lru_cache(1024)(inspect.signature)
 
 
 @contextmanager
-def intercepting(module: nn.Module, interceptors: Interceptors) -> Iterator[None]:
-    """They apply while `module` itself is running."""
+def intercepting(
+    module: nn.Module, interceptors: Interceptors, *makers: Callable[[], Interceptors]
+) -> Iterator[None]:
+    """They apply while `module` itself is running. `makers` add their own at each call of it."""
     running = ExitStack()
 
     def start(*_: object) -> None:
-        running.enter_context(_Interception(interceptors))
+        made = {function: ours for make in makers for function, ours in make().items()}
+        running.enter_context(Interception({**interceptors, **made}))
 
     with (
         module.register_forward_pre_hook(start),
@@ -31,7 +34,7 @@ def intercepting(module: nn.Module, interceptors: Interceptors) -> Iterator[None
         yield
 
 
-class _Interception(TorchFunctionMode):
+class Interception(TorchFunctionMode):
     def __init__(self, interceptors: Interceptors) -> None:
         super().__init__()
         self._interceptors = interceptors

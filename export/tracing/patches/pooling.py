@@ -81,6 +81,7 @@ def _adaptive_pool(
 def _pool_axis(x: Tensor, dim: int, count: int, is_max: bool) -> Tensor:
     """Gather `count` windows of equal width. A shorter window repeats its last entry."""
     size, places = x.shape[dim], torch.arange(count, device=x.device)[:, None]
+    count = torch.sym_max(count, 1)  # a free count may be 0, and is a divisor from here on
     starts, ends = places * size // count, ((places + 1) * size + count - 1) // count
     indices = starts + torch.arange(size // count + 2, device=x.device)
     windows: Tensor = x.index_select(dim, indices.minimum(ends - 1).flatten()).unflatten(

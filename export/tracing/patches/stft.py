@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ssmrt.export.tracing.patches.constants import untraced
 from ssmrt.export.tracing.patches.interception import Interceptors
 
 _LEAST_ENVELOPE = 1e-11  # PyTorch's istft raises an error below this
@@ -118,7 +118,7 @@ def _window(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tenso
     """ONNX has few of PyTorch's windows. One of a fixed length is a constant."""
     if any(isinstance(value, torch.SymInt) for value in (*args, *kwargs.values())):
         return None
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with untraced():
         window = function(*args, **kwargs)
         values = window.tolist()
     return torch.tensor(values, dtype=window.dtype)

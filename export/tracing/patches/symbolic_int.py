@@ -1,7 +1,8 @@
-"""An `int()`, a `len()` and a `Size.numel()` that leave a size free.
+"""An `int()`, a `len()`, a `Size.numel()` and a square root that leave a size free.
 
-Models derived from Swin recover their batch as `int(windows.shape[0] / count)`, and U-Mamba counts
-its tokens with `x.shape[2:].numel()`. The real functions would fix those at the example's.
+Models derived from Swin recover their batch as `int(windows.shape[0] / count)`, U-Mamba counts its
+tokens with `x.shape[2:].numel()`, and many turn tokens into a square with `int(math.sqrt(length))`.
+The real functions would fix those sizes at the example's.
 """
 
 import inspect
@@ -11,9 +12,10 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -86,18 +88,65 @@ class _CountableShapes(TorchFunctionMode):
         return result
 
 
+def _is_free(number: object) -> bool:
+    return isinstance(number, torch.SymInt | torch.SymFloat)
+
+
+def _or_symbolic(real: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: (symbolic if any(map(_is_free, args[:1])) else real)(
+        *args, **kwargs
+    )
+
+
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "sqrt": lambda x: x**0.5,
+    "isqrt": lambda x: torch.sym_int(x**0.5),
+    "ceil": math.ceil,
+    "floor": math.floor,
+}
+
+
+class _Library:
+    """`math` or `numpy`, with the functions of `_SYMBOLIC` taking free sizes too."""
+
+    def __init__(self, library: ModuleType) -> None:
+        self._library = library
+
+    def __getattr__(self, name: str) -> Any:
+        real = getattr(self._library, name)
+        return _or_symbolic(real, _SYMBOLIC[name]) if name in _SYMBOLIC else real
+
+
 def _is_the_model(names: Mapping[str, Any]) -> bool:
     return str(names.get("__name__")).partition(".")[0] not in _NOT_THE_MODEL
 
 
 def model_files(module: nn.Module) -> list[dict[str, Any]]:
-    """The globals of the files that define the model's own classes."""
+    """The globals of the files that define the model's own classes, and of their helpers."""
     classes = {base for part in module.modules() for base in type(part).__mro__}
     methods = (m for base in classes for m in vars(base).values() if type(m) is FunctionType)
     # A decorator, such as autocast, has the globals of its own file.
     functions = (f for m in methods for f in (m, inspect.unwrap(m)) if type(f) is FunctionType)
-    files = {id(f.__globals__): f.__globals__ for f in functions}
-    return list(filter(_is_the_model, files.values()))
+    files = {id(f.__globals__): f.__globals__ for f in functions if _is_the_model(f.__globals__)}
+    pending = [*map(vars, module.modules()), *files.values()]
+    while pending:
+        for file in map(_file_of, list(pending.pop().values())):
+            if id(file) not in files and _is_the_model(file) and _is_local(file):
+                files[id(file)] = file
+                pending.append(file)
+    return list(files.values())
+
+
+def _file_of(value: object) -> dict[str, Any]:
+    if type(value) is FunctionType:
+        return value.__globals__
+    return vars(value) if type(value) is ModuleType else {}
+
+
+def _is_local(file: Mapping[str, Any]) -> bool:
+    """An installed library that the model only calls, such as einops, keeps its builtins."""
+    path = file.get("__file__")
+    return isinstance(path, str) and path.endswith(".py") and "-packages" not in path
 
 
 def _shadows(file: dict[str, Any]) -> list[Patch]:
@@ -105,7 +154,13 @@ def _shadows(file: dict[str, Any]) -> list[Patch]:
     source = "".join(linecache.getlines(str(file.get("__file__"))))
     if _IS_INT.search(source):
         builtins["type"] = _type
-    return [Patch(file, name, builtins[name]) for name in builtins.keys() - file]
+    patches = [Patch(file, name, builtins[name]) for name in builtins.keys() - file]
+    for name, value in file.items():
+        if value is math or value is np:
+            patches.append(Patch(file, name, _Library(value)))
+        elif name in _SYMBOLIC and any(value is vars(each).get(name) for each in (math, np)):
+            patches.append(Patch(file, name, _or_symbolic(value, _SYMBOLIC[name])))
+    return patches
 
 
 @contextmanager

@@ -1,13 +1,11 @@
 """Ordinary lines that torch.onnx alone refuses, or for which it fixes or restricts a free size."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from ssmrt.export import export
-from ssmrt.runtime import Session
-from tests.export.agreement import BATCH_AND_LENGTH, Lambda
+from tests.export.agreement import BATCH_AND_LENGTH
+from tests.export.patches.lines import assert_lines_agree
 
 WEIGHT = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
 
@@ -61,14 +59,6 @@ def spectra(x):
 
 @pytest.mark.parametrize("lines", [pooling, others, spectra])
 def test_each_line_agrees_with_pytorch_at_any_batch_and_length(path, lines):
-    module, free = Lambda(lambda _, x: lines(x)), [(BATCH_AND_LENGTH,)]
-    export(
-        module, torch.randn(2, 12, 4), path, input_names=["x"], dynamic_shapes=free, verify=False
-    )
-    session = Session(path, device="portable", threads=1)
-    for batch, length in ((1, 2), (3, 17), (2, 70)):
-        x = (2 * torch.randn(batch, length, 4)).round() / 2
-        actual = session.run({"x": x.numpy()})
-        for name, expected in lines(x).items():
-            assert actual[name].shape == expected.shape, name
-            np.testing.assert_allclose(actual[name], expected, 1e-4, 2e-4, err_msg=name)
+    shapes = ((1, 2, 4), (3, 17, 4), (2, 70, 4))
+    others = [(2 * torch.randn(shape)).round() / 2 for shape in shapes]
+    assert_lines_agree(path, lines, torch.randn(2, 12, 4), BATCH_AND_LENGTH, others)

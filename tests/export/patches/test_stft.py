@@ -1,12 +1,11 @@
 """`torch.stft` and `torch.istft` with a free length, against PyTorch's own."""
 
-import numpy as np
 import pytest
 import torch
 
 from ssmrt.export import export
-from ssmrt.runtime import Session
 from tests.export.agreement import BATCH_AND_LENGTH, Lambda, assert_agrees, op_counts
+from tests.export.patches.lines import assert_lines_agree
 
 
 def test_a_waveform_model_is_convolutions_at_any_length(path):
@@ -50,12 +49,5 @@ def options(x):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_option_agrees_with_pytorch(path):
-    module, free = Lambda(lambda _, x: options(x)), [(BATCH_AND_LENGTH,)]
-    export(module, torch.randn(2, 64), path, input_names=["x"], dynamic_shapes=free, verify=False)
-    session = Session(path, device="portable", threads=1)
-    for x in (torch.randn(1, 30), torch.randn(3, 101)):
-        actual = session.run({"x": x.numpy()})
-        for name, expected in options(x).items():
-            expected = torch.view_as_real(expected) if expected.is_complex() else expected
-            assert actual[name].shape == expected.shape, name
-            np.testing.assert_allclose(actual[name], expected, 1e-4, 1e-4, err_msg=name)
+    others = torch.randn(1, 30), torch.randn(3, 101)
+    assert_lines_agree(path, options, torch.randn(2, 64), BATCH_AND_LENGTH, others)

@@ -1,9 +1,13 @@
+import math
+from math import sqrt
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from ssmrt.export import ExportError, export
-from tests.export.agreement import assert_agrees
+from tests.export.agreement import Lambda, assert_agrees
 
 
 class Windows(nn.Module):
@@ -57,3 +61,19 @@ def test_a_batch_recovered_with_int_stays_free(path):
 def test_a_model_that_needs_the_real_int_gets_it(path):
     export(IntAsType(), torch.randn(1, 8), path, dynamic_shapes=[{0: "batch"}])
     assert_agrees(path, IntAsType(), torch.randn(5, 8), devices=["portable"])
+
+
+def roots(x):
+    length = x.shape[1]
+    sides = (int(math.sqrt(length)), int(length**0.5), math.isqrt(length), round(np.sqrt(length)))
+    return {
+        **{f"square {i}": x.reshape(-1, side, side).mT.flatten(1) for i, side in enumerate(sides)},
+        "scaled": x / sqrt(length),
+    }
+
+
+def test_a_root_of_a_length_leaves_it_free(path):
+    module = Lambda(lambda _, x: roots(x))  # a function that it only holds is the model's too
+    report = export(module, torch.randn(2, 16), path, dynamic_shapes=[{0: "batch", 1: "length"}])
+    assert "length=64" in " ".join(report.checked)
+    assert_agrees(path, module, torch.randn(1, 49), torch.randn(3, 64), torch.randn(1, 999**2))
