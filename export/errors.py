@@ -12,6 +12,10 @@ class ExportError(SsmrtError):
     """A model could not be exported. The message is one line: the cause, then the fix."""
 
 
+class TraceError(ExportError):
+    """The model's code raised an error while it was traced, though it runs in PyTorch."""
+
+
 class FixedSizeError(ExportError):
     """The model fixes a size that was to stay free."""
 

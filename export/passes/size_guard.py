@@ -40,7 +40,7 @@ def guard_sizes(model: ir.Model, conditions: Sequence[Condition]) -> None:
     inputs = {value.name or "": value for value in graph.inputs}
     names = dict.fromkeys(size.input for condition in conditions for size in condition.sizes)
     uses = {name: list(inputs[name].uses()) for name in names}
-    builder = _Builder(inputs)
+    builder = SizeArithmetic(inputs)
 
     zero = builder.value(0)
     for condition in conditions:
@@ -60,7 +60,7 @@ def guard_sizes(model: ir.Model, conditions: Sequence[Condition]) -> None:
     NameFixPass()(model)
 
 
-class _Builder:
+class SizeArithmetic:
     """Computes expressions on tensors of one element, in int64 where that is exact."""
 
     def __init__(self, inputs: dict[str, ir.Value]) -> None:

@@ -1,8 +1,9 @@
 """From a trace's guards, which can be hundreds, to the few rules that say the same.
 
-A guard is left out only if interval arithmetic proves it, or if the graph tests it anyway.
+A guard is left out only if it is proved, or if the graph tests it anyway.
 """
 
+import math
 import random
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ssmrt.export.errors import FixedSizeError
 from ssmrt.export.sizes.dimensions import Axis, Dimension, Sizes
+from ssmrt.export.sizes.exhaustion import follows_from
 from ssmrt.export.sizes.formulas import UnsupportedFormulaError
 from ssmrt.export.sizes.rules import DECLARED, Rule, SizeRules, sizes_around
 from ssmrt.export.tracing.guards import Guard, Guards, Origin
@@ -59,7 +61,7 @@ def as_rule(guard: Guard) -> Rule:
 def pinning_guard(guards: Guards, axis: Axis, traced: Sizes) -> Guard | None:
     """The first guard that leaves `axis` no size but the one that it was `traced` at."""
     size = traced.get(axis.dimension, axis.dimension.example)
-    others = (size + 1, 2 * size, 12 * size, *([size - 1] if size > 2 else []))
+    others = [n for n in (2 * size, 4 * size, 12 * size, *sizes_around(size)) if n not in (1, size)]
     own = {symbol: a for symbol, a in guards.symbols.items() if a.dimension == axis.dimension}
     for guard in guards.made.values():
         if guard.origin is not Origin.LAYOUT and guard.formula.free_symbols <= own.keys():
@@ -71,17 +73,22 @@ def pinning_guard(guards: Guards, axis: Axis, traced: Sizes) -> Guard | None:
     return None
 
 
+def is_about_one(guard: Guard) -> bool:
+    """Whether it only says that some size is not 1."""
+    formula = guard.formula
+    if guard.origin is Origin.OP and isinstance(formula, sympy.Ne) and 1 in formula.args:
+        return True
+    at_least_two = dict.fromkeys(formula.free_symbols, (2, _UNBOUNDED))
+    return guard.origin is not Origin.RESHAPE and _is_proved(formula, at_least_two)
+
+
 def derive_rules(guards: Guards, axes: Sequence[Axis]) -> SizeRules:
     rules = SizeRules(tuple(axes))
     bounds = _Bounds(rules.dimensions)
-    at_least_two = {d.symbol: (2, _UNBOUNDED) for d in rules.dimensions}
     provisional, others = list[Rule](), list[tuple[Rule, Origin]]()
     for guard in dict.fromkeys(guards_on(guards, axes)):
         rule = as_rule(guard)
-        is_about_one = guard.origin is not Origin.RESHAPE and _is_proved(rule.formula, at_least_two)
-        if guard.origin is Origin.OP and isinstance(rule.formula, sympy.Ne):
-            is_about_one |= 1 in rule.formula.args
-        if guard.origin is Origin.LAYOUT or is_about_one:
+        if guard.origin is Origin.LAYOUT or is_about_one(guard):
             provisional.append(rule)
         elif not bounds.absorb(rule):
             others.append((rule, guard.origin))
@@ -90,7 +97,8 @@ def derive_rules(guards: Guards, axes: Sequence[Axis]) -> SizeRules:
     for rule, origin in others:
         is_needed = origin is not Origin.RESHAPE or _is_broken_somewhere(rule, rules)
         is_known = any(rule.formula == known.formula for known in rules.enforced)
-        if is_needed and not is_known and not _is_proved(rule.formula, bounds.ranges):
+        is_open = is_needed and not is_known and not _is_proved(rule.formula, bounds.ranges)
+        if is_open and not follows_from(rule, rules.enforced):
             rules = rules.enforcing([rule])
     unproved = {r.formula: r for r in sorted(provisional, key=lambda rule: rule.is_branch)}
     rules = replace(rules, provisional=tuple(unproved.values()))
@@ -168,7 +176,9 @@ def _simplified(formula: sympy.Basic) -> sympy.Basic:
     if isinstance(formula, sympy.Eq | sympy.Ne) and all(side.is_integer for side in formula.args):
         shared = set.intersection(*(set(sympy.Mul.make_args(side)) for side in formula.args))
         batch = sympy.Mul(*(factor for factor in shared if factor.is_Symbol))
-        return type(formula)(*(side / batch for side in formula.args))
+        terms = (term for side in formula.args for term in sympy.Add.make_args(side))
+        width = math.gcd(*(int(term.as_coeff_Mul()[0]) for term in terms)) or 1
+        return type(formula)(*(side / batch / width for side in formula.args))
     return formula.canonical if isinstance(formula, sympy.Rel) else formula
 
 

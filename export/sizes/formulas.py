@@ -66,6 +66,8 @@ def to_expression(formula: sympy.Basic, sizes: Mapping[sympy.Symbol, Expression]
             return operands[0]
         case "OpaqueUnaryFn_sqrt":
             return Operation("**", (operands[0], 0.5))
+        case "BitwiseFn_bitwise_and" if 1 in operands:
+            return Operation("%", (operands[operands[0] == 1], 2))
         case "Abs":
             return Operation("max", (operands[0], Operation("-", (0, operands[0]))))
         case name if name not in _OPERATORS:

@@ -5,7 +5,7 @@ import traceback
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ssmrt.export.errors import ExportError, crash, first_line
+from ssmrt.export.errors import ExportError, TraceError, crash, first_line
 from ssmrt.export.tracing.source_lines import at, is_raised_by_us, node_line, raising_line
 
 
@@ -40,7 +40,7 @@ def explain(error: BaseException) -> ExportError:
             f"PyTorch traced the model, and then failed to convert it ({first_line(root)}); "
             "the model is not at fault: try fewer free sizes, or another version of torch"
         )
-    return ExportError(
+    return TraceError(
         f"cannot trace the model{at(line)}: {first_line(root)}; the model must compute with "
         "PyTorch ops alone, take tensors in tuples, lists or dicts, and return them in those or in "
         "dataclasses"

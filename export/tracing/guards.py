@@ -7,7 +7,7 @@ example and notes a guard; the graph is known to be right only for sizes that sa
 import enum
 import inspect
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
@@ -19,8 +19,9 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
 from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 
-from ssmrt.export.module.call import tensors_in
+from ssmrt.export.module.call import result_leaves, tensors_in
 from ssmrt.export.sizes.dimensions import Axis
+from ssmrt.export.tracing.fingerprint import fingerprint
 from ssmrt.export.tracing.source_lines import SourceLine, node_line, running_line
 
 # The modules that a comparison of sizes passes through on its way to becoming a guard.
@@ -33,6 +34,7 @@ _MACHINERY = (
 )
 _RESHAPE_CHECKS = (("torch._prims_common", "infer_size"), ("torch._subclasses.fake_impls", "_view"))
 _CONV_BACKEND_CHOICE = ("torch._subclasses.fake_impls", "conv")
+_STORAGE_CHECK = ("torch._prims", "_clone_meta")
 _OVERLAP_CHECK = ("torch._meta_registrations", "meta_copy_")  # of strides, in every `y[...] = x`
 
 
@@ -61,6 +63,8 @@ class Guards:
 
     symbols: dict[sympy.Symbol, Axis] = field(default_factory=dict)
     made: dict[sympy.Basic, Guard] = field(default_factory=dict)
+    recorded: object = None
+    """Equal for two traces that recorded the same ops on the same shapes."""
 
     def add(self, guard: Guard) -> None:
         """Sizes that come from the values in a tensor are not the inputs' to promise."""
@@ -83,8 +87,13 @@ class Guards:
 
 
 @contextmanager
-def recording(module: nn.Module, axes: Sequence[Axis], entry: CodeType) -> Iterator[Guards]:
-    """Collect the guards of a trace of `module` that starts in the function `entry`."""
+def recording(
+    module: nn.Module, axes: Sequence[Axis], entry: CodeType, see: Callable[[Guard, Guards], None]
+) -> Iterator[Guards]:
+    """Collect the guards of a trace of `module` that starts in the function `entry`.
+
+    `see` is shown each one as it is made, and may end the trace with an error.
+    """
     guards = Guards()
     environments: list[Any] = []
 
@@ -100,21 +109,32 @@ def recording(module: nn.Module, axes: Sequence[Axis], entry: CodeType) -> Itera
                 guards.symbols.setdefault(size.node.expr, axis)
                 if size.node.shape_env not in environments:
                     environments.append(size.node.shape_env)
-                    _listen(size.node.shape_env, guards, entry)
+                    _listen(size.node.shape_env, guards, entry, see)
 
-    with module.register_forward_pre_hook(watch, with_kwargs=True, prepend=True):
+    def keep_ops(_module: nn.Module, _args: object, result: object) -> None:
+        if any(guard.origin is Origin.MODEL for guard in guards.made.values()):
+            guards.recorded = fingerprint(result_leaves(result))
+
+    with (
+        module.register_forward_pre_hook(watch, with_kwargs=True, prepend=True),
+        module.register_forward_hook(keep_ops),
+    ):
         yield guards
     for environment in environments:
         _add_unheard(environment, guards)
 
 
-def _listen(environment: Any, guards: Guards, entry: CodeType) -> None:
+def _listen(
+    environment: Any, guards: Guards, entry: CodeType, see: Callable[[Guard, Guards], None]
+) -> None:
     # PyTorch keeps only the innermost frame of a guard, which is seldom the user's.
     log = environment._log_guard
 
     def record(prefix: str, formula: sympy.Basic, *args: Any, **kwargs: Any) -> None:
         if "suppressed" not in prefix:
-            guards.add(Guard(formula, _origin(formula, prefix == "eval"), running_line(entry)))
+            guard = Guard(formula, _origin(formula, prefix == "eval"), running_line(entry))
+            guards.add(guard)
+            see(guard, guards)
         log(prefix, formula, *args, **kwargs)
 
     environment._log_guard = record
@@ -131,6 +151,8 @@ def _origin(formula: sympy.Basic, is_branch: bool) -> Origin:
         return Origin.MODEL
     if any(module == where and function.startswith(name) for where, name in _RESHAPE_CHECKS):
         return Origin.RESHAPE
+    if (module, function) == _STORAGE_CHECK:
+        return Origin.LAYOUT
     # An op that finds two sizes to differ has passed over a shortcut, and taken its general path.
     took_general_path = isinstance(formula, sympy.Ne)
     if is_branch and (

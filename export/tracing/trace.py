@@ -5,10 +5,11 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
+import sympy
 import torch
 from torch import nn
 from torch.export import ExportedProgram
@@ -16,12 +17,14 @@ from torch.export import ExportedProgram
 from ssmrt.custom_ops.onnx import OPSET
 from ssmrt.export.errors import FixedSizeError
 from ssmrt.export.module.call import Call, as_fields, result_leaves
+from ssmrt.export.passes.branch_joining import join_branches
 from ssmrt.export.passes.constant_folding import fold_constants
 from ssmrt.export.passes.weight_tying import tie_weights
 from ssmrt.export.sizes.derivation import pinning_guard
 from ssmrt.export.sizes.dimensions import Axis, DynamicShapes, Sizes, free_axes, resized
+from ssmrt.export.sizes.rules import Rule, SizeRules
 from ssmrt.export.tracing.failures import explain
-from ssmrt.export.tracing.guards import Guard, Guards, recording
+from ssmrt.export.tracing.guards import Guard, Guards, Origin, recording
 from ssmrt.export.tracing.naming import (
     completed,
     default_output_names,
@@ -31,11 +34,13 @@ from ssmrt.export.tracing.naming import (
     size_of,
 )
 from ssmrt.export.tracing.patches.recurrent_layers import recurrent_layers_as_loops
+from ssmrt.export.tracing.patches.sampling import NOISE_TRANSLATIONS
 from ssmrt.export.tracing.source_lines import at, keep_line
 from ssmrt.export.tracing.translations import Translations, translations
 
 Pass = Callable[[ir.Model], None]
 
+_AS_TRACED = "ssmrt.as_traced"
 _NOT_OUTPUTS = (type(None), int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -52,6 +57,17 @@ class Captured:
     """Those that the model fixed, with the cause if it is known."""
     result: object
     """What the module returned, which may name the outputs."""
+    alternatives: tuple[tuple[Rule, "Captured"], ...] = ()
+    """Other ways through the model's branches, each with the sizes at which it is taken."""
+
+    def copy(self) -> "Captured":
+        """One whose graphs stay as they are now. The weights are shared."""
+        others = tuple((rule, other.copy()) for rule, other in self.alternatives)
+        return replace(self, model=self.model.clone(), alternatives=others)
+
+    def taken_at(self, sizes: Sizes) -> "Captured":
+        rules = SizeRules(self.axes)
+        return next((c for rule, c in self.alternatives if not rules.broken([rule], sizes)), self)
 
 
 def trace(
@@ -88,13 +104,18 @@ def capture(
         results.append(as_fields(result))
         return [leaf for leaf in result_leaves(result) if not isinstance(leaf, _NOT_OUTPUTS)]
 
-    with _tracing(module, axes, capture) as guards, module.register_forward_hook(keep_tensors):
+    with (
+        _tracing(module, axes, capture, _refuse_fixed_size) as guards,
+        module.register_forward_hook(keep_tensors),
+    ):
         converted = torch.onnx.export(
             module,
             call.args if call.kwargs else (*call.args, {}),  # a last dict would be taken for kwargs
             kwargs=dict(call.kwargs),
             dynamic_shapes=_automatic_shapes(module, call, axes),
-            custom_translation_table=translations() | (custom_translations or {}),
+            custom_translation_table=translations()
+            | NOISE_TRANSLATIONS
+            | (custom_translations or {}),
             opset_version=opset,
             dynamo=True,
             optimize=False,
@@ -129,10 +150,32 @@ def finish(
 ) -> ir.Model:
     """Run `passes` on the captured graph, and then give it the user's names."""
     model = captured.model
-    _fix_inputs(model, captured.pinned)
     input_names = completed(input_names, [v.name or "" for v in model.graph.inputs], "input")
     defaults = default_output_names(captured.result, len(model.graph.outputs), taken=input_names)
     output_names = completed(output_names, defaults, "output")
+    model.meta[_AS_TRACED] = captured.copy()
+    _rewrite(captured, passes)
+    if captured.alternatives:
+        names, others = [value.name or "" for value in model.graph.inputs], []
+        for rule, other in captured.alternatives:
+            _rewrite(other, passes)
+            others.append(
+                (SizeRules(captured.axes, (rule,)).conditions(names)[-1].test, other.model)
+            )
+        join_branches(model, others)
+    name_ends(model.graph, input_names, output_names)
+    return model
+
+
+def as_traced(model: ir.Model) -> Captured:
+    """What `finish` made `model` from."""
+    captured: Captured = model.meta[_AS_TRACED]
+    return captured
+
+
+def _rewrite(captured: Captured, passes: Sequence[Pass]) -> None:
+    model = captured.model
+    _fix_inputs(model, captured.pinned)
     tie_weights(model)
     with quiet():
         for rewrite in passes:
@@ -141,20 +184,21 @@ def finish(
             rewrite(model)
     _drop_debug_text(model)
     name_sizes(model, captured.axes)
-    name_ends(model.graph, input_names, output_names)
-    return model
 
 
 @contextmanager
 def _tracing(
-    module: nn.Module, axes: Sequence[Axis], entry: Callable[..., object]
+    module: nn.Module,
+    axes: Sequence[Axis],
+    entry: Callable[..., object],
+    see: Callable[[Guard, Guards], None] = lambda *_: None,
 ) -> Iterator[Guards]:
     with (
         quiet(),
         redirect_stderr(io.StringIO()),  # PyTorch prints a partial graph when a trace fails
         torch.no_grad(),
         recurrent_layers_as_loops(module),
-        recording(module, axes, entry.__code__) as guards,
+        recording(module, axes, entry.__code__, see) as guards,
     ):
         try:
             yield guards
@@ -180,12 +224,24 @@ def _pinned(
         if cause or isinstance(size_of(model, axis), int):
             causes[axis.dimension] = cause
             if axis.dimension.required:
-                raise FixedSizeError(
-                    f"{axis.name} cannot stay dynamic: the model fixes it at {axis.size(traced)}"
-                    f"{at(cause.line if cause else None)}; keep sizes out of range(), math and "
-                    "comparisons there, or leave that axis out of dynamic_shapes"
-                )
+                raise _fixed_size_error(axis, axis.size(traced), cause)
     return {axis: causes[axis.dimension] for axis in axes if axis.dimension in causes}
+
+
+def _refuse_fixed_size(guard: Guard, guards: Guards) -> None:
+    """At once: a Python loop over a length would go on to be unrolled, which can take minutes."""
+    if guard.origin is Origin.MODEL and isinstance(guard.formula, sympy.Eq):
+        symbol, size = guard.formula.canonical.args
+        if (axis := guards.symbols.get(symbol)) and axis.dimension.required and size.is_Integer:
+            raise _fixed_size_error(axis, int(size), guard)
+
+
+def _fixed_size_error(axis: Axis, size: int, cause: Guard | None) -> FixedSizeError:
+    return FixedSizeError(
+        f"{axis.name} cannot stay dynamic: the model fixes it at {size}"
+        f"{at(cause.line if cause else None)}; keep sizes out of range(), math and "
+        "comparisons there, or leave that axis out of dynamic_shapes"
+    )
 
 
 def _fix_inputs(model: ir.Model, axes: Collection[Axis]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ssmrt.export.module.call import Call
 from ssmrt.export.module.eager import outputs_of
-from ssmrt.export.sizes.dimensions import Axis, Sizes, resized
+from ssmrt.export.sizes.dimensions import Axis, Dimension, Sizes, resized
 from ssmrt.export.sizes.rules import SizeRules
 from ssmrt.export.verification.comparison import can_be_checked, norm
 from ssmrt.runtime.types.tensors import Array
@@ -42,12 +42,16 @@ def sized_cases(
     dimensions = rules.dimensions
     tried: list[Sizes] = [{}]
 
+    varied = set[Dimension]()
+
     def attempt(sizes: Sizes) -> Case | None:
         sizes = {d: size for d, size in sizes.items() if size != d.example}
         if sizes in tried or not rules.allows(sizes) or not is_affordable(sizes):
             return None
         tried.append(sizes)
-        return fresh_case(module, example, rules.axes, sizes)
+        if case := fresh_case(module, example, rules.axes, sizes):
+            varied.update(d for d, size in sizes.items() if size > 1)
+        return case
 
     for choose in _OTHER_SIZES:
         sizes = {d: rules.nearest(d, choose(d.example, i)) for i, d in enumerate(dimensions)}
@@ -60,6 +64,8 @@ def sized_cases(
         tied = [d for d in dimensions if not any(d in case.sizes for case in alone)]
         if case := attempt({d: rules.nearest(d, choose(d.example, 0)) for d in tied}):
             yield case
+    # A length that is made into a square may take no size that is near the example's.
+    yield from filter(None, [attempt({d: 4 * d.example}) for d in dimensions if d not in varied])
     edges = (inside for rule in rules.enforced for inside, _ in rules.edges(rule))
     witnesses = (rules.witness(rule) or {} for rule in rules.provisional)
     yield from filter(None, map(attempt, (*edges, *witnesses)))

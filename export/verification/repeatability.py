@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ssmrt.export.errors import ExportError
 from ssmrt.export.module.call import Call
-from ssmrt.export.module.eager import run_pytorch
+from ssmrt.export.module.eager import run_pytorch, to_array
 from ssmrt.export.module.snapshot import Snapshot
 from ssmrt.export.verification.cases import Case, fresh_case
 from ssmrt.export.verification.comparison import largest_distance
@@ -40,9 +40,10 @@ def repeatable_cases(module: nn.Module, example: Call, before: Snapshot) -> list
             raise _stateful(moving or changed)
         once, again = (intermediates(module, example, seed) for seed in range(2))
         raise ExportError(
-            "the model is random in eval mode, or changes itself as it runs: two runs on one "
-            f"input first differ in {first_to_differ(module, once, again, _NEGLIGIBLE)}; make "
-            "that part deterministic, or pass verify=False to write the file unchecked"
+            "the model is random in eval mode in a way that a file cannot follow, or changes "
+            "itself as it runs: two runs on one input first differ in "
+            f"{first_to_differ(module, once, again, _NEGLIGIBLE)}; draw there with torch.rand or "
+            "torch.randn and no seed or generator of its own, or make that part deterministic"
         )
     # A slow average or a counter may be read and yet not have shown in three calls.
     suspects = [c for c in before.changes() if c.name in moving and c.key is not None]
@@ -66,9 +67,7 @@ def _fingerprints(before: Snapshot) -> Mapping[str, object]:
 
     def fingerprint(leaf: object) -> object:
         if isinstance(leaf, Tensor):
-            return leaf.shape, hash(
-                leaf.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-            )
+            return leaf.shape, hash(to_array(leaf).tobytes())
         return leaf if isinstance(leaf, int | float | str) else type(leaf)
 
     return {c.name: [*map(fingerprint, tree_leaves(c.value))] for c in before.changes()}

@@ -14,6 +14,7 @@ from ssmrt.export.module.call import Call
 from ssmrt.export.module.eager import to_array
 from ssmrt.export.passes.widening import widen
 from ssmrt.export.tracing.source_lines import at, node_line
+from ssmrt.export.verification.shared_noise import samples, share_noise
 from ssmrt.runtime.errors import ModelError
 from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -28,14 +29,17 @@ def has_bf16(model: ir.Model) -> bool:
 
 @contextmanager
 def runnable(model: ir.Model, path: Path) -> Iterator[Path]:
-    """`path`, which holds `model`, or for bf16 an fp32 copy of it that a CPU can run."""
-    if not has_bf16(model):
+    """`path`, which holds `model`, or a copy of it that a CPU can run and that can be compared:
+    in fp32 for bf16, and with PyTorch's noise for its own."""
+    if not has_bf16(model) and not samples(model):
         yield path
         return
-    wide = ir.load(path)
-    widen(wide)
+    copy = ir.load(path)
+    share_noise(copy)
+    if has_bf16(model):
+        widen(copy)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        save(wide, Path(folder) / path.name, external_data=True)
+        save(copy, Path(folder) / path.name, external_data=True)
         yield Path(folder) / path.name
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from torch import nn
 from ssmrt.export.errors import InternalError, first_line
 from ssmrt.export.module.building import Built
 from ssmrt.export.module.call import Call
+from ssmrt.export.module.eager import outputs_of
 from ssmrt.export.module.plan import Plan
 from ssmrt.export.sizes.dimensions import Sizes
 from ssmrt.export.sizes.rules import SizeRules
@@ -29,6 +30,7 @@ from ssmrt.export.verification.running import (
     runnable,
 )
 from ssmrt.export.verification.settling import rules_against, settle
+from ssmrt.export.verification.shared_noise import samples
 from ssmrt.export.verification.streaming import stream_case
 from ssmrt.runtime.errors import SsmrtError
 from ssmrt.runtime.session import Session, session_over
@@ -80,17 +82,20 @@ def verify(
     awkward = [a for like in (given[-1], *on_branches) for a in awkward_cases(module, like)]
     stream = built.causality and stream_case(module, plan.call, built.causality, rules)
 
+    dtype = coarsest_type(module, plan.call)
+    run: Callable[[Session, str, Case], _Result] = _run
+    if samples(built.model):
+        run = partial(_run_past_close_draws, module, tolerance or tolerance_for(dtype))
     results, streamed = list[_Result](), list[float]()
     with runnable(built.model, path) as file:
         for device in devices_for(built.model):
             with closing(load(built.model, file, device)) as model:
                 session = session_over(model)
-                results += [_run(session, device, case) for case in (*ordinary, *awkward)]
+                results += [run(session, device, case) for case in (*ordinary, *awkward)]
                 streamed += [stream.error(session)] if stream else []
                 if device == "portable":
                     check_refusals(model, built, plan.call)
 
-    dtype = coarsest_type(module, plan.call)
     limit, notes = _limit(module, results, dtype, tolerance)
     wrong, unchecked = list[Mismatch](), list[Case]()
     for result in results:
@@ -109,9 +114,9 @@ def verify(
     ]
     for mismatch in sorted(wrong, key=lambda mismatch: len(mismatch.case.sizes)):
         if rules.allows(mismatch.case.sizes):
-            raise_if_ours(module, plan, mismatch)
+            raise_if_ours(built, mismatch)
             if not (needed := rules_against(rules, mismatch.case.sizes, right)):
-                raise explain(module, plan, built, mismatch)
+                raise explain(module, built, mismatch)
             rules = rules.enforcing(needed)
     if stream and rules.enforced == built.rules.enforced and max(streamed) > limit:
         what = f"on {stream.label}, the file differs from the whole by {max(streamed):.1e}"
@@ -145,6 +150,24 @@ def _run(session: Session, device: str, case: Case) -> _Result:
         return _Result(case, device, math.inf, f"gives shapes {shapes} and PyTorch {wanted}")
     distance = largest_distance(outputs, case.expected, case.least_norms)
     return _Result(case, device, distance, f"differs from PyTorch by {distance:.1e} (relative L2)")
+
+
+def _run_past_close_draws(
+    module: nn.Module, limit: float, session: Session, device: str, case: Case
+) -> _Result:
+    """Among a million discrete draws, one may be so close that rounding decides it. Slightly
+    other inputs do not repeat that, and they do repeat a real fault."""
+    result = _run(session, device, case)
+    for scale in (0.99, 0.98):
+        if result.error <= limit or not result.ran:
+            break
+        call = case.call.with_tensors(
+            x * scale if x.is_floating_point() else x for x in case.call.tensors
+        )
+        if (expected := outputs_of(module, call)) is not None:
+            again = _run(session, device, replace(case, call=call, expected=expected))
+            result = replace(again, case=case) if again.error <= limit else result
+    return result
 
 
 def _limit(
@@ -181,5 +204,7 @@ def _gaps(
     for inside, _ in (edge for rule in rules.enforced for edge in rules.edges(rule)):
         if not is_affordable(inside):
             yield f"{describe(inside)} is allowed, but was too large to check"
+    if samples(built.model):
+        yield "the model samples, so each run draws new noise; the check gave both sides the same"
     if has_bf16(built.model):
         yield "onnxruntime has no bf16 on the CPU, so the graph was checked upcast to fp32"

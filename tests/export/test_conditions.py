@@ -8,7 +8,6 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
@@ -52,9 +51,8 @@ def _keep_a_window(_, x):
     return (x[:, -40:] if x.shape[1] > 40 else x).mean(1)
 
 
-def _pad_to_windows(_, x):
-    if x.shape[1] % 4:
-        x = F.pad(x, (0, 0, 0, -x.shape[1] % 4))
+def _whole_windows(_, x):
+    assert x.shape[1] % 4 == 0
     return x.mean(1)
 
 
@@ -66,7 +64,7 @@ def _scale_by_blocks(_, x):
     ("forward", "dimension", "lengths", "listed"),
     [
         (_keep_a_window, "length", range(1, 41), "length <= 40 (assumed at test_conditions.py:"),
-        (_pad_to_windows, "length", range(4, 70, 4), "length % 4 == 0"),
+        (_whole_windows, "length", range(4, 70, 4), "length % 4 == 0"),
         (_scale_by_blocks, "length", range(11, 21), "length >= 11"),
         (lambda s, x: x + s.table[: x.shape[1]], "length", range(1, 65), "length <= 64"),
         (

@@ -1,5 +1,7 @@
 """Every failure is one line that points at the model's own code, and leaves the earlier file."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,6 +66,37 @@ def test_the_line_that_pins_a_size_is_named(refusal):
     message = refusal(Lambda(forward), dynamic_shapes=[BATCH_AND_LENGTH])
     assert message.startswith("length cannot stay dynamic: the model fixes it at 8")
     assert "(`for t in range(x.shape[1]):`)" in message
+
+
+def _loop_over_time(steps, x):
+    for t in range(x.shape[1]):
+        steps.append(t)
+    return x
+
+
+def _branch_on_values(steps, x):
+    steps.append(0)
+    return x if x.sum() > 0 else -x
+
+
+def _differ_under_export(steps, x):
+    steps.append(0)
+    return x + torch.onnx.is_in_onnx_export()
+
+
+@pytest.mark.parametrize(
+    ("forward", "traced_steps"),
+    [(_loop_over_time, []), (_branch_on_values, [0]), (_differ_under_export, [0])],
+)
+def test_a_refusal_takes_at_most_one_trace(refusal, forward, traced_steps):
+    steps = []
+
+    class Net(nn.Module):
+        def forward(self, x):
+            return forward(steps if torch.compiler.is_exporting() else [], x)
+
+    refusal(Net(), dynamic_shapes=[BATCH_AND_LENGTH])
+    assert steps == traced_steps
 
 
 def test_the_first_module_that_differs_is_named_though_the_example_hides_it(path):
@@ -140,8 +173,8 @@ def test_nan_from_pytorch_is_not_a_check(refusal):
     assert "`1` (Linear)" in message
 
 
-def test_randomness_in_eval_mode_is_noticed(refusal, path):
-    module = nn.Sequential(nn.Dropout(), Lambda(lambda _, x: F.gumbel_softmax(x, hard=True)))
+def test_randomness_from_outside_pytorch_is_noticed(refusal, path):
+    module = nn.Sequential(nn.Dropout(), Lambda(lambda _, x: x * random.random()))
     message = refusal(module)
     assert "random in eval mode" in message
     assert "`1` (Lambda)" in message
