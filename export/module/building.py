@@ -11,7 +11,7 @@ from ssmrt.custom_ops.onnx import attach_bodies
 from ssmrt.export.analysis.causality import Causality
 from ssmrt.export.analysis.rows import has_independent_rows
 from ssmrt.export.errors import ExportError
-from ssmrt.export.module.capturing import capture_module
+from ssmrt.export.module.branches import capture_branches
 from ssmrt.export.module.plan import Plan
 from ssmrt.export.module.streams import capture_stream, stream_rules
 from ssmrt.export.passes.activation_fusion import fuse_activations
@@ -75,7 +75,7 @@ def build(module: nn.Module, plan: Plan) -> Built:
         captured, causality = capture_stream(module, plan)
         passes = [*passes, partial(expose_state, time=causality.symbols)]
     else:
-        captured = capture_module(module, plan, plan.axes)
+        captured = capture_branches(module, plan)
     # A stream of fixed pieces was traced with its length free.
     axes = [axis for axis in captured.axes if not axis.dimension.only_for_tracing]
     rules = derive_rules(captured.guards, axes)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ssmrt.export.errors import ExportError, FixedSizeError
+from ssmrt.export.errors import InternalError, TraceError
 from ssmrt.export.module.call import Call
 from ssmrt.export.module.plan import Plan
 from ssmrt.export.module.snapshot import Snapshot
@@ -45,9 +45,7 @@ def _patched(module: nn.Module, axes: Sequence[Axis], trace: Callable[[nn.Module
             try:
                 with free_sizes(root, files):
                     return attempt()
-            except FixedSizeError:  # the real builtins would fix it too, and take the blame
-                raise
-            except ExportError:  # the model may need `int` as a type
+            except (TraceError, InternalError):  # the model may need `int` as a type
                 pass
         return attempt()
 

@@ -35,7 +35,7 @@ def write_checked(
         verdict = verify(module, plan, built, path, cases, tolerance)
     except UnusableGraphError as error:
         limit = tolerance or tolerance_for(coarsest_type(module, plan.call))
-        raise_if_passes_fail(module, plan, cases[0], limit, error.cause)
+        raise_if_passes_fail(built, cases[0], limit, error.cause)
         raise
     if verdict.rules.enforced != built.rules.enforced:
         built = enforce(built, verdict.rules)
@@ -61,7 +61,7 @@ def _build_with_cold_caches(module: nn.Module, plan: Plan, before: Snapshot) -> 
     """A table that `forward` fills on first use fits only the example. Traced before it is filled,
     it is computed in the graph for any size; the filled one serves only where that fails."""
     has_caches = bool(before.changes())
-    before.restore_attributes()
+    before.restore()
     try:
         return build(module, plan)
     except ExportError as error:

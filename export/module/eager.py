@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from ssmrt.custom_ops import references_only
 from ssmrt.export.errors import ExportError, first_line
 from ssmrt.export.module.call import Call, result_leaves, tensors_in
+from ssmrt.export.tracing.patches.interception import Interception
+from ssmrt.export.tracing.patches.sampling import sampling
 from ssmrt.export.tracing.source_lines import at, raising_line
 from ssmrt.runtime.types.tensors import Array
 
@@ -19,7 +21,8 @@ def run_pytorch(module: nn.Module, call: Call, seed: int = 0) -> list[Array]:
     with torch.no_grad(), references_only(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            result = module(*own.args, **own.kwargs)
+            with Interception(sampling()):  # the noise that the file gets during the check
+                result = module(*own.args, **own.kwargs)
         except Exception as error:  # the user's code may raise anything
             raise RejectedError(
                 f"the model fails in PyTorch{at(raising_line(error))}: {first_line(error)}; "
