@@ -19,7 +19,6 @@ from ssmrt.export.passes.editing import (
     kind,
     named_input,
     operand,
-    readers,
     shape_of,
     source,
 )
@@ -62,7 +61,7 @@ class Matrix:
 
 def find_matrices(model: ir.Model) -> list[Matrix]:
     first_sensitive: dict[ir.Node, int] = {}
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         for name in OPS[node.op_type].sensitive_inputs if node.domain == DOMAIN else ():
             for product, row in _origin(named_input(node, name), 0):
                 first_sensitive[product] = min(row, first_sensitive.get(product, row))
@@ -124,7 +123,7 @@ def _uses(value: ir.Value, rank: int) -> Iterator[tuple[ir.Node, bool | None]]:
     """Each reader, and whether it takes `value` as (inputs, outputs); None if it is of no use."""
     for node in value.consumers():
         places = [index for index, given in enumerate(node.inputs) if given is value]
-        if readers(value) is None or node.outputs[0].shape is None:
+        if value.is_graph_output() or node.outputs[0].shape is None:
             yield node, None
         elif kind(node) == "Transpose" and rank == 2 and node.attributes.get_ints("perm") != [0, 1]:
             yield from ((n, None if t is None else not t) for n, t in _uses(node.outputs[0], rank))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor
 
 from ssmrt.custom_ops import quantized_moe
@@ -43,6 +44,7 @@ def rewrite(model: ir.Model, tiles: Mapping[str, Tensor], matrices: Sequence[Mat
     for name in [name for name, value in graph.initializers.items() if not value.uses()]:
         if not graph.initializers[name].is_graph_output():
             del graph.initializers[name]
+    NameFixPass()(model)  # the branches of an If number their new values alike
     for value, output_name in zip(graph.outputs, output_names, strict=True):
         value.name = output_name
     attach_bodies(model)
