@@ -226,6 +226,8 @@ class AxisFlow:
 
     def _reshaped(self, operand: _Operand, result: torch.Tensor, extent: Extent) -> Along | None:
         flow, before = operand.flow, self._extent_of(operand)
+        if not flow.axis and before == extent:  # the rest has as many elements, whatever its sizes
+            return flow
         old = sympy.Mul(*self.formulas.shape(value_of(operand.node))[flow.axis + 1 :])
         new = sympy.Mul(*self.formulas.shape(result)[extent.axis + 1 :])
         if _equal(old, new) and replace(before, axis=extent.axis) == extent:
