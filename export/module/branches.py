@@ -113,7 +113,7 @@ class _Search:
         self._rules = SizeRules(self._axes).enforcing(map(as_rule, others))
         self._has_rows = has_independent_rows(start.captured.program)
         self._cases: list[tuple[Sizes, Case | None]] = []
-        """The sizes that were tried. There is no case where PyTorch or a trace failed."""
+        """The sizes that were tried. There is no case where PyTorch rejected them."""
 
     def captured(self) -> Captured:
         start = self._paths[0]
@@ -127,10 +127,9 @@ class _Search:
                 return _joined(self._paths)
             if len(self._paths) == most:
                 return _joined([start])
-            if path := self._traced_at(sizes):
-                self._paths.append(path)
-            else:
-                self._cases.insert(0, (sizes, None))
+            if (path := self._traced_at(sizes)) is None:
+                return _joined(self._paths)
+            self._paths.append(path)
         return self._alone(self._paths[-1])
 
     def _case(self, sizes: Sizes) -> Case | None:
