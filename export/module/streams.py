@@ -8,6 +8,7 @@ from torch import nn
 
 from ssmrt.export.analysis.causality import Causality, NotCausalError, StatelessError, causality
 from ssmrt.export.errors import ExportError, FixedSizeError
+from ssmrt.export.module.branches import capture_branches
 from ssmrt.export.module.capturing import capture_module
 from ssmrt.export.module.eager import accepts
 from ssmrt.export.module.plan import Plan
@@ -34,7 +35,9 @@ def capture_stream(module: nn.Module, plan: Plan) -> tuple[Captured, Causality]:
     late: list[tuple[Captured, Causality]] = []
     for axes in _axes_to_free(module, plan):
         try:
-            captured = capture_module(module, plan, axes)
+            captured = capture_branches(module, replace(plan, axes=axes))
+            if captured.alternatives:  # a stream cannot know which one its whole will take
+                captured = capture_module(module, plan, axes)
         except FixedSizeError as error:
             if axes is plan.axes:
                 raise
