@@ -1,8 +1,8 @@
 """Tracing the other sides of a model's branches on its sizes, so that they become no conditions.
 
 - A threshold goes if both sides record the same ops, as when it only picks one of two kernels.
-- A branch on a remainder usually pads or crops by that remainder. Then the trace at an awkward size
-  serves every size, and it replaces the example's.
+- A branch on a remainder usually pads or crops by that remainder. If both sides do the same
+  arithmetic, and the trace at an awkward size is right at the others, it replaces the example's.
 - Otherwise each way through such branches is traced, and the file picks one when it runs.
 """
 
@@ -112,6 +112,8 @@ class _Search:
         others = (g for g in start.guards if g.origin is Origin.MODEL and not is_about_one(g))
         self._rules = SizeRules(self._axes).enforcing(map(as_rule, others))
         self._has_rows = has_independent_rows(start.captured.program)
+        nodes = len(start.captured.program.graph.nodes)
+        self._most = min(_MOST_PATHS, max(_MOST_NODES // nodes, 2))
         self._cases: list[tuple[Sizes, Case | None]] = []
         """The sizes that were tried. There is no case where PyTorch rejected them."""
 
@@ -121,11 +123,10 @@ class _Search:
         batch = {axis.dimension.name for axis in self._axes if not axis.index}
         if self._has_rows and any(rule.names & batch for rule in start.region):
             return _joined([start])
-        most = min(_MOST_PATHS, max(_MOST_NODES // len(start.captured.program.graph.nodes), 2))
         while not self._serves_all(self._paths[-1]):
             if (sizes := self._uncovered()) is None:
                 return _joined(self._paths)
-            if len(self._paths) == most:
+            if len(self._paths) == self._most:
                 return _joined([start])
             if (path := self._traced_at(sizes)) is None:
                 return _joined(self._paths)
@@ -211,13 +212,31 @@ class _Search:
         limit = max(
             tolerance_for(x.dtype) for x in (*program.parameters(), *self._plan.call.tensors)
         )
-        for case in filter(None, map(self._case, trials)):
+        cases = list(filter(None, map(self._case, trials)))
+        for case in cases:
             if rules.broken(needs, case.sizes) or not can_be_checked(case.expected):
                 return False
             outputs = outputs_of(program, case.call)
             if outputs is None or largest_distance(outputs, case.expected) > limit:
                 return False
-        return True
+        return self._computes_alike(path, cases)
+
+    def _computes_alike(self, path: _Path, cases: Sequence[Case]) -> bool:
+        """Whether the other ways only move data otherwise. Results on random values reveal a wrong
+        move, but not a clamp or a small term that is on one side alone."""
+        traced = [each.sizes for each in self._paths]
+        untraced = {id(case): case for case in cases if case.sizes not in traced}
+        traces = [each.captured.guards for each in self._paths]
+        for case in list(untraced.values())[: self._most - len(traces)]:
+            try:
+                traces.append(module_guards(self._module, case.call, self._plan.axes))
+            except ExportError:
+                return False
+        own = path.captured.guards.recorded
+        return own is not None and all(
+            trace.recorded is not None and trace.recorded.arithmetic == own.arithmetic
+            for trace in traces
+        )
 
     def _alone(self, path: _Path) -> Captured:
         """The other paths' own branches still hold where those paths are taken."""

@@ -1,5 +1,7 @@
 """Running the model's own code in PyTorch, with our ops on their plain references."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -16,12 +18,14 @@ class RejectedError(ExportError):
     """PyTorch itself cannot run the model on these inputs."""
 
 
-def run_pytorch(module: nn.Module, call: Call, seed: int = 0) -> list[Array]:
+def run_pytorch(
+    module: nn.Module, call: Call, seed: int = 0, draws: Iterator[int] | None = None
+) -> list[Array]:
     own = call.copy()
     with torch.no_grad(), references_only(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            with Interception(sampling()):  # the noise that the file gets during the check
+            with Interception(sampling(draws)):  # the noise that the file gets during the check
                 result = module(*own.args, **own.kwargs)
         except Exception as error:  # the user's code may raise anything
             raise RejectedError(

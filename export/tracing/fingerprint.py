@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,11 +14,21 @@ from torch.utils._pytree import tree_map
 
 from ssmrt.export.tracing.patches.constants import node_of, untraced
 
+aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MOVES = (aten.pad, aten.constant_pad_nd, aten.clone, aten._unsafe_view, aten.detach_)
 
 
-def fingerprint(results: Sequence[object]) -> object:
-    """The ops of the running trace, with their arguments and shapes, and which gave `results`."""
+@dataclass(frozen=True)
+class Fingerprint:
+    whole: object
+    """The ops, with their arguments and shapes, and which of them gave the results."""
+    arithmetic: object
+    """The ops that compute values, with their constants, but no sizes and no moves of data."""
+
+
+def fingerprint(results: Sequence[object]) -> Fingerprint:
+    """That of the running trace."""
     mode = get_proxy_mode()
     assert mode is not None
     tracer: Any = mode.tracer
@@ -44,15 +55,25 @@ def fingerprint(results: Sequence[object]) -> object:
     def source(result: object) -> object:
         return node_of(tracer, result) or result if isinstance(result, Tensor) else result
 
-    def parts(node: Node) -> object:
+    def call(node: Node) -> object:
         held = getattr(tracer.root, str(node.target)) if node.op == "get_attr" else None
-        return node.target, node.args, node.kwargs, node.meta.get("val"), held
+        return node.target, node.args, node.kwargs, held
 
+    def constant(value: object) -> object:
+        return None if isinstance(value, (Node, *_SYMBOLIC)) else plain(value)
+
+    whole = [(call(node), node.meta.get("val")) for node in ops], [*map(source, results)]
+    arithmetic = [call(node) for node in ops if not _only_moves(node)]
     with untraced():
-        return tree_map(plain, ([*map(parts, ops)], [*map(source, results)]))
+        return Fingerprint(tree_map(plain, whole), tree_map(constant, arithmetic))
+
+
+def _only_moves(node: Node) -> bool:
+    is_view = getattr(node.target, "is_view", False)
+    return is_view or getattr(node.target, "overloadpacket", None) in _MOVES
 
 
 def _takes_all(node: Node) -> bool:
     """PyTorch skips `x[:, 0:]` only if it knows a bound on the size."""
-    is_slice = node.target is torch.ops.aten.slice.Tensor and node.args[2:] == (0, sys.maxsize)
-    return is_slice or node.target is torch.ops.aten.alias.default
+    is_slice = node.target is aten.slice.Tensor and node.args[2:] == (0, sys.maxsize)
+    return is_slice or node.target is aten.alias.default

@@ -21,7 +21,7 @@ from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 
 from ssmrt.export.module.call import result_leaves, tensors_in
 from ssmrt.export.sizes.dimensions import Axis
-from ssmrt.export.tracing.fingerprint import fingerprint
+from ssmrt.export.tracing.fingerprint import Fingerprint, fingerprint
 from ssmrt.export.tracing.source_lines import SourceLine, node_line, running_line
 
 # The modules that a comparison of sizes passes through on its way to becoming a guard.
@@ -63,8 +63,8 @@ class Guards:
 
     symbols: dict[sympy.Symbol, Axis] = field(default_factory=dict)
     made: dict[sympy.Basic, Guard] = field(default_factory=dict)
-    recorded: object = None
-    """Equal for two traces that recorded the same ops on the same shapes."""
+    recorded: Fingerprint | None = None
+    """Taken only of a trace that branched on a size."""
 
     def add(self, guard: Guard) -> None:
         """Sizes that come from the values in a tensor are not the inputs' to promise."""

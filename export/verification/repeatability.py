@@ -1,6 +1,7 @@
 """Refusing a model that is not a function of its inputs, as a graph must be."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -24,16 +25,22 @@ def repeatable_cases(module: nn.Module, example: Call, before: Snapshot) -> list
     What `forward` changes in the module may be a cache or a log, but not a state: something that
     one call writes and a later one reads. `before` is a snapshot from before any call.
     """
+    first_draws, later_draws = itertools.count(), itertools.count()
     with before.watching_writes():
-        first = Case("the example", {}, example, run_pytorch(module, example))
+        first = Case("the example", {}, example, run_pytorch(module, example, draws=first_draws))
     held = [_fingerprints(before)]
     cases = [first, *filter(None, [fresh_case(module, example, (), {})])]
     held.append(_fingerprints(before))
-    is_repeated = _gives(module, first, seed=1)
+    is_repeated = _gives(module, first, seed=1, draws=later_draws)
     held.append(_fingerprints(before))
     changed = list(dict.fromkeys(name for stage in held for name in stage))
     moving = [name for name in changed if any(s.get(name) != held[0].get(name) for s in held)]
 
+    if changed and next(first_draws) > next(later_draws):
+        raise ExportError(
+            f"the model draws noise on its first call and keeps it in `{changed[0]}`, while a file "
+            "would draw it at every run; call the model once before exporting it"
+        )
     if not is_repeated:
         before.restore()
         if changed and _gives(module, first, seed=1):
@@ -54,9 +61,9 @@ def repeatable_cases(module: nn.Module, example: Call, before: Snapshot) -> list
     return cases
 
 
-def _gives(module: nn.Module, case: Case, seed: int) -> bool:
+def _gives(module: nn.Module, case: Case, seed: int, draws: Iterator[int] | None = None) -> bool:
     try:
-        outputs = run_pytorch(module, case.call, seed)
+        outputs = run_pytorch(module, case.call, seed, draws)
     except ExportError:
         return False
     return largest_distance(outputs, case.expected) <= _NEGLIGIBLE

@@ -55,6 +55,18 @@ def test_padding_by_the_remainder_needs_one_graph_for_every_size(path):
     assert accepted(path, module, shapes) == shapes
 
 
+@pytest.mark.parametrize("length", [11, 12])
+def test_a_side_that_also_computes_does_not_serve_the_other(path, length):
+    def forward(_, x):
+        if x.shape[1] % 2:
+            x = F.pad(x, (0, x.shape[1] % 2)).clamp(max=1e9)
+        return x[:, 0::2] - x[:, 1::2]
+
+    module = Lambda(forward)
+    export(module, torch.randn(1, length), path, dynamic_shapes=[{1: "length"}])
+    assert_agrees(path, module, 1e10 * torch.randn(1, 20), 1e10 * torch.randn(1, 21))
+
+
 @pytest.mark.slow
 def test_a_side_that_pytorch_rejects_stays_refused(path):
     def forward(_, x):

@@ -7,7 +7,7 @@ table, so that a model that samples can be compared like any other.
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -63,8 +63,8 @@ NOISE_TRANSLATIONS: Table = {torch.ops.ssmrt_export.noise.default: _translate}
 class _Sampler:
     """The draws of one call of a model. Each method has the arguments of PyTorch's function."""
 
-    def __init__(self) -> None:
-        self._draws = itertools.count()
+    def __init__(self, draws: Iterator[int]) -> None:
+        self._draws = draws
 
     def _draw(self, shape: Sequence[Any], is_normal: bool = False) -> Tensor:
         shape = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
@@ -181,10 +181,13 @@ def _stably(sort: Callable[..., Any]) -> Callable[..., Any]:
 _SORTS = [getattr(owner, name) for owner in (torch, Tensor) for name in ("sort", "argsort")]
 
 
-def sampling() -> Interceptors:
+def sampling(draws: Iterator[int] | None = None) -> Interceptors:
     """For one call of a model. One that picks its own generator or seed wants those very numbers,
-    which no file can draw, so its functions are left alone and the check refuses it."""
-    sampler, seed = _Sampler(), torch.initial_seed()
+    which no file can draw, so its functions are left alone and the check refuses it.
+
+    Each draw takes its number from `draws`, so a caller can count them.
+    """
+    sampler, seed = _Sampler(draws or itertools.count()), torch.initial_seed()
 
     def if_unseeded(method: Callable[..., Any]) -> Callable[..., Any]:
         def intercept(
@@ -197,5 +200,7 @@ def sampling() -> Interceptors:
 
         return intercept
 
-    draws = {function: if_unseeded(getattr(sampler, name)) for function, name in _FUNCTIONS.items()}
-    return draws | {sort: _stably(sort) for sort in _SORTS}
+    samplers = {
+        function: if_unseeded(getattr(sampler, name)) for function, name in _FUNCTIONS.items()
+    }
+    return samplers | {sort: _stably(sort) for sort in _SORTS}

@@ -9,7 +9,7 @@ from torch import nn
 
 from ssmrt.export import ExportError, export
 from ssmrt.runtime import Session
-from tests.export.agreement import BATCH_AND_LENGTH, Lambda
+from tests.export.agreement import BATCH_AND_LENGTH, Lambda, assert_agrees
 
 
 def router():
@@ -43,6 +43,20 @@ def test_a_model_that_fixes_its_own_seed_is_refused(path):
 
     with pytest.raises(ExportError):
         export(Lambda(forward), torch.randn(2, 9), path)
+
+
+def test_noise_that_is_drawn_once_and_kept_is_never_redrawn(path):
+    def forward(self, x):
+        if not hasattr(self, "features"):
+            self.features = torch.randn(4, 6)
+        return (x @ self.features).cos()
+
+    module, x = Lambda(forward), torch.randn(2, 4)
+    with pytest.raises(ExportError, match=r"keeps it in `features`.*call the model once"):
+        export(module, x, path)
+    module(x)
+    export(module, x, path)
+    assert_agrees(path, module, x)
 
 
 def draws(x):
