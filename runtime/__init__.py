@@ -1,4 +1,8 @@
-"""Runs exported models: `Session` for any ONNX file, `Generator` for language models."""
+"""Runs exported models.
+
+`Session` takes tensors, `Generator` runs language models, and `Pipeline` turns text, images and
+audio into vectors, labels or text.
+"""
 
 import os
 import sys
@@ -19,10 +23,14 @@ from ssmrt.runtime.errors import (
     OverloadedError,
     SsmrtError,
 )
+from ssmrt.runtime.format.task import AudioInput, ImageInput, TextInput
 from ssmrt.runtime.generator import Generator
 from ssmrt.runtime.native.dlpack import GpuTensor
 from ssmrt.runtime.native.library import library_path
 from ssmrt.runtime.session import Session, Stream
+from ssmrt.runtime.tasks.media import MediaLimits
+from ssmrt.runtime.tasks.pipeline import Pipeline
+from ssmrt.runtime.tasks.results import Classification, Entity
 from ssmrt.runtime.types.limits import Limits, Statistics
 from ssmrt.runtime.types.prompts import Chat
 from ssmrt.runtime.types.request import Request
@@ -32,19 +40,25 @@ from ssmrt.runtime.types.state import State
 from ssmrt.runtime.types.tensors import StateSpec, TensorSpec
 
 __all__ = [
+    "AudioInput",
     "Cancellation",
     "Chat",
     "Chunk",
+    "Classification",
     "ContextLengthError",
     "DeviceError",
+    "Entity",
     "Generator",
     "GpuTensor",
+    "ImageInput",
     "InferenceError",
     "InputError",
     "Limits",
     "Logprob",
+    "MediaLimits",
     "ModelError",
     "OverloadedError",
+    "Pipeline",
     "Reply",
     "Request",
     "Result",
@@ -56,6 +70,7 @@ __all__ = [
     "Statistics",
     "Stream",
     "TensorSpec",
+    "TextInput",
     "ToolCall",
     "Usage",
     "library_path",

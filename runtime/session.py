@@ -15,6 +15,7 @@ from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.format.module_metadata import ModuleMetadata
 from ssmrt.runtime.format.stream_axes import StreamAxes
 from ssmrt.runtime.format.stream_end import END, End, ending
+from ssmrt.runtime.format.task import Task
 from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -93,6 +94,11 @@ class Session:
         """What export derived from the graph. Nothing is known of a model on a server."""
         model = self._backend
         return model.file.module if isinstance(model, LoadedModel) else ModuleMetadata()
+
+    @property
+    def task(self) -> Task | None:
+        """The tokenizer, preprocessing and labels of a local model that has them."""
+        return self._backend.file.task if isinstance(self._backend, LoadedModel) else None
 
     @property
     def digest(self) -> str | None:
@@ -329,6 +335,10 @@ def session_over(backend: SessionBackend) -> Session:
     session = Session.__new__(Session)
     session._attach(backend)
     return session
+
+
+def backend_of(session: Session) -> SessionBackend:
+    return session._backend
 
 
 def refuse_local_options(**given: bool) -> None:

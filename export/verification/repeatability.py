@@ -1,6 +1,7 @@
 """Refusing a model that is not a function of its inputs, as a graph must be."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ssmrt.export.errors import ExportError
 from ssmrt.export.module.call import Call
-from ssmrt.export.module.eager import run_pytorch
+from ssmrt.export.module.eager import run_pytorch, to_array
 from ssmrt.export.module.snapshot import Snapshot
 from ssmrt.export.verification.cases import Case, fresh_case
 from ssmrt.export.verification.comparison import largest_distance
@@ -24,25 +25,32 @@ def repeatable_cases(module: nn.Module, example: Call, before: Snapshot) -> list
     What `forward` changes in the module may be a cache or a log, but not a state: something that
     one call writes and a later one reads. `before` is a snapshot from before any call.
     """
+    first_draws, later_draws = itertools.count(), itertools.count()
     with before.watching_writes():
-        first = Case("the example", {}, example, run_pytorch(module, example))
+        first = Case("the example", {}, example, run_pytorch(module, example, draws=first_draws))
     held = [_fingerprints(before)]
     cases = [first, *filter(None, [fresh_case(module, example, (), {})])]
     held.append(_fingerprints(before))
-    is_repeated = _gives(module, first, seed=1)
+    is_repeated = _gives(module, first, seed=1, draws=later_draws)
     held.append(_fingerprints(before))
     changed = list(dict.fromkeys(name for stage in held for name in stage))
     moving = [name for name in changed if any(s.get(name) != held[0].get(name) for s in held)]
 
+    if changed and next(first_draws) > next(later_draws):
+        raise ExportError(
+            f"the model draws noise on its first call and keeps it in `{changed[0]}`, while a file "
+            "would draw it at every run; call the model once before exporting it"
+        )
     if not is_repeated:
         before.restore()
         if changed and _gives(module, first, seed=1):
             raise _stateful(moving or changed)
         once, again = (intermediates(module, example, seed) for seed in range(2))
         raise ExportError(
-            "the model is random in eval mode, or changes itself as it runs: two runs on one "
-            f"input first differ in {first_to_differ(module, once, again, _NEGLIGIBLE)}; make "
-            "that part deterministic, or pass verify=False to write the file unchecked"
+            "the model is random in eval mode in a way that a file cannot follow, or changes "
+            "itself as it runs: two runs on one input first differ in "
+            f"{first_to_differ(module, once, again, _NEGLIGIBLE)}; draw there with torch.rand or "
+            "torch.randn and no seed or generator of its own, or make that part deterministic"
         )
     # A slow average or a counter may be read and yet not have shown in three calls.
     suspects = [c for c in before.changes() if c.name in moving and c.key is not None]
@@ -53,9 +61,9 @@ def repeatable_cases(module: nn.Module, example: Call, before: Snapshot) -> list
     return cases
 
 
-def _gives(module: nn.Module, case: Case, seed: int) -> bool:
+def _gives(module: nn.Module, case: Case, seed: int, draws: Iterator[int] | None = None) -> bool:
     try:
-        outputs = run_pytorch(module, case.call, seed)
+        outputs = run_pytorch(module, case.call, seed, draws)
     except ExportError:
         return False
     return largest_distance(outputs, case.expected) <= _NEGLIGIBLE
@@ -66,9 +74,7 @@ def _fingerprints(before: Snapshot) -> Mapping[str, object]:
 
     def fingerprint(leaf: object) -> object:
         if isinstance(leaf, Tensor):
-            return leaf.shape, hash(
-                leaf.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-            )
+            return leaf.shape, hash(to_array(leaf).tobytes())
         return leaf if isinstance(leaf, int | float | str) else type(leaf)
 
     return {c.name: [*map(fingerprint, tree_leaves(c.value))] for c in before.changes()}

@@ -50,6 +50,8 @@ async def read_body(path: str, headers: Headers, receive: Receive, settings: Set
         limit, advice = settings.max_json_bytes, "send the tensors as binary data"
     elif _STATE_UPLOAD.fullmatch(path):
         limit, advice = settings.state_quota_bytes, "that is an API key's whole quota"
+    elif path in ("/v1/embeddings", "/classify", "/v1/audio/transcriptions"):
+        limit = settings.max_json_bytes  # these may hold images or audio
     too_large = HttpError(413, f"the body is over the limit of {limit} bytes; {advice}")
 
     if byte_count(headers, "Content-Length", 0) > limit:
