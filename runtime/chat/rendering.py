@@ -3,6 +3,7 @@
 A template is a program, so the way to find a place in its output is to put a mark in its input.
 """
 
+import contextlib
 import os
 import secrets
 from dataclasses import replace
@@ -15,6 +16,7 @@ from ssmrt.runtime.types.prompts import Chat
 _RESUME, _STOP = (f"mark{secrets.token_hex(12)}" for _ in range(2))
 _ANSWER: Message = {"role": "assistant", "content": "Yes."}
 _QUESTION: Message = {"role": "user", "content": "Why?"}
+_COMPARED_CHARACTERS = 48  # no more, since decoding need not give a long text back exactly
 
 
 def joined(earlier: Chat | None, chat: Chat) -> Chat:
@@ -54,7 +56,8 @@ def render_to_save(dialect: Dialect, chat: Chat, read: int = 0) -> str:
     """As much of the text as will stand when more messages follow.
 
     On its own, a template may refuse a chat that has no question yet, or leave out its system
-    message, or write its last turn differently.
+    message, or write its last turn differently. It may also put a second system message or tool
+    result into the same turn as the first.
     """
     count = len(chat.messages)
     if count == read:
@@ -67,9 +70,14 @@ def render_to_save(dialect: Dialect, chat: Chat, read: int = 0) -> str:
         alone = render(dialect, chat, read)
     except InputError:
         return settled
-    return (
-        max(settled, alone, key=len) if render(dialect, longer, read).startswith(alone) else settled
-    )
+    texts = [alone, render(dialect, longer, read)]
+    with contextlib.suppress(InputError):
+        repeated = replace(chat, messages=[*chat.messages, chat.messages[-1]])
+        texts.append(render(dialect, _followed(repeated, count + 1), read))
+    shared = _shared_start(*texts)
+    if not (shared == alone and alone[-1:].isspace()):  # it must not end inside a special token
+        shared = shared[: max(map(shared.rfind, ">]")) + 1]
+    return max(settled, shared, key=len)
 
 
 def later_prompts(dialect: Dialect, chat: Chat, read: int, text: str) -> list[tuple[int, str]]:
@@ -88,18 +96,26 @@ def later_prompts(dialect: Dialect, chat: Chat, read: int, text: str) -> list[tu
     except InputError:
         return partings
     if not later.startswith(text):
-        at = len(os.path.commonprefix([text, later]))  # noqa: RUF071 (they are not paths)
+        at = len(_shared_start(text, later))
         partings.append((at, later[at : at + 64]))
     return partings
 
 
-def unwritten(text: str, written: str) -> str:
-    """`text` without its start, if that is how `written` ends: the closing of the last turn."""
-    for count in range(min(len(text), len(written)), 0, -1):
+def unwritten(dialect: Dialect, chat: Chat, read: int, text: str, written: str) -> str:
+    """`text`, as `render` gave it, without the part with which the state's text `written` ends.
+
+    That part closes the last turn that was read, and after a system message it may list the tools.
+    """
+    closing = _shared_start(text, _split(dialect, _followed(chat, read), read)[1])
+    for count in range(len(closing), 0, -1):
         is_boundary = text[count - 1] in ">]" or text[count - 1].isspace()
-        if is_boundary and written.endswith(text[:count]):
+        if is_boundary and written.endswith(text[max(count - _COMPARED_CHARACTERS, 0) : count]):
             return text[count:]
     return text
+
+
+def _shared_start(*texts: str) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (they are not paths)
 
 
 def _is_only_markers(text: str, dialect: Dialect) -> bool:

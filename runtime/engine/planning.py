@@ -17,7 +17,7 @@ from ssmrt.runtime.types.prompts import Chat, Prompt
 from ssmrt.runtime.types.sampling import Sampling
 from ssmrt.runtime.types.state import State
 
-_CLOSING_TOKENS = 32  # more than any template needs to close a turn
+_CLOSING_TOKENS = 192  # enough for the characters that `unwritten` compares, at a byte to a token
 _LEAD_IN_CHARACTERS = 64  # after these, a text's tokens no longer depend on where it was cut
 
 
@@ -106,7 +106,7 @@ class Planner:
         render = rendering.render_to_save if is_saved and not is_open else rendering.render
         text = new = render(dialect, chat, read)
         if read:
-            saved, new = self._after_closing(saved, text)
+            saved, new = self._after_closing(saved, chat, read, text)
         elif state is not None:
             new = text.removeprefix(self._metadata.special_tokens.get("bos_token") or "")
         tokens = saved + self._encoder.encode(new, is_start=False, limit=limit)
@@ -115,7 +115,9 @@ class Planner:
         plan = replace(plan, shape=starting_after(text, chat, plan.shape))
         return Encoded(tokens, plan, tuple(point for point in points if point > len(saved)))
 
-    def _after_closing(self, saved: "array[int]", text: str) -> "tuple[array[int], str]":
+    def _after_closing(
+        self, saved: "array[int]", chat: Chat, read: int, text: str
+    ) -> "tuple[array[int], str]":
         """`text` begins by closing the state's last turn, which the state may have done already.
 
         A reply may also have ended on a token that the template does not write. The model has
@@ -123,7 +125,7 @@ class Planner:
         """
         tokenizer = self._encoder.require_tokenizer("a chat")
         ending = tokenizer.decode(saved[-_CLOSING_TOKENS:], skip_special_tokens=False)
-        new = rendering.unwritten(text, ending)
+        new = rendering.unwritten(self._encoder.dialect_for(chat), chat, read, text, ending)
         is_stray = text and new == text and saved and saved[-1] in self._metadata.end_tokens
         return saved[:-1] if is_stray else saved, new
 

@@ -342,6 +342,8 @@ def test_a_chat_in_two_parts_is_the_text_of_the_whole(name, saved):
             render(dialect, Chat(messages), read=1)
         messages, saved = (messages[:2], 1) if saved == 1 else (messages[1:], saved - 1)
     first = render_to_save(dialect, Chat(messages[:saved], add_generation_prompt=False))
-    second = unwritten(render(dialect, Chat(messages), saved), first)
+    second = unwritten(
+        dialect, Chat(messages), saved, render(dialect, Chat(messages), saved), first
+    )
     assert messages[saved - 1]["content"] in first
     assert first + second == render(dialect, Chat(messages))
