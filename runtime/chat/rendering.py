@@ -4,6 +4,7 @@ A template is a program, so the way to find a place in its output is to put a ma
 """
 
 import contextlib
+import itertools
 import os
 import secrets
 from dataclasses import replace
@@ -20,16 +21,21 @@ _COMPARED_CHARACTERS = 48  # no more, since decoding need not give a long text b
 
 
 def joined(earlier: Chat | None, chat: Chat) -> Chat:
-    """The whole conversation, where `chat` holds the messages that follow `earlier`."""
+    """The whole conversation, where `chat` holds the messages that follow `earlier`.
+
+    It may repeat the tools and the opening system messages, which clients send with every request.
+    """
     if earlier is None:
         return chat
     if chat.tools and list(chat.tools) != list(earlier.tools or ()):
         raise InputError(
             "the state was saved with other tools, or with none; save it with these tools"
         )
+    opening = list(itertools.takewhile(lambda each: each["role"] == "system", earlier.messages))
+    repeated = len(opening) if list(chat.messages[: len(opening)]) == opening else 0
     return replace(
         chat,
-        messages=[*earlier.messages, *chat.messages],
+        messages=[*earlier.messages, *chat.messages[repeated:]],
         tools=earlier.tools,
         variables={**earlier.variables, **chat.variables},
     )

@@ -101,7 +101,8 @@ class Planner:
             )
         chat = plan.chat
         assert chat is not None
-        dialect, read = self._encoder.dialect_for(chat), len(chat.messages) - len(prompt.messages)
+        dialect = self._encoder.dialect_for(chat)
+        read = len(state.chat.messages) if state and state.chat else 0
         is_open = chat.add_generation_prompt or chat.continue_final_message
         render = rendering.render_to_save if is_saved and not is_open else rendering.render
         text = new = render(dialect, chat, read)

@@ -74,3 +74,9 @@ def test_nothing_is_written_twice_or_left_out(generator, saved, new):
 def test_new_turns_that_equal_the_last_saved_ones_are_kept(generator):
     for saved, new in (([SYSTEM, USER], [USER]), ([USER, ANSWER], [USER, ANSWER, USER])):
         assert resumed(generator, saved, new) == whole(generator, [*saved, *new])
+
+
+@pytest.mark.parametrize("template", ["merging", "Qwen3.5-4B"], indirect=True)
+@pytest.mark.parametrize("saved", [[SYSTEM], [SYSTEM, USER]])
+def test_a_system_prompt_that_is_sent_with_every_request_is_read_once(generator, saved):
+    assert resumed(generator, saved, [SYSTEM, USER]) == whole(generator, [*saved, USER])
