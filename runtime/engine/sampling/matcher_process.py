@@ -124,7 +124,7 @@ def _follow(
         matcher.consume_tokens(tokens)
         accepted += 1
     while not matcher.is_stopped():
-        mask = matcher.compute_bitmask()
+        mask = _next_mask(matcher, vocabulary)
         if matcher.is_error():
             break
         engine.send(HEADER.pack(MASK, accepted) + mask)
@@ -135,6 +135,19 @@ def _follow(
         return f"cannot be followed ({_reason(matcher)}); check that a value fits"
     engine.send(HEADER.pack(COMPLETE, accepted))
     return None
+
+
+def _next_mask(matcher: llguidance.LLMatcher, vocabulary: llguidance.LLTokenizer) -> bytes:
+    """Fixed text that spells an added token, such as `<think>`, is written in ordinary tokens.
+
+    llguidance would allow only the added token there, and then refuse it because it is not text.
+    """
+    forced = matcher.compute_ff_tokens()[:1]
+    mask = matcher.compute_bitmask()
+    if forced and vocabulary.is_special_token(forced[0]) and not matcher.validate_tokens(forced):
+        text = matcher.compute_ff_bytes().decode(errors="replace")
+        return (1 << vocabulary.greedy_tokenize(text)[0]).to_bytes(len(mask), "little")
+    return mask
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:

@@ -117,6 +117,12 @@ def test_a_constraint_holds_after_the_reasoning_and_on_plain_text(generator, con
     assert all(re.fullmatch(pattern, text) for text in texts), texts
 
 
+@pytest.mark.parametrize("text", ["<think>a</think>b", "é<tool_call>", "<|im_start|>"])
+def test_a_constraint_may_spell_out_an_added_token(generator, text):
+    assert generator.generate("x", greedy(choice=[text])).text == text
+    assert json.loads(generator.generate("x", greedy(json_schema={"const": text})).text) == text
+
+
 def test_with_a_schema_and_tools_the_reply_is_one_or_the_other(tmp_path):
     script = {"Quoting": SCRIPT["Quoting"], "Time?": call("get_time")}
     with Puppet(tmp_path, script, added=()).open() as generator:
