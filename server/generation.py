@@ -66,7 +66,8 @@ class Generation:
         self.saved: tuple[Stamp, State] | None = None
         """What was kept under `save_state`, once the reply has ended."""
         self._states = states_of(request) if task.state or task.save_state else None
-        self._state: State | None = None
+        self.state: State | None = None
+        """What the task's `state` named when the request began."""
         self._cancelled = threading.Event()
         call.exchange.cleanup.callback(self._cancel)
 
@@ -84,12 +85,10 @@ class Generation:
         self._apply_limits(len(prompts) * self.sampling.n, default_tokens)
         if self._states is not None:
             await asyncio.to_thread(self._open_states, self._states)
-        tools = chat and (
-            chat.tools or (self._state and self._state.chat and self._state.chat.tools)
-        )
+        tools = chat and (chat.tools or (self.state and self.state.chat and self.state.chat.tools))
         if self.sampling.is_constrained or tools:
             await asyncio.wrap_future(call.service.schema_checks.submit(self._check_constraints))
-        if self.sampling.is_constrained or chat or self._state:
+        if self.sampling.is_constrained or chat or self.state:
             await asyncio.to_thread(self._submit, prompts)  # reading any of them can take long
         else:
             await off_loop(len(call.exchange.body), lambda: self._submit(prompts))
@@ -145,7 +144,7 @@ class Generation:
 
     def _open_states(self, states: NamedStates) -> None:
         if self._task.state is not None:
-            self._state = states.get(self._task.state)
+            self.state = states.get(self._task.state)
         if self._task.save_state is not None:
             states.require_room(self._task.save_state)
 
@@ -159,7 +158,7 @@ class Generation:
         self._generator.check(
             self._task.prompts[0],
             self.sampling,
-            state=self._state,
+            state=self.state,
             cache_salt=self._cache_salt,
             cancelled=self._cancelled,
         )
@@ -173,7 +172,7 @@ class Generation:
                 request = self._generator.submit(
                     prompt,
                     self.sampling,
-                    state=self._state,
+                    state=self.state,
                     keep_state=self._task.save_state is not None,
                     cache_salt=self._cache_salt,
                 )

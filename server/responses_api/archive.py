@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import zlib
 from typing import Literal
 
 import pydantic
 from pydantic import BaseModel, TypeAdapter
 
+from ssmrt.runtime import State
 from ssmrt.server.http.errors import HttpError
 from ssmrt.server.responses_api.items import InputItem, Item, Reference
 from ssmrt.server.responses_api.output import ResponseObject, response_id_of
@@ -24,6 +26,8 @@ class Record(BaseModel):
     response: ResponseObject
     state: str | None = None
     """The named state that the conversation begins with."""
+    state_checksum: int | None = None
+    """Of that state's tokens, as its name may be given to another."""
     input: list[Item]
     """All that came between that state and the response."""
     is_in_state: bool = False
@@ -36,6 +40,19 @@ class Record(BaseModel):
     @property
     def history(self) -> list[Item]:
         return [] if self.is_in_state else [*self.input, *self.output]
+
+    def require_state(self, state: State | None) -> None:
+        """Refuses to go on from a state that is not the one that the response knew."""
+        if self.state_checksum not in (None, checksum_of(state)):
+            message = (
+                f"the state {self.state!r} has been replaced since that response; follow the "
+                "latest response, or save each turn under a name of its own"
+            )
+            raise HttpError(400, message, param="previous_response_id", code="state_replaced")
+
+
+def checksum_of(state: State | None) -> int | None:
+    return None if state is None else zlib.crc32(state.token_array)
 
 
 class Archive:

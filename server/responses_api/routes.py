@@ -10,7 +10,7 @@ from ssmrt.server.generation import Generation
 from ssmrt.server.http.bodies import body_schema
 from ssmrt.server.http.errors import OpenAIError
 from ssmrt.server.http.events import MAY_STREAM, EventStream
-from ssmrt.server.responses_api.archive import Archive, Record
+from ssmrt.server.responses_api.archive import Archive, Record, checksum_of
 from ssmrt.server.responses_api.items import Item
 from ssmrt.server.responses_api.output import ResponseObject, ResponseWriter
 from ssmrt.server.responses_api.requests import ResponseRequest
@@ -38,23 +38,28 @@ async def create_response(request: Request) -> Response:
     call, archive = Call(request), _archive(request)
     asked = await call.parse(ResponseRequest)
 
-    def recall() -> tuple[list[Item], str | None]:
+    def recall() -> tuple[list[Item], Record | None]:
         items = archive.resolve(asked.items(), call.settings.max_text_bytes)
         if asked.previous_response_id is None:
-            return items, asked.state
+            return items, None
         previous = archive.get(asked.previous_response_id, "previous_response_id")
-        return [*previous.history, *items], asked.state or previous.state
+        return [*previous.history, *items], previous
 
-    items, state = await asyncio.to_thread(recall)
+    items, previous = await asyncio.to_thread(recall)
+    state = asked.state or (previous.state if previous else None)
     task = asked.model_copy(update={"state": state}).task(items)
     generation = await Generation.start(request, task)
+    if previous is not None and previous.state == state:
+        previous.require_state(generation.state)
     writer = ResponseWriter(asked, generation, store=asked.store is not False and archive.can_store)
 
     async def store() -> None:
         if writer.response.store:
+            kept = generation.saved[1] if generation.saved else generation.state
             record = Record(
                 response=writer.response,
                 state=asked.save_state or state,
+                state_checksum=checksum_of(kept),
                 input=items,
                 is_in_state=asked.save_state is not None,
             )

@@ -84,6 +84,19 @@ def test_a_chat_goes_on_from_its_state_in_every_api(trained_server):
     assert followed["usage"]["input_tokens"] == chat(server, *history)["usage"]["prompt_tokens"]
 
 
+def test_a_response_is_not_followed_from_a_state_that_has_moved_on(trained_server):
+    def respond(previous=None, **fields):
+        body = {"input": "a", "max_output_tokens": 2, "previous_response_id": previous, **fields}
+        return trained_server.post("/v1/responses", json=body)
+
+    first = respond(save_state="moving").json()["id"]
+    fork = respond(first).json()["id"]
+    second = respond(first, save_state="moving").json()["id"]
+    for stale in (first, fork):
+        assert refusal(respond(stale, save_state="moving")) == (400, "state_replaced")
+    assert respond(second).is_success
+
+
 def test_an_agent_sends_only_its_new_messages(tmp_path):
     with serving_puppet(tmp_path) as server:
         save(server, "a", messages=[user(QUESTION)], tools=[TOOL]).raise_for_status()
