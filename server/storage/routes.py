@@ -90,12 +90,16 @@ class Deleted(BaseModel):
 
 @router.post("", openapi_extra=body_schema(StateRequest))
 async def create_state(request: Request) -> StateCard:
-    asked = await Call(request).parse(StateRequest)
+    call = Call(request)
+    asked = await call.parse(StateRequest)
+    if asked.state is not None and not (asked.model or asked.prompt or asked.messages):
+        copied = await asyncio.to_thread(states_of(request).get, asked.state)
+        asked = asked.model_copy(update={"model": _model_of(call, copied)})
     generation = await Generation.start(request, asked.task())
     async for _ in generation.chunks():
         pass
     assert generation.saved is not None
-    return _card(Call(request), asked.name, *generation.saved)
+    return _card(call, asked.name, *generation.saved)
 
 
 @router.get("")

@@ -97,6 +97,12 @@ def test_a_response_is_not_followed_from_a_state_that_has_moved_on(trained_serve
     assert respond(second).is_success
 
 
+def test_a_copy_needs_no_model_although_several_are_served(toys):
+    with serving({"a": toys["scripted"], "b": toys["scripted"]}) as server:
+        save(server, "first", model="b", prompt="s").raise_for_status()
+        assert save(server, "copy", state="first").raise_for_status().json()["tokens"] == 1
+
+
 def test_an_agent_sends_only_its_new_messages(tmp_path):
     with serving_puppet(tmp_path) as server:
         save(server, "a", messages=[user(QUESTION)], tools=[TOOL]).raise_for_status()
