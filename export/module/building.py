@@ -22,6 +22,7 @@ from ssmrt.export.passes.depthwise_fusion import fuse_depthwise
 from ssmrt.export.passes.flip_removal import remove_flips
 from ssmrt.export.passes.inlining import inline_bodies
 from ssmrt.export.passes.norm_fusion import fuse_norms
+from ssmrt.export.passes.recurrent_guard import guard_recurrent_layers
 from ssmrt.export.passes.recurrent_outputs import simplify_recurrent_outputs
 from ssmrt.export.passes.scan_fusion import fuse_into_scans
 from ssmrt.export.passes.size_guard import guard_sizes
@@ -89,6 +90,8 @@ def build(module: nn.Module, plan: Plan) -> Built:
         context = Context(captured.model.graph, captured.program, causality)
         to_frames, to_state = (partial(f, context=context) for f in (run_on_frames, expose_state))
         passes = [to_frames, *passes, to_state]
+    else:
+        passes = [*passes, guard_recurrent_layers]
     if broken := rules.broken(rules.enforced, {}):
         raise ExportError(
             f"the model takes another path for the example's size of 1 than for larger sizes "
