@@ -112,7 +112,7 @@ class Session:
         *,
         cancellation: Cancellation | None = None,
     ) -> dict[str, Any]:
-        """Computes the named outputs, or all of them.
+        """Computes the named outputs, or else the `default_outputs`.
 
         An input may differ from the model's type in precision (float64 for float32, int64 for
         int32) but not in kind. A streaming model's `past.*` inputs default to zero. A run that
@@ -123,8 +123,9 @@ class Session:
 
         `cancellation` lets another thread stop a local run on arrays.
         """
-        names = self._output_names
-        if outputs:
+        if not outputs:
+            names = self.default_outputs(inputs)
+        else:
             names = [outputs] if isinstance(outputs, str) else list(outputs)
             check_names(names, self.outputs, "output")
         model, layout = self._backend, _layout(inputs)
@@ -147,6 +148,12 @@ class Session:
                 self._accepted.clear()
             self._accepted[layout] = [name for name in feeds if feeds[name] is not inputs[name]]
         return results
+
+    def default_outputs(self, inputs: Mapping[str, object]) -> list[str]:
+        """All outputs, but no state if the model holds steps back and `inputs` have none either."""
+        if self._holds_back and isinstance(inputs, Mapping) and self._optional.isdisjoint(inputs):
+            return [name for name in self._output_names if name not in self._presents]
+        return [*self._output_names]
 
     def _repeat(
         self,

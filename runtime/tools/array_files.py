@@ -10,7 +10,6 @@ import numpy as np
 from ssmrt.runtime.backends import is_url
 from ssmrt.runtime.errors import InferenceError, InputError, printable
 from ssmrt.runtime.format.model_file import BFLOAT16, read_model_file
-from ssmrt.runtime.format.stream_end import END
 from ssmrt.runtime.generator import Generator
 from ssmrt.runtime.replacing import replacing
 from ssmrt.runtime.session import Session
@@ -81,10 +80,7 @@ def run_arrays(
     with Session(model, device, threads) as session:
         inputs = select_inputs(session, arrays)
         unused = [name for name in arrays if name not in inputs and len(arrays) > 1]
-        outputs = [spec.name for spec in session.outputs]
-        if END in session.states and END.past not in inputs:  # so that no steps are held back
-            outputs = [name for name in outputs if not name.startswith("present.")]
-        return session.run(inputs, outputs), unused
+        return session.run(inputs), unused
 
 
 def require_finite(arrays: Mapping[str, Array]) -> None:

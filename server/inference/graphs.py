@@ -77,7 +77,8 @@ class Graph:
         check_size("the outputs", self._output_bytes(feeds), self._settings)
         self._check_tokens(feeds)
         if not parameters.sequence_id:
-            results = await self.batcher.run(feeds, outputs or list(self._outputs), client)
+            outputs = outputs or self._session.default_outputs(feeds)
+            results = await self.batcher.run(feeds, outputs, client)
             check_reply(results, is_binary, self._settings)
             return results
         if not self.streams:

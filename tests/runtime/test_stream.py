@@ -61,7 +61,9 @@ def test_a_run_that_neither_takes_nor_gives_state_is_a_whole_signal(session):
     whole = window_sums(SIGNAL)
     np.testing.assert_array_equal(session.run({"x": SIGNAL}, ["output"])["output"], whole)
     np.testing.assert_array_equal(session.stream().flush({"x": SIGNAL})["output"], whole)
-    np.testing.assert_array_equal(session.run({"x": SIGNAL})["output"], whole[:, :4])
+    np.testing.assert_equal(session.run({"x": SIGNAL}), {"output": whole})
+    first = session.run({"x": SIGNAL}, [spec.name for spec in session.outputs])
+    np.testing.assert_array_equal(first["output"], whole[:, :4])
 
 
 def test_the_command_line_runs_a_whole_signal():

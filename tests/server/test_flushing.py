@@ -39,3 +39,9 @@ def test_a_remote_stream_is_flushed(server):
         outputs = [stream.run({"x": piece})["output"] for piece in np.split(SIGNAL, [1, 6], 1)]
         outputs.append(stream.flush()["output"])
     np.testing.assert_array_equal(np.concatenate(outputs, 1), window_sums(SIGNAL))
+
+
+def test_a_request_outside_a_sequence_is_a_whole_signal(server):
+    with connect(server) as client:
+        output = client.infer("sums", inputs(x=SIGNAL)).as_numpy("output")
+    np.testing.assert_array_equal(output, window_sums(SIGNAL))
