@@ -21,6 +21,7 @@ MASK, TOKEN_TYPES = "attention_mask", "token_type_ids"
 
 Kind = Literal["embedding", "classification", "token_classification", "transcription", "features"]
 Activation = Literal["softmax", "sigmoid", "none"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 Batching = Literal["packed", "padded", "equal", "none"]
 
 _Side = Annotated[int, Field(ge=1, le=1 << 14)]
@@ -112,6 +113,8 @@ class Task:
     activation: Activation = "softmax"
     rerank_activation: Activation = "sigmoid"
     """A reranker's sentence-transformers files may state another than its config implies."""
+    similarity: Similarity = "cosine"
+    """How an embedder ranks documents. A distance is negated, so that higher is better."""
     clean_up_spaces: bool = False
     """Of a transcription, as in `TokenizerOptions`."""
     tokenizer: str | None = field(default=None, repr=False)
@@ -119,7 +122,7 @@ class Task:
 
     @property
     def reranks(self) -> bool:
-        """A cross-encoder scores a pair. An embedder ranks by cosine similarity."""
+        """A cross-encoder scores a pair. An embedder ranks by its `similarity`."""
         scores_pairs = self.kind == "classification" and len(self.labels) == 1
         return self.tokenizer is not None and (scores_pairs or self.kind == "embedding")
 
