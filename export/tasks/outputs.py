@@ -144,7 +144,9 @@ def describe_outputs(
     if (spec := inputs.preprocessing) is None:
         return module.eval(), None, tuple(notes)
     task = Task(kind=kind, input=spec, output=output, tokenizer=inputs.tokenizer)
-    if kind == "transcription":
+    if kind == "embedding" and sentence:
+        task = replace(task, similarity=sentence.similarity)
+    elif kind == "transcription":
         model_type, count = loaded.model.config.model_type, results[LOGITS].shape[-1]
         if found := ctc_labels(locations, model_type, count):
             task = replace(task, labels=tuple(found[0]), clean_up_spaces=found[1])

@@ -14,7 +14,7 @@ from ssmrt.models import CheckpointError, read_json
 from ssmrt.models.checkpoint.location import Location
 from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.checkpoint.tensors import read_state_dict
-from ssmrt.runtime.format.task import Activation
+from ssmrt.runtime.format.task import Activation, Similarity
 
 _MODEL_FILE = "config_sentence_transformers.json"
 _ENCODER_FILES = "sentence_*_config.json"
@@ -35,6 +35,7 @@ _SCORE_ACTIVATIONS: dict[str, Activation] = {
     "torch.nn.modules.activation.Sigmoid": "sigmoid",
     "torch.nn.modules.linear.Identity": "none",
 }
+_SIMILARITIES: dict[str, Similarity] = {name: name for name in get_args(Similarity)}
 # These choose a path, a name or a layout. Any other that is set may change the result.
 _ENCODER_KEYS = (
     *("max_seq_length", "do_lower_case", "transformer_task", "modality_config"),
@@ -52,6 +53,7 @@ class SentenceFiles:
     lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None
+    similarity: Similarity = "cosine"
 
 
 def read_sentence_files(locations: Sequence[Location]) -> SentenceFiles | None:
@@ -108,6 +110,7 @@ def _read(location: Location) -> SentenceFiles:
         encoder.flag("do_lower_case", default=False),
         prompts,
         default if isinstance(default, str) and default in prompts else None,
+        model.choice("similarity_fn_name", among=_SIMILARITIES, default="cosine"),
     )
 
 

@@ -161,10 +161,11 @@ class Pipeline:
         if isinstance(documents, str) or not documents:
             raise InputError("documents must be a list of at least one string")
         if task is None:
-            return results.cosine_scores(self.embed([query, *documents], truncate=truncate))
+            vectors = self.embed([query, *documents], truncate=truncate)
+            return results.similarities(vectors, "cosine")
         rows = np.stack(self._run(self._preprocessor.prepare_ranking(query, documents, truncate)))
         if task.kind == "embedding":
-            return results.cosine_scores(rows)
+            return results.similarities(rows, task.similarity)
         return results.activate(rows, task.rerank_activation)[:, 0]
 
     def run(self, source: object, *, truncate: int | None = None) -> dict[str, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.errors import InputError
-from ssmrt.runtime.format.task import Activation, Task
+from ssmrt.runtime.format.task import Activation, Similarity, Task
 from ssmrt.runtime.text.detokenizer import clean_up_spaces
 from ssmrt.runtime.types.tensors import Array
 
@@ -101,8 +101,12 @@ def shortened(vectors: Floats, dimensions: int | None) -> Floats:
     return unit_length(vectors[:, :dimensions]) * norms
 
 
-def cosine_scores(vectors: Floats) -> Floats:
-    """The similarity of the first vector to each of the others."""
-    units = unit_length(vectors)
-    scores: Floats = units[1:] @ units[0]
-    return scores
+def similarities(vectors: Floats, similarity: Similarity) -> Floats:
+    """Of the first vector to each of the others."""
+    if similarity in ("euclidean", "manhattan"):
+        order = 2 if similarity == "euclidean" else 1
+        scores = -np.linalg.norm(vectors[1:] - vectors[0], order, axis=1)
+    else:
+        vectors = unit_length(vectors) if similarity == "cosine" else vectors
+        scores = vectors[1:] @ vectors[0]
+    return np.asarray(scores, np.float32)

@@ -115,7 +115,8 @@ async def rerank(request: Request) -> Response:
         is_raw = asked.use_activation is False
         scores = results.activate(order, "none" if is_raw else served.task.rerank_activation)
     else:
-        order = scores = results.cosine_scores(np.stack(rows))
+        similarity = served.task.similarity if isinstance(served, ServedTask) else "cosine"
+        order = scores = results.similarities(np.stack(rows), similarity)
 
     def reply() -> BaseModel:
         shown = asked.return_documents is not False

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as T
 from safetensors.torch import load_file, save_file
+from starlette.testclient import TestClient
 
 from ssmrt.export import ExportError, attach_task, export, export_checkpoint
 from ssmrt.models import CheckpointError
@@ -22,6 +23,8 @@ from ssmrt.runtime import (
     Pipeline,
     Session,
 )
+from ssmrt.runtime.tasks.results import similarities
+from ssmrt.server import Catalog, create_app
 from tests.tasks import tiny
 from tests.tasks.tiny import LONG, TEXTS
 
@@ -163,6 +166,7 @@ def _with_own_module(folder):
         (_edit("1_Pooling/config.json", pooling_mode="median"), "pooling_mode"),
         (_edit("1_Pooling/config.json", include_prompt=False), "include_prompt"),
         (_edit("sentence_bert_config.json", query_length=8), "query_length"),
+        (_edit("config_sentence_transformers.json", similarity_fn_name="maxsim"), "similarity_fn"),
         (_without_a_weight, "layer.1.output.dense.bias"),
         (_with_own_module, "my.Normalize"),
     ],
@@ -172,6 +176,28 @@ def test_what_would_change_the_result_is_refused_by_name(task_model, tmp_path, d
     with pytest.raises((CheckpointError, ExportError), match=cause):
         export_checkpoint(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["cosine", "dot", "euclidean", "manhattan"])
+def test_each_similarity_equals_that_of_sentence_transformers(name):
+    from sentence_transformers import SimilarityFunction
+
+    vectors = np.random.default_rng(0).standard_normal((5, 7), np.float32)
+    expected = SimilarityFunction.to_similarity_fn(name)(vectors[:1], vectors[1:])[0]
+    close(similarities(vectors, name), expected)
+
+
+@pytest.mark.slow
+def test_an_embedder_ranks_by_the_similarity_that_it_states(tmp_path):
+    model = tiny.embedder(tmp_path / "in", similarity_fn_name="manhattan")
+    export_checkpoint(tmp_path / "in", tmp_path / "out")
+    expected = model.similarity(model.encode("a cat"), model.encode(TEXTS))[0]
+    close(Pipeline(tmp_path / "out").rerank("a cat", TEXTS), expected)
+    with TestClient(
+        create_app(Catalog.load({"m": tmp_path / "out"})), "http://localhost"
+    ) as client:
+        reply = client.post("/v1/rerank", json={"query": "a cat", "documents": TEXTS}).json()
+    close([each["relevance_score"] for each in reply["results"]], sorted(expected, reverse=True))
 
 
 class Bag(torch.nn.Module):
