@@ -104,12 +104,10 @@ def _text(
                 "one that the model was trained with as --tokenizer"
             )
 
-    stated = (sentence and sentence.max_tokens) or getattr(reference, "model_max_length", None)
-    limits = [n for n in (stated, _positions(model, config)) if n and 0 < n < _UNSTATED]
     pads = (getattr(config, "pad_token_id", None), getattr(reference, "pad_token_id", None), 0)
     is_cross_encoder = "sentence_transformers" in values or any("sbert_ce" in key for key in values)
     spec = TextInput(
-        max_tokens=int(min(limits, default=_MAX_TOKENS)),
+        max_tokens=_max_tokens(model, config, sentence, reference),
         truncate=sentence is not None or is_cross_encoder,
         truncation_side=reference.truncation_side if reference else "right",
         pad_token=next(pad for pad in pads if pad is not None and 0 <= pad < vocabulary),
@@ -135,14 +133,22 @@ def _text(
     return Inputs(example, axes, spec, source, notes)
 
 
-def _positions(model: Any, config: Any) -> int | None:
-    """RoBERTa and its relatives number their positions from after the padding token's id."""
+def _max_tokens(model: Any, config: Any, sentence: SentenceFiles | None, tokenizer: Any) -> int:
+    """sentence-transformers' `max_seq_length` holds even past the config's number of positions,
+    which rotary and relative positions can exceed. A table of positions ends there."""
     count: int | None = getattr(config, "max_position_embeddings", None)
-    for name, table in model.named_modules():
-        is_table = isinstance(table, nn.Embedding) and name.endswith("position_embeddings")
-        if count and is_table and table.padding_idx is not None:
-            return int(count - table.padding_idx - 1)
-    return count
+    tables = [
+        table
+        for name, table in model.named_modules()
+        if isinstance(table, nn.Embedding) and name.endswith("position_embeddings")
+    ]
+    if count and tables and tables[0].padding_idx is not None:
+        count -= tables[0].padding_idx + 1  # RoBERTa's positions start after its padding token's id
+    if sentence and sentence.max_tokens:
+        limits = [sentence.max_tokens, count if tables else None]
+    else:
+        limits = [getattr(tokenizer, "model_max_length", None), count]
+    return int(min((n for n in limits if n and 0 < n < _UNSTATED), default=_MAX_TOKENS))
 
 
 def _images(loaded: Loaded, locations: Sequence[Location], batch: str) -> Inputs:

@@ -200,6 +200,32 @@ def test_an_embedder_ranks_by_the_similarity_that_it_states(tmp_path):
     close([each["relevance_score"] for each in reply["results"]], sorted(expected, reverse=True))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_class", "options", "limit"),
+    [
+        (T.Qwen3Model, {"num_key_value_heads": 1, "head_dim": 8}, 60),
+        (T.DebertaV2Model, {"relative_attention": True, "position_biased_input": False}, 60),
+        (T.BertModel, {}, 40),
+    ],
+)
+def test_max_seq_length_holds_unless_a_table_of_positions_ends_first(
+    tmp_path, model_class, options, limit
+):
+    from sentence_transformers import SentenceTransformer
+
+    sizes = {**tiny.SMALL, "vocab_size": len(tiny.PIECES), "max_position_embeddings": 40}
+    config, source = model_class.config_class(**sizes, **options), tmp_path / "in"
+    tiny.save(model_class, config, source / "base", tiny.tokenizer())
+    tiny.embedder(source)
+    _edit("sentence_bert_config.json", max_seq_length=60)(source)
+    export_checkpoint(source, tmp_path / "out")
+    theirs = SentenceTransformer(str(source), device="cpu")
+    assert theirs.max_seq_length == 60
+    theirs.max_seq_length = limit
+    close(Pipeline(tmp_path / "out").embed([LONG, "a"]), theirs.encode([LONG, "a"]))
+
+
 class Bag(torch.nn.Module):
     """Averages its tokens. With `leaks`, padding counts too."""
 
