@@ -102,8 +102,10 @@ class TextEncoder:
         try:
             for text in texts:
                 first, *rest = text if isinstance(text, tuple) else (text,)
-                parts = tuple(self._shortened(part, limit) for part in (prompt + first, *rest))
-                kept.append(parts if rest else parts[0])
+                if rest:
+                    kept.append(self._shortened_pair(prompt + first, rest[0], limit))
+                else:
+                    kept.append(self._shortened(prompt + first, limit))
             encode = backend.encode_batch if self._with_spans else backend.encode_batch_fast
             encodings = encode(kept)
         except UnicodeEncodeError as error:
@@ -124,14 +126,27 @@ class TextEncoder:
             items.append(Item(ids, types, spans))
         return items
 
-    def _shortened(self, text: str, limit: int) -> str:
-        def count(part: str) -> int:
-            return len(self._cutting_at(None).encode_batch_fast([part])[0])
+    def _count(self, text: str) -> int:
+        return len(self._cutting_at(None).encode_batch_fast([text])[0])
 
+    def _shortened(self, text: str, limit: int) -> str:
         text.encode()
         if self._spec.truncation_side == "right":
-            return enough_of(text, limit, count)
-        return text if self._with_spans else enough_of(text, limit, count, from_end=True)
+            return enough_of(text, limit, self._count)
+        return text if self._with_spans else enough_of(text, limit, self._count, from_end=True)
+
+    def _shortened_pair(self, first: str, second: str, limit: int) -> tuple[str, str]:
+        """The text with more tokens must still have more, as truncation gives it any odd place."""
+        parts = self._shortened(first, limit), self._shortened(second, limit)
+        if parts == (first, second):
+            return parts
+        enough = self._count(min(first, second, key=len))
+        if enough < limit // 2:  # that text is kept whole
+            return parts
+        counts = [self._count(self._shortened(text, enough)) for text in (first, second)]
+        if counts[0] > counts[1]:
+            return self._shortened(first, max(limit, self._count(parts[1]))), parts[1]
+        return parts[0], self._shortened(second, max(limit, self._count(parts[0])))
 
     def _from_ids(self, given: object, limit: int | None) -> Item:
         try:
