@@ -33,7 +33,7 @@ class Classification:
 @dataclass(frozen=True)
 class Entity:
     label: str
-    """Without its B- or I-."""
+    """Without its B- or I-, or the E-, S-, L- or U- of other tagging schemes."""
     score: float
     """The mean over its tokens."""
     text: str
@@ -75,7 +75,8 @@ def entities(
         start, end = tokens[0][1][0], tokens[-1][1][1]
         if label != _OUTSIDE:
             mean = sum(score for score, _ in tokens) / len(tokens)
-            found.append(Entity(label, mean, text[start:end], start, end))
+            name = label[2:] if label.startswith(("E-", "S-", "L-", "U-")) else label
+            found.append(Entity(name, mean, text[start:end], start, end))
     return found
 
 
