@@ -42,7 +42,7 @@ def prepare_image(source: object, spec: ImageInput, max_pixels: int) -> NDArray[
 
 
 def _as_image(source: object, max_pixels: int) -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     if isinstance(source, str | os.PathLike | bytes):
         return _decode(source, max_pixels)
@@ -50,7 +50,7 @@ def _as_image(source: object, max_pixels: int) -> "Image":
         if source.ndim == 2 or source.shape[2:] in ((3,), (4,)):
             return Image.fromarray(source)
     elif isinstance(source, Image.Image) and all(source.size):
-        return ImageOps.exif_transpose(source)
+        return _upright(source)
     raise InputError(
         "an image must be a path, a file's bytes, a Pillow image or a uint8 array of "
         "(height, width, channels)"
@@ -58,14 +58,14 @@ def _as_image(source: object, max_pixels: int) -> "Image":
 
 
 def _decode(file: File, max_pixels: int) -> "Image":
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     too_large = InputError(f"{name_of(file)} is over the limit of {max_pixels} pixels; shrink it")
     with open_file(file) as stream:
         try:
             image = Image.open(stream, formats=_FORMATS)
             if image.width * image.height <= max_pixels:
-                return ImageOps.exif_transpose(image)  # which decodes it
+                return _upright(image)  # which decodes it
         except Image.DecompressionBombError:
             pass
         except UnidentifiedImageError:
@@ -76,6 +76,14 @@ def _decode(file: File, max_pixels: int) -> "Image":
             reason = printable(str(error), 80)
             raise InputError(f"{name_of(file)} is a damaged image ({reason})") from None
     raise too_large
+
+
+def _upright(image: "Image") -> "Image":
+    """Pillow opens a 16-bit PGM as 32-bit integers, and a turned copy forgets its format."""
+    from PIL import ImageOps
+
+    is_deep_pgm = (image.format, image.mode) == ("PPM", "I")
+    return ImageOps.exif_transpose(image.convert("I;16") if is_deep_pgm else image)
 
 
 def _eight_bits(image: "Image") -> "Image":

@@ -59,7 +59,11 @@ def test_an_image_is_the_same_however_it_was_saved():
     ):
         np.testing.assert_array_equal(pixels(same), pixels(image))
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
-    for same in (image_file(grey), image_file(grey.convert("P")), image_file(deep)):
+    for same in (
+        image_file(grey),
+        image_file(grey.convert("P")),
+        *(image_file(deep, kind) for kind in ("PNG", "TIFF", "PPM")),
+    ):
         np.testing.assert_array_equal(pixels(same), pixels(grey.convert("RGB")))
 
 
