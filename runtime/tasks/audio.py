@@ -1,8 +1,9 @@
 """Decoding and resampling audio with FFmpeg, through PyAV, and preparing it for a model."""
 
+import itertools
 import os
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.task import AudioInput, LogMel
 from ssmrt.runtime.tasks.media import File, name_of, open_file, require_library
+
+if TYPE_CHECKING:
+    import av
 
 Samples = NDArray[np.float32]
 
@@ -19,6 +23,7 @@ _OPTIONS = {
     "protocol_whitelist": "none",
 }
 _SAMPLE_RATES = range(1000, 384_001)
+_MP3_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _PREEMPHASIS = 0.97
 
 
@@ -117,18 +122,37 @@ def _mono_frames(stream: BinaryIO, sample_rate: int | None) -> Iterator[tuple[Sa
 
     with av.open(stream, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
         track = container.streams.audio[0]
-        if track.rate not in _SAMPLE_RATES:
-            raise InputError(f"the audio's rate of {track.rate} Hz is outside 1 to 384 kHz")
-        resampler = av.AudioResampler("flt", rate=sample_rate or track.rate)
+        # Files that were joined end to end may differ in their rates and channels.
+        for (own_rate, *_), frames in itertools.groupby(
+            _decoded(container.demux(track)), lambda f: (f.rate, f.layout.name, f.format.name)
+        ):
+            if own_rate not in _SAMPLE_RATES:
+                raise InputError(f"the audio's rate of {own_rate} Hz is outside 1 to 384 kHz")
+            sample_rate = sample_rate or own_rate
+            resampler = av.AudioResampler("flt", rate=sample_rate)
+            for frame in itertools.chain(frames, [None]):
+                for done in resampler.resample(frame):
+                    channels = done.to_ndarray().reshape(done.samples, -1)
+                    yield channels.mean(1, np.float32), done.sample_rate
 
-        def resample(frame: av.AudioFrame | None) -> Iterator[tuple[Samples, int]]:
-            for done in resampler.resample(frame):
-                channels = done.to_ndarray().reshape(done.samples, -1)
-                yield channels.mean(1, np.float32), done.sample_rate
 
-        for frame in container.decode(track):
-            yield from resample(frame)
-        yield from resample(None)
+def _decoded(packets: Iterable["av.Packet[av.AudioStream]"]) -> Iterator["av.AudioFrame"]:
+    """An MP3 may have tags between its frames, and anything after the last. Other bytes that do
+    not decode are lost sound, and raise."""
+    import av
+
+    fault = None
+    for packet in packets:
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError as error:
+            if packet.stream.codec_context.codec.canonical_name != "mp3":
+                raise
+            fault = fault if bytes(packet).startswith(_MP3_TAGS) else error
+            continue
+        if frames and fault:
+            raise fault
+        yield from frames
 
 
 def _too_long(max_seconds: float) -> InputError:

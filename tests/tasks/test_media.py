@@ -133,6 +133,28 @@ def test_bad_audio_is_refused_with_its_cause(source, cause):
         read_audio(source, 16000, 1)
 
 
+@pytest.mark.parametrize("tail", [bytes(3000), b"LYRICSBEGININD0000210000021LYRICS200"])
+def test_what_follows_an_mp3s_last_frame_is_ignored(tail):
+    clip = encoded("mp3", "mp3", 44100)
+    expected, found = (read_audio(file, 16000, 1)[0] for file in (clip, clip + tail))
+    np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("rate", [44100, 22050])
+@pytest.mark.parametrize("between", [b"", b"TAG" + bytes(125)])
+def test_mp3s_that_were_joined_give_both_clips(rate, between):
+    joined = encoded("mp3", "mp3", 44100) + between + encoded("mp3", "mp3", rate)
+    for half in np.array_split(read_audio(joined, 16000, 1)[0], 2):
+        assert np.correlate(half, tones()).max() > 0.9 * (tones() ** 2).sum()
+
+
+def test_an_mp3_with_sound_missing_is_refused():
+    clip = encoded("mp3", "mp3", 44100)
+    middle = len(clip) // 2
+    with pytest.raises(InputError, match="damaged"):
+        read_audio(clip[:middle] + b"x" * 500 + clip[middle + 500 :], 16000, 1)
+
+
 def test_a_playlist_does_not_open_the_files_that_it_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.wav").write_bytes(wav_file(tones()))
