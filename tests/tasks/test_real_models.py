@@ -87,6 +87,34 @@ def test_ms_marco(tmp_path):
     assert pipeline.classify((query, TEXTS[0])).score == pytest.approx(score, abs=1e-5)
 
 
+def test_e5(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    name = "intfloat/e5-small-v2"
+    expected = SentenceTransformer(name, device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(exported(name, tmp_path).embed(TEXTS), expected, atol=1e-5)
+
+
+def test_sst2(tmp_path):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    pipeline, theirs = exported(name, tmp_path), T.pipeline("text-classification", name)
+    assert [(each.label, each.score) for each in pipeline.classify(TEXTS, truncate=-1)] == [
+        (each["label"], pytest.approx(each["score"], abs=1e-4))
+        for each in theirs(TEXTS, truncation=True)
+    ]
+
+
+def test_ner(tmp_path):
+    name, text = "dslim/bert-base-NER", "Wolfgang Müller left São Paulo for New York City."
+    found = exported(name, tmp_path).find_entities(text)
+    expected = T.pipeline("ner", name, aggregation_strategy="simple")(text)
+    assert len(found) == 3
+    assert [(e.label, e.start, e.end, e.score) for e in found] == [
+        (e["entity_group"], e["start"], e["end"], pytest.approx(e["score"], abs=1e-4))
+        for e in expected
+    ]
+
+
 def check_image_classifier(name, folder, photos):
     pipeline, theirs = exported(name, folder), T.pipeline("image-classification", name)
     feeds = theirs.image_processor([Image.open(path) for path in photos], return_tensors="pt")
