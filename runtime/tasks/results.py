@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssmrt.runtime.errors import InputError
-from ssmrt.runtime.format.task import Activation, Task
+from ssmrt.runtime.format.task import Activation, Similarity, Task
 from ssmrt.runtime.text.detokenizer import clean_up_spaces
 from ssmrt.runtime.types.tensors import Array
 
@@ -33,7 +33,7 @@ class Classification:
 @dataclass(frozen=True)
 class Entity:
     label: str
-    """Without its B- or I-."""
+    """Without its B- or I-, or the E-, S-, L- or U- of other tagging schemes."""
     score: float
     """The mean over its tokens."""
     text: str
@@ -75,7 +75,8 @@ def entities(
         start, end = tokens[0][1][0], tokens[-1][1][1]
         if label != _OUTSIDE:
             mean = sum(score for score, _ in tokens) / len(tokens)
-            found.append(Entity(label, mean, text[start:end], start, end))
+            name = label[2:] if label.startswith(("E-", "S-", "L-", "U-")) else label
+            found.append(Entity(name, mean, text[start:end], start, end))
     return found
 
 
@@ -101,8 +102,12 @@ def shortened(vectors: Floats, dimensions: int | None) -> Floats:
     return unit_length(vectors[:, :dimensions]) * norms
 
 
-def cosine_scores(vectors: Floats) -> Floats:
-    """The similarity of the first vector to each of the others."""
-    units = unit_length(vectors)
-    scores: Floats = units[1:] @ units[0]
-    return scores
+def similarities(vectors: Floats, similarity: Similarity) -> Floats:
+    """Of the first vector to each of the others."""
+    if similarity in ("euclidean", "manhattan"):
+        order = 2 if similarity == "euclidean" else 1
+        scores = -np.linalg.norm(vectors[1:] - vectors[0], order, axis=1)
+    else:
+        vectors = unit_length(vectors) if similarity == "cosine" else vectors
+        scores = vectors[1:] @ vectors[0]
+    return np.asarray(scores, np.float32)
