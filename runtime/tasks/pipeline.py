@@ -158,7 +158,7 @@ class Pipeline:
         task = self.task
         if task is not None and not task.reranks:
             raise InputError("ranking needs a text embedder, or a classifier with one score")
-        if isinstance(documents, str) or not documents:
+        if isinstance(documents, str) or len(documents) == 0:
             raise InputError("documents must be a list of at least one string")
         if task is None:
             vectors = self.embed([query, *documents], truncate=truncate)

@@ -44,7 +44,10 @@ def test_embeddings_equal_those_of_sentence_transformers(task_model, device):
         close(pipeline.embed(TEXTS[0], prompt_name="query"), made.model.encode_query(TEXTS[0]))
         shorter = made.model.encode(TEXTS, truncate_dim=5, normalize_embeddings=True)
         close(pipeline.embed(TEXTS, dimensions=5), shorter)
-        close(pipeline.rerank("a", TEXTS), made.model.encode(TEXTS) @ made.model.encode_query("a"))
+        close(
+            pipeline.rerank("a", np.array(TEXTS)),
+            made.model.encode(TEXTS) @ made.model.encode_query("a"),
+        )
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
