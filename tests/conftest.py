@@ -1,5 +1,7 @@
 import gc
 import os
+import signal
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -89,3 +91,20 @@ def exported(checkpoint, tmp_path_factory):
         return folder
 
     return export
+
+
+@pytest.fixture
+def ssmrt(monkeypatch, capfd):
+    """Runs the command; returns its status, stdout and stderr."""
+    from ssmrt.cli.main import main
+
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["ssmrt", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return (ended.value.code, *capfd.readouterr())
+
+    return run

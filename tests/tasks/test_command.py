@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from ssmrt.runtime import Pipeline
-from tests.cli.test_running import ssmrt as ssmrt
 from tests.runtime.variants import save_graph
 from tests.tasks import tiny
 from tests.tasks.tiny import TEXTS
