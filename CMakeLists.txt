@@ -38,6 +38,3 @@ if(SSMRT_TESTS)
 endif()
 
 include(cmake/package.cmake)
-install(TARGETS ssmrt
-        LIBRARY DESTINATION ssmrt/lib COMPONENT wheel EXCLUDE_FROM_ALL
-        RUNTIME DESTINATION ssmrt/lib COMPONENT wheel EXCLUDE_FROM_ALL)

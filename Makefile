@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PACKAGES := cli custom_ops export models runtime server
 NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLists.txt
-C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
+C_SOURCES := $(shell find custom_ops/csrc examples/c examples/cpp tests -regex '.*\.\(c\|h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
 .PHONY: clients dist distcheck
@@ -73,8 +73,8 @@ test-arm: .venv/tools
 	cmake --build build/arm
 	ctest --test-dir build/arm --output-on-failure
 
-# Installs the CMake package, and builds and runs the C++ example against it.
-embedded: setup
+# C and C++ programs on the CMake package, and the C API's misuse under the sanitizers.
+embedded: setup sanitize
 	$(BIN)/pytest -q -m slow tests/runtime/embedded
 
 # The function bodies and whole models on OpenVINO, and on WebAssembly and WebGPU in Chromium.

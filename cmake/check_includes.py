@@ -7,6 +7,7 @@ from pathlib import Path
 
 # From the top down. A file may include its own part and the parts in lower layers.
 LAYERS = (
+    ("embed",),
     ("ort",),
     ("capi",),
     ("generation",),
@@ -15,7 +16,7 @@ LAYERS = (
     ("registry",),
     ("cpu", "cuda"),
     ("tune",),
-    ("ops",),
+    ("ops", "files"),
     ("core",),
     ("include",),
 )

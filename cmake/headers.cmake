@@ -20,7 +20,7 @@ endfunction()
 
 # Sets `variable` to the folder with `header`: the CUDA toolkit's if it is there, or else that of
 # SSMRT_HEADERS_PREFIX, or else that of the fetched `package`.
-function(find_cuda_header variable header package)
+function(find_header variable header package)
   find_path(folder "${header}" PATHS ${CUDAToolkit_INCLUDE_DIRS} "${SSMRT_HEADERS_PREFIX}/include"
             NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH NO_CACHE)
   if(NOT folder)
@@ -43,3 +43,4 @@ find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h PATHS "${prefix}/include
           NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH NO_CACHE REQUIRED)
 find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h PATHS "${prefix}/include"
           NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH NO_CACHE REQUIRED)
+find_header(JSON_INCLUDE_DIR nlohmann/json.hpp "nlohmann_json==3.12.0")

@@ -26,7 +26,7 @@ from ssmrt.runtime.errors import (
 from ssmrt.runtime.format.task import AudioInput, ImageInput, TextInput
 from ssmrt.runtime.generator import Generator
 from ssmrt.runtime.native.dlpack import GpuTensor
-from ssmrt.runtime.native.library import library_path
+from ssmrt.runtime.native.library import cmake_prefix_path, include_path, library_path
 from ssmrt.runtime.session import Session, Stream
 from ssmrt.runtime.tasks.media import MediaLimits
 from ssmrt.runtime.tasks.pipeline import Pipeline
@@ -73,5 +73,7 @@ __all__ = [
     "TextInput",
     "ToolCall",
     "Usage",
+    "cmake_prefix_path",
+    "include_path",
     "library_path",
 ]

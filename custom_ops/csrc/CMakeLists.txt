@@ -1,9 +1,10 @@
 include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
+add_compile_definitions($<$<PLATFORM_ID:Windows>:SSMRT_BUILDING>)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc core/*.cc ops/*.cc ort/*.cc tune/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc capi/*.cc core/*.cc embed/*.cc ops/*.cc ort/*.cc tune/*.cc)
 add_library(ssmrt SHARED ${sources})
 # These files are small beside the headers that they include, so they are built as two units.
-file(GLOB ort_sources CONFIGURE_DEPENDS ort/*.cc)
+file(GLOB ort_sources CONFIGURE_DEPENDS embed/*.cc ort/*.cc)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${ort_sources} PROPERTIES UNITY_GROUP ort)
 set_target_properties(ssmrt PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -14,7 +15,7 @@ target_include_directories(ssmrt SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE_DIR}")
 target_compile_definitions(ssmrt PRIVATE SSMRT_VERSION="${PROJECT_VERSION}"
                            SSMRT_CUDA=$<BOOL:${SSMRT_WITH_CUDA}>)
 find_package(Threads REQUIRED)
-target_link_libraries(ssmrt PRIVATE Threads::Threads)
+target_link_libraries(ssmrt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 if(LINUX)
   # onnxruntime unloads the library with a session's options, while threads that ran its kernels
@@ -32,6 +33,14 @@ add_library(ssmrt_graph OBJECT ${graph_sources})
 set_target_properties(ssmrt_graph PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(ssmrt_graph PRIVATE $<IF:$<BOOL:${SSMRT_SANITIZE}>,-O0,-O1>)
 target_link_libraries(ssmrt PRIVATE ssmrt_graph)
+
+# The same, apart, because the JSON library's header is large.
+file(GLOB file_sources CONFIGURE_DEPENDS files/*.cc)
+add_library(ssmrt_files OBJECT ${file_sources})
+set_target_properties(ssmrt_files PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(ssmrt_files SYSTEM PRIVATE "${JSON_INCLUDE_DIR}")
+target_compile_options(ssmrt_files PRIVATE $<IF:$<BOOL:${SSMRT_SANITIZE}>,-O0,-O1>)
+target_link_libraries(ssmrt PRIVATE ssmrt_files)
 
 if(SSMRT_WITH_CUDA)
   add_subdirectory(cuda)

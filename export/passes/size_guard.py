@@ -16,7 +16,7 @@ from ssmrt.export.passes.editing import made_by
 from ssmrt.runtime.format.conditions import Condition, Expression, Operation, Size
 
 MESSAGE_START = "The model needs "
-"""runtime/include/ssmrt/ssmrt.hpp looks for this."""
+"""csrc/embed/module.cc looks for this."""
 
 _INT64, _DOUBLE, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
 _ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "min": "Min", "max": "Max"}

@@ -14,7 +14,7 @@ END = StateSpec("stream.end", np.dtype(np.int64), (1,))
 
 
 class End(IntEnum):
-    """The values of `past.stream.end`. runtime/include/ssmrt/ssmrt.hpp has them too."""
+    """The values of `past.stream.end`. csrc/embed/signal_stream.cc has them too."""
 
     NOT_YET = 0
     AFTER_PIECE = 1

@@ -1,4 +1,4 @@
-"""The library's C interface in ctypes: csrc/include/ssmrt.h, and part of csrc/capi/internal.h."""
+"""The library's C interface in ctypes: csrc/include/ssmrt/ssmrt.h, and part of csrc/capi/internal.h."""
 
 import ctypes
 import struct
@@ -26,8 +26,14 @@ class SsmrtTensorInfo(ctypes.Structure):
 
 class SsmrtModelInfo(ctypes.Structure):
     _fields_ = (
-        ("vocabulary", c_int64),
+        ("family", c_char_p),
+        ("tokenizer", c_char_p),
+        ("chat_template", c_char_p),
+        ("end_tokens", POINTER(c_int32)),
+        ("end_token_count", c_int64),
+        ("context_limit", c_int64),
         ("token_count", c_int64),
+        ("vocabulary", c_int64),
         ("page_size", c_int64),
         ("pools", POINTER(SsmrtTensorInfo)),
         ("outputs", POINTER(SsmrtTensorInfo)),
@@ -66,7 +72,7 @@ class SsmrtSampling(ctypes.Structure):
     )
 
 
-class SsmrtSequence(ctypes.Structure):
+class SsmrtChunk(ctypes.Structure):
     _fields_ = (
         ("tokens", c_void_p),
         ("length", c_int32),
@@ -80,8 +86,8 @@ class SsmrtSequence(ctypes.Structure):
     )
 
 
-SEQUENCE = struct.Struct("".join(field[1]._type_ for field in SsmrtSequence._fields_))
-"""Packs an `SsmrtSequence` several times as fast as ctypes does, which shows in a large batch."""
+CHUNK = struct.Struct("".join(field[1]._type_ for field in SsmrtChunk._fields_))
+"""Packs an `SsmrtChunk` several times as fast as ctypes does, which shows in a large batch."""
 
 _LOGPROB = np.dtype([("token", np.int32), ("value", np.float32)])
 SAMPLE = np.dtype([("token", np.int32), ("logprobs", _LOGPROB, (1 + MAX_LOGPROBS,))])
@@ -103,10 +109,10 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "context_release": (None, [_POINTER]),
     "context_read": (_STATUS, _COPY),
     "context_write": (_STATUS, _COPY),
-    "state_create": (_STATUS, [_POINTER, _POINTER]),
-    "state_release": (None, [_POINTER]),
-    "state_save": (_STATUS, [_POINTER, c_int32]),
-    "state_restore": (_STATUS, [_POINTER, c_int32]),
+    "snapshot_create": (_STATUS, [_POINTER, _POINTER]),
+    "snapshot_release": (None, [_POINTER]),
+    "snapshot_save": (_STATUS, [_POINTER, c_int32]),
+    "snapshot_restore": (_STATUS, [_POINTER, c_int32]),
     "sample": (_STATUS, [_POINTER, c_int32, c_int32, _POINTER, _POINTER]),
     "batch_create": (_STATUS, [_POINTER, _POINTER]),
     "batch_release": (None, [_POINTER]),

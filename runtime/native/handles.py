@@ -1,4 +1,4 @@
-"""The C API's handles as Python objects. csrc/include/ssmrt.h says what each call does.
+"""The C API's handles as Python objects. csrc/include/ssmrt/ssmrt.h says what each call does.
 
 A call that fails raises `InferenceError`.
 """
@@ -116,15 +116,15 @@ class Context(_Handle):
             _check(function(self, kind, numbers.buffer_info()[0], len(copies), addresses, size))
 
 
-class DeviceState(_Handle):
+class Snapshot(_Handle):
     def __init__(self, context: Context) -> None:
-        super().__init__("state", context)
+        super().__init__("snapshot", context)
 
     def save(self, slot: int) -> None:
-        _check(self._library.ssmrt_state_save(self, slot))
+        _check(self._library.ssmrt_snapshot_save(self, slot))
 
     def restore(self, slot: int) -> None:
-        _check(self._library.ssmrt_state_restore(self, slot))
+        _check(self._library.ssmrt_snapshot_restore(self, slot))
 
 
 class Batch(_Handle):
@@ -133,7 +133,7 @@ class Batch(_Handle):
         self._count = 0
 
     def submit(self, sequences: Sequence[bytes], outputs: Iterable[str]) -> None:
-        """Each sequence is a packed `SsmrtSequence`."""
+        """Each sequence is a packed `SsmrtChunk`."""
         packed, self._count = b"".join(sequences), len(sequences)
         _check(self._library.ssmrt_batch_submit(self, packed, self._count, _names(*outputs)))
 

@@ -44,6 +44,16 @@ def library_path() -> str:
     return str(installed)
 
 
+def include_path() -> str:
+    """The folder that holds ssmrt/ssmrt.h and ssmrt/ssmrt.hpp, for a compiler's -I."""
+    return str(Path(str(resources.files("ssmrt") / "include" / "ssmrt" / "ssmrt.h")).parents[1])
+
+
+def cmake_prefix_path() -> str:
+    """The folder to add to CMAKE_PREFIX_PATH, for find_package(ssmrt)."""
+    return str(Path(include_path()).parent)
+
+
 def native_library() -> ctypes.CDLL:
     """The library's C interface. It shares its state with the copy that onnxruntime loads."""
     return _load(os.environ.get("SSMRT_LIBRARY"))

@@ -37,7 +37,7 @@ uint16_t to_fp16(double value) {
          (((exponent + 14) << 10) + static_cast<int>(std::ldexp(size, 10 - exponent)));
 }
 
-SsmrtTensor described(Array& array) {
+SsmrtOperand described(Array& array) {
   static uint8_t nothing;  // an empty tensor still has an address
   return {array.bytes.empty() ? &nothing : array.bytes.data(), array.type,
           static_cast<int32_t>(array.shape.size()), array.shape.data(), 0};
@@ -156,8 +156,8 @@ Values Batch::start(const Array& pool) const {
 SsmrtStatus Call::run(std::vector<Array>& outputs, int threads,
                       const std::vector<std::optional<size_t>>& sharing) const {
   std::vector<Array> copies = inputs;
-  std::vector<SsmrtTensor> in, out;
-  for (Array& input : copies) in.push_back(input ? described(input) : SsmrtTensor{});
+  std::vector<SsmrtOperand> in, out;
+  for (Array& input : copies) in.push_back(input ? described(input) : SsmrtOperand{});
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (i < sharing.size() && sharing[i])
       in[*sharing[i]] = described(outputs[i] = inputs[*sharing[i]]);

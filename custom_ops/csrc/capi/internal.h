@@ -1,8 +1,9 @@
 // The entry points that only the Python package of the same version uses: the kernels on plain
-// pointers for eager PyTorch, tuning, and reports. Unlike include/ssmrt.h, they are not stable.
+// pointers for eager PyTorch, tuning, and reports. Unlike include/ssmrt/ssmrt.h, they are not
+// stable.
 #pragma once
 
-#include "include/ssmrt.h"
+#include "include/ssmrt/ssmrt.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -14,7 +15,7 @@ typedef struct {
   int32_t rank;
   const int64_t* shape;
   int64_t row_stride;  // elements between tokens, or 0 when contiguous
-} SsmrtTensor;
+} SsmrtOperand;
 
 // Its value is `text` if that is set, else `integers` if that is set, else `real`.
 typedef struct {
@@ -29,8 +30,8 @@ typedef struct {
 // Outputs are contiguous, and a state's output may be its input.
 typedef struct {
   const char* op_type;
-  const SsmrtTensor* inputs;
-  const SsmrtTensor* outputs;
+  const SsmrtOperand* inputs;
+  const SsmrtOperand* outputs;
   const SsmrtAttribute* attributes;
   int32_t input_count, output_count, attribute_count;
   int32_t threads;

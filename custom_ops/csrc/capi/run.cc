@@ -47,14 +47,14 @@ class PlainCall final : public Call, public ScratchAllocator {
 
   Tensor input(size_t index) override {
     if (static_cast<int32_t>(index) >= call_.input_count) return {};
-    const SsmrtTensor& given = call_.inputs[index];
+    const SsmrtOperand& given = call_.inputs[index];
     return {given.data, static_cast<DType>(given.element_type), Shape(given.shape, given.rank),
             given.row_stride};
   }
 
   void* output(size_t index, DType type, const Shape& shape) override {
     if (static_cast<int32_t>(index) < call_.output_count) {
-      const SsmrtTensor& given = call_.outputs[index];
+      const SsmrtOperand& given = call_.outputs[index];
       const bool fits = static_cast<DType>(given.element_type) == type &&
                         Shape(given.shape, given.rank) == shape && given.row_stride == 0;
       if (fits) return given.data;

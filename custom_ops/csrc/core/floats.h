@@ -23,4 +23,11 @@ inline float upcast_bits(uint16_t bits, DType type) {
   return bits >> 15 ? -size : size;
 }
 
+// To the nearest, and from a tie to even.
+inline uint16_t round_to_bf16(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
 }  // namespace ssmrt

@@ -7,6 +7,6 @@ target_link_libraries(ssmrt_cuda PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_link_libraries(ssmrt PRIVATE ssmrt_cuda)
 
 # cuBLASLt's oldest supported header: what is built on it runs with any cuBLAS 12 or 13.
-find_cuda_header(cublaslt_include cublasLt.h "libcublas-dev==12.0.1.189")
-find_cuda_header(nvtx_include nvtx3/nvToolsExt.h "cuda-nvtx-dev==12.4.127")
+find_header(cublaslt_include cublasLt.h "libcublas-dev==12.0.1.189")
+find_header(nvtx_include nvtx3/nvToolsExt.h "cuda-nvtx-dev==12.4.127")
 target_include_directories(ssmrt_cuda SYSTEM PRIVATE "${cublaslt_include}" "${nvtx_include}")

@@ -7,13 +7,10 @@
 #include <utility>
 
 #include "compiler/memory_plan.h"
+#include "core/host.h"
 #include "cpu/kernels.h"
 #include "executor/device.h"
 #include "ops/gemm_unfused.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 namespace ssmrt::graph {
 namespace {
@@ -113,18 +110,7 @@ class HostDevice final : public Device {
   void* allocate_staging(int64_t bytes) override { return allocate(bytes); }
   void free(void* memory) noexcept override { operator delete(memory, kAligned); }
   void free_staging(void* memory) noexcept override { free(memory); }
-  std::shared_ptr<char> allocate_zeroed(int64_t bytes) override {
-    constexpr int64_t kPage = 4096;
-    const std::shared_ptr<void> block(std::calloc(bytes + kPage, 1), std::free);
-    if (!block) return nullptr;
-    char* const first =
-        static_cast<char*>(block.get()) + -reinterpret_cast<uintptr_t>(block.get()) % kPage;
-#ifdef __linux__
-    // A step reads every sequence's whole state, and huge pages spare it the TLB misses.
-    if (bytes >= 4 << 20) madvise(first, bytes, MADV_HUGEPAGE);
-#endif
-    return {block, first};
-  }
+  std::shared_ptr<char> allocate_zeroed(int64_t bytes) override { return allocate_pages(bytes); }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
   std::unique_ptr<Queue> make_queue(const QueueOptions&) override {
     return std::make_unique<HostQueue>(is_mock_);

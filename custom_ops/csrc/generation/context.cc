@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/host.h"
+
 namespace ssmrt::generation {
 namespace {
 
@@ -22,7 +24,23 @@ int threads_of(const SsmrtContextOptions& options, const graph::Device& device) 
     throw InvalidArgument("threads must be from 0 to " + std::to_string(kMaxThreads));
   }
   if (!device.is_in_host_memory()) return 1;
-  return options.threads ? options.threads : std::max<int>(std::thread::hardware_concurrency(), 1);
+  return options.threads ? options.threads : usable_cores();
+}
+
+int64_t slots_of(const SsmrtContextOptions& options) {
+  if (options.slots < 0 || options.pages < 0) {
+    throw InvalidArgument("slots and pages must not be negative");
+  }
+  return options.slots ? options.slots : 8;
+}
+
+int64_t pages_of(const SsmrtContextOptions& options, const Signature& signature) {
+  constexpr int64_t kDefaultTokens = 32768;
+  const int64_t size = signature.info.page_size;
+  if (size == 0 || options.pages) return size ? options.pages : 0;
+  const int64_t most_each = signature.longest_sequence() / size + 1;
+  return std::min((kDefaultTokens + size - 1) / size,
+                  most_each * std::min(slots_of(options), kDefaultTokens));
 }
 
 }  // namespace
@@ -31,9 +49,10 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
     : model_(std::move(model)),
       executor_(model_->executor()),
       signature_(model_->signature()),
-      max_sequences_(options.slots),
-      slots_(signature_, SSMRT_SLOTS, options.slots, state_type_of(options, device()), device()),
-      pages_(signature_, SSMRT_PAGES, options.pages, state_type_of(options, device()), device()),
+      max_sequences_(slots_of(options)),
+      slots_(signature_, SSMRT_SLOTS, max_sequences_, state_type_of(options, device()), device()),
+      pages_(signature_, SSMRT_PAGES, pages_of(options, signature_),
+             state_type_of(options, device()), device()),
       pool_inputs_(executor_->compiled().inputs.size()),
       pool_outputs_(executor_->compiled().outputs.size()),
       requests_(device(), Block::kDevice, "sampling"),
@@ -42,8 +61,8 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
       inputs_(signature_),
       threads_(threads_of(options, device())),
       execution_(executor_->compiled(), device()) {
-  if (options.slots < 1 || options.slots > INT32_MAX || options.pages > INT32_MAX) {
-    throw InvalidArgument("slots must be at least 1, and slots and pages below 2^31");
+  if (slots_.rows() > INT32_MAX || pages_.rows() > INT32_MAX) {
+    throw InvalidArgument("slots and pages must be below 2^31");
   }
   if (!executor_->has_weights()) throw InvalidArgument("run the model's session once first");
   slots_.bind(pool_inputs_, pool_outputs_);
@@ -81,15 +100,15 @@ void Context::wait_for_step(uint64_t step) {
   completed_ = step;
 }
 
-void Context::submit(Batch& batch, const SsmrtSequence* sequences, int32_t count,
+void Context::submit(Batch& batch, const SsmrtChunk* chunks, int32_t count,
                      const char* const* outputs) {
   const std::lock_guard<std::mutex> lock(mutex_);
   model_->executor();  // throws once the session, which may own the weights, is gone
   if (count < 1 || count > max_sequences_) {
     throw InvalidArgument("a batch must have from 1 to " + std::to_string(max_sequences_) +
-                          " sequences, not " + std::to_string(count));
+                          " chunks, not " + std::to_string(count));
   }
-  inputs_.pack(sequences, count, sampled_);
+  inputs_.pack(chunks, count, sampled_);
   choose_outputs(outputs);
   wait_for_step(std::exchange(batch.step, 0));
   sampled_.clear();
@@ -112,7 +131,7 @@ void Context::submit(Batch& batch, const SsmrtSequence* sequences, int32_t count
   });
   batch.step = step;
   for (int32_t number = 0; number < count; ++number) {
-    sampled_.push_back(sequences[number].sampling != nullptr);
+    sampled_.push_back(chunks[number].sampling != nullptr);
   }
 }
 

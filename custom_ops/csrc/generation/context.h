@@ -24,14 +24,13 @@ struct Batch {
   uint64_t step = 0;  // the number of its last step, from 1; 0 if that failed or there was none
 };
 
-// include/ssmrt.h documents these methods. Each takes the lock.
+// include/ssmrt/ssmrt.h documents these methods. Each takes the lock.
 class Context {
  public:
   Context(std::shared_ptr<Model> model, const SsmrtContextOptions& options);
   ~Context();
 
-  void submit(Batch& batch, const SsmrtSequence* sequences, int32_t count,
-              const char* const* outputs);
+  void submit(Batch& batch, const SsmrtChunk* chunks, int32_t count, const char* const* outputs);
   const SsmrtSample* wait(const Batch& batch);
   void read(const Batch& batch, std::string_view output, int64_t first_row, int64_t rows, void* to,
             int64_t bytes);
@@ -43,7 +42,9 @@ class Context {
   void copy_on_device(StatePools::Direction direction, int32_t slot, char* copy);
 
   graph::Device& device() const { return executor_->device(); }
-  int64_t slot_bytes() const { return slots_.row_bytes(); }
+  const Signature& signature() const { return signature_; }
+  const StatePools& slots() const { return slots_; }
+  const StatePools& pages() const { return pages_; }
 
  private:
   struct Output {

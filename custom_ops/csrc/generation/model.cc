@@ -5,8 +5,6 @@
 namespace ssmrt::generation {
 namespace {
 
-constexpr const char* kUsed = "a model can be loaded only once; create another";
-
 struct Directory {
   std::mutex mutex;
   std::map<std::string, std::weak_ptr<Model>> models;
@@ -48,18 +46,13 @@ void Model::refuse(const std::string& reason) {
   if (!was_attached_) refusal_ = reason;
 }
 
-void Model::attach(std::shared_ptr<graph::Executor> executor, int64_t token_count) {
+void Model::attach(std::shared_ptr<graph::Executor> executor, files::Metadata metadata) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  if (was_attached_) throw InvalidArgument(kUsed);
+  if (was_attached_) throw InvalidArgument("a model can serve only one session; create another");
   executor_ = std::move(executor);
-  token_count_ = token_count;
+  metadata_ = std::move(metadata);
   was_attached_ = true;
   refusal_.clear();
-}
-
-void Model::require_unused() const {
-  const std::lock_guard<std::mutex> lock(mutex_);
-  if (was_attached_ || !refusal_.empty()) throw InvalidArgument(kUsed);
 }
 
 void Model::detach() {
@@ -77,13 +70,13 @@ std::shared_ptr<graph::Executor> Model::executor() const {
   const std::lock_guard<std::mutex> lock(mutex_);
   if (executor_) return executor_;
   if (was_attached_) throw InvalidArgument("the model's session has been closed");
-  throw InvalidArgument("the model is empty; load it first");
+  throw InvalidArgument("the model is empty; give its id to a session first");
 }
 
 const Signature& Model::signature() {
   const auto loaded = executor();
   const std::lock_guard<std::mutex> lock(mutex_);
-  if (!signature_) signature_ = std::make_unique<Signature>(loaded->compiled(), token_count_);
+  if (!signature_) signature_ = std::make_unique<Signature>(loaded->compiled(), metadata_);
   return *signature_;
 }
 

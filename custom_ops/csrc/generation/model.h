@@ -23,11 +23,9 @@ class Model {
   // The provider calls these: for a graph that it leaves, one that it compiles, and at the end of
   // the session.
   void refuse(const std::string& reason);
-  void attach(std::shared_ptr<graph::Executor> executor, int64_t token_count);
+  void attach(std::shared_ptr<graph::Executor> executor, files::Metadata metadata);
   void detach();
 
-  // Throws if the provider has been given this model before, whether or not it took the graph.
-  void require_unused() const;
   // Makes the session live as long as the model.
   void own(std::shared_ptr<void> session) { session_ = std::move(session); }
 
@@ -36,9 +34,6 @@ class Model {
   // Both throw unless the model holds a compiled graph.
   std::shared_ptr<graph::Executor> executor() const;
   const Signature& signature();
-
-  // Set for a session that may map the file, so that changing the file cannot change the model.
-  std::atomic<bool> copies_weights{false};
 
  private:
   explicit Model(std::string id) : id_(std::move(id)) {}
@@ -49,7 +44,7 @@ class Model {
   std::shared_ptr<graph::Executor> executor_;
   std::unique_ptr<Signature> signature_;
   std::string refusal_;
-  int64_t token_count_ = 0;
+  files::Metadata metadata_;
   bool was_attached_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include "generation/sample_requests.h"
 
 #include "core/call.h"
+#include "cpu/kernels.h"
 
 namespace ssmrt::generation {
 
@@ -99,6 +100,26 @@ void SampleRequests::append(const void* data, size_t size) {
   bytes_.insert(bytes_.end(), static_cast<const char*>(data),
                 static_cast<const char*>(data) + size);
   bytes_.resize(bytes_.size() + -bytes_.size() % alignof(SampleRequest));
+}
+
+SsmrtSample sample_on_host(const float* logits, int32_t token_count, int64_t position,
+                           const SsmrtSampling& options) {
+  SampleRequests requests(token_count);
+  requests.reset(1);
+  requests.add(options, 0, 0, position);
+  SsmrtSample sample{};
+  int32_t next_id = 0;
+  Sampling sampling{};
+  sampling.count = 1;
+  sampling.token_count = token_count;
+  sampling.requests = requests.bytes().data();
+  sampling.logits = logits;
+  std::vector<float> scratch(sampling.blocks() * kSampleBlock);
+  sampling.scratch = scratch.data();
+  sampling.next_ids = &next_id;
+  sampling.samples = &sample;
+  cpu::run(sampling, {nullptr, nullptr, 1});
+  return sample;
 }
 
 }  // namespace ssmrt::generation

@@ -16,11 +16,13 @@ class SampleRequests {
   // Asks for the token at `position` of sequence number `sequence`, from this row of the logits.
   void add(const SsmrtSampling& options, int32_t sequence, int32_t row, int64_t position);
 
+  // Throws InvalidArgument for options that `add` would refuse.
+  void check(const SsmrtSampling& options) const;
+
   int32_t count() const { return count_; }
   const std::vector<char>& bytes() const { return bytes_; }
 
  private:
-  void check(const SsmrtSampling& options) const;
   void collect_edits(const SsmrtSampling& options);
   void append(const void* data, size_t size);
 
@@ -29,5 +31,8 @@ class SampleRequests {
   std::vector<LogitEdit> edits_;
   std::vector<uint32_t> edit_of_;  // by token; an entry counts only if that edit names the token
 };
+
+SsmrtSample sample_on_host(const float* logits, int32_t token_count, int64_t position,
+                           const SsmrtSampling& options);
 
 }  // namespace ssmrt::generation

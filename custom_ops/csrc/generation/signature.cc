@@ -45,8 +45,8 @@ void expose_hidden_states(graph::Source& source) {
   source.outputs.push_back(kHiddenStates);
 }
 
-Signature::Signature(const graph::Compiled& compiled, int64_t token_count)
-    : output_names_(compiled.outputs) {
+Signature::Signature(const graph::Compiled& compiled, const files::Metadata& entries)
+    : metadata(entries), language(files::read_language(entries)), output_names_(compiled.outputs) {
   const graph::Program& program = compiled.common.program;
   for (const graph::SourceTensor& input : compiled.inputs) input_names_.push_back(input.name);
   for (const graph::View& view : program.outputs) output_rows_.push_back(view.shape);
@@ -70,10 +70,19 @@ Signature::Signature(const graph::Compiled& compiled, int64_t token_count)
   logits = std::find_if(outputs.begin(), outputs.end(), is_logits) - outputs.begin();
   if (logits == outputs.size()) refuse("it has no fp32 logits for the rows in logit_rows");
   info.vocabulary = row_elements(outputs[logits]);
-  info.token_count = token_count ? token_count : info.vocabulary;
+  info.token_count = language.token_count ? language.token_count : info.vocabulary;
   if (info.token_count < 1 || info.token_count > std::min<int64_t>(info.vocabulary, 1 << 30)) {
     refuse("its token count does not fit its logits");
   }
+  const auto or_null = [](const std::string& text) {
+    return text.empty() ? nullptr : text.c_str();
+  };
+  info.family = language.family.c_str();
+  info.tokenizer = or_null(language.tokenizer);
+  info.chat_template = or_null(language.chat_template);
+  info.end_tokens = language.end_tokens.data();
+  info.end_token_count = static_cast<int64_t>(language.end_tokens.size());
+  info.context_limit = language.context_limit;
   info.pools = pools.data();
   info.outputs = outputs.data();
   info.pool_count = static_cast<int32_t>(pools.size());

@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "executor/execution_context.h"
-#include "include/ssmrt.h"
+#include "files/metadata.h"
+#include "include/ssmrt/ssmrt.h"
 
 namespace ssmrt::generation {
 
@@ -25,17 +26,23 @@ void expose_hidden_states(graph::Source& source);
 
 class Signature {
  public:
-  // Throws Unsupported for any other graph. A `token_count` of 0 means the whole vocabulary.
-  Signature(const graph::Compiled& compiled, int64_t token_count);
+  // Throws Unsupported for any other graph.
+  Signature(const graph::Compiled& compiled, const files::Metadata& metadata);
   Signature(const Signature&) = delete;
 
   // Throws InvalidArgument for a name that is not among `outputs`.
   size_t find_output(std::string_view name) const;
 
+  int32_t longest_sequence() const {
+    return language.context_limit ? language.context_limit : INT32_MAX - 1;
+  }
+
   struct Ports {
     int input, output;  // the graph's; an output that is not a pool has the input -1
   };
 
+  const files::Metadata metadata;
+  const files::LanguageMetadata language;
   SsmrtModelInfo info{};
   std::vector<SsmrtTensorInfo> pools, outputs;
   std::vector<Ports> pool_ports, output_ports;

@@ -17,7 +17,8 @@ StatePools::StatePools(const Signature& signature, int kind, int64_t rows, DType
     auto memory = total < 0x1p48 ? device.allocate_zeroed(rows * bytes) : nullptr;
     if (!memory) throw graph::OutOfMemory(info.name, total);
     const Tensor tensor{memory.get(), type, Shape{rows} + Shape(info.row_shape, info.row_rank)};
-    pools_.push_back({signature.pool_ports[at], tensor, std::move(memory), bytes, row_bytes_});
+    pools_.push_back(
+        {info.name, signature.pool_ports[at], tensor, std::move(memory), bytes, row_bytes_});
     row_bytes_ += bytes;
   }
 }

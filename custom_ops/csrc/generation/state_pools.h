@@ -12,6 +12,16 @@ class StatePools {
   StatePools(const Signature& signature, int kind, int64_t rows, DType state_type,
              graph::Device& device);
 
+  struct Pool {
+    std::string name;
+    Signature::Ports ports;
+    Tensor tensor;
+    std::shared_ptr<char> memory;
+    int64_t row_bytes, offset;  // the offset of its part in a row
+  };
+
+  const std::vector<Pool>& pools() const { return pools_; }
+  int64_t rows() const { return rows_; }
   int64_t row_bytes() const { return row_bytes_; }
   // Puts each pool among the graph's inputs, and among its outputs, as it is updated in place.
   void bind(std::vector<Tensor>& inputs, std::vector<void*>& outputs) const;
@@ -22,13 +32,6 @@ class StatePools {
   void copy_on_device(Direction direction, int32_t row, char* copy, graph::Queue& queue) const;
 
  private:
-  struct Pool {
-    Signature::Ports ports;
-    Tensor tensor;
-    std::shared_ptr<char> memory;
-    int64_t row_bytes, offset;  // the offset of its part in a row
-  };
-
   void check(int32_t row) const;
 
   graph::Device& device_;

@@ -12,7 +12,7 @@ class StepInputs {
   explicit StepInputs(const Signature& signature);
 
   // `sampled_before` says which sequences of the last step sampled a token.
-  void pack(const SsmrtSequence* sequences, int32_t count, const std::vector<bool>& sampled_before);
+  void pack(const SsmrtChunk* chunks, int32_t count, const std::vector<bool>& sampled_before);
   void bind(std::vector<Tensor>& inputs) const;
 
   SampleRequests requests;
@@ -21,7 +21,7 @@ class StepInputs {
   std::vector<int32_t> sources;
 
  private:
-  void add_tokens(const SsmrtSequence& sequence, const std::vector<bool>& sampled_before);
+  void add_tokens(const SsmrtChunk& chunk, const std::vector<bool>& sampled_before);
 
   const Signature& signature_;
   std::array<std::vector<int32_t>, kIndexInputs> indices_;

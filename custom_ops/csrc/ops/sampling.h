@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "core/arguments.h"
-#include "include/ssmrt.h"
+#include "include/ssmrt/ssmrt.h"
 
 namespace ssmrt {
 

@@ -1,5 +1,6 @@
 #include "ort/host.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <thread>
@@ -8,15 +9,38 @@
 
 namespace ssmrt::ort {
 
+namespace {
+
+std::atomic<const OrtApiBase*> host{nullptr};
+
+}  // namespace
+
 OrtStatus* connect(const OrtApiBase& base) {
+  std::string message;
   if (const OrtApi* api = base.GetApi(ORT_API_VERSION)) {
     static std::once_flag once;
-    std::call_once(once, [api] { Ort::InitApi(api); });
-    return nullptr;
+    std::call_once(once, [&] {
+      Ort::InitApi(api);
+      host = &base;
+    });
+    if (api == &Ort::GetApi()) return nullptr;
+    message = "this process already runs the ssmrt library on another copy of onnxruntime";
+  } else {
+    message = "ssmrt needs onnxruntime 1." + std::to_string(ORT_API_VERSION) +
+              " or later, but this is " + base.GetVersionString();
   }
-  const std::string message = "ssmrt needs onnxruntime 1." + std::to_string(ORT_API_VERSION) +
-                              " or later, but this is " + base.GetVersionString();
   return base.GetApi(1)->CreateStatus(ORT_FAIL, message.c_str());
+}
+
+const OrtApiBase* connected() { return host; }
+
+files::Metadata entries_of(const Ort::ModelMetadata& metadata) {
+  const Ort::AllocatorWithDefaultOptions allocator;
+  files::Metadata entries;
+  for (const auto& key : metadata.GetCustomMetadataMapKeysAllocated(allocator)) {
+    entries[key.get()] = metadata.LookupCustomMetadataMapAllocated(key.get(), allocator).get();
+  }
+  return entries;
 }
 
 int stated_threads(const Ort::KeyValuePairs& entries) {

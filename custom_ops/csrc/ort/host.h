@@ -1,12 +1,17 @@
 // What the custom ops and the provider both ask of onnxruntime.
 #pragma once
 
+#include "files/metadata.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {
 
-// Takes the host's function table. The result is null, or says that onnxruntime is too old.
+// Takes the host's function table. The result is null, or says why this onnxruntime cannot be used.
 OrtStatus* connect(const OrtApiBase& base);
+// The onnxruntime that has been connected, or null.
+const OrtApiBase* connected();
+
+files::Metadata entries_of(const Ort::ModelMetadata& metadata);
 
 // A kernel cannot ask for the size of the thread pool, so a session may state it in an entry.
 int stated_threads(const Ort::KeyValuePairs& entries);

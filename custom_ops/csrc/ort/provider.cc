@@ -28,17 +28,6 @@ Tensor allocated(const OrtValue* value) {
                            1.0 * tensor.shape.elements() * size_of(tensor.type));
 }
 
-// The real tokens of a language model, from its metadata (runtime/format/metadata.py); or else 0.
-// JSON escapes the quotes within a string, so the text of the key occurs only as a key.
-int64_t token_count_of(const Ort::ConstGraph& graph) {
-  constexpr std::string_view kKey = R"("token_count":)";
-  const auto entry = graph.GetModelMetadata().LookupCustomMetadataMapAllocated(
-      "ssmrt.language_model", Ort::AllocatorWithDefaultOptions());
-  const size_t found = std::string_view(entry ? entry.get() : "").find(kKey);
-  if (found == std::string_view::npos) return 0;
-  return std::strtoll(entry.get() + found + kKey.size(), nullptr, 10);
-}
-
 // The node that replaces the graph.
 class CompiledNode : public OrtNodeComputeInfo {
  public:
@@ -63,8 +52,8 @@ class CompiledNode : public OrtNodeComputeInfo {
     if (const auto model = model_.lock()) model->detach();
   }
 
-  void attach_to(const std::shared_ptr<generation::Model>& model, int64_t token_count) {
-    model->attach(executor_, token_count);
+  void attach_to(const std::shared_ptr<generation::Model>& model, const files::Metadata& metadata) {
+    model->attach(executor_, metadata);
     model_ = model;
   }
 
@@ -106,9 +95,7 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
     if (key.rfind(kOptionPrefix, 0) != 0) continue;
     const std::string name = key.substr(kOptionPrefix.size());
     if (name == "model") {
-      const auto model = generation::Model::find(value);
-      options_.borrow_weights = !model->copies_weights;
-      model_ = model;
+      model_ = generation::Model::find(value);
     } else {
       options_.set(name, value);
     }
@@ -147,7 +134,7 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
         logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str(), ORT_FILE, __LINE__, __func__));
     return;
   }
-  token_count_ = token_count_of(whole);
+  metadata_ = entries_of(whole.GetModelMetadata());
   std::vector<const OrtNode*> nodes;
   for (const Ort::ConstNode& node : whole.GetNodes()) nodes.push_back(node);
   OrtNodeFusionOptions fusion{};
@@ -165,7 +152,7 @@ OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtN
   if (model) generation::expose_hidden_states(source);
   auto node = std::make_unique<CompiledNode>(source, std::move(ports), options_, device_, threads_,
                                              node_outputs);
-  if (model) node->attach_to(model, token_count_);
+  if (model) node->attach_to(model, metadata_);
   return node.release();
 }
 

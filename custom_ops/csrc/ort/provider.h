@@ -26,7 +26,7 @@ class ExecutionProvider : public OrtEp {
   graph::Options options_;
   int threads_;
   std::weak_ptr<generation::Model> model_;  // the handle that the option "model" names
-  int64_t token_count_ = 0;
+  files::Metadata metadata_;
   std::string refusal_;
 };
 

@@ -1,7 +1,7 @@
 // Giving the provider to one session, without offering it to any other.
 #pragma once
 
-#include "include/ssmrt.h"
+#include "include/ssmrt/ssmrt.h"
 #include "ort/api.h"
 
 namespace ssmrt::ort {

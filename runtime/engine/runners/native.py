@@ -53,10 +53,10 @@ class NativeRunner(ModelRunner):
         self.output_widths = {name: row.shape[0] for name, row in self._row_types.items()}
         self._slot_bytes = footprint.slot_bytes
         self._states_left = spare_bytes // max(footprint.slot_bytes, 1) if self.depth else 0
-        self._spare_states: list[handles.DeviceState] = []
+        self._spare_states: list[handles.Snapshot] = []
 
     def submit(self, step: StepInput) -> Step:
-        sequences, pack = [], binding.SEQUENCE.pack
+        sequences, pack = [], binding.CHUNK.pack
         for at, (data, length, rows) in enumerate(step.chunks):
             if step.previous is None:
                 previous, past = 0, data.computed
@@ -81,7 +81,7 @@ class NativeRunner(ModelRunner):
         if not self._spare_states and self._states_left:
             self._states_left -= 1
             try:
-                self._spare_states.append(handles.DeviceState(self._context))
+                self._spare_states.append(handles.Snapshot(self._context))
             except InferenceError:  # there is no room
                 self._states_left = 0
         if not self._spare_states:
@@ -142,7 +142,7 @@ class _Pools:
 class _SavedOnDevice:
     """Takes one of `spares`, and returns it when dropped, as freeing GPU memory stalls the GPU."""
 
-    def __init__(self, spares: list[handles.DeviceState], nbytes: int) -> None:
+    def __init__(self, spares: list[handles.Snapshot], nbytes: int) -> None:
         self.state, self.nbytes, self._spares = spares.pop(), nbytes, spares
 
     def __del__(self) -> None:

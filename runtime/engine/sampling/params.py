@@ -20,7 +20,7 @@ GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SamplingParams:
-    """The fields of `SsmrtSampling` in csrc/include/ssmrt.h."""
+    """The fields of `SsmrtSampling` in csrc/include/ssmrt/ssmrt.h."""
 
     seed: int
     temperature: float

@@ -1,11 +1,8 @@
-// Usage: pieces tokens|frames|flushed|whole MODEL kernels|portable < numbers
+// The C++ header on an Ort::Session: on_session tokens|frames MODEL kernels|portable < numbers
 //
 // Feeds the first half of the numbers, is refused a bad piece, and copies the state. Then prints a
 // line of outputs each for: the original on the second half, the copy on it, and, after a reset,
 // the original on the whole. A frame is four numbers.
-//
-// With `whole`, runs a module without state on all the frames, and prints its output or refusal.
-// With `flushed`, streams them one at a time and flushes: first with no piece, then with the last.
 
 #include <iostream>
 #include <iterator>
@@ -38,13 +35,13 @@ void print(const std::vector<float>& values) {
   std::cout << '\n';
 }
 
-template <typename Owner>
+template <typename Refusal, typename Owner>
 void run(Owner original, const std::vector<float>& whole) {
   const auto middle = whole.begin() + whole.size() / 2;
   feed(original, {whole.begin(), middle});
   try {
     print(feed(original, {-1.0f}));
-  } catch (const std::exception& error) {
+  } catch (const Refusal& error) {
     std::cerr << "refused: " << error.what() << '\n';
   }
   Owner copy = original;
@@ -52,34 +49,6 @@ void run(Owner original, const std::vector<float>& whole) {
   print(feed(copy, {middle, whole.end()}));
   original.reset();
   print(feed(original, whole));
-}
-
-void run_whole(Ort::Session& session, std::vector<float> numbers) {
-  const Ort::Value frames = as_frames(numbers);
-  try {
-    print(only_output(ssmrt::run(session, &frames, 1)));
-  } catch (const std::invalid_argument& error) {
-    std::cout << error.what() << '\n';
-  }
-}
-
-void run_flushed(ssmrt::Stream stream, const std::vector<float>& whole) {
-  for (const int kept : {0, 4}) {
-    std::vector<float> outputs, last(whole.end() - kept, whole.end());
-    const auto append = [&](const std::vector<float>& more) {
-      outputs.insert(outputs.end(), more.begin(), more.end());
-    };
-    for (auto at = whole.begin(); at != whole.end() - kept; at += 4) {
-      append(feed(stream, {at, at + 4}));
-    }
-    if (kept) {
-      const Ort::Value piece = as_frames(last);
-      append(only_output(stream.flush(&piece, 1)));
-    } else {
-      append(only_output(stream.flush()));
-    }
-    print(outputs);
-  }
 }
 
 }  // namespace
@@ -92,12 +61,8 @@ int main(int, char** argv) {
   Ort::Session session(env, argv[2], options);
   const std::vector<float> whole(std::istream_iterator<float>(std::cin), {});
   if (std::string(argv[1]) == "tokens") {
-    run(ssmrt::Sequence(session), whole);
-  } else if (std::string(argv[1]) == "frames") {
-    run(ssmrt::Stream(session), whole);
-  } else if (std::string(argv[1]) == "flushed") {
-    run_flushed(ssmrt::Stream(session), whole);
+    run<std::invalid_argument>(ssmrt::Sequence(session), whole);
   } else {
-    run_whole(session, whole);
+    run<Ort::Exception>(ssmrt::Stream(session), whole);
   }
 }

@@ -1,32 +1,18 @@
-// Drives the C API as an application would: c_api MODEL.onnx DEVICE WEIGHTS.
-// It prints the sizes of the structs and then lines of tokens, which test_c_api.py compares.
+// Schedules batches as an engine would, and misuses them: batches MODEL.onnx DEVICE WEIGHTS.
+// It prints the sizes of the structs and then lines of tokens, which test_c_programs.py compares.
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "ssmrt.h"
-
-const struct OrtApiBase* OrtGetApiBase(void);
+#include "expect.h"
 
 enum { kPrompt = 70, kReply = 20, kSlots = 3, kPages = 6 };
 static const int32_t kPagesOf[kSlots][2] = {{4, 1}, {0, 5}, {2, 3}};
 static int32_t prompt[kPrompt];
 
-#define EXPECT(status, call) expect(status, call, #call)
-#define OK(call) EXPECT(SSMRT_OK, call)
-#define REFUSED(call) EXPECT(SSMRT_INVALID_ARGUMENT, call)
-
-static void expect(int wanted, int found, const char* call) {
-  if (found == wanted) return;
-  fprintf(stderr, "%s gave %d, not %d; last error: %s\n", call, found, wanted, ssmrt_last_error());
-  exit(1);
-}
-
-static SsmrtSequence chunk(const int32_t* tokens, int32_t length, int32_t past_length, int32_t slot,
-                           const SsmrtSampling* sampling) {
-  const SsmrtSequence sequence = {
-      tokens, length, 0, past_length, slot, kPagesOf[slot], 2, sampling != NULL, sampling};
+static SsmrtChunk chunk(const int32_t* tokens, int32_t length, int32_t past_length, int32_t slot,
+                        const SsmrtSampling* sampling) {
+  const SsmrtChunk sequence = {tokens, length,           0,       past_length, slot, kPagesOf[slot],
+                               2,      sampling != NULL, sampling};
   return sequence;
 }
 
@@ -43,19 +29,19 @@ static int64_t row_bytes(const SsmrtModelInfo* info, int32_t kind) {
 
 // Prefills all of the prompt but its last token into slot 0, and copies that to slot 1.
 static void prefill_and_fork(SsmrtContext* context, SsmrtBatch* batch, const SsmrtModelInfo* info) {
-  const SsmrtSequence first = chunk(prompt, kPrompt - 1, 0, 0, NULL);
+  const SsmrtChunk first = chunk(prompt, kPrompt - 1, 0, 0, NULL);
   const SsmrtSample* samples;
   OK(ssmrt_batch_submit(batch, &first, 1, NULL));
   OK(ssmrt_batch_wait(batch, &samples));
   EXPECT(SSMRT_NOT_SAMPLED, samples[0].token);
 
-  SsmrtState* state;
-  OK(ssmrt_state_create(context, &state));
-  REFUSED(ssmrt_state_restore(state, 1));
-  REFUSED(ssmrt_state_save(state, kSlots));
-  OK(ssmrt_state_save(state, 0));
-  OK(ssmrt_state_restore(state, 1));
-  ssmrt_state_release(state);
+  SsmrtSnapshot* state;
+  OK(ssmrt_snapshot_create(context, &state));
+  REFUSED(ssmrt_snapshot_restore(state, 1));
+  REFUSED(ssmrt_snapshot_save(state, kSlots));
+  OK(ssmrt_snapshot_save(state, 0));
+  OK(ssmrt_snapshot_restore(state, 1));
+  ssmrt_snapshot_release(state);
 
   const int64_t bytes = row_bytes(info, SSMRT_PAGES);
   void* pages[2] = {malloc(bytes), malloc(bytes)};
@@ -70,8 +56,8 @@ static void prefill_and_fork(SsmrtContext* context, SsmrtBatch* batch, const Ssm
 static void misuse(SsmrtBatch* batch, const SsmrtModelInfo* info) {
   SsmrtSampling sampling = SSMRT_SAMPLING_GREEDY;
   const int32_t bad_id = (int32_t)info->vocabulary, bad_pages[] = {0, kPages};
-  const SsmrtSequence good = chunk(prompt, 1, kPrompt - 1, 0, &sampling);
-  SsmrtSequence bad[9];
+  const SsmrtChunk good = chunk(prompt, 1, kPrompt - 1, 0, &sampling);
+  SsmrtChunk bad[9];
   for (int i = 0; i < 9; ++i) bad[i] = good;
   bad[0].tokens = &bad_id;
   bad[1].tokens = NULL;  // the last step sampled nothing
@@ -84,7 +70,7 @@ static void misuse(SsmrtBatch* batch, const SsmrtModelInfo* info) {
   bad[8].past_length = INT32_MAX;
   for (int i = 0; i < 9; ++i) REFUSED(ssmrt_batch_submit(batch, &bad[i], 1, NULL));
 
-  const SsmrtSequence twice[] = {good, good};
+  const SsmrtChunk twice[] = {good, good};
   const char* const unknown[] = {"embeddings", NULL};
   float logit;
   REFUSED(ssmrt_batch_submit(batch, twice, 2, NULL));
@@ -111,6 +97,8 @@ static void* generate(void* argument) {
   for (int i = 0; i < 2; ++i) OK(ssmrt_batch_create(work->context, &batches[i]));
   prefill_and_fork(work->context, batches[0], work->info);
   misuse(batches[0], work->info);
+  SsmrtSequence* sequence;
+  REFUSED(ssmrt_sequence_create(work->context, &sequence));
   ssmrt_context_release(work->context);  // the batches keep it
 
   SsmrtSampling samplings[2] = {SSMRT_SAMPLING_GREEDY, SSMRT_SAMPLING_GREEDY};
@@ -118,7 +106,7 @@ static void* generate(void* argument) {
   samplings[1].temperature = 1.5f;
   samplings[1].top_k = 20;
   for (int step = 0; step <= kReply; ++step) {
-    SsmrtSequence sequences[2];
+    SsmrtChunk sequences[2];
     for (int i = 0; i < 2; ++i) {
       const int32_t* token = step == 0 ? &prompt[kPrompt - 1] : NULL;
       sequences[i] = chunk(token, 1, kPrompt - 1 + step, i, &samplings[i]);
@@ -138,18 +126,15 @@ int main(int count, char** arguments) {
   if (count != 4) return 2;
   for (int i = 0; i < kPrompt; ++i) prompt[i] = i * 7 % 64;
   printf("%zu %zu %zu %zu %zu %zu\n", sizeof(SsmrtTensorInfo), sizeof(SsmrtModelInfo),
-         sizeof(SsmrtContextOptions), sizeof(SsmrtSampling), sizeof(SsmrtSequence),
+         sizeof(SsmrtContextOptions), sizeof(SsmrtSampling), sizeof(SsmrtChunk),
          sizeof(SsmrtSample));
 
   SsmrtModel* model;
   const SsmrtModelInfo* info;
-  EXPECT(SSMRT_UNSUPPORTED, ssmrt_model_create(SSMRT_API_VERSION + 1, &model));
   OK(ssmrt_model_create(SSMRT_API_VERSION, &model));
   REFUSED(ssmrt_model_info(model, &info));
-  REFUSED(ssmrt_model_load(model, OrtGetApiBase(), "", arguments[2]));
-  REFUSED(ssmrt_model_load(model, OrtGetApiBase(), arguments[1], "abacus"));
-  OK(ssmrt_model_load(model, OrtGetApiBase(), arguments[1], arguments[2]));
-  REFUSED(ssmrt_model_load(model, OrtGetApiBase(), arguments[1], arguments[2]));
+  ssmrt_model_release(model);
+  OK(ssmrt_model_open(SSMRT_API_VERSION, arguments[1], arguments[2], &model));
   OK(ssmrt_model_info(model, &info));
   EXPECT(0, fclose(fopen(arguments[3], "w")));  // a loaded model does not need its weights' file
 

@@ -1,0 +1,169 @@
+#include "embed/sessions.h"
+
+#include <cstdlib>
+
+#include "capi/internal.h"
+#include "core/api_errors.h"
+#include "core/host.h"
+#include "embed/onnxruntime_library.h"
+#include "files/model_files.h"
+#include "ort/provider_factory.h"
+
+namespace ssmrt::embed {
+namespace {
+
+// The process's own, if it has one. It is never freed, as the provider's devices stay bound to it.
+Ort::Env& environment() {
+  static Ort::Env* const kEnvironment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "ssmrt");
+  return *kEnvironment;
+}
+
+// The number in "cuda" or "cuda:N", once one of our kernels has run on that GPU; -1 for "cpu".
+int require_device(const std::string& device) {
+  if (device == "cpu") return -1;
+  const std::string number =
+      device == "cuda" ? "0" : device.substr(device.rfind("cuda:", 0) ? 0 : 5);
+  if (number == device || number.empty() || number.size() > 4 ||
+      number.find_first_not_of("0123456789") != std::string::npos) {
+    throw InvalidArgument("there is no device '" + device + "'; use cpu, cuda or cuda:N");
+  }
+  if (ssmrt_probe_gpu(std::stoi(number))) throw Unsupported(ssmrt_last_error());
+  return std::stoi(number);
+}
+
+Ort::SessionOptions options_for(const files::ModelFiles& files, int threads) {
+  Ort::SessionOptions options;
+  options.SetIntraOpNumThreads(threads);
+  options.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
+  options.AddConfigEntry("ssmrt.threads", std::to_string(threads).c_str());
+  if (files.side_files.empty()) return options;
+  std::vector<std::basic_string<ORTCHAR_T>> names;
+  std::vector<char*> buffers;
+  std::vector<size_t> sizes;
+  for (const auto& [name, contents] : files.side_files) {
+    names.push_back(std::filesystem::u8path(name).native());
+    buffers.push_back(contents.data.get());
+    sizes.push_back(contents.size);
+  }
+  options.AddExternalInitializersFromFilesInMemory(names, buffers, sizes);
+  // That serves only the main graph. Weights in a subgraph are read from the folder.
+  options.AddConfigEntry("session.model_external_initializers_file_folder_path",
+                         files.folder.u8string().c_str());
+  return options;
+}
+
+Ort::Session create_session(const files::ModelFiles& files, Ort::SessionOptions& options) {
+  Ort::Env& shared = environment();
+  try {
+    Ort::ThrowOnError(RegisterCustomOps(options, &require_onnxruntime()));
+    return Ort::Session(shared, files.graph.data.get(), files.graph.size, options);
+  } catch (const Ort::Exception& error) {
+    const std::string message =
+        "onnxruntime cannot load " + files.path.u8string() + ": " + error.what();
+    const OrtErrorCode code = error.GetOrtErrorCode();
+    if (code == ORT_INVALID_GRAPH || code == ORT_INVALID_PROTOBUF) throw FileError(message);
+    if (code == ORT_NOT_IMPLEMENTED) throw Unsupported(message);
+    throw std::runtime_error(message);
+  }
+}
+
+bool can_borrow_side_files() {
+  const std::string_view version = require_onnxruntime().GetVersionString();
+  return version.rfind("1.", 0) != 0 || std::atoi(version.data() + 2) >= 31;
+}
+
+// Only a run, even a refused one, shows the provider where onnxruntime has the weights.
+void reveal_weights(Ort::Session& session) {
+  const Ort::AllocatorWithDefaultOptions allocator;
+  const std::vector<std::string> names = session.GetInputNames();
+  Ort::IoBinding binding(session);
+  for (size_t at = 0; at < names.size(); ++at) {
+    const Port port = Port::of(names[at], session.GetInputTypeInfo(at));
+    std::vector<int64_t> shape = port.shape;
+    std::replace(shape.begin(), shape.end(), int64_t{-1}, int64_t{0});
+    binding.BindInput(port.name.c_str(),
+                      Ort::Value::CreateTensor(allocator, shape.data(), shape.size(), port.type));
+  }
+  binding.BindOutput("logits", host_memory());
+  const Ort::Status refused(Ort::GetApi().RunWithBinding(session, nullptr, binding));
+}
+
+void add_cuda_provider(Ort::SessionOptions& options, int gpu) {
+  try {
+    Ort::CUDAProviderOptions cuda;
+    cuda.Update({{"device_id", std::to_string(gpu)}, {"use_tf32", "0"}});
+    options.AppendExecutionProvider_CUDA_V2(*cuda);
+  } catch (const Ort::Exception& error) {
+    throw Unsupported(std::string("a module on a GPU needs onnxruntime's CUDA provider: ") +
+                      error.what());
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<generation::Model> open_language_model(const std::filesystem::path& path,
+                                                       const std::string& device) {
+  require_onnxruntime();
+  const bool is_mock = device == "mock" && std::getenv("SSMRT_MOCK_GPU");  // only tests set it
+  const int gpu = is_mock ? 0 : require_device(device);
+  files::ModelFiles files(path);
+  if (!files.metadata.count(files::kLanguageKey)) {
+    throw Unsupported(files.path.u8string() + " is not a language model; open it as a module");
+  }
+  files.read_weights();
+
+  const auto model = generation::Model::create();
+  Ort::SessionOptions options = options_for(files, 1);  // contexts have their own threads
+  const std::string place = is_mock ? "mock" : gpu < 0 ? "host" : "cuda:" + std::to_string(gpu);
+  options.SetGraphOptimizationLevel(ORT_DISABLE_ALL);
+  options.AddConfigEntry("session.disable_cpu_ep_fallback", "1");
+  options.AddConfigEntry("ssmrt.provider.device", place.c_str());
+  options.AddConfigEntry("ep.ssmrtexecutionprovider.model", model->id().c_str());
+  struct Opened {
+    decltype(files.side_files) borrowed;  // must outlive the session
+    Ort::Session session{nullptr};
+  };
+  const auto opened = std::make_shared<Opened>();
+  if (can_borrow_side_files()) {
+    options.AddConfigEntry("session.use_external_initializer_file_buffers_directly", "1");
+    if (gpu < 0) opened->borrowed = files.side_files;
+  }
+  try {
+    opened->session = create_session(files, options);
+  } catch (const std::runtime_error&) {
+    model->throw_if_refused();
+    throw;
+  }
+  model->own(opened);
+  model->signature();  // throws for any other kind of graph
+  if (gpu < 0) reveal_weights(opened->session);
+  return model;
+}
+
+std::shared_ptr<Module> open_module(const std::filesystem::path& path, const std::string& device,
+                                    int threads) {
+  constexpr int kMaxThreads = 1024;
+  if (threads < 0 || threads > kMaxThreads) {
+    throw InvalidArgument("threads must be from 0 to " + std::to_string(kMaxThreads));
+  }
+  require_onnxruntime();
+  const int gpu = require_device(device);
+  files::ModelFiles files(path);
+  files.read_weights();
+  environment();  // which the CUDA provider logs to
+  Ort::SessionOptions options = options_for(files, threads ? threads : usable_cores());
+  // Long enough to bridge the gaps between nodes, and not the default's tens of milliseconds.
+  options.AddConfigEntry("session.intra_op.spin_duration_us", "100");
+  // A plan would be kept for every set of input shapes, and texts come in ever new ones.
+  if (files.metadata.count("ssmrt.task") || files.metadata.count(files::kLanguageKey)) {
+    options.DisableMemPattern();
+  }
+  if (gpu >= 0) add_cuda_provider(options, gpu);
+  const bool flushes_denormals = gpu < 0 && files.uses_our_ops;
+  if (flushes_denormals) options.AddConfigEntry("session.set_denormal_as_zero", "1");
+  const FlushedDenormals restored(true);  // onnxruntime leaves the mode set on this thread
+  const auto session = std::make_shared<Ort::Session>(create_session(files, options));
+  return std::make_shared<Module>(*session, session, flushes_denormals);
+}
+
+}  // namespace ssmrt::embed
