@@ -6,11 +6,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PACKAGES := cli custom_ops export models runtime server
 NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLists.txt
-C_SOURCES := $(shell find custom_ops/csrc examples/c examples/cpp tests -regex '.*\.\(c\|h\|hpp\|cc\|cpp\|cu\|cuh\)')
+C_SOURCES := $(shell find benchmarks custom_ops/csrc examples/c examples/cpp tests -regex '.*\.\(c\|h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
 .PHONY: clients dist distcheck
-.PHONY: fuzz test-arm oldest-nvcc oldest-packages
+.PHONY: fuzz sanitize-threads test-arm oldest-nvcc oldest-packages
 
 setup: .venv/installed
 
@@ -76,6 +76,12 @@ test-arm: .venv/tools
 # C and C++ programs on the CMake package, and the C API's misuse under the sanitizers.
 embedded: setup sanitize
 	$(BIN)/pytest -q -m slow tests/runtime/embedded
+
+sanitize-threads: setup
+	cmake -S . -B build/sanitize-threads -G Ninja -DSSMRT_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
+	  -DCMAKE_CXX_FLAGS=-fsanitize=thread
+	cmake --build build/sanitize-threads
+	$(BIN)/pytest -q -m slow -k sanitize-threads tests/runtime/embedded
 
 # The function bodies and whole models on OpenVINO, and on WebAssembly and WebGPU in Chromium.
 backends: setup

@@ -1,7 +1,7 @@
 """Exports a small audio filter as a stream, for filter_audio.c: python filter.py OUT.onnx.
 
-It keeps what is below 1 kHz of a 16 kHz signal. It looks 32 samples ahead, so the stream holds those
-back until it is flushed.
+It keeps what is below 1 kHz of a 16 kHz signal. It looks 32 samples ahead, so the stream holds
+those back until it is flushed.
 """
 
 import sys

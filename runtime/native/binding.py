@@ -1,4 +1,4 @@
-"""The library's C interface in ctypes: csrc/include/ssmrt/ssmrt.h, and part of csrc/capi/internal.h."""
+"""The parts of ssmrt.h and of csrc/capi/internal.h that the package calls, in ctypes."""
 
 import ctypes
 import struct

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import runpy
 import shutil
 import subprocess
@@ -19,24 +18,25 @@ from tests.runtime.test_stored import STORED
 
 MODEL = STORED / "0.1" / "fp32"
 EXAMPLES = ROOT / "examples" / "c"
-SANITIZED = ROOT / "build" / "sanitize" / "libssmrt.so"
+SANITIZERS = {"sanitize": "address,undefined", "sanitize-threads": "thread"}
 DEVICES = ["cpu", "mock", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
-@pytest.fixture(scope="module", params=["plain", pytest.param("sanitized", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=["plain", *(pytest.param(s, marks=pytest.mark.slow) for s in SANITIZERS)]
+)
 def program(request, tmp_path_factory):
     options = {}
-    if request.param == "sanitized":
-        if not SANITIZED.exists():
-            pytest.skip("needs the library that `make sanitize` builds")
-        options = {"library": SANITIZED, "flags": ["-g", "-fsanitize=address,undefined"]}
+    if sanitizers := SANITIZERS.get(request.param):
+        if not (library := ROOT / "build" / request.param / "libssmrt.so").exists():
+            pytest.skip(f"needs the library that `make {request.param}` builds")
+        options = {"library": library, "flags": ["-g", f"-fsanitize={sanitizers}"]}
     folder = tmp_path_factory.mktemp("programs")
     return functools.cache(lambda source: build(source, folder, **options))
 
 
 def output_of(*command):
-    leaks = {"LSAN_OPTIONS": f"suppressions={HERE / 'leaks.txt'}:print_suppressions=0"}
-    return subprocess.check_output(command, env=os.environ | leaks)
+    return subprocess.check_output(command)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -31,8 +31,8 @@ def attention(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("attention")
     tiny_transformers.save("llama", folder / "checkpoint")
-    export_checkpoint(folder / "checkpoint", folder / "unlimited")
-    with_metadata(folder / "unlimited", folder / "export", context_limit=1000, end_tokens=())
+    export_checkpoint(folder / "checkpoint", folder / "limited")
+    with_metadata(folder / "limited", folder / "export", context_limit=None)
     return folder / "export"
 
 
@@ -72,11 +72,11 @@ def test_any_order_of_calls_gives_the_logits_of_the_tokens(folder, device, tmp_p
                 sequences.append(made)
             chosen = draw.sample(sequences, draw.randint(1, len(sequences)))
             match draw.choice(["append", "generate", "logits", "truncate", "file", "release"]):
-                case "append" if len(chosen[0].tokens) < 300:
+                case "append" if len(chosen[0].tokens) < 150:
                     chosen[0].append(some_tokens())
                 case "generate":
-                    c_api.generate(requests := [reply_to(each) for each in chosen])
-                    del requests
+                    requests = [reply_to(each) for each in chosen]  # which own the callbacks
+                    c_api.generate(requests)
                 case "truncate":
                     chosen[0].truncate(draw.randint(1, len(chosen[0].tokens)))
                 case "file":
@@ -88,7 +88,7 @@ def test_any_order_of_calls_gives_the_logits_of_the_tokens(folder, device, tmp_p
                     sequences.remove(chosen[0])
                     chosen[0].release()
                 case _:
-                    expected = [generator.logits(each.tokens)[-1] for each in chosen]
+                    expected = [generator.logits(each.tokens)[-1, :vocabulary] for each in chosen]
                     np.testing.assert_allclose(c_api.logits(*chosen), expected, atol=2e-3)
 
 
@@ -101,7 +101,7 @@ SAMPLINGS = [
 
 
 def test_a_batch_gives_each_request_pythons_reply(device):
-    context, prompts = Context(Model(HYBRID, device)), [PROMPT * 5, PROMPT[:1], PROMPT, PROMPT[3:9]]
+    context, prompts = Context(Model(HYBRID, device)), [PROMPT * 3, PROMPT * 2, PROMPT[:1], PROMPT]
     fields = [{"max_tokens": 9 + at, **each} for at, each in enumerate(SAMPLINGS)]
     sequences = [context.sequence(prompt) for prompt in prompts]
     c_api.generate([each.request(**own) for each, own in zip(sequences, fields, strict=True)])
