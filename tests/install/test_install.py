@@ -55,11 +55,14 @@ def onnxruntime_in(folder, environment, version):
     return {"PYTHONPATH": str(folder)}
 
 
-def test_the_wheel_holds_the_packages_and_the_library_and_nothing_else(wheel):
+def test_the_wheel_holds_the_packages_the_library_and_its_headers_and_nothing_else(wheel):
     tracked = subprocess.check_output(["git", "ls-files", *PACKAGES], cwd=ROOT, text=True).split()
     wanted = {f"ssmrt/{name}" for name in tracked if not name.startswith("custom_ops/csrc/")}
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if not re.search(r"\.dist-info/|/$", name)}
+    package = ("config", "config-version", "targets", "targets-release")
+    wanted |= {f"ssmrt/lib/cmake/ssmrt/ssmrt-{name}.cmake" for name in package}
+    wanted |= {"ssmrt/include/ssmrt/ssmrt.h", "ssmrt/include/ssmrt/ssmrt.hpp"}
     assert held == wanted | {"ssmrt/lib/libssmrt.so"}
 
 
@@ -93,6 +96,13 @@ def test_a_plain_install_runs_and_serves_without_torch(wheel, exported, upstream
         environment.run("ssmrt", "generate", model, text, *greedy) == f"{bytes(reply).decode()}\n"
     )
     assert environment.complete(model, prompt, len(reply)) == reply
+
+    paths = "import ssmrt.runtime as r; print(r.include_path(), r.library_path(), sep='\\n')"
+    include, library = environment.run("python", "-c", paths).splitlines()
+    source, program = ROOT / "examples" / "c" / "complete.c", tmp_path / "complete"
+    links = [library, f"-Wl,-rpath,{Path(library).parent}"]
+    subprocess.run(["cc", f"-I{include}", source, *links, "-o", program], check=True)
+    assert subprocess.check_output([program, model, text, str(len(reply))]) == bytes(reply) + b"\n"
 
 
 def test_the_wheel_runs_the_main_job_without_nvcc(exporter, wheel, main_job):
