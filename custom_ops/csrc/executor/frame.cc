@@ -17,7 +17,11 @@ class StepCall final : public Call {
 
   void* output(size_t index, DType type, const Shape& shape) override {
     Tensor planned = frame_.tensor(step_.outputs[index]);
-    if (const View pool = step_.pool_of(index)) planned.type = frame_.tensor(pool).type;
+    if (const View pool = step_.pool_of(index)) {
+      const Tensor before = frame_.tensor(pool);
+      planned.type = before.type;
+      planned.shape = before.shape;
+    }
     if (planned.type != type || !(planned.shape == shape)) {
       const Schema& schema = step_.op->schema;
       throw InvalidArgument(std::string(schema.type) + ": the output " +
@@ -128,7 +132,11 @@ Tensor Frame::tensor(const View& view) const {
   const Buffer& buffer = program[view];
   if (buffer.place == Place::kIndices) return inputs[buffer.port];
   if (buffer.place == Place::kWeight) return {address(view), buffer.type, view.shape};
-  // The caller may keep a pool in another type than the file declares.
+  // The caller may keep a pool in another type than the file declares, and in other pages.
+  if (buffer.place == Place::kInput) {
+    const Tensor& given = inputs[buffer.port];
+    if (given.shape.elements() != rows(view) * buffer.width) return given;
+  }
   const DType type = buffer.place == Place::kInput ? inputs[buffer.port].type : buffer.type;
   return {address(view), type, Shape{rows(view)} + view.shape,
           program.is_whole(view) ? 0 : buffer.width};
