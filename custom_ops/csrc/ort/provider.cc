@@ -6,6 +6,7 @@
 #include "cpu/kernels.h"
 #include "executor/executor.h"
 #include "ort/host.h"
+#include "ort/provider_genai.h"
 #include "ort/provider_graph.h"
 
 namespace ssmrt::ort {
@@ -43,12 +44,15 @@ int64_t token_count_of(const Ort::ConstGraph& graph) {
 class CompiledNode : public OrtNodeComputeInfo {
  public:
   CompiledNode(const graph::Source& source, Ports ports, const graph::Options& options,
-               graph::Device& device, int threads, size_t node_outputs)
+               graph::Device& device, int threads, size_t node_outputs,
+               std::unique_ptr<GenaiAdapter> genai)
       : OrtNodeComputeInfo{},
         executor_(std::make_shared<graph::Executor>(source, options, device)),
         ports_(std::move(ports)),
         threads_(threads),
-        node_outputs_(node_outputs) {
+        node_outputs_(node_outputs),
+        genai_(std::move(genai)) {
+    if (genai_) genai_->attach(*executor_);
     ort_version_supported = ORT_API_VERSION;
     CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
       *state = nullptr;
@@ -84,13 +88,16 @@ class CompiledNode : public OrtNodeComputeInfo {
       if (port >= node_outputs_) return nullptr;  // hidden_states, which only the C API reads
       return const_cast<void*>(allocated(node.GetOutput(port, shape.begin(), shape.rank())).data);
     };
-    executor_->run(std::move(inputs), make_output, {run_on_session_pool, context, threads_});
+    const cpu::Context threads{run_on_session_pool, context, threads_};
+    if (genai_) return genai_->run(std::move(inputs), make_output, threads);
+    executor_->run(std::move(inputs), make_output, threads);
   }
 
   std::shared_ptr<graph::Executor> executor_;
   Ports ports_;
   int threads_;
   size_t node_outputs_;
+  std::unique_ptr<GenaiAdapter> genai_;  // null unless the graph is for onnxruntime-genai
   std::weak_ptr<generation::Model> model_;
   std::once_flag borrowed_;
 };
@@ -137,7 +144,11 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
   const Ort::ConstGraph whole(given);
   if (whole.GetParentNode()) return;
   try {
-    graph::lower(read_graph(given));
+    graph::Source source = read_graph(given);
+    if (GenaiAdapter::remove_from(source) && (!device_.is_in_host_memory() || model_.lock())) {
+      throw graph::Refusal("it is for onnxruntime-genai, on the device host");
+    }
+    graph::lower(source);
   } catch (const graph::Refusal& refusal) {
     if (!refusal_.empty()) return;
     refusal_ = refusal.what();
@@ -161,10 +172,11 @@ OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtN
   graph::Source source = read_graph(given);
   Ports ports = order_like(fused, source);
   const size_t node_outputs = source.outputs.size();
+  std::unique_ptr<GenaiAdapter> genai = GenaiAdapter::remove_from(source);
   const auto model = model_.lock();
   if (model) generation::expose_hidden_states(source);
   auto node = std::make_unique<CompiledNode>(source, std::move(ports), options_, device_, threads_,
-                                             node_outputs);
+                                             node_outputs, std::move(genai));
   if (model) node->attach_to(model, token_count_);
   return node.release();
 }
