@@ -32,7 +32,10 @@ class ChatTemplate:
             raise ModelError(
                 f"the model's chat template does not compile ({error}); send a plain prompt"
             ) from None
-        self._special_tokens = special_tokens
+        self._source, self._special_tokens = source, special_tokens
+
+    def syntax_tree(self) -> jinja2.nodes.Template:
+        return self._template.environment.parse(self._source)
 
     def render(self, chat: Chat) -> str:
         check_messages(chat.messages)
