@@ -1,5 +1,7 @@
 """Which of the files at an export's destination an earlier export wrote."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,9 @@ from ssmrt.runtime.format.metadata import TOKENIZER_FILE, read_metadata
 from ssmrt.runtime.format.model_file import MODEL_METADATA
 from ssmrt.runtime.format.protobuf import MAX_MESSAGE_BYTES, Message
 from ssmrt.runtime.format.stored_tensors import stored_tensors
+
+GENAI_GRAPH = "genai.onnx"
+_GENAI_KEY, _GENAI_VERSION = "ssmrt.genai", 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,31 @@ def earlier_model(path: Path) -> EarlierModel:
         side_files=side_files,
         has_tokenizer=_is_its_tokenizer(path.with_name(TOKENIZER_FILE), metadata),
     )
+
+
+def record_genai_files(contents: Mapping[str, bytes]) -> dict[str, str]:
+    """The entry for the metadata of `GENAI_GRAPH`, which lists the files that came with it."""
+    files = {path: checksum(content) for path, content in contents.items()}
+    return {_GENAI_KEY: json.dumps({"version": _GENAI_VERSION, "files": files})}
+
+
+def earlier_genai_files(folder: Path) -> set[str]:
+    """The entries of `folder` that an export added for onnxruntime-genai, and nobody changed."""
+    try:
+        metadata = Message((folder / GENAI_GRAPH).read_bytes()).entries(MODEL_METADATA)
+        recorded = dict(json.loads(metadata[_GENAI_KEY])["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+
+    def is_unchanged(path: Path) -> bool:
+        if path.is_dir() and not path.is_symlink():
+            return all(map(is_unchanged, path.iterdir()))
+        expected = recorded.get(path.relative_to(folder).as_posix())
+        return path.is_file() and expected == checksum(path.read_bytes())
+
+    names = {path.partition("/")[0] for path in recorded}
+    entries = (path for path in folder.iterdir() if path.name in names)
+    return {GENAI_GRAPH, *(path.name for path in entries if is_unchanged(path))}
 
 
 def _is_its_tokenizer(path: Path, metadata: dict[str, str]) -> bool:

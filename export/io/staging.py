@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ssmrt.export.errors import ExportError
-from ssmrt.export.io.ownership import earlier_model
+from ssmrt.export.io.ownership import GENAI_GRAPH, earlier_genai_files, earlier_model
 from ssmrt.export.io.workspace import Workspace, unwinding_on_sigterm, workspace_in
 from ssmrt.runtime.format.contents import private_folder
 from ssmrt.runtime.format.metadata import MODEL_FILE, TOKENIZER_FILE
@@ -42,19 +42,22 @@ def staged_file(target: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_folder(target: str | os.PathLike[str], tokenizer: bytes | None = None) -> Iterator[Path]:
+def staged_folder(
+    target: str | os.PathLike[str], tokenizer: bytes | None = None, others: Collection[str] = ()
+) -> Iterator[Path]:
     """Yield a folder in which to write a language model, which then replaces that in `target`.
 
-    `tokenizer` is the content of its tokenizer's file. The user's own files in `target` stay, and
-    one that is in the way is refused before the block starts.
+    `tokenizer` is the content of its tokenizer's file, and `others` names any further entries.
+    The user's own files in `target` stay, and one that is in the way is refused before the block
+    starts.
     """
     model = Path(target, MODEL_FILE)
     with _workspace(model.parent) as workspace:
-        _claim_folder(model, tokenizer)
+        _claim_folder(model, tokenizer, others)
         if tokenizer is not None:
             (workspace.new / TOKENIZER_FILE).write_bytes(tokenizer)
         yield workspace.new
-        _swap(workspace, model, stale=_claim_folder(model, tokenizer))
+        _swap(workspace, model, stale=_claim_folder(model, tokenizer, others))
 
 
 def require_own_or_absent(model: Path) -> None:
@@ -64,7 +67,7 @@ def require_own_or_absent(model: Path) -> None:
     )
 
 
-def _claim_folder(model: Path, tokenizer: bytes | None) -> set[str]:
+def _claim_folder(model: Path, tokenizer: bytes | None, others: Collection[str]) -> set[str]:
     """Returns the names of the earlier export's files, if nothing else is in the way."""
     earlier, folder = earlier_model(model), model.parent
     needed, owned = {model.name, data_path(model).name}, set[str]()
@@ -74,8 +77,9 @@ def _claim_folder(model: Path, tokenizer: bytes | None) -> set[str]:
     present = folder / TOKENIZER_FILE
     if tokenizer is not None and not (present.is_file() and present.read_bytes() == tokenizer):
         needed.add(TOKENIZER_FILE)
-    _require_room(folder, sorted(needed), replaceable=owned)
-    return owned
+    genai_files = earlier_genai_files(folder)
+    _require_room(folder, sorted({*needed, *others} - genai_files), replaceable=owned)
+    return owned | genai_files
 
 
 def _require_room(folder: Path, names: Collection[str], replaceable: Collection[str]) -> None:
@@ -124,14 +128,19 @@ def _undone_on_failure(folder: Path) -> Iterator[None]:
 def _swap(workspace: Workspace, model: Path, stale: Collection[str]) -> None:
     """`stale` names the earlier files that must go even if no new one takes their place."""
     folder = model.parent
+
+    def is_graph(name: str) -> bool:
+        return name in (model.name, GENAI_GRAPH)
+
     # A graph leaves first and arrives last, so it is never seen beside another export's weights.
-    arriving = sorted(workspace.new.iterdir(), key=lambda path: path.name == model.name)
-    names = dict.fromkeys([*(path.name for path in reversed(arriving)), *stale])
+    arriving = sorted(workspace.new.iterdir(), key=lambda path: is_graph(path.name))
+    names = sorted({*(path.name for path in arriving), *stale}, key=is_graph, reverse=True)
     leaving = [folder / name for name in names if os.path.lexists(folder / name)]
-    for path in arriving:
+    for path in filter(Path.is_file, workspace.new.rglob("*")):
         _flush(path)
         # A file that the earlier model did not have is as private as that model was.
-        if like := next((p for p in (folder / path.name, model) if p.is_file()), None):
+        earlier = folder / path.relative_to(workspace.new)
+        if like := next((p for p in (earlier, model) if p.is_file()), None):
             copy_permissions(like, path)
     moves = [(path, workspace.old / path.name) for path in leaving]
     moves += [(path, folder / path.name) for path in arriving]
