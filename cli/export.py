@@ -29,6 +29,18 @@ def command(
     quantize: Annotated[
         Literal["int8", "int4"] | None, typer.Option(help="Store the large matrices as integers.")
     ] = None,
+    format: Annotated[
+        Literal["ssmrt", "genai"],
+        typer.Option(help="genai adds the files with which onnxruntime-genai opens the folder."),
+    ] = "ssmrt",
+    allow_text_differences: Annotated[
+        bool,
+        typer.Option(
+            "--allow-text-differences",
+            help="With --format genai, accept a tokenizer or chat template whose results there are "
+            "not always the checkpoint's.",
+        ),
+    ] = False,
     tolerance: Annotated[
         float | None,
         typer.Option(
@@ -84,6 +96,8 @@ def command(
             "--pooling": pooling,
             "--generation-config": generation_config,
             "--mamba3-decay": mamba3_decay,
+            f"--format {format}": None if format == "ssmrt" else format,
+            "--allow-text-differences": allow_text_differences or None,
         }
         for flag, value in for_checkpoints.items():
             if value is not None:
@@ -113,6 +127,8 @@ def command(
                 mamba3_decay=mamba3_decay,
                 pooling=pooling,
                 tolerance=tolerance,
+                format=format,
+                allow_text_differences=allow_text_differences,
                 progress=progress,
             )
     except CheckpointError as error:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal, get_args
 
 from ssmrt.export.checkpoint.calibration import divergence_limit, write_quantized
 from ssmrt.export.checkpoint.check import prove, pytorch_references
@@ -18,6 +19,7 @@ from ssmrt.export.checkpoint.tokenizer import named_tokenizer, own_tokenizer
 from ssmrt.export.checkpoint.tokenizer_check import check_fit, prove_tokenizer
 from ssmrt.export.dtypes import DType, torch_type
 from ssmrt.export.errors import ExportError
+from ssmrt.export.genai import prepare_genai, require_genai
 from ssmrt.export.io.saving import save
 from ssmrt.export.io.staging import data_path, staged_folder
 from ssmrt.export.quantization import Quantization, bits_of
@@ -29,6 +31,8 @@ from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.loading import apply_decay, check_decay, find_checkpoint, read_model
 from ssmrt.runtime.format.checksums import write_checksums
 from ssmrt.runtime.format.metadata import MODEL_FILE, write_metadata
+
+Format = Literal["ssmrt", "genai"]
 
 
 def export_checkpoint(
@@ -44,6 +48,8 @@ def export_checkpoint(
     mamba3_decay: Mamba3Decay | None = None,
     pooling: Pooling | None = None,
     tolerance: float | None = None,
+    format: Format = "ssmrt",
+    allow_text_differences: bool = False,
     progress: Callable[[str, float], None] | None = None,
 ) -> Report:
     """Export a checkpoint to the folder `output`, and check the file against PyTorch.
@@ -68,6 +74,9 @@ def export_checkpoint(
             classifier of a class that transformers lacks, this says how its head pools them.
         tolerance: with `quantize`, a language model's KL divergence from the unquantised model to
             accept, in nats. For any other model, the relative L2 error.
+        format: "genai" adds the files with which onnxruntime-genai opens a language model.
+        allow_text_differences: with "genai", accept a tokenizer or chat template whose results in
+            onnxruntime-genai are not always the checkpoint's. The report's notes say where.
         progress: called with the stage at hand and the share that is done, which never falls.
 
     Raises:
@@ -78,6 +87,12 @@ def export_checkpoint(
     element_type = torch_type(dtype)
     bits = None if quantize is None else bits_of(quantize)
     check_decay(mamba3_decay)
+    if format not in get_args(Format):
+        raise ExportError(f"the format must be {' or '.join(get_args(Format))}, not {format!r}")
+    if format == "genai":
+        require_genai()
+    elif allow_text_differences:
+        raise ExportError("--allow-text-differences is for --format genai; leave it out")
     if tokenizer is None and tokenizer_revision is not None:
         raise ExportError("--tokenizer-revision needs --tokenizer; for the source, use --revision")
     if tokenizer == source and tokenizer_revision is None:
@@ -93,6 +108,8 @@ def export_checkpoint(
         if pooling is not None or not is_language_model(checkpoint):
             if generation_config is not None:
                 raise ExportError("--generation-config is for models that generate; leave it out")
+            if format == "genai":
+                raise ExportError("--format genai is for models that generate; leave it out")
             report = export_task(
                 checkpoint,
                 output,
@@ -120,8 +137,13 @@ def export_checkpoint(
         tokenizer_file = text.file if text else None
         specs = tuple(model.state_specs())
         notes = (*metadata.notes, *text_notes)
+        genai = None
+        if format == "genai":
+            genai = prepare_genai(
+                model, metadata, generation, text, allow_text_differences=allow_text_differences
+            )
 
-        with staged_folder(output, tokenizer_file) as folder:
+        with staged_folder(output, tokenizer_file, genai.names if genai else ()) as folder:
             announce("Running PyTorch", 0.1 * share)
             references = pytorch_references(model)
 
@@ -156,6 +178,9 @@ def export_checkpoint(
                 report = Report.of(quantized.graph, output, quantized.size)
                 report = replace(report, divergence=quantized.divergence)
                 notes += (quantized.summary(size),)
+            if genai:
+                announce("Checking in onnxruntime-genai", 1)
+                notes += (genai.add_to(folder), *genai.notes)
         announce("Done", 1)
 
     seconds = time.monotonic() - started

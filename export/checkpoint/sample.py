@@ -40,6 +40,15 @@ class Sample:
         return cls(tuple(_feeds(torch.tensor(t), {0: len(t)}, [0], specs) for t in texts), specs)
 
     @classmethod
+    def of_one_sequence(cls, steps: Sequence[Sequence[int]], specs: tuple[StateSpec, ...]) -> Self:
+        """Each step has the sequence's next tokens, and asks for the logits of its last alone."""
+        feeds = [
+            _feeds(torch.tensor(tokens), {0: len(tokens)}, [read], specs)
+            for tokens, read in zip(steps, accumulate(map(len, steps), initial=0), strict=False)
+        ]
+        return cls(tuple(step | {"logit_rows": step["logit_rows"][:1]} for step in feeds), specs)
+
+    @classmethod
     def _random(cls, model: LanguageModel, lengths: Sequence[Mapping[int, int]], seed: int) -> Self:
         """`lengths` has, for each step, the number of new tokens in each slot."""
         random = torch.Generator().manual_seed(seed)

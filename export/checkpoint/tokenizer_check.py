@@ -35,7 +35,7 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"a": {"type": "number"}}},
     },
 }
-_CHATS = (
+PROBE_CHATS = (
     Chat(_TURNS[:1]),
     Chat([{"role": "system", "content": "Be brief."}, *_TURNS]),
     Chat(_TURNS[:2], add_generation_prompt=False),
@@ -90,7 +90,7 @@ def prove_tokenizer(tokenizer: ExportedTokenizer, metadata: LanguageMetadata) ->
             _compare_on_text(ours, theirs, text)
         if theirs.chat_template is not None:
             encoder = PromptEncoder(metadata, ours, ours.size)
-            for chat in _CHATS:
+            for chat in PROBE_CHATS:
                 _compare_on_chat(encoder, theirs, chat)
 
 
