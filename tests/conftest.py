@@ -71,8 +71,8 @@ def checkpoint():
 
 
 @pytest.fixture(scope="session")
-def exported(checkpoint, tmp_path_factory):
-    """The export of a `checkpoint`, made once for all workers. Tests must not change it.
+def export_root(tmp_path_factory):
+    """The folder of the exports that all workers share. Tests must not change them.
 
     SSMRT_TEST_EXPORTS names a folder that keeps the exports between runs.
     """
@@ -80,10 +80,42 @@ def exported(checkpoint, tmp_path_factory):
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     root = Path(os.environ.get("SSMRT_TEST_EXPORTS", base / "exports"))
     root.mkdir(parents=True, exist_ok=True)
+    return root
+
+
+@pytest.fixture(scope="session")
+def genai_export(checkpoint, export_root, tmp_path_factory):
+    """A folder for onnxruntime-genai, by the kind of state that its model has, or SmolLM2's."""
+
+    def source(kind):
+        from tests.export.genai.tiny import save_chat_model
+
+        if kind == "hybrid":
+            options = {"eos_token_id": [1, 300], "top_k": 40}
+            return save_chat_model(tmp_path_factory.mktemp(kind), "bamba", **options)
+        if kind == "attention":
+            return save_chat_model(tmp_path_factory.mktemp(kind), "llama")
+        return "HuggingFaceTB/SmolLM2-135M-Instruct" if kind == "SmolLM2" else checkpoint("mamba2")
+
+    def export(kind):
+        folder = export_root / "genai" / kind
+        with FileLock(export_root / f"{kind}-genai.lock"):
+            if not (folder / "model.onnx").exists():
+                from ssmrt.export import export_checkpoint
+
+                export_checkpoint(source(kind), folder, format="genai")
+        return folder
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, export_root):
+    """The export of a `checkpoint`, made once."""
 
     def export(name, dtype="fp32"):
-        source, folder = checkpoint(name), root / dtype / name
-        with FileLock(root / f"{name}-{dtype}.lock"):
+        source, folder = checkpoint(name), export_root / dtype / name
+        with FileLock(export_root / f"{name}-{dtype}.lock"):
             if not (folder / "model.onnx").exists():
                 from ssmrt.export import export_checkpoint
 
