@@ -1,0 +1,99 @@
+"""Decoding in onnxruntime-genai against `Generator`, on the same exported folder.
+
+python -m benchmarks.genai FOLDER [--models NAME...] [--precisions P...] [--threads N...]
+
+FOLDER keeps the checkpoints and exports between runs. The weights of the shapes are random.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime_genai as genai
+
+from benchmarks.shapes import SHAPES, write_checkpoint
+from ssmrt.export import export_checkpoint
+from ssmrt.runtime import Generator, Limits, Sampling
+
+STEPS = 64
+TRAINED = {
+    "demo": Path(__file__).parents[1] / "examples" / "checkpoint",
+    "SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+MODELS = (*TRAINED, "mamba2-130m", "mamba3-130m")
+
+
+def prepare(folder, precision):
+    export, source = folder / precision, TRAINED.get(folder.name, folder / "checkpoint")
+    if not (export / "model.onnx").exists():
+        if folder.name in SHAPES and not source.exists():
+            write_checkpoint(folder.name, source)
+        quantize = None if precision == "fp32" else precision
+        export_checkpoint(source, export, quantize=quantize, format="genai")
+    return export
+
+
+def time_ours(generator, prompt):
+    """The greedy tokens, and the seconds that all but the first took."""
+    sampling = Sampling(max_tokens=STEPS + 1, min_tokens=STEPS + 1, temperature=0)
+    with generator.submit(prompt.tolist(), sampling) as request:
+        next(request)
+        start = time.perf_counter()
+        tokens = request.result().token_ids
+        return tokens, time.perf_counter() - start
+
+
+def time_genai(model, prompt):
+    length, parameters = len(prompt) + STEPS + 1, genai.GeneratorParams(model)
+    parameters.set_search_options(max_length=length, min_length=length, do_sample=False)
+    generator = genai.Generator(model, parameters)
+    generator.append_tokens(prompt)
+    generator.generate_next_token()
+    start = time.perf_counter()
+    while not generator.is_done():
+        generator.generate_next_token()
+    return generator.get_sequence(0)[len(prompt) :].tolist(), time.perf_counter() - start
+
+
+def compare(export, threads, prompt_length, repeats):
+    """The best rates of `Generator` and of genai, which take turns."""
+    config = genai.Config(str(export))
+    options = {"session_options": {"intra_op_num_threads": threads}}
+    config.overlay(json.dumps({"model": {"decoder": options}}))
+    model, rates = genai.Model(config), []
+    limits = Limits(max_sequences=1, cache_bytes=0)
+    with Generator(export, "cpu", threads, limits=limits) as generator:
+        prompt = np.random.default_rng(0).integers(32, 127, prompt_length, np.int32)
+        for _ in range(repeats):
+            (expected, ours), (tokens, theirs) = (
+                time_ours(generator, prompt),
+                time_genai(model, prompt),
+            )
+            assert tokens == expected, "genai's tokens are not Generator's"
+            rates.append((STEPS / ours, STEPS / theirs))
+    return np.max(rates, axis=0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--models", nargs="*", default=MODELS, choices=(*TRAINED, *SHAPES))
+    parser.add_argument("--precisions", nargs="*", default=("fp32", "int8"))
+    parser.add_argument("--threads", nargs="*", type=int, default=(1, 2))
+    parser.add_argument("--prompt", type=int, default=128, help="its length in tokens")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    print("| Model | Weights | Threads | `Generator` | genai | Ratio |\n|---|---|--:|--:|--:|--:|")
+    for name in options.models:
+        for precision in options.precisions:
+            export = prepare(options.folder / name, precision)
+            for threads in options.threads:
+                ours, theirs = compare(export, threads, options.prompt, options.repeats)
+                cells = (name, precision, threads, f"{ours:.0f}", f"{theirs:.0f}")
+                print("|", " | ".join(map(str, cells)), f"| {theirs / ours:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
