@@ -9,7 +9,7 @@ NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLi
 C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
-.PHONY: clients dist distcheck
+.PHONY: clients examples dist distcheck
 .PHONY: fuzz test-arm oldest-nvcc oldest-packages
 
 setup: .venv/installed
@@ -91,6 +91,15 @@ clients: setup
 	cp tests/server/agents/clients/package.json build/clients
 	npm install --prefix build/clients
 	$(BIN)/pytest -q -m slow tests/server/agents
+
+# The programs in C, C# and Node, each against Python's results.
+examples: setup build/dotnet/installed
+	npm install --prefix examples/chat/node
+	$(BIN)/pytest -q -m "slow or not slow" tests/examples/test_chat.py tests/runtime/embedded
+
+build/dotnet/installed: | .venv/tools
+	$(BIN)/python cmake/fetch_toolchain.py dotnet $(@D)
+	touch $@
 
 # An sdist, and from it a wheel for any Linux with glibc 2.28, whose libstdc++ is too old to share.
 MACHINE := $(shell uname -m)

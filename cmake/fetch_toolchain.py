@@ -12,6 +12,7 @@ TARGET = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}[platform.machine()]
 # onnxruntime's own wheels need glibc 2.28, so an older one would gain nothing.
 SYSROOT = f"sysroot_{TARGET} 2.28.*"
 TOOLCHAINS = {
+    "dotnet": ("dotnet-sdk 10.*",),
     "manylinux": (f"gxx_impl_{TARGET} 13.*", SYSROOT),
     # The oldest CUDA that we support, and the newest GCC that it accepts.
     "oldest-nvcc": (
