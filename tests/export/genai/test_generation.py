@@ -137,7 +137,7 @@ def test_a_recurrent_state_rewinds_only_to_a_snapshot(genai_export, kind):
     theirs.rewind_to(20)
     with Generator(folder, "cpu", 1) as ours:
         assert reply(theirs, [7, 8], 8) == greedy(ours, [*tokens, 7, 8], 8)
-    with pytest.raises(RuntimeError, match="rewound|snapshot"):
+    with pytest.raises(RuntimeError, match="snapshot"):
         theirs.rewind_to(10)
     with pytest.raises(RuntimeError, match="does not hold the first 10 tokens"):
         theirs.append_tokens(np.array([7], np.int32))  # genai has cut its sequence all the same
