@@ -27,23 +27,48 @@ bool spin_until(const Condition& is_done) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : shard_count_(std::clamp(threads, 1, kMaxShards)) {
+ThreadPool::ThreadPool(int threads) : ThreadPool(threads, threads - 1) {}
+
+ThreadPool::ThreadPool(int threads, int own_workers)
+    : shard_count_(std::clamp(threads, 1, kMaxShards)) {
   workers_.reserve(threads);
   try {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { work(i); });
+    for (int i = 1; i <= own_workers; ++i) workers_.emplace_back([this, i] { work(i); });
   } catch (const std::system_error&) {
     // The threads that did start do all of the work.
   }
 }
 
 ThreadPool::~ThreadPool() {
+  stop();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+// The first thread to arrive runs the job, so it ends however few others the host sends.
+void ThreadPool::run_on_threads_of(const cpu::Context& host, const Job& job) {
+  ThreadPool pool(host.threads, 0);
+  std::atomic<int> arrivals{0};
+  auto arrive = [&] {
+    if (const int thread = arrivals++) return pool.work(thread);
+    try {
+      job({parallel_for, &pool, host.threads});
+    } catch (...) {
+      pool.stop();
+      throw;
+    }
+    pool.stop();
+  };
+  const auto task = [](void* data, size_t) { (*static_cast<decltype(arrive)*>(data))(); };
+  host.parallel_for(host.pool, host.threads, task, &arrive);
+}
+
+void ThreadPool::stop() {
   {
     const std::lock_guard<std::mutex> lock(mutex_);
     stopping_ = true;
     ++loops_;
   }
   wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
 }
 
 void ThreadPool::parallel_for(const void* opaque, size_t count, void (*task)(void*, size_t),

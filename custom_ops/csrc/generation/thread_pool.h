@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -20,7 +21,14 @@ class ThreadPool {
 
   cpu::Context context() { return {parallel_for, this, static_cast<int>(workers_.size()) + 1}; }
 
+  // Runs `job` with a pool made of the threads of `host`, which are lent for all of its loops at
+  // once. Handing each loop to onnxruntime's pool made an int8 decode step up to 12% slower.
+  using Job = std::function<void(const cpu::Context&)>;
+  static void run_on_threads_of(const cpu::Context& host, const Job& job);
+
  private:
+  ThreadPool(int threads, int own_workers);
+  void stop();
   static void parallel_for(const void* pool, size_t count, void (*task)(void*, size_t), void* data);
   void run_unclaimed_tasks(int thread);
   void work(int thread);
