@@ -8,6 +8,8 @@ FOLDER keeps the checkpoints and exports between runs. The weights of the shapes
 import argparse
 import json
 import time
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -35,45 +37,37 @@ def prepare(folder, precision):
     return export
 
 
-def time_ours(generator, prompt):
-    """The greedy tokens, and the seconds that all but the first took."""
-    sampling = Sampling(max_tokens=STEPS + 1, min_tokens=STEPS + 1, temperature=0)
-    with generator.submit(prompt.tolist(), sampling) as request:
-        next(request)
-        start = time.perf_counter()
-        tokens = request.result().token_ids
-        return tokens, time.perf_counter() - start
+def run_ours(generator, prompt, count):
+    sampling = Sampling(max_tokens=count, min_tokens=count, temperature=0)
+    return generator.generate(prompt.tolist(), sampling).token_ids
 
 
-def time_genai(model, prompt):
-    length, parameters = len(prompt) + STEPS + 1, genai.GeneratorParams(model)
+def run_genai(model, prompt, count):
+    length, parameters = len(prompt) + count, genai.GeneratorParams(model)
     parameters.set_search_options(max_length=length, min_length=length, do_sample=False)
     generator = genai.Generator(model, parameters)
     generator.append_tokens(prompt)
-    generator.generate_next_token()
-    start = time.perf_counter()
     while not generator.is_done():
         generator.generate_next_token()
-    return generator.get_sequence(0)[len(prompt) :].tolist(), time.perf_counter() - start
+    return generator.get_sequence(0)[len(prompt) :].tolist()
 
 
 def compare(export, threads, prompt_length, repeats):
-    """The best rates of `Generator` and of genai, which take turns."""
+    """The rates of `Generator` and of genai, from their best times for a reply and for its start."""
     config = genai.Config(str(export))
     options = {"session_options": {"intra_op_num_threads": threads}}
     config.overlay(json.dumps({"model": {"decoder": options}}))
-    model, rates = genai.Model(config), []
-    limits = Limits(max_sequences=1, cache_bytes=0)
+    prompt = np.random.default_rng(0).integers(32, 127, prompt_length, np.int32)
+    limits, best = Limits(max_sequences=1, cache_bytes=0), np.full((2, 2), np.inf)
     with Generator(export, "cpu", threads, limits=limits) as generator:
-        prompt = np.random.default_rng(0).integers(32, 127, prompt_length, np.int32)
-        for _ in range(repeats):
-            (expected, ours), (tokens, theirs) = (
-                time_ours(generator, prompt),
-                time_genai(model, prompt),
-            )
-            assert tokens == expected, "genai's tokens are not Generator's"
-            rates.append((STEPS / ours, STEPS / theirs))
-    return np.max(rates, axis=0)
+        runs = [partial(run_ours, generator), partial(run_genai, genai.Model(config))]
+        expected, actual = (run(prompt, STEPS + 1) for run in runs)
+        assert actual == expected, "genai's tokens are not Generator's"
+        for _, is_whole, side in product(range(repeats), (0, 1), (0, 1)):
+            start = time.perf_counter()
+            runs[side](prompt, 1 + STEPS * is_whole)
+            best[is_whole, side] = min(best[is_whole, side], time.perf_counter() - start)
+    return STEPS / (best[1] - best[0])
 
 
 def main():
@@ -82,7 +76,7 @@ def main():
     parser.add_argument("--models", nargs="*", default=MODELS, choices=(*TRAINED, *SHAPES))
     parser.add_argument("--precisions", nargs="*", default=("fp32", "int8"))
     parser.add_argument("--threads", nargs="*", type=int, default=(1, 2))
-    parser.add_argument("--prompt", type=int, default=128, help="its length in tokens")
+    parser.add_argument("--prompt", type=int, default=32, help="its length in tokens")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     print("| Model | Weights | Threads | `Generator` | genai | Ratio |\n|---|---|--:|--:|--:|--:|")

@@ -101,6 +101,7 @@ def genai_config(
             "session.disable_cpu_ep_fallback": "1",
             "graph_optimization_level": "ORT_DISABLE_ALL",
             "enable_mem_pattern": False,
+            "intra_op_num_threads": 0,  # every physical core; genai would take half of the logical
         },
     }
     model = {

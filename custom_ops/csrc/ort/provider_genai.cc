@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "compiler/lowering/node_reader.h"
+#include "generation/thread_pool.h"
 
 namespace ssmrt::ort {
 namespace {
@@ -136,14 +137,16 @@ GenaiAdapter::GenaiAdapter(graph::Source& source, const graph::SourceNode& pack,
 
 void GenaiAdapter::attach(graph::Executor& executor) {
   executor_ = &executor;
-  const generation::Signature& signature = signature_.emplace(executor.compiled(), token_count_);
+  signature_.reset(new generation::Signature(executor.compiled(), {}));
+  const generation::Signature& signature = *signature_;
   for (size_t pool = 0; pool < signature.pools.size(); ++pool) {
     const bool is_paged = signature.pools[pool].first_axis == SSMRT_PAGES;
     require_of_graph(is_paged == bool(kv_caches_.count(signature.pool_ports[pool].input)),
                      "take a KV cache for a recurrent state");
   }
   const auto is_token = [&](int64_t token) { return token >= 0 && token < token_count_; };
-  require_of_graph(token_count_ > 0 && logit_width_ >= signature.info.vocabulary &&
+  const int64_t vocabulary = signature.info.vocabulary;
+  require_of_graph(token_count_ > 0 && token_count_ <= vocabulary && vocabulary <= logit_width_ &&
                        std::all_of(banned_tokens_.begin(), banned_tokens_.end(), is_token),
                    "do not fit the vocabulary");
 }
@@ -165,24 +168,10 @@ void GenaiAdapter::run(std::vector<Tensor> inputs, const graph::MakeOutput& make
   // If a step fails, the state is partly updated, and only a new prompt may follow.
   int32_t* const lengths = writable<int32_t>(inputs[lengths_]);
   std::fill_n(lengths, count, -1);
-  if (inputs[ids_].shape[1] == 1) {
-    step(pools, batch, 0, logits, threads);
-    for (int64_t row = count - 1; row > 0; --row) {
-      std::memmove(logits + row * logit_width_, logits + row * signature_->info.vocabulary,
-                   token_count_ * sizeof(float));
-    }
-  } else {
-    for (int32_t row = 0; row < count; ++row) {
-      const auto& [tokens, past_length] = batch[row];
-      for (size_t first = 0, end; first < tokens.size(); first = end) {
-        end = std::min(first + kPrefillTokens, tokens.size());
-        const Sequence chunk{{tokens.begin() + first, tokens.begin() + end},
-                             past_length + static_cast<int32_t>(first)};
-        step(pools, {chunk}, row, end == tokens.size() ? logits + row * logit_width_ : nullptr,
-             threads);
-      }
-    }
-  }
+  generation::ThreadPool::run_on_threads_of(threads, [&](const cpu::Context& pool) {
+    inputs[ids_].shape[1] == 1 ? decode(pools, batch, logits, pool)
+                               : prefill(pools, batch, logits, pool);
+  });
 
   constexpr float kNever = -std::numeric_limits<float>::infinity();
   for (int64_t row = 0; row < count; ++row) {
@@ -271,6 +260,30 @@ std::vector<Tensor> GenaiAdapter::bind_pools(const std::vector<Tensor>& inputs,
   }
   for (const auto& [packed_port, cache] : kv_caches_) pools[packed_port] = inputs[cache];
   return pools;
+}
+
+void GenaiAdapter::prefill(const std::vector<Tensor>& pools, const std::vector<Sequence>& batch,
+                           float* logits, const cpu::Context& threads) const {
+  int32_t slot = 0;
+  for (const auto& [tokens, past_length] : batch) {
+    for (size_t first = 0, end; first < tokens.size(); first = end) {
+      end = std::min(first + kPrefillTokens, tokens.size());
+      const Sequence chunk{{tokens.begin() + first, tokens.begin() + end},
+                           past_length + static_cast<int32_t>(first)};
+      step(pools, {chunk}, slot, end == tokens.size() ? logits : nullptr, threads);
+    }
+    ++slot;
+    logits += logit_width_;
+  }
+}
+
+void GenaiAdapter::decode(const std::vector<Tensor>& pools, const std::vector<Sequence>& batch,
+                          float* logits, const cpu::Context& threads) const {
+  step(pools, batch, 0, logits, threads);
+  for (size_t row = batch.size() - 1; row > 0; --row) {  // genai's rows may be wider
+    std::memmove(logits + row * logit_width_, logits + row * signature_->info.vocabulary,
+                 token_count_ * sizeof(float));
+  }
 }
 
 // Writes each sequence's last logits, end to end, unless `logits` is null.

@@ -5,6 +5,7 @@
 // views of that tensor, so nothing is copied.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "executor/executor.h"
@@ -37,6 +38,10 @@ class GenaiAdapter {
   std::vector<Sequence> read_batch(const Tensor& ids, const Tensor& mask) const;
   void check_state(const std::vector<Sequence>& batch, const std::vector<Tensor>& inputs) const;
   std::vector<Tensor> bind_pools(const std::vector<Tensor>& inputs, int64_t batch_size) const;
+  void prefill(const std::vector<Tensor>& pools, const std::vector<Sequence>& batch, float* logits,
+               const cpu::Context& threads) const;
+  void decode(const std::vector<Tensor>& pools, const std::vector<Sequence>& batch, float* logits,
+              const cpu::Context& threads) const;
   void step(std::vector<Tensor> pools, const std::vector<Sequence>& sequences, int32_t first_slot,
             float* logits, const cpu::Context& threads) const;
 
@@ -51,7 +56,7 @@ class GenaiAdapter {
   std::vector<int64_t> banned_tokens_;
 
   graph::Executor* executor_ = nullptr;
-  std::optional<generation::Signature> signature_;
+  std::unique_ptr<const generation::Signature> signature_;
 };
 
 }  // namespace ssmrt::ort

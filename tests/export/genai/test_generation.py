@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,15 @@ def test_a_batch_of_unequal_prompts_gives_each_its_own_reply(opened):
         written = theirs.get_sequence(index)[70:].tolist()
         ignored = (pad, *ours.metadata.end_tokens)
         assert [token for token in written if token not in ignored] == greedy(ours, row, 40)
+
+
+@pytest.mark.parametrize(("pool", "stated"), [(1, 8), (3, 3), (4, 2)])
+def test_generators_in_several_threads_share_the_sessions_pool(genai_export, pool, stated):
+    folder, prompts = genai_export("recurrent"), [prompt(200, seed) for seed in range(3)]
+    model = overlaid(folder, intra_op_num_threads=pool, **{"ssmrt.threads": str(stated)})
+    with ThreadPoolExecutor(3) as threads, Generator(folder, "cpu", 1) as ours:
+        replies = threads.map(lambda tokens: reply(start(model), tokens, 20), prompts)
+        assert list(replies) == [greedy(ours, tokens, 20) for tokens in prompts]
 
 
 def test_padding_on_the_left_is_refused(opened):
