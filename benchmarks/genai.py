@@ -53,7 +53,7 @@ def run_genai(model, prompt, count):
 
 
 def compare(export, threads, prompt_length, repeats):
-    """The rates of `Generator` and of genai, from their best times for a reply and for its start."""
+    """The rates of `Generator` and genai, from the best times of a reply and of its start."""
     config = genai.Config(str(export))
     options = {"session_options": {"intra_op_num_threads": threads}}
     config.overlay(json.dumps({"model": {"decoder": options}}))
