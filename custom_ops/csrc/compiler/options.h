@@ -11,8 +11,7 @@ struct Options {
   std::set<std::string> without;  // fusion rules
   int64_t few_tokens = 4;
   bool replay = true, replay_prompts = true, overlap = true;
-  bool borrow_weights = true;  // the CPU reads them in onnxruntime's memory, and not in a copy
-  std::string trace;           // a file that each run appends the times of its steps to
+  std::string trace;  // a file that each run appends the times of its steps to
 
   // Throws InvalidArgument for a key or value that it does not know.
   void set(const std::string& key, const std::string& value);
