@@ -75,7 +75,7 @@ def _part(u: Tensor, rows: Tensor, low: Size, high: Tensor) -> Tensor:
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, sight: Sight) -> Tensor:
-    sequences = packed(q, offsets)
+    sequences = packed(q.measure(0), offsets)
     blocks = packed_chunks(sequences, QUERY_BLOCK, skip_empty=True)
 
     def block(q: Tensor, position: Tensor, begin: Tensor, end: Tensor) -> list[Tensor]:

@@ -8,6 +8,7 @@ from ssmrt.custom_ops.onnx.builder.control_flow import require
 from ssmrt.custom_ops.onnx.builder.tensor import (
     FLOAT,
     INT64,
+    KEEP,
     Tensor,
     arange,
     ceil_div,
@@ -37,7 +38,15 @@ def body(
     rotary_scale: float,
 ) -> list[Tensor]:
     kv_heads, page_size, head_dim = k.size(1), key_pool.size(2), q.size(2)
-    sequences = packed(q, offsets)
+    # The index arithmetic reads nothing of this layer's, not even the number of tokens, so that
+    # onnxruntime does it once for all layers. It is half of the nodes.
+    tokens = offsets.to(INT64)[-1:]
+    room = block_table.measure(0) * block_table.measure(1) * page_size
+    tokens = require(tokens > room, tokens, "offsets must rise within the room in block_table")
+    sequences = packed(tokens, offsets)
+    rows = q.measure(0)
+    rows = require(concat([rows < tokens, rows > tokens]), rows, "offsets must rise to the rows of q")
+    q, k, v = (u.reshape(rows, KEEP, KEEP) for u in (q, k, v))
     past = require(past_lengths < 0, past_lengths.to(INT64), "past_lengths must not be negative")
     table = block_table.to(INT64)
     in_use = arange(table.measure(1)) * page_size < (past + sequences.lengths).unsqueeze(1)
@@ -56,8 +65,8 @@ def body(
 
     entries = positions // page_size
     pages = node("GatherND", table, _coordinates(sequences.owners, entries), rank=1)
-    rows = positions - entries * page_size
-    places = _coordinates(pages.unsqueeze(1), arange(kv_heads), rows.unsqueeze(1))
+    in_page = positions - entries * page_size
+    places = _coordinates(pages.unsqueeze(1), arange(kv_heads), in_page.unsqueeze(1))
     key_pool = node("ScatterND", key_pool, places, keys.to(k.dtype))
     value_pool = node("ScatterND", value_pool, places, v)
 

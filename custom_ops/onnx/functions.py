@@ -7,7 +7,7 @@ for each variant of its node. A body takes the parameters of the op's reference.
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import onnx
@@ -15,14 +15,21 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ssmrt.custom_ops import DOMAIN, OPS, VERSION
+from ssmrt.custom_ops.onnx import quantized_linear, quantized_moe
 from ssmrt.custom_ops.onnx.builder.scope import new_scope
 from ssmrt.custom_ops.onnx.builder.tensor import Tensor
+from ssmrt.custom_ops.onnx.nbits import CONTRIB_DOMAIN
 
 OPSET = 20
 """The version of the standard ops that exported graphs use."""
 
 _OLDEST_OPSET = 18  # reductions take their axes as an input
 _IR_WITH_OVERLOADS = 10
+# For the ops whose usual body holds an op of onnxruntime's own.
+_STANDARD_BODIES: dict[str, Callable[..., list[Tensor]]] = {
+    "QuantizedLinear": quantized_linear.standard_body,
+    "QuantizedMoE": quantized_moe.standard_body,
+}
 
 
 @dataclass(frozen=True)
@@ -39,11 +46,14 @@ class _Variant:
     opset: int
 
 
-def attach_bodies(model: ir.Model) -> None:
-    """Give every `ai.ssmrt` node of `model` a function of standard ops, in place.
+def attach_bodies(model: ir.Model, *, standard_only: bool = False) -> None:
+    """Give every `ai.ssmrt` node of `model` a function that computes it, in place.
 
     The nodes' inputs must have a type and a rank. Nodes whose bodies come out the same share one
     function. Call this last: an optimiser would inline the functions and so lose the nodes.
+
+    The functions are made of standard ops, and of onnxruntime's `MatMulNBits` for quantised
+    matrices. With `standard_only` they dequantise those instead, which is several times slower.
     """
     for identifier in [key for key in model.functions if key[0] == DOMAIN]:
         del model.functions[identifier]
@@ -54,7 +64,8 @@ def attach_bodies(model: ir.Model) -> None:
     overloads: dict[str, dict[str, onnx.FunctionProto]] = defaultdict(dict)
     for node in model.graph.all_nodes():
         if node.domain == DOMAIN:
-            function = _trace(_variant(node, model.opset_imports.setdefault("", OPSET)))
+            variant = _variant(node, model.opset_imports.setdefault("", OPSET))
+            function = _trace(variant, standard_only)
             node.overload = function.overload
             overloads[node.op_type][node.overload] = function
     for by_name in overloads.values():
@@ -125,8 +136,9 @@ def _attribute(node: ir.Node, name: str) -> Hashable:
 
 
 @functools.lru_cache(maxsize=256)
-def _trace(variant: _Variant) -> onnx.FunctionProto:
+def _trace(variant: _Variant, standard_only: bool) -> onnx.FunctionProto:
     op = OPS[variant.op_type]
+    body = _STANDARD_BODIES.get(op.op_type, op.body) if standard_only else op.body
     parameters = [ir.Value(name=name) for name in op.inputs]
     arguments = [
         None if given is None else Tensor(parameter, given.dtype, given.shape)
@@ -134,9 +146,11 @@ def _trace(variant: _Variant) -> onnx.FunctionProto:
     ]
     with new_scope() as scope:
         attributes = dict(zip(op.attributes, variant.attributes, strict=True))
-        results = op.body(*arguments, **attributes)
+        results = body(*arguments, **attributes)
         graph = scope.graph(parameters, scope.as_outputs([result.value for result in results]))
     graph.opset_imports[""] = variant.opset
+    if any(node.domain == CONTRIB_DOMAIN for node in graph.all_nodes()):
+        graph.opset_imports[CONTRIB_DOMAIN] = 1
     declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in op.attributes]
     function = ir.serde.serialize_function(
         ir.Function(DOMAIN, variant.op_type, graph=graph, attributes=declared)

@@ -5,7 +5,7 @@ Each chunk of those goes through its expert, and an expert that nobody chose has
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ssmrt.custom_ops.onnx.activations import ACTIVATIONS, biased
@@ -15,11 +15,13 @@ from ssmrt.custom_ops.onnx.builder.tensor import (
     FLOAT,
     INT64,
     KEEP,
+    Projection,
     Size,
     Tensor,
     constant,
     inverse,
     node,
+    projection,
     top_indices,
     where,
 )
@@ -28,9 +30,13 @@ from ssmrt.custom_ops.onnx.sequences import Packed
 
 _CHUNK = 256  # each chunk copies its expert's weights out of the stack
 
+Experts = Callable[[Tensor, Tensor], Tensor]
+"""From the rows sorted by expert, and how many each expert has, to the rows' results."""
+
 
 @dataclass(frozen=True)
 class Routing:
+    experts: int
     top_k: int
     scoring: str
     normalize: bool
@@ -40,21 +46,33 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Experts:
-    count: int
-    width: int
+class Mlp:
     hidden: int
     gated: bool
     activation: str
-    weights: Callable[[Tensor], Sequence[Tensor]]  # one expert's two matrices, in fp32
 
-    def apply(self, rows: Tensor, index: Tensor) -> list[Tensor]:
-        w_in, w_out = self.weights(index)
-        inner = node("Gemm", rows, w_in, transB=1)
+    def __call__(self, rows: Tensor, w_in: Projection, w_out: Projection) -> Tensor:
+        inner = w_in(rows)
         active = ACTIVATIONS[self.activation](inner[..., : self.hidden] if self.gated else inner)
         if self.gated:
             active *= inner[..., self.hidden :]
-        return [node("Gemm", active, w_out, transB=1)]
+        return w_out(active)
+
+
+def one_at_a_time(mlp: Mlp, weights: Callable[[Tensor], Iterable[Tensor]]) -> Experts:
+    """`weights` gives the two matrices of the expert at an index, in fp32."""
+
+    def expert(rows: Tensor, index: Tensor) -> list[Tensor]:
+        return [mlp(rows, *map(projection, weights(index)))]
+
+    def experts(rows: Tensor, loads: Tensor) -> Tensor:
+        ends = loads.cumsum(0)
+        pairs = Packed(ends.measure(0), ends[-1:], ends - loads, ends)
+        chunks = packed_chunks(pairs, _CHUNK, skip_empty=True)
+        (results,) = scan(expert, [], [chunks.split(rows), chunks.owners])
+        return chunks.join(results)
+
+    return experts
 
 
 def body(
@@ -73,43 +91,37 @@ def body(
     activation: str,
 ) -> list[Tensor]:
     count, width, hidden = (w_out.fixed_size(axis) for axis in range(3))
-    experts = Experts(
-        count,
-        width,
-        hidden,
-        w_in.fixed_size(1) != hidden,
-        activation,
-        lambda index: [stack.take(index).to(FLOAT) for stack in (w_in, w_out)],
-    )
-    routing = Routing(top_k, scoring, normalize, scale, groups, top_groups)
-    return [mix(x, router_logits, score_bias, routing, experts)]
+    mlp = Mlp(hidden, w_in.fixed_size(1) != hidden, activation)
+    experts = one_at_a_time(mlp, lambda index: (w.take(index).to(FLOAT) for w in (w_in, w_out)))
+    routing = Routing(count, top_k, scoring, normalize, scale, groups, top_groups)
+    return [mix(x, width, router_logits, score_bias, routing, experts)]
 
 
 def mix(
-    x: Tensor, logits: Tensor, score_bias: Tensor | None, routing: Routing, experts: Experts
+    x: Tensor,
+    width: int,
+    logits: Tensor,
+    score_bias: Tensor | None,
+    routing: Routing,
+    experts: Experts,
 ) -> Tensor:
-    tokens = x.to(FLOAT).reshape(-1, experts.width)
+    tokens = x.to(FLOAT).reshape(-1, width)
 
     def mixture() -> list[Tensor]:
-        chosen, weights = _route(logits, score_bias, routing, experts.count)
-        hits = _marks(chosen, experts.count)
+        chosen, weights = _route(logits, score_bias, routing)
+        hits = _marks(chosen, routing.experts)
         loads = hits.sum(0)
-        ends = loads.cumsum(0)
-        places = _pick(hits.cumsum(0, exclusive=True) + (ends - loads), chosen)
-        pairs = Packed(ends.measure(0), ends[-1:], ends - loads, ends)
-        chunks = packed_chunks(pairs, _CHUNK, skip_empty=True)
+        places = _pick(hits.cumsum(0, exclusive=True) + (loads.cumsum(0) - loads), chosen)
         by_expert = tokens.take(inverse(places.reshape(-1)) // routing.top_k)
-        (results,) = scan(experts.apply, [], [chunks.split(by_expert), chunks.owners])
-        return [(weights.unsqueeze(1) @ chunks.join(results).take(places)).squeeze(1)]
+        return [(weights.unsqueeze(1) @ experts(by_expert, loads).take(places)).squeeze(1)]
 
     (y,) = branch(tokens.measure(0) > 0, mixture, lambda: [tokens])
     return y.reshape_like(x).to(x.dtype)
 
 
-def _route(
-    logits: Tensor, score_bias: Tensor | None, routing: Routing, experts: int
-) -> tuple[Tensor, Tensor]:
+def _route(logits: Tensor, score_bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     """Each token's chosen experts, and their weights."""
+    experts = routing.experts
     logits = logits.reshape(-1, experts)
     if routing.scoring == "softmax":
         scores = node("Softmax", logits, axis=-1)

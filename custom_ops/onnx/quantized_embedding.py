@@ -24,7 +24,8 @@ def body(weight: Tensor, ids: Tensor, *, rows: int, width: int) -> list[Tensor]:
     row = flat.unsqueeze(1, 2) - band * TILE
     tiles = (band * blocks + arange(blocks).unsqueeze(1)) * weight.size(-1)
 
-    stored = weight.reshape(-1)
+    # With a constant shape, onnxruntime would fold this view into a copy of the matrix.
+    stored = weight.reshape(flat.sum(0, keep=True) * 0 - 1)
     scales = halves(stored.take(tiles + row * 2 + constant([0, 1], INT64)))
     in_tile = SCALE_BYTES + np.add.outer(4 * TILE * np.arange(bits), np.arange(4)).ravel()
     values = integers(stored.take(tiles + row * 4 + constant(in_tile, INT64)), bits)

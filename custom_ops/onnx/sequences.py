@@ -84,8 +84,8 @@ def owners_of(total: Size, ends: Tensor) -> Tensor:
     return (arange(total).unsqueeze(1) >= ends).to(INT64).sum(1)
 
 
-def packed(x: Tensor, offsets: Tensor) -> Packed:
-    tokens, offsets = x.measure(0), offsets.to(INT64)
+def packed(tokens: Tensor, offsets: Tensor) -> Packed:
+    offsets = offsets.to(INT64)
     # 0 <= offsets[0] <= 0, ..., tokens <= offsets[-1] <= tokens, in one comparison.
     chain = concat([vector([0]), offsets, tokens])
     faults = concat([chain[1:] < chain[:-1], offsets[:1] > 0, offsets[-1:] < tokens])
@@ -95,7 +95,9 @@ def packed(x: Tensor, offsets: Tensor) -> Packed:
 
 
 def sequences_of(x: Tensor, offsets: Tensor | None) -> Sequences:
-    return Dense(x.measure(0), x.measure(1)) if offsets is None else packed(x, offsets)
+    if offsets is None:
+        return Dense(x.measure(0), x.measure(1))
+    return packed(x.measure(0), offsets)
 
 
 @dataclass(frozen=True)

@@ -45,10 +45,20 @@ class Unpacked:
 def unpacked(tiles: Tensor) -> Unpacked:
     bands, blocks, bits = tile_sizes(tiles)
     runs = (-1,) if tiles.rank == 3 else (-1, bands * TILE * blocks)
-    scales = halves(tiles[..., :SCALE_BYTES].reshape(-1, blocks, TILE, 2)).swap().reshape(*runs)
-    groups = tiles[..., SCALE_BYTES:].reshape(-1, blocks, bits, TILE, 4).permute(0, 3, 1, 2, 4)
-    values = integers(groups.reshape(*runs, 4 * bits), bits)
-    return Unpacked(values, scales, (bands * TILE, blocks * TILE))
+    values = integers(row_bytes(tiles).reshape(*runs, 4 * bits), bits)
+    return Unpacked(values, row_scales(tiles).reshape(*runs), (bands * TILE, blocks * TILE))
+
+
+def row_bytes(tiles: Tensor) -> Tensor:
+    """The stored integers in the order of the rows, as (bands, 32, groups, 4)."""
+    _, blocks, bits = tile_sizes(tiles)
+    return tiles[..., SCALE_BYTES:].reshape(-1, blocks * bits, TILE, 4).swap(1, 2)
+
+
+def row_scales(tiles: Tensor) -> Tensor:
+    """(bands, 32, blocks)."""
+    _, blocks, _ = tile_sizes(tiles)
+    return halves(tiles[..., :SCALE_BYTES].reshape(-1, blocks, TILE, 2).swap(1, 2))
 
 
 def integers(stored: Tensor, bits: int) -> Tensor:

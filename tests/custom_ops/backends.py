@@ -214,6 +214,12 @@ def _session(model, provider, library):
 
 EAGER_CPU, EAGER_CUDA = Eager("eager_cpu"), Eager("eager_cuda", device="cuda")
 PORTABLE = Onnxruntime("portable", portable_model, library=False, dtypes=(FP32, FP16))
+STANDARD = Onnxruntime(
+    "standard",
+    lambda call: portable_model(call, standard_only=True),
+    library=False,
+    dtypes=(FP32, FP16),
+)
 ORT_CPU = Onnxruntime("ort_cpu", bare_model)
 ORT_CUDA = Onnxruntime("ort_cuda", bare_model, device="cuda")
 LOWER_LEVELS = [Eager(f"eager_{level}", simd=level) for level in ("avx2", "scalar")]
@@ -226,7 +232,8 @@ def on(*backends):
     return pytest.mark.parametrize("backend", choices)
 
 
-on_every_backend = on(EAGER_CPU, *LOWER_LEVELS, ORT_CPU, PORTABLE, EAGER_CUDA, ORT_CUDA)
+EVERY_BACKEND = (EAGER_CPU, *LOWER_LEVELS, ORT_CPU, PORTABLE, EAGER_CUDA, ORT_CUDA)
+on_every_backend = on(*EVERY_BACKEND)
 on_each_implementation = on(EAGER_CPU, PORTABLE, EAGER_CUDA)
 on_each_host = on(EAGER_CPU, ORT_CPU, EAGER_CUDA, ORT_CUDA)
 

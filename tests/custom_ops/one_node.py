@@ -63,7 +63,7 @@ def bare_model(call):
     return ir.Model(graph, ir_version=10)
 
 
-def portable_model(call):
+def portable_model(call, *, standard_only=False):
     model = bare_model(call)
-    attach_bodies(model)
+    attach_bodies(model, standard_only=standard_only)
     return model

@@ -17,7 +17,7 @@ from ssmrt.runtime.native.library import library_path
 from tests.custom_ops import problems
 from tests.custom_ops.backends import PORTABLE, check
 from tests.custom_ops.batches import cases, dense, packed
-from tests.custom_ops.calls import BF16, FP16, FP32, assert_close
+from tests.custom_ops.calls import BF16, FP16, FP32, TOLERANCES, assert_close
 from tests.custom_ops.one_node import bare_model, portable_model
 
 CALLS = {
@@ -53,6 +53,13 @@ STANDARD_OPS = {
     "Sigmoid", "Sin", "Slice", "Softmax", "Softplus", "Sqrt", "Squeeze", "Sub", "Tanh", "TopK",
     "Transpose", "Unsqueeze", "Where",
 }  # fmt: skip
+# onnxruntime folds BitwiseXor, so no provider sees it.
+FOR_MATMUL_N_BITS = {"BitwiseXor", "MatMulNBits", "Split"}
+
+
+def rounding(call):
+    """MatMulNBits rounds its inputs as our kernels do. Only `quantized_linear`'s lose nothing."""
+    return 3e-2 if call.op.op_type == "QuantizedMoE" else 0
 
 
 def test_every_op_is_covered():
@@ -60,7 +67,7 @@ def test_every_op_is_covered():
 
 
 def inlined_model(call):
-    model = portable_model(call)
+    model = portable_model(call, standard_only=True)
     InlinePass()(model)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     assert not model.functions
@@ -81,10 +88,11 @@ def sizeless_model(call):
 @cases(**CALLS)
 def test_the_file_passes_the_checker(call):
     for dtype in (FP32, FP16, BF16):
-        model = portable_model(call.to(dtype))
-        onnx.checker.check_model(ir.to_proto(model), full_check=True)
-        (function,) = model.functions.values()
-        assert {node.op_type for node in function.all_nodes()} <= STANDARD_OPS
+        for standard_only, others in ((True, set()), (False, FOR_MATMUL_N_BITS)):
+            model = portable_model(call.to(dtype), standard_only=standard_only)
+            onnx.checker.check_model(ir.to_proto(model), full_check=True)
+            (function,) = model.functions.values()
+            assert {node.op_type for node in function.all_nodes()} <= STANDARD_OPS | others
 
 
 @cases(**CALLS)
@@ -107,12 +115,12 @@ def test_the_inlined_file_runs(call):
 @cases(**CALLS)
 def test_the_body_runs_on_onnxruntimes_cuda_provider(call):
     for name, got in replace(PORTABLE, device="cuda").run(call).items():
-        assert_close(got, call.expected[name], name=name)
+        assert_close(got, call.expected[name], rounding(call) or TOLERANCES[FP32], name=name)
 
 
 @cases(**CALLS)
 def test_a_body_needs_no_fixed_sizes(call):
-    check(replace(PORTABLE, model=sizeless_model), call, [FP32])
+    check(replace(PORTABLE, model=sizeless_model), call, [FP32], at_least=rounding(call))
 
 
 @cases(**CALLS)

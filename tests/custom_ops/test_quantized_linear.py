@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssmrt.custom_ops.core.quant_layout import pack
-from tests.custom_ops.backends import PORTABLE, check, on_every_backend
+from tests.custom_ops.backends import EVERY_BACKEND, STANDARD, check, on
 from tests.custom_ops.batches import cases, lengths, sizes, some_examples
 from tests.custom_ops.calls import assert_close
 from tests.custom_ops.problems import quantized_linear
 
 
-@on_every_backend
+@on(*EVERY_BACKEND, STANDARD)
 @cases(
     odd_sizes=lambda: quantized_linear((2, 19)),
     odd_sizes_int4=lambda: quantized_linear((37,), bits=4),
@@ -22,13 +22,14 @@ from tests.custom_ops.problems import quantized_linear
     few_tokens_int4=lambda: quantized_linear((16,), 256, 160, 4),
     prefill=lambda: quantized_linear((257,), 384, 200),
     prefill_int4=lambda: quantized_linear((130,), 384, 256, 4),
+    in_parts=lambda: quantized_linear((2,), 4096, 2100, 4),
     zeros=lambda: quantized_linear((3,), x=torch.zeros(3, 70)),
 )
 def test_matches_the_reference_where_rounding_the_input_loses_nothing(backend, call):
     check(backend, call)
 
 
-@on_every_backend
+@on(*EVERY_BACKEND, STANDARD)
 @some_examples
 @given(st.data())
 def test_matches_the_reference_on_any_shape_and_input(backend, data):
@@ -40,7 +41,7 @@ def test_matches_the_reference_on_any_shape_and_input(backend, data):
         bits=draw(st.sampled_from([4, 8])),
         exact=False,
     )
-    rounding = 0 if backend is PORTABLE else 2e-2
+    rounding = 0 if backend is STANDARD else 2e-2
     check(backend, call, [draw(st.sampled_from(backend.dtypes))], at_least=rounding)
 
 

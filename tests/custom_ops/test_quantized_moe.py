@@ -1,9 +1,9 @@
-from tests.custom_ops.backends import PORTABLE, check, on_every_backend
+from tests.custom_ops.backends import EVERY_BACKEND, STANDARD, check, on
 from tests.custom_ops.batches import cases
 from tests.custom_ops.problems import quantized_moe
 
 
-@on_every_backend
+@on(*EVERY_BACKEND, STANDARD)
 @cases(
     small=lambda: quantized_moe((2, 19)),
     small_int4=lambda: quantized_moe((9,), 32, 96, bits=4, activation="gelu"),
@@ -16,4 +16,4 @@ from tests.custom_ops.problems import quantized_moe
     crowded=lambda: quantized_moe((300,), 64, 32, 2, 4, top_k=1, scale=2.5),
 )
 def test_matches_the_reference(backend, call):
-    check(backend, call, at_least=0 if backend is PORTABLE else 3e-2)  # two rounded inputs
+    check(backend, call, at_least=0 if backend is STANDARD else 3e-2)  # two rounded inputs

@@ -37,11 +37,17 @@ class Scope:
         name: str | None = None,
         key: Hashable = None,
     ) -> Sequence[ir.Value]:
-        """Append a node, unless this scope already has one with the same `key`."""
+        """Append a node, unless this scope already has one with the same `key`.
+
+        An op that is not a standard one is written "domain::Op".
+        """
         if key is not None and key in self._made:
             return self._made[key]
         names = [self.fresh_name() for _ in range(outputs)]
-        self._tape.call_op(op_type, inputs, dict(attributes), outputs=names, name=name or names[0])
+        domain, _, op_type = op_type.rpartition("::")
+        self._tape.call_op(
+            op_type, inputs, dict(attributes), domain=domain, outputs=names, name=name or names[0]
+        )
         values = self._made[key] = self._tape.nodes[-1].outputs
         return values
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import TypeAlias
@@ -19,6 +19,7 @@ _END = 2**63 - 1
 
 Operand: TypeAlias = "Tensor | float"
 Size: TypeAlias = "Tensor | int"  # known while tracing, or an int64 tensor of shape (1,)
+Projection: TypeAlias = "Callable[[Tensor], Tensor]"  # from (rows, inputs) to (rows, outputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +181,7 @@ def node(
     name: str | None = None,
     **attributes: float | str | tuple[int, ...],
 ) -> Tensor:
-    """Any standard op. Its result has the first input's type and rank unless told otherwise."""
+    """Any op. Its result has the first input's type and rank unless told otherwise."""
     inputs = [first.value, *(None if tensor is None else tensor.value for tensor in rest)]
     while inputs[-1] is None:
         inputs.pop()
@@ -222,6 +223,19 @@ def maximum(first: Operand, second: Operand) -> Tensor:
 
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else node("Concat", *tensors, axis=axis)
+
+
+def split(tensor: Tensor, sizes: Tensor, count: int) -> list[Tensor]:
+    """The `count` parts of the first axis that have these `sizes`."""
+    if count == 1:
+        return [tensor]
+    values = current_scope().add("Split", [tensor.value, sizes.value], {}, outputs=count)
+    return [Tensor(value, tensor.dtype, (None,) * tensor.rank) for value in values]
+
+
+def projection(matrix: Tensor) -> Projection:
+    """matrix: (outputs, inputs)."""
+    return lambda rows: node("Gemm", rows, matrix, transB=1)
 
 
 def vector(sizes: Sequence[Size]) -> Tensor:
