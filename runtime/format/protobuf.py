@@ -23,7 +23,8 @@ class Message:
         self._data = data
         self._numbers: dict[int, int] = {}
         self._edges: dict[int, array[int]] = defaultdict(lambda: array("q"))
-        for part in [(0, len(data))] if parts is None else parts:
+        self._parts = [(0, len(data))] if parts is None else list(parts)
+        for part in self._parts:
             for key, value, end in _fields(data, part):
                 if key & 7 == _VARINT:
                     self._numbers[key >> 3] = value
@@ -32,6 +33,11 @@ class Message:
 
     def number(self, field: int, default: int = 0) -> int:
         return self._numbers.get(field, default)
+
+    def numbers(self, field: int) -> list[int]:
+        """A repeated number that is not packed."""
+        found = (each for part in self._parts for each in _fields(self._data, part))
+        return [value for key, value, _ in found if key == field << 3 | _VARINT]
 
     def span(self, field: int) -> Span:
         """The value of a string or bytes field, which is empty if the field is absent."""
@@ -44,6 +50,9 @@ class Message:
     def text(self, field: int) -> str:
         return self._data[slice(*self.span(field))].decode(errors="replace")
 
+    def values(self, field: int) -> list[bytes]:
+        return [self._data[start:end] for start, end in self.spans(field)]
+
     def one(self, field: int) -> "Message | None":
         """A field that is not repeated. Protobuf merges the parts of one that comes twice."""
         return Message(self._data, self.spans(field)) if self._edges[field] else None
@@ -54,6 +63,17 @@ class Message:
     def entries(self, field: int) -> dict[str, str]:
         """A repeated pair of strings, the key in field 1 and the value in field 2."""
         return {entry.text(1): entry.text(2) for entry in self.each(field)}
+
+    def without(self, *fields: int) -> bytes:
+        """A copy of the encoded message that lacks these fields."""
+        kept = []
+        for part in self._parts:
+            at = part[0]
+            for key, _, end in _fields(self._data, part):
+                if key >> 3 not in fields:
+                    kept.append(self._data[at:end])
+                at = end
+        return b"".join(kept)
 
 
 def number_field(field: int, value: int) -> bytes:
