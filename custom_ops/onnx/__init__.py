@@ -1,4 +1,4 @@
-"""The portable bodies: each op as a model-local ONNX function made of standard ops."""
+"""The portable bodies: each op as a model-local ONNX function that stock onnxruntime runs."""
 
 from ssmrt.custom_ops.onnx.functions import OPSET, attach_bodies
 

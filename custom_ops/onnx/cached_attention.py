@@ -45,7 +45,9 @@ def body(
     tokens = require(tokens > room, tokens, "offsets must rise within the room in block_table")
     sequences = packed(tokens, offsets)
     rows = q.measure(0)
-    rows = require(concat([rows < tokens, rows > tokens]), rows, "offsets must rise to the rows of q")
+    rows = require(
+        concat([rows < tokens, rows > tokens]), rows, "offsets must rise to the rows of q"
+    )
     q, k, v = (u.reshape(rows, KEEP, KEEP) for u in (q, k, v))
     past = require(past_lengths < 0, past_lengths.to(INT64), "past_lengths must not be negative")
     table = block_table.to(INT64)

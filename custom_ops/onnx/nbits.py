@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ssmrt.custom_ops.core.quant_layout import TILE
-from ssmrt.custom_ops.onnx.builder.tensor import Projection, Tensor, elementwise, node, split, vector
+from ssmrt.custom_ops.onnx.builder.tensor import (
+    Projection,
+    Tensor,
+    elementwise,
+    node,
+    split,
+    vector,
+)
 from ssmrt.custom_ops.onnx.tiles import row_bytes, row_scales, tile_sizes
 
 CONTRIB_DOMAIN = "com.microsoft"

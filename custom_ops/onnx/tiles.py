@@ -1,8 +1,7 @@
 """Quantised tiles, decoded with standard ops.
 
 Rearranging the bytes depends on constants alone, so a runtime does it once. It does not fold
-DequantizeLinear, so one matrix at a time is held in fp32. Folding that too took six times the fp32
-matrix in memory while the model loaded.
+DequantizeLinear, so the bodies that keep to standard ops hold one matrix at a time in fp32.
 """
 
 from dataclasses import dataclass

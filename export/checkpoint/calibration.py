@@ -34,9 +34,9 @@ from ssmrt.runtime.format.metadata import (
 _CALIBRATION_TEXTS = 32
 _HELD_OUT_TEXTS, _HELD_OUT_LENGTH = 8, 64
 _OPENINGS_PER_TEXT, _OPENING_LENGTH = 4, 8
-# Our kernels round activations to 8 bits and the portable bodies do not. That leaves a few percent
-# between the two after many layers, and misread weights leave far more. A model that amplifies
-# rounding also amplifies that of its weights, so it is allowed the factor times their effect.
+# Our kernels and the portable bodies both round activations to 8 bits, but not quite alike. That
+# leaves a few percent between the two after many layers, and misread weights leave far more. A
+# model that amplifies rounding is allowed the factor times the whole effect of quantising.
 _KERNEL_TOLERANCE, _KERNEL_FACTOR = 0.15, 2
 # In nats. This much raises perplexity by about two thirds. int4 costs SmolLM2-135M, which is small
 # enough to suffer from it, about a third of this.

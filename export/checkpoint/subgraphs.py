@@ -102,7 +102,7 @@ def _cut_at_blocks(graph: ir.Graph) -> Iterator[list[ir.Node]]:
 
 
 def _bytes_in_memory(tensor: ir.TensorProtocol) -> int:
-    """The portable bodies dequantise weights to fp32, and a byte of int4 holds two of them."""
+    """onnxruntime holds several copies of quantised weights while it folds their repacking."""
     return tensor.nbytes * (8 if tensor.dtype == ir.DataType.UINT8 else 1)
 
 

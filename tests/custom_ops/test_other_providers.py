@@ -22,6 +22,7 @@ from tests.custom_ops.one_node import fixed_axes, portable_model
 pytestmark = pytest.mark.slow
 
 TOLERANCE = 5e-4  # WebGPU allows its sine and cosine an error of 2^-11
+ROUNDED_INPUTS = 3e-2  # an expert's two products, as for our kernels
 LENGTHS = [(130,), (9,), (1,), (128,), (64, 64), (70, 1, 0), (1, 1, 1), (150,), (1,)]
 PACKED = [packed(*lengths) for lengths in LENGTHS]
 DENSE = [dense(2, 70), dense(1, 1), dense(1, 130), dense(2, 70)]
@@ -111,6 +112,7 @@ def test_one_session_is_right_on_one_shape_after_another(provider, case):
     calls = [make(size).replace(**weights) for size in sizes]
     runs = [{n: x.numpy() for n, x in call.inputs.items() if n not in weights} for call in calls]
     results = provider(ir.to_proto(portable_model(first)).SerializeToString(), runs)
+    tolerance = ROUNDED_INPUTS if case == "quantized_moe" else TOLERANCE
     for call, outputs in zip(calls, results, strict=True):
         for (name, expected), got in zip(call.expected.items(), outputs, strict=True):
-            assert_close(torch.from_numpy(got), expected, TOLERANCE, name=name)
+            assert_close(torch.from_numpy(got), expected, tolerance, name=name)

@@ -8,7 +8,9 @@ and a Mamba layer, exported with `stream=True`; stream.npz has PyTorch's results
 0.2 holds the first exports with checksums: a Mamba-2 with a tokenizer, and a module whose weights
 are inline. Their expected results are those of transformers and of PyTorch. conditions.onnx has the
 first module metadata: it adds `arange(32).view(8, 4)[:length]` to its input. stream.onnx is the
-first stream that buffers and flushes; test_stream.py runs it.
+first stream that buffers and flushes; test_stream.py runs it. repacked.onnx has the first bodies
+that name their repacked weights, on an int8 linear layer and int4 experts; repacked.npz has the
+references' result.
 """
 
 from pathlib import Path
@@ -63,6 +65,14 @@ def test_exports_with_checksums_still_run(device):
     y = Session(STORED / "0.2" / "module.onnx", device, 1).run({"x": stored["x"]})["y"]
     np.testing.assert_allclose(logits, stored["logits"], atol=1e-4)
     np.testing.assert_allclose(y, stored["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+def test_bodies_with_repacked_weights_still_run(device):
+    feeds = dict(np.load(STORED / "0.2" / "repacked.npz"))
+    expected = feeds.pop("y")
+    y = Session(STORED / "0.2" / "repacked.onnx", device, 1).run(feeds)["y"]
+    assert np.linalg.norm(y - expected) < 3e-2 * np.linalg.norm(expected)
 
 
 def test_a_stored_module_keeps_its_conditions_and_its_independent_rows():
