@@ -1,5 +1,6 @@
 """Creating an onnxruntime session on a given device, or saying why that fails."""
 
+import contextlib
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from ssmrt.runtime.format.model_file import ModelFile, without_overloads
 from ssmrt.runtime.host import default_threads
 from ssmrt.runtime.native.handles import Model
 from ssmrt.runtime.native.library import library_path
-from ssmrt.runtime.ort import arena, denormals, gpu_checks, openvino, provider
+from ssmrt.runtime.ort import arena, denormals, gpu_checks, openvino, provider, repacking
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, CUDA_PROVIDER, Device
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 
@@ -66,12 +67,16 @@ def create_session(
         traced = {**device.target.options, "trace": str(settings.trace_folder / "steps")}
         device = replace(device, target=replace(device.target, options=traced))
     options = _options(file, device, settings)
-    borrowed = _add_weights(options, file, contents, device)
     native = Model() if device.target else None
+    is_portable = device.provider == CPU_PROVIDER and not device.our_kernels
     with (
+        repacking.repacked(file, contents, options)
+        if is_portable
+        else contextlib.nullcontext(contents) as contents,
         denormals.flushed(device.flushes_denormals(file)),
         arena.limited(options, file, settings.max_run_bytes),
     ):
+        borrowed = _add_weights(options, file, contents, device)
         if native is None:
             session = _create_node_by_node(file, contents.graph, device, options)
         else:
