@@ -1,52 +1,55 @@
-// Text in and text out, for a model whose tokens are the bytes of UTF-8.
+// Text in and text out: a reply to a chat, or the continuation of a prompt.
 
-import { Sequence } from "./model.js";
-
-/** The likeliest token at temperature 0, and otherwise a draw by the Gumbel-max trick. */
-export function draw(logits, temperature) {
-  const scores = logits.map((logit) => {
-    const noise = -Math.log(-Math.log(Math.random() || Number.MIN_VALUE));
-    return logit + temperature * noise;
-  });
-  const best = Math.max(...scores);
-  if (!Number.isFinite(best)) {
-    throw new Error("the model gave logits that are not finite; if it is an fp16 export, try fp32");
-  }
-  return scores.indexOf(best);
-}
+import { adjust, draw } from "./sampling.js";
+import { renderChat } from "./tokenizer.js";
 
 /**
- * Yields `{text, tokens}` for each new token: its text, which is empty in the middle of a character,
- * and the count so far. The last item also has `ending`: "end token", "max tokens" or "context limit".
+ * Continues `prompt`, or replies to `messages`. A request that extends what `sequence` has consumed,
+ * as a chat's next turn does, reads only its new tokens.
+ *
+ * Yields `{unread}` before each chunk of the prompt, and then `{text, tokens, reused}` for each new
+ * token, with the whole text and count so far. The last item also has `ending`: "end token", "stop
+ * string", "max tokens" or "context limit".
  */
-export async function* complete(model, { prompt, maxTokens, temperature }) {
-  const { token_count, end_tokens, context_limit } = model.metadata;
-  let unread = new TextEncoder().encode(prompt);
-  if (!unread.length) throw new Error("the prompt is empty; give at least one character");
-  const limit = Math.min(maxTokens, (context_limit ?? Infinity) - unread.length);
+export async function* complete(model, sequence, { prompt, messages, maxTokens, temperature }) {
+  const { metadata, tokenizer, chunk } = model, isChat = Boolean(messages);
+  const { token_count, end_tokens, context_limit, defaults } = metadata;
+  // A template writes the special tokens itself.
+  const tokens = tokenizer.encode(isChat ? renderChat(metadata, messages) : prompt, { isStart: !isChat });
+  const promptLength = tokens.length;
+  if (!promptLength) throw new Error("the prompt is empty; give at least one character");
+  const limit = Math.min(maxTokens, (context_limit ?? Infinity) - promptLength);
   if (limit < 1) {
     throw new Error(
-      `the prompt has ${unread.length} bytes and the model's context holds ${context_limit}; ` +
-      "shorten it",
+      `the ${isChat ? "chat" : "prompt"} has ${promptLength} tokens and the model's context holds ` +
+      `${context_limit}; shorten it${isChat ? ", or start a new one" : ""}`,
     );
   }
-  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-  const sequence = new Sequence(model, unread.length + limit);
-  try {
-    for (let tokens = 1; ; tokens++) {
-      const logits = await sequence.feed(unread);
-      const token = draw(logits.subarray(0, token_count), temperature);
-      if (end_tokens.includes(token)) {
-        return yield { text: decoder.decode(), tokens, ending: "end token" };
-      }
-      unread = Uint8Array.of(token);
-      const text = decoder.decode(unread, { stream: tokens < limit });
-      if (tokens === limit) {
-        return yield { text, tokens, ending: limit < maxTokens ? "context limit" : "max tokens" };
-      }
-      yield { text, tokens };
-    }
-  } finally {
-    sequence.dispose();
+
+  // A recurrent state cannot be rewound, so it is of use whole or not at all.
+  const extendsState = sequence.tokens.every((token, at) => token === tokens[at]);
+  if (!extendsState || sequence.tokens.length === promptLength) sequence.reset();
+  const reused = sequence.tokens.length;
+  let logits;
+  for (let at = reused; at < promptLength; at += chunk) {
+    yield { unread: promptLength - at };
+    logits = await sequence.feed(tokens.slice(at, at + chunk));
+  }
+
+  const stops = metadata.rules.stop_strings ?? [];
+  for (let count = 1; ; count++) {
+    logits = logits.subarray(0, token_count);
+    adjust(logits, tokens, promptLength, metadata);
+    const token = draw(logits, temperature, defaults);
+    let ending = count < limit ? undefined : limit < maxTokens ? "context limit" : "max tokens";
+    if (end_tokens.includes(token) || stops.includes(tokenizer.spelling(token))) ending = "end token";
+    else tokens.push(token);
+    let text = tokenizer.decode(tokens.slice(promptLength), { isStart: isChat });
+    const stop = Math.min(...stops.map((each) => text.indexOf(each)).filter((at) => at >= 0));
+    if (stop < Infinity) [text, ending] = [text.slice(0, stop), "stop string"];
+    if (!ending) text = text.replace(/\ufffd+$/, ""); // it may be the start of a character
+    yield { text, tokens: count, reused, ending };
+    if (ending) return;
+    logits = await sequence.feed([token]);
   }
 }

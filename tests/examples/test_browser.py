@@ -1,61 +1,23 @@
 """examples/browser, in headless Chromium."""
 
+import onnx
 import pytest
 from playwright.sync_api import expect
 
 from ssmrt.export import export_checkpoint
-from ssmrt.runtime import Generator, Sampling
-from tests.chromium import EXAMPLE, chromium, serving_example
+from ssmrt.runtime import Chat, Generator, Sampling
+from ssmrt.runtime.format.metadata import GenerationRules
+from tests.chromium import EXAMPLE
+from tests.models import tiny_transformers
+from tests.runtime.text.test_tokenizer import byte_level
 from tests.runtime.variants import save_graph, with_metadata
 
-# More than one piece of the page's, and several pages of keys.
+# More than one chunk of the page's, and several pages of keys.
 LONG_PROMPT = "".join(f"def café_{n}(self):\n    return self.values[{n}]\n\n" for n in range(7))
-
-
-class Site:
-    """The example on a server, and one visitor."""
-
-    def __init__(self, root, url, browser):
-        self.root, self.url, self.page = root, url, browser.new_page()
-        self.urls, self.faults = [], []
-        browser.on("request", lambda request: self.urls.append(request.url))
-        self.page.on("pageerror", lambda error: self.faults.append(error))
-
-    def visit(self, folder, device="WebAssembly"):
-        name = f"{folder.parent.name}-{folder.name}"
-        if not (self.root / name).exists():
-            (self.root / name).symlink_to(folder)
-        self.page.goto(f"{self.url}?model={name}")
-        if device != "WebAssembly":
-            expect(self.page.locator("#webgpu")).to_be_enabled()
-            self.page.get_by_label("Device").select_option(label=device)
-        self.page.locator("#go:enabled, #problem:visible").first.wait_for()
-
-    def start(self, prompt, max_tokens, temperature=0):
-        assert self.page.locator("#go").is_enabled(), self.text("problem")
-        self.page.get_by_label("Prompt").fill(prompt)
-        self.page.get_by_label("Max tokens").fill(str(max_tokens))
-        self.page.get_by_label("Temperature").fill(str(temperature))
-        self.page.get_by_role("button", name="Generate").click()
-
-    def complete(self, *request):
-        self.start(*request)
-        self.page.get_by_role("button", name="Generate").wait_for(timeout=900_000)
-        assert not self.text("problem")
-        return self.text("text")
-
-    def text(self, element):
-        return self.page.locator(f"#{element}").text_content()
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    root = tmp_path_factory.mktemp("site")
-    with serving_example(root) as url, chromium(webgpu=True) as browser:
-        site = Site(root, url, browser)
-        yield site
-    assert not site.faults
-    assert all(asked.startswith(url) for asked in site.urls)
+TEMPLATE = (
+    "{% for m in messages %}{{ bos_token + m.role }}\n{{ m.content + eos_token }}{% endfor %}"
+    "{{ bos_token + 'assistant\n' if add_generation_prompt }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -97,19 +59,85 @@ def test_a_visitor_stops_and_the_metadata_does(site, exported, tmp_path):
     site.start("x" * 20, 1)
     expect(site.page.get_by_role("alert")).to_contain_text("context holds 20; shorten it")
 
+    ruled = with_metadata(model, tmp_path / "ruled", rules=GenerationRules(stop_strings=("t_",)))
+    site.visit(ruled)
+    assert site.complete("    def __in", 40) == greedy(ruled, "    def __in", 40)
+    assert site.text("ending") == "stop string"
 
-def test_draws_follow_the_softmax(site):
-    site.page.goto(f"{site.url}package.json")
-    counts = site.page.evaluate("""async () => {
-      const { draw } = await import("./completion.js");
-      let seed = 1;
-      Math.random = () => (seed = seed * 48271 % 2147483647) / 2147483647;
-      const logits = Float32Array.of(1, 2, 5, 0).map((weight) => 0.5 * Math.log(weight));
-      const counts = [0, 0, 0, 0];
-      for (let n = 0; n < 8000; n++) counts[draw(logits, 0.5)]++;
-      return counts;
-    }""")
-    assert counts == pytest.approx([1000, 2000, 5000, 0], rel=0.08)
+
+def save_chat_model(folder, family, **changes):
+    """A tiny random model with a byte-level BPE tokenizer and a chat template."""
+    import transformers
+
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_level(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    model = tiny_transformers.build(family, vocab_size=len(tokenizer), **changes)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def chat_model(site, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    source = save_chat_model(folder / "in", "qwen2", num_hidden_layers=1)
+    return export_checkpoint(source, folder / "int8", quantize="int8").path
+
+
+def assert_chats_as_python_does(site, folder, questions, count, messages=()):
+    messages = list(messages)
+    with Generator(folder, "cpu", threads=1) as generator:
+        for question in questions:
+            messages.append({"role": "user", "content": question})
+            reply = generator.generate(Chat(messages), Sampling(max_tokens=count, temperature=0))
+            assert site.complete(question, count) == reply.text != ""
+            assert site.text("count") == str(reply.usage.completion_tokens)
+            messages.append({"role": "assistant", "content": reply.text})
+    shown = site.page.locator("#reply span").all_text_contents()
+    assert shown == [message["content"] for message in messages if message["role"] != "system"]
+
+
+def test_a_chat_has_the_replies_that_python_gives(site, chat_model):
+    site.visit(chat_model)
+    site.page.get_by_label("System instructions").fill("be a cat")
+    questions = ["<img src=x><b>the naïve 赋 😀", "the cat sat on the mat " * 9, "{{ ok }}"]
+    system = [{"role": "system", "content": "be a cat"}]
+    assert_chats_as_python_does(site, chat_model, questions, 6, system)
+    assert not site.page.locator("#reply span *").count()
+
+    site.page.get_by_role("button", name="New chat").click()
+    assert_chats_as_python_does(site, chat_model, ["the mat"], 1, system)
+    assert site.text("reused") == "0"
+    site.complete("the cat", 1)
+    assert int(site.text("reused")) > 10
+
+    site.page.get_by_label("Mode").select_option("Completion")
+    assert site.complete("the cat", 8) == greedy(chat_model, "the cat", 8)
+
+
+def test_a_message_that_cannot_be_answered_goes_back_to_its_box(site, chat_model, tmp_path):
+    template = TEMPLATE + "{{ raise_exception('<b>no dogs') if 'dog' in messages[-1].content }}"
+    strict = with_metadata(chat_model, tmp_path / "out", chat_template=template, context_limit=60)
+    site.visit(strict)
+    for message, cause in (("a dog", "<b>no dogs"), ("x" * 60, "context holds 60")):
+        site.start(message, 4)
+        expect(site.page.get_by_role("alert")).to_contain_text(cause)
+        assert site.page.get_by_label("Message").input_value() == message
+    assert_chats_as_python_does(site, strict, ["the cat"], 4)
+
+
+@pytest.mark.slow
+def test_smollm2_in_int8_chats_as_python_does(site, tmp_path):
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = export_checkpoint(source, tmp_path / "smollm2", quantize="int8").path
+    site.visit(folder)
+    questions = ["What is the capital of France?", "What is the capital of Japan?"]
+    assert_chats_as_python_does(site, folder, questions, 8)
+    assert "Tokyo" in site.text("text")
+    assert int(site.text("reused")) > 30
+    site.page.screenshot(path=tmp_path / "browser.png")
 
 
 def test_a_model_that_cannot_run_is_refused_with_the_cause(site, exported, tmp_path):
@@ -120,13 +148,25 @@ def test_a_model_that_cannot_run_is_refused_with_the_cause(site, exported, tmp_p
 
     model, cut = exported("mamba2"), alone("cut")
     (cut / "model.onnx").write_bytes((model / "model.onnx").read_bytes()[:1000])
+    short, mixed, huge = (with_metadata(model, tmp_path / n) for n in ("short", "mixed", "huge"))
+    weights = (model / "model.onnx.data").read_bytes()
+    (short / "model.onnx.data").write_bytes(weights[:-9])
+    (mixed / "model.onnx.data").write_bytes(weights[::-1])
+    graph = onnx.load(huge / "model.onnx", load_external_data=False)
+    next(t for t in graph.graph.initializer if t.external_data).external_data[
+        -1
+    ].value = "5000000000"
+    (huge / "model.onnx").write_bytes(graph.SerializeToString())
     newer = {"ssmrt.format_version": "2", "ssmrt.language_model": "{}"}
     for folder, cause in (
         (tmp_path / "<b>absent", "status 404"),
         (cut, "truncated"),
+        (short, "model.onnx.data is truncated"),
+        (mixed, "belongs to another export"),
+        (huge, "needs 5.0 GB and WebAssembly has room for 4"),
         (alone("relu"), "not a language model"),
         (alone("newer", **newer), "format version 2"),
-        (with_metadata(model, tmp_path / "words", tokenizer=None), "tokens are not bytes"),
+        (with_metadata(model, tmp_path / "words", tokenizer=None), "no tokenizer"),
         (with_metadata(model, tmp_path / "bf16", dtype="bf16"), "no bf16"),
     ):
         site.visit(folder)
@@ -152,3 +192,13 @@ def test_each_kind_of_model_writes_what_python_does(site, exported, request, nam
         return
     assert site.complete(LONG_PROMPT, 12) == greedy(folder, LONG_PROMPT, 12, "portable")
     assert site.text("model").endswith(device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny_transformers.FAMILIES)
+def test_every_family_chats_as_python_does(site, family, tmp_path):
+    if "vision_config" in tiny_transformers.VARIANTS[family][1]:
+        family += "-text"
+    folder = export_checkpoint(save_chat_model(tmp_path / "in", family), tmp_path / "out").path
+    site.visit(folder)
+    assert_chats_as_python_does(site, folder, ["the cat sat on the mat " * 9, "naïve"], 6)
