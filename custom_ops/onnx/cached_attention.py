@@ -14,6 +14,7 @@ from ssmrt.custom_ops.onnx.builder.tensor import (
     ceil_div,
     concat,
     node,
+    vector,
 )
 from ssmrt.custom_ops.onnx.chunks import packed_chunks
 from ssmrt.custom_ops.onnx.query_block import QUERY_BLOCK, Sight, attend, scaled
@@ -40,7 +41,7 @@ def body(
     kv_heads, page_size, head_dim = k.size(1), key_pool.size(2), q.size(2)
     # The index arithmetic reads nothing of this layer's, not even the number of tokens, so that
     # onnxruntime does it once for all layers. It is half of the nodes.
-    tokens = offsets.to(INT64)[-1:]
+    tokens = offsets.take(vector([-1])).to(INT64)
     room = block_table.measure(0) * block_table.measure(1) * page_size
     tokens = require(tokens > room, tokens, "offsets must rise within the room in block_table")
     sequences = packed(tokens, offsets)
