@@ -8,5 +8,5 @@ export const ATTRIBUTE = { name: 1, float: 2, int: 3, graph: 6, ints: 8, type: 2
 export const TENSOR = { dims: 1, type: 2, name: 8, externalData: 13, location: 14, metadata: 16 };
 
 export const ATTRIBUTE_TYPE = { float: 1, int: 2, ints: 7 };
-export const TENSOR_TYPE = { float: 1, uint8: 2 };
+export const TENSOR_TYPE = { float: 1, uint8: 2, double: 11 };
 export const EXTERNAL = 1;

@@ -2,7 +2,7 @@
 
 import { download, downloadWeights, externalWeights } from "./download.js";
 import { INTEGER_GEMM } from "./integer_gemm.js";
-import { MODEL } from "./onnx.js";
+import { ATTRIBUTE, GRAPH, MODEL, NODE, TENSOR_TYPE } from "./onnx.js";
 import { Message } from "./protobuf.js";
 import { MATMUL_N_BITS, assemble, repack } from "./repacking.js";
 
@@ -37,6 +37,7 @@ export async function createSession({ folder, model, graph, weights, size }, dev
       onProgress: (bytes) => onProgress?.((arrived += bytes) / size),
     }),
   ]);
+  if (device === "webgpu") skipClippingOfIds(graph);
   const isQuantised = repack(model, graph, loaded, products);
   const { encoded, externalData } = assemble(model, graph, loaded);
   const session = await ort.InferenceSession.create(encoded, {
@@ -47,4 +48,26 @@ export async function createSession({ folder, model, graph, weights, size }, dev
     logSeverityLevel: 3,
   });
   return { ort, session, isQuantised };
+}
+
+/**
+ * Export clips a quantised embedding's ids as doubles, which the WebGPU build lacks. That only keeps
+ * an id beyond 32 bits from wrapping round, and a tokenizer gives none.
+ */
+function skipClippingOfIds(graph) {
+  const nodes = graph.messages(GRAPH.nodes);
+  const makers = new Map(nodes.map((node) => [node.text(NODE.outputs), node]));
+  const source = (node, op) => {
+    const maker = makers.get(node?.texts(NODE.inputs)[0]);
+    return maker?.text(NODE.op) === op ? maker : undefined;
+  };
+  for (const lookup of nodes.filter((node) => node.text(NODE.op) === "QuantizedEmbedding")) {
+    const narrowing = makers.get(lookup.texts(NODE.inputs)[1]);
+    const clip = source(narrowing, "Clip"), widening = source(clip, "Cast");
+    const isToDouble = (attribute) => attribute.values(ATTRIBUTE.int)[0] === TENSOR_TYPE.double;
+    if (!widening?.messages(NODE.attributes).some(isToDouble)) continue;
+    narrowing.set(NODE.inputs, widening.texts(NODE.inputs));
+    for (const node of [clip, widening]) nodes.splice(nodes.indexOf(node), 1);
+  }
+  graph.set(GRAPH.nodes, nodes);
 }

@@ -133,9 +133,22 @@ def test_smollm2_in_int8_chats_as_python_does(site, tmp_path):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     folder = export_checkpoint(source, tmp_path / "smollm2", quantize="int8").path
     site.visit(folder)
-    questions = ["What is the capital of France?", "What is the capital of Japan?"]
-    assert_chats_as_python_does(site, folder, questions, 8)
-    assert "Tokyo" in site.text("text")
+    messages = []
+    with Generator(folder, "cpu", threads=1) as generator:
+        for country, fact in (("France", "Paris"), ("Japan", "Tokyo")):
+            question = f"What is the capital of {country}?"
+            messages.append({"role": "user", "content": question})
+            reply = site.complete(question, 32)
+            assert fact in reply
+            # Rounding can turn a near tie, after which two greedy texts differ. So each token is
+            # held to Python's logits for the same text.
+            tokens = generator.tokenizer.encode(reply, add_special_tokens=False)
+            logits = generator.logits([*generator.encode(Chat(messages)), *tokens])
+            logits = logits[-len(tokens) - 1 : -1]
+            shortfalls = logits.max(1) - logits[range(len(tokens)), tokens]
+            assert shortfalls.max() < 0.5
+            assert (shortfalls == 0).mean() > 0.8
+            messages.append({"role": "assistant", "content": reply})
     assert int(site.text("reused")) > 30
     site.page.screenshot(path=tmp_path / "browser.png")
 
