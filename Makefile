@@ -82,7 +82,7 @@ backends: setup
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/openvino onnxruntime-openvino
 	npm install --prefix examples/browser
 	PYTHONPATH=build/openvino $(BIN)/pytest -q -m slow tests/custom_ops/test_other_providers.py \
-	  tests/runtime/test_openvino.py tests/examples/test_browser.py
+	  tests/runtime/test_openvino.py tests/examples/test_browser*.py
 
 # LangChain, LiteLLM, pydantic-ai and the Vercel AI SDK, apart from our packages, which they would pin.
 clients: setup
