@@ -18,24 +18,36 @@ def body(x: Tensor, weight: Tensor, bias: Tensor | None, *, features: int) -> li
     def project(rows: Tensor) -> Tensor:
         return concat([part(matrix.arranged(rows)) for part in matrix.parts], 1)
 
-    return _linear(project, x, weight, bias, features)
+    rows = x if x.rank == 2 else _flattened(x)
+    y = _linear(project, rows.to(FLOAT), x.shape[-1], weight, bias, features)
+    return [(y if x.rank == 2 else _unflattened(y, x, features)).to(x.dtype)]
 
 
 def standard_body(x: Tensor, weight: Tensor, bias: Tensor | None, *, features: int) -> list[Tensor]:
-    return _linear(projection(unpacked(weight).dequantized()), x, weight, bias, features)
+    # This reshapes even a matrix. Without those nodes, onnxruntime dequantises many layers ahead.
+    rows, matrix = _flattened(x).to(FLOAT), unpacked(weight).dequantized()
+    y = _linear(projection(matrix), rows, x.shape[-1], weight, bias, features)
+    return [_unflattened(y, x, features).to(x.dtype)]
 
 
 def _linear(
-    project: Projection, x: Tensor, weight: Tensor, bias: Tensor | None, features: int
-) -> list[Tensor]:
+    project: Projection,
+    rows: Tensor,
+    inputs: int | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    features: int,
+) -> Tensor:
     bands, blocks, _ = tile_sizes(weight)
-    rows = x.to(FLOAT)
-    if x.rank != 2:
-        rows = node("Flatten", rows, axis=x.rank - 1, rank=2)
-    if x.shape[-1] != blocks * TILE:
-        rows = rows.pad(1, 0, blocks * TILE - x.size(-1))
+    if inputs != blocks * TILE:
+        rows = rows.pad(1, 0, blocks * TILE - (inputs or rows.measure(1)))
     y = project(rows)
-    y = biased(y if features == bands * TILE else y[..., :features], bias)
-    if x.rank != 2:
-        y = y.reshape(*(x.measure(axis) for axis in range(x.rank - 1)), features)
-    return [y.to(x.dtype)]
+    return biased(y if features == bands * TILE else y[..., :features], bias)
+
+
+def _flattened(x: Tensor) -> Tensor:
+    return node("Flatten", x, axis=x.rank - 1, rank=2)
+
+
+def _unflattened(y: Tensor, x: Tensor, features: int) -> Tensor:
+    return y.reshape(*(x.measure(axis) for axis in range(x.rank - 1)), features)

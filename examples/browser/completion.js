@@ -15,7 +15,8 @@ export async function* complete(model, sequence, { prompt, messages, maxTokens, 
   const { metadata, tokenizer, chunk } = model, isChat = Boolean(messages);
   const { token_count, end_tokens, context_limit, defaults } = metadata;
   // A template writes the special tokens itself.
-  const tokens = tokenizer.encode(isChat ? renderChat(metadata, messages) : prompt, { isStart: !isChat });
+  const source = isChat ? renderChat(metadata, messages) : prompt;
+  const tokens = tokenizer.encode(source, { isStart: !isChat });
   const promptLength = tokens.length;
   if (!promptLength) throw new Error("the prompt is empty; give at least one character");
   const limit = Math.min(maxTokens, (context_limit ?? Infinity) - promptLength);

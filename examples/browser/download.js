@@ -60,7 +60,8 @@ export async function downloadWeights(folder, weights, { verified, onProgress })
   for (const [file, held] of Map.groupBy(weights, (weight) => weight.file)) {
     const reader = (await request(folder, file)).body.getReader();
     let chunk = new Uint8Array(), chunkStart = 0;
-    for (const { name, dims, type, checksum, offset, length } of held.sort((a, b) => a.offset - b.offset)) {
+    held.sort((a, b) => a.offset - b.offset);
+    for (const { name, dims, type, checksum, offset, length } of held) {
       const data = new Uint8Array(length);
       for (let filled = 0; filled < length;) {
         while (chunkStart + chunk.length <= offset + filled) {

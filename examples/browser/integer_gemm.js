@@ -5,9 +5,13 @@
 // are then the batch of one integer GEMM, (blocks, rows, 32) x (blocks, 32, outputs), and are summed.
 // With 4 bits, a byte holds outputs n and n + outputs / 2, and each half is masked out as it is needed.
 
-import { ATTRIBUTE, ATTRIBUTE_TYPE, NODE, TENSOR_TYPE } from "./onnx.js";
+import { ATTRIBUTE, ATTRIBUTE_TYPE, NODE, TENSOR, TENSOR_TYPE } from "./onnx.js";
 import { Message } from "./protobuf.js";
 import { TILE, weightOf } from "./repacking.js";
+
+const ATTRIBUTE_KINDS = new Map([
+  [Array, "ints"], [Number, "int"], [Object, "float"], [Message, "tensor"],
+]);
 
 /** A method for `repack`. */
 export const INTEGER_GEMM = { integers, scales, nodes };
@@ -47,9 +51,13 @@ function nodes(matMulNBits) {
     made.push(newNode(type, inputs, `${y}.${made.length}`, attributes));
     return made.at(-1).text(NODE.outputs);
   };
-  const ints = (...values) => op("Constant", [], { value_ints: values });
-  const float = (value) => op("Constant", [], { value_float: { float: value } });
-  const byte = (value) => op("Cast", [float(value)], { to: TENSOR_TYPE.uint8 });
+  const constants = {};
+  const constant = (key, attributes) => constants[key] ??= op("Constant", [], attributes);
+  const ints = (...values) => constant(`ints ${values}`, { value_ints: values });
+  const float = (value) => constant(`float ${value}`, { value_float: { float: value } });
+  const byte = (value) => constant(`byte ${value}`, {
+    value: new Message().set(TENSOR.type, [TENSOR_TYPE.uint8]).set(TENSOR.int32s, [value]),
+  });
 
   const blocks = op("Transpose", [op("Reshape", [x, ints(-1, K / TILE, TILE)])], { perm: [1, 0, 2] });
   const largest = op("ReduceMax", [op("Abs", [blocks]), ints(2)]);
@@ -79,13 +87,14 @@ function nodes(matMulNBits) {
 function newNode(type, inputs, output, attributes = {}) {
   const [op, domain = ""] = type.split("::").reverse();
   const encoded = Object.entries(attributes).map(([name, value]) => {
-    const kind = Array.isArray(value) ? "ints" : typeof value === "number" ? "int" : "float";
+    const kind = ATTRIBUTE_KINDS.get(value.constructor);
     return new Message()
       .set(ATTRIBUTE.name, [name])
       .set(ATTRIBUTE.type, [ATTRIBUTE_TYPE[kind]])
       .set(ATTRIBUTE[kind], [value].flat());
   });
   return new Message()
+    .set(NODE.name, [output])
     .set(NODE.op, [op])
     .set(NODE.domain, [domain])
     .set(NODE.inputs, inputs)

@@ -64,9 +64,10 @@ function fail(message) {
   setReply(null);
 }
 
-function ready({ family, dtype, size, chat_template, defaults, rules }) {
+function ready({ family, dtype, notes, size, chat_template, defaults, rules }) {
   const device = $("device").selectedOptions[0].text;
-  show("model", `${path}: ${family}, ${dtype}, ${(size / 1e6).toFixed(1)} MB, on ${device}`);
+  const type = notes.join().match(/the weights are (int\d)/)?.[1] ?? dtype;
+  show("model", `${path}: ${family}, ${type}, ${(size / 1e6).toFixed(1)} MB, on ${device}`);
   $("go").disabled = false;
   if (document.body.className) return; // only the device has changed
   $("chat").disabled = !chat_template;
@@ -80,7 +81,8 @@ function ready({ family, dtype, size, chat_template, defaults, rules }) {
 function addTurn(prompt) {
   for (const [id, text] of Object.entries({ echo: prompt, text: "" })) {
     $(id)?.removeAttribute("id");
-    const part = Object.assign(document.createElement("span"), { id, className: id, textContent: text });
+    const part = Object.assign(document.createElement("span"), { id, className: id });
+    part.append(text);
     $("reply").append(part);
   }
   $("reply").scrollTop = $("reply").scrollHeight;

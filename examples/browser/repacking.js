@@ -107,7 +107,8 @@ export function repack(model, graph, weights, method) {
     if (added) hoisted.push(withoutRepacking(body, operands, [...added.keys()], method));
   }
   const kept = (tensor) => !unused.has(tensor.text(TENSOR.name));
-  graph.set(GRAPH.nodes, nodes).set(GRAPH.initializers, graph.messages(GRAPH.initializers).filter(kept));
+  graph.set(GRAPH.initializers, graph.messages(GRAPH.initializers).filter(kept));
+  graph.set(GRAPH.nodes, nodes);
   model.set(MODEL.functions, [...functions, ...hoisted]);
   return hoisted.length > 0;
 }
@@ -131,8 +132,9 @@ function withProducts(nodes, method) {
   return nodes.flatMap((node) => {
     if (node.text(NODE.op) === "MatMulNBits") return method.nodes(node);
     const attributes = node.messages(NODE.attributes).map((attribute) => {
-      const graphs = attribute.messages(ATTRIBUTE.graph);
-      for (const graph of graphs) graph.set(GRAPH.nodes, withProducts(graph.messages(GRAPH.nodes), method));
+      const graphs = attribute.messages(ATTRIBUTE.graph).map(
+        (graph) => graph.set(GRAPH.nodes, withProducts(graph.messages(GRAPH.nodes), method)),
+      );
       return attribute.set(ATTRIBUTE.graph, graphs);
     });
     return node.set(NODE.attributes, attributes);
@@ -142,7 +144,8 @@ function withProducts(nodes, method) {
 /** The encoded model in which each of `weights` is a file, and those files as `externalData`. */
 export function assemble(model, graph, weights) {
   const entry = (pair) => new Message().set(1, [pair[0]]).set(2, [String(pair[1])]);
-  const inline = graph.messages(GRAPH.initializers).filter((tensor) => !weights.has(tensor.text(TENSOR.name)));
+  const inline = graph.messages(GRAPH.initializers)
+    .filter((tensor) => !weights.has(tensor.text(TENSOR.name)));
   const external = [...weights].map(([name, { dims, type, data }], index) => new Message()
     .set(TENSOR.name, [name])
     .set(TENSOR.dims, dims)

@@ -4,7 +4,8 @@ import { download } from "./download.js";
 import { Template } from "./node_modules/@huggingface/jinja/dist/index.js";
 import { Tokenizer } from "./node_modules/@huggingface/tokenizers/dist/tokenizers.mjs";
 
-const GPT2_WORDS = String.raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`;
+const GPT2_WORDS =
+  String.raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`;
 const WORD = String.raw`\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\u200c\u200d`;
 
 const BYTES = {
@@ -39,10 +40,13 @@ export function fileTokenizer(file, { split_special_tokens, clean_up_spaces = fa
     return shown.length ? backend.decode(shown) : "";
   };
   // Decoders treat a text's first token specially, so other text is decoded after a plain token.
-  const leadIn = [backend.model.vocab.findIndex((entry, id) => /^[▁Ġ]?[a-z]+$/i.test(entry ?? "") && !special.has(id))];
+  const leadIn = backend.model.vocab.findIndex(
+    (entry = "", token) => /^[▁Ġ]?[a-z]+$/i.test(entry) && !special.has(token),
+  );
+  const continuing = (tokens) => textOf([leadIn, ...tokens]).slice(textOf([leadIn]).length);
   return {
     encode,
-    decode: (tokens, { isStart }) => isStart ? textOf(tokens) : textOf([...leadIn, ...tokens]).slice(textOf(leadIn).length),
+    decode: (tokens, { isStart }) => isStart ? textOf(tokens) : continuing(tokens),
     spelling: (token) => special.get(token),
   };
 }
@@ -56,7 +60,7 @@ function refuse(what) {
  * library takes only ASCII for digits and words, has other spaces, and ignores several settings.
  */
 function exactSteps(step) {
-  const isolating = (Regex) => ({ type: "Split", pattern: { Regex }, behavior: "Isolated", invert: false });
+  const isolating = (Regex) => ({ type: "Split", pattern: { Regex }, invert: false });
   const { type, behavior, pattern } = step;
   switch (type) {
     case "Sequence":
@@ -67,7 +71,8 @@ function exactSteps(step) {
     case "Digits":
       return [isolating(step.individual_digits ? "\\p{N}" : "\\p{N}+")];
     case "Metaspace":
-      return step.split === false ? [step] : [step, isolating(`(?=${RegExp.escape(step.replacement)})`)];
+      if (step.split === false) return [step];
+      return [step, isolating(`(?=${RegExp.escape(step.replacement)})`)];
     case "Whitespace":
       return [{ ...isolating(`[${WORD}]+|[^${WORD}\\s]+`), behavior: "Removed", invert: true }];
     case "Punctuation":
