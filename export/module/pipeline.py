@@ -22,7 +22,7 @@ from ssmrt.export.module.preparation import as_call, for_inference, on_cpu, unpa
 from ssmrt.export.module.snapshot import Snapshot
 from ssmrt.export.passes.inlining import inline_bodies
 from ssmrt.export.quantization import Quantization, bits_of
-from ssmrt.export.quantization.module import divergence, quantize_matrices
+from ssmrt.export.quantization.module import divergence, quantize_weights
 from ssmrt.export.report import Report
 from ssmrt.export.sizes.dimensions import DynamicAxes, DynamicShapes, free_axes
 from ssmrt.export.tracing.translations import Translations
@@ -87,7 +87,7 @@ def export(
         inline: Write only standard ops, for tools that know no ONNX functions.
         depthwise: Which depthwise convolutions become `DepthwiseConv`. "auto" leaves those that
             onnxruntime runs faster on a CPU.
-        quantize: Store the large matrices as "int8" or "int4", after the check.
+        quantize: Store the large weights as "int8" or "int4", after the check.
     """
     started = time.perf_counter()
     if not isinstance(f, str | os.PathLike):
@@ -130,7 +130,7 @@ def export(
                 size, verdict = write(built.model), Verdict(built.rules)
             cost = None
             if bits:
-                quantize_matrices(built.model, bits)
+                quantize_weights(built.model, bits)
                 if inline:
                     inline_bodies(built.model)
                 full_size, size = size, write(built.model)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ssmrt.export.errors import ExportError
 from ssmrt.export.quantization import find_matrices, rewrite, round_matrix
+from ssmrt.export.quantization.filters import find_filters, store_in_8_bits
 from ssmrt.export.verification.cases import Case
 from ssmrt.export.verification.comparison import distance, largest_distance
 from ssmrt.export.verification.running import devices_for, open_session, run_file, runnable
@@ -18,13 +19,15 @@ from ssmrt.runtime.types.tensors import Array
 _FAR_OFF = {8: 0.1, 4: 0.3}
 
 
-def quantize_matrices(model: ir.Model, bits: int) -> None:
-    matrices = find_matrices(model)
-    if not matrices:
+def quantize_weights(model: ir.Model, bits: int) -> None:
+    matrices, filters = find_matrices(model), find_filters(model)
+    if not matrices and not filters:
         raise ExportError(
-            "the model has no linear layer or embedding large enough to quantise; "
+            "the model has no linear layer, embedding or convolution large enough to quantise; "
             "export it without that option"
         )
+    for each in filters:
+        store_in_8_bits(model.graph, each)
     tiles = {m.name: round_matrix(m.read()[..., : m.rows, :], bits) for m in matrices}
     rewrite(model, tiles, matrices)
 

@@ -11,7 +11,8 @@ struct Options {
   std::set<std::string> without;  // fusion rules
   int64_t few_tokens = 4;
   bool replay = true, replay_prompts = true, overlap = true;
-  std::string trace;  // a file that each run appends the times of its steps to
+  bool borrow_weights = true;  // the CPU reads them in onnxruntime's memory, and not in a copy
+  std::string trace;           // a file that each run appends the times of its steps to
 
   // Throws InvalidArgument for a key or value that it does not know.
   void set(const std::string& key, const std::string& value);

@@ -25,7 +25,7 @@ Compiled::Compiled(const Source& source, const Options& given, Device& device)
               ? fused(common.program, common.matches, {Stage::kFew}, options)
               : fused(common.program, common.matches,
                       {Stage::kGpuFirst, Stage::kFew, Stage::kGpuLast}, options)),
-      weights(device, {&many.program, &few.program}) {}
+      weights(device, {&many.program, &few.program}, options.borrow_weights) {}
 
 Executor::Executor(const Source& source, const Options& options, Device& device)
     : device_(device), compiled_(source, options, device) {

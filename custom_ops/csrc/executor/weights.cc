@@ -33,7 +33,7 @@ void send(Device& device, const Buffer& weight, char* to) {
 
 }  // namespace
 
-Weights::Weights(Device& device, std::initializer_list<const Program*> programs)
+Weights::Weights(Device& device, std::initializer_list<const Program*> programs, bool may_borrow)
     : block_(device, Block::kDevice, "the weights") {
   const std::vector<Buffer>& buffers = (*programs.begin())->buffers;
   std::map<int, int64_t> offsets;  // by buffer
@@ -42,7 +42,8 @@ Weights::Weights(Device& device, std::initializer_list<const Program*> programs)
       for_each_view(step, [&](const View& view, bool) {
         const Buffer& buffer = buffers[view.buffer];
         if (buffer.place != Place::kWeight) return;
-        if (device.is_in_host_memory() && buffer.parts.size() == 1 && !buffer.parts[0].transposed) {
+        if (may_borrow && device.is_in_host_memory() && buffer.parts.size() == 1 &&
+            !buffer.parts[0].transposed) {
           borrowed_[view.buffer] = buffer.parts[0].constant->name;
         } else if (offsets.emplace(view.buffer, bytes_).second) {
           bytes_ += aligned_size(buffer.width * size_of(buffer.type));
