@@ -17,6 +17,8 @@ from ssmrt.custom_ops.onnx.builder.scope import new_scope
 from ssmrt.custom_ops.onnx.builder.tensor import Tensor, arange, concat, constant, minimum, node
 from ssmrt.export.genai.config import IDS_INPUT, Vocabulary, state_name
 from ssmrt.models import StateSpec
+from ssmrt.runtime.format.checksums import TENSOR_KEY
+from ssmrt.runtime.format.stored_tensors import stored_tensors
 
 _DOMAIN, _VERSION = "ai.ssmrt.genai", 1
 _INDEX_INPUTS = ("input_ids", "offsets", "slots", "past_lengths", "logit_rows", "block_table")
@@ -29,6 +31,9 @@ def genai_graph(path: Path, specs: Sequence[StateSpec], vocabulary: Vocabulary) 
     """From the exported model at `path`, whose side file keeps the weights."""
     model = ir.load(path)
     model.metadata_props.clear()
+    for tensor in stored_tensors(path.read_bytes()):  # where the provider can read them
+        if tensor.checksum:
+            model.metadata_props[f"{TENSOR_KEY}.{tensor.name}"] = tensor.checksum
     graph = model.graph
     packed = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     graph.inputs.clear()

@@ -139,6 +139,10 @@ def _register_library(options: ort.SessionOptions) -> None:
     try:
         options.register_custom_ops_library(library_path())
     except ORT_ERRORS as error:
+        if "another copy of onnxruntime" in str(error):
+            raise DeviceError(
+                "the C API has loaded its own onnxruntime; open a Generator before calling it"
+            ) from None
         raise DeviceError(
             f"the native library does not load ({one_line(error)}); reinstall ssmrt, "
             "or use device 'portable'"

@@ -35,7 +35,9 @@ class SignalStream final : public Stream {
   void flush(Feeds* piece, Outputs& outputs) override {
     if (piece) {
       advance(*piece, kAfterPiece, outputs);
-    } else if (holds_back_ && has_started_) {
+    } else if (!holds_back_ || !has_started_) {
+      add_no_steps(outputs);
+    } else {
       if (last_piece_.size() != module_.inputs.size()) {
         throw InvalidArgument("the inputs are not in host memory; give flush the last piece");
       }
@@ -51,6 +53,7 @@ class SignalStream final : public Stream {
   void reset() override {
     for (HostTensor& state : states_) std::fill(state.bytes.begin(), state.bytes.end(), 0);
     last_piece_.clear();
+    summaries_.clear();
     has_started_ = false;
   }
 
@@ -61,6 +64,7 @@ class SignalStream final : public Stream {
       throw InvalidArgument("the stream has a batch of " + std::to_string(batch_) +
                             " and this piece has " + std::to_string(rows));
     }
+    if (!holds_back_ && is_empty(feeds)) return add_no_steps(outputs);  // which it cannot run
     std::vector<Ort::Value> places(module_.outputs.size());
     for (size_t at = 0; at < states_.size(); ++at) {
       const std::string& name = module_.states[at].past.name;
@@ -72,17 +76,64 @@ class SignalStream final : public Stream {
       places.push_back(next_[at].view());
     }
     places = module_.run(feeds, wanted_, std::move(places));
+    std::map<size_t, HostTensor> summaries;
     for (size_t at = 0; at < module_.outputs.size(); ++at) {
-      outputs.add(module_.outputs[at].name, std::move(places[at]));
+      const Port& port = module_.outputs[at];
+      if (!holds_back_ && time_axes(port).empty()) {
+        summaries.emplace(at, HostTensor::copy_of(places[at].GetConst()));
+      }
+      outputs.add(port.name, std::move(places[at]));
     }
+    summaries_.swap(summaries);
     states_.swap(next_);
+  }
+
+  // The free axes other than the batch. A first axis without a name counts as the batch.
+  std::vector<size_t> time_axes(const Port& port) const {
+    std::vector<size_t> axes;
+    for (size_t axis = 0; axis < port.shape.size(); ++axis) {
+      const std::string& name = port.size_names[axis];
+      const bool is_batch = name.empty() ? axis == 0 : name == module_.states[0].past.size_names[0];
+      if (port.shape[axis] < 0 && !is_batch) axes.push_back(axis);
+    }
+    return axes;
+  }
+
+  bool is_empty(const Feeds& piece) const {
+    bool has_time = false;
+    for (size_t at = 0; at < module_.inputs.size(); ++at) {
+      const Ort::ConstValue value(piece.values[at]);
+      if (time_axes(module_.inputs[at]).empty()) continue;
+      if (!value.IsTensor() || value.GetTensorTypeAndShapeInfo().GetElementCount()) return false;
+      has_time = true;
+    }
+    return has_time;
+  }
+
+  // Each output is empty along time. One without such an axis stays as it was, or has no rows yet.
+  void add_no_steps(Outputs& outputs) const {
+    for (size_t at = 0; at < module_.outputs.size(); ++at) {
+      const Port& port = module_.outputs[at];
+      if (const auto latest = summaries_.find(at); latest != summaries_.end()) {
+        outputs.add(port.name, latest->second.to_value());
+        continue;
+      }
+      std::vector<int64_t> shape = port.shape;
+      std::vector<size_t> empty_axes = time_axes(port);
+      if (shape.empty()) shape.push_back(0);
+      if (empty_axes.empty()) empty_axes.push_back(0);
+      for (const size_t axis : empty_axes) shape[axis] = 0;
+      std::replace(shape.begin(), shape.end(), int64_t{-1}, batch_);
+      outputs.add(port.name, HostTensor(port.type, shape).to_value());
+    }
   }
 
   const Module& module_;
   const int64_t batch_;
   std::vector<HostTensor> states_, next_;
   std::vector<const char*> wanted_;
-  std::vector<HostTensor> last_piece_;  // a flush reads those inputs that have no axis of time
+  std::vector<HostTensor> last_piece_;      // a flush reads those inputs that have no axis of time
+  std::map<size_t, HostTensor> summaries_;  // the latest of each output that has no such axis
   bool holds_back_ = false, has_started_ = false;
 };
 

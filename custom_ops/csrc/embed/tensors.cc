@@ -119,6 +119,13 @@ Ort::Value HostTensor::view() {
                                   shape.size(), type);
 }
 
+Ort::Value HostTensor::to_value() const {
+  auto value = Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(),
+                                        shape.size(), type);
+  std::copy(bytes.begin(), bytes.end(), static_cast<char*>(value.GetTensorMutableRawData()));
+  return value;
+}
+
 Feeds::Feeds(const std::vector<Port>& ports, const SsmrtTensor* tensors, int32_t count)
     : values(ports.size()) {
   const auto listed = [&] {

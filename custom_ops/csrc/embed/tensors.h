@@ -30,6 +30,7 @@ struct HostTensor {
   // Keeps the rows that it has. New ones are zero.
   void resize_rows(int64_t rows);
   Ort::Value view();
+  Ort::Value to_value() const;  // a copy
 
   ONNXTensorElementDataType type;
   std::vector<int64_t> shape;

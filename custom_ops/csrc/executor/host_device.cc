@@ -53,7 +53,8 @@ class HostQueue final : public Queue, DeviceMemory {
   }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
-    if (!capturing_) return op.run_on_cpu(call, *threads_);
+    // A GPU reads its own copy of the indices, in which it may have filled in a sampled token.
+    if (!capturing_ && !is_mock_) return op.run_on_cpu(call, *threads_);
     indices_ = indices;
     enqueue(op.bind(call, *this));
   }

@@ -1,6 +1,13 @@
-#include "files/crc32.h"
+#include "files/checksums.h"
 
+#include <algorithm>
 #include <array>
+#include <atomic>
+#include <cstdio>
+#include <future>
+
+#include "core/api_errors.h"
+#include "core/host.h"
 
 namespace ssmrt::files {
 namespace {
@@ -35,6 +42,27 @@ uint32_t crc32(std::string_view bytes, uint32_t before) {
   }
   for (; next != end; ++next) crc = crc >> 8 ^ kTables[0][(crc ^ *next) & 255];
   return ~crc;
+}
+
+void verify(const std::vector<CheckedWeight>& weights, const std::string& model) {
+  std::atomic<size_t> next{0};
+  const auto verify_some = [&] {
+    for (size_t at = next++; at < weights.size(); at = next++) {
+      const CheckedWeight& weight = weights[at];
+      if (weight.checksum.empty()) continue;
+      char found[9];
+      std::snprintf(found, sizeof found, "%08x", crc32(weight.bytes));
+      if (weight.checksum == found) continue;
+      throw FileError(model + " is damaged or mixed with another export: the weight " +
+                      std::string(weight.name.substr(0, 80)) + " does not match its checksum; " +
+                      "copy or export the model again");
+    }
+  };
+  constexpr int kMostThreads = 8;  // enough to reach the memory's bandwidth
+  std::vector<std::future<void>> helpers(std::min(usable_cores(), kMostThreads) - 1);
+  for (std::future<void>& helper : helpers) helper = std::async(verify_some);
+  verify_some();
+  for (std::future<void>& helper : helpers) helper.get();
 }
 
 }  // namespace ssmrt::files

@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
-#include <future>
 
 #include "core/api_errors.h"
 #include "core/call.h"
-#include "core/host.h"
-#include "files/crc32.h"
 #include "files/protobuf.h"
 
 namespace ssmrt::files {
@@ -166,28 +163,7 @@ void ModelFiles::read_weights() {
     }
     weight.bytes = whole.substr(weight.offset, weight.length);
   }
-  verify();
-}
-
-void ModelFiles::verify() const {
-  std::atomic<size_t> next{0};
-  const auto verify_some = [&] {
-    for (size_t at = next++; at < weights_.size(); at = next++) {
-      const Weight& weight = weights_[at];
-      if (weight.checksum.empty()) continue;
-      char found[9];
-      std::snprintf(found, sizeof found, "%08x", crc32(weight.bytes));
-      if (weight.checksum == found) continue;
-      throw FileError(path.u8string() + " is damaged or mixed with another export: the weight " +
-                      std::string(weight.name.substr(0, 80)) + " does not match its checksum; " +
-                      "copy or export the model again");
-    }
-  };
-  constexpr int kMostThreads = 8;  // enough to reach the memory's bandwidth
-  std::vector<std::future<void>> helpers(std::min(usable_cores(), kMostThreads) - 1);
-  for (std::future<void>& helper : helpers) helper = std::async(verify_some);
-  verify_some();
-  for (std::future<void>& helper : helpers) helper.get();
+  verify({weights_.begin(), weights_.end()}, path.u8string());
 }
 
 }  // namespace ssmrt::files

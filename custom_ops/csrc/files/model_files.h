@@ -4,6 +4,7 @@
 // model, and truncating it would kill the process.
 #pragma once
 
+#include "files/checksums.h"
 #include "files/metadata.h"
 #include "files/whole_files.h"
 
@@ -24,9 +25,8 @@ class ModelFiles {
   std::map<std::string, Contents> side_files;  // by the names that the graph gives them
 
  private:
-  struct Weight {
-    std::string_view name, checksum;
-    std::string_view bytes;  // in the graph, or once it is read in the side file
+  // Its bytes are in the graph, or in the side file once that is read.
+  struct Weight : CheckedWeight {
     std::string side_file;
     uint64_t offset = 0, length = UINT64_MAX;  // by default, to the end of the side file
   };
@@ -34,7 +34,6 @@ class ModelFiles {
   void add_weights(std::string_view graph_message, int depth);
   void add_weight(std::string_view tensor_message);
   std::filesystem::path find_side_file(const std::string& name) const;
-  void verify() const;
 
   std::vector<Weight> weights_;
 };

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/api_errors.h"
-#include "files/crc32.h"
+#include "files/checksums.h"
 
 namespace ssmrt::files {
 namespace {

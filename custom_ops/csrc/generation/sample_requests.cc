@@ -43,8 +43,9 @@ void SampleRequests::check(const SsmrtSampling& options) const {
   const auto require = [](bool holds, const char* complaint) {
     if (!holds) throw InvalidArgument(std::string("sampling: ") + complaint);
   };
-  require(options.temperature >= 0 && options.repetition_penalty >= 0 && options.top_k >= 0,
-          "temperature, repetition_penalty and top_k must not be negative");
+  require(options.temperature >= 0 && options.top_k >= 0,
+          "temperature and top_k must not be negative");
+  require(options.repetition_penalty > 0, "repetition_penalty must be above 0, and is 1 for none");
   require(options.top_p >= 0 && options.top_p <= 1 && options.min_p >= 0 && options.min_p <= 1,
           "top_p and min_p must be from 0 to 1");
   require(!std::isnan(options.presence_penalty) && !std::isnan(options.frequency_penalty),

@@ -132,8 +132,11 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
   if (whole.GetParentNode()) return;
   try {
     graph::Source source = read_graph(given);
-    if (GenaiAdapter::remove_from(source) && (!device_.is_in_host_memory() || model_.lock())) {
-      throw graph::Refusal("it is for onnxruntime-genai, on the device host");
+    if (GenaiAdapter::remove_from(source)) {
+      if (!device_.is_in_host_memory() || model_.lock()) {
+        throw graph::Refusal("it is for onnxruntime-genai, on the device host");
+      }
+      options_.borrow_weights = false;  // genai maps the file, which may be overwritten
     }
     graph::lower(source);
   } catch (const graph::Refusal& refusal) {
@@ -150,7 +153,7 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
   for (const Ort::ConstNode& node : whole.GetNodes()) nodes.push_back(node);
   OrtNodeFusionOptions fusion{};
   fusion.ort_version_supported = ORT_API_VERSION;
-  fusion.drop_constant_initializers = !device_.is_in_host_memory();
+  fusion.drop_constant_initializers = !(device_.is_in_host_memory() && options_.borrow_weights);
   Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(),
                                                                       nodes.size(), &fusion));
 }
@@ -160,6 +163,7 @@ OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtN
   Ports ports = order_like(fused, source);
   const size_t node_outputs = source.outputs.size();
   std::unique_ptr<GenaiAdapter> genai = GenaiAdapter::remove_from(source);
+  if (genai) verify_genai_weights(source, metadata_);
   const auto model = model_.lock();
   if (model) generation::expose_hidden_states(source);
   auto node = std::make_unique<CompiledNode>(source, std::move(ports), options_, device_, threads_,

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "compiler/lowering/node_reader.h"
+#include "files/checksums.h"
 #include "generation/thread_pool.h"
 
 namespace ssmrt::ort {
@@ -312,6 +313,21 @@ void GenaiAdapter::step(std::vector<Tensor> pools, const std::vector<Sequence>& 
   }
   executor_->run(
       std::move(pools), [&](size_t port, const Shape&) { return outputs[port]; }, threads);
+}
+
+void verify_genai_weights(const graph::Source& source, const files::Metadata& metadata) {
+  std::vector<files::CheckedWeight> weights;
+  for (const graph::SourceTensor& constant : source.constants) {
+    const auto checksum = metadata.find("ssmrt.crc32." + constant.name);
+    const bool is_weight =
+        graph::is_activation_type(constant.type) || constant.type == DType::kUInt8;
+    if (checksum == metadata.end() || !is_weight) continue;
+    size_t bytes = size_of(constant.type);
+    for (const int64_t size : constant.shape) bytes *= size;
+    weights.push_back(
+        {constant.name, {static_cast<const char*>(constant.data), bytes}, checksum->second});
+  }
+  files::verify(weights, "this folder");
 }
 
 }  // namespace ssmrt::ort

@@ -59,4 +59,7 @@ class GenaiAdapter {
   std::unique_ptr<const generation::Signature> signature_;
 };
 
+// onnxruntime hides a tensor's own metadata, so genai.onnx repeats the checksums in the model's.
+void verify_genai_weights(const graph::Source& source, const files::Metadata& metadata);
+
 }  // namespace ssmrt::ort

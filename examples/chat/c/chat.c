@@ -90,6 +90,7 @@ static void end_message(String* messages) { append(messages, "\"}]"); }
 
 static bool read_message(String* messages) {
   int byte = getchar();
+  while (byte == '\n' || byte == '\r') byte = getchar();  // a blank line says nothing
   if (byte == EOF) return false;
   begin_message(messages, "user");
   for (; byte != EOF && byte != '\n'; byte = getchar()) {

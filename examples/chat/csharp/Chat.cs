@@ -29,6 +29,7 @@ if (template != null) Check(OgaUpdateTokenizerOptions(tokenizer, ["add_special_t
 var messages = new List<object>();
 while (Console.ReadLine() is string line)
 {
+    if (line == "") continue;
     messages.Add(new { role = "user", content = line });
     Prefill(JsonSerializer.Serialize(messages));
     messages.Add(new { role = "assistant", content = Reply() });

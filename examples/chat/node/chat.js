@@ -107,6 +107,7 @@ async function chat(folder, maxTokens) {
 
   const messages = [];
   for await (const line of createInterface({ input: process.stdin, crlfDelay: Infinity })) {
+    if (!line) continue;
     messages.push({ role: "user", content: line });
     const promptLength = prefill(generator, tokenizer, template, messages);
     let content = "";

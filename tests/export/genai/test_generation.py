@@ -191,6 +191,17 @@ def test_a_copy_of_the_folder_chats_from_any_working_directory(genai_export, tmp
     assert_same_chat("my models/cöpy", ["Hello, wörld!", "What is  22 + 1?"], 20)
 
 
+def test_damaged_weights_are_refused_and_change_no_open_model(genai_export, tmp_path):
+    folder = shutil.copytree(genai_export("hybrid"), tmp_path / "copy")
+    model, weights = genai.Model(str(folder)), folder / "model.onnx.data"
+    expected = reply(start(model), prompt(9), 12)
+    with weights.open("r+b") as file:
+        file.write(bytes(weights.stat().st_size))
+    assert reply(start(model), prompt(9), 12) == expected != []
+    with pytest.raises(RuntimeError, match="does not match its checksum"):
+        genai.Model(str(folder))
+
+
 def assert_same_chat(folder, questions, count):
     model, messages = genai.Model(str(folder)), []
     tokenizer = genai.Tokenizer(model)

@@ -116,19 +116,20 @@ static void pass_bad_values(SsmrtModel* model, SsmrtContext* context, SsmrtSeque
   REFUSED(ssmrt_logits(&sequence, 1, logits, kVocabulary - 1));
   REFUSED(ssmrt_logits(&sequence, 0, logits, 0));
 
-  SsmrtRequest bad[6];
-  for (int i = 0; i < 6; ++i) bad[i] = greedy(sequence);
+  SsmrtRequest bad[7];
+  for (int i = 0; i < 7; ++i) bad[i] = greedy(sequence);
   REFUSED(ssmrt_generate(bad, 2));  // the same sequence twice
   REFUSED(ssmrt_generate(bad, -1));
   bad[0].max_tokens = -1;
   bad[1].sampling.temperature = NAN;
+  bad[6].sampling.repetition_penalty = 0;
   bad[2].sampling.logprobs = SSMRT_MAX_LOGPROBS + 1;
   bad[3].sampling.bias_count = 1;
   bad[4].sampling.bias_count = 2;
   bad[4].sampling.bias_tokens = bad_ids;
   bad[4].sampling.bias_values = memset(logits, 0, sizeof logits);
   OK(ssmrt_sequence_create(context, &bad[5].sequence));  // which is empty
-  for (int i = 0; i < 6; ++i) REFUSED(ssmrt_generate(&bad[i], 1));
+  for (int i = 0; i < 7; ++i) REFUSED(ssmrt_generate(&bad[i], 1));
   ssmrt_sequence_release(bad[5].sequence);
 
   SsmrtContext* other;

@@ -28,8 +28,12 @@ void run_sequences(const ssmrt::Context& context, const std::string& state) {
   expect_throw<std::invalid_argument>([&] { sequence.feed({1, int64_t{1} << 32}); });
   expect_throw<ssmrt::Failure>([&] { ssmrt::Sequence::load(context, state); });
   ssmrt::Sequence fork = sequence;
+  expect_throw<ssmrt::Failure>([&] { fork = sequence; });  // as both slots are in use
   sequence.save(state);
   sequence.reset();
+  expect_throw<ssmrt::Failure>([&] { sequence.feed(std::vector<int64_t>(200)); });  // of pages
+  if (sequence.length() > 0) throw std::logic_error("a failed feed appended its tokens");
+  ssmrt::Sequence(std::move(sequence)).reset();
 
   SsmrtRequest greedy = fork.request();
   greedy.sampling.temperature = 0;
@@ -57,6 +61,6 @@ void run_stream(const ssmrt::Module& module) {
 }  // namespace
 
 int main(int, char** argv) {
-  run_sequences(ssmrt::Context(ssmrt::Model(argv[1])), argv[3]);
+  run_sequences(ssmrt::Context(ssmrt::Model(argv[1]), {2, 3, 0, 1}), argv[3]);
   run_stream(ssmrt::Module(argv[2]));
 }

@@ -126,8 +126,12 @@ def test_a_stream_from_0_1_runs_in_pieces_and_whole(device):
         Module(STORED / "0.1" / "stream.onnx", device),
     )
     stream = module.stream(len(stored["x"]))
-    runs = [stream.feed(x=piece.copy()) for piece in np.split(stored["x"], [3, 4, 9], axis=1)]
-    assert stream.flush() == {}
+    runs = [stream.feed(x=piece.copy()) for piece in np.split(stored["x"], [0, 3, 3, 9], axis=1)]
+    flushed, empty = stream.flush(), stored["x"][:, :0]
+    np.testing.assert_allclose(flushed["last"], stored["last"], atol=1e-5)
+    assert flushed["output"].shape == runs[0]["output"].shape == stored["output"][:, :0].shape
+    stream.feed(x=stored["x"])
+    assert stream.flush(x=empty)["output"].size == 0  # which resets it too
     joined = np.concatenate([run["output"] for run in runs], 1)
     for found in (
         joined,

@@ -110,14 +110,16 @@ def test_a_batch_gives_each_request_pythons_reply(device):
             assert sequence.tokens == prompt + generator.generate(prompt, Sampling(**own)).token_ids
 
 
+@pytest.mark.parametrize("weights", ["fp32", "int4"])
 @pytest.mark.parametrize("fields", SAMPLINGS)
-def test_a_reply_that_is_stopped_after_each_token_goes_on_as_the_same_reply(fields, device):
-    context = Context(Model(HYBRID, device))
+def test_a_reply_that_is_stopped_after_each_token_goes_on_as_the_same(weights, fields, device):
+    context = Context(Model(STORED / "0.1" / weights, device))
     fields = {"max_tokens": 12, "ignore_end_tokens": True, **fields}
     whole, _ = context.sequence(PROMPT).generate(**fields)
-    sequence = context.sequence(PROMPT)
-    steps = [sequence.generate(on_token=lambda _: True, **fields) for _ in whole]
-    assert steps == [([token], c_api.STOPPED) for token in whole]
+    stopped, single = context.sequence(PROMPT), context.sequence(PROMPT)
+    for token in whole:
+        assert stopped.generate(on_token=lambda _: True, **fields) == ([token], c_api.STOPPED)
+        assert single.generate(**fields | {"max_tokens": 1}) == ([token], c_api.LENGTH)
 
 
 RULES = [

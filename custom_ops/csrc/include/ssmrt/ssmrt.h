@@ -385,7 +385,8 @@ SSMRT_EXPORT SsmrtStatus ssmrt_module_run(const SsmrtModule* module, const Ssmrt
 // ---- Streams
 //
 // A language model can be a module too, for a provider other than ours. Its stream takes int64
-// tokens, gives the logits of the next one, and is empty again after a run fails.
+// tokens, gives the logits of the next one, and is empty again after a run fails. Without tokens,
+// a flush gives no tensors.
 
 typedef struct SsmrtStream SsmrtStream;
 
@@ -401,7 +402,7 @@ SSMRT_EXPORT SsmrtStatus ssmrt_stream_feed(SsmrtStream* stream, const SsmrtTenso
                                            int32_t count, const SsmrtOutputs** outputs);
 
 // Ends the signal, after a last piece unless `count` is 0, and resets the stream. It gives the
-// steps that were held back; or no tensors, if there is no piece and the model holds nothing back.
+// steps that were held back, which may be none.
 SSMRT_EXPORT SsmrtStatus ssmrt_stream_flush(SsmrtStream* stream, const SsmrtTensor* inputs,
                                             int32_t count, const SsmrtOutputs** outputs);
 SSMRT_EXPORT SsmrtStatus ssmrt_stream_reset(SsmrtStream* stream);

@@ -62,7 +62,8 @@ class Forking {
   explicit Forking(Handle* handle = nullptr) : handle_(handle) {}
   Forking(const Forking& other) : handle_(other ? get<Handle>(kFork, other.handle_) : nullptr) {}
   Forking(Forking&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
-  Forking& operator=(Forking other) noexcept {
+  Forking& operator=(const Forking& other) { return *this = Forking(other); }
+  Forking& operator=(Forking&& other) noexcept {
     std::swap(handle_, other.handle_);
     return *this;
   }
@@ -318,7 +319,7 @@ class Sequence {
     detail::check(ssmrt_sequence_append(handle(), tokens.data(), detail::count_of(tokens)));
   }
 
-  // Appends the tokens, and returns the logits of the next one.
+  // Appends the tokens, and returns the logits of the next one. A failure appends none.
   std::vector<float> feed(const std::vector<int64_t>& tokens) {
     if (stream_) return feed_stream(tokens);
     std::vector<int32_t> narrow;
@@ -326,10 +327,13 @@ class Sequence {
       if (narrow.emplace_back(static_cast<int32_t>(token)) == token) continue;
       throw Refused(SSMRT_INVALID_ARGUMENT, "a token is outside the vocabulary");
     }
-    append(narrow);
     std::vector<float> logits(token_count_);
     SsmrtSequence* const own = handle();
-    detail::check(ssmrt_logits(&own, 1, logits.data(), detail::count_of(logits)));
+    const int32_t before = token_span().second;
+    append(narrow);
+    const SsmrtStatus status = ssmrt_logits(&own, 1, logits.data(), detail::count_of(logits));
+    if (status != SSMRT_OK) ssmrt_sequence_truncate(own, before);
+    detail::check(status);
     return logits;
   }
 
