@@ -10,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ssmrt.export.errors import ExportError
-from ssmrt.export.passes.editing import KERNEL_TYPES, insert, kind, shape_of
+from ssmrt.export.passes.editing import KERNEL_TYPES, insert, insert_constant, kind
 
 # Shorter filters, such as depthwise ones and a stem's, are few bytes and suffer most from rounding.
 _FEWEST_WEIGHTS = 64
+_SMALLEST_BLOCK = 32
 
 
 def find_filters(model: ir.Model) -> list[ir.Value]:
@@ -21,10 +22,13 @@ def find_filters(model: ir.Model) -> list[ir.Value]:
 
 
 def store_in_8_bits(graph: ir.Graph, filters: ir.Value) -> None:
-    """With a scale for each index of the first axis."""
+    """Each filter is cut into equal blocks, and each block has a scale."""
     assert filters.const_value is not None
-    weights = filters.const_value.numpy().astype(np.float32)
-    scales = np.abs(weights).max(tuple(range(1, weights.ndim)), keepdims=True) / 127
+    shape = filters.const_value.shape.numpy()
+    size = math.prod(shape[1:])
+    block = next(count for count in range(_SMALLEST_BLOCK, size + 1) if size % count == 0)
+    weights = filters.const_value.numpy().astype(np.float32).reshape(-1, block)
+    scales = np.abs(weights).max(1, keepdims=True) / 127
     if not np.isfinite(scales).all():
         raise ExportError(f"{filters.name} is not finite; export without quantisation")
     integers = np.rint(weights / np.where(scales > 0, scales, 1)).clip(-127, 127).astype(np.int8)
@@ -34,9 +38,10 @@ def store_in_8_bits(graph: ir.Graph, filters: ir.Value) -> None:
         graph.register_initializer(value := ir.val(name, const_value=ir.tensor(array, name=name)))
         return value
 
-    first, shape, fp32 = graph[0], shape_of(filters), ir.DataType.FLOAT
-    new = insert(first, "Cast", [stored("int8", integers)], {"to": fp32}, shape=shape, dtype=fp32)
-    new = insert(first, "Mul", [new, stored("scales", scales)], shape=shape)
+    first, blocks, fp32 = graph[0], weights.shape, ir.DataType.FLOAT
+    new = insert(first, "Cast", [stored("int8", integers)], {"to": fp32}, shape=blocks, dtype=fp32)
+    new = insert(first, "Mul", [new, stored("scales", scales)], shape=blocks)
+    new = insert(first, "Reshape", [new, insert_constant(first, shape)], shape=shape)
     if (dtype := filters.const_value.dtype) != fp32:
         new = insert(first, "Cast", [new], {"to": dtype}, shape=shape, dtype=dtype)
     filters.replace_all_uses_with(new)

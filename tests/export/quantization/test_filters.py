@@ -31,7 +31,7 @@ def test_dense_filters_take_a_byte_for_each_weight(quantize, dtype, tmp_path):
     x = x.half() if dtype == "fp16" else x
     options = {"dynamic_shapes": [{0: "batch", 2: "height"}], "input_names": ["x"]}
     report = export(net.to(x.dtype), x[:, :, :8], path, quantize=quantize, **options)
-    assert report.size < 1.25 * sum(weight.numel() for weight in net.parameters())
+    assert report.size < 1.35 * sum(weight.numel() for weight in net.parameters())
     for device in ("cpu", "portable"):
         [found] = Session(path, device).run({"x": x.numpy()}).values()
         assert np.linalg.norm(found - expected) < 1e-2 * np.linalg.norm(expected)
