@@ -75,7 +75,7 @@ test-arm: .venv/tools
 
 # C and C++ programs on the CMake package, and the C API's misuse under the sanitizers.
 embedded: setup sanitize
-	$(BIN)/pytest -q -m slow tests/runtime/embedded
+	$(BIN)/pytest -q -m slow -k "not sanitize-threads" tests/runtime/embedded
 
 sanitize-threads: setup
 	cmake -S . -B build/sanitize-threads -G Ninja -DSSMRT_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
@@ -101,7 +101,7 @@ clients: setup
 # The programs in C, C# and Node, each against Python's results.
 examples: setup build/dotnet/installed
 	npm install --prefix examples/chat/node
-	$(BIN)/pytest -q -m "slow or not slow" tests/examples/test_chat.py tests/runtime/embedded
+	$(BIN)/pytest -q -m "slow or not slow" -k "not sanitize" tests/examples/test_chat.py tests/runtime/embedded
 
 build/dotnet/installed: | .venv/tools
 	$(BIN)/python cmake/fetch_toolchain.py dotnet $(@D)
