@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from packaging.requirements import Requirement
+from PIL import Image
 
 from ssmrt.runtime import library_path
 from tests.conftest import ROOT
@@ -77,6 +78,16 @@ def test_tracing(environment, exported, upstream):
         assert environment.complete(exported("mamba2"), prompt, len(reply), **variables) == reply
         collector.shutdown()
     assert any(b"/v1/completions" in spans for spans in received)
+
+
+@pytest.mark.slow
+def test_images_and_grpc(environment, exported, upstream):
+    environment.run("pip", "install", "--no-compile", *lowest(EXTRAS["media"] + EXTRAS["grpc"]))
+    Image.new("RGB", (9, 9), "blue").save(environment.folder / "blue.png")
+    labels = environment.run("ssmrt", "run", STORED / "0.2" / "colours.onnx", "-i", "blue.png")
+    assert labels.split()[1] == "blue"
+    prompt, reply = upstream
+    assert environment.complete(exported("mamba2"), prompt, len(reply), "--grpc-port", "0") == reply
 
 
 @pytest.mark.slow
