@@ -7,9 +7,9 @@ file(GLOB ort_sources CONFIGURE_DEPENDS ort/*.cc)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${ort_sources} PROPERTIES UNITY_GROUP ort)
 set_target_properties(ssmrt PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-# One file name on every platform.
-set_target_properties(ssmrt PROPERTIES PREFIX lib SUFFIX .so
-                      LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}")
+set_target_properties(ssmrt PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}"
+                      RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}")
+target_sources(ssmrt PRIVATE core/os/$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cc)
 target_include_directories(ssmrt SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE_DIR}")
 target_compile_definitions(ssmrt PRIVATE SSMRT_VERSION="${PROJECT_VERSION}"
                            SSMRT_CUDA=$<BOOL:${SSMRT_WITH_CUDA}>)
@@ -21,6 +21,10 @@ if(LINUX)
   # live on with thread-local scratch memory; hence nodelete.
   target_link_options(ssmrt PRIVATE "LINKER:-z,nodelete"
                       "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+elseif(WIN32)
+  # ssmrt.dll and ssmrt.lib, as Microsoft's tools name them, with MinGW's runtime inside.
+  set_target_properties(ssmrt PROPERTIES PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
+  target_link_options(ssmrt PRIVATE -static)
 endif()
 
 add_subdirectory(cpu)

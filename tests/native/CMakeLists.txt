@@ -4,7 +4,9 @@ target_include_directories(native_tests PRIVATE "${PROJECT_SOURCE_DIR}/custom_op
 target_link_libraries(native_tests PRIVATE ssmrt)
 # These tests wait mostly for the compiler, and it is the library that they examine.
 target_compile_options(native_tests PRIVATE -O0 -fno-sanitize=all)
-set_target_properties(native_tests PROPERTIES UNITY_BUILD ON)
+# Beside the library, which is where Windows looks for it.
+set_target_properties(native_tests PROPERTIES UNITY_BUILD ON
+                      RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}")
 if(SSMRT_SANITIZE)
   target_compile_options(ssmrt PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 endif()

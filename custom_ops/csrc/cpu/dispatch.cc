@@ -1,8 +1,8 @@
 // Chooses the widest instruction set that the processor has and SSMRT_SIMD allows, once.
 #include <cstdio>
-#include <cstdlib>
-#include <string_view>
+#include <string>
 
+#include "core/os.h"
 #include "cpu/kernels.h"
 #include "cpu/level.h"
 
@@ -23,8 +23,7 @@ struct Choice {
 
 // The width in bits that SSMRT_SIMD allows. A name from another architecture caps by its width.
 int allowed_width() {
-  const char* given = std::getenv("SSMRT_SIMD");
-  const std::string_view cap = given ? given : "";
+  const std::string cap = os::environment_variable("SSMRT_SIMD");
   if (cap == "scalar" || cap == "neon") return 128;
   if (cap == "avx2") return 256;
   if (!cap.empty() && cap != "avx512") {

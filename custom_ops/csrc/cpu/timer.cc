@@ -28,9 +28,9 @@ std::string Timer::name() const {
 }
 
 std::shared_ptr<void> Timer::allocate(int64_t bytes) {
-  constexpr std::align_val_t kAlignment{64};  // as onnxruntime's tensors
+  static constexpr std::align_val_t kAlignment{64};  // as onnxruntime's tensors
   return {std::memset(::operator new(bytes, kAlignment), 0xff, bytes),
-          [kAlignment](void* data) { ::operator delete(data, kAlignment); }};
+          [](void* data) { ::operator delete(data, kAlignment); }};
 }
 
 void Timer::read(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }

@@ -1,7 +1,8 @@
 #include "executor/trace.h"
 
-#include <cstdio>
 #include <stdexcept>
+
+#include "core/os.h"
 
 namespace ssmrt::graph {
 
@@ -11,10 +12,7 @@ void Trace::append_to(const std::string& path) const {
     line += ",[\"" + std::string(event.name) + "\"," + std::to_string(event.begin) + "," +
             std::to_string(event.end) + "]";
   }
-  line = "[" + line + "]\n";
-  std::FILE* const file = std::fopen(path.c_str(), "a");
-  const bool written = file && std::fputs(line.c_str(), file) >= 0;
-  if (!file || std::fclose(file) != 0 || !written) {
+  if (!os::append_to_file(std::filesystem::u8path(path), "[" + line + "]\n")) {
     throw std::runtime_error("cannot write the trace " + path);
   }
 }

@@ -4,9 +4,10 @@
 
 #include <charconv>
 #include <cmath>
-#include <cstdlib>
 #include <fstream>
 #include <string_view>
+
+#include "core/os.h"
 
 namespace ssmrt::tune {
 namespace {
@@ -48,15 +49,10 @@ std::vector<Timing> parse_timings(std::string_view fields) {
 }  // namespace
 
 std::filesystem::path Cache::default_path() {
-  constexpr const char* kPlaces[][2] = {{"SSMRT_CACHE", ""},
-                                        {"XDG_CACHE_HOME", "ssmrt"},
-                                        {"LOCALAPPDATA", "ssmrt"},
-                                        {"HOME", ".cache/ssmrt"}};
-  for (const auto& [variable, below] : kPlaces) {
-    const char* folder = std::getenv(variable);
-    if (folder && *folder) return std::filesystem::path(folder) / below / kFileName;
-  }
-  return {};
+  const std::string chosen = os::environment_variable("SSMRT_CACHE");
+  if (!chosen.empty()) return std::filesystem::u8path(chosen) / kFileName;
+  const std::filesystem::path caches = os::user_cache_folder();
+  return caches.empty() ? caches : caches / "ssmrt" / kFileName;
 }
 
 Cache::Cache(std::filesystem::path path) : path_(std::move(path)) {
@@ -95,11 +91,10 @@ std::string Cache::store(const std::string& key, const std::vector<Timing>& timi
   std::error_code ignored;  // the write fails too, and reports it
   std::filesystem::create_directories(path_.parent_path(), ignored);
   const uintmax_t size = std::filesystem::file_size(path_, ignored);
-  const bool replace = !ignored && size > kLargestFile;
-  std::ofstream file(path_, std::ios::binary | (replace ? std::ios::trunc : std::ios::app));
+  if (!ignored && size > kLargestFile) std::filesystem::resize_file(path_, 0, ignored);
   // The first newline ends any line that a crash left unfinished.
-  file << '\n' + checksum(record) + '\t' + record + '\n' << std::flush;
-  return file ? "" : "cannot write " + path_.string() + "; set SSMRT_CACHE to a writable folder";
+  if (os::append_to_file(path_, '\n' + checksum(record) + '\t' + record + '\n')) return "";
+  return "cannot write " + path_.u8string() + "; set SSMRT_CACHE to a writable folder";
 }
 
 }  // namespace ssmrt::tune

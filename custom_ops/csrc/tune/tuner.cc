@@ -2,10 +2,10 @@
 
 #include <cmath>
 #include <cstdio>
-#include <cstdlib>
 #include <set>
 #include <utility>
 
+#include "core/os.h"
 #include "tune/cache.h"
 
 namespace ssmrt::tune {
@@ -18,8 +18,7 @@ constexpr double kMargin = 0.97;
 enum class Mode { kOn, kPinned, kOff };
 
 Mode read_mode() {
-  const char* given = std::getenv("SSMRT_TUNING");
-  const std::string_view name = given ? given : "";
+  const std::string name = os::environment_variable("SSMRT_TUNING");
   if (name == "pinned") return Mode::kPinned;
   if (name == "off") return Mode::kOff;
   if (!name.empty() && name != "on") {

@@ -1,0 +1,12 @@
+# A toolchain file for Windows on x86-64, with Debian's Clang and MinGW-w64. Tests run under Wine.
+set(CMAKE_SYSTEM_NAME Windows)
+set(CMAKE_SYSTEM_PROCESSOR AMD64)
+set(target x86_64-w64-mingw32)
+find_program(CMAKE_CXX_COMPILER NAMES clang++-19 clang++ REQUIRED)
+find_program(CMAKE_C_COMPILER NAMES clang-19 clang REQUIRED)
+set(CMAKE_CXX_COMPILER_TARGET ${target})
+set(CMAKE_C_COMPILER_TARGET ${target})
+set(CMAKE_RC_COMPILER ${target}-windres)
+set(CMAKE_EXE_LINKER_FLAGS_INIT "-fuse-ld=lld -static -pthread")
+set(CMAKE_SHARED_LINKER_FLAGS_INIT "-fuse-ld=lld -pthread")
+set(CMAKE_CROSSCOMPILING_EMULATOR wine)
