@@ -1,23 +1,19 @@
 """Keeping a reply inside a constraint, with llguidance in processes of its own.
 
 The engine never waits for a matcher. A reply sits out the steps that start before its next mask has
-arrived, so an expensive grammar slows only its own request. `matcher_process.py` is the other side.
+arrived, so an expensive grammar slows only its own request. `matcher_process.py` is the other side,
+which `matcher_forks.py` starts on Linux and `matcher_pool.py` elsewhere.
 """
 
 import contextlib
 import hashlib
-import os
-import pickle
-import select
+import selectors
 import socket
-import subprocess
 import sys
 import threading
 import time
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import tokenizers
@@ -30,6 +26,16 @@ from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.text.encoding import PromptEncoder
 from ssmrt.runtime.text.tokenizer import FileTokenizer, Tokenizer
 
+if sys.platform == "linux":
+    from ssmrt.runtime.engine.sampling.matcher_forks import ForkServer as _Host
+else:
+    from ssmrt.runtime.engine.sampling.matcher_pool import WorkerPool as _Host
+
+if sys.platform == "win32":
+    _Selector, _SEND_FLAGS = selectors.SelectSelector, 0
+else:
+    _Selector, _SEND_FLAGS = selectors.PollSelector, socket.MSG_NOSIGNAL
+
 _CONCURRENT_CHECKS = 4
 # Every running reply may have a matcher, so these get the CPU time that the model leaves. Checks
 # are few, and keep the usual priority so that a refusal is quick on a busy machine.
@@ -41,10 +47,10 @@ _SPARE_END = "<|end of the constraint|>"
 
 
 class Matcher:
-    """How far one reply has come through its constraint. Closing it ends its process."""
+    """How far one reply has come through its constraint. Closing it stops its work."""
 
     def __init__(
-        self, connection: socket.socket, token_count: int, host: "_Host", subject: str
+        self, connection: socket.socket, token_count: int, host: _Host, subject: str
     ) -> None:
         self._subject = subject
         self._connection, self._token_count, self._host = connection, token_count, host
@@ -62,14 +68,17 @@ class Matcher:
 
     def receive(self) -> None:
         """Waits for the answer, unless `wait_for_any` saw it. Raises `SsmrtError` on an error."""
-        answer = b""
+        answer, longest = b"", _LONGEST_ERROR_BYTES + self._token_count // 8
         with contextlib.suppress(ConnectionError):
-            answer = self._connection.recv(_LONGEST_ERROR_BYTES + self._token_count // 8)
-        if not answer:
+            while not _is_whole(answer) and (part := self._connection.recv(longest)):
+                answer += part
+        if not _is_whole(answer):
             self._host.require_running()
             raise InputError(_over_limits(self._subject, self._is_compiled))
-        kind, self.accepted = matcher_process.HEADER.unpack_from(answer)
+        kind, self.accepted, _ = matcher_process.HEADER.unpack_from(answer)
         content = answer[matcher_process.HEADER.size :]
+        if kind == matcher_process.NOT_STARTED:
+            raise _not_started(self._subject, content.decode())
         if kind == matcher_process.ERROR:
             raise InputError(f"{self._subject} {content.decode()}")
         self._mask, self.is_complete = content, kind == matcher_process.COMPLETE
@@ -85,18 +94,19 @@ class Matcher:
         """Sends the token that was sampled, which asks for the next answer."""
         self.asked_at = time.monotonic()
         with contextlib.suppress(ConnectionError):  # `receive` will report it
-            self._connection.send(b"%d" % token, socket.MSG_NOSIGNAL)
+            self._connection.send(b"%d" % token, _SEND_FLAGS)
 
     def close(self) -> None:
-        _hang_up(self._connection)
+        with self._connection, contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)  # a fork of this process may hold a copy
 
 
 def wait_for_any(matchers: Iterable[Matcher], seconds: float) -> list[Matcher]:
     """The matchers whose answers have arrived, as soon as there is one or the time is up."""
-    by_descriptor, readable = {matcher.fileno(): matcher for matcher in matchers}, select.poll()
-    for descriptor in by_descriptor:
-        readable.register(descriptor, select.POLLIN)
-    return [by_descriptor[descriptor] for descriptor, _ in readable.poll(max(seconds, 0) * 1000)]
+    with _Selector() as readable:
+        for matcher in matchers:
+            readable.register(matcher, selectors.EVENT_READ, matcher)
+        return [key.data for key, _ in readable.select(seconds)]
 
 
 class Matchers:
@@ -155,92 +165,37 @@ class Matchers:
             with self._lock:
                 if self._host is None or not self._host.is_running:
                     tokenizer = self._encoder.require_tokenizer(constraint.subject)
-                    self._host = _Host(tokenizer, self._metadata)
+                    self._host = _Host(_vocabulary(tokenizer, self._metadata))
                 host = self._host
-            connection = host.fork(str(constraint), written, niceness)
+            connection = host.start(str(constraint), written, niceness)
             return Matcher(connection, self._metadata.token_count, host, constraint.subject)
         except OSError as error:
-            raise InferenceError(
-                f"no process could be started to follow {constraint.subject} ({error.strerror}); "
-                "check the limits on processes and open files"
-            ) from None
+            raise _not_started(constraint.subject, error.strerror) from None
 
 
-class _Host:
-    """The process that has indexed the vocabulary, which takes a moment, and forks the matchers."""
-
-    def __init__(self, tokenizer: Tokenizer, metadata: LanguageMetadata) -> None:
-        size = max(metadata.token_count, getattr(tokenizer, "size", 0))
-        ends = list(metadata.end_tokens) or [size]  # llguidance needs one, even if never sampled
-        size = max(size, max(ends) + 1)
-        source: str | list[bytes]
-        if isinstance(tokenizer, FileTokenizer):
-            source = tokenizer.source
-            if not metadata.end_tokens:  # and here it must be in the vocabulary
-                extended = tokenizers.Tokenizer.from_str(source)
-                extended.add_special_tokens([_SPARE_END])
-                source, ends = extended.to_str(), [extended.get_vocab()[_SPARE_END]]
-        else:
-            source = [tokenizer.token_bytes(token) for token in range(size)]
-        with _socket_pair() as (ours, theirs), _in_file(pickle.dumps((source, size, ends))) as file:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", matcher_process.__file__, str(theirs.fileno())],
-                stdin=file,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,  # llguidance's panics quote the schema
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
-                process_group=0,  # Ctrl-C lets a server's open requests finish
-            )
-        self._requests = ours
-        self.stop = weakref.finalize(self, _stop, self._process, ours, os.getpid())
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def require_running(self) -> None:
-        if not self.is_running:
-            raise InferenceError(
-                f"the process that follows constraints ended with status "
-                f"{self._process.returncode}; send the request again"
-            )
-
-    def fork(self, grammar: str, written: str, niceness: int) -> socket.socket:
-        """The connection to a new matcher. The grammar goes in a file, so this does not block."""
-        task = pickle.dumps((grammar, written))
-        with _socket_pair() as (ours, theirs), _in_file(task) as file:
-            socket.send_fds(self._requests, [bytes([niceness])], [theirs.fileno(), file.fileno()])
-        return ours
+def _vocabulary(tokenizer: Tokenizer, metadata: LanguageMetadata) -> matcher_process.Vocabulary:
+    size = max(metadata.token_count, getattr(tokenizer, "size", 0))
+    ends = list(metadata.end_tokens) or [size]  # llguidance needs one, even if never sampled
+    size = max(size, max(ends) + 1)
+    if not isinstance(tokenizer, FileTokenizer):
+        return [tokenizer.token_bytes(token) for token in range(size)], size, ends
+    if metadata.end_tokens:
+        return tokenizer.source, size, ends
+    extended = tokenizers.Tokenizer.from_str(tokenizer.source)  # here it must be in the vocabulary
+    extended.add_special_tokens([_SPARE_END])
+    return extended.to_str(), size, [extended.get_vocab()[_SPARE_END]]
 
 
-@contextlib.contextmanager
-def _socket_pair() -> Iterator[tuple[socket.socket, socket.socket]]:
-    """Our end, which stays open unless the block fails, and the end to hand over in the block."""
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with theirs, contextlib.ExitStack() as on_failure:
-        yield on_failure.enter_context(ours), theirs
-        on_failure.pop_all()
+def _is_whole(answer: bytes) -> bool:
+    header = matcher_process.HEADER
+    return len(answer) >= header.size and len(answer) == header.size + header.unpack_from(answer)[2]
 
 
-@contextlib.contextmanager
-def _in_file(content: bytes) -> Iterator[BinaryIO]:
-    with os.fdopen(os.memfd_create("ssmrt-schema"), "w+b") as file:
-        file.write(content)
-        file.seek(0)
-        yield file
-
-
-def _hang_up(connection: socket.socket) -> None:
-    with connection, contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # a fork of this process may hold a copy
-
-
-def _stop(process: "subprocess.Popen[bytes]", requests: socket.socket, owner: int) -> None:
-    requests.close()
-    if os.getpid() == owner:  # and not a fork of it that is exiting
-        process.kill()
-        process.wait()
+def _not_started(subject: str, cause: str | None) -> InferenceError:
+    return InferenceError(
+        f"no process could be started to follow {subject} ({cause}); check the limits on "
+        "processes and open files"
+    )
 
 
 def _over_limits(subject: str, is_compiled: bool) -> str:

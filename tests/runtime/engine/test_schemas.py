@@ -1,19 +1,31 @@
 """The limits on JSON schemas, and that an expensive one hurts only its own request."""
 
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
 
 from ssmrt.runtime import Generator, InferenceError, InputError, Limits, Sampling
+from ssmrt.runtime.engine.sampling import grammar, matcher_process
+from ssmrt.runtime.engine.sampling.constraints import Constraint
+from ssmrt.runtime.engine.sampling.matcher_pool import WorkerPool
 from tests.server.harness import eventually
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the fork server")
 
-@pytest.fixture(scope="module")
-def generator(exported):
-    with Generator(exported("mamba2"), "cpu", 1) as opened:
+
+@pytest.fixture(scope="module", params=[pytest.param("forks", marks=on_linux), "pool"])
+def generator(exported, request):
+    """Linux also runs the pool of workers that the other systems use."""
+    with pytest.MonkeyPatch.context() as patch, Generator(exported("mamba2"), "cpu", 1) as opened:
+        if request.param == "pool":
+            patch.setattr(grammar, "_Host", WorkerPool)
+        opened.check_schema({"const": 0})  # starts the host
+        patch.undo()
         yield opened
 
 
@@ -48,6 +60,17 @@ def hosts():
 
 def matchers():
     return [matcher for host in hosts() for matcher in host.children()]
+
+
+@pytest.fixture
+def pool():
+    opened = WorkerPool(([bytes([byte]) for byte in range(256)] + [b""], 257, [256]))
+    yield opened
+    opened.stop()
+
+
+def start(pool, schema):
+    return grammar.Matcher(pool.start(str(Constraint.of_schema(schema)), "", 0), 257, pool, "it")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +123,7 @@ def test_others_finish_while_a_mask_is_slow_and_then_its_request_fails_alone(gen
         slow.result()
 
 
+@pytest.mark.parametrize("generator", [pytest.param("forks", marks=on_linux)], indirect=True)
 def test_cancelling_ends_the_process_that_does_the_work(generator):
     cancelled = threading.Event()
     eventually(lambda: not matchers())
@@ -144,6 +168,7 @@ def test_replies_that_follow_a_schema_survive_preemption(exported):
     assert [result.text[:common] for result in results] == [text[:common] for text in expected]
 
 
+@on_linux
 def test_a_host_that_was_killed_is_replaced_and_closing_ends_it(exported):
     before = set(hosts())
     with Generator(exported("mamba2"), "cpu", 1) as generator:
@@ -163,3 +188,37 @@ def test_integers_that_a_float_cannot_hold_never_break_the_schema(generator):
     assert generator.generate("x = ", following(any_int64, max_tokens=4)).text.startswith("{")
     with pytest.raises(InputError, match=r"enum has an integer beyond 2\^53"):
         generator.submit("x = ", following({"enum": [1, {"id": 1234567890123456789}]}))
+
+
+def test_a_worker_is_reused_and_then_killed_when_its_reply_is_cancelled(pool, monkeypatch):
+    monkeypatch.setattr(matcher_process, "COMPILE_SECONDS", 1000)
+    before = set(hosts())
+    with closing(start(pool, {"const": 1})) as matcher:
+        matcher.receive()
+        assert (~matcher.forbidden()).nonzero()[0].tolist() == [ord("1")]
+    eventually(lambda: pool._idle)
+    [worker] = set(hosts()) - before
+    with closing(start(pool, ambiguous(False))) as matcher:
+        assert not grammar.wait_for_any([matcher], 0.2)
+        assert set(hosts()) - before == {worker}
+    eventually(lambda: not worker.is_running())
+
+
+def test_a_worker_that_takes_too_much_memory_is_killed(pool, monkeypatch):
+    monkeypatch.setattr(matcher_process, "COMPILE_SECONDS", 1000)
+    monkeypatch.setattr(matcher_process, "MEMORY_BYTES", 1 << 20)
+    with (
+        closing(start(pool, ambiguous(False))) as matcher,
+        pytest.raises(InputError, match="1 MiB"),
+    ):
+        matcher.receive()
+
+
+def test_a_worker_that_cannot_start_is_not_blamed_on_the_schema(pool, monkeypatch):
+    monkeypatch.setattr(matcher_process, "COMMAND", (sys.executable, "-c", "exit(3)"))
+    message = "no process .* ended with status 3"
+    with (
+        closing(start(pool, {"const": 1})) as matcher,
+        pytest.raises(InferenceError, match=message),
+    ):
+        matcher.receive()
