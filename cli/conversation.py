@@ -58,10 +58,11 @@ def _reply(generator: Generator, chat: Chat, sampling: Sampling, *, may_stop: bo
 
 
 def _typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):  # some builds of Python have no line editing
-        import readline
+    if sys.platform != "win32":  # whose console edits lines by itself
+        with contextlib.suppress(ImportError):  # some builds of Python have no line editing
+            import readline
 
-        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
     signal.signal(signal.SIGINT, signal.default_int_handler)
     typer.echo(_HELP, err=True)
     while True:

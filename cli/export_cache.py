@@ -6,7 +6,6 @@ or of the sizes and times of the local files. A folder gets that name only once 
 """
 
 import atexit
-import fcntl
 import hashlib
 import importlib.util
 import json
@@ -16,10 +15,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+
+import filelock
+import platformdirs
 
 from ssmrt.runtime import DeviceError, InputError, ModelError
 from ssmrt.runtime.format.locating import FoundFile
@@ -72,21 +74,21 @@ class ExportCache:
 
     def _fill(self, folder: Path, source: str, dtype: str) -> None:
         entry, draft = folder.parent, folder.with_name("draft")
-        try:
-            # Private, because the checkpoint may be.
-            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = entry.with_name(f".{entry.name}.lock").open("w")
-        except OSError as error:
-            raise ModelError(
-                f"cannot write to {entry.parent} ({error.strerror}); set SSMRT_CACHE to a folder "
-                "that can hold the export"
-            ) from None
-        with lock:
+        with ExitStack() as locked:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.say(f"Waiting for another process to export {source}")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                # Private, because the checkpoint may be.
+                entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                lock = filelock.FileLock(entry.with_name(f".{entry.name}.lock"))
+                try:
+                    locked.enter_context(lock.acquire(blocking=False))
+                except filelock.Timeout:
+                    self.say(f"Waiting for another process to export {source}")
+                    locked.enter_context(lock)
+            except OSError as error:
+                raise ModelError(
+                    f"cannot write to {entry.parent} ({error.strerror}); set SSMRT_CACHE to a "
+                    "folder that can hold the export"
+                ) from None
             if folder.is_dir():
                 return
             shutil.rmtree(draft, ignore_errors=True)
@@ -100,8 +102,8 @@ class ExportCache:
 
 def cache_folder() -> Path:
     """Beside the tuning cache."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("SSMRT_CACHE") or home / "ssmrt").absolute() / "exports"
+    default = platformdirs.user_cache_dir("ssmrt", appauthor=False, opinion=False)
+    return Path(os.environ.get("SSMRT_CACHE") or default).absolute() / "exports"
 
 
 def _export(

@@ -8,6 +8,7 @@ from typing import Literal
 
 from ssmrt.cli import export
 from ssmrt.cli.export_cache import FOR_A_GPU
+from ssmrt.cli.stdio import write_utf8_on_windows
 from ssmrt.runtime import SsmrtError
 
 
@@ -28,6 +29,7 @@ def gpu_dtype(source: str) -> Literal["fp32", "bf16"]:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C with SIGTERM
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    write_utf8_on_windows()
     source, folder, dtype, quantize = json.loads(sys.argv[1])
     try:
         dtype = gpu_dtype(source) if dtype == FOR_A_GPU else dtype

@@ -9,6 +9,7 @@ import typer
 
 from ssmrt.cli import bench, chat, doctor, export, generate, inspect, run, serve, tune
 from ssmrt.cli.configuration import name_the_origin
+from ssmrt.cli.stdio import write_utf8_on_windows
 
 app = typer.Typer(
     help="Export Mamba, attention and depthwise models to ONNX, run them, and serve them.",
@@ -51,6 +52,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 
 def main() -> None:
+    write_utf8_on_windows()
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)

@@ -1,13 +1,15 @@
 """The cores and memory that this process may use, container limits included."""
 
 import ctypes
+import functools
 import math
-import mmap
 import os
+import sys
 from pathlib import Path
 
+import psutil
+
 _CGROUP = Path("/sys/fs/cgroup")
-_ASSUMED_MEMORY = 8 << 30
 
 
 def default_threads() -> int:
@@ -15,8 +17,9 @@ def default_threads() -> int:
 
     onnxruntime sees neither affinity masks nor container quotas, and its threads spin.
     """
-    cores = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    allowed = cores = os.cpu_count() or 1
+    if sys.platform != "darwin":  # which has no affinity masks
+        allowed = len(_process(os.getpid()).cpu_affinity())
     match _words(_CGROUP / "cpu.max"):
         case [quota, period] if quota.isdecimal():
             allowed = min(allowed, math.ceil(int(quota) / int(period)))
@@ -25,19 +28,12 @@ def default_threads() -> int:
 
 def physical_cores() -> int:
     """Threads that share a core gain little in GEMMs, so they count as one."""
-    siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
-    return len({tuple(_words(path)) for path in siblings}) or os.cpu_count() or 1
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
 
 
 def available_memory() -> int:
     """Bytes that can be taken without swapping."""
-    words = _words(Path("/proc/meminfo"))
-    if "MemAvailable:" in words:
-        available = int(words[words.index("MemAvailable:") + 1]) * 1024
-    elif hasattr(os, "sysconf"):
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    else:
-        available = _ASSUMED_MEMORY
+    available = psutil.virtual_memory().available
     match _words(_CGROUP / "memory.max"), _words(_CGROUP / "memory.stat"):
         case [limit], ["anon", used, *_] if limit.isdecimal():
             available = min(available, max(int(limit) - int(used), 0))
@@ -45,19 +41,24 @@ def available_memory() -> int:
 
 
 def resident_memory() -> int:
-    """Bytes of this process that are in memory; 0 where the system does not say."""
-    words = _words(Path("/proc/self/statm"))
-    return int(words[1]) * mmap.PAGESIZE if words else 0
+    """Bytes of this process that are in memory."""
+    return _process(os.getpid()).memory_info().rss
 
 
 def release_free_memory() -> None:
     """Returns to the system the freed blocks that glibc would keep for this process."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+@functools.cache
+def _process(pid: int) -> psutil.Process:
+    """Kept, because a server asks for its memory twice in every run."""
+    return psutil.Process(pid)
 
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(encoding="ascii").split()
     except OSError:
         return []

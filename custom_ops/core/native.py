@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -86,7 +87,8 @@ class _Scratch:
 @functools.cache
 def _library() -> ctypes.CDLL:
     """The file that `ssmrt.runtime.library_path` names; neither package may import the other."""
-    installed = resources.files("ssmrt") / "lib" / "libssmrt.so"
+    name = {"win32": "ssmrt.dll", "darwin": "libssmrt.dylib"}.get(sys.platform, "libssmrt.so")
+    installed = resources.files("ssmrt") / "lib" / name
     path = Path(os.environ.get("SSMRT_LIBRARY") or str(installed))
     library = ctypes.CDLL(str(path.resolve()))
     library.ssmrt_describe.restype = ctypes.c_char_p

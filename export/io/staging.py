@@ -16,7 +16,7 @@ from ssmrt.export.io.ownership import earlier_model
 from ssmrt.export.io.workspace import Workspace, unwinding_on_sigterm, workspace_in
 from ssmrt.runtime.format.contents import private_folder
 from ssmrt.runtime.format.metadata import MODEL_FILE, TOKENIZER_FILE
-from ssmrt.runtime.replacing import copy_permissions
+from ssmrt.runtime.permissions import copy_permissions
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -3,6 +3,8 @@
 import shutil
 import signal
 import socket
+import stat
+import sys
 import tempfile
 import threading
 import zlib
@@ -33,6 +35,13 @@ class Workspace:
         """Held while the export lives. Acquiring it never waits."""
         return FileLock(self.root / "lock", timeout=0)
 
+    def remove(self) -> None:
+        if sys.platform == "win32":  # where a read-only file cannot be deleted
+            for path in self.old.glob("*"):
+                with suppress(OSError):
+                    path.chmod(stat.S_IWRITE)
+        shutil.rmtree(self.root, ignore_errors=True)
+
 
 @contextmanager
 def workspace_in(folder: Path) -> Iterator[Workspace]:
@@ -51,7 +60,7 @@ def workspace_in(folder: Path) -> Iterator[Workspace]:
         yield workspace
     finally:
         lock.release()
-        shutil.rmtree(workspace.root, ignore_errors=True)
+        workspace.remove()
 
 
 def _remove_if_abandoned(workspace: Workspace) -> None:
@@ -61,7 +70,7 @@ def _remove_if_abandoned(workspace: Workspace) -> None:
             with workspace.lock():
                 is_spent = not any(workspace.old.iterdir())
             if is_spent:
-                shutil.rmtree(workspace.root)
+                workspace.remove()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ and truncating it would kill the process.
 import contextlib
 import hashlib
 import mmap
+import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -133,8 +134,9 @@ def _memory_for(found: FoundFile) -> memoryview:
         with found.path.open("rb") as stream:
             return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY))
     memory = mmap.mmap(-1, found.size, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # from a kernel without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
 
 

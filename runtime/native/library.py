@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
@@ -12,7 +13,7 @@ from pathlib import Path
 from ssmrt.runtime.errors import DeviceError
 from ssmrt.runtime.native.binding import declare_functions
 
-_FILE_NAME = "libssmrt.so"
+_FILE_NAME = {"win32": "ssmrt.dll", "darwin": "libssmrt.dylib"}.get(sys.platform, "libssmrt.so")
 
 
 @dataclass(frozen=True)

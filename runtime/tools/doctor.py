@@ -28,7 +28,6 @@ _EXTRAS = {
             "onnxscript",
             "safetensors",
             "huggingface_hub",
-            "filelock",
             "sentencepiece",
             "transformers",
         ),

@@ -96,7 +96,7 @@ def profile_runs(
 
 def _collect(model: LoadedModel, count: int, trace: Path) -> list[list[_Event]]:
     """The last `count` runs, each as its own event and then its nodes'. Writes them to `trace`."""
-    events = json.loads(Path(model.session.end_profiling()).read_text(errors="replace"))
+    events = json.loads(Path(model.session.end_profiling()).read_text("utf-8", "replace"))
     if len(events) >= _MAX_EVENTS:
         raise InputError("that is too long to profile; lower --prompt, --generate or --repeats")
     target = model.placement.target
@@ -121,7 +121,7 @@ def _node_runs(events: Sequence[_Event]) -> list[list[_Event]]:
 
 def _compiled_runs(path: Path) -> list[list[_Event]]:
     """Our provider times its own steps, in nanoseconds, and writes a line for each run."""
-    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    lines = [json.loads(line) for line in path.read_bytes().splitlines()]
     origin = lines[0][0][1]
 
     def event(at: int, name: str, begin: int, end: int) -> _Event:

@@ -14,6 +14,7 @@ from typing import Protocol
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.server import HANDLED_SIGNALS
 
 from ssmrt.runtime import InputError
 from ssmrt.server.settings import Settings
@@ -157,7 +158,7 @@ class Listener(uvicorn.Server):
 def _signals_end_normally() -> Iterator[None]:
     """After draining, uvicorn raises its signal again, which would skip closing the models."""
     main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    numbers = HANDLED_SIGNALS if main else ()
     before = {number: signal.signal(number, lambda *_: None) for number in numbers}
     try:
         yield

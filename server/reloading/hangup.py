@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -18,9 +19,12 @@ _POLL_SECONDS = 0.1
 
 @contextmanager
 def noting_hangups() -> Iterator[list[int]]:
-    """Yields a list that grows with each SIGHUP, even while the server is still starting."""
+    """Yields a list that grows with each SIGHUP, even while the server is still starting.
+
+    Windows has no such signal.
+    """
     asked: list[int] = []  # a handler may interrupt the holder of any lock, so it takes none
-    if threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread() or sys.platform == "win32":
         yield asked
         return
     before = signal.signal(signal.SIGHUP, lambda number, _: asked.append(number))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ssmrt.runtime import Generator, InputError, Limits, State
+from ssmrt.server.storage import shelves
 from tests.server.agents.scene import ANSWER, QUESTION, TOOL, serving_puppet, user
 from tests.server.harness import launched, serving
 from tests.server.toy_models import write_scripted
@@ -209,6 +210,18 @@ def test_a_folder_of_the_first_layout_opens(toys, tmp_path):
         assert server.get("/v1/states/chat").json()["messages"] == 1
         assert said(chat(server, state="chat")) == "ok END!x"
         assert server.get(f"/v1/responses/{response.stem}").json()["status"] == "completed"
+
+
+def test_names_that_windows_would_confuse_get_files_that_it_can_tell_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(shelves, "_ESCAPES_NAMES", True)
+    shelf = shelves.FolderShelf(tmp_path, ".state")
+    names = ("chat", "Chat", "CHAT", "nul", "NUL", "com1.old", "null")
+    with shelf.locked():
+        for name in names:
+            shelf.write(name, name.encode())
+    assert {name: shelf.read(name).decode() for name in shelf.stamps()} == {n: n for n in names}
+    stems = {"chat", "^chat", "^c^h^a^t", "_nul", "^n^u^l", "_com1.old", "null"}
+    assert {file.stem for file in tmp_path.glob("*.state")} == stems
 
 
 def test_the_limit_on_prompts_counts_only_what_is_new(toys):

@@ -22,7 +22,8 @@ namespace {
 std::string environment_variable(const char* name) {
   constexpr DWORD kLongest = 32767;
   std::wstring value(kLongest, L'\0');
-  value.resize(GetEnvironmentVariableW(std::filesystem::path(name).c_str(), value.data(), kLongest));
+  value.resize(
+      GetEnvironmentVariableW(std::filesystem::path(name).c_str(), value.data(), kLongest));
   return std::filesystem::path(value).u8string();
 }
 
@@ -44,8 +45,8 @@ bool append_to_file(const std::filesystem::path& path, std::string_view text) {
 }  // namespace ssmrt::os
 
 // std::call_once passes its function through these variables. MinGW's libstdc++ has them only in
-// GCC's emulated thread-local storage, and Clang's code looks for them in that of Windows. Emulating
-// ours too would free each thread_local object's memory before its destructor has run.
+// GCC's emulated thread-local storage, and Clang's code looks for them in that of Windows.
+// Emulating ours too would free each thread_local object's memory before its destructor has run.
 #if defined(__GLIBCXX__) && defined(_GLIBCXX_HAVE_TLS)
 namespace std {
 __thread void* __once_callable;
