@@ -1,7 +1,6 @@
 #include "ort/provider_devices.h"
 
-#include <cstdlib>
-
+#include "core/os.h"
 #include "executor/caching_allocator.h"
 #include "ort/provider.h"
 #if SSMRT_CUDA
@@ -73,7 +72,7 @@ OfferedDevices::OfferedDevices(bool host_only) : OrtDataTransferImpl{} {
 #endif
   all.emplace_back("host", kOurVendor, 0, graph::make_host_device());
   // Only for tests of the GPU's paths on a machine without one.
-  if (!host_only && std::getenv("SSMRT_MOCK_GPU")) {
+  if (!host_only && !os::environment_variable("SSMRT_MOCK_GPU").empty()) {
     all.emplace_back("mock", kOurVendor, 0, cached(graph::make_mock_gpu()));
   }
 
