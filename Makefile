@@ -5,12 +5,12 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 PACKAGES := cli custom_ops export models runtime server
-NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc') CMakeLists.txt
+NATIVE := $(shell find custom_ops/csrc cmake -type f -not -name '*.pyc' -not -name '*.mk') CMakeLists.txt
 C_SOURCES := $(shell find custom_ops/csrc runtime examples/cpp tests -regex '.*\.\(h\|hpp\|cc\|cpp\|cu\|cuh\)')
 
 .PHONY: setup demo test lint typecheck pytest sanitize embedded backends format
 .PHONY: clients dist distcheck
-.PHONY: fuzz test-arm oldest-nvcc oldest-packages
+.PHONY: fuzz oldest-nvcc oldest-packages
 
 setup: .venv/installed
 
@@ -67,12 +67,6 @@ fuzz: setup sanitize
 	done
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/fuzz --hypothesis-profile long
 
-# The NEON kernels, on another processor. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-arm: .venv/tools
-	cmake -S . -B build/arm -G Ninja -DSSMRT_TESTS=ON -DSSMRT_CUDA=OFF --toolchain cmake/aarch64.cmake
-	cmake --build build/arm
-	ctest --test-dir build/arm --output-on-failure
-
 # Installs the CMake package, and builds and runs the C++ example against it.
 embedded: setup
 	$(BIN)/pytest -q -m slow tests/runtime/embedded
@@ -97,7 +91,7 @@ MACHINE := $(shell uname -m)
 WHEEL_CXX := $(CURDIR)/build/dist-tools/gcc/bin/$(MACHINE)-conda-linux-gnu-g++
 dist: export PATH := $(CURDIR)/build/dist-tools/bin:$(PATH)
 dist: build/dist-tools/installed
-	rm -rf dist build/dist
+	rm -rf dist/*.* build/dist
 	CXX="$(WHEEL_CXX)" CUDAHOSTCXX="$(WHEEL_CXX)" LDFLAGS="-static-libstdc++ -Wl,-z,defs" \
 	  pyproject-build --outdir build/dist
 	auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat --wheel-dir dist build/dist/*.whl
@@ -128,6 +122,8 @@ oldest-nvcc: build/oldest-nvcc/toolchain/installed
 build/oldest-nvcc/toolchain/installed: cmake/fetch_toolchain.py | .venv/tools
 	$(BIN)/python cmake/fetch_toolchain.py oldest-nvcc $(@D)
 	touch $@
+
+include cmake/cross.mk
 
 format: setup
 	$(BIN)/ruff check --fix-only .

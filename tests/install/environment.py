@@ -15,11 +15,17 @@ _OURS = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "SSMRT_", "CUDACXX", "CUDA_P
 class Environment:
     def __init__(self, folder):
         self.folder = folder
-        venv.create(folder / "venv", with_pip=True, symlinks=True)
+        self.create(folder / "venv")
         path = [each for each in os.get_exec_path() if Path(each) != Path(sys.prefix, "bin")]
         self.variables = {k: v for k, v in os.environ.items() if not k.startswith(_OURS)}
         self.variables["PATH"] = os.pathsep.join([str(folder / "venv" / "bin"), *path])
         self.variables["SSMRT_CACHE"] = str(folder / "cache")
+
+    def create(self, folder):
+        venv.create(folder, with_pip=True, symlinks=True)
+
+    def stop(self, server):
+        server.terminate()
 
     def start(self, *command, **variables):
         return subprocess.Popen(
@@ -28,7 +34,7 @@ class Environment:
             env=self.variables | {name: str(value) for name, value in variables.items()},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            encoding="utf-8",
         )
 
     def run(self, *command, status=0, **variables):
@@ -60,7 +66,7 @@ class Environment:
                         "/v1/completions", json=request | {"return_token_ids": True}
                     )
             finally:
-                server.terminate()
+                self.stop(server)
         assert server.returncode == 0
         return reply.raise_for_status().json()["choices"][0]["token_ids"]
 
