@@ -35,7 +35,7 @@ dist-arm: .venv/cross-tools build/cross/manylinux-aarch64/installed
 distcheck-arm: setup dist-arm build/cross/python-aarch64/installed
 	$(CROSS_INSTALL) --python-platform aarch64-manylinux_2_31 --compile-bytecode \
 	  --target build/cross/python-aarch64/lib/python3.11/site-packages \
-	  torch==2.13.0 "$$(echo dist/arm/*.whl)[export]"
+	  torch==2.13.0 "$$(echo dist/arm/*.whl)[export]" hypothesis pytest
 	$(BIN)/pytest -v -m slow tests/install/test_aarch64.py
 
 dist-windows: .venv/tools

@@ -1,5 +1,6 @@
 """The Pythons into which cmake/cross.mk installs a wheel, under qemu and under Wine."""
 
+import os
 import shlex
 import signal
 
@@ -10,6 +11,7 @@ from tests.install.environment import Environment
 
 CROSS = ROOT / "build" / "cross"
 _MAIN = "from ssmrt.cli.main import main; main()"
+_CORTEX_A76 = "processor\t: {}\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd0b\n\n"
 
 
 class _Emulated(Environment):
@@ -32,10 +34,20 @@ class Qemu(_Emulated):
     home = CROSS / "python-aarch64"
     packages = home / "lib" / "python3.11" / "site-packages"
 
+    def create(self, folder):
+        """qemu looks for every file in `root` first."""
+        self.root = folder / "root"
+        super().create(folder)
+        (self.root / "proc").mkdir(parents=True)
+        (self.root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+        # qemu 7.2 shows this machine's own, on which onnxruntime crashes as it is imported.
+        cores = (_CORTEX_A76.format(index) for index in range(os.cpu_count()))
+        (self.root / "proc" / "cpuinfo").write_text("".join(cores))
+
     def emulator(self, script):
         # With the script as its name, Python starts its child processes under qemu too. The
         # Cortex-A76 has the dot product, and none of the later features that are slow to emulate.
-        qemu = ["qemu-aarch64", "-cpu", "cortex-a76", "-L", "/usr/aarch64-linux-gnu", "-0", script]
+        qemu = ["qemu-aarch64", "-cpu", "cortex-a76", "-L", self.root, "-0", script]
         return [*qemu, "-E", f"PYTHONHOME={self.home}", self.home / "bin" / "python3.11"]
 
 

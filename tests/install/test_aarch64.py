@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.install.emulated import Qemu
 from tests.runtime.test_stored import STORED
 
@@ -38,6 +39,11 @@ def test_a_schema_is_followed(qemu):
         "ssmrt", "generate", STORED / "0.2" / "fp32", "a", "--json-schema", "schema.json"
     )
     assert json.loads(text.splitlines()[-1]) == {"a": 7}
+
+
+def test_exports_from_x86_64_give_their_stored_results(qemu):
+    suite = ROOT / "tests" / "runtime" / "test_stored.py"
+    print(qemu.run("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", suite))
 
 
 def test_the_main_job(qemu, main_job):

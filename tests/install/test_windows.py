@@ -34,6 +34,8 @@ LEFT_OUT = (
     # Wine 8.0 does not report another process's CPU time.
     "is_refused_before_it_is_queued and 4",
     "while_a_mask_is_slow",
+    # Wine ends only the thread whose stack overflows, and not its process.
+    "overflows_llguidances_stack",
     # onnxruntime complains on standard error that Wine has no display.
     "exits_cleanly_in_mid_reply",
     # These look for Linux's forked matchers and for its file modes.

@@ -203,6 +203,10 @@ if sys.platform == "linux":
 def main() -> None:
     """Standard input starts with the pickled vocabulary. An argument is a fork server's socket."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C lets a server's open requests finish
+    if sys.platform == "win32":  # a crash must end the process, not wait on a dialog box
+        import msvcrt
+
+        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)
     vocabulary = _index(*pickle.load(sys.stdin.buffer))
     if sys.platform == "linux" and sys.argv[1:]:
         _serve_forks(socket.socket(fileno=int(sys.argv[1])), vocabulary)
