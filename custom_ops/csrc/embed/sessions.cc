@@ -5,6 +5,7 @@
 #include "capi/internal.h"
 #include "core/api_errors.h"
 #include "core/host.h"
+#include "core/os.h"
 #include "embed/onnxruntime_library.h"
 #include "files/model_files.h"
 #include "ort/provider_factory.h"
@@ -104,7 +105,8 @@ void add_cuda_provider(Ort::SessionOptions& options, int gpu) {
 std::shared_ptr<generation::Model> open_language_model(const std::filesystem::path& path,
                                                        const std::string& device) {
   require_onnxruntime();
-  const bool is_mock = device == "mock" && std::getenv("SSMRT_MOCK_GPU");  // only tests set it
+  // Only tests set the variable.
+  const bool is_mock = device == "mock" && !os::environment_variable("SSMRT_MOCK_GPU").empty();
   const int gpu = is_mock ? 0 : require_device(device);
   files::ModelFiles files(path);
   if (!files.metadata.count(files::kLanguageKey)) {

@@ -6,57 +6,27 @@
 
 #include "core/api_errors.h"
 #include "core/host.h"
-
-#ifndef _WIN32
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-#endif
-#ifdef __linux__
-#include <sys/xattr.h>
-#endif
+#include "core/os.h"
 
 namespace ssmrt::files {
 namespace {
 
 namespace fs = std::filesystem;
 
+constexpr size_t kMostAtOnce = 1 << 30;  // the C runtime of Windows counts bytes in 32 bits
+
 std::system_error last_failure() { return {errno ? errno : EIO, std::generic_category()}; }
 
 void write_parts(const fs::path& path, const std::vector<std::string_view>& parts) {
   errno = 0;
   std::ofstream file(path, std::ios::binary);
-  for (const std::string_view part : parts) file.write(part.data(), part.size());
+  for (const std::string_view part : parts) {
+    for (size_t at = 0; at < part.size(); at += kMostAtOnce) {
+      file.write(part.data() + at, std::min(part.size() - at, kMostAtOnce));
+    }
+  }
   file.close();
   if (!file) throw last_failure();
-}
-
-// Some file systems report a full disk only now.
-void sync_to_disk([[maybe_unused]] const fs::path& path) {
-#ifndef _WIN32
-  const int file = open(path.c_str(), O_RDONLY);
-  const int error = file < 0 || fsync(file) ? errno : 0;
-  if (file >= 0) close(file);
-  if (error) throw std::system_error(error, std::generic_category());
-#endif
-}
-
-// As far as this user may. On Windows, a new file has its folder's access list.
-void copy_permissions([[maybe_unused]] const fs::path& from, [[maybe_unused]] const fs::path& to) {
-#ifndef _WIN32
-  struct stat old{};
-  if (stat(from.c_str(), &old)) return;
-  const bool has_group =
-      !chown(to.c_str(), old.st_uid, old.st_gid) || !chown(to.c_str(), -1, old.st_gid);
-#ifdef __linux__
-  constexpr const char* kAccessList = "system.posix_acl_access";
-  std::vector<char> list(1 << 16);
-  const ssize_t size = getxattr(from.c_str(), kAccessList, list.data(), list.size());
-  size > 0 ? setxattr(to.c_str(), kAccessList, list.data(), size, 0)
-           : removexattr(to.c_str(), kAccessList);
-#endif
-  chmod(to.c_str(), old.st_mode & (has_group ? 0777 : 0707));
-#endif
 }
 
 // A folder that only this user can enter, so that nobody reads a file before it has its
@@ -88,7 +58,11 @@ Contents read(const fs::path& path, size_t most) try {
   const Contents contents{allocate_pages(size), size};
   if (!contents.data) throw std::bad_alloc();
   errno = 0;
-  if (!std::ifstream(path, std::ios::binary).read(contents.data.get(), size)) throw last_failure();
+  std::ifstream file(path, std::ios::binary);
+  for (size_t at = 0; at < size; at += kMostAtOnce) {
+    file.read(contents.data.get() + at, std::min(size - at, kMostAtOnce));
+  }
+  if (!file) throw last_failure();
   return contents;
 } catch (const std::system_error& error) {
   throw FileError(path.u8string() + " cannot be read: " + error.code().message());
@@ -100,9 +74,13 @@ void replace(const fs::path& path, const std::vector<std::string_view>& parts) t
   const fs::path target = fs::weakly_canonical(fs::absolute(path));
   const DraftFolder folder(target.parent_path());
   const fs::path draft = folder.path() / "draft";
+#ifdef _WIN32  // where the folder's mode keeps nobody out
+  write_parts(draft, {});
+  os::copy_permissions(target, draft);
+#endif
   write_parts(draft, parts);
-  sync_to_disk(draft);
-  copy_permissions(target, draft);
+  os::sync_to_disk(draft);
+  os::copy_permissions(target, draft);
   fs::rename(draft, target);
 } catch (const std::system_error& error) {
   throw FileError(path.u8string() + " cannot be written: " + error.code().message());

@@ -1,6 +1,7 @@
 #include <windows.h>
 
 #include <mutex>
+#include <vector>
 
 #include "core/os.h"
 
@@ -40,6 +41,23 @@ bool append_to_file(const std::filesystem::path& path, std::string_view text) {
   DWORD written = 0;
   WriteFile(file, text.data(), static_cast<DWORD>(text.size()), &written, nullptr);
   return CloseHandle(file) && written == text.size();
+}
+
+void sync_to_disk(const std::filesystem::path& path) {
+  const HANDLE file = CreateFileW(path.c_str(), GENERIC_WRITE, FILE_SHARE_READ, nullptr,
+                                  OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, nullptr);
+  const DWORD error = file == INVALID_HANDLE_VALUE || !FlushFileBuffers(file) ? GetLastError() : 0;
+  if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
+  if (error) throw std::system_error(static_cast<int>(error), std::system_category());
+}
+
+void copy_permissions(const std::filesystem::path& from, const std::filesystem::path& to) {
+  DWORD size = 0;
+  GetFileSecurityW(from.c_str(), DACL_SECURITY_INFORMATION, nullptr, 0, &size);
+  std::vector<char> descriptor(size);
+  if (GetFileSecurityW(from.c_str(), DACL_SECURITY_INFORMATION, descriptor.data(), size, &size)) {
+    SetFileSecurityW(to.c_str(), DACL_SECURITY_INFORMATION, descriptor.data());
+  }
 }
 
 }  // namespace ssmrt::os
