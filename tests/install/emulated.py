@@ -11,6 +11,7 @@ from tests.install.environment import Environment
 
 CROSS = ROOT / "build" / "cross"
 _MAIN = "from ssmrt.cli.main import main; main()"
+_NO_DISPLAY = "Failed to create DXGI factory.\n"  # from onnxruntime, on standard error
 _CORTEX_A76 = "processor\t: {}\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd0b\n\n"
 
 
@@ -67,6 +68,9 @@ class Wine(_Emulated):
             "LC_ALL": "C.UTF-8",
             "KMP_AFFINITY": "disabled",  # torch's OpenMP asks for NUMA nodes, which Wine lacks
         }
+
+    def run(self, *command, **variables):
+        return super().run(*command, **variables).replace(_NO_DISPLAY, "")
 
     def emulator(self, script):
         return ["wine", self.home / "python.exe"]
