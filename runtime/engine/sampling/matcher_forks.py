@@ -1,6 +1,7 @@
 """Matchers on Linux: each is a fork of one process, and the kernel enforces its limits."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import socket
@@ -14,6 +15,8 @@ from ssmrt.runtime.engine.sampling import matcher_process
 from ssmrt.runtime.errors import InferenceError
 
 assert sys.platform == "linux"
+
+_MFD_CLOEXEC = 1
 
 
 class ForkServer:
@@ -63,7 +66,11 @@ def _socket_pair() -> Iterator[tuple[socket.socket, socket.socket]]:
 
 @contextlib.contextmanager
 def _in_file(content: bytes) -> Iterator[BinaryIO]:
-    with os.fdopen(os.memfd_create("ssmrt-schema"), "w+b") as file:
+    """conda-forge builds Python for a glibc so old that it has no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ssmrt-schema", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    with os.fdopen(descriptor, "w+b") as file:
         file.write(content)
         file.seek(0)
         yield file
