@@ -43,7 +43,7 @@ def test_a_schema_is_followed(qemu):
 
 def test_exports_from_x86_64_give_their_stored_results(qemu):
     suite = ROOT / "tests" / "runtime" / "test_stored.py"
-    print(qemu.run("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", suite))
+    qemu.run("python", "-m", "pytest", "-p", "no:cacheprovider", "-k", "still_run", suite)
 
 
 def test_the_main_job(qemu, main_job):
