@@ -14,6 +14,7 @@ GLIBC = "2.28"
 SYSROOT = f"sysroot_{HOST} {GLIBC}.*"
 # The platform on which each runs, and its packages.
 TOOLCHAINS = {
+    "dotnet": (HOST, "dotnet-sdk 10.*"),
     "manylinux": (HOST, f"gxx_impl_{HOST} 13.*", SYSROOT),
     "manylinux-aarch64": (HOST, "gxx_impl_linux-aarch64 14.*", f"sysroot_linux-aarch64 {GLIBC}.*"),
     # The oldest CUDA that we support, and the newest GCC that it accepts.
