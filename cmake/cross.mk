@@ -48,7 +48,8 @@ dist-windows: .venv/tools
 test-windows: export WINEDLLOVERRIDES := mscoree,mshtml=
 test-windows: export WINEPREFIX := $(CURDIR)/build/windows/wine
 test-windows: export WINEDEBUG := -all
-test-windows: setup .venv/cross-tools dist-windows build/cross/python-windows/installed
+test-windows: setup .venv/cross-tools build/typing dist-windows build/cross/python-windows/installed
+	MYPYPATH=build/typing $(BIN)/mypy -p ssmrt --platform win32 --cache-dir build/windows/mypy
 	cmake build/windows/library -DSSMRT_TESTS=ON
 	cmake --build build/windows/library
 	wineboot --init

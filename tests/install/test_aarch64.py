@@ -46,5 +46,13 @@ def test_exports_from_x86_64_give_their_stored_results(qemu):
     qemu.run("python", "-m", "pytest", "-p", "no:cacheprovider", "-k", "still_run", suite)
 
 
+def test_the_c_api_saves_states_and_the_tuner_its_timings(qemu):
+    suite = ROOT / "tests" / "runtime" / "embedded" / "test_sequences.py"
+    qemu.run("python", "-m", "pytest", "-p", "no:cacheprovider", "-k", "saving", suite)
+    qemu.run("ssmrt", "tune", STORED / "0.1" / "int4", "--threads", 1, "--batch", 1)
+    [timings] = (qemu.folder / "cache").glob("tuning-*.tsv")
+    assert "byte_dot_product" in timings.read_text()
+
+
 def test_the_main_job(qemu, main_job):
     main_job(qemu)

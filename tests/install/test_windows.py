@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shutil
+import stat
 import subprocess
 import sys
 
@@ -45,6 +46,10 @@ LEFT_OUT = (
     "while_a_mask_is_slow",
     # Wine ends only the thread whose stack overflows, and not its process.
     "overflows_llguidances_stack",
+    # Wine 8.0 makes no symbolic links.
+    "links_are_followed",
+    "must_lie_in_the_models_folder",
+    "permissions_and_its_link",
     # onnxruntime complains on standard error that Wine has no display.
     "exits_cleanly_in_mid_reply",
     # These look for Linux's forked matchers and for its file modes.
@@ -100,6 +105,20 @@ def test_the_example_gives_upstreams_text_over_two_runs(example, exported, upstr
     second = example("complete", exported("mamba2"), "", 28, "cpu", "saved.state")
     assert first[:-1] + second[:-1] == reply
     assert bytes(State.load(tmp_path / "saved.state").token_ids).decode() == prompt + reply
+
+
+def test_a_private_state_stays_private_when_c_or_python_replaces_it(wine, example, exported):
+    """Wine turns a mode into an access list and back. The group comes back with the owner's bits."""
+    path, model = wine.folder / "saved.state", exported("mamba2")
+    example("complete", model, "a", 1, "cpu", path.name)
+    assert path.stat().st_mode & stat.S_IROTH
+    path.chmod(0o600)
+    example("complete", model, "b", 1, "cpu", path.name)
+    assert len(State.load(path).token_ids) == 4 and not path.stat().st_mode & stat.S_IRWXO
+    before = path.stat().st_ino
+    again = "from ssmrt.runtime import State; State.load('saved.state').save('saved.state')"
+    wine.run("python", "-c", again)
+    assert path.stat().st_ino != before and not path.stat().st_mode & stat.S_IRWXO
 
 
 def test_the_audio_example_equals_pytorch_on_the_whole_signal(example, tmp_path, monkeypatch):
