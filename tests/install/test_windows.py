@@ -108,7 +108,7 @@ def test_the_example_gives_upstreams_text_over_two_runs(example, exported, upstr
 
 
 def test_a_private_state_stays_private_when_c_or_python_replaces_it(wine, example, exported):
-    """Wine turns a mode into an access list and back. The group comes back with the owner's bits."""
+    """Wine turns a mode into an access list and back. The group gets the owner's bits."""
     path, model = wine.folder / "saved.state", exported("mamba2")
     example("complete", model, "a", 1, "cpu", path.name)
     assert path.stat().st_mode & stat.S_IROTH
