@@ -69,7 +69,7 @@ fuzz: setup sanitize
 
 # C and C++ programs on the CMake package, and the C API's misuse under the sanitizers.
 embedded: setup sanitize
-	$(BIN)/pytest -q -m slow tests/runtime/embedded
+	$(BIN)/pytest -q -m slow -k "not sanitize-threads" tests/runtime/embedded
 
 sanitize-threads: setup
 	cmake -S . -B build/sanitize-threads -G Ninja -DSSMRT_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
@@ -82,7 +82,7 @@ backends: setup
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/openvino onnxruntime-openvino
 	npm install --prefix examples/browser
 	PYTHONPATH=build/openvino $(BIN)/pytest -q -m slow tests/custom_ops/test_other_providers.py \
-	  tests/runtime/test_openvino.py tests/examples/test_browser.py
+	  tests/runtime/test_openvino.py tests/examples/test_browser*.py
 
 # LangChain, LiteLLM, pydantic-ai and the Vercel AI SDK, apart from our packages, which they would pin.
 clients: setup
@@ -95,7 +95,7 @@ clients: setup
 # The programs in C, C# and Node, each against Python's results.
 examples: setup build/dotnet/installed
 	npm install --prefix examples/chat/node
-	$(BIN)/pytest -q -m "slow or not slow" tests/examples/test_chat.py tests/runtime/embedded
+	$(BIN)/pytest -q -m "slow or not slow" -k "not sanitize" tests/examples/test_chat.py tests/runtime/embedded
 
 build/dotnet/installed: | .venv/tools
 	$(BIN)/python cmake/fetch_toolchain.py dotnet $(@D)
