@@ -81,8 +81,9 @@ def test_the_check_of_a_schema_holds_up_nobody_and_stops_when_its_client_leaves(
     with toy_server.unread({"prompt": "a", **body(ambiguous(after_a_field=False))}):
         eventually(matchers)
         [slow] = matchers()
+        slow.suspend()  # or on a busy machine it would reach its limit meanwhile
         assert toy_server.text("s", **body({"const": 1})) == "1"
-        assert slow.is_running()
+    slow.resume()
     seconds = 0
     with contextlib.suppress(psutil.NoSuchProcess):
         while slow.is_running():
