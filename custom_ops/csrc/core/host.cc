@@ -7,6 +7,8 @@
 #include <string>
 #include <thread>
 
+#include "core/call.h"
+
 #ifdef __linux__
 #include <sched.h>
 #include <sys/mman.h>
@@ -35,6 +37,14 @@ int usable_cores() {
   }
 #endif
   return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+int resolve_threads(int asked) {
+  constexpr int kMaxThreads = 1024;
+  if (asked < 0 || asked > kMaxThreads) {
+    throw InvalidArgument("threads must be from 0 to " + std::to_string(kMaxThreads));
+  }
+  return asked ? asked : usable_cores();
 }
 
 std::shared_ptr<char> allocate_pages(int64_t bytes) {

@@ -144,16 +144,13 @@ std::shared_ptr<generation::Model> open_language_model(const std::filesystem::pa
 
 std::shared_ptr<Module> open_module(const std::filesystem::path& path, const std::string& device,
                                     int threads) {
-  constexpr int kMaxThreads = 1024;
-  if (threads < 0 || threads > kMaxThreads) {
-    throw InvalidArgument("threads must be from 0 to " + std::to_string(kMaxThreads));
-  }
+  threads = resolve_threads(threads);
   require_onnxruntime();
   const int gpu = require_device(device);
   files::ModelFiles files(path);
   files.read_weights();
   environment();  // which the CUDA provider logs to
-  Ort::SessionOptions options = options_for(files, threads ? threads : usable_cores());
+  Ort::SessionOptions options = options_for(files, threads);
   // Long enough to bridge the gaps between nodes, and not the default's tens of milliseconds.
   options.AddConfigEntry("session.intra_op.spin_duration_us", "100");
   // A plan would be kept for every set of input shapes, and texts come in ever new ones.

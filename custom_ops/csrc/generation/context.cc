@@ -19,12 +19,8 @@ DType state_type_of(const SsmrtContextOptions& options, const graph::Device& dev
 }
 
 int threads_of(const SsmrtContextOptions& options, const graph::Device& device) {
-  constexpr int kMaxThreads = 1024;
-  if (options.threads < 0 || options.threads > kMaxThreads) {
-    throw InvalidArgument("threads must be from 0 to " + std::to_string(kMaxThreads));
-  }
-  if (!device.is_in_host_memory()) return 1;
-  return options.threads ? options.threads : usable_cores();
+  const int threads = resolve_threads(options.threads);
+  return device.is_in_host_memory() ? threads : 1;
 }
 
 int64_t slots_of(const SsmrtContextOptions& options) {
