@@ -9,9 +9,6 @@
 
 namespace ssmrt::graph {
 
-// No kernel takes int64. Such inputs are converted to int32 on the host, and such constants are
-// sizes.
-inline constexpr DType kInt64{7};
 // Only ids have this type, while they are clipped.
 inline constexpr DType kFloat64{11};
 

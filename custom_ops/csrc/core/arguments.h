@@ -24,12 +24,14 @@ enum class DType : int32_t {
   kFloat32 = 1,
   kUInt8 = 2,
   kInt32 = 6,
+  kInt64 = 7,
   kBool = 9,
   kFloat16 = 10,
   kBFloat16 = 16,
 };
 
 SSMRT_INLINE constexpr int64_t size_of(DType type) {
+  if (type == DType::kInt64) return 8;
   if (type == DType::kBool || type == DType::kUInt8) return 1;
   return type == DType::kFloat16 || type == DType::kBFloat16 ? 2 : 4;
 }

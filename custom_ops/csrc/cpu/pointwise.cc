@@ -13,8 +13,17 @@ HWY_INLINE Vec gelu_tanh(Vec x) {
   return hn::Mul(x, sigmoid(hn::Mul(x, polynomial(hn::Mul(x, x), 1.59576912f, 0.0713548163f))));
 }
 
+HWY_INLINE Vec quick_gelu(Vec x) { return hn::Mul(x, sigmoid(hn::Mul(x, splat(1.702f)))); }
+
+HWY_INLINE Vec hard_sigmoid(Vec x) {
+  return at_most(at_least(polynomial(x, 0.5f, 1.0f / 6), 0), 1);
+}
+
 void apply_function(Function function, float* values, int64_t count) {
   const auto named = [&](Activation activation) { activate(activation, values, 0, 1, count); };
+  const auto each = [&](const auto& map) SSMRT_INLINE_LAMBDA {
+    for (int64_t i = 0; i < count; i += kLanes) store(map(load(values + i, count - i)), values + i);
+  };
   switch (function) {
     case Function::kNone:
       return;
@@ -26,12 +35,18 @@ void apply_function(Function function, float* values, int64_t count) {
       return named(Activation::kRelu2);
     case Function::kGelu:
       return named(Activation::kGelu);
+    case Function::kRelu6:
+      return named(Activation::kRelu6);
+    case Function::kHardSwish:
+      return named(Activation::kHardSwish);
     case Function::kSigmoid:
+      return each([](Vec x) SSMRT_INLINE_LAMBDA { return sigmoid(x); });
     case Function::kGeluTanh:
-      for (int64_t i = 0; i < count; i += kLanes) {
-        const Vec x = load(values + i, count - i);
-        store(function == Function::kSigmoid ? sigmoid(x) : gelu_tanh(x), values + i);
-      }
+      return each([](Vec x) SSMRT_INLINE_LAMBDA { return gelu_tanh(x); });
+    case Function::kHardSigmoid:
+      return each([](Vec x) SSMRT_INLINE_LAMBDA { return hard_sigmoid(x); });
+    case Function::kQuickGelu:
+      return each([](Vec x) SSMRT_INLINE_LAMBDA { return quick_gelu(x); });
   }
 }
 

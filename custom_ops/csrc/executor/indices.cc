@@ -5,9 +5,7 @@
 namespace ssmrt::graph {
 namespace {
 
-int64_t bytes_of(const Tensor& tensor) {
-  return tensor.shape.elements() * (tensor.type == kInt64 ? 8 : 4);
-}
+int64_t bytes_of(const Tensor& tensor) { return tensor.shape.elements() * size_of(tensor.type); }
 
 Shape padded(const Shape& shape) {
   return shape.rank() == 2 ? Shape{shape[0], bucket_of(shape[1])} : shape;
@@ -21,8 +19,9 @@ void narrow(const Tensor& given, int32_t* to, const std::string& name) {
   std::fill_n(to, padded(given.shape).elements(), -1);
   for (int64_t first = 0; first < count; first += width, to += pitch) {
     for (int64_t i = 0; i < width; ++i) {
-      const int64_t value = given.type == kInt64 ? static_cast<const int64_t*>(from)[first + i]
-                                                 : static_cast<const int32_t*>(from)[first + i];
+      const int64_t value = given.type == DType::kInt64
+                                ? static_cast<const int64_t*>(from)[first + i]
+                                : static_cast<const int32_t*>(from)[first + i];
       to[i] = static_cast<int32_t>(value);
       if (to[i] != value) {
         throw InvalidArgument(name + " holds " + std::to_string(value) +
@@ -42,7 +41,8 @@ Indices::Indices(Device& device, const std::vector<SourceTensor>& inputs)
       sent_(device, Block::kDevice, "a step's indices") {
   for (size_t port = 0; port < inputs.size(); ++port) {
     const SourceTensor& input = inputs[port];
-    if (input.type == DType::kInt32 || input.type == kInt64) inputs_.push_back({port, input.name});
+    if (input.type == DType::kInt32 || input.type == DType::kInt64)
+      inputs_.push_back({port, input.name});
   }
 }
 

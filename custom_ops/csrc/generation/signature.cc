@@ -55,7 +55,7 @@ Signature::Signature(const graph::Compiled& compiled, const files::Metadata& ent
     const int port = index_ports[input] = position_of(input_names_, kIndexNames[input]);
     if (port < 0) continue;
     const graph::SourceTensor& declared = compiled.inputs[port];
-    const bool is_integer = declared.type == DType::kInt32 || declared.type == graph::kInt64;
+    const bool is_integer = declared.type == DType::kInt32 || declared.type == DType::kInt64;
     known_inputs += is_integer && declared.shape.size() == (input == kBlockTable ? 2 : 1);
   }
   add_pools(program);

@@ -13,7 +13,20 @@ struct Operand {
   int64_t stride = 0;  // elements from one row to the next; 0 repeats the first
 };
 
-enum class Function : int32_t { kNone, kSigmoid, kSilu, kRelu, kRelu2, kGelu, kGeluTanh };
+// The hard sigmoid is relu6(u + 3) / 6, and the quick GELU is u * sigmoid(1.702 u).
+enum class Function : int32_t {
+  kNone,
+  kSigmoid,
+  kSilu,
+  kRelu,
+  kRelu2,
+  kGelu,
+  kGeluTanh,
+  kRelu6,
+  kHardSigmoid,
+  kHardSwish,
+  kQuickGelu
+};
 enum class Combine : int32_t { kNone, kAdd, kMultiply };
 
 // Applied to a value u in this order: the function, the scale, and a sum or product with another

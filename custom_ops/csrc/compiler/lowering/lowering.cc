@@ -7,7 +7,7 @@ namespace {
 
 View add_input(Program& program, const SourceTensor& input, int port) {
   const std::string owner = "the input '" + input.name + "'";
-  const bool indices = input.type == DType::kInt32 || input.type == kInt64;
+  const bool indices = input.type == DType::kInt32 || input.type == DType::kInt64;
   if (!indices && !is_activation_type(input.type)) {
     throw Refusal(owner + " is not a tensor of fp32, fp16, bf16, int32 or int64 with a known rank");
   }

@@ -81,7 +81,7 @@ std::vector<int64_t> NodeReader::integers(size_t input) const {
     const auto* first = static_cast<const int32_t*>(given->data);
     return {first, first + given->shape[0]};
   }
-  require(given->type == kInt64, "has sizes that are not integers");
+  require(given->type == DType::kInt64, "has sizes that are not integers");
   const auto* first = static_cast<const int64_t*>(given->data);
   return {first, first + given->shape[0]};
 }

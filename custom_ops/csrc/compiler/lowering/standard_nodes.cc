@@ -103,7 +103,7 @@ void add_pointwise(const NodeReader& in, const View& x, const Epilogue& epilogue
 void lower_cast(const NodeReader& in) {
   const auto type = static_cast<DType>(in.attribute<int64_t>("to", 0));
   if (in.program[in.any(0)].place == Place::kIndices) {
-    in.require(type == DType::kInt32 || type == kInt64 || type == kFloat64,
+    in.require(type == DType::kInt32 || type == DType::kInt64 || type == kFloat64,
                "makes numbers of indices");
     return lower_identity(in);
   }
