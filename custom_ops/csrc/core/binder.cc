@@ -37,8 +37,10 @@ Binder::Binder(const Schema& schema, Call& call, DeviceMemory& memory)
     require(type() == DType::kFloat32 || type() == DType::kFloat16 || type() == DType::kBFloat16,
             port.name, " must be fp32, fp16 or bf16, but is ", type());
     const bool is_bf16_state = port.holds == Holds::kState && given.type == DType::kBFloat16;
-    require(given.type == port.type(type()) || is_bf16_state, port.name, " must be ",
-            port.type(type()), ", but is ", given.type);
+    const bool is_narrow_weight =
+        port.holds == Holds::kWeights && type() == DType::kFloat32 && size_of(given.type) == 2;
+    require(given.type == port.type(type()) || is_bf16_state || is_narrow_weight, port.name,
+            " must be ", port.type(type()), ", but is ", given.type);
     require(is_possible(given.shape), port.name, " cannot have shape ", given.shape);
   }
 }

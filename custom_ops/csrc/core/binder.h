@@ -17,6 +17,7 @@ class Binder {
   Binder(const Schema& schema, Call& call, DeviceMemory& memory);
 
   DType type() const { return schema_.takes_activations() ? inputs_[0].type : DType::kFloat32; }
+  DType type(std::string_view name) const { return input(name).type; }
   bool has(std::string_view name) const { return input(name).type != DType::kAbsent; }
   const Shape& shape(std::string_view name) const { return input(name).shape; }
   // The shape of an input that must have `rank` axes.

@@ -71,8 +71,9 @@ struct Tensor {
 };
 
 // What an input or output holds. Indices are int32 and always in host memory. kState is fp32 in a
-// model file, but the caller may keep it in bf16.
-enum class Holds { kActivations, kFloat32, kBool, kIndices, kBytes, kState };
+// model file, but the caller may keep it in bf16. kWeights has the activations' type in a model
+// file, but under fp32 activations the caller may keep it in 16 bits.
+enum class Holds { kActivations, kFloat32, kBool, kIndices, kBytes, kState, kWeights };
 enum class Presence { kRequired, kOptional };
 
 struct Port {
@@ -83,7 +84,8 @@ struct Port {
   DType type(DType activations) const {
     constexpr DType kFixed[] = {DType::kAbsent, DType::kFloat32, DType::kBool,
                                 DType::kInt32,  DType::kUInt8,   DType::kFloat32};
-    return holds == Holds::kActivations ? activations : kFixed[static_cast<int>(holds)];
+    const bool follows = holds == Holds::kActivations || holds == Holds::kWeights;
+    return follows ? activations : kFixed[static_cast<int>(holds)];
   }
 };
 

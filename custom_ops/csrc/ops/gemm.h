@@ -10,7 +10,7 @@
 
 namespace ssmrt {
 
-// A matrix and its optional bias, both of the type of the layer's input.
+// A matrix of the layer's `weight_type()`, and an optional bias of the type of the layer's input.
 struct Projection {
   const void* weight = nullptr;  // (n, k)
   const void* bias = nullptr;    // (n)
@@ -36,11 +36,17 @@ struct Gemm {
   Epilogue epilogue;
   QuantizedMatrix
       quantized{};  // if it has data, in place of the projection's weight; the bias is then fp32
+  // Under fp32 activations, the weights of both projections may be stored in this 16-bit type.
+  DType narrow_weights = DType::kAbsent;
 
   // Optional parts, which a kernel may fuse. They point into host memory.
   const CausalConv1d* convolution = nullptr;  // of some columns of y, which then need not be stored
   const Gemm* tail = nullptr;         // a quantised layer's unquantised features, on the same x
   const Pointwise* gating = nullptr;  // of one half of y by the other, so y need not be stored
+
+  SSMRT_INLINE DType weight_type() const {
+    return narrow_weights == DType::kAbsent ? x.type : narrow_weights;
+  }
 
   // The column of y at which the convolution's input starts.
   int64_t first_channel() const {

@@ -27,7 +27,7 @@ Schema make_schema(const char* type, Holds weights) {
 // Everything but the experts' weights and the output.
 Moe bind_routing(const Binder& in) {
   Moe op{};
-  op.type = in.type();
+  op.type = op.weight_type = in.type();
   op.width = in.last_sizes("x", 1)[0];
   const Shape whole = in.shape("x"), tokens(whole.begin(), whole.rank() - 1);
   op.tokens = tokens.elements();

@@ -14,6 +14,7 @@ struct Moe {
   static constexpr int64_t kMaxExperts = 1024;
 
   DType type;
+  DType weight_type;  // of w_in and w_out: `type`, or under fp32 activations also fp16 or bf16
   int64_t tokens, width, hidden, experts;
   int64_t top_k, groups, top_groups;
   const void* x;               // (tokens, width)
