@@ -4,13 +4,16 @@ target_sources(ssmrt PRIVATE ${plain_sources})
 # Everything else is compiled once for each instruction set.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cc)
 list(REMOVE_ITEM kernel_sources ${plain_sources})
+file(GLOB module_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" module/*.cc)
+set_source_files_properties(${kernel_sources} PROPERTIES UNITY_GROUP ops)
+set_source_files_properties(${module_sources} PROPERTIES UNITY_GROUP module)
 
 # Builds the kernels for one Highway target as the Level `symbol`. No -m flag is passed: simd.h
-# says why. Each build is one translation unit, as Highway's headers take seconds to parse.
+# says why. Each build is two translation units, as Highway's headers take seconds to parse.
 function(add_level symbol highway_target)
   set(name ssmrt_${symbol})
   add_library(${name} OBJECT ${kernel_sources})
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(${name} PRIVATE ..)
   target_include_directories(${name} SYSTEM PRIVATE ${HIGHWAY_INCLUDE_DIR})
   target_compile_definitions(${name} PRIVATE

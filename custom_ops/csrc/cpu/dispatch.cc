@@ -75,6 +75,9 @@ bool has_byte_dot_product() { return chosen().byte_dot_product; }
 #define SSMRT_DISPATCH(Op, kernel) \
   void run(const Op& op, const Context& context) { chosen().kernels.kernel(op, context); }
 SSMRT_CPU_KERNELS(SSMRT_DISPATCH)
+SSMRT_CPU_MODULE_KERNELS(SSMRT_DISPATCH)
 #undef SSMRT_DISPATCH
+
+std::vector<char> pack(const Filter& filter) { return chosen().kernels.pack_filter(filter); }
 
 }  // namespace ssmrt::cpu

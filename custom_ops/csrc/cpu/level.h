@@ -2,13 +2,16 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/module/kernels.h"
 
 namespace ssmrt::cpu {
 
 struct Level {
 #define SSMRT_MEMBER(Op, kernel) void (*kernel)(const Op& op, const Context& context);
   SSMRT_CPU_KERNELS(SSMRT_MEMBER)
+  SSMRT_CPU_MODULE_KERNELS(SSMRT_MEMBER)
 #undef SSMRT_MEMBER
+  std::vector<char> (*pack_filter)(const Filter& filter);
 };
 
 // Each is defined by one build of level.cc; the last two exist only on x86-64.

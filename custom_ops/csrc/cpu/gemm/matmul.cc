@@ -9,7 +9,7 @@ namespace {
 
 struct Product {
   int64_t depth;
-  Strided left;
+  LeftMatrix left;
   const float* right;
   int64_t right_pitch;
   float* out;
@@ -118,7 +118,7 @@ HWY_INLINE void dot_block(int64_t columns, int64_t depth, const float* left, int
 
 }  // namespace
 
-void multiply(int64_t rows, int64_t columns, int64_t depth, Strided left, const float* right,
+void multiply(int64_t rows, int64_t columns, int64_t depth, LeftMatrix left, const float* right,
               int64_t right_pitch, float* out, int64_t out_pitch, Onto onto) {
   const Product product{depth, left, right, right_pitch, out, out_pitch, onto};
   multiply_panels<kPanel / kLanes>(product, rows, padded(columns), 0);

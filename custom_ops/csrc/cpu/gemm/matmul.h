@@ -10,14 +10,14 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kPanel = kLanes * (kRegisters == 32 ? 4 : 2);
 
 // A left operand. It is read one element at a time, so any layout serves without a copy.
-struct Strided {
+struct LeftMatrix {
   const float* data;
   int64_t row_step;
   int64_t column_step;
 };
 
-HWY_INLINE Strided as_is(const float* data, int64_t pitch) { return {data, pitch, 1}; }
-HWY_INLINE Strided transposed(const float* data, int64_t pitch) { return {data, 1, pitch}; }
+HWY_INLINE LeftMatrix as_is(const float* data, int64_t pitch) { return {data, pitch, 1}; }
+HWY_INLINE LeftMatrix transposed(const float* data, int64_t pitch) { return {data, 1, pitch}; }
 
 // GEMM's beta term: nothing, or the output's old contents times `factors`.
 struct Onto {
@@ -28,7 +28,7 @@ struct Onto {
 
 // out = onto + left (rows, depth) * right (depth, columns). The rows of `right` and `out` are read
 // and written as whole vectors.
-void multiply(int64_t rows, int64_t columns, int64_t depth, Strided left, const float* right,
+void multiply(int64_t rows, int64_t columns, int64_t depth, LeftMatrix left, const float* right,
               int64_t right_pitch, float* out, int64_t out_pitch, Onto onto = {});
 
 // out[r][c] = left[r] . right[c], for so few `rows` that transposing an operand would not pay.

@@ -6,12 +6,10 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-// x times the normal CDF, whose tail is approximated as 2 to the power of a polynomial in |x|.
+// x times the normal CDF.
 template <int kCount>
 HWY_INLINE Bundle<kCount> gelu(const Bundle<kCount>& x) {
-  const auto tail = exp2(polynomial(SSMRT_EACH(at_most(hn::Abs(x[i]), 8.0f)), -1.0f, -1.15111085f,
-                                    -0.459144397f, -0.0527266892f, 0.00743740348f, -0.000444740344f,
-                                    -5.40591306e-05f, 1.15091666e-05f, -5.83381516e-07f));
+  const auto tail = normal_tail(x);
   return SSMRT_EACH(
       hn::Mul(x[i], hn::IfThenElse(hn::Lt(x[i], zeros()), tail[i], hn::Sub(splat(1.0f), tail[i]))));
 }

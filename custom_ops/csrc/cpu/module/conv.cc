@@ -1,0 +1,130 @@
+// Brings a Conv's input into the one form that its kernels take, and chooses among them.
+#include "cpu/module/conv.h"
+
+#include "cpu/module/kernels.h"
+#include "cpu/simd/epilogue.h"
+#include "ops/module/elementwise.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+namespace {
+
+// Drops axes of size 1, and merges neighbours that are one axis in every tensor.
+void merge_axes(Elementwise& op) {
+  int kept = 0;
+  for (int axis = 1; axis < op.rank; ++axis) {
+    const int64_t size = op.sizes[axis];
+    if (size == 1) continue;
+    const auto follows = [&](const Strided& x) { return x.strides[kept] == size * x.strides[axis]; };
+    if (op.sizes[kept] == 1 || (follows(op.y) && std::all_of(op.inputs, op.inputs + op.input_count, follows))) {
+      op.sizes[kept] *= size;
+    } else {
+      op.sizes[++kept] = size;
+    }
+    op.y.strides[kept] = op.y.strides[axis];
+    for (Strided& input : op.inputs) input.strides[kept] = input.strides[axis];
+  }
+  op.rank = kept + 1;
+}
+
+// x times its scale as a dense fp32 image, with each channel `repeats` times in a row.
+Strided copy_input(const Conv& op, int64_t repeats, int64_t pitch, float* to, const Context& context) {
+  const Filter& filter = op.filter;
+  const int64_t line = filter.columns.input * pitch;
+  const Strided image{to, DType::kFloat32, {filter.rows.input * line, line, pitch, 1}};
+  Elementwise copy{};
+  copy.rank = 5;
+  const int64_t sizes[] = {op.batch, filter.rows.input, filter.columns.input, filter.inputs, repeats};
+  std::copy_n(sizes, copy.rank, copy.sizes);
+  copy.y = {to, DType::kFloat32, {image.strides[0], line, pitch, repeats, 1}};
+  copy.inputs[copy.input_count++] = op.x;
+  copy.inputs[0].strides[4] = 0;
+  if (const Strided& gate = op.input_scale; gate.data) {
+    copy.inputs[copy.input_count++] = {gate.data, gate.type, {gate.strides[0], 0, 0, gate.strides[1]}};
+    copy.instructions[copy.instruction_count++] = {Opcode::kMultiply, 1};
+  }
+  merge_axes(copy);
+  run(copy, context);
+  return image;
+}
+
+template <Packing kPacking>
+std::optional<Declined> declines_other_packings(const ConvProblem& problem, const Context&) {
+  if (packing_of(problem.filter) != kPacking) return Declined::kShape;
+  return std::nullopt;
+}
+
+}  // namespace
+
+Pixels::Pixels(const Strided& tensor, const Conv& op)
+    : tensor_(tensor),
+      rows_(op.filter.rows.output),
+      columns_(op.filter.columns.output),
+      count_(op.batch * rows_ * columns_),
+      pitch_(tensor.strides[columns_ > 1 ? 2 : rows_ > 1 ? 1 : 0]),
+      is_uniform_((rows_ == 1 || tensor.strides[1] == columns_ * pitch_) &&
+                  (op.batch == 1 || tensor.strides[0] == rows_ * columns_ * pitch_)) {}
+
+ConvProblem::ConvProblem(const Conv& conv)
+    : op(conv),
+      filter(conv.filter),
+      pixels(conv.batch * filter.rows.output * filter.columns.output),
+      y(conv.y, conv),
+      residual(conv.residual, conv),
+      norm(conv.norm) {
+  if (norm && !(norm->rows == pixels && norm->width == filter.outputs && norm->x.data == op.y.data &&
+                y.run_from(0) == pixels && (pixels == 1 || norm->x.stride == y.pitch()))) {
+    norm = nullptr;
+  }
+}
+
+void ConvProblem::finish(float* sums, Range some, Range channels, bool stores) const {
+  const int64_t width = channels.size(), pitch = padded(width);
+  if (op.function != Function::kNone) evaluate({op.function}, sums, nullptr, some.size() * pitch);
+  constexpr int64_t kChunk = 256;
+  HWY_ALIGN float converted[kChunk];
+  for (int64_t i = 0; residual && i < some.size(); ++i) {
+    for (int64_t c = 0; c < width; c += kChunk) {
+      const int64_t count = std::min(kChunk, width - c);
+      const Plane from = residual.at(some.begin + i, channels.begin + c);
+      evaluate({Function::kNone, 1, Combine::kAdd}, sums + i * pitch + c,
+               view_plane(from, 1, count, converted, 0).data, count);
+    }
+  }
+  for (int64_t pixel = some.begin, count; stores && pixel < some.end; pixel += count) {
+    count = std::min(some.end - pixel, y.run_from(pixel));
+    write_plane(sums + (pixel - some.begin) * pitch, pitch, count, width, y.at(pixel, channels.begin));
+  }
+}
+
+Packing packing_of(const Filter& filter) {
+  if (filter.groups == filter.inputs && filter.groups > 1) return Packing::kDepthwise;
+  return Packing::kPanels;
+}
+
+std::vector<char> pack_filter(const Filter& filter) {
+  return packing_of(filter) == Packing::kDepthwise ? pack_depthwise(filter) : pack_panels(filter);
+}
+
+void conv(const Conv& given, const Context& context) {
+  static constexpr Candidate<ConvProblem, Context, bool> kCandidates[] = {
+      {"depthwise", convolve_depthwise, declines_other_packings<Packing::kDepthwise>},
+      {"implicit_gemm", convolve_panels, declines_other_packings<Packing::kPanels>},
+  };
+  Conv op = given;
+  const Filter& filter = op.filter;
+  // The depthwise kernel takes an input channel for each output, and at least a vector of them.
+  const bool is_depthwise = packing_of(filter) == Packing::kDepthwise;
+  const int64_t repeats = is_depthwise ? filter.outputs / filter.inputs : 1;
+  const int64_t pitch = is_depthwise ? std::max(filter.outputs, kLanes) : filter.inputs;
+  const bool copies = op.x.type != DType::kFloat32 || op.input_scale.data || pitch != filter.inputs ||
+                      (op.x.strides[3] != 1 && filter.inputs > 1);
+  const Buffer copy(copies ? op.batch * filter.rows.input * filter.columns.input * pitch : 0);
+  if (copy.data()) op.x = copy_input(op, repeats, pitch, copy.data(), context);
+
+  const bool is_normalised = run_best(kCandidates, ConvProblem(op), context, *context.chooser);
+  if (op.norm && !is_normalised) run(*op.norm, context);
+}
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

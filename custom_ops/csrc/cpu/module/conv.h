@@ -1,0 +1,67 @@
+// The kernels of Conv, and what they share.
+#pragma once
+
+#include <vector>
+
+#include "cpu/module/plane.h"
+#include "cpu/tasks.h"
+#include "ops/module/conv.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+
+// A (batch, rows, columns, channels) tensor with contiguous channels, whose pixels are counted
+// through all three of the other axes.
+class Pixels {
+ public:
+  // `tensor` has the sizes of the op's output.
+  Pixels(const Strided& tensor, const Conv& op);
+
+  explicit operator bool() const { return tensor_.data != nullptr; }
+  // Whether it is fp32, with the same distance between all neighbouring pixels.
+  bool is_matrix() const { return is_uniform_ && tensor_.type == DType::kFloat32; }
+  int64_t pitch() const { return pitch_; }
+  // How many pixels, at most, are `pitch` apart from `pixel` on.
+  int64_t run_from(int64_t pixel) const { return is_uniform_ ? count_ : columns_ - pixel % columns_; }
+
+  Plane at(int64_t pixel, int64_t channel) const {
+    if (is_uniform_) return plane_of(tensor_, pixel * pitch_ + channel, pitch_, 1);
+    const int64_t* strides = tensor_.strides;
+    const int64_t line = pixel / columns_;
+    return plane_of(tensor_, line / rows_ * strides[0] + line % rows_ * strides[1] + pixel % columns_ * pitch_ + channel, pitch_, 1);
+  }
+
+ private:
+  const Strided& tensor_;
+  int64_t rows_, columns_, count_, pitch_;
+  bool is_uniform_;
+};
+
+// A Conv as its kernels take it: x is fp32 with contiguous channels, and already scaled.
+struct ConvProblem {
+  explicit ConvProblem(const Conv& conv);
+
+  // Applies the function and the residual to sums that include the bias, and stores them in y.
+  // `sums` is scratch, with rows of padded(channels.size()), and then holds the results too.
+  void finish(float* sums, Range pixels, Range channels, bool stores = true) const;
+
+  const Conv& op;
+  const Filter& filter;
+  const int64_t pixels;  // of the output, over the batch
+  const Pixels y, residual;
+  const LayerNorm* norm;  // set if it has a row for each pixel, so that a task may run it on its own
+};
+
+// The layout of a filter's packed weights, which decides its kernels.
+enum class Packing { kDepthwise, kPanels, kBytes };
+Packing packing_of(const Filter& filter);
+
+// Each kernel returns whether it ran the problem's norm.
+std::vector<char> pack_depthwise(const Filter& filter);
+bool convolve_depthwise(const ConvProblem& problem, const Context& context);
+
+std::vector<char> pack_panels(const Filter& filter);
+bool convolve_panels(const ConvProblem& problem, const Context& context);
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,184 @@
+// The dense or grouped Conv as a GEMM of its patches with packed panels of weights.
+//
+// A task owns a block of pixels and some panels. For each block of the depth it takes each panel in
+// turn down all the pixels, and meanwhile prefetches the next panel, which in a whole model comes
+// from memory. The patches and the unfinished sums stay in the L2 cache. FMA throughput bounds it.
+#include <cmath>
+
+#include "cpu/module/conv.h"
+#include "cpu/module/layer_norm.h"
+#include "cpu/module/microkernel.h"
+#include "cpu/module/patches.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+namespace {
+
+#ifndef KNOB
+#define KNOB(name, value) constexpr int64_t name = value
+#endif
+KNOB(kMostDepth, 512);
+KNOB(kMostTiles, 44);
+KNOB(kMostPanels, 8);
+KNOB(kInputCost, 16);
+KNOB(kWeightCost, 12);
+
+// Groups that are narrower than a vector are merged, with zeros for the weights between them.
+struct MergedGroups {
+  explicit MergedGroups(const Filter& filter) {
+    for (int64_t size = 2; size * filter.outputs <= kLanes * filter.groups; ++size) {
+      if (filter.groups % size == 0) members = size;
+    }
+    count = filter.groups / members;
+    inputs = filter.inputs / count;
+    outputs = filter.outputs / count;
+    depth = filter.rows.taps * filter.columns.taps * inputs;
+  }
+
+  int64_t members = 1, count, inputs, outputs, depth;
+};
+
+class ImplicitGemm {
+ public:
+  explicit ImplicitGemm(const ConvProblem& problem)
+      : problem_(problem),
+        op_(problem.op),
+        groups_(problem.filter),
+        panels_(groups_.depth, groups_.outputs),
+        depths_{ceil_div(groups_.depth, kLineFloats), ceil_div(groups_.depth, kMostDepth)},
+        ends_in_registers_(is_applied_in_registers(op_.function) && problem.y.is_matrix() &&
+                           (!problem.residual || problem.residual.is_matrix())) {}
+
+  bool run(const Context& context) const {
+    const double rows = problem_.pixels + kWeightCost;
+    const int64_t threads = useful_threads(context, rows * groups_.count * (groups_.depth + 8) * padded(groups_.outputs));
+    const auto [tiles, panels] = divide(threads);
+    const LayerNorm* norm = groups_.count * panels.parts == 1 ? problem_.norm : nullptr;
+    const int64_t per_block = groups_.count * panels.parts;
+    parallel_for(context, threads, tiles.parts * per_block, [&, &tiles = tiles, &panels = panels](int64_t task) {
+      const Range pixels = tiles[task / per_block].scaled(kTileRows, problem_.pixels);
+      compute(pixels, task % per_block / panels.parts, panels[task % panels.parts]);
+      if (norm) normalise_rows(*norm, pixels);
+    });
+    return norm != nullptr;
+  }
+
+ private:
+  // The split of tiles of pixels, and of panels, that leaves the busiest thread the least to do.
+  // Besides its multiplications, a task pays for fetching each of its inputs and weights.
+  std::pair<Split, Split> divide(int64_t threads) const {
+    const int64_t tiles = ceil_div(problem_.pixels, kTileRows), panels = panels_.count();
+    const int64_t fewest = ceil_div(panels, kMostPanels);
+    std::pair<Split, Split> best;
+    double least = INFINITY;
+    for (int64_t parts = fewest; parts <= std::min(panels, fewest + threads - 1); ++parts) {
+      const Split down = split_evenly(tiles, kMostTiles, groups_.count * parts, threads);
+      const double rows = ceil_div(tiles, down.parts) * kTileRows;
+      const double columns = ceil_div(panels, parts) * static_cast<double>(groups_.outputs) / panels;
+      const double cost = ceil_div(down.parts * groups_.count * parts, threads) *
+                          (rows * columns + kInputCost * rows + kWeightCost * columns);
+      if (cost < least) least = cost, best = {down, {panels, parts}};
+    }
+    return best;
+  }
+
+  Range depth_of(int64_t block) const { return depths_[block].scaled(kLineFloats, groups_.depth); }
+
+  void compute(Range pixels, int64_t group, Range panels) const {
+    const float* weights = static_cast<const float*>(op_.packed) + group * panels_.floats();
+    const int64_t rows = pixels.size(), blocks = depths_.parts;
+    const Tile patches(Patches::are_in_place(op_) ? 0 : rows, ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
+    const Buffer partial(blocks > 1 ? panels.size() * rows * kTileColumns : 0);
+
+    for (int64_t block = 0; block < blocks; ++block) {
+      const Range depth = depth_of(block);
+      const Matrix a = Patches(op_, {group * groups_.inputs, (group + 1) * groups_.inputs}, depth)
+                           .read(pixels, patches[0], patches.pitch());
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+        const Range columns = panels_.columns_of(panel);
+        const int64_t first = group * groups_.outputs + columns.begin;
+        float* sums = blocks > 1 ? &partial[(panel - panels.begin) * rows * kTileColumns] : nullptr;
+        TileProduct product{};
+        product.a = a;
+        product.b = weights + panels_.offset(columns, depth.begin);
+        product.depth = depth.size();
+        product.columns = columns.size();
+        product.start = block > 0 ? Matrix{sums, kTileColumns} : Matrix{op_.bias ? op_.bias + first : nullptr, 0};
+
+        // After its last panel, a task fetches the first of the task that this thread takes next.
+        const bool wraps = panel + 1 == panels.end && block + 1 < blocks;
+        const bool leaves = panel + 1 == panels.end && !wraps;
+        const Range next = panels_.columns_of((wraps ? panels.begin : panel + 1) % panels_.count());
+        product.ahead = reinterpret_cast<uintptr_t>(weights + panels_.offset(next, wraps ? depth.end : leaves ? 0 : depth.begin));
+        product.ahead_step = std::min(kLineBytes, ceil_div(padded(next.size()) * sizeof(float), ceil_div(rows, kTileRows)));
+
+        if (block + 1 < blocks) {
+          product.out = sums;
+          product.out_pitch = kTileColumns;
+          for (int64_t left = rows; left > 0; left -= tile_height(left)) multiply_tile(product, tile_height(left));
+        } else {
+          finish(product, pixels, {first, first + columns.size()});
+        }
+      }
+    }
+  }
+
+  // Multiplies the last block of the depth, and applies the epilogue.
+  void finish(TileProduct& product, Range pixels, Range channels) const {
+    alignas(kLineBytes) float sums[kTileRows * kTileColumns];
+    if (ends_in_registers_) {
+      product.function = op_.function;
+      product.out = problem_.y.at(pixels.begin, channels.begin).floats();
+      product.out_pitch = problem_.y.pitch();
+      if (const Pixels& residual = problem_.residual) {
+        product.residual = {residual.at(pixels.begin, channels.begin).floats(), residual.pitch()};
+      }
+    } else {
+      fill(sums, kTileRows * kTileColumns, 0.0f);
+      product.out_pitch = padded(channels.size());
+    }
+    for (int64_t pixel = pixels.begin, rows; pixel < pixels.end; pixel += rows) {
+      rows = tile_height(pixels.end - pixel);
+      if (!ends_in_registers_) product.out = sums;
+      multiply_tile(product, rows);
+      if (!ends_in_registers_) problem_.finish(sums, {pixel, pixel + rows}, channels);
+    }
+  }
+
+  const ConvProblem& problem_;
+  const Conv& op_;
+  const MergedGroups groups_;
+  const Panels panels_;  // of one group
+  const Split depths_;   // in cache lines
+  const bool ends_in_registers_;
+};
+
+}  // namespace
+
+std::vector<char> pack_panels(const Filter& filter) {
+  const MergedGroups groups(filter);
+  const Panels panels(groups.depth, groups.outputs);
+  const float* weights = filter.weight;
+  std::vector<float> merged(groups.members > 1 ? filter.outputs * groups.depth : 0);
+  if (groups.members > 1) {
+    const int64_t taps = groups.depth / groups.inputs, width = filter.inputs / filter.groups;
+    for (int64_t line = 0; line < filter.outputs * taps; ++line) {
+      const int64_t member = line / taps / (filter.outputs / filter.groups) % groups.members;
+      std::copy_n(weights + line * width, width, &merged[line * groups.inputs + member * width]);
+    }
+    weights = merged.data();
+  }
+  std::vector<char> bytes(groups.count * panels.floats() * sizeof(float));
+  for (int64_t group = 0; group < groups.count; ++group) {
+    panels.pack(weights + group * groups.outputs * groups.depth,
+                reinterpret_cast<float*>(bytes.data()) + group * panels.floats());
+  }
+  return bytes;
+}
+
+bool convolve_panels(const ConvProblem& problem, const Context& context) {
+  return ImplicitGemm(problem).run(context);
+}
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
