@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from onnx_ir.tensor_adapters import TorchTensor
 
+from benchmarks.family_shapes import FAMILIES, random_model
 from benchmarks.shapes import write_checkpoint
 from ssmrt.custom_ops.core.quant_layout import TILE, pack
 from ssmrt.export.checkpoint.description import describe
@@ -27,6 +28,7 @@ from ssmrt.models import load
 from ssmrt.runtime.format.metadata import write_metadata
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LARGEST_READ = 1 << 18  # elements: tracing folds no larger weight into a constant
 
 
 def weights_of(model, graph):
@@ -35,16 +37,17 @@ def weights_of(model, graph):
     return {name: weight for name, weight in named.items() if name in graph.graph.initializers}
 
 
-def trace(checkpoint, path):
-    model = load(checkpoint, dtype=torch.bfloat16)
+def trace(model, path):
     graph = packed_graph(model)
-    metadata = describe(model, "bf16", read_generation_settings(None, [], model), None)
-    graph.metadata_props.update(write_metadata(metadata))
     for name in weights_of(model, graph):
         value = graph.graph.initializers[name]
         value.const_value = ir.ExternalTensor(
             "absent", 0, 0, value.dtype, shape=value.shape, name=name
         )
+    for weight in model.parameters():  # hashing all of them for the fingerprint would be slow
+        weight.data = weight.data.flatten()[:1]
+    metadata = describe(model, "bf16", read_generation_settings(None, [], model), None)
+    graph.metadata_props.update(write_metadata(metadata))
     path.write_bytes(ir.to_proto(graph).SerializeToString())
 
 
@@ -56,26 +59,47 @@ def nearest(matrix, bits):
     return pack(integers.flatten(1), scales, bits).cpu()
 
 
+def trace_family(name, path):
+    trace(random_model(name, largest=LARGEST_READ), path)
+
+
+def write_export(traced, model, quantize, export):
+    graph = ir.load(traced)
+    weights = weights_of(model, graph)
+    for key, weight in weights.items():
+        graph.graph.initializers[key].const_value = TorchTensor(weight, name=key)
+    if quantize:
+        matrices, bits = find_matrices(graph), int(quantize.removeprefix("int"))
+        tiles = {m.name: nearest(weights[m.name][: m.rows], bits) for m in matrices}
+        rewrite(graph, tiles, matrices)
+    export.mkdir(parents=True, exist_ok=True)
+    write(graph, export / "model.onnx", external_data=True)
+
+
 def prepare(folder, model):
-    """The checkpoint and the bf16 export of NAME, NAME:int8 or NAME:int4."""
+    """The checkpoint and the bf16 export of NAME, NAME:int8 or NAME:int4.
+
+    One of `FAMILIES` has no checkpoint.
+    """
     name, _, quantize = model.partition(":")
-    checkpoint, export = folder / name / "checkpoint", folder / name / f"bf16{quantize}"
+    traced, export = folder / f"{name}.onnx", folder / name / f"bf16{quantize}"
+    if name in FAMILIES:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not traced.exists():
+            trace_family(name, traced)
+        if not (export / "model.onnx").exists():
+            with torch.device(DEVICE):
+                drawn = random_model(name)
+            write_export(traced, drawn, quantize, export)
+        return None, export
+    checkpoint = folder / name / "checkpoint"
     if not checkpoint.exists():
         with torch.device(DEVICE):
             write_checkpoint(name, checkpoint, torch.bfloat16)
-    if not (folder / f"{name}.onnx").exists():
-        trace(checkpoint, folder / f"{name}.onnx")
+    if not traced.exists():
+        trace(load(checkpoint, dtype=torch.bfloat16), traced)
     if not (export / "model.onnx").exists():
-        graph = ir.load(folder / f"{name}.onnx")
-        weights = weights_of(load(checkpoint, dtype=torch.bfloat16), graph)
-        for key, weight in weights.items():
-            graph.graph.initializers[key].const_value = TorchTensor(weight, name=key)
-        if quantize:
-            matrices, bits = find_matrices(graph), int(quantize.removeprefix("int"))
-            tiles = {m.name: nearest(weights[m.name][: m.rows], bits) for m in matrices}
-            rewrite(graph, tiles, matrices)
-        export.mkdir(exist_ok=True)
-        write(graph, export / "model.onnx", external_data=True)
+        write_export(traced, load(checkpoint, dtype=torch.bfloat16), quantize, export)
     return checkpoint, export
 
 
@@ -86,6 +110,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     for shape in options.names:
+        if shape in FAMILIES:
+            trace_family(shape, options.folder / f"{shape}.onnx")
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             write_checkpoint(shape, Path(scratch), torch.bfloat16)
-            trace(Path(scratch), options.folder / f"{shape}.onnx")
+            trace(load(scratch, dtype=torch.bfloat16), options.folder / f"{shape}.onnx")
