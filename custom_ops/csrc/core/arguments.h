@@ -16,6 +16,8 @@ namespace ssmrt {
 
 class Binder;
 class Bucket;
+struct Packing;
+struct Ring;
 struct Schema;
 
 // Element types, by ONNX's numbers.
@@ -59,6 +61,9 @@ struct Sequences {
   const int32_t* offsets = nullptr;       // absent: every sequence has max_length tokens
   const int32_t* slots = nullptr;         // absent: sequence b has slot b
   const int32_t* past_lengths = nullptr;  // absent: every sequence resumes from its state
+  // Only with offsets, in a captured graph that serves steps of many sizes: `tokens` and
+  // `max_length` are then upper bounds. Rows from begin(count) on exist but belong to no sequence.
+  bool is_padded = false;
 
   SSMRT_INLINE int64_t begin(int64_t b) const { return offsets ? offsets[b] : b * max_length; }
   SSMRT_INLINE int64_t length(int64_t b) const { return begin(b + 1) - begin(b); }

@@ -149,9 +149,12 @@ class Call {
   virtual Tensor input(size_t index) = 0;
   // The memory of a contiguous output.
   virtual void* output(size_t index, DType type, const Shape& shape) = 0;
-  // Whether this call may be captured and replayed. The offsets then stay the same, but every other
-  // index input may change.
+  // Whether this call may be captured and replayed. The sizes in `Sequences` then stay the same,
+  // but the values of every index input may change.
   virtual bool may_be_replayed() const { return false; }
+  // How a context has laid out this step, and this op's ring of last inputs; null in other calls.
+  virtual const Packing* packing() const { return nullptr; }
+  virtual const Ring* ring() const { return nullptr; }
 };
 
 // Indices in host memory, and a copy of them that is already on the device.

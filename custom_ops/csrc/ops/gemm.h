@@ -43,6 +43,7 @@ struct Gemm {
   const CausalConv1d* convolution = nullptr;  // of some columns of y, which then need not be stored
   const Gemm* tail = nullptr;         // a quantised layer's unquantised features, on the same x
   const Pointwise* gating = nullptr;  // of one half of y by the other, so y need not be stored
+  const Ring* ring = nullptr;  // the convolution's, which then has all of its sequences (ring.h)
 
   SSMRT_INLINE DType weight_type() const {
     return narrow_weights == DType::kAbsent ? x.type : narrow_weights;
