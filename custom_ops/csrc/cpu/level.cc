@@ -18,7 +18,8 @@ HWY_AFTER_NAMESPACE();
 namespace ssmrt::cpu {
 
 #define SSMRT_ADDRESS(Op, kernel) HWY_NAMESPACE::kernel,
-const Level SSMRT_LEVEL = {SSMRT_CPU_KERNELS(SSMRT_ADDRESS) SSMRT_CPU_MODULE_KERNELS(SSMRT_ADDRESS) HWY_NAMESPACE::pack_filter};
+const Level SSMRT_LEVEL = {SSMRT_CPU_KERNELS(SSMRT_ADDRESS) SSMRT_CPU_MODULE_KERNELS(SSMRT_ADDRESS)
+                               HWY_NAMESPACE::pack_filter};
 #undef SSMRT_ADDRESS
 
 }  // namespace ssmrt::cpu

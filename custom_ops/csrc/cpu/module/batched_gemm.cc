@@ -41,7 +41,8 @@ void multiply_block(const BatchedGemm& op, int64_t matrix, Range rows, Range col
 
 void batched_gemm(const BatchedGemm& op, const Context& context) {
   const int64_t matrices = op.outer * op.inner;
-  const int64_t threads = useful_threads(context, (op.m + 8.0) * (op.k + 8) * padded(op.n) * matrices);
+  const int64_t threads =
+      useful_threads(context, (op.m + 8.0) * (op.k + 8) * padded(op.n) * matrices);
   const Split rows = split_evenly(op.m, kBlockRows, 1, 1);
   const Split panels =
       split_evenly(ceil_div(op.n, kPanel), kBlockColumns / kPanel, matrices * rows.parts, threads);

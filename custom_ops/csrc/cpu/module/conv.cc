@@ -15,8 +15,11 @@ void merge_axes(Elementwise& op) {
   for (int axis = 1; axis < op.rank; ++axis) {
     const int64_t size = op.sizes[axis];
     if (size == 1) continue;
-    const auto follows = [&](const Strided& x) { return x.strides[kept] == size * x.strides[axis]; };
-    if (op.sizes[kept] == 1 || (follows(op.y) && std::all_of(op.inputs, op.inputs + op.input_count, follows))) {
+    const auto follows = [&](const Strided& x) {
+      return x.strides[kept] == size * x.strides[axis];
+    };
+    if (op.sizes[kept] == 1 ||
+        (follows(op.y) && std::all_of(op.inputs, op.inputs + op.input_count, follows))) {
       op.sizes[kept] *= size;
     } else {
       op.sizes[++kept] = size;
@@ -28,19 +31,22 @@ void merge_axes(Elementwise& op) {
 }
 
 // x times its scale as a dense fp32 image, with each channel `repeats` times in a row.
-Strided copy_input(const Conv& op, int64_t repeats, int64_t pitch, float* to, const Context& context) {
+Strided copy_input(const Conv& op, int64_t repeats, int64_t pitch, float* to,
+                   const Context& context) {
   const Filter& filter = op.filter;
   const int64_t line = filter.columns.input * pitch;
   const Strided image{to, DType::kFloat32, {filter.rows.input * line, line, pitch, 1}};
   Elementwise copy{};
   copy.rank = 5;
-  const int64_t sizes[] = {op.batch, filter.rows.input, filter.columns.input, filter.inputs, repeats};
+  const int64_t sizes[] = {op.batch, filter.rows.input, filter.columns.input, filter.inputs,
+                           repeats};
   std::copy_n(sizes, copy.rank, copy.sizes);
   copy.y = {to, DType::kFloat32, {image.strides[0], line, pitch, repeats, 1}};
   copy.inputs[copy.input_count++] = op.x;
   copy.inputs[0].strides[4] = 0;
   if (const Strided& gate = op.input_scale; gate.data) {
-    copy.inputs[copy.input_count++] = {gate.data, gate.type, {gate.strides[0], 0, 0, gate.strides[1]}};
+    copy.inputs[copy.input_count++] = {
+        gate.data, gate.type, {gate.strides[0], 0, 0, gate.strides[1]}};
     copy.instructions[copy.instruction_count++] = {Opcode::kMultiply, 1};
   }
   merge_axes(copy);
@@ -61,7 +67,9 @@ Pixels::Pixels(const Strided& tensor, const Conv& op)
       rows_(op.filter.rows.output),
       columns_(op.filter.columns.output),
       count_(op.batch * rows_ * columns_),
-      pitch_(tensor.strides[columns_ > 1 ? 2 : rows_ > 1 ? 1 : 0]),
+      pitch_(tensor.strides[columns_ > 1 ? 2
+                            : rows_ > 1  ? 1
+                                         : 0]),
       is_uniform_((rows_ == 1 || tensor.strides[1] == columns_ * pitch_) &&
                   (op.batch == 1 || tensor.strides[0] == rows_ * columns_ * pitch_)) {}
 
@@ -72,8 +80,9 @@ ConvProblem::ConvProblem(const Conv& conv)
       y(conv.y, conv),
       residual(conv.residual, conv),
       norm(conv.norm) {
-  if (norm && !(norm->rows == pixels && norm->width == filter.outputs && norm->x.data == op.y.data &&
-                y.run_from(0) == pixels && (pixels == 1 || norm->x.stride == y.pitch()))) {
+  if (norm &&
+      !(norm->rows == pixels && norm->width == filter.outputs && norm->x.data == op.y.data &&
+        y.run_from(0) == pixels && (pixels == 1 || norm->x.stride == y.pitch()))) {
     norm = nullptr;
   }
 }
@@ -93,7 +102,8 @@ void ConvProblem::finish(float* sums, Range some, Range channels, bool stores) c
   }
   for (int64_t pixel = some.begin, count; stores && pixel < some.end; pixel += count) {
     count = std::min(some.end - pixel, y.run_from(pixel));
-    write_plane(sums + (pixel - some.begin) * pitch, pitch, count, width, y.at(pixel, channels.begin));
+    write_plane(sums + (pixel - some.begin) * pitch, pitch, count, width,
+                y.at(pixel, channels.begin));
   }
 }
 
@@ -117,8 +127,8 @@ void conv(const Conv& given, const Context& context) {
   const bool is_depthwise = packing_of(filter) == Packing::kDepthwise;
   const int64_t repeats = is_depthwise ? filter.outputs / filter.inputs : 1;
   const int64_t pitch = is_depthwise ? std::max(filter.outputs, kLanes) : filter.inputs;
-  const bool copies = op.x.type != DType::kFloat32 || op.input_scale.data || pitch != filter.inputs ||
-                      (op.x.strides[3] != 1 && filter.inputs > 1);
+  const bool copies = op.x.type != DType::kFloat32 || op.input_scale.data ||
+                      pitch != filter.inputs || (op.x.strides[3] != 1 && filter.inputs > 1);
   const Buffer copy(copies ? op.batch * filter.rows.input * filter.columns.input * pitch : 0);
   if (copy.data()) op.x = copy_input(op, repeats, pitch, copy.data(), context);
 

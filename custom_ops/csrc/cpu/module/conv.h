@@ -22,13 +22,18 @@ class Pixels {
   bool is_matrix() const { return is_uniform_ && tensor_.type == DType::kFloat32; }
   int64_t pitch() const { return pitch_; }
   // How many pixels, at most, are `pitch` apart from `pixel` on.
-  int64_t run_from(int64_t pixel) const { return is_uniform_ ? count_ : columns_ - pixel % columns_; }
+  int64_t run_from(int64_t pixel) const {
+    return is_uniform_ ? count_ : columns_ - pixel % columns_;
+  }
 
   Plane at(int64_t pixel, int64_t channel) const {
     if (is_uniform_) return plane_of(tensor_, pixel * pitch_ + channel, pitch_, 1);
     const int64_t* strides = tensor_.strides;
     const int64_t line = pixel / columns_;
-    return plane_of(tensor_, line / rows_ * strides[0] + line % rows_ * strides[1] + pixel % columns_ * pitch_ + channel, pitch_, 1);
+    return plane_of(
+        tensor_,
+        line / rows_ * strides[0] + line % rows_ * strides[1] + pixel % columns_ * pitch_ + channel,
+        pitch_, 1);
   }
 
  private:
@@ -49,7 +54,8 @@ struct ConvProblem {
   const Filter& filter;
   const int64_t pixels;  // of the output, over the batch
   const Pixels y, residual;
-  const LayerNorm* norm;  // set if it has a row for each pixel, so that a task may run it on its own
+  const LayerNorm*
+      norm;  // set if it has a row for each pixel, so that a task may run it on its own
 };
 
 // The layout of a filter's packed weights, which decides its kernels.

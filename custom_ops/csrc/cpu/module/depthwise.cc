@@ -14,8 +14,8 @@ HWY_INLINE int64_t vector_start(int64_t channel, int64_t channels) {
   return std::max<int64_t>(std::min(channel, channels - kLanes), 0);
 }
 
-void convolve_strips(const ConvProblem& problem, const Stencil& stencil, Range strips, Range channels,
-                     const LayerNorm* norm) {
+void convolve_strips(const ConvProblem& problem, const Stencil& stencil, Range strips,
+                     Range channels, const LayerNorm* norm) {
   const Conv& op = problem.op;
   const Window &down = op.filter.rows, &across = op.filter.columns;
   const int64_t taps = down.taps * across.taps, pitch = padded(channels.size());
@@ -37,14 +37,15 @@ void convolve_strips(const ConvProblem& problem, const Stencil& stencil, Range s
     for (int64_t tap = 0; tap < down.taps; ++tap) {
       const int64_t source = row * down.stride - down.pad + tap * down.dilation;
       if (source < 0 || source >= down.input) continue;
-      lines[line_count++] = {image * op.x.strides[0] + source * op.x.strides[1], tap * across.taps * kLanes};
+      lines[line_count++] = {image * op.x.strides[0] + source * op.x.strides[1],
+                             tap * across.taps * kLanes};
     }
     for (int64_t c = channels.begin; c < channels.end; c += kLanes) {
       const int64_t at = vector_start(c, outputs);
       stencil.apply_vectors(strip,
                             {static_cast<const float*>(op.x.data) + at,
-                             static_cast<const float*>(op.packed) + c * taps, lines.data(), line_count,
-                             &sums[at - channels.begin], pitch},
+                             static_cast<const float*>(op.packed) + c * taps, lines.data(),
+                             line_count, &sums[at - channels.begin], pitch},
                             bias ? bias + at : nullptr);
     }
     const int64_t first = line * across.output + strip * kStrip;
@@ -63,7 +64,8 @@ std::vector<char> pack_depthwise(const Filter& filter) {
   for (int64_t c = 0; c < filter.outputs; c += kLanes) {
     const float* weights = filter.weight + vector_start(c, filter.outputs) * taps;
     for (int64_t lane = 0; lane < std::min(kLanes, filter.outputs); ++lane) {
-      for (int64_t t = 0; t < taps; ++t) packed[c * taps + t * kLanes + lane] = weights[lane * taps + t];
+      for (int64_t t = 0; t < taps; ++t)
+        packed[c * taps + t * kLanes + lane] = weights[lane * taps + t];
     }
   }
   return bytes;
@@ -73,12 +75,15 @@ bool convolve_depthwise(const ConvProblem& problem, const Context& context) {
   const Conv& op = problem.op;
   const Window &down = op.filter.rows, &across = op.filter.columns;
   const int64_t taps = down.taps * across.taps, channels = op.filter.outputs;
-  const Stencil stencil({across.input, across.output, across.taps, across.stride, across.dilation, across.pad},
-                        0, across.output, 0, op.x.strides[2], kLanes);
+  const Stencil stencil(
+      {across.input, across.output, across.taps, across.stride, across.dilation, across.pad}, 0,
+      across.output, 0, op.x.strides[2], kLanes);
   // A block of channels has its weights and a strip's inputs in the L2 cache.
   const int64_t window = down.taps * (kStrip * across.stride + across.taps) + taps;
-  const Split vectors = split_evenly(std::max<int64_t>(channels / kLanes, 1), (1 << 18) / (window * kLanes), 1, 1);
-  const int64_t threads = useful_threads(context, (12.0 + taps) * problem.pixels * padded(channels));
+  const Split vectors =
+      split_evenly(std::max<int64_t>(channels / kLanes, 1), (1 << 18) / (window * kLanes), 1, 1);
+  const int64_t threads =
+      useful_threads(context, (12.0 + taps) * problem.pixels * padded(channels));
   const int64_t units = op.batch * down.output * stencil.strips();
   const Split strips = split_evenly(units, units, vectors.parts, threads);
   const LayerNorm* norm = vectors.parts == 1 ? problem.norm : nullptr;

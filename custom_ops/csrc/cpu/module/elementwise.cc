@@ -103,8 +103,8 @@ class ElementTiles {
       execute(instruction, operands);
     }
     const Plane y = plane_at(op_.y, at);
-    y.row_step == columns * y.column_step ? write_plane(v, 0, 1, count, y)
-                                          : write_plane(v, columns, rows, columns, y);
+    y.row_step == columns* y.column_step ? write_plane(v, 0, 1, count, y)
+                                         : write_plane(v, columns, rows, columns, y);
   }
 
   const Elementwise& op_;

@@ -16,10 +16,12 @@ template <class Element>
 bool gather_lines(const Gather& op, Range lines) {
   const int64_t *from = op.x.strides, *to = op.y.strides;
   bool are_in_range = true;
-  for (int64_t line = lines.begin, outer = line / op.count, i = line % op.count; line < lines.end; ++line) {
+  for (int64_t line = lines.begin, outer = line / op.count, i = line % op.count; line < lines.end;
+       ++line) {
     const int64_t at = i * op.indices.strides[0];
-    int64_t index = op.indices.type == DType::kInt64 ? static_cast<const int64_t*>(op.indices.data)[at]
-                                                     : static_cast<const int32_t*>(op.indices.data)[at];
+    int64_t index = op.indices.type == DType::kInt64
+                        ? static_cast<const int64_t*>(op.indices.data)[at]
+                        : static_cast<const int32_t*>(op.indices.data)[at];
     if (index < 0) index += op.length;
     Element* y = static_cast<Element*>(op.y.data) + outer * to[0] + i * to[1];
     if (index < 0 || index >= op.length) {

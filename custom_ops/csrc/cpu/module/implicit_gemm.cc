@@ -51,15 +51,17 @@ class ImplicitGemm {
 
   bool run(const Context& context) const {
     const double rows = problem_.pixels + kWeightCost;
-    const int64_t threads = useful_threads(context, rows * groups_.count * (groups_.depth + 8) * padded(groups_.outputs));
+    const int64_t threads = useful_threads(
+        context, rows * groups_.count * (groups_.depth + 8) * padded(groups_.outputs));
     const auto [tiles, panels] = divide(threads);
     const LayerNorm* norm = groups_.count * panels.parts == 1 ? problem_.norm : nullptr;
     const int64_t per_block = groups_.count * panels.parts;
-    parallel_for(context, threads, tiles.parts * per_block, [&, &tiles = tiles, &panels = panels](int64_t task) {
-      const Range pixels = tiles[task / per_block].scaled(kTileRows, problem_.pixels);
-      compute(pixels, task % per_block / panels.parts, panels[task % panels.parts]);
-      if (norm) normalise_rows(*norm, pixels);
-    });
+    parallel_for(context, threads, tiles.parts * per_block,
+                 [&, &tiles = tiles, &panels = panels](int64_t task) {
+                   const Range pixels = tiles[task / per_block].scaled(kTileRows, problem_.pixels);
+                   compute(pixels, task % per_block / panels.parts, panels[task % panels.parts]);
+                   if (norm) normalise_rows(*norm, pixels);
+                 });
     return norm != nullptr;
   }
 
@@ -74,7 +76,8 @@ class ImplicitGemm {
     for (int64_t parts = fewest; parts <= std::min(panels, fewest + threads - 1); ++parts) {
       const Split down = split_evenly(tiles, kMostTiles, groups_.count * parts, threads);
       const double rows = ceil_div(tiles, down.parts) * kTileRows;
-      const double columns = ceil_div(panels, parts) * static_cast<double>(groups_.outputs) / panels;
+      const double columns =
+          ceil_div(panels, parts) * static_cast<double>(groups_.outputs) / panels;
       const double cost = ceil_div(down.parts * groups_.count * parts, threads) *
                           (rows * columns + kInputCost * rows + kWeightCost * columns);
       if (cost < least) least = cost, best = {down, {panels, parts}};
@@ -87,7 +90,8 @@ class ImplicitGemm {
   void compute(Range pixels, int64_t group, Range panels) const {
     const float* weights = static_cast<const float*>(op_.packed) + group * panels_.floats();
     const int64_t rows = pixels.size(), blocks = depths_.parts;
-    const Tile patches(Patches::are_in_place(op_) ? 0 : rows, ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
+    const Tile patches(Patches::are_in_place(op_) ? 0 : rows,
+                       ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
     const Buffer partial(blocks > 1 ? panels.size() * rows * kTileColumns : 0);
 
     for (int64_t block = 0; block < blocks; ++block) {
@@ -103,19 +107,25 @@ class ImplicitGemm {
         product.b = weights + panels_.offset(columns, depth.begin);
         product.depth = depth.size();
         product.columns = columns.size();
-        product.start = block > 0 ? Matrix{sums, kTileColumns} : Matrix{op_.bias ? op_.bias + first : nullptr, 0};
+        product.start = block > 0 ? Matrix{sums, kTileColumns}
+                                  : Matrix{op_.bias ? op_.bias + first : nullptr, 0};
 
         // After its last panel, a task fetches the first of the task that this thread takes next.
         const bool wraps = panel + 1 == panels.end && block + 1 < blocks;
         const bool leaves = panel + 1 == panels.end && !wraps;
         const Range next = panels_.columns_of((wraps ? panels.begin : panel + 1) % panels_.count());
-        product.ahead = reinterpret_cast<uintptr_t>(weights + panels_.offset(next, wraps ? depth.end : leaves ? 0 : depth.begin));
-        product.ahead_step = std::min(kLineBytes, ceil_div(padded(next.size()) * sizeof(float), ceil_div(rows, kTileRows)));
+        product.ahead =
+            reinterpret_cast<uintptr_t>(weights + panels_.offset(next, wraps    ? depth.end
+                                                                       : leaves ? 0
+                                                                                : depth.begin));
+        product.ahead_step = std::min(
+            kLineBytes, ceil_div(padded(next.size()) * sizeof(float), ceil_div(rows, kTileRows)));
 
         if (block + 1 < blocks) {
           product.out = sums;
           product.out_pitch = kTileColumns;
-          for (int64_t left = rows; left > 0; left -= tile_height(left)) multiply_tile(product, tile_height(left));
+          for (int64_t left = rows; left > 0; left -= tile_height(left))
+            multiply_tile(product, tile_height(left));
         } else {
           finish(product, pixels, {first, first + columns.size()});
         }

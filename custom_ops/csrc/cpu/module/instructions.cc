@@ -97,7 +97,8 @@ void execute(const Instruction& instruction, const FloatOperands& operands) {
     case Opcode::kCeil:
       return SSMRT_MAP_ONE(hn::Ceil(v));
     case Opcode::kCos:
-      return SSMRT_MAP_ONE(all_within(v, -kLargestAngle, kLargestAngle) ? hn::Cos(kTag, v) : by_lane(v, cosf));
+      return SSMRT_MAP_ONE(all_within(v, -kLargestAngle, kLargestAngle) ? hn::Cos(kTag, v)
+                                                                        : by_lane(v, cosf));
     case Opcode::kErf:
       return SSMRT_MAP_ONE(error_function(v));
     case Opcode::kExp:
@@ -111,9 +112,11 @@ void execute(const Instruction& instruction, const FloatOperands& operands) {
     case Opcode::kRound:
       return SSMRT_MAP_ONE(hn::Round(v));
     case Opcode::kSign:
-      return SSMRT_MAP_ONE(hn::IfThenElse(hn::Gt(hn::Abs(v), zeros()), hn::CopySignToAbs(splat(1.0f), v), v));
+      return SSMRT_MAP_ONE(
+          hn::IfThenElse(hn::Gt(hn::Abs(v), zeros()), hn::CopySignToAbs(splat(1.0f), v), v));
     case Opcode::kSin:
-      return SSMRT_MAP_ONE(all_within(v, -kLargestAngle, kLargestAngle) ? hn::Sin(kTag, v) : by_lane(v, sinf));
+      return SSMRT_MAP_ONE(all_within(v, -kLargestAngle, kLargestAngle) ? hn::Sin(kTag, v)
+                                                                        : by_lane(v, sinf));
     case Opcode::kSoftplus:
       return SSMRT_MAP_ONE(softplus(v));
     case Opcode::kSqrt:

@@ -30,7 +30,8 @@ HWY_INLINE void sum_rows(Matrix x, int64_t rows, int64_t width, float* sums, con
   }
   for_each_vector(width, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
     SSMRT_UNROLL
-    for (int r = 0; r < kRowsTogether; ++r) totals[r] = term(r, load(row[r] + i, lanes), lanes, totals[r]);
+    for (int r = 0; r < kRowsTogether; ++r)
+      totals[r] = term(r, load(row[r] + i, lanes), lanes, totals[r]);
   });
   store_lane_sums(totals, sums, kRowsTogether);
 }
@@ -40,22 +41,25 @@ void standardise(const LayerNorm& op, Matrix x, int64_t rows, float* out, int64_
   const float share = 1.0f / static_cast<float>(width);
   float means[kRowsTogether] = {}, squares[kRowsTogether];
   if (op.subtracts_mean) {
-    sum_rows(x, rows, width, means,
-             [](int, Vec value, int64_t, Vec sum) SSMRT_INLINE_LAMBDA { return hn::Add(sum, value); });
+    sum_rows(x, rows, width, means, [](int, Vec value, int64_t, Vec sum) SSMRT_INLINE_LAMBDA {
+      return hn::Add(sum, value);
+    });
     for (float& mean : means) mean /= static_cast<float>(width);
   }
-  sum_rows(x, rows, width, squares, [&](int r, Vec value, int64_t lanes, Vec sum) SSMRT_INLINE_LAMBDA {
-    Vec centred = hn::Sub(value, splat(means[r]));
-    if (lanes < kLanes) centred = hn::IfThenElseZero(hn::FirstN(kTag, lanes), centred);
-    return hn::MulAdd(centred, centred, sum);
-  });
+  sum_rows(x, rows, width, squares,
+           [&](int r, Vec value, int64_t lanes, Vec sum) SSMRT_INLINE_LAMBDA {
+             Vec centred = hn::Sub(value, splat(means[r]));
+             if (lanes < kLanes) centred = hn::IfThenElseZero(hn::FirstN(kTag, lanes), centred);
+             return hn::MulAdd(centred, centred, sum);
+           });
   const float *weight = op.weight, *bias = op.bias;
   for (int64_t r = 0; r < rows; ++r, out += out_pitch) {
     const Vec mean = splat(means[r]), factor = splat(1 / std::sqrt(squares[r] * share + op.eps));
     const float* row = x.data + r * x.pitch;
     for_each_vector(width, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
       const Vec value = hn::Mul(hn::Sub(load(row + i, lanes), mean), factor);
-      store(hn::MulAdd(value, load_or(weight, i, lanes, 1), load_or(bias, i, lanes, 0)), out + i, lanes);
+      store(hn::MulAdd(value, load_or(weight, i, lanes, 1), load_or(bias, i, lanes, 0)), out + i,
+            lanes);
     });
   }
 }

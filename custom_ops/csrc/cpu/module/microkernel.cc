@@ -24,11 +24,10 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct& p) {
       body(sums[r][v], r, v * kLanes, v + 1 < kVectors ? kLanes : last_lanes);
     }
   };
-  const auto read = [&](const Matrix from, int r, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
-    return load(from.data + r * from.pitch + c, lanes);
-  };
-#define SSMRT_EACH_SUM(statement)                                                      \
-  each([&](Vec & sum, [[maybe_unused]] int r, [[maybe_unused]] int64_t c,              \
+  const auto read = [&](const Matrix from, int r, int64_t c, int64_t lanes)
+                        SSMRT_INLINE_LAMBDA { return load(from.data + r * from.pitch + c, lanes); };
+#define SSMRT_EACH_SUM(statement)                                        \
+  each([&](Vec& sum, [[maybe_unused]] int r, [[maybe_unused]] int64_t c, \
            [[maybe_unused]] int64_t lanes) SSMRT_INLINE_LAMBDA { statement; })
 
   if (p.start.data) {
@@ -69,7 +68,8 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct& p) {
 
 template <int... kIndex>
 constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
-  return std::array{&multiply_in_registers<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return std::array{
+      &multiply_in_registers<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
 }
 
 }  // namespace
@@ -77,12 +77,14 @@ constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
 void Panels::pack(const float* weights, float* to) const {
   for (int64_t panel = 0; panel < count(); ++panel) {
     const Range own = columns_of(panel);
-    transpose(weights + own.begin * depth, depth, own.size(), depth, to + offset(own, 0), padded(own.size()));
+    transpose(weights + own.begin * depth, depth, own.size(), depth, to + offset(own, 0),
+              padded(own.size()));
   }
 }
 
 void multiply_tile(TileProduct& p, int64_t rows) {
-  static constexpr auto kKernels = tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  static constexpr auto kKernels =
+      tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   kKernels[(rows - 1) * kTileVectors + (p.columns - 1) / kLanes](p);
   for (Matrix* matrix : {&p.a, &p.start, &p.residual}) matrix->data += rows * matrix->pitch;
   p.out += rows * p.out_pitch;

@@ -23,7 +23,9 @@ struct Panels {
   int64_t floats() const { return depth * padded(columns); }
   Range columns_of(int64_t panel) const { return vectors[panel].scaled(kLanes, columns); }
   // Where row `k` of the panel with these columns starts.
-  int64_t offset(Range panel, int64_t k) const { return panel.begin * depth + k * padded(panel.size()); }
+  int64_t offset(Range panel, int64_t k) const {
+    return panel.begin * depth + k * padded(panel.size());
+  }
 
   // `weights` is (columns, depth), and `to` holds zeros.
   void pack(const float* weights, float* to) const;

@@ -31,7 +31,8 @@ Patches::Patches(const Conv& op, Range channels, Range depth)
   const int64_t width = channels.size();
   for (int64_t k = depth.begin; k < depth.end; k += taps_.back().count) {
     const int64_t tap = k / width, channel = k % width;
-    const int64_t row = tap / across.taps * down.dilation, column = tap % across.taps * across.dilation;
+    const int64_t row = tap / across.taps * down.dilation,
+                  column = tap % across.taps * across.dilation;
     const Run run{row * op.x.strides[1] + column * op.x.strides[2] + channel, k - depth.begin,
                   std::min(width - channel, depth.end - k), row, column};
     taps_.push_back(run);
@@ -45,7 +46,8 @@ Patches::Patches(const Conv& op, Range channels, Range depth)
 
 bool Patches::are_in_place(const Conv& op) {
   const auto samples = [](const Window& window) {
-    return window.taps == 1 && window.pad == 0 && (window.output - 1) * window.stride < window.input;
+    return window.taps == 1 && window.pad == 0 &&
+           (window.output - 1) * window.stride < window.input;
   };
   const Strided x = sampled_input(op);
   return samples(op.filter.rows) && samples(op.filter.columns) && Pixels(x, op).is_matrix();
@@ -60,11 +62,13 @@ Matrix Patches::read(Range pixels, float* scratch, int64_t pitch) const {
   const Window down = op_.filter.rows, across = op_.filter.columns;
   const int64_t* strides = op_.x.strides;
   const int64_t line = pixels.begin / across.output;
-  int64_t image = line / down.output, row = line % down.output, column = pixels.begin % across.output;
+  int64_t image = line / down.output, row = line % down.output,
+          column = pixels.begin % across.output;
   for (float *to = scratch, *end = to + pixels.size() * pitch; to != end; to += pitch) {
     const int64_t top = row * down.stride - down.pad, left = column * across.stride - across.pad;
     const int64_t corner = image * strides[0] + top * strides[1] + left * strides[2];
-    if (top >= 0 && left >= 0 && top + span_of(down) <= down.input && left + span_of(across) <= across.input) {
+    if (top >= 0 && left >= 0 && top + span_of(down) <= down.input &&
+        left + span_of(across) <= across.input) {
       for (const Run& run : merged_) copy_run(x_ + (corner + run.from), run.count, to + run.to);
     } else {
       for (const Run& run : taps_) {

@@ -132,7 +132,8 @@ void read_plane(const Plane& from, int64_t rows, int64_t columns, float* to, int
   }
   if (from.row_step == 1 && is_floating(from.type) && rows >= kLeastTransposed) {
     if (from.type != DType::kFloat32) return upcast_transposed(from, rows, columns, to, pitch);
-    if (columns == 3 && pitch == 3) return interleave_three(from.floats(), from.column_step, rows, to);
+    if (columns == 3 && pitch == 3)
+      return interleave_three(from.floats(), from.column_step, rows, to);
     if (columns >= kLeastTransposed) {
       return transpose(from.floats(), from.column_step, columns, rows, to, pitch);
     }
@@ -148,7 +149,8 @@ void write_plane(const float* from, int64_t pitch, int64_t rows, int64_t columns
   if (to.column_step == 1 && is_floating(to.type)) {
     return downcast(from, pitch, rows, columns, to.type, to.data, to.row_step);
   }
-  if (to.row_step == 1 && to.type == DType::kFloat32 && std::min(rows, columns) >= kLeastTransposed) {
+  if (to.row_step == 1 && to.type == DType::kFloat32 &&
+      std::min(rows, columns) >= kLeastTransposed) {
     return transpose(from, pitch, rows, columns, to.floats(), to.column_step);
   }
   write_any(from, pitch, rows, columns, to);

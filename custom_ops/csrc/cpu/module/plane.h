@@ -51,7 +51,8 @@ HWY_INLINE Matrix view_plane(const Plane& from, int64_t rows, int64_t columns, f
 
 // Writes exactly `rows` x `columns` elements.
 void write_plane(const float* from, int64_t pitch, int64_t rows, int64_t columns, const Plane& to);
-void write_plane(const int64_t* from, int64_t pitch, int64_t rows, int64_t columns, const Plane& to);
+void write_plane(const int64_t* from, int64_t pitch, int64_t rows, int64_t columns,
+                 const Plane& to);
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

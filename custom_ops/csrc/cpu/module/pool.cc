@@ -16,7 +16,8 @@ Range taps_within(const Window& window, int64_t output, int64_t low, int64_t hig
   const int64_t first = output * window.stride - window.pad;
   const auto taps_below = [&](int64_t limit) HWY_ATTR {
     const int64_t distance = std::max<int64_t>(limit - first, 0);
-    return std::min(window.taps, window.dilation == 1 ? distance : ceil_div(distance, window.dilation));
+    return std::min(window.taps,
+                    window.dilation == 1 ? distance : ceil_div(distance, window.dilation));
   };
   return {taps_below(low), taps_below(high)};
 }
@@ -37,7 +38,8 @@ void pool_taps(Matrix x, int64_t taps, int64_t channels, bool is_max, float* tot
 void pool_pixels(const Pool& op, Range pixels) {
   const Window &down = op.rows, &across = op.columns;
   const int64_t *from = op.x.strides, *to = op.y.strides;
-  const Tile converted(op.x.type == DType::kFloat32 ? 0 : std::min(across.taps, across.input), op.channels);
+  const Tile converted(op.x.type == DType::kFloat32 ? 0 : std::min(across.taps, across.input),
+                       op.channels);
   const Buffer totals(op.channels);
   for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
     const int64_t line = pixel / across.output, column = pixel % across.output;
@@ -57,7 +59,8 @@ void pool_pixels(const Pool& op, Range pixels) {
       const auto counted = [](const Window& window, int64_t output, const auto& margins) HWY_ATTR {
         return taps_within(window, output, -margins.before, window.input + margins.after).size();
       };
-      const int64_t count = counted(down, row, op.counted_rows) * counted(across, column, op.counted_columns);
+      const int64_t count =
+          counted(down, row, op.counted_rows) * counted(across, column, op.counted_columns);
       scale(totals.data(), op.channels, 1.0f / static_cast<float>(count), totals.data());
     }
     write_plane(totals.data(), 0, 1, op.channels,
@@ -69,8 +72,8 @@ void pool_pixels(const Pool& op, Range pixels) {
 
 void pool(const Pool& op, const Context& context) {
   const int64_t pixels = op.batch * op.rows.output * op.columns.output;
-  const int64_t threads =
-      useful_threads(context, (8.0 + 2 * op.rows.taps * op.columns.taps) * pixels * padded(op.channels));
+  const int64_t threads = useful_threads(
+      context, (8.0 + 2 * op.rows.taps * op.columns.taps) * pixels * padded(op.channels));
   const Split split = split_evenly(pixels, pixels, 1, threads);
   parallel_for(context, threads, split.parts, [&](int64_t task) { pool_pixels(op, split[task]); });
 }

@@ -21,7 +21,8 @@ bool has_lanes_along_length(const Op& op) {
 
 // Calls body(outer, some of the inner axis) in parallel.
 template <class Op, class Body>
-void for_each_line(const Op& op, int64_t together, double cost, const Context& context, const Body& body) {
+void for_each_line(const Op& op, int64_t together, double cost, const Context& context,
+                   const Body& body) {
   const int64_t blocks = ceil_div(op.inner, together), units = op.outer * blocks;
   const int64_t threads = useful_threads(context, cost * op.outer * op.length * op.inner);
   const Split split = split_evenly(units, units, 1, threads);
@@ -73,7 +74,8 @@ struct Reducer {
         even = take(even, load(x + i));
         odd = take(odd, load(x + i + kLanes));
       }
-      for (; i < count; i += kLanes) even = take(even, hn::LoadNOr(identity(), kTag, x + i, count - i));
+      for (; i < count; i += kLanes)
+        even = take(even, hn::LoadNOr(identity(), kTag, x + i, count - i));
       total = join(total, join(even, odd));
     }
     if constexpr (kSums) return sum_lanes(total);
@@ -104,7 +106,8 @@ struct Reducer {
     const Plane x = lines_of(op.x, outer, inner.begin);
     HWY_ALIGN float totals[kLinesTogether] = {};
     if (has_lanes_along_length(op)) {
-      for (int64_t i = 0; i < inner.size(); ++i) totals[i] = along(flipped(x.from(0, i)), op.length);
+      for (int64_t i = 0; i < inner.size(); ++i)
+        totals[i] = along(flipped(x.from(0, i)), op.length);
     } else {
       across(x, op.length, inner.size(), totals);
     }
@@ -137,7 +140,8 @@ void soften(float* values, int64_t count, bool is_one_line, bool is_log) {
     factor = splat(1.0f);
     shift = is_one_line ? splat(sums[0]) : load(sums);
   }
-  for (int64_t i = 0; i < size; i += kLanes) store(hn::MulAdd(load(values + i), factor, shift), values + i);
+  for (int64_t i = 0; i < size; i += kLanes)
+    store(hn::MulAdd(load(values + i), factor, shift), values + i);
 }
 
 void soften_lines(const Softmax& op, int64_t outer, Range inner) {

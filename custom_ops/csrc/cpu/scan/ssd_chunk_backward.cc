@@ -13,8 +13,8 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
 // out = onto + left * right, where `right` and `out` are whole tiles.
-void multiply_tiles(int64_t rows, int64_t columns, int64_t depth, LeftMatrix left, const Tile& right,
-                    const Tile& out, Onto onto = {}) {
+void multiply_tiles(int64_t rows, int64_t columns, int64_t depth, LeftMatrix left,
+                    const Tile& right, const Tile& out, Onto onto = {}) {
   multiply(rows, columns, depth, left, right[0], right.pitch(), out[0], out.pitch(), onto);
 }
 
