@@ -5,6 +5,8 @@ from ssmrt.custom_ops.ops.attention import attention
 from ssmrt.custom_ops.ops.cached_attention import cached_attention, rotary_embedding
 from ssmrt.custom_ops.ops.causal_conv1d import causal_conv1d
 from ssmrt.custom_ops.ops.depthwise_conv import depthwise_conv
+from ssmrt.custom_ops.ops.directional_conv1d import directional_conv1d
+from ssmrt.custom_ops.ops.directional_scan import directional_scan
 from ssmrt.custom_ops.ops.gated_delta_rule import gated_delta_rule
 from ssmrt.custom_ops.ops.mamba3_scan import mamba3_scan
 from ssmrt.custom_ops.ops.moe import moe
@@ -24,6 +26,8 @@ __all__ = [
     "cached_attention",
     "causal_conv1d",
     "depthwise_conv",
+    "directional_conv1d",
+    "directional_scan",
     "gated_delta_rule",
     "mamba3_scan",
     "moe",

@@ -40,8 +40,8 @@ class Scan:
     """The op on dense input with every state given, in differentiable PyTorch."""
     length: int
     """The tokens in a segment."""
-    native_backward: bool = False
-    """Whether a kernel takes the place of the backward pass here, on the CPU and CUDA."""
+    native_backward: Callable[[Arguments], bool] = lambda _: False
+    """Whether a kernel takes the place of a call's backward pass here, on the CPU and CUDA."""
     shortcut: Shortcut | None = None
 
 

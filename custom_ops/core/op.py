@@ -210,7 +210,8 @@ class Op(Generic[P, R]):
 
     def _backward(self, upstream: list[Tensor], needs: list[bool], *values: Any) -> list[Tensor]:
         arguments, wanted = self.named(values), list(compress(self.inputs, needs))
-        if self._scan and self._scan.native_backward and native.has_kernels_for(values[0]):
+        has_kernels = native.has_kernels_for(values[0])
+        if self._scan and has_kernels and self._scan.native_backward(arguments):
             inputs = {name: arguments[name] for name in self.inputs}
             attributes = {name: arguments[name] for name in self.attributes}
             gradients = scan_gradients(self.op_type, inputs, self.row_axes, attributes, upstream)

@@ -38,6 +38,10 @@ class Dense:
         """For each token, the next one of its sequence in `u`, or zeros."""
         return u.pad(1, 0, 1).narrow(1, 1, None)
 
+    def reversed(self, u: Tensor) -> Tensor:
+        """`u` with the tokens of each sequence from last to first."""
+        return u.take(self.length - 1 - arange(self.length), 1)
+
     @property
     def lengths(self) -> Tensor:
         return self.length
@@ -70,6 +74,9 @@ class Packed:
     def following(self, u: Tensor) -> Tensor:
         rows = arange(self.tokens) + 1
         return self.pick(u, rows, rows < self.ends.take(self.owners))
+
+    def reversed(self, u: Tensor) -> Tensor:
+        return u.take((self.starts + self.ends - 1).take(self.owners) - arange(self.tokens))
 
     def pick(self, u: Tensor, rows: Tensor, real: Tensor) -> Tensor:
         """`u[rows]`, with zeros where not `real`. No product hides a row: it might hold NaN."""

@@ -26,6 +26,7 @@ def body(
     dt_softplus: bool,
     dt_min: float,
     dt_max: float,
+    reverse: bool,
 ) -> list[Tensor]:
     heads, head_dim, groups, d_state = x.size(-2), x.size(-1), B.size(-2), B.size(-1)
     per_group = heads // groups
@@ -41,6 +42,7 @@ def body(
 
     def by_head(u: Tensor, sharing: Size, width: Size) -> Tensor:
         """Tokens to (chunks, groups, sharing, rows, width)."""
+        u = sequences.reversed(u) if reverse else u
         return chunks.split(u).reshape(KEEP, KEEP, groups, sharing, width).permute(0, 2, 3, 1, 4)
 
     u, w = x.to(FLOAT), by_head(delta, per_group, 1)
@@ -55,6 +57,7 @@ def body(
         w,
     )
     y = chunks.join(y.permute(0, 3, 1, 2, 4).reshape(KEEP, KEEP, heads, head_dim))
+    y = sequences.reversed(y) if reverse else y
     if D is not None:
         y += u * (D.unsqueeze(1) if D.rank == 1 else D)
     final = final.reshape(KEEP, heads, head_dim, d_state)

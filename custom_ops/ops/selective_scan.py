@@ -103,5 +103,5 @@ selective_scan = Op(
     row_axes={"x": 1, "dt": 1, "B": 2, "C": 2, "z": 1},
     states={"state": "ssm"},
     sensitive_inputs=["dt"],
-    scan=Scan(chunked, length=32, native_backward=True),
+    scan=Scan(chunked, length=32, native_backward=lambda _: True),
 )

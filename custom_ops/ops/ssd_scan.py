@@ -31,8 +31,12 @@ def reference(
     dt_softplus: bool = True,
     dt_min: float = 0.0,
     dt_max: float = math.inf,
+    reverse: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The Mamba-2 scan. Returns the output, shaped like `x`, and the new state."""
+    """The Mamba-2 scan. Returns the output, shaped like `x`, and the new state.
+
+    With `reverse`, each sequence is read from its last token to its first.
+    """
     heads, head_dim = x.shape[-2:]
     groups, d_state = B.shape[-2:]
     delta = step_size(x, dt, dt_bias, dt_softplus).clamp(dt_min, dt_max)
@@ -43,10 +47,10 @@ def reference(
         b, c = (widen(cut(m), x).repeat_interleave(heads // groups, -2) for m in (B, C))
         decay, weighted = torch.exp(step * A), step[..., None] * u
         outputs = []
-        for t in range(u.shape[1]):
+        for t in range(u.shape[1])[:: -1 if reverse else 1]:
             S = decay[:, t, :, None, None] * S + weighted[:, t, :, :, None] * b[:, t, :, None, :]
             outputs.append((S @ c[:, t, :, :, None]).squeeze(-1))
-        y = torch.stack(outputs, dim=1)
+        y = torch.stack(outputs[::-1] if reverse else outputs, dim=1)
         if D is not None:
             y = y + D.reshape(heads, -1) * u
         if z is not None:
@@ -71,12 +75,15 @@ def chunked(
     dt_softplus: bool,
     dt_min: float,
     dt_max: float,
+    reverse: bool,
     **_: object,
 ) -> tuple[Tensor, Tensor]:
     """The same for dense input, as matrix products over chunks of tokens."""
     delta = step_size(x, dt, dt_bias, dt_softplus).clamp(dt_min, dt_max)
     u, b, c = (widen(m, x)[:, :, None] for m in (x, B, C))
-    y, state = ssd_core(u, delta * A, delta, delta, b, c, state)
+    v, delta, b, c = (m.flip(1) if reverse else m for m in (u, delta, b, c))
+    y, state = ssd_core(v, delta * A, delta, delta, b, c, state)
+    y = y.flip(1) if reverse else y
     y = (y if D is None else torch.addcmul(y, D.reshape(len(A), -1), u))[:, :, 0]
     return (y if z is None else y * F.silu(widen(z, x))).to(x.dtype), state
 
@@ -95,5 +102,5 @@ ssd_scan = Op(
     row_axes={"x": 2, "dt": 1, "B": 2, "C": 2, "z": 2},
     states={"state": "ssm"},
     sensitive_inputs=["dt"],
-    scan=Scan(chunked, length=256, native_backward=True),
+    scan=Scan(chunked, length=256, native_backward=lambda arguments: not arguments["reverse"]),
 )

@@ -103,7 +103,7 @@ def _separate_in_our_op(op: str, args: Mapping[str, Any], name: str, rank: int) 
     if op == "attention":
         queries = {"q": 1, "mask": 2, "bias": 2}.get(name, 0)
         return {0} if args["causal"] or args["window"] else {0, queries}
-    if op == "depthwise_conv" or declared.states:
+    if op in ("depthwise_conv", "directional_conv1d", "directional_scan") or declared.states:
         return {0} if name in ("x", *declared.row_axes, *declared.states) else ()
     if name == "ids":
         return range(rank)

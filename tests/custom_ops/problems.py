@@ -68,6 +68,40 @@ def selective_scan(batch, channels=10, d_state=7, groups=2, **changes):
 
 
 @_seeded
+def directional_scan(
+    tokens, channels=10, d_state=7, rank=3, orders=(0, 1, 2, 3), *, shared=True, **changes
+):
+    """`tokens` is (batch, *grid). With a `rank` of 0, dt is not projected."""
+    count, raw = len(orders), changes.get("dt_softplus", True)
+    weight = torch.rand(count * channels, max(rank, 1))
+    arguments = {
+        "x": randn(*tokens, channels * (1 if shared else count)),
+        "dt": _steps(*tokens, count * (rank or channels), raw=raw),
+        "A": -(torch.rand(count * channels, d_state) * 7 - 4).exp(),
+        "B": randn(*tokens, count * d_state),
+        "C": randn(*tokens, count * d_state),
+        "D": randn(count * channels),
+        "z": randn(*tokens, channels),
+        "dt_bias": _bias(count * channels, raw=raw),
+        "dt_weight": weight / weight.sum(1, keepdim=True) if rank else None,
+        "orders": orders,
+    }
+    return Call(ops.directional_scan, arguments | changes)
+
+
+@_seeded
+def directional_conv1d(tokens, channels=11, width=4, orders=(0, 2), **changes):
+    arguments = {
+        "x": randn(*tokens, channels),
+        "weight": randn(len(orders) * channels, width) / math.sqrt(width),
+        "bias": randn(len(orders) * channels),
+        "orders": orders,
+        "activation": "silu",
+    }
+    return Call(ops.directional_conv1d, arguments | changes)
+
+
+@_seeded
 def mamba3_scan(
     batch, heads=4, head_dim=5, d_state=10, groups=2, rank=1, pairs=2, *, mimo=None,
     angles_per_head=False, **changes,

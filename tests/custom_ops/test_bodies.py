@@ -25,6 +25,8 @@ CALLS = {
     "ssd_scan_dense": lambda: problems.ssd_scan(dense(2, 70, "none"), without=("D",)),
     "selective_scan": lambda: problems.selective_scan(packed(9, 1)),
     "selective_scan_dense": lambda: problems.selective_scan(dense(2, 9, "none"), reverse=True),
+    "directional_scan": lambda: problems.directional_scan((2, 3, 4)),
+    "directional_conv1d": lambda: problems.directional_conv1d((2, 9)),
     "mamba3_scan": lambda: problems.mamba3_scan(packed(9, 1)),
     "mamba3_scan_dense": lambda: problems.mamba3_scan(dense(2, 40), rank=2, normed=True),
     "gated_delta_rule": lambda: problems.gated_delta_rule(packed(70, 1)),

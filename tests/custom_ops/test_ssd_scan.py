@@ -41,6 +41,8 @@ def strong_decay(*shape):
     step_given=lambda: ssd_scan(packed(20, 1), dt_softplus=False),
     step_limited=lambda: ssd_scan(packed(70, 1), 2, 64, 128, 1, dt_min=0.03, dt_max=0.2),
     chunk_edges=lambda: ssd_scan(packed(*CHUNK_EDGES), 2, 32, 64, 1),
+    reverse_dense=lambda: ssd_scan(dense(2, 70), 2, 16, 16, 1, reverse=True),
+    reverse_packed=lambda: ssd_scan(packed(1, 400, 0, 5, 2), 1, 64, 64, 1, reverse=True),
     dense_256=lambda: ssd_scan(dense(2, 256), 2, 16, 16, 2),
     strong_decay=lambda: strong_decay(4, 5, 7, 1),
     strong_decay_published=lambda: strong_decay(3, 64, 128, 1),

@@ -94,6 +94,7 @@ void ssd_scan(Problem& p) {
   const int64_t G = p.size(4), H = product({G, p.size(9)}), P = p.size(200), N = p.size(300);
   Batch(p).put_scan(p, {H, P}, G, N);
   p.put("A", {H});
+  if (p.op.schema.type == std::string("SSDScan")) draw_flags(p, {"reverse"});
 }
 
 void selective_scan(Problem& p) {
@@ -147,6 +148,45 @@ void causal_conv1d(Problem& p) {
   p.put("weight", {channels, width});
   p.offer("bias", {channels});
   batch.put_state(p, "state", {width - 1, channels});
+  draw_word(p, "activation", {"none", "silu"});
+}
+
+// Draws the attribute `orders` of a directional op, and returns how many there are.
+int64_t draw_orders(Problem& p) {
+  Sizes orders(1 + p.random.below(8));
+  for (int64_t& order : orders) order = p.random.below(8);
+  p.set("orders", orders);
+  return orders.size();
+}
+
+Sizes grid_of_tokens(Problem& p) {
+  if (p.random.one_in(2)) return {p.count(5), p.count(300)};
+  return {p.count(3), p.count(20), p.count(20)};
+}
+
+void directional_scan(Problem& p) {
+  const int64_t K = draw_orders(p), width = p.size(200), channels = product({K, width}),
+                N = p.size(70), rank = p.random.one_in(3) ? 0 : p.size(70);
+  const Sizes tokens = grid_of_tokens(p);
+  p.costs(tokens + Sizes{channels, std::max(N, rank)});
+  p.offer_rows("x", tokens, {p.random.one_in(2) ? width : channels});
+  p.offer_rows("dt", tokens, {rank ? product({K, rank}) : channels});
+  for (const char* name : {"B", "C"}) p.offer_rows(name, tokens, {product({K, N})});
+  p.offer_rows("z", tokens, {width});
+  p.put("A", {channels, N});
+  for (const char* name : {"D", "dt_bias"}) p.offer(name, {channels});
+  if (rank) p.put("dt_weight", {channels, rank});
+  draw_flags(p, {"dt_softplus"});
+}
+
+void directional_conv1d(Problem& p) {
+  const int64_t channels = p.size(500), filters = product({draw_orders(p), channels}),
+                width = p.size(140);
+  const Sizes tokens = grid_of_tokens(p);
+  p.costs(tokens + Sizes{filters, std::max<int64_t>(width, 16)});
+  p.offer_rows("x", tokens, {channels});
+  p.put("weight", {filters, width});
+  p.offer("bias", {filters});
   draw_word(p, "activation", {"none", "silu"});
 }
 
@@ -302,6 +342,8 @@ void follow_recipe(Problem& problem) {
       {"CachedAttention", cached_attention},
       {"CausalConv1d", causal_conv1d},
       {"DepthwiseConv", depthwise_conv},
+      {"DirectionalConv1d", directional_conv1d},
+      {"DirectionalScan", directional_scan},
       {"GatedDeltaRule", gated_delta_rule},
       {"Mamba3Scan", mamba3_scan},
       {"MoE", moe},

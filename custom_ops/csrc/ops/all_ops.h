@@ -6,6 +6,8 @@
 #include "ops/cached_attention.h"
 #include "ops/causal_conv1d.h"
 #include "ops/depthwise_conv.h"
+#include "ops/directional_conv1d.h"
+#include "ops/directional_scan.h"
 #include "ops/gated_delta_rule.h"
 #include "ops/mamba3_scan.h"
 #include "ops/moe.h"
@@ -22,6 +24,8 @@
   X(CachedAttention, cached_attention)       \
   X(CausalConv1d, causal_conv1d)             \
   X(DepthwiseConv, depthwise_conv)           \
+  X(DirectionalConv1d, directional_conv1d)   \
+  X(DirectionalScan, directional_scan)       \
   X(GatedDeltaRule, gated_delta_rule)        \
   X(Mamba3Scan, mamba3_scan)                 \
   X(Moe, moe)                                \

@@ -1,5 +1,6 @@
 #include "ops/scan_backward.h"
 
+#include <type_traits>
 #include <utility>
 
 #include "core/binder.h"
@@ -42,6 +43,7 @@ Backward<Scan> Backward<Scan>::bind(Binder& in) {
              in.shape("new_state_gradient"));
   // The gradients of x and state are shaped like the scan's outputs, so they pass its checks.
   Backward op{Scan::bind(in), {}, 0};
+  in.require(std::is_same_v<Scan, SelectiveScan> || !op.scan.reverse, "reverse must be 0");
   ScanGradients& gradients = op.gradients;
   gradients.x = std::exchange(op.scan.y, nullptr);
   op.scan.state = {in.data<float>("state", in.shape("state")), nullptr, op.scan.state.row_size};

@@ -23,7 +23,7 @@ const Schema& SsdScan::schema() {
        {"past_lengths", Holds::kIndices, Presence::kOptional}},
       {OutputPort::shaped_like("y", Holds::kActivations, "x"),
        OutputPort::updating("new_state", Holds::kState, "state")},
-      {{"dt_softplus", int64_t{1}}, {"dt_min", 0.0f}, {"dt_max", INFINITY}},
+      {{"dt_softplus", int64_t{1}}, {"dt_min", 0.0f}, {"dt_max", INFINITY}, {"reverse", int64_t{0}}},
   };
   return kSchema;
 }
@@ -39,6 +39,7 @@ SsdScan SsdScan::bind(Binder& in) {
   op.d_state = group[1];
   in.require(op.heads % op.groups == 0, op.groups, " groups do not divide ", op.heads, " heads");
   op.dt_softplus = in.flag("dt_softplus");
+  op.reverse = in.flag("reverse");
   op.dt_min = in.real("dt_min");
   op.dt_max = in.real("dt_max");
   in.require(op.dt_min <= op.dt_max, "dt_min must not exceed dt_max");
@@ -65,6 +66,7 @@ Bucket SsdScan::bucket() const {
       .exact("head_dim", head_dim)
       .exact("groups", groups)
       .exact("d_state", d_state)
+      .flag("reverse", reverse)
       .flag("bf16_state", state.type == DType::kBFloat16)
       .rounded(sequences);
 }

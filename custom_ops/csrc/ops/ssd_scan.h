@@ -21,7 +21,7 @@ struct SsdScan {
   const float* dt_bias;  // optional: (heads)
   State state;           // (heads, head_dim, d_state)
   void* y;               // (tokens, heads, head_dim)
-  bool D_per_channel, dt_softplus;
+  bool D_per_channel, dt_softplus, reverse;
   float dt_min, dt_max;
 };
 

@@ -2,9 +2,7 @@
 // channels. It reads each input row from memory once, which bounds the kernel.
 #include <vector>
 
-#include "cpu/simd/convert.h"
-#include "cpu/simd/math.h"
-#include "cpu/simd/transpose.h"
+#include "cpu/conv/window.h"
 #include "cpu/tasks.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,37 +14,6 @@ struct ConvBlock {
   Range tokens;  // within the sequence
   Range channels;
 };
-
-// Transposes the weights: taps[k][c] = weight[c][k]. In decoding this costs as much as the
-// convolution itself, so the usual width has its own loop.
-void gather_taps(const float* weight, int64_t channels, int64_t width, const Tile& taps) {
-  int64_t c = 0;
-  for (; width == 4 && c + kLanes <= channels; c += kLanes) {
-    Vec tap[4];
-    hn::LoadInterleaved4(kTag, weight + c * 4, tap[0], tap[1], tap[2], tap[3]);
-    SSMRT_UNROLL
-    for (int k = 0; k < 4; ++k) store(tap[k], taps[k] + c);
-  }
-  transpose_padded(weight + c * width, width, channels - c, width, taps[0] + c, taps.pitch());
-}
-
-// kWidth is 0 when the width is known only at run time.
-template <int kWidth>
-void convolve_token(const float* const* window, const Tile& taps, int64_t width, const float* bias,
-                    bool with_silu, int64_t count, float* out) {
-  const float* const weights = taps[0];
-  const int64_t pitch = taps.pitch();
-  for_each_bundle(count, [&](auto vectors, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {
-    constexpr int kCount = vectors;
-    auto sum = load_or<kCount>(bias, c, lanes, 0.0f);
-    for (int64_t k = 0; k < (kWidth > 0 ? kWidth : width); ++k) {
-      const auto input = load<kCount>(window[k] + c, lanes);
-      sum = SSMRT_EACH(hn::MulAdd(load(weights + k * pitch + c + i * kLanes), input[i], sum[i]));
-    }
-    if (with_silu) sum = silu(sum);
-    store(sum, out + c, lanes);
-  });
-}
 
 void convolve_block(const CausalConv1d& op, const ConvBlock& block) {
   const Input x(op.type, op.x);
@@ -72,9 +39,7 @@ void convolve_block(const CausalConv1d& op, const ConvBlock& block) {
     std::copy(window.begin() + 1, window.end(), window.begin());
     window[tail] = input(t);
     float* out = y.place(start + t, first, ring[op.width]);
-    (op.width == 4 ? convolve_token<4> : convolve_token<0>)(window.data(), taps, op.width,
-                                                            advanced(op.bias, first), op.silu,
-                                                            count, out);
+    convolve_token(window.data(), taps, op.width, advanced(op.bias, first), op.silu, count, out);
     y.commit(start + t, first, count, out);
   }
 
@@ -90,9 +55,7 @@ void convolve_block(const CausalConv1d& op, const ConvBlock& block) {
 }  // namespace
 
 void causal_conv1d(const CausalConv1d& op, const Context& context) {
-  // A block's taps and window stay in the L1 cache.
-  const int64_t most_vectors = (1 << 12) / op.width / kLanes;
-  const int64_t run = std::max<int64_t>(128, 4 * op.width);
+  const int64_t most_vectors = vectors_in_conv_task(op.width), run = tokens_in_conv_task(op.width);
   const int64_t threads =
       useful_threads(context, (12.0 + op.width) * op.sequences.tokens * op.channels);
 

@@ -24,11 +24,11 @@ class SsdBlock {
         before_(
             advanced(op.state.before(op.sequences, block.sequence), heads_.begin * state_size_)),
         after_(op.state.after(op.sequences, block.sequence) + heads_.begin * state_size_),
-        x_(op.type, op.x),
-        z_(op.type, op.z),
-        B_(op.type, op.B),
-        C_(op.type, op.C),
-        y_(op.type, op.y, op.heads * op.head_dim),
+        x_(op.type, in_order(op.x)),
+        z_(op.type, in_order(op.z)),
+        B_(op.type, in_order(op.B)),
+        C_(op.type, in_order(op.C)),
+        y_(op.type, const_cast<void*>(y_in_order().data), y_in_order().stride),
         gate_(op.head_dim) {}
 
   void scan(int64_t chunk_size) const {
@@ -37,10 +37,17 @@ class SsdBlock {
   }
 
  private:
+  // In reverse, rows start_ to end_ of the result are the sequence's tokens from last to first.
+  Rows in_order(const Rows& rows) const {
+    if (!op_.reverse || !rows.data) return rows;
+    return {Input(op_.type, rows).address(start_ + end_ - 1, 0), -rows.stride};
+  }
+  Rows y_in_order() const { return in_order({op_.y, op_.heads * op_.head_dim}); }
+
   // The time step of each of the block's heads at one token.
   void read_steps(int64_t token, float* steps) const {
     const int64_t count = heads_.size();
-    Input(op_.type, op_.dt).read(token, heads_.begin, count, steps);
+    Input(op_.type, in_order(op_.dt)).read(token, heads_.begin, count, steps);
     for (int64_t h = 0; h < count; h += kLanes) {
       Vec step = hn::Add(load(steps + h), load_or(op_.dt_bias, heads_.begin + h, count - h, 0.0f));
       if (op_.dt_softplus) step = softplus(step);

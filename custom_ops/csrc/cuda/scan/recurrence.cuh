@@ -42,6 +42,8 @@ struct Recurrence<SsdScan> {
   static constexpr int kGates = 1;
 
   static SSMRT_INLINE int rank(const SsdScan&) { return 1; }
+  // From one token of a sequence to the next that the scan meets.
+  static SSMRT_INLINE int token_step(const SsdScan& op) { return op.reverse ? -1 : 1; }
   static SSMRT_INLINE const Rows& gate(const SsdScan& op, int) { return op.dt; }
   static SSMRT_INLINE bool skips_by_channel(const SsdScan& op) { return op.D_per_channel && op.D; }
   static __device__ __forceinline__ float skip(const SsdScan& op, int head, int channel) {
@@ -70,6 +72,7 @@ struct Recurrence<Mamba3Scan> {
   static constexpr int kGates = 3;
 
   static SSMRT_INLINE int rank(const Mamba3Scan& op) { return op.rank; }
+  static SSMRT_INLINE int token_step(const Mamba3Scan&) { return 1; }
   static SSMRT_INLINE const Rows& gate(const Mamba3Scan& op, int i) {
     return i == 0 ? op.dt : i == 1 ? op.A : op.trap;
   }
@@ -97,6 +100,13 @@ struct Recurrence<Mamba3Scan> {
   const Mamba3Scan& op;
   float dt_bias;
 };
+
+// The token that the scan meets at `position` of a sequence.
+template <class Op>
+__device__ __forceinline__ int64_t token_at(const Op& op, int64_t sequence, int64_t position) {
+  if (Recurrence<Op>::token_step(op) > 0) return op.sequences.begin(sequence) + position;
+  return op.sequences.begin(sequence + 1) - 1 - position;
+}
 
 // The coefficients of a token whose gate number g is gate(g).
 template <class Op, class Gate>

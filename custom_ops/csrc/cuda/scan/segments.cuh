@@ -70,9 +70,10 @@ struct Segmentation {
 };
 
 // Splits the longest sequence into about `splits` segments of whole chunks.
-inline Segmentation segment(const Sequences& sequences, int64_t chunk, int64_t splits) {
+inline Segmentation segment(const Sequences& sequences, int64_t chunk, int64_t splits,
+                            int64_t most_splits = Segmentation::kMostPerSequence) {
   const int64_t longest = sequences.max_length;
-  splits = std::clamp<int64_t>(splits, 1, Segmentation::kMostPerSequence);
+  splits = std::clamp<int64_t>(splits, 1, most_splits);
   const int64_t length = ceil_div(ceil_div(longest, chunk), splits) * chunk;
   splits = ceil_div(longest, length);
 

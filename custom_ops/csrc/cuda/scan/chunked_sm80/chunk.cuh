@@ -137,7 +137,8 @@ class ChunkWeigher {
     for (int i = 0; i < kTokens; ++i) {
       for (T& gate : gates_[i]) gate = T{};
       if (chunk_thread() >= kThreads) continue;
-      const int64_t token = work_.first + min(at + token_of(i), work_.rest - 1);
+      const int64_t token = 
+          work_.first + R::token_step(op_) * min(at + token_of(i), work_.rest - 1);
 #pragma unroll
       for (int g = 0; g < R::kGates; ++g)
         gates_[i][g] = R::gate(op_, g).template row<T>(token)[work_.head];
@@ -209,7 +210,7 @@ class ChunkLoader {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int offset = swizzle_offset(row(i), vector());
-      const unsigned within = rank(i) * static_cast<int>(op_.groups) * d_state * sizeof(T);
+      const int within = rank(i) * static_cast<int>(op_.groups) * d_state * sizeof(T);
       const bool exists = token(i) < tokens && rank(i) < Recurrence<Op>::rank(op_);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
@@ -231,7 +232,7 @@ class ChunkLoader {
     const int token = chunk_thread() % kChunkRows, column = column_ - 8 * vector();
     if (token >= tokens_at(at)) return;
     const auto prefetch = [&](const Rows& rows, int from) {
-      prefetch_to_l2(rows.row<T>(work_.first + at + token) + from);
+      prefetch_to_l2(rows.row<T>(work_.first + Recurrence<Op>::token_step(op_) * (at + token)) + from);
     };
     if (chunk_thread() >= kChunkRows) {
       prefetch(op_.x, column);
@@ -252,17 +253,17 @@ class ChunkLoader {
 
   // The address of this thread's first row in the chunk at token `at`.
   __device__ __forceinline__ const char* address(const Rows& rows, int at, int column) const {
-    const uint64_t bytes = uint64_t{static_cast<unsigned>(at + token(0))} * row_bytes(rows);
+    const int64_t bytes = int64_t{at + token(0)} * row_bytes(rows);
     return reinterpret_cast<const char*>(rows.row<T>(work_.first) + column) + bytes;
   }
 
   // The bytes from there to its ith row.
-  __device__ __forceinline__ unsigned row_offset(const Rows& rows, int i) const {
+  __device__ __forceinline__ int row_offset(const Rows& rows, int i) const {
     return (i >> rank_shift_of(op_)) * row_bytes(rows);
   }
 
-  static __device__ __forceinline__ unsigned row_bytes(const Rows& rows) {
-    return static_cast<unsigned>(rows.stride) * unsigned{sizeof(T)};
+  __device__ __forceinline__ int row_bytes(const Rows& rows) const {
+    return static_cast<int>(rows.stride) * int{sizeof(T)} * Recurrence<Op>::token_step(op_);
   }
 
   __device__ __forceinline__ int tokens_at(int at) const {

@@ -35,8 +35,9 @@ class ChunkEpilogue {
     const int channel = work.channel + 8 * vector(), token = row_ >> shift_;
     const int64_t column = work.head * op.head_dim + channel;
     tokens_ = channel < op.head_dim ? work.length - token : 0;
-    y_ = static_cast<T*>(op.y) + (work.first + token) * (op.heads * op.head_dim) + column;
-    z_ = op.z.template row<T>(work.first + token) + column;
+    const int64_t first = work.first + R::token_step(op) * token;
+    y_ = static_cast<T*>(op.y) + first * (op.heads * op.head_dim) + column;
+    z_ = op.z.template row<T>(first) + column;
   }
 
   // `at` is the chunk's first token within the work.
@@ -75,8 +76,8 @@ class ChunkEpilogue {
 
   static __device__ __forceinline__ int vector() { return threadIdx.x % 8; }
   __device__ __forceinline__ int rank(int i) const { return i & ((1 << shift_) - 1); }
-  static __device__ __forceinline__ uint64_t offset(unsigned token, unsigned stride) {
-    return uint64_t{token} * stride;
+  __device__ __forceinline__ int64_t offset(int token, int stride) const {
+    return int64_t{token} * (R::token_step(op_) * stride);
   }
 
   // Leaves each token's output in its first row. Each option is applied to all four rows at once,

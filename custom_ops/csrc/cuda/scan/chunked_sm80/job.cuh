@@ -100,7 +100,7 @@ class ChunkJob {
     work.head = column / plan.slices;
     work.group = work.head / (static_cast<int>(op.heads) / static_cast<int>(op.groups));
     work.channel = column % plan.slices * kTileSide;
-    work.first = op.sequences.begin(segment.sequence) + skipped;
+    work.first = token_at(op, segment.sequence, skipped);
     work.rest = __shfl_sync(kFullMask, int(op.sequences.length(segment.sequence)), 0) - skipped;
     work.length = kOutputs || back() ? min(work.rest, plan.segments.length) : 0;
   }

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class Op>
 std::optional<Declined> declines(const Op& op, const Context& context) {
   if (!context.device().hopper) return Declined::kArchitecture;
+  if (Recurrence<Op>::token_step(op) < 0) return Declined::kOption;  // TMA cannot read backwards
   if (const auto declined = chunked_scan_declines<kSlabs>(op, context)) return declined;
   if (op.sequences.tokens > INT32_MAX / 2) return Declined::kTooLarge;  // for TMA's coordinates
   return std::nullopt;

@@ -45,12 +45,12 @@ class RecurrentScan {
       for (int64_t i = threadIdx.x; i < size; i += kThreads) to[i] = to_float(before[block + i]);
     }
     if constexpr (R::kTrapezoid) load_small_states();
-    const int64_t end = op_.sequences.begin(sequence_ + 1);
-    first_ = op_.sequences.begin(sequence_);
+    int64_t rest = op_.sequences.length(sequence_);
+    first_ = token_at(op_, sequence_, 0);
     do {  // once even without tokens, to write the state
-      tokens_ = min(end - first_, int64_t{plan_.chunk});
+      tokens_ = min(rest, int64_t{plan_.chunk});
       stage();
-      prefetch_inputs(end);
+      prefetch_inputs(rest);
       __syncthreads();
       if constexpr (R::kRotary) rotate();
       for (int p = 0; p < channels_; p += kThreads / 4) {
@@ -63,8 +63,9 @@ class RecurrentScan {
       __syncthreads();
       if constexpr (R::kTrapezoid) keep_last_token();
       from = to;
-      first_ += tokens_;
-    } while (first_ < end);
+      first_ = token(tokens_);
+      rest -= tokens_;
+    } while (rest > 0);
     if constexpr (R::kTrapezoid) store_small_states();
     if constexpr (!kInPool) {
       for (int64_t i = threadIdx.x; i < size; i += kThreads) after[i] = from_float<Stored>(to[i]);
@@ -75,6 +76,9 @@ class RecurrentScan {
   using R = Recurrence<Op>;
   static constexpr int kThreads = kRecurrentThreads<Op>;
   static constexpr bool kInPool = std::is_same_v<Stored, float>;
+
+  // The token in place t of the chunk.
+  __device__ __forceinline__ int64_t token(int t) const { return first_ + R::token_step(op_) * t; }
 
   // Copies `width` elements of each token, from `start` on, to fp32 rows that lie `pitch` apart and
   // are padded with zeros to `padded`. adjust(column) gives a column's scale and bias.
@@ -90,9 +94,10 @@ class RecurrentScan {
         if (column < width) {
           with_type(op_.type, [&](auto type) {
             const auto* from = rows.row<decltype(type)>(first_) + start + column;
+            const int64_t stride = R::token_step(op_) * rows.stride;
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-              values[i] = to_float(from[min(t + kDown * i, tokens_ - 1) * rows.stride]);
+              values[i] = to_float(from[min(t + kDown * i, tokens_ - 1) * stride]);
             }
           });
         }
@@ -112,7 +117,7 @@ class RecurrentScan {
     const auto as_is = [](int) { return make_float2(1, 0); };
     if (const int t = threadIdx.x; t < tokens_) {
       const Coefficients step = coefficients(
-          R(op_, head_), [&](int g) { return read(op_.type, R::gate(op_, g), first_ + t, head_); });
+          R(op_, head_), [&](int g) { return read(op_.type, R::gate(op_, g), token(t), head_); });
       area_.steps[t] =
           make_float4(expm1f(step.log_decay), step.gamma, step.delta - step.gamma, step.delta);
     }
@@ -151,11 +156,12 @@ class RecurrentScan {
   }
 
   // Prefetches the next chunk to L2, with a lane for each token and a warp for each cache line.
-  __device__ __forceinline__ void prefetch_inputs(int64_t end) const {
-    const int64_t token = first_ + tokens_ + threadIdx.x % 32, size = size_of(op_.type);
-    if (token >= end || threadIdx.x % 32 >= tokens_) return;
+  __device__ __forceinline__ void prefetch_inputs(int64_t rest) const {
+    const int place = tokens_ + threadIdx.x % 32;
+    const int64_t next = token(place), size = size_of(op_.type);
+    if (place >= rest || place >= 2 * tokens_) return;
     const auto prefetch = [&](const Rows& rows, int64_t start, int64_t width) {
-      const char* row = static_cast<const char*>(rows.data) + (token * rows.stride + start) * size;
+      const char* row = static_cast<const char*>(rows.data) + (next * rows.stride + start) * size;
 #pragma unroll 1
       for (int64_t at = threadIdx.x / 32 * 128; rows.data && at < width * size;
            at += 4 * kThreads) {
@@ -315,7 +321,7 @@ class RecurrentScan {
           if (r + 1 < rank) {
             sums[p] = y;
           } else {
-            write(op_.type, op_.y, ((first_ + t) * op_.heads + head_) * op_.head_dim + channel_ + p,
+            write(op_.type, op_.y, (token(t) * op_.heads + head_) * op_.head_dim + channel_ + p,
                   y);
           }
         }
