@@ -42,6 +42,7 @@ def ssd(packed):
         "state": draw(rows, 4, 2, 3),
         "dt_min": 0.3,
         "dt_max": 1.2,
+        "reverse": packed,
     }
 
 

@@ -11,6 +11,7 @@
 // wait for the state from the turn before, so no work is done twice.
 #pragma once
 
+#include "cuda/arch/mbarrier.cuh"
 #include "cuda/scan/selective/arithmetic.cuh"
 #include "cuda/scan/selective/job.cuh"
 
