@@ -1,8 +1,9 @@
 // Brings a Conv's input into the one form that its kernels take, and chooses among them.
 #include "cpu/module/conv.h"
 
-#include "cpu/module/kernels.h"
-#include "cpu/simd/epilogue.h"
+#include "cpu/level.h"
+#include "cpu/simd/activation.h"
+#include "cpu/simd/convert.h"
 #include "ops/module/elementwise.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -54,9 +55,9 @@ Strided copy_input(const Conv& op, int64_t repeats, int64_t pitch, float* to,
   return image;
 }
 
-template <Packing kPacking>
-std::optional<Declined> declines_other_packings(const ConvProblem& problem, const Context&) {
-  if (packing_of(problem.filter) != kPacking) return Declined::kShape;
+template <Packing... kPackings>
+std::optional<Declined> needs(const ConvProblem& problem, const Context&) {
+  if (((packing_of(problem.filter) != kPackings) && ...)) return Declined::kShape;
   return std::nullopt;
 }
 
@@ -87,39 +88,82 @@ ConvProblem::ConvProblem(const Conv& conv)
   }
 }
 
-void ConvProblem::finish(float* sums, Range some, Range channels, bool stores) const {
-  const int64_t width = channels.size(), pitch = padded(width);
-  if (op.function != Function::kNone) evaluate({op.function}, sums, nullptr, some.size() * pitch);
-  constexpr int64_t kChunk = 256;
-  HWY_ALIGN float converted[kChunk];
-  for (int64_t i = 0; residual && i < some.size(); ++i) {
-    for (int64_t c = 0; c < width; c += kChunk) {
-      const int64_t count = std::min(kChunk, width - c);
-      const Plane from = residual.at(some.begin + i, channels.begin + c);
-      evaluate({Function::kNone, 1, Combine::kAdd}, sums + i * pitch + c,
-               view_plane(from, 1, count, converted, 0).data, count);
+void ConvProblem::finish(float* sums, int64_t pitch, Range some, Range channels, bool stores) const {
+  const int64_t width = channels.size();
+  const bool converts_residual = residual && op.residual.type != DType::kFloat32;
+  const Buffer converted(converts_residual ? some.size() * padded(width) : 0);
+  for (int64_t pixel = some.begin, count; pixel < some.end; pixel += count, sums += count * pitch) {
+    count = std::min(some.end - pixel, y.run_from(pixel));
+    Matrix addend{};
+    if (residual) {
+      count = std::min(count, residual.run_from(pixel));
+      addend = view_plane(residual.at(pixel, channels.begin), count, width, converted.data(), padded(width));
+    }
+    const Plane to = y.at(pixel, channels.begin);
+    if (stores && to.has_fp32_rows()) {
+      activate(op.function, {sums, pitch}, addend, count, width, to.floats(), to.row_step);
+    } else {
+      activate(op.function, {sums, pitch}, addend, count, width, sums, pitch);
+      if (stores) write_plane(sums, pitch, count, width, to);
     }
   }
-  for (int64_t pixel = some.begin, count; stores && pixel < some.end; pixel += count) {
-    count = std::min(some.end - pixel, y.run_from(pixel));
-    write_plane(sums + (pixel - some.begin) * pitch, pitch, count, width,
-                y.at(pixel, channels.begin));
+}
+
+void ConvProblem::prefetch(Range some, Range channels) const {
+  for (const Pixels* tensor : {&y, &residual}) {
+    if (!tensor->is_matrix()) continue;
+    const Input rows(DType::kFloat32, tensor->at(0, 0).data, tensor->pitch());
+    for (int64_t pixel = some.begin; pixel < some.end; ++pixel) {
+      rows.prefetch(pixel, channels.begin, channels.size());
+    }
   }
+}
+
+float* task_scratch(int64_t floats) {
+  thread_local std::optional<Buffer> buffer;
+  thread_local int64_t size = -1;
+  if (floats > size) {
+    size = -1;  // in case the allocation fails
+    buffer.emplace(floats);
+    size = floats;
+  }
+  return buffer->data();
 }
 
 Packing packing_of(const Filter& filter) {
-  if (filter.groups == filter.inputs && filter.groups > 1) return Packing::kDepthwise;
-  return Packing::kPanels;
+  if (filter.groups > 1) {
+    return filter.groups == filter.inputs ? Packing::kDepthwise : Packing::kPanels;
+  }
+  // Winograd's transforms pay from 16 channels on. Its filter is four times as large, and beyond
+  // this size would take longer to fetch than the small images of such layers take to multiply.
+  const auto is_three = [](const Window& window) {
+    return window.taps == 3 && window.stride == 1 && window.dilation == 1;
+  };
+  if (is_three(filter.rows) && is_three(filter.columns) && std::min(filter.inputs, filter.outputs) >= 16 &&
+      filter.inputs * filter.outputs <= 192 * 192) {
+    return Packing::kPanelsAndWinograd;
+  }
+  // Smaller layers would spend as long rounding their inputs as they would save.
+  const int64_t depth = filter.rows.taps * filter.columns.taps * filter.inputs;
+  const bool rounds = filter.is_quantized && has_byte_dot_product() && depth >= 64 && filter.outputs >= 64;
+  return rounds ? Packing::kBytes : Packing::kPanels;
 }
 
 std::vector<char> pack_filter(const Filter& filter) {
-  return packing_of(filter) == Packing::kDepthwise ? pack_depthwise(filter) : pack_panels(filter);
+  const Packing packing = packing_of(filter);
+  if (packing == Packing::kDepthwise) return pack_depthwise(filter);
+  if (packing == Packing::kBytes) return pack_bytes(filter);
+  std::vector<char> bytes = pack_panels(filter);
+  if (packing == Packing::kPanelsAndWinograd) append_winograd(filter, bytes);
+  return bytes;
 }
 
 void conv(const Conv& given, const Context& context) {
   static constexpr Candidate<ConvProblem, Context, bool> kCandidates[] = {
-      {"depthwise", convolve_depthwise, declines_other_packings<Packing::kDepthwise>},
-      {"implicit_gemm", convolve_panels, declines_other_packings<Packing::kPanels>},
+      {"depthwise", convolve_depthwise, needs<Packing::kDepthwise>},
+      {"int8_gemm", convolve_bytes, needs<Packing::kBytes>},
+      {"winograd", convolve_winograd, needs<Packing::kPanelsAndWinograd>, suits_winograd},
+      {"implicit_gemm", convolve_panels, needs<Packing::kPanels, Packing::kPanelsAndWinograd>},
   };
   Conv op = given;
   const Filter& filter = op.filter;

@@ -46,9 +46,11 @@ class Pixels {
 struct ConvProblem {
   explicit ConvProblem(const Conv& conv);
 
-  // Applies the function and the residual to sums that include the bias, and stores them in y.
-  // `sums` is scratch, with rows of padded(channels.size()), and then holds the results too.
-  void finish(float* sums, Range pixels, Range channels, bool stores = true) const;
+  // Applies the function and the residual to sums that include the bias, and stores them in y, or
+  // without `stores` in their own place. `sums` is scratch.
+  void finish(float* sums, int64_t pitch, Range pixels, Range channels, bool stores = true) const;
+  // Asks for the parts of y and the residual that `finish` will soon touch.
+  void prefetch(Range pixels, Range channels) const;
 
   const Conv& op;
   const Filter& filter;
@@ -58,8 +60,12 @@ struct ConvProblem {
       norm;  // set if it has a row for each pixel, so that a task may run it on its own
 };
 
+// This thread's scratch, aligned to a cache line, which lasts until its next call. The allocator
+// would return blocks this large to the system after each task, and fault them in again.
+float* task_scratch(int64_t floats);
+
 // The layout of a filter's packed weights, which decides its kernels.
-enum class Packing { kDepthwise, kPanels, kBytes };
+enum class Packing { kDepthwise, kPanels, kPanelsAndWinograd, kBytes };
 Packing packing_of(const Filter& filter);
 
 // Each kernel returns whether it ran the problem's norm.
@@ -68,6 +74,14 @@ bool convolve_depthwise(const ConvProblem& problem, const Context& context);
 
 std::vector<char> pack_panels(const Filter& filter);
 bool convolve_panels(const ConvProblem& problem, const Context& context);
+
+// The transformed filter follows the panels, which serve images too small for it.
+void append_winograd(const Filter& filter, std::vector<char>& panels);
+bool suits_winograd(const ConvProblem& problem, const Context& context);
+bool convolve_winograd(const ConvProblem& problem, const Context& context);
+
+std::vector<char> pack_bytes(const Filter& filter);
+bool convolve_bytes(const ConvProblem& problem, const Context& context);
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -21,7 +21,6 @@ void convolve_strips(const ConvProblem& problem, const Stencil& stencil, Range s
   const int64_t taps = down.taps * across.taps, pitch = padded(channels.size());
   const int64_t outputs = op.filter.outputs;
   const Buffer sums(kStrip * pitch);
-  fill(sums.data(), kStrip * pitch, 0.0f);
   HWY_ALIGN float few_biases[kLanes];
   const float* bias = op.bias;
   if (bias && outputs < kLanes) {
@@ -50,8 +49,9 @@ void convolve_strips(const ConvProblem& problem, const Stencil& stencil, Range s
     }
     const int64_t first = line * across.output + strip * kStrip;
     const Range pixels{first, first + stencil.strip_size(strip)};
-    problem.finish(sums.data(), pixels, channels, !(norm && op.only_norm_reads_y));
-    if (norm) normalise_rows(*norm, pixels, {sums.data(), pitch});
+    const bool stores = !(norm && op.only_norm_reads_y);
+    problem.finish(sums.data(), pitch, pixels, channels, stores);
+    if (norm) normalise_rows(*norm, pixels, stores ? Matrix{} : Matrix{sums.data(), pitch});
   }
 }
 

@@ -17,11 +17,16 @@ namespace {
 #ifndef KNOB
 #define KNOB(name, value) constexpr int64_t name = value
 #endif
-KNOB(kMostDepth, 512);
+KNOB(kPY, 0);
 KNOB(kMostTiles, 44);
-KNOB(kMostPanels, 8);
+KNOB(kMostColumns, 512);
 KNOB(kInputCost, 16);
 KNOB(kWeightCost, 12);
+KNOB(kFew, 100);
+
+// A block of a panel that fits the L1 cache leaves the L2 cache's bandwidth to the prefetches, which
+// gains 5% with few pixels. With many, AVX-512's wide panels lose as much by storing their sums.
+int64_t most_depth(int64_t pixels) { return kLanes < 16 ? 256 : pixels <= kFew ? 128 : 512; }
 
 // Groups that are narrower than a vector are merged, with zeros for the weights between them.
 struct MergedGroups {
@@ -45,7 +50,7 @@ class ImplicitGemm {
         op_(problem.op),
         groups_(problem.filter),
         panels_(groups_.depth, groups_.outputs),
-        depths_{ceil_div(groups_.depth, kLineFloats), ceil_div(groups_.depth, kMostDepth)},
+        depths_{ceil_div(groups_.depth, kLineFloats), ceil_div(groups_.depth, most_depth(problem.pixels))},
         ends_in_registers_(is_applied_in_registers(op_.function) && problem.y.is_matrix() &&
                            (!problem.residual || problem.residual.is_matrix())) {}
 
@@ -70,7 +75,7 @@ class ImplicitGemm {
   // Besides its multiplications, a task pays for fetching each of its inputs and weights.
   std::pair<Split, Split> divide(int64_t threads) const {
     const int64_t tiles = ceil_div(problem_.pixels, kTileRows), panels = panels_.count();
-    const int64_t fewest = ceil_div(panels, kMostPanels);
+    const int64_t fewest = ceil_div(panels, kMostColumns / kTileColumns);
     std::pair<Split, Split> best;
     double least = INFINITY;
     for (int64_t parts = fewest; parts <= std::min(panels, fewest + threads - 1); ++parts) {
@@ -90,14 +95,15 @@ class ImplicitGemm {
   void compute(Range pixels, int64_t group, Range panels) const {
     const float* weights = static_cast<const float*>(op_.packed) + group * panels_.floats();
     const int64_t rows = pixels.size(), blocks = depths_.parts;
-    const Tile patches(Patches::are_in_place(op_) ? 0 : rows,
-                       ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
-    const Buffer partial(blocks > 1 ? panels.size() * rows * kTileColumns : 0);
+    const bool in_place = Patches::are_in_place(op_);
+    const int64_t pitch = in_place ? 0 : pitch_for(ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
+    float* patches = task_scratch(rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
+    float* partial = patches + rows * pitch;
 
     for (int64_t block = 0; block < blocks; ++block) {
       const Range depth = depth_of(block);
       const Matrix a = Patches(op_, {group * groups_.inputs, (group + 1) * groups_.inputs}, depth)
-                           .read(pixels, patches[0], patches.pitch());
+                           .read(pixels, patches, pitch);
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
         const Range columns = panels_.columns_of(panel);
         const int64_t first = group * groups_.outputs + columns.begin;
@@ -107,6 +113,7 @@ class ImplicitGemm {
         product.b = weights + panels_.offset(columns, depth.begin);
         product.depth = depth.size();
         product.columns = columns.size();
+        product.prefetches_a = in_place && panel == panels.begin;
         product.start = block > 0 ? Matrix{sums, kTileColumns}
                                   : Matrix{op_.bias ? op_.bias + first : nullptr, 0};
 
@@ -114,18 +121,13 @@ class ImplicitGemm {
         const bool wraps = panel + 1 == panels.end && block + 1 < blocks;
         const bool leaves = panel + 1 == panels.end && !wraps;
         const Range next = panels_.columns_of((wraps ? panels.begin : panel + 1) % panels_.count());
-        product.ahead =
-            reinterpret_cast<uintptr_t>(weights + panels_.offset(next, wraps    ? depth.end
-                                                                       : leaves ? 0
-                                                                                : depth.begin));
-        product.ahead_step = std::min(
-            kLineBytes, ceil_div(padded(next.size()) * sizeof(float), ceil_div(rows, kTileRows)));
+        const int64_t next_depth = wraps ? depth.end : leaves ? 0 : depth.begin;
+        product.prefetch(weights + panels_.offset(next, next_depth), padded(next.size()), rows);
 
         if (block + 1 < blocks) {
           product.out = sums;
           product.out_pitch = kTileColumns;
-          for (int64_t left = rows; left > 0; left -= tile_height(left))
-            multiply_tile(product, tile_height(left));
+          multiply_tiles(product, rows);
         } else {
           finish(product, pixels, {first, first + columns.size()});
         }
@@ -144,14 +146,14 @@ class ImplicitGemm {
         product.residual = {residual.at(pixels.begin, channels.begin).floats(), residual.pitch()};
       }
     } else {
-      fill(sums, kTileRows * kTileColumns, 0.0f);
       product.out_pitch = padded(channels.size());
     }
     for (int64_t pixel = pixels.begin, rows; pixel < pixels.end; pixel += rows) {
       rows = tile_height(pixels.end - pixel);
       if (!ends_in_registers_) product.out = sums;
+      if (kPY) problem_.prefetch({pixel + (kPY-1)*rows, std::min(pixels.end, pixel + kPY*rows)}, channels);
       multiply_tile(product, rows);
-      if (!ends_in_registers_) problem_.finish(sums, {pixel, pixel + rows}, channels);
+      if (!ends_in_registers_) problem_.finish(sums, product.out_pitch, {pixel, pixel + rows}, channels);
     }
   }
 

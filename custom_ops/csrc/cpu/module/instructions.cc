@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "cpu/simd/epilogue.h"
+#include "cpu/simd/activation.h"
 #include "cpu/simd/math.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -90,8 +90,7 @@ void execute(const Instruction& instruction, const FloatOperands& operands) {
   constexpr float kLargestAngle = 39000;  // for Highway's sine and cosine
   switch (instruction.opcode) {
     case Opcode::kFunction:
-      if (operands.v != operands.out) SSMRT_MAP_ONE(v);
-      return evaluate({instruction.function}, operands.out, nullptr, operands.count);
+      return activate(instruction.function, {operands.v, 0}, {}, 1, operands.count, operands.out, 0);
     case Opcode::kAbs:
       return SSMRT_MAP_ONE(hn::Abs(v));
     case Opcode::kCeil:

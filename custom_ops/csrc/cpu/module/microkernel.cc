@@ -40,21 +40,31 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct& p) {
   const int64_t pitch = p.a.pitch;
   uintptr_t ahead = p.ahead;
   const uintptr_t ahead_step = p.ahead_step;
-  for (const float* end = a + p.depth; a != end; ++a, b += kVectors * kLanes, ahead += ahead_step) {
-    prefetch_line(ahead);
-    Vec weights[kVectors];
+  const uintptr_t below = p.prefetches_a ? kRows * pitch * sizeof(float) : 0;
+  for (const float* end = a + p.depth; a != end;) {
     SSMRT_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = load(b + v * kLanes);
-    SSMRT_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec input = splat(a[r * pitch]);
-      SSMRT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(input, weights[v], sums[r][v]);
+    for (int r = 0; below && r < kRows; ++r) {
+      prefetch_line(reinterpret_cast<uintptr_t>(a + r * pitch) + below);
     }
+    const float* stop = below ? a + std::min<int64_t>(kLineFloats, end - a) : end;
+    do {
+      prefetch_line(ahead);
+      Vec weights[kVectors];
+      SSMRT_UNROLL
+      for (int v = 0; v < kVectors; ++v) weights[v] = load(b + v * kLanes);
+      SSMRT_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec input = splat(a[r * pitch]);
+        SSMRT_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(input, weights[v], sums[r][v]);
+      }
+      b += kVectors * kLanes;
+      ahead += ahead_step;
+    } while (++a != stop);
   }
 
   if (p.function == Function::kHardSwish) {
-    SSMRT_EACH_SUM(sum = hn::Mul(sum, at_most(at_least(polynomial(sum, 0.5f, 1.0f / 6), 0), 1)));
+    SSMRT_EACH_SUM(sum = hn::Mul(sum, hard_sigmoid(sum)));
   } else if (p.function != Function::kNone) {
     const float ceiling = p.function == Function::kRelu6 ? 6 : INFINITY;
     SSMRT_EACH_SUM(sum = at_most(at_least(sum, 0), ceiling));

@@ -41,6 +41,12 @@ constexpr bool is_applied_in_registers(Function function) {
 
 // out = function(start + a b) + residual. Exactly `columns` of each row are read and written.
 struct TileProduct {
+  // Spreads the prefetching of another part of a panel, `width` floats wide, over `rows` rows.
+  void prefetch(const float* next, int64_t width, int64_t rows) {
+    ahead = reinterpret_cast<uintptr_t>(next);
+    ahead_step = std::min(kLineBytes, ceil_div(width * sizeof(float), ceil_div(rows, kTileRows)));
+  }
+
   Matrix a;
   const float* b;  // part of a panel
   int64_t depth, columns;
@@ -50,6 +56,7 @@ struct TileProduct {
   int64_t out_pitch;
   // With each step along the depth, one address of this sequence is prefetched into the L2 cache.
   uintptr_t ahead, ahead_step;
+  bool prefetches_a;  // the next tile's rows of it
 };
 
 // The height of the next tile. The last two share their rows, as a low tile is bound by latency.
@@ -59,6 +66,10 @@ constexpr int64_t tile_height(int64_t rows_left) {
 
 // Computes the first `rows`, at most kTileRows, and advances `product` past them.
 void multiply_tile(TileProduct& product, int64_t rows);
+
+HWY_INLINE void multiply_tiles(TileProduct& product, int64_t rows) {
+  for (; rows > 0; rows -= tile_height(rows)) multiply_tile(product, tile_height(rows));
+}
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -1,5 +1,7 @@
 #include "cpu/module/patches.h"
 
+#include "cpu/simd/convert.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
@@ -12,11 +14,10 @@ Strided sampled_input(const Conv& op) {
   return x;
 }
 
-HWY_INLINE int64_t span_of(const Window& window) { return (window.taps - 1) * window.dilation + 1; }
-
-// Writes whole vectors.
-HWY_INLINE void copy_run(const float* from, int64_t count, float* to) {
-  for (int64_t i = 0; i < count; i += kLanes) store(load(from + i, count - i), to + i);
+// Copies `count` floats for each of `rows` rows, and writes whole vectors.
+HWY_INLINE void copy_rows(Matrix from, int64_t rows, int64_t count, float* to, int64_t pitch) {
+  if (count > kLanes) return upcast(DType::kFloat32, from.data, from.pitch, rows, count, to, pitch);
+  for (int64_t r = 0; r < rows; ++r) store(load(from.data + r * from.pitch, count), to + r * pitch);
 }
 
 }  // namespace
@@ -36,7 +37,7 @@ Patches::Patches(const Conv& op, Range channels, Range depth)
     const Run run{row * op.x.strides[1] + column * op.x.strides[2] + channel, k - depth.begin,
                   std::min(width - channel, depth.end - k), row, column};
     taps_.push_back(run);
-    if (!merged_.empty() && merged_.back().from + merged_.back().count == run.from) {
+    if (!merged_.empty() && merged_.back().row == row && merged_.back().from + merged_.back().count == run.from) {
       merged_.back().count += run.count;
     } else {
       merged_.push_back(run);
@@ -59,30 +60,26 @@ Matrix Patches::read(Range pixels, float* scratch, int64_t pitch) const {
     const int64_t step = Pixels(x, op_).pitch();
     return {x_ + pixels.begin * step, step};
   }
-  const Window down = op_.filter.rows, across = op_.filter.columns;
+  const Window &down = op_.filter.rows, &across = op_.filter.columns;
   const int64_t* strides = op_.x.strides;
-  const int64_t line = pixels.begin / across.output;
-  int64_t image = line / down.output, row = line % down.output,
-          column = pixels.begin % across.output;
-  for (float *to = scratch, *end = to + pixels.size() * pitch; to != end; to += pitch) {
-    const int64_t top = row * down.stride - down.pad, left = column * across.stride - across.pad;
-    const int64_t corner = image * strides[0] + top * strides[1] + left * strides[2];
-    if (top >= 0 && left >= 0 && top + span_of(down) <= down.input &&
-        left + span_of(across) <= across.input) {
-      for (const Run& run : merged_) copy_run(x_ + (corner + run.from), run.count, to + run.to);
-    } else {
-      for (const Run& run : taps_) {
-        const int64_t r = top + run.row, c = left + run.column;
-        if (r >= 0 && c >= 0 && r < down.input && c < across.input) {
-          copy_run(x_ + (corner + run.from), run.count, to + run.to);
-        } else {
-          fill(to + run.to, run.count, 0.0f);
-        }
+  // The columns whose patches have no padding at their sides.
+  const int64_t room = across.input + across.pad - (across.taps - 1) * across.dilation;
+  const Range inner{ceil_div(across.pad, across.stride), std::min(across.output, ceil_div(room, across.stride))};
+  for (int64_t pixel = pixels.begin, count; pixel < pixels.end; pixel += count) {
+    const int64_t line = pixel / across.output, column = pixel % across.output;
+    const bool is_inner = column >= inner.begin && column < inner.end;
+    count = is_inner ? std::min(inner.end - column, pixels.end - pixel) : 1;
+    const int64_t top = line % down.output * down.stride - down.pad, left = column * across.stride - across.pad;
+    const int64_t corner = line / down.output * strides[0] + top * strides[1] + left * strides[2];
+    for (const Run& run : is_inner ? merged_ : taps_) {
+      float* to = scratch + (pixel - pixels.begin) * pitch + run.to;
+      const int64_t r = top + run.row, c = left + run.column;
+      if (r >= 0 && c >= 0 && r < down.input && c < across.input) {
+        copy_rows({x_ + (corner + run.from), across.stride * strides[2]}, count, run.count, to, pitch);
+      } else {
+        for (int64_t i = 0; i < count; ++i) fill(to + i * pitch, run.count, 0.0f);
       }
     }
-    if (++column < across.output) continue;
-    column = 0;
-    if (++row == down.output) row = 0, ++image;
   }
   return {scratch, pitch};
 }

@@ -31,7 +31,7 @@ class Patches {
   const Conv& op_;
   const float* x_;
   std::vector<Run> taps_;    // one for each tap
-  std::vector<Run> merged_;  // as few as possible, for patches without padding
+  std::vector<Run> merged_;  // neighbours in a row as one, for patches without side padding
 };
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

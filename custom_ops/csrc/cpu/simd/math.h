@@ -148,6 +148,10 @@ HWY_INLINE Vec sigmoid(Vec x) { return hn::Div(splat(1.0f), inverse_sigmoid(Bund
 HWY_INLINE Vec silu(Vec x) { return silu(Bundle<1>{x})[0]; }
 HWY_INLINE Vec softplus(Vec x) { return softplus(Bundle<1>{x})[0]; }
 
+HWY_INLINE Vec hard_sigmoid(Vec x) {
+  return at_most(at_least(polynomial(x, 0.5f, 1.0f / 6), 0), 1);
+}
+
 HWY_INLINE Vec tanh(Vec x) {
   const Vec square = hn::Mul(x, x);
   const Vec near_zero = hn::Mul(
