@@ -88,7 +88,8 @@ ConvProblem::ConvProblem(const Conv& conv)
   }
 }
 
-void ConvProblem::finish(float* sums, int64_t pitch, Range some, Range channels, bool stores) const {
+void ConvProblem::finish(float* sums, int64_t pitch, Range some, Range channels,
+                         bool stores) const {
   const int64_t width = channels.size();
   const bool converts_residual = residual && op.residual.type != DType::kFloat32;
   const Buffer converted(converts_residual ? some.size() * padded(width) : 0);
@@ -97,7 +98,8 @@ void ConvProblem::finish(float* sums, int64_t pitch, Range some, Range channels,
     Matrix addend{};
     if (residual) {
       count = std::min(count, residual.run_from(pixel));
-      addend = view_plane(residual.at(pixel, channels.begin), count, width, converted.data(), padded(width));
+      addend = view_plane(residual.at(pixel, channels.begin), count, width, converted.data(),
+                          padded(width));
     }
     const Plane to = y.at(pixel, channels.begin);
     if (stores && to.has_fp32_rows()) {
@@ -139,13 +141,15 @@ Packing packing_of(const Filter& filter) {
   const auto is_three = [](const Window& window) {
     return window.taps == 3 && window.stride == 1 && window.dilation == 1;
   };
-  if (is_three(filter.rows) && is_three(filter.columns) && std::min(filter.inputs, filter.outputs) >= 16 &&
+  if (is_three(filter.rows) && is_three(filter.columns) &&
+      std::min(filter.inputs, filter.outputs) >= 16 &&
       filter.inputs * filter.outputs <= 192 * 192) {
     return Packing::kPanelsAndWinograd;
   }
   // Smaller layers would spend as long rounding their inputs as they would save.
   const int64_t depth = filter.rows.taps * filter.columns.taps * filter.inputs;
-  const bool rounds = filter.is_quantized && has_byte_dot_product() && depth >= 64 && filter.outputs >= 64;
+  const bool rounds =
+      filter.is_quantized && has_byte_dot_product() && depth >= 64 && filter.outputs >= 64;
   return rounds ? Packing::kBytes : Packing::kPanels;
 }
 

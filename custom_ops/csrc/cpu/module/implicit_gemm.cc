@@ -24,8 +24,9 @@ KNOB(kInputCost, 16);
 KNOB(kWeightCost, 12);
 KNOB(kFew, 100);
 
-// A block of a panel that fits the L1 cache leaves the L2 cache's bandwidth to the prefetches, which
-// gains 5% with few pixels. With many, AVX-512's wide panels lose as much by storing their sums.
+// A block of a panel that fits the L1 cache leaves the L2 cache's bandwidth to the prefetches,
+// which gains 5% with few pixels. With many, AVX-512's wide panels lose as much by storing their
+// sums.
 int64_t most_depth(int64_t pixels) { return kLanes < 16 ? 256 : pixels <= kFew ? 128 : 512; }
 
 // Groups that are narrower than a vector are merged, with zeros for the weights between them.
@@ -50,7 +51,8 @@ class ImplicitGemm {
         op_(problem.op),
         groups_(problem.filter),
         panels_(groups_.depth, groups_.outputs),
-        depths_{ceil_div(groups_.depth, kLineFloats), ceil_div(groups_.depth, most_depth(problem.pixels))},
+        depths_{ceil_div(groups_.depth, kLineFloats),
+                ceil_div(groups_.depth, most_depth(problem.pixels))},
         ends_in_registers_(is_applied_in_registers(op_.function) && problem.y.is_matrix() &&
                            (!problem.residual || problem.residual.is_matrix())) {}
 
@@ -96,7 +98,8 @@ class ImplicitGemm {
     const float* weights = static_cast<const float*>(op_.packed) + group * panels_.floats();
     const int64_t rows = pixels.size(), blocks = depths_.parts;
     const bool in_place = Patches::are_in_place(op_);
-    const int64_t pitch = in_place ? 0 : pitch_for(ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
+    const int64_t pitch =
+        in_place ? 0 : pitch_for(ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
     float* patches = task_scratch(rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
     float* partial = patches + rows * pitch;
 
@@ -151,9 +154,12 @@ class ImplicitGemm {
     for (int64_t pixel = pixels.begin, rows; pixel < pixels.end; pixel += rows) {
       rows = tile_height(pixels.end - pixel);
       if (!ends_in_registers_) product.out = sums;
-      if (kPY) problem_.prefetch({pixel + (kPY-1)*rows, std::min(pixels.end, pixel + kPY*rows)}, channels);
+      if (kPY)
+        problem_.prefetch({pixel + (kPY - 1) * rows, std::min(pixels.end, pixel + kPY * rows)},
+                          channels);
       multiply_tile(product, rows);
-      if (!ends_in_registers_) problem_.finish(sums, product.out_pitch, {pixel, pixel + rows}, channels);
+      if (!ends_in_registers_)
+        problem_.finish(sums, product.out_pitch, {pixel, pixel + rows}, channels);
     }
   }
 

@@ -90,7 +90,8 @@ void execute(const Instruction& instruction, const FloatOperands& operands) {
   constexpr float kLargestAngle = 39000;  // for Highway's sine and cosine
   switch (instruction.opcode) {
     case Opcode::kFunction:
-      return activate(instruction.function, {operands.v, 0}, {}, 1, operands.count, operands.out, 0);
+      return activate(instruction.function, {operands.v, 0}, {}, 1, operands.count, operands.out,
+                      0);
     case Opcode::kAbs:
       return SSMRT_MAP_ONE(hn::Abs(v));
     case Opcode::kCeil:

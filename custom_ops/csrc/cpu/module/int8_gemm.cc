@@ -19,7 +19,9 @@ namespace {
 
 constexpr int64_t kBand = QuantizedMatrix::kSide;
 
-int64_t depth_of(const Filter& filter) { return filter.rows.taps * filter.columns.taps * filter.inputs; }
+int64_t depth_of(const Filter& filter) {
+  return filter.rows.taps * filter.columns.taps * filter.inputs;
+}
 
 QuantizedMatrix matrix_of(const Filter& filter, const void* packed) {
   QuantizedMatrix matrix = QuantizedMatrix::of(filter.outputs, depth_of(filter), 8);
@@ -27,7 +29,9 @@ QuantizedMatrix matrix_of(const Filter& filter, const void* packed) {
   return matrix;
 }
 
-int64_t bytes_of(const QuantizedMatrix& matrix) { return matrix.bands * matrix.blocks * matrix.tile_bytes(); }
+int64_t bytes_of(const QuantizedMatrix& matrix) {
+  return matrix.bands * matrix.blocks * matrix.tile_bytes();
+}
 
 // NaN if any is.
 float largest_magnitude(const float* values, int64_t count) {
@@ -54,11 +58,13 @@ void round_weights(const float* weights, int64_t count, float factor, int64_t ou
     hn::StoreU(hn::DemoteTo(bytes, rounded), bytes, integers + i);
   }
   for (int64_t group = 0; group < kBand / 4; ++group) {
-    std::memcpy(tile + QuantizedMatrix::kScaleBytes + 4 * (group * kBand + output), integers + 4 * group, 4);
+    std::memcpy(tile + QuantizedMatrix::kScaleBytes + 4 * (group * kBand + output),
+                integers + 4 * group, 4);
   }
 }
 
-void multiply_bytes(const ConvProblem& problem, const QuantizedMatrix& matrix, Range pixels, Range bands) {
+void multiply_bytes(const ConvProblem& problem, const QuantizedMatrix& matrix, Range pixels,
+                    Range bands) {
   const Conv& op = problem.op;
   const int64_t depth = depth_of(op.filter), count = pixels.size();
   const QuantizedGemm product(matrix, count, ByteProduct::kDot);
@@ -72,7 +78,9 @@ void multiply_bytes(const ConvProblem& problem, const QuantizedMatrix& matrix, R
   }
 
   const float* factors = reinterpret_cast<const float*>(matrix.data + bytes_of(matrix));
-  const auto channels_of = [&](int64_t band) { return Range{band, band + 1}.scaled(kBand, op.filter.outputs); };
+  const auto channels_of = [&](int64_t band) {
+    return Range{band, band + 1}.scaled(kBand, op.filter.outputs);
+  };
   const int64_t share = ceil_div(count, matrix.blocks);
   product.multiply(
       bands,
@@ -85,7 +93,8 @@ void multiply_bytes(const ConvProblem& problem, const QuantizedMatrix& matrix, R
         for (int64_t c = channels.begin; c < channels.end; c += kLanes) {
           const Vec factor = load(factors + c), bias = load_or(op.bias, c, channels.end - c, 0);
           float* sum = sums + (c - channels.begin);
-          for (int64_t i = 0; i < count; ++i, sum += kBand) store(hn::MulAdd(load(sum), factor, bias), sum);
+          for (int64_t i = 0; i < count; ++i, sum += kBand)
+            store(hn::MulAdd(load(sum), factor, bias), sum);
         }
         problem.finish(sums, kBand, pixels, channels);
       });
@@ -103,7 +112,8 @@ std::vector<char> pack_bytes(const Filter& filter) {
     const float factor = std::isnormal(largest) ? std::ldexp(1.0f, std::ilogb(largest) - 14) : 1;
     std::memcpy(&bytes[bytes_of(matrix) + output * sizeof factor], &factor, sizeof factor);
     for (int64_t block = 0; block < matrix.blocks; ++block) {
-      round_weights(weights + block * kBand, std::min(kBand, depth - block * kBand), factor, output % kBand,
+      round_weights(weights + block * kBand, std::min(kBand, depth - block * kBand), factor,
+                    output % kBand,
                     &bytes[(output / kBand * matrix.blocks + block) * matrix.tile_bytes()]);
     }
   }
@@ -116,9 +126,11 @@ bool convolve_bytes(const ConvProblem& problem, const Context& context) {
   const int64_t threads = useful_threads(context, (pixels + 16.0) * bytes_of(matrix) / 3);
   // A task's rounded patches stay in the L2 cache. Tasks that share pixels each round them again,
   // so threads split the pixels if there are enough.
-  const int64_t most = std::clamp<int64_t>((1 << 19) / sizeof(QuantizedInputs) / matrix.blocks, 32, 128);
+  const int64_t most =
+      std::clamp<int64_t>((1 << 19) / sizeof(QuantizedInputs) / matrix.blocks, 32, 128);
   const int64_t sharers = std::clamp<int64_t>(pixels / 24, 1, threads);
-  const Split fours = split_evenly(ceil_div(pixels, 4), most / 4, 1, threads / ceil_div(threads, sharers));
+  const Split fours =
+      split_evenly(ceil_div(pixels, 4), most / 4, 1, threads / ceil_div(threads, sharers));
   const Split bands = split_evenly(matrix.bands, matrix.bands, fours.parts, threads);
   const LayerNorm* norm = bands.parts == 1 ? problem.norm : nullptr;
   parallel_for(context, threads, fours.parts * bands.parts, [&](int64_t task) {

@@ -37,7 +37,8 @@ Patches::Patches(const Conv& op, Range channels, Range depth)
     const Run run{row * op.x.strides[1] + column * op.x.strides[2] + channel, k - depth.begin,
                   std::min(width - channel, depth.end - k), row, column};
     taps_.push_back(run);
-    if (!merged_.empty() && merged_.back().row == row && merged_.back().from + merged_.back().count == run.from) {
+    if (!merged_.empty() && merged_.back().row == row &&
+        merged_.back().from + merged_.back().count == run.from) {
       merged_.back().count += run.count;
     } else {
       merged_.push_back(run);
@@ -64,18 +65,21 @@ Matrix Patches::read(Range pixels, float* scratch, int64_t pitch) const {
   const int64_t* strides = op_.x.strides;
   // The columns whose patches have no padding at their sides.
   const int64_t room = across.input + across.pad - (across.taps - 1) * across.dilation;
-  const Range inner{ceil_div(across.pad, across.stride), std::min(across.output, ceil_div(room, across.stride))};
+  const Range inner{ceil_div(across.pad, across.stride),
+                    std::min(across.output, ceil_div(room, across.stride))};
   for (int64_t pixel = pixels.begin, count; pixel < pixels.end; pixel += count) {
     const int64_t line = pixel / across.output, column = pixel % across.output;
     const bool is_inner = column >= inner.begin && column < inner.end;
     count = is_inner ? std::min(inner.end - column, pixels.end - pixel) : 1;
-    const int64_t top = line % down.output * down.stride - down.pad, left = column * across.stride - across.pad;
+    const int64_t top = line % down.output * down.stride - down.pad,
+                  left = column * across.stride - across.pad;
     const int64_t corner = line / down.output * strides[0] + top * strides[1] + left * strides[2];
     for (const Run& run : is_inner ? merged_ : taps_) {
       float* to = scratch + (pixel - pixels.begin) * pitch + run.to;
       const int64_t r = top + run.row, c = left + run.column;
       if (r >= 0 && c >= 0 && r < down.input && c < across.input) {
-        copy_rows({x_ + (corner + run.from), across.stride * strides[2]}, count, run.count, to, pitch);
+        copy_rows({x_ + (corner + run.from), across.stride * strides[2]}, count, run.count, to,
+                  pitch);
       } else {
         for (int64_t i = 0; i < count; ++i) fill(to + i * pitch, run.count, 0.0f);
       }

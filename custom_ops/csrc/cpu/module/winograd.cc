@@ -1,7 +1,7 @@
 // The dense 3x3 Conv by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 //
-// A task owns some tiles of 4x4 outputs. It transforms the 6x6 inputs under each, multiplies each of
-// the 36 components with its own matrix of weights, and transforms the sums back. SIMD lanes run
+// A task owns some tiles of 4x4 outputs. It transforms the 6x6 inputs under each, multiplies each
+// of the 36 components with its own matrix of weights, and transforms the sums back. SIMD lanes run
 // along the channels, and both transformed tensors stay in the L2 cache.
 #include "cpu/module/conv.h"
 #include "cpu/module/microkernel.h"
@@ -16,7 +16,9 @@ constexpr int kOutputSide = 4, kInputSide = 6, kComponents = kInputSide * kInput
 // The interpolation points are 0, +-kNear, +-kFar and infinity. These round less than 1 and 2.
 constexpr float kNear = 0.625f, kFar = 1.5f, kNear2 = kNear * kNear, kFar2 = kFar * kFar;
 
-HWY_INLINE Vec plus_scaled(Vec x, float factor, Vec other) { return hn::MulAdd(splat(factor), other, x); }
+HWY_INLINE Vec plus_scaled(Vec x, float factor, Vec other) {
+  return hn::MulAdd(splat(factor), other, x);
+}
 
 // One axis of each transform. `read(i)` gives the values, and `write(i, value)` takes the results.
 template <class Read, class Write>
@@ -47,7 +49,9 @@ HWY_INLINE void transform_sums(const Read& read, const Write& write) {
 constexpr double filter_transform(int component, int tap) {
   if (component == kInputSide - 1) return tap == 2;
   constexpr double kPoints[] = {0, kNear, -kNear, kFar, -kFar};
-  double value = tap == 0 ? 1 : tap == 1 ? kPoints[component] : kPoints[component] * kPoints[component];
+  double value = tap == 0   ? 1
+                 : tap == 1 ? kPoints[component]
+                            : kPoints[component] * kPoints[component];
   for (int other = 0; other < kInputSide - 1; ++other) {
     if (other != component) value /= kPoints[component] - kPoints[other];
   }
@@ -55,7 +59,8 @@ constexpr double filter_transform(int component, int tap) {
 }
 
 int64_t tile_count(const Conv& op) {
-  return op.batch * ceil_div(op.filter.rows.output, kOutputSide) * ceil_div(op.filter.columns.output, kOutputSide);
+  return op.batch * ceil_div(op.filter.rows.output, kOutputSide) *
+         ceil_div(op.filter.columns.output, kOutputSide);
 }
 
 class WinogradTiles {
@@ -132,7 +137,8 @@ class WinogradTiles {
       float* to = inputs_ + tile * pitch_ + at;
       for (int c = 0; c < kInputSide; ++c, to += kInputSide * apart) {
         transform_inputs([&](int r) SSMRT_INLINE_LAMBDA { return half[c][r]; },
-                         [&](int r, Vec value) SSMRT_INLINE_LAMBDA { store(value, to + r * apart); });
+                         [&](int r, Vec value)
+                             SSMRT_INLINE_LAMBDA { store(value, to + r * apart); });
       }
     }
   }
@@ -143,7 +149,8 @@ class WinogradTiles {
     const Corner corner = corner_of(tile);
     const int64_t rows = std::min<int64_t>(kOutputSide, down.output - corner.row);
     const auto pixels_of = [&](int64_t r) HWY_ATTR {
-      const int64_t first = (corner.image * down.output + corner.row + r) * across.output + corner.column;
+      const int64_t first =
+          (corner.image * down.output + corner.row + r) * across.output + corner.column;
       return Range{first, first + std::min<int64_t>(kOutputSide, across.output - corner.column)};
     };
     alignas(kLineBytes) float outputs[kOutputSide][kOutputSide * kTileColumns];
@@ -184,7 +191,8 @@ void append_winograd(const Filter& filter, std::vector<char>& bytes) {
   for (int component = 0; component < kComponents; ++component) {
     double factors[9];
     for (int tap = 0; tap < 9; ++tap) {
-      factors[tap] = filter_transform(component % kInputSide, tap / 3) * filter_transform(component / kInputSide, tap % 3);
+      factors[tap] = filter_transform(component % kInputSide, tap / 3) *
+                     filter_transform(component / kInputSide, tap % 3);
     }
     for (int64_t panel = 0; panel < panels.count(); ++panel) {
       const Range channels = panels.columns_of(panel);
@@ -215,7 +223,8 @@ bool convolve_winograd(const ConvProblem& problem, const Context& context) {
   // A filter that does not stay in the L2 cache is shared by more tiles.
   const int64_t most = floats <= 1 << 18 ? 3 : 8;
   const Split rows = split_evenly(ceil_div(count, kTileRows), most, 1, threads);
-  const Split columns = split_evenly(panels.count(), panels.count(), rows.parts, rows.parts < threads ? threads : 1);
+  const Split columns =
+      split_evenly(panels.count(), panels.count(), rows.parts, rows.parts < threads ? threads : 1);
   parallel_for(context, threads, rows.parts * columns.parts, [&](int64_t task) {
     WinogradTiles(problem, rows[task / columns.parts].scaled(kTileRows, count))
         .compute(panels, columns[task % columns.parts]);

@@ -179,9 +179,11 @@ void activate(Function function, Matrix x, Matrix addend, int64_t rows, int64_t 
 
 void activate(Activation activation, float* values, int64_t pitch, int64_t rows, int64_t count) {
   // In the order of Activation.
-  constexpr Function kFunctions[] = {Function::kNone, Function::kRelu, Function::kRelu2, Function::kRelu6,
-                                     Function::kSilu, Function::kGelu, Function::kHardSwish};
-  activate(kFunctions[static_cast<int>(activation)], {values, pitch}, {}, rows, count, values, pitch);
+  constexpr Function kFunctions[] = {Function::kNone,     Function::kRelu, Function::kRelu2,
+                                     Function::kRelu6,    Function::kSilu, Function::kGelu,
+                                     Function::kHardSwish};
+  activate(kFunctions[static_cast<int>(activation)], {values, pitch}, {}, rows, count, values,
+           pitch);
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

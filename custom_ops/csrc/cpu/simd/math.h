@@ -138,8 +138,8 @@ HWY_INLINE Bundle<kCount> softplus(const Bundle<kCount>& x) {
 template <int kCount>
 HWY_INLINE Bundle<kCount> normal_tail(const Bundle<kCount>& x) {
   return exp2(polynomial(SSMRT_EACH(at_most(hn::Abs(x[i]), 8.0f)), -1.0f, -1.15111085f,
-                                    -0.459144397f, -0.0527266892f, 0.00743740348f, -0.000444740344f,
-                                    -5.40591306e-05f, 1.15091666e-05f, -5.83381516e-07f));
+                         -0.459144397f, -0.0527266892f, 0.00743740348f, -0.000444740344f,
+                         -5.40591306e-05f, 1.15091666e-05f, -5.83381516e-07f));
 }
 
 HWY_INLINE Vec exp2(Vec x) { return exp2(Bundle<1>{x})[0]; }
