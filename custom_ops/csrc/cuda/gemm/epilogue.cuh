@@ -22,6 +22,14 @@ __device__ __forceinline__ float evaluate(Function function, float u) {
       return 0.5f * u * (1.0f + erff(0.70710678f * u));
     case Function::kGeluTanh:
       return u * sigmoid(1.59576912f * u * fmaf(0.044715f * u, u, 1.0f));
+    case Function::kRelu6:
+      return u > 6 ? 6.0f : positive;
+    case Function::kHardSigmoid:
+      return u > 3 ? 1.0f : u < -3 ? 0.0f : fmaf(u, 1.0f / 6, 0.5f);
+    case Function::kHardSwish:
+      return u * __saturatef(fmaf(u, 1.0f / 6, 0.5f));
+    case Function::kQuickGelu:
+      return u * sigmoid(1.702f * u);
     default:
       return u;
   }
