@@ -71,8 +71,9 @@ struct Tensor {
 };
 
 // What an input or output holds. Indices are int32 and always in host memory. kState is fp32 in a
-// model file, but the caller may keep it in bf16.
-enum class Holds { kActivations, kFloat32, kBool, kIndices, kBytes, kState };
+// model file, but the caller may keep it in bf16. kWeights has the activations' type in a model
+// file, but under fp32 activations the caller may keep it in 16 bits.
+enum class Holds { kActivations, kFloat32, kBool, kIndices, kBytes, kState, kWeights };
 enum class Presence { kRequired, kOptional };
 
 struct Port {
@@ -83,7 +84,8 @@ struct Port {
   DType type(DType activations) const {
     constexpr DType kFixed[] = {DType::kAbsent, DType::kFloat32, DType::kBool,
                                 DType::kInt32,  DType::kUInt8,   DType::kFloat32};
-    return holds == Holds::kActivations ? activations : kFixed[static_cast<int>(holds)];
+    const bool follows = holds == Holds::kActivations || holds == Holds::kWeights;
+    return follows ? activations : kFixed[static_cast<int>(holds)];
   }
 };
 
@@ -147,9 +149,12 @@ class Call {
   virtual Tensor input(size_t index) = 0;
   // The memory of a contiguous output.
   virtual void* output(size_t index, DType type, const Shape& shape) = 0;
-  // Whether this call may be captured and replayed. The offsets then stay the same, but every other
-  // index input may change.
+  // Whether this call may be captured and replayed. The sizes in `Sequences` then stay the same,
+  // but the values of every index input may change.
   virtual bool may_be_replayed() const { return false; }
+  // How a context has laid out this step, and this op's ring of last inputs; null in other calls.
+  virtual const Packing* packing() const { return nullptr; }
+  virtual const Ring* ring() const { return nullptr; }
 };
 
 // Indices in host memory, and a copy of them that is already on the device.
