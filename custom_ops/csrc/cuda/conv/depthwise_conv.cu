@@ -1,12 +1,15 @@
 // The candidates of DepthwiseConv, and the sizes of their tiles.
+#include "cuda/conv/depthwise_conv.h"
+
 #include <algorithm>
 
+#include "core/bucket.h"
 #include "cuda/conv/depthwise/across_channels.cuh"
 #include "cuda/conv/depthwise/across_space.cuh"
 #include "cuda/conv/depthwise/banded.cuh"
 #include "cuda/conv/depthwise/direct.cuh"
 #include "cuda/kernels.h"
-#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/tuned.h"
 
 namespace ssmrt::cuda {
 namespace depthwise {
@@ -94,7 +97,7 @@ void run_strips(const DepthwiseConv& op, const Context& context) {
   const int64_t bands = ceil_div(op.rows.output, rows);
   const StripPlan plan{FastDivmod(runs), FastDivmod(lanes), FastDivmod(strips), FastDivmod(bands),
                        rows};
-  launch(depthwise_conv_channels<T, S>, blocks(bands), kStripThreads,
+  launch_pdl(depthwise_conv_channels<T, S>, blocks(bands), kStripThreads,
          lanes * S::kChannels * S::kTaps * S::kTaps * sizeof(float), context, op, plan);
 }
 
@@ -270,6 +273,16 @@ constexpr Candidate<DepthwiseConv, Context> kCandidates[] = {
 
 void run(const DepthwiseConv& op, const Context& context) {
   run_best(depthwise::kCandidates, op, context);
+}
+
+void run_tuned(const DepthwiseConv& op, const Context& context) {
+  const auto redirect = [&](tune::ScratchOutputs& outputs) {
+    DepthwiseConv problem = op;
+    problem.y = outputs.allocate({op.type, depthwise::outputs_of(op)});
+    return problem;
+  };
+  run_tuned(DepthwiseConv::schema().type, depthwise::kCandidates, op, op.type,
+            [&] { return op.bucket().text(); }, redirect, context);
 }
 
 }  // namespace ssmrt::cuda

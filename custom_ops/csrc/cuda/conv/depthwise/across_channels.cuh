@@ -8,6 +8,7 @@
 
 #include "cuda/arch/activation.cuh"
 #include "cuda/arch/fast_divmod.cuh"
+#include "cuda/arch/pdl.cuh"
 #include "ops/depthwise_conv.h"
 
 namespace ssmrt::cuda::depthwise {
@@ -166,6 +167,7 @@ template <class T, class S>
 __global__ void __launch_bounds__(kStripThreads, S::kResident)
     depthwise_conv_channels(const __grid_constant__ DepthwiseConv op, const StripPlan plan) {
   constexpr int kFilter = S::kTaps * S::kTaps;
+  pdl_launch_dependents();
   int index = blockIdx.x;
   const int run_channels = plan.lanes.value() * S::kChannels;
   const int first_channel = plan.runs.divmod(index) * run_channels;
@@ -184,12 +186,13 @@ __global__ void __launch_bounds__(kStripThreads, S::kResident)
   const int channel = plan.lanes.divmod(index) * S::kChannels;
   const int column = plan.strips.divmod(index) * S::kColumns;
   const int first_row = plan.bands.divmod(index) * plan.band_rows;
-  if (index >= op.batch || channel >= channels) return;
+  if (index >= op.batch || channel >= channels) return pdl_wait();
   const int rows = min(plan.band_rows, static_cast<int>(op.rows.output) - first_row);
 
   using Walker = StripWalker<T, S>;
   Walker walker(op, filters + channel * kFilter, index, first_row, first_row + rows, column,
                 first_channel + channel);
+  pdl_wait();
   typename Walker::Inputs inputs[S::kAhead];
   bool inside[S::kAhead];
 #pragma unroll

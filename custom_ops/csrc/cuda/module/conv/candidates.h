@@ -1,0 +1,75 @@
+// The kernels among which a convolution's dispatcher chooses, and the layouts that they share.
+#pragma once
+
+#include "cuda/module/strided.h"
+#include "cuda/runtime/context.h"
+#include "ops/module/conv.h"
+
+namespace ssmrt::cuda::conv {
+
+// How a filter is packed.
+enum class Packing {
+  // fp32, (outputs, taps).
+  kDepthwise,
+  // The filter's type, (outputs, taps, a group's inputs). The last axis is padded with zeros to
+  // whole vectors of 16 bytes, and the first to a multiple of kPackedRows.
+  kDense,
+  // For a stem, whose few channels would be mostly padding: as kDense with one tap, whose inputs
+  // are (channel, tap).
+  kUnfolded,
+};
+
+inline constexpr int kPackedRows = 32;
+
+Packing packing_of(const Filter& filter);
+
+// The inputs of one group and tap in a dense or unfolded filter, with the padding.
+int64_t packed_inputs(const Filter& filter);
+
+inline int64_t taps_of(const Filter& filter) { return filter.rows.taps * filter.columns.taps; }
+
+inline int64_t pixels_of(const Conv& conv) {
+  return conv.batch * conv.filter.rows.output * conv.filter.columns.output;
+}
+
+// Whether each output pixel reads just the input pixel at its own place.
+inline bool is_pointwise(const Filter& filter) {
+  const auto is_identity = [](const Window& window) {
+    return window.taps == 1 && window.stride == 1 && window.pad == 0 &&
+           window.input == window.output;
+  };
+  return is_identity(filter.rows) && is_identity(filter.columns);
+}
+
+// The stride from each pixel to the next, if it is the same across rows and images.
+std::optional<int64_t> pixel_stride(const Strided& tensor, int64_t batch, int64_t rows,
+                                    int64_t columns);
+
+// The same for a tensor that is shaped like y.
+inline std::optional<int64_t> output_stride(const Conv& conv, const Strided& tensor) {
+  return pixel_stride(tensor, conv.batch, conv.filter.rows.output, conv.filter.columns.output);
+}
+
+// Whether a tensor that is shaped like y can be read in vectors of eight channels.
+inline bool has_output_vectors(const Conv& conv, const Strided& tensor) {
+  const Filter& filter = conv.filter;
+  return comes_in_vectors(
+      tensor, {conv.batch, filter.rows.output, filter.columns.output, filter.outputs / filter.groups},
+      8);
+}
+
+// A dense kernel needs x in the filter's type and in vectors of 16 bytes, as the weights are
+// packed. This copies x to scratch memory in that form, applying the input scale and unfolding a
+// stem's windows, and returns the same convolution on the copy.
+Conv unfold(const Conv& conv, const Context& context);
+
+// The pixels and channels that a warp of the implicit GEMM owns.
+enum class WarpTile { k16x32, k32x32, k32x64 };
+
+// Whether the implicit GEMM can apply the input scale itself.
+bool implicit_gemm_scales(const Conv& conv);
+void run_implicit_gemm(const Conv& conv, WarpTile tile, const Context& context);
+
+void run_depthwise(const Conv& conv, const Context& context);
+
+}  // namespace ssmrt::cuda::conv
