@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ssmrt.runtime.format.metadata import LanguageMetadata
     from ssmrt.runtime.format.module_metadata import ModuleMetadata
     from ssmrt.runtime.format.task import Task
-    from ssmrt.runtime.native.handles import Compiled
+    from ssmrt.runtime.native.handles import Compiled, CompiledModule
     from ssmrt.runtime.native.kernel_log import Candidate, Choice
     from ssmrt.runtime.ort.loaded_model import LoadedModel
 
@@ -48,7 +48,7 @@ def command(
     facts: dict[str, object] = {"model": model}
     ops: list[OpPlacement] = []
     choices: Sequence[Choice] = ()
-    compiled: Compiled | None = None
+    compiled: Compiled | CompiledModule | None = None
     if is_url(model):
         with Session(model, device, threads) as session:
             inputs, outputs, facts["device"] = session.inputs, session.outputs, session.device
@@ -67,13 +67,14 @@ def command(
             ops = [OpPlacement(".".join(filter(None, k)), n, "-", "") for k, n in file.ops.items()]
         else:
             facts |= {"device": loaded.device, "device_reason": loaded.placement.reason}
-            ops, compiled = place_ops(loaded), loaded.compiled
+            ops = place_ops(loaded)
             try:
                 choices = _choices(loaded, batch, length, source)
             except InputError as error:
                 if source is not None:
                     raise
                 facts["kernels_not_shown"] = f"give --length or --input, since {error}"
+            compiled = loaded.compiled  # a module has steps once it has run
     states = find_states(inputs, outputs)
 
     if as_json:
@@ -110,8 +111,17 @@ def _choices(loaded: "LoadedModel", batch: int, length: int, source: Path | None
     return tuning.run_choices(loaded, example_inputs(session_over(loaded), batch, length))
 
 
-def _compiled_rows(compiled: "Compiled") -> list[tuple[str, str]]:
+def _compiled_rows(compiled: "Compiled | CompiledModule") -> list[tuple[str, str]]:
+    from ssmrt.runtime.native.handles import CompiledModule
+
     rows = [("weights copied", f"{compiled.packed_bytes:,} bytes")]
+    if isinstance(compiled, CompiledModule):
+        rows.append(("nodes left", _readable(len(compiled.left))))
+        for number, region in enumerate(compiled.regions, 1):
+            rows.append((f"region {number}", f"{region.nodes:,} nodes"))
+            rows.append(("  steps", _readable(region.steps or None)))
+            rows.append(("  fusions", _readable(region.fusions or None)))
+        return rows
     for tokens, program in (("many", compiled.many_tokens), ("few", compiled.few_tokens)):
         rows.append((f"steps for {tokens} tokens", _readable(program.steps)))
         rows.append((f"fusions for {tokens} tokens", _readable(program.fusions or None)))

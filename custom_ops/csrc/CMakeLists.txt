@@ -30,11 +30,17 @@ endif()
 
 add_subdirectory(cpu)
 
-# One unit, built for a short build and not for speed: the kernels do the work.
+# A few units, built for a short build and not for speed: the kernels do the work.
 file(GLOB_RECURSE graph_sources CONFIGURE_DEPENDS compiler/*.cc executor/*.cc generation/*.cc)
 list(FILTER graph_sources EXCLUDE REGEX "/cuda_device.cc$")
 add_library(ssmrt_graph OBJECT ${graph_sources})
-set_target_properties(ssmrt_graph PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+file(GLOB_RECURSE module_sources CONFIGURE_DEPENDS compiler/module/*.cc executor/module/*.cc)
+file(GLOB lowering_sources CONFIGURE_DEPENDS compiler/module/lowering/*.cc)
+file(GLOB rule_sources CONFIGURE_DEPENDS compiler/module/fusions/*.cc compiler/module/rewrites/*.cc)
+foreach(group graph module lowering rule)
+  set_source_files_properties(${${group}_sources} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+set_target_properties(ssmrt_graph PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_compile_options(ssmrt_graph PRIVATE $<IF:$<BOOL:${SSMRT_SANITIZE}>,-O0,-O1>)
 target_link_libraries(ssmrt PRIVATE ssmrt_graph)
 

@@ -105,6 +105,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "model_id": (_STATUS, [_POINTER, _POINTER]),
     "model_info": (_STATUS, [_POINTER, _POINTER]),
     "model_report": (_STATUS, [_POINTER, Receiver]),
+    "model_release_memory": (None, [_POINTER]),
     "context_create": (_STATUS, [_POINTER, _POINTER, _POINTER]),
     "context_release": (None, [_POINTER]),
     "context_read": (_STATUS, _COPY),

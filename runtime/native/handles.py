@@ -44,6 +44,40 @@ class Compiled:
     """The memory that was planned for the last run's activations."""
 
 
+@dataclass(frozen=True)
+class Region:
+    """Some nodes of a module that run as one. Its steps are those for its latest shapes."""
+
+    nodes: int
+    steps: dict[str, int]
+    fusions: dict[str, int]
+
+
+@dataclass(frozen=True)
+class LeftNode:
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class CompiledModule:
+    """What our provider made of a graph that is not a language model's, and how it has run."""
+
+    regions: list[Region]
+    left: list[LeftNode]
+    """The nodes that onnxruntime runs."""
+    packed_bytes: int
+    plans: int
+    """How often a region has been specialised for new shapes."""
+    replays: int
+    arena_bytes: int
+
+
+_REPORT: pydantic.TypeAdapter[Compiled | CompiledModule] = pydantic.TypeAdapter(
+    Compiled | CompiledModule, config=pydantic.ConfigDict(defer_build=True)
+)
+
+
 def _check(status: int) -> None:
     if status:
         raise InferenceError(f"the model failed to run: {last_error()}")
@@ -79,10 +113,14 @@ class Model(_Handle):
         status = self._library.ssmrt_model_report(self, binding.Receiver(lambda _: None))
         return last_error() if status == binding.UNSUPPORTED else None
 
-    def report(self) -> Compiled:
+    def report(self) -> Compiled | CompiledModule:
         received: list[bytes] = []
         _check(self._library.ssmrt_model_report(self, binding.Receiver(received.append)))
-        return pydantic.TypeAdapter(Compiled).validate_json(received[0])
+        return _REPORT.validate_json(received[0].decode(errors="replace"))
+
+    def release_memory(self) -> None:
+        """Frees the arenas and plans of a module's regions."""
+        self._library.ssmrt_model_release_memory(self)
 
     def info(self) -> binding.SsmrtModelInfo:
         """It lasts as long as this handle."""

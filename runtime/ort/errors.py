@@ -23,5 +23,5 @@ def one_line(error: Exception) -> str:
     text = re.sub(r"/\S+\.(?:cc|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)? )?", "", text)
     text = re.sub(r"\[with ERRTYPE = [^]]*\] | ; GPU=-?\d+ ; hostname=.*? ; line=\d+", "", text)
     text = re.sub(r" ; expr=(\w+)\(.*\);?", r", in \1", text)
-    text = re.sub(rf"{provider.PROVIDER}_\S+ '\S+' Status Message: ", "", text)  # its one node
+    text = re.sub(rf"{provider.PROVIDER}_\S+ '\S+' Status Message: ", "", text)  # a fused node
     return printable(text.replace(" Status Message:", ":"), 500)

@@ -52,7 +52,7 @@ def load_cublaslt() -> int:
             return version
     if driver[0] >= _CUBLASLT_VERSIONS[0]:
         raise DeviceError(
-            "language models need cuBLASLt, which is missing; pip install 'ssmrt[cuda]'"
+            "compiled models need cuBLASLt, which is missing; pip install 'ssmrt[cuda]'"
         )
     raise DeviceError(
         f"the NVIDIA driver runs CUDA up to {driver[0]}.{driver[1]}, and no cuBLASLt that old is "

@@ -18,7 +18,7 @@ from ssmrt.runtime.format.signature import PackedLayout, check_packed
 from ssmrt.runtime.host import release_free_memory
 from ssmrt.runtime.native.cuda_driver import Gpu
 from ssmrt.runtime.native.dlpack import GpuTensor, run_bound
-from ssmrt.runtime.native.handles import Compiled
+from ssmrt.runtime.native.handles import Compiled, CompiledModule
 from ssmrt.runtime.ort import arena, denormals, provider
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 from ssmrt.runtime.ort.feeds import check_conditions, named_sizes
@@ -37,6 +37,7 @@ _SYSTEM_FAILURES = (
 )
 # An exported graph checks a condition in a node that is named after it.
 _GRAPHS_REFUSAL = re.compile(r"'The model needs (.*?)' Status")
+_REGIONS_LIMIT = "more memory than max_run_bytes allows"
 _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
@@ -86,13 +87,13 @@ class LoadedModel:
             self.run_unchecked(feeds, ["logits"])
 
     @property
-    def compiled(self) -> Compiled | None:
+    def compiled(self) -> Compiled | CompiledModule | None:
         """What our own provider made of the graph."""
         return None if self.native is None else self.native.report()
 
     @property
     def runs_our_kernels(self) -> bool:
-        return self.placement.our_kernels and self.file.uses_our_ops
+        return self.native is not None or (self.placement.our_kernels and self.file.uses_our_ops)
 
     @property
     def session(self) -> ort.InferenceSession:
@@ -134,6 +135,8 @@ class LoadedModel:
             try:
                 results = self._run(feeds, outputs, options)
             except ORT_ERRORS as error:
+                if _REGIONS_LIMIT in str(error):
+                    break
                 if not arena.is_full(error):
                     raise
                 self.release_memory()
@@ -155,6 +158,8 @@ class LoadedModel:
         }
         with contextlib.suppress(*ORT_ERRORS):  # the run stops before its first node
             self._run(feeds, [self.outputs[0].name], arena.shrinking_run())
+        if self.native is not None:
+            self.native.release_memory()
         release_free_memory()
 
     def run_on_gpu(

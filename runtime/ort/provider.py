@@ -20,7 +20,7 @@ _registering = threading.Lock()
 
 
 class GraphNotTakenError(DeviceError):
-    """The provider takes a graph whole or not at all."""
+    """The provider was asked for a whole graph, and cannot take some node of it."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -36,6 +36,8 @@ class Target:
 
     place: str
     options: Mapping[str, str]
+    is_shared: bool = False
+    """onnxruntime's own providers run the nodes that ours leaves."""
 
     @property
     def gpu(self) -> int | None:

@@ -1,7 +1,9 @@
 """Choosing the provider for a device's name, and falling back where that name allows it."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import onnxruntime as ort
@@ -11,7 +13,7 @@ from ssmrt.runtime.format.contents import Contents, read_contents
 from ssmrt.runtime.format.model_file import ModelFile
 from ssmrt.runtime.host import release_free_memory
 from ssmrt.runtime.native import cuda_driver
-from ssmrt.runtime.native.handles import Model
+from ssmrt.runtime.native.handles import CompiledModule, Model
 from ssmrt.runtime.ort import gpu_checks, provider
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, CUDA_PROVIDER, Device, DeviceName
 from ssmrt.runtime.ort.provider import HOST, Target
@@ -102,16 +104,52 @@ def _require_gpu(name: DeviceName, gpu: int, *, our_kernels: bool) -> None:
 def _open(
     file: ModelFile, contents: Contents, name: DeviceName, device: Device, settings: SessionSettings
 ) -> OpenModel:
-    """Devices "cpu" and "cuda" give a language model to our provider first."""
-    if _compiles(name) and file.language is not None:
-        target = Target(HOST if name.kind == "cpu" else f"cuda:{name.gpu}", {})
-        compiled = replace(device, provider=provider.PROVIDER, target=target)
-        try:
-            return OpenModel(*create_session(file, contents, compiled, settings), contents.digest)
-        except provider.GraphNotTakenError as error:
-            _log.warning("%s runs node by node, which is slower, as %s", file.path, error.reason)
-            device = replace(device, reason=f"{device.reason}; not compiled, as {error.reason}")
-    return OpenModel(*create_session(file, contents, device, settings), contents.digest)
+    """Devices "cpu" and "cuda" give every model to our provider first."""
+
+    def on(chosen: Device) -> OpenModel:
+        return OpenModel(*create_session(file, contents, chosen, settings), contents.digest)
+
+    if device.target is not None:
+        is_whole = file.language or device.target.options.get("front_end") == "language"
+        return on(device) if is_whole else _open_module(on, device)
+    if not _compiles(name):
+        return on(device)
+    place = HOST if name.kind == "cpu" else f"cuda:{name.gpu}"
+    target = Target(place, {} if file.language else {"front_end": "module"})
+    compiled = replace(device, provider=provider.PROVIDER, target=target)
+    try:
+        if file.language is not None:
+            return on(compiled)
+        if target.gpu is not None and not file.uses_our_ops:
+            gpu_checks.require_gpu(target.gpu, our_kernels=True)
+        if _has_regions(opened := _open_module(on, compiled)):
+            return opened
+        del opened  # before the weights are loaded again
+        reason = "it has no region that would be faster"
+    except DeviceError as error:
+        if not isinstance(error, provider.GraphNotTakenError) and file.language is not None:
+            raise
+        reason = error.reason if isinstance(error, provider.GraphNotTakenError) else str(error)
+        _log.warning("%s runs node by node, which is slower, as %s", file.path, reason)
+    return on(replace(device, reason=f"{device.reason}; not compiled, as {reason}"))
+
+
+def _open_module(on: Callable[[Device], OpenModel], device: Device) -> OpenModel:
+    """Most modules are one region, and need neither onnxruntime's rewrites nor its CUDA provider.
+
+    The others are opened a second time, with both. The first attempt compiles nothing.
+    """
+    target = device.target
+    assert target is not None
+    whole = replace(target, options={**target.options, "whole": "1"})
+    with contextlib.suppress(provider.GraphNotTakenError):
+        return on(replace(device, target=whole))
+    return on(replace(device, target=replace(target, is_shared=True)))
+
+
+def _has_regions(opened: OpenModel) -> bool:
+    report = opened.native and opened.native.report()
+    return isinstance(report, CompiledModule) and bool(report.regions)
 
 
 def _compiles(name: DeviceName) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _FIRST_THAT_BORROWS = (1, 31)
 
 _FATAL_ONLY = 4  # onnxruntime would also print every error that it raises
 _MAX_THREADS = 1024
+_CUDA_DEFAULT_STREAM = 1  # cudaStreamLegacy
 # Long enough to bridge the gaps between a graph's nodes. By default an idle thread spins for tens
 # of milliseconds, which on a busy machine it takes from the thread that has the work.
 _SPIN_MICROSECONDS = 100
@@ -63,9 +65,8 @@ def create_session(
     It comes with `device`, completed by its provider's options, and with the C API's handle if our
     provider compiled the graph.
     """
-    if device.target is not None and settings.trace_folder is not None:
-        traced = {**device.target.options, "trace": str(settings.trace_folder / "steps")}
-        device = replace(device, target=replace(device.target, options=traced))
+    if device.target is not None:
+        device = replace(device, target=_with_settings(device.target, settings))
     options = _options(file, device, settings)
     native = Model() if device.target else None
     is_portable = device.provider == CPU_PROVIDER and not device.our_kernels
@@ -86,6 +87,15 @@ def create_session(
     return session, device, native
 
 
+def _with_settings(target: provider.Target, settings: SessionSettings) -> provider.Target:
+    options = dict(target.options)
+    if settings.trace_folder is not None and not target.is_shared:
+        options["trace"] = str(settings.trace_folder / "steps")
+    if settings.max_run_bytes is not None:
+        options["max_run_bytes"] = str(min(settings.max_run_bytes, sys.maxsize))
+    return replace(target, options=options)
+
+
 def _version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
 
@@ -97,7 +107,7 @@ def _options(file: ModelFile, device: Device, settings: SessionSettings) -> ort.
         options.intra_op_num_threads = threads
         options.add_session_config_entry("ssmrt.threads", str(threads))  # kernels cannot ask
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
-    if file.language is not None or file.task is not None:
+    if file.language is not None or file.task is not None or device.target is not None:
         # A plan is kept for every set of input shapes, and a server meets new ones for ever.
         options.enable_mem_pattern = False
     if device.flushes_denormals(file):
@@ -152,24 +162,43 @@ def _register_library(options: ort.SessionOptions) -> None:
 def _create_on_our_provider(
     file: ModelFile, graph: bytes, device: Device, options: ort.SessionOptions, native: Model
 ) -> ort.InferenceSession:
-    assert device.target is not None
-    if (gpu := device.target.gpu) is not None:
+    target = device.target
+    assert target is not None
+    if (gpu := target.gpu) is not None:
         if gpu >= provider.MOST_GPUS:
             raise provider.GraphNotTakenError(f"it has only the first {provider.MOST_GPUS} GPUs")
         gpu_checks.load_cublaslt()
-    # The provider does its own rewriting, and a refusal should speak of the file's nodes.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if not target.is_shared:
+        # The provider does its own rewriting, and a refusal should speak of the file's nodes.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     try:
-        provider.request_provider(options, device.target, native)
+        provider.request_provider(options, target, native)
         _register_library(options)
+        if target.is_shared and gpu is not None:
+            _add_cuda_provider(options, gpu)
         return ort.InferenceSession(graph, options, enable_fallback=False)
     except ORT_ERRORS as error:
         if reason := native.refusal():
             raise provider.GraphNotTakenError(reason) from None
+        if gpu is None and file.has_bf16 and isinstance(error, ort_state.NotImplemented):
+            raise _no_bf16(file) from None
         if _is_damage(error) or device.name == "cpu":
             raise _cannot_load(file, error) from None
         raise DeviceError(f"{provider.PROVIDER} cannot open the model: {one_line(error)}") from None
+
+
+def _add_cuda_provider(options: ort.SessionOptions, gpu: int) -> None:
+    """For the nodes that our provider leaves. Without it, they run on the CPU.
+
+    It works on CUDA's default stream, which our regions and our copies wait for.
+    """
+    if CUDA_PROVIDER not in ort.get_available_providers():
+        return
+    gpu_checks.preload_nvidia_libraries()
+    gpu_checks.require_cuda_provider(gpu)
+    name, settings = gpu_checks.cuda_provider(gpu)
+    options.add_provider(name, settings | {"user_compute_stream": str(_CUDA_DEFAULT_STREAM)})
 
 
 def _create_node_by_node(

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ssmrt.runtime.format.model_file import DOMAIN
+from ssmrt.runtime.native.handles import CompiledModule
 from ssmrt.runtime.native.library import describe_library
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, Device
 from ssmrt.runtime.ort.loaded_model import LoadedModel
@@ -26,11 +27,16 @@ def place_ops(model: LoadedModel) -> list[OpPlacement]:
             assigned[node.domain, node.op_type][part.ep_name] += 1
     ops = sorted(file.ops.items(), key=lambda item: (item[0][0] != DOMAIN, -item[1], item[0]))
 
+    compiled = model.compiled
+    left = compiled.left if isinstance(compiled, CompiledModule) else []
+
     def place(domain: str, op: str) -> tuple[str, str]:
-        if chosen.target is not None:
+        if reasons := dict.fromkeys(node.reason for node in left if node.op == op):
+            return _counted(assigned[domain, op]), f"left, as {'; '.join(reasons)}"
+        if chosen.target is not None and (not left or assigned[domain, op]):
             kernel = "CUDA kernel" if chosen.on_cuda else f"CPU kernel ({describe_library().simd})"
             runs_on = f"ssmrt {kernel}" if domain == DOMAIN else chosen.provider
-            return runs_on, "the graph is compiled whole"
+            return runs_on, "in a compiled region" if left else "the graph is compiled whole"
         return (_place_ours if domain == DOMAIN else _place_stock)(assigned[domain, op], chosen)
 
     return [
@@ -56,5 +62,10 @@ def _place_stock(providers: Counter[str], device: Device) -> tuple[str, str]:
         return "-", "onnxruntime folded, fused or expanded it"
     if providers.keys() == {device.provider}:
         return device.provider, "not one of our ops"
-    places = ", ".join(f"{provider} ({count})" for provider, count in providers.most_common())
-    return places, f"{device.provider} declined some, or they only compute shapes"
+    return _counted(providers), f"{device.provider} declined some, or they only compute shapes"
+
+
+def _counted(providers: Counter[str]) -> str:
+    if len(providers) < 2:
+        return next(iter(providers), "-")
+    return ", ".join(f"{provider} ({count})" for provider, count in providers.most_common())

@@ -16,6 +16,7 @@ from ssmrt.runtime.engine.local import LocalEngine
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import ModelFile
 from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.ort.provider import PROVIDER
 from ssmrt.runtime.replacing import replacing
 from ssmrt.runtime.session import session_over
 from ssmrt.runtime.types.limits import Limits
@@ -23,6 +24,7 @@ from ssmrt.runtime.types.sampling import Sampling
 from ssmrt.runtime.types.tensors import Array
 
 _BETWEEN_NODES = "(between nodes)"
+_REGION = "(compiled region)"
 _MAX_EVENTS = 1_000_000  # past this many, onnxruntime records no more
 
 _Event = dict[str, Any]
@@ -100,7 +102,8 @@ def _collect(model: LoadedModel, count: int, trace: Path) -> list[list[_Event]]:
     if len(events) >= _MAX_EVENTS:
         raise InputError("that is too long to profile; lower --prompt, --generate or --repeats")
     target = model.placement.target
-    runs = _compiled_runs(Path(target.options["trace"])) if target else _node_runs(events)
+    steps = target and target.options.get("trace")
+    runs = _compiled_runs(Path(steps)) if steps else _node_runs(events)
     runs = runs[-count:]
     with replacing(trace) as file:
         file.write(json.dumps({"traceEvents": [e for run in runs for e in run]}).encode())
@@ -135,7 +138,8 @@ def _compiled_runs(path: Path) -> list[list[_Event]]:
 def _named_by_op(event: _Event) -> _Event:
     """Trace viewers colour and total their slices by name."""
     node = event["name"].removesuffix("_kernel_time")
-    return event | {"name": event["args"]["op_name"], "args": {"node": node, **event["args"]}}
+    op = _REGION if event["args"]["op_name"].startswith(PROVIDER) else event["args"]["op_name"]
+    return event | {"name": op, "args": {"node": node, **event["args"]}}
 
 
 def _summarise(name: str, runs: Sequence[Sequence[_Event]]) -> Phase:

@@ -66,9 +66,13 @@ SSMRT_EXPORT void ssmrt_prefer_kernel(const char* name);
 
 // Calls `receive` with JSON on a compiled model: packed_bytes, the steps and fusions for
 // many_tokens and few_tokens, how many runs were replays, and the last run's arena_bytes.
-// SSMRT_UNSUPPORTED says why the provider left the graph.
+// For a module it has regions, the nodes that were left and the number of plans in place of the two
+// programs. SSMRT_UNSUPPORTED says why the provider left the graph.
 SSMRT_EXPORT SsmrtStatus ssmrt_model_report(const SsmrtModel* model,
                                             void (*receive)(const char* json));
+
+// Frees the arenas and plans of a module's regions that no run is using.
+SSMRT_EXPORT void ssmrt_model_release_memory(const SsmrtModel* model);
 
 // Makes this thread take denormal numbers for zero, and returns the mode to restore afterwards.
 SSMRT_EXPORT uint64_t ssmrt_flush_denormals(void);

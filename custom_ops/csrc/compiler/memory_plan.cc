@@ -5,12 +5,6 @@
 namespace ssmrt::graph {
 namespace {
 
-struct Lifetime {
-  size_t buffer;
-  int first, last;  // steps
-  int64_t bytes, offset;
-};
-
 std::vector<Lifetime> lifetimes_of(const Program& program, const std::vector<int64_t>& rows) {
   const std::vector<Uses> uses = find_uses(program);
   std::vector<Lifetime> lifetimes;
@@ -19,10 +13,8 @@ std::vector<Lifetime> lifetimes_of(const Program& program, const std::vector<int
     const auto& [readers, writers] = uses[index];
     if (buffer.place != Place::kArena || writers.empty()) continue;
     const double bytes = 1.0 * rows[buffer.counted_by] * buffer.width * size_of(buffer.type);
-    if (bytes > 0x1p48) throw OutOfMemory("a step's activations", bytes);
     lifetimes.push_back({index, writers.front(),
-                         std::max(writers.back(), readers.empty() ? 0 : readers.back()),
-                         aligned_size(static_cast<int64_t>(bytes)), 0});
+                         std::max(writers.back(), readers.empty() ? 0 : readers.back()), bytes});
   }
   return lifetimes;
 }
@@ -41,25 +33,36 @@ int64_t bucket_of(int64_t count) {
 }
 
 // The largest buffers go first, each into the lowest gap among those that live at the same time.
-Layout plan_arena(const Program& program, const std::vector<int64_t>& rows) {
-  std::vector<Lifetime> waiting = lifetimes_of(program, rows);
-  std::sort(waiting.begin(), waiting.end(), [](const Lifetime& a, const Lifetime& b) {
+Layout plan_arena(std::vector<Lifetime> lifetimes, size_t buffer_count) {
+  std::sort(lifetimes.begin(), lifetimes.end(), [](const Lifetime& a, const Lifetime& b) {
     return a.bytes != b.bytes ? a.bytes > b.bytes : a.buffer < b.buffer;
   });
-  Layout layout{std::vector<int64_t>(program.buffers.size()), 0};
-  std::vector<Lifetime> placed;  // by offset
-  for (Lifetime& next : waiting) {
-    for (const Lifetime& other : placed) {
+  struct Placed {
+    int first, last;
+    int64_t begin, end;  // in bytes
+  };
+  Layout layout{std::vector<int64_t>(buffer_count), 0};
+  std::vector<Placed> placed;  // by offset
+  for (const Lifetime& next : lifetimes) {
+    if (next.bytes + layout.bytes > 0x1p48) throw OutOfMemory("a step's activations", next.bytes);
+    const int64_t bytes = aligned_size(static_cast<int64_t>(next.bytes));
+    int64_t offset = 0;
+    for (const Placed& other : placed) {
       if (other.last < next.first || next.last < other.first) continue;
-      if (next.offset + next.bytes <= other.offset) break;
-      next.offset = std::max(next.offset, other.offset + other.bytes);
+      if (offset + bytes <= other.begin) break;
+      offset = std::max(offset, other.end);
     }
-    const auto lies_above = [&](const Lifetime& other) { return other.offset > next.offset; };
-    placed.insert(std::find_if(placed.begin(), placed.end(), lies_above), next);
-    layout.offsets[next.buffer] = next.offset;
-    layout.bytes = std::max(layout.bytes, next.offset + next.bytes);
+    const auto lies_above = [](int64_t own, const Placed& other) { return other.begin > own; };
+    placed.insert(std::upper_bound(placed.begin(), placed.end(), offset, lies_above),
+                  {next.first, next.last, offset, offset + bytes});
+    layout.offsets[next.buffer] = offset;
+    layout.bytes = std::max(layout.bytes, offset + bytes);
   }
   return layout;
+}
+
+Layout plan_arena(const Program& program, const std::vector<int64_t>& rows) {
+  return plan_arena(lifetimes_of(program, rows), program.buffers.size());
 }
 
 }  // namespace ssmrt::graph

@@ -25,8 +25,15 @@ struct Layout {
   int64_t bytes = 0;
 };
 
-// Two buffers may share memory if their lifetimes do not overlap. `rows` has a count for each input
-// of the graph.
+struct Lifetime {
+  size_t buffer;
+  int first, last;  // steps
+  double bytes;
+};
+
+// Two buffers may share memory if their lifetimes do not overlap. Those without one get offset 0.
+Layout plan_arena(std::vector<Lifetime> lifetimes, size_t buffer_count);
+// For a language model. `rows` has a count for each input of the graph.
 Layout plan_arena(const Program& program, const std::vector<int64_t>& rows);
 
 }  // namespace ssmrt::graph

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "compiler/fusion.h"
+#include "compiler/module/rules.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -18,7 +19,10 @@ int64_t read_number(const std::string& key, const std::string& value, int64_t mo
 }
 
 std::set<std::string> read_rules(const std::string& value) {
-  const std::vector<std::string> known = rule_names();
+  std::vector<std::string> known = rule_names();
+  for (const std::string& rule : module::rule_names()) {
+    if (!std::count(known.begin(), known.end(), rule)) known.push_back(rule);
+  }
   if (value == "all") return {known.begin(), known.end()};
   std::set<std::string> rules;
   for (size_t first = 0; first < value.size();) {
@@ -48,11 +52,21 @@ void Options::set(const std::string& key, const std::string& value) {
     replay_prompts = read_number(key, value, 1) != 0;
   } else if (key == "overlap") {
     overlap = read_number(key, value, 1) != 0;
+  } else if (key == "front_end") {
+    if (value != "language" && value != "module") {
+      throw InvalidArgument("front_end must be language or module, not '" + value + "'");
+    }
+    front_end = value == "module" ? FrontEnd::kModule : FrontEnd::kLanguage;
+  } else if (key == "whole") {
+    whole = read_number(key, value, 1) != 0;
+  } else if (key == "max_run_bytes") {
+    max_run_bytes = read_number(key, value, INT64_MAX);
   } else if (key == "trace") {
     trace = value;
   } else {
     throw InvalidArgument("there is no option '" + key +
-                          "'; use without, few_tokens, replay, replay_prompts, overlap or trace");
+                          "'; use without, few_tokens, replay, replay_prompts, overlap, trace, "
+                          "front_end, whole or max_run_bytes");
   }
 }
 

@@ -7,7 +7,12 @@
 
 namespace ssmrt::graph {
 
+enum class FrontEnd { kAny, kLanguage, kModule };
+
 struct Options {
+  FrontEnd front_end = FrontEnd::kAny;
+  bool whole = false;  // a module is left altogether unless it is one region
+  int64_t max_run_bytes = INT64_MAX;  // of a module's activations on the host
   std::set<std::string> without;  // fusion rules
   int64_t few_tokens = 4;
   bool replay = true, replay_prompts = true, overlap = true;

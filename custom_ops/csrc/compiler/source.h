@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,7 +10,7 @@
 
 namespace ssmrt::graph {
 
-// Only ids have this type, while they are clipped.
+// Only sizes and ids have this type, and no kernel takes it.
 inline constexpr DType kFloat64{11};
 
 struct SourceTensor {
@@ -22,13 +23,22 @@ struct SourceTensor {
 struct SourceNode {
   std::string name, domain, type;
   std::vector<std::string> inputs, outputs;  // an absent one is empty
-  std::map<std::string, AttributeValue> attributes;
+  std::map<std::string, AttributeValue> attributes;  // a small tensor is the text of its bytes
+  int version = 0;                                   // of the op's definition
+  std::vector<std::string> captured = {};            // the values that its subgraphs read
+};
+
+// What the file declares of a value, or onnxruntime has inferred.
+struct SourceType {
+  DType type = DType::kAbsent;  // absent if it is not a tensor
+  std::optional<std::vector<int64_t>> shape;
 };
 
 struct Source {
   std::vector<SourceTensor> inputs, constants;
   std::vector<SourceNode> nodes;  // in topological order
   std::vector<std::string> outputs;
+  std::map<std::string, SourceType> values;  // the inputs, and the nodes' outputs
 };
 
 }  // namespace ssmrt::graph

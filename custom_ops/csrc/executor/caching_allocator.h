@@ -24,6 +24,7 @@ class CachingAllocator final : public Device {
   void* allocate_staging(int64_t bytes) override { return device_->allocate_staging(bytes); }
   void free_staging(void* memory) noexcept override { device_->free_staging(memory); }
   void copy(void* to, const void* from, int64_t bytes) override { device_->copy(to, from, bytes); }
+  std::vector<char> pack(const Filter& filter) const override { return device_->pack(filter); }
   std::unique_ptr<Queue> make_queue(const QueueOptions& options) override {
     return device_->make_queue(options);
   }

@@ -4,9 +4,11 @@
 #include "core/binder.h"
 #include "cuda/gemm/cublaslt.h"
 #include "cuda/kernels.h"
+#include "cuda/module/kernels.h"
 #include "cuda/runtime/cuda_graph.h"
 #include "cuda/runtime/nvtx.h"
 #include "executor/device.h"
+#include "ops/module/kernel.h"
 #include "tune/tuner.h"
 
 namespace ssmrt::cuda {
@@ -65,6 +67,22 @@ class CudaQueue final : public graph::Queue {
   }
   void run(const Sampling& sampling) override { cuda::run(sampling, stream_.context()); }
 
+  void run(const ModuleKernel& kernel) override {
+    step({}, [&](Context& context) {
+      std::visit([&](const auto& arguments) { cuda::run(arguments, context); }, kernel.arguments);
+    });
+  }
+
+  void fence() override { follows_a_step_ = false; }
+  void follow(void* stream) override {
+    fence();
+    for (const cudaStream_t other : {cudaStreamLegacy, static_cast<cudaStream_t>(stream)}) {
+      if (!other) continue;
+      check(cudaEventRecord(followed_.get(), other), "waiting for the inputs");
+      check(cudaStreamWaitEvent(stream_.get(), followed_.get()), "waiting for the inputs");
+    }
+  }
+
   // Another thread can invalidate a capture. The step itself has already run, so that is an error
   // only if it keeps happening.
   std::unique_ptr<graph::CapturedGraph> capture(const std::function<void()>& enqueue) override {
@@ -105,6 +123,7 @@ class CudaQueue final : public graph::Queue {
   graph::QueueOptions options_;
   Stream stream_;
   Event events_[2] = {make_event(cudaEventDisableTiming), make_event(cudaEventDisableTiming)};
+  Event followed_ = make_event(cudaEventDisableTiming);
   CublasLt cublaslt_;
   bool follows_a_step_ = false;  // and not a copy or an upload
   std::optional<DeviceGuard> guard_;
@@ -135,6 +154,11 @@ class Gpu final : public graph::Device {
     const DeviceGuard guard(ordinal_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying");
     check(cudaStreamSynchronize(cudaStreamPerThread), "copying");
+  }
+
+  std::vector<char> pack(const Filter& filter) const override {
+    const DeviceGuard guard(ordinal_);
+    return cuda::pack(filter);
   }
 
   std::unique_ptr<graph::Queue> make_queue(const graph::QueueOptions& options) override {

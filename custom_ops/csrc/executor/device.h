@@ -12,6 +12,11 @@
 #include "ops/sampling.h"
 #include "registry.h"
 
+namespace ssmrt {
+struct Filter;
+struct ModuleKernel;
+}  // namespace ssmrt
+
 namespace ssmrt::graph {
 
 // A CUDA graph, or the CPU's equivalent: the kernels of a run with every argument fixed. What the
@@ -44,6 +49,11 @@ class Queue {
   virtual void run(const Pointwise& map) = 0;
   virtual void run(const BatchUpload& upload) = 0;
   virtual void run(const Sampling& sampling) = 0;
+  virtual void run(const ModuleKernel& kernel) = 0;
+  // The next kernel starts only when all earlier ones have ended, even with PDL.
+  virtual void fence() {}
+  // Later work waits for what CUDA's default stream holds now, and for `stream` if it is not null.
+  virtual void follow(void* /*stream*/) {}
 
   // Captures the work that `enqueue` gives to this queue, without running it. The caller must have
   // just run the same work. Returns null if the capture failed and may succeed next time.
@@ -75,6 +85,9 @@ class Device {
   virtual std::shared_ptr<char> allocate_zeroed(int64_t bytes) = 0;
   // From any memory to any other.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+
+  // A module's weights, laid out as this device's Conv kernels read them.
+  virtual std::vector<char> pack(const Filter& filter) const = 0;
 
   virtual std::unique_ptr<Queue> make_queue(const QueueOptions& options) = 0;
 };

@@ -29,26 +29,13 @@ Compiled::Compiled(const Source& source, const Options& given, Device& device)
 
 Executor::Executor(const Source& source, const Options& options, Device& device)
     : device_(device), compiled_(source, options, device) {
-  take_context();  // so that a device that cannot run says so now
+  contexts_.take(compiled_, device_);  // so that a device that cannot run says so now
 }
 
 void Executor::run(std::vector<Tensor> inputs, const MakeOutput& make_output,
                    const cpu::Context& threads) {
-  const auto [context, busy] = take_context();
+  const auto [context, busy] = contexts_.take(compiled_, device_);
   context->run(inputs, make_output, threads);
-}
-
-// Takes the first that is free, so that a lone caller always finds its captured graphs.
-std::pair<ExecutionContext*, std::unique_lock<std::mutex>> Executor::take_context() {
-  const std::lock_guard<std::mutex> lock(mutex_);
-  for (KeptContext& kept : contexts_) {
-    std::unique_lock<std::mutex> busy(kept.busy, std::try_to_lock);
-    if (busy) return {kept.context.get(), std::move(busy)};
-  }
-  auto context = std::make_unique<ExecutionContext>(compiled_, device_);
-  KeptContext& kept = contexts_.emplace_back();
-  kept.context = std::move(context);
-  return {kept.context.get(), std::unique_lock<std::mutex>(kept.busy)};
 }
 
 }  // namespace ssmrt::graph

@@ -1,8 +1,7 @@
 // A graph compiled for one device, ready to run.
 #pragma once
 
-#include <mutex>
-
+#include "executor/context_pool.h"
 #include "executor/execution_context.h"
 
 namespace ssmrt::graph {
@@ -28,18 +27,10 @@ class Executor {
   Device& device() const { return device_; }
 
  private:
-  struct KeptContext {
-    std::unique_ptr<ExecutionContext> context;
-    std::mutex busy;
-  };
-
-  std::pair<ExecutionContext*, std::unique_lock<std::mutex>> take_context();
-
   Device& device_;
   Compiled compiled_;
   std::atomic<bool> has_borrowed_{false};
-  std::mutex mutex_;
-  std::list<KeptContext> contexts_;  // as many as have ever been busy at once
+  ContextPool<ExecutionContext> contexts_;
 };
 
 }  // namespace ssmrt::graph

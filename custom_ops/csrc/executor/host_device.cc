@@ -9,8 +9,10 @@
 #include "compiler/memory_plan.h"
 #include "core/host.h"
 #include "cpu/kernels.h"
+#include "cpu/module/kernels.h"
 #include "executor/device.h"
 #include "ops/gemm_unfused.h"
+#include "ops/module/kernel.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -35,6 +37,12 @@ void run_gemm(const Gemm& gemm, cpu::Context threads) {
   std::list<std::vector<char>> memory;
   const auto run = [&](const auto& op) { cpu::run(op, threads); };
   run_unfused(gemm, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); }, run, run);
+}
+
+void run_module_kernel(const ModuleKernel& kernel, cpu::Context threads) {
+  Untuned chooser;
+  threads.chooser = &chooser;
+  std::visit([&](const auto& arguments) { cpu::run(arguments, threads); }, kernel.arguments);
 }
 
 class HostQueue final : public Queue, DeviceMemory {
@@ -72,6 +80,16 @@ class HostQueue final : public Queue, DeviceMemory {
     if (!is_mock_) return cpu::run(sampling, *threads_);
     const LoneThread team;
     for (int number = 0; number < sampling.count; ++number) Sampler(sampling, number, team).run();
+  }
+
+  void run(const ModuleKernel& kernel) override {
+    if (!capturing_) return run_module_kernel(kernel, *threads_);
+    ModuleKernel kept = kernel;
+    std::shared_ptr<const LayerNorm> norm;
+    if (Conv* conv = std::get_if<Conv>(&kept.arguments); conv && conv->norm) {
+      conv->norm = (norm = std::make_shared<LayerNorm>(*conv->norm)).get();
+    }
+    enqueue([kept, norm](const cpu::Context& threads) { run_module_kernel(kept, threads); });
   }
 
   std::unique_ptr<CapturedGraph> capture(const std::function<void()>& enqueue_all) override {
@@ -113,6 +131,7 @@ class HostDevice final : public Device {
   void free_staging(void* memory) noexcept override { free(memory); }
   std::shared_ptr<char> allocate_zeroed(int64_t bytes) override { return allocate_pages(bytes); }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+  std::vector<char> pack(const Filter& filter) const override { return cpu::pack(filter); }
   std::unique_ptr<Queue> make_queue(const QueueOptions&) override {
     return std::make_unique<HostQueue>(is_mock_);
   }

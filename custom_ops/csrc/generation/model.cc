@@ -55,6 +55,17 @@ void Model::attach(std::shared_ptr<graph::Executor> executor, files::Metadata me
   refusal_.clear();
 }
 
+void Model::attach(const std::shared_ptr<module::Executor>& regions) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  regions_ = regions;
+  refusal_.clear();
+}
+
+std::shared_ptr<module::Executor> Model::regions() const {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  return regions_.lock();
+}
+
 void Model::detach() {
   const std::lock_guard<std::mutex> lock(mutex_);
   executor_.reset();

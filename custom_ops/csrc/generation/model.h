@@ -8,6 +8,10 @@
 #include "executor/executor.h"
 #include "generation/signature.h"
 
+namespace ssmrt::module {
+class Executor;
+}
+
 namespace ssmrt::generation {
 
 // Any thread may call its methods.
@@ -25,6 +29,10 @@ class Model {
   void refuse(const std::string& reason);
   void attach(std::shared_ptr<graph::Executor> executor, files::Metadata metadata);
   void detach();
+  // For a module, which only onnxruntime runs. The handle serves for its reports.
+  void attach(const std::shared_ptr<module::Executor>& regions);
+  // Null unless the model is a module whose session is open.
+  std::shared_ptr<module::Executor> regions() const;
 
   // Makes the session live as long as the model.
   void own(std::shared_ptr<void> session) { session_ = std::move(session); }
@@ -42,6 +50,7 @@ class Model {
   mutable std::mutex mutex_;
   std::shared_ptr<void> session_;
   std::shared_ptr<graph::Executor> executor_;
+  std::weak_ptr<module::Executor> regions_;
   std::unique_ptr<Signature> signature_;
   std::string refusal_;
   files::Metadata metadata_;

@@ -29,30 +29,76 @@ Tensor allocated(const OrtValue* value) {
                            1.0 * tensor.shape.elements() * size_of(tensor.type));
 }
 
-// The node that replaces the graph.
-class CompiledNode : public OrtNodeComputeInfo {
+// A node that stands for those that the provider has taken.
+class FusedNode : public OrtNodeComputeInfo {
  public:
-  CompiledNode(const graph::Source& source, Ports ports, const graph::Options& options,
-               graph::Device& device, int threads, size_t node_outputs,
-               std::unique_ptr<GenaiAdapter> genai)
-      : OrtNodeComputeInfo{},
-        executor_(std::make_shared<graph::Executor>(source, options, device)),
-        ports_(std::move(ports)),
-        threads_(threads),
-        node_outputs_(node_outputs),
-        genai_(std::move(genai)) {
-    if (genai_) genai_->attach(*executor_);
+  FusedNode() : OrtNodeComputeInfo{} {
     ort_version_supported = ORT_API_VERSION;
     CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
       *state = nullptr;
       return nullptr;
     };
     Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
-      return to_status([&] { static_cast<CompiledNode*>(self)->run(context); });
+      return to_status([&] { static_cast<FusedNode*>(self)->run(context); });
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
   }
-  ~CompiledNode() {
+  virtual ~FusedNode() = default;
+
+ private:
+  virtual void run(OrtKernelContext* context) = 0;
+};
+
+std::vector<Tensor> inputs_at(const Ort::KernelContext& node, const std::vector<size_t>& ports) {
+  std::vector<Tensor> inputs;
+  inputs.reserve(ports.size());
+  for (size_t port : ports) inputs.push_back(allocated(node.GetInput(port)));
+  return inputs;
+}
+
+void* output_at(const Ort::KernelContext& node, size_t port, const Shape& shape) {
+  return const_cast<void*>(allocated(node.GetOutput(port, shape.begin(), shape.rank())).data);
+}
+
+class RegionNode final : public FusedNode {
+ public:
+  RegionNode(std::shared_ptr<module::Executor> executor, const graph::Source& source, Ports ports,
+             int threads)
+      : executor_(std::move(executor)),
+        region_(executor_->add_region(source)),
+        ports_(std::move(ports.inputs)),
+        threads_(threads) {}
+
+ private:
+  void run(OrtKernelContext* context) override {
+    const Ort::KernelContext node(context);
+    const auto make_output = [&](size_t port, const Shape& shape) {
+      return output_at(node, port, shape);
+    };
+    const cpu::Context threads{run_on_session_pool, context, threads_};
+    executor_->run(region_,
+                   {inputs_at(node, ports_), make_output, threads, node.GetGPUComputeStream()});
+  }
+
+  std::shared_ptr<module::Executor> executor_;
+  size_t region_;
+  std::vector<size_t> ports_;
+  int threads_;
+};
+
+class LanguageModelNode final : public FusedNode {
+ public:
+  LanguageModelNode(const graph::Source& source, Ports ports, const graph::Options& options,
+               graph::Device& device, int threads, size_t node_outputs,
+               std::unique_ptr<GenaiAdapter> genai)
+      : executor_(std::make_shared<graph::Executor>(source, options, device)),
+        ports_(std::move(ports)),
+        threads_(threads),
+        node_outputs_(node_outputs),
+        genai_(std::move(genai)) {
+    if (genai_) genai_->attach(*executor_);
+  }
+  ~LanguageModelNode() override {
     if (const auto model = model_.lock()) model->detach();
   }
 
@@ -62,7 +108,7 @@ class CompiledNode : public OrtNodeComputeInfo {
   }
 
  private:
-  void run(OrtKernelContext* context) {
+  void run(OrtKernelContext* context) override {
     const Ort::KernelContext node(context);
     // The pointers that compiling saw are no longer valid. These last as long as the session.
     std::call_once(borrowed_, [&] {
@@ -70,12 +116,10 @@ class CompiledNode : public OrtNodeComputeInfo {
         return node.GetInput(ports_.constants.at(name)).GetTensorRawData();
       });
     });
-    std::vector<Tensor> inputs;
-    inputs.reserve(ports_.inputs.size());
-    for (size_t port : ports_.inputs) inputs.push_back(allocated(node.GetInput(port)));
+    std::vector<Tensor> inputs = inputs_at(node, ports_.inputs);
     const auto make_output = [&](size_t port, const Shape& shape) -> void* {
       if (port >= node_outputs_) return nullptr;  // hidden_states, which only the C API reads
-      return const_cast<void*>(allocated(node.GetOutput(port, shape.begin(), shape.rank())).data);
+      return output_at(node, port, shape);
     };
     const cpu::Context threads{run_on_session_pool, context, threads_};
     if (genai_) return genai_->run(std::move(inputs), make_output, threads);
@@ -90,6 +134,15 @@ class CompiledNode : public OrtNodeComputeInfo {
   std::weak_ptr<generation::Model> model_;
   std::once_flag borrowed_;
 };
+
+void fuse(const std::vector<const OrtNode*>& nodes, bool drops_constants,
+          OrtEpGraphSupportInfo* support) {
+  OrtNodeFusionOptions fusion{};
+  fusion.ort_version_supported = ORT_API_VERSION;
+  fusion.drop_constant_initializers = drops_constants;
+  Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(),
+                                                                      nodes.size(), &fusion));
+}
 
 }  // namespace
 
@@ -116,49 +169,98 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
   Compile = [](OrtEp* self, const OrtGraph** graphs, const OrtNode** fused, size_t count,
                OrtNodeComputeInfo** nodes, OrtNode**) noexcept {
     return to_status([&] {
-      if (count != 1) throw std::logic_error("onnxruntime divided a graph that was claimed whole");
-      nodes[0] = static_cast<ExecutionProvider*>(self)->compile(graphs[0], fused[0]);
+      const auto& own = *static_cast<ExecutionProvider*>(self);
+      if (!own.regions_ && count != 1) {
+        throw std::logic_error("onnxruntime divided a graph that was claimed whole");
+      }
+      for (size_t i = 0; i < count; ++i) {
+        nodes[i] = own.regions_ ? own.compile_region(graphs[i], fused[i])
+                                : own.compile_language_model(graphs[i], fused[i]);
+      }
     });
   };
   ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** nodes, size_t count) noexcept {
-    for (size_t i = 0; i < count; ++i) delete static_cast<CompiledNode*>(nodes[i]);
+    for (size_t i = 0; i < count; ++i) delete static_cast<FusedNode*>(nodes[i]);
   };
 }
 
-// onnxruntime asks several times, and after a refusal inlines our functions. The first reason is
-// the one that speaks of the file's own nodes.
 void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* support) {
   const Ort::ConstGraph whole(given);
   if (whole.GetParentNode()) return;
+  metadata_ = entries_of(whole.GetModelMetadata());
+  const graph::Source source = read_graph(given);
+  if (!claim_language_model(given, source, support)) claim_regions(given, source, support);
+}
+
+// Export's metadata tells its two kinds of file apart. A graph without any is a language model's if
+// it can be lowered as one.
+bool ExecutionProvider::claim_language_model(const OrtGraph* given, graph::Source source,
+                                             OrtEpGraphSupportInfo* support) {
+  bool is_declared =
+      options_.front_end == graph::FrontEnd::kLanguage || metadata_.count(files::kLanguageKey);
+  if (options_.front_end == graph::FrontEnd::kModule || regions_) return false;
   try {
-    graph::Source source = read_graph(given);
     if (GenaiAdapter::remove_from(source)) {
+      is_declared = true;
       if (!device_.is_in_host_memory() || model_.lock()) {
         throw graph::Refusal("it is for onnxruntime-genai, on the device host");
       }
       options_.borrow_weights = false;  // genai maps the file, which may be overwritten
     }
+    if (!is_declared && metadata_.count("ssmrt.format_version")) return false;
     graph::lower(source);
   } catch (const graph::Refusal& refusal) {
-    if (!refusal_.empty()) return;
-    refusal_ = refusal.what();
-    if (const auto model = model_.lock()) model->refuse(refusal_);
-    const std::string message = std::string(kProviderName) + " leaves the graph, as " + refusal_;
-    const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
-        logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str(), ORT_FILE, __LINE__, __func__));
-    return;
+    if (is_declared) refuse(refusal.what());
+    return is_declared;
   }
-  metadata_ = entries_of(whole.GetModelMetadata());
   std::vector<const OrtNode*> nodes;
-  for (const Ort::ConstNode& node : whole.GetNodes()) nodes.push_back(node);
-  OrtNodeFusionOptions fusion{};
-  fusion.ort_version_supported = ORT_API_VERSION;
-  fusion.drop_constant_initializers = !(device_.is_in_host_memory() && options_.borrow_weights);
-  Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(),
-                                                                      nodes.size(), &fusion));
+  for (const Ort::ConstNode& node : Ort::ConstGraph(given).GetNodes()) nodes.push_back(node);
+  fuse(nodes, !(device_.is_in_host_memory() && options_.borrow_weights), support);
+  return true;
 }
 
-OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtNode* fused) const {
+void ExecutionProvider::claim_regions(const OrtGraph* given, const graph::Source& source,
+                                      OrtEpGraphSupportInfo* support) {
+  const auto is_ours = [](const graph::SourceNode& node) { return node.domain == kProviderName; };
+  if (std::any_of(source.nodes.begin(), source.nodes.end(), is_ours)) return;
+  module::Partition partition = module::partition(source);
+  if (options_.whole && !partition.left.empty()) {
+    const auto is_cause = [](const module::LeftNode& node) { return node.is_cause; };
+    const module::LeftNode& cause =
+        *std::find_if(partition.left.begin(), partition.left.end(), is_cause);
+    return refuse("of the " + cause.type + " node '" + cause.name + "': " + cause.reason);
+  }
+  if (!regions_) regions_ = std::make_shared<module::Executor>(options_, device_);
+  regions_->set_left_nodes(std::move(partition.left));
+  if (const auto model = model_.lock()) model->attach(regions_);
+  const std::vector<Ort::ConstNode> all = Ort::ConstGraph(given).GetNodes();
+  for (const std::vector<size_t>& region : partition.regions) {
+    std::vector<const OrtNode*> nodes;
+    for (size_t at : region) nodes.push_back(all[at]);
+    fuse(nodes, true, support);
+  }
+}
+
+// onnxruntime asks several times, and after a refusal inlines our functions. The first reason is
+// the one that speaks of the file's own nodes.
+void ExecutionProvider::refuse(const std::string& reason) {
+  if (!refusal_.empty()) return;
+  refusal_ = reason;
+  if (const auto model = model_.lock()) model->refuse(refusal_);
+  const std::string message = std::string(kProviderName) + " leaves the graph, as " + refusal_;
+  const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
+      logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str(), ORT_FILE, __LINE__, __func__));
+}
+
+OrtNodeComputeInfo* ExecutionProvider::compile_region(const OrtGraph* given,
+                                                      const OrtNode* fused) const {
+  graph::Source source = read_graph(given);
+  Ports ports = order_like(fused, source);
+  return new RegionNode(regions_, source, std::move(ports), threads_);
+}
+
+OrtNodeComputeInfo* ExecutionProvider::compile_language_model(const OrtGraph* given,
+                                                              const OrtNode* fused) const {
   graph::Source source = read_graph(given);
   Ports ports = order_like(fused, source);
   const size_t node_outputs = source.outputs.size();
@@ -166,7 +268,7 @@ OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtN
   if (genai) verify_genai_weights(source, metadata_);
   const auto model = model_.lock();
   if (model) generation::expose_hidden_states(source);
-  auto node = std::make_unique<CompiledNode>(source, std::move(ports), options_, device_, threads_,
+  auto node = std::make_unique<LanguageModelNode>(source, std::move(ports), options_, device_, threads_,
                                              node_outputs, std::move(genai));
   if (model) node->attach_to(model, metadata_);
   return node.release();

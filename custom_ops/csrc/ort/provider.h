@@ -1,10 +1,12 @@
-// SsmrtExecutionProvider in one session. It takes a graph whole or not at all.
+// SsmrtExecutionProvider in one session. It takes a language model whole or not at all, and of any
+// other graph the regions that it can.
 #pragma once
 
 #include <string>
 
 #include "compiler/options.h"
 #include "executor/device.h"
+#include "executor/module/executor.h"
 #include "generation/model.h"
 #include "ort/api.h"
 
@@ -19,7 +21,14 @@ class ExecutionProvider : public OrtEp {
 
  private:
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
-  OrtNodeComputeInfo* compile(const OrtGraph* graph, const OrtNode* fused) const;
+  // Returns whether the graph is a language model's. Its nodes are then taken, or it is refused.
+  bool claim_language_model(const OrtGraph* graph, graph::Source source,
+                            OrtEpGraphSupportInfo* support);
+  void claim_regions(const OrtGraph* graph, const graph::Source& source,
+                     OrtEpGraphSupportInfo* support);
+  void refuse(const std::string& reason);
+  OrtNodeComputeInfo* compile_language_model(const OrtGraph* graph, const OrtNode* fused) const;
+  OrtNodeComputeInfo* compile_region(const OrtGraph* graph, const OrtNode* fused) const;
 
   graph::Device& device_;
   const OrtLogger* logger_;
@@ -28,6 +37,7 @@ class ExecutionProvider : public OrtEp {
   std::weak_ptr<generation::Model> model_;  // the handle that the option "model" names
   files::Metadata metadata_;
   std::string refusal_;
+  std::shared_ptr<module::Executor> regions_;  // null unless the graph is taken as a module
 };
 
 }  // namespace ssmrt::ort

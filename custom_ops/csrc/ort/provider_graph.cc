@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "ort/provider.h"
+
 namespace ssmrt::ort {
 namespace {
 
@@ -11,15 +13,27 @@ std::vector<std::string> names_of(const std::vector<Ort::ConstValueInfo>& values
   return names;
 }
 
-graph::SourceTensor read_input(const Ort::ConstValueInfo& value) {
-  graph::SourceTensor input{value.GetName(), DType::kAbsent, {}, nullptr};
-  const Ort::ConstTypeInfo type = value.TypeInfo();
-  if (type.GetONNXType() != ONNX_TYPE_TENSOR) return input;
+graph::SourceType read_type(const Ort::ConstValueInfo& value) {
+  const OrtTypeInfo* given = nullptr;
+  const Ort::Status status(Ort::GetApi().GetValueInfoTypeInfo(value, &given));
+  const Ort::ConstTypeInfo type(given);
+  if (!status.IsOK() || !given || type.GetONNXType() != ONNX_TYPE_TENSOR) return {};
   const Ort::ConstTensorTypeAndShapeInfo tensor = type.GetTensorTypeAndShapeInfo();
-  if (!tensor.HasShape()) return input;
-  input.type = static_cast<DType>(tensor.GetElementType());
-  input.shape = tensor.GetShape();
-  return input;
+  return {static_cast<DType>(tensor.GetElementType()),
+          tensor.HasShape() ? std::optional(tensor.GetShape()) : std::nullopt};
+}
+
+graph::SourceTensor read_input(const Ort::ConstValueInfo& value) {
+  const graph::SourceType declared = read_type(value);
+  if (!declared.shape) return {value.GetName(), DType::kAbsent, {}, nullptr};
+  return {value.GetName(), declared.type, *declared.shape, nullptr};
+}
+
+std::string read_bytes(const Ort::ConstOpAttr& attribute) {
+  Ort::Value tensor;
+  Ort::ThrowOnError(attribute.GetTensorAttributeAsOrtValue(tensor));
+  const size_t bytes = tensor.GetTensorSizeInBytes();
+  return bytes ? std::string(static_cast<const char*>(tensor.GetTensorRawData()), bytes) : "";
 }
 
 graph::SourceTensor read_constant(const Ort::ConstValueInfo& value) {
@@ -49,7 +63,13 @@ graph::SourceNode read_node(const Ort::ConstNode& given) {
                          given.GetOperatorType(),
                          names_of(given.GetInputs()),
                          names_of(given.GetOutputs()),
-                         {}};
+                         {},
+                         given.GetSinceVersion(),
+                         names_of(given.GetImplicitInputs())};
+  // Another provider, ahead of ours, has taken it.
+  const char* owner = nullptr;
+  Ort::ThrowOnError(Ort::GetApi().Node_GetEpName(given, &owner));
+  if (owner && *owner && owner != std::string_view(kProviderName)) node.domain = owner;
   for (const Ort::ConstOpAttr& attribute : given.GetAttributes()) {
     const auto keep = [&](const AttributeValue& value) {
       node.attributes[attribute.GetName()] = value;
@@ -60,6 +80,7 @@ graph::SourceNode read_node(const Ort::ConstNode& given) {
     if (type == ORT_OP_ATTR_FLOAT) keep(read_value<float>(attribute));
     if (type == ORT_OP_ATTR_STRING) keep(read_value<std::string>(attribute));
     if (type == ORT_OP_ATTR_INTS) keep(read_value<std::vector<int64_t>>(attribute));
+    if (type == ORT_OP_ATTR_TENSOR && node.type == "ConstantOfShape") keep(read_bytes(attribute));
   }
   return node;
 }
@@ -69,7 +90,16 @@ graph::SourceNode read_node(const Ort::ConstNode& given) {
 graph::Source read_graph(const OrtGraph* given) {
   const Ort::ConstGraph whole(given);
   graph::Source source;
-  for (const Ort::ConstNode& node : whole.GetNodes()) source.nodes.push_back(read_node(node));
+  const auto declare = [&](const std::vector<Ort::ConstValueInfo>& values) {
+    for (const Ort::ConstValueInfo& value : values) {
+      if (value) source.values[value.GetName()] = read_type(value);
+    }
+  };
+  declare(whole.GetInputs());
+  for (const Ort::ConstNode& node : whole.GetNodes()) {
+    source.nodes.push_back(read_node(node));
+    declare(node.GetOutputs());
+  }
   for (const Ort::ConstValueInfo& value : whole.GetInitializers()) {
     if (value.IsConstantInitializer()) source.constants.push_back(read_constant(value));
   }
@@ -93,6 +123,7 @@ Ports order_like(const OrtNode* fused, graph::Source& source) {
     } else {
       ports.inputs.push_back(port);
       source.inputs.push_back(read_input(values[port]));
+      source.values[name] = read_type(values[port]);
     }
   }
   source.outputs = names_of(node.GetOutputs());

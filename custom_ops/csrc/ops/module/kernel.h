@@ -1,0 +1,21 @@
+// The arguments of any kernel that compiled modules run. Each device has a `run` for every one.
+#pragma once
+
+#include <variant>
+
+#include "ops/module/batched_gemm.h"
+#include "ops/module/conv.h"
+#include "ops/module/elementwise.h"
+#include "ops/module/gather.h"
+#include "ops/module/layer_norm.h"
+#include "ops/module/pool.h"
+#include "ops/module/reduce.h"
+
+namespace ssmrt {
+
+// A struct of its own, so that it can be declared without these headers.
+struct ModuleKernel {
+  std::variant<BatchedGemm, Conv, Elementwise, Gather, LayerNorm, Pool, Reduce, Softmax> arguments;
+};
+
+}  // namespace ssmrt
