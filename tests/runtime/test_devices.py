@@ -16,7 +16,7 @@ from ssmrt.export.checkpoint import check
 from ssmrt.models import load
 from ssmrt.runtime import DeviceError, Generator, Session
 from ssmrt.runtime.native import cuda_driver, library
-from ssmrt.runtime.ort import gpu_checks, provider
+from ssmrt.runtime.ort import gpu_checks, selection, provider
 from ssmrt.runtime.ort.devices import DeviceName
 from ssmrt.runtime.tools import doctor
 from tests.runtime.provider.test_steps import HYBRID
@@ -102,6 +102,7 @@ def test_onnxruntimes_own_kernels_are_probed_too(monkeypatch, tmp_path, caplog):
     fake_gpu(monkeypatch, None, (13, 0))
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(ort, "InferenceSession", WithoutCode)
+    monkeypatch.setattr(selection, "_compiles", lambda _: False)
     path = save_graph(tmp_path / "m.onnx", "m (float[1] x) => (float[1] y) { y = Neg(x) }")
     with pytest.raises(DeviceError, match=r"does not run on a card.*no kernel image"):
         Session(path, "cuda")

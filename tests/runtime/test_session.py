@@ -10,6 +10,7 @@ import pytest
 
 from ssmrt.runtime import DeviceError, Generator, InputError, ModelError, Session, SsmrtError
 from ssmrt.runtime.native import cuda_driver
+from ssmrt.runtime.ort import selection
 from tests.runtime.variants import save_graph
 
 SCALE = """scale (float[batch, 3] x, int32[1] k) => (float[batch, 3] y, float total) {
@@ -155,10 +156,10 @@ def test_bf16_crosses_in_both_directions(tmp_path, device):
     assert np.array_equal(outputs["wide"], X)
 
 
-def test_bf16_arithmetic_on_the_cpu_is_refused_with_the_fix(tmp_path):
+def test_bf16_arithmetic_that_the_cpu_provider_lacks_is_refused_with_the_fix(tmp_path):
     graph = "square (bfloat16[3, 3] x) => (bfloat16[3, 3] y) { y = MatMul(x, x) }"
     with pytest.raises(ModelError, match="--dtype fp32"):
-        Session(save_graph(tmp_path / "square.onnx", graph), "cpu")
+        Session(save_graph(tmp_path / "square.onnx", graph), "cpu:nodes")
 
 
 @pytest.mark.parametrize(
@@ -186,6 +187,7 @@ def test_a_provider_that_onnxruntime_drops_is_an_error_unless_auto(scale, monkey
     monkeypatch.setattr(cuda_driver, "gpu_count", lambda: 2)
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(ort, "InferenceSession", without_cuda)
+    monkeypatch.setattr(selection, "_compiles", lambda _: False)
     with pytest.raises(DeviceError, match="CUDAExecutionProvider cannot open"):
         Session(scale, "cuda:1")
     assert asked == [("CUDAExecutionProvider", {"device_id": "1", "use_tf32": "0"})]

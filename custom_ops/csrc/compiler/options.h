@@ -11,9 +11,9 @@ enum class FrontEnd { kAny, kLanguage, kModule };
 
 struct Options {
   FrontEnd front_end = FrontEnd::kAny;
-  bool whole = false;  // a module is left altogether unless it is one region
+  bool whole = false;                 // a module is left altogether unless it is one region
   int64_t max_run_bytes = INT64_MAX;  // of a module's activations on the host
-  std::set<std::string> without;  // fusion rules
+  std::set<std::string> without;      // fusion rules
   int64_t few_tokens = 4;
   bool replay = true, replay_prompts = true, overlap = true;
   bool borrow_weights = true;  // the CPU reads them in onnxruntime's memory, and not in a copy

@@ -22,7 +22,7 @@ struct SourceTensor {
 
 struct SourceNode {
   std::string name, domain, type;
-  std::vector<std::string> inputs, outputs;  // an absent one is empty
+  std::vector<std::string> inputs, outputs;          // an absent one is empty
   std::map<std::string, AttributeValue> attributes;  // a small tensor is the text of its bytes
   int version = 0;                                   // of the op's definition
   std::vector<std::string> captured = {};            // the values that its subgraphs read

@@ -89,8 +89,8 @@ class RegionNode final : public FusedNode {
 class LanguageModelNode final : public FusedNode {
  public:
   LanguageModelNode(const graph::Source& source, Ports ports, const graph::Options& options,
-               graph::Device& device, int threads, size_t node_outputs,
-               std::unique_ptr<GenaiAdapter> genai)
+                    graph::Device& device, int threads, size_t node_outputs,
+                    std::unique_ptr<GenaiAdapter> genai)
       : executor_(std::make_shared<graph::Executor>(source, options, device)),
         ports_(std::move(ports)),
         threads_(threads),
@@ -268,8 +268,8 @@ OrtNodeComputeInfo* ExecutionProvider::compile_language_model(const OrtGraph* gi
   if (genai) verify_genai_weights(source, metadata_);
   const auto model = model_.lock();
   if (model) generation::expose_hidden_states(source);
-  auto node = std::make_unique<LanguageModelNode>(source, std::move(ports), options_, device_, threads_,
-                                             node_outputs, std::move(genai));
+  auto node = std::make_unique<LanguageModelNode>(source, std::move(ports), options_, device_,
+                                                  threads_, node_outputs, std::move(genai));
   if (model) node->attach_to(model, metadata_);
   return node.release();
 }

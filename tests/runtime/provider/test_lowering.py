@@ -138,4 +138,4 @@ def test_a_graph_that_is_not_taken_is_an_error_with_the_reason(reason, device, t
     graph = Graph()
     path = graph.save(tmp_path / "g.onnx", *REFUSED[reason](graph))
     with pytest.raises(DeviceError, match=f"cannot take the graph, as .*{reason}"):
-        Session(path, device)
+        Session(path, f"{device},front_end=language")

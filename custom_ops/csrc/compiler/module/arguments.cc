@@ -120,8 +120,10 @@ Pool Arguments::bind(const PoolStep& step) const {
 
 Gather Arguments::bind(const GatherStep& step) const {
   const Ints& sizes = step.x.shape;
-  return {sizes[0],        sizes[1],              sizes[2],        step.indices.shape[0],
-          strided(step.x), strided(step.indices), strided(step.y), out_of_range_};
+  return {sizes[0],        sizes[1],
+          sizes[2],        step.indices.shape[0],
+          strided(step.x), strided(step.indices),
+          strided(step.y), out_of_range_};
 }
 
 Tensor StepCall::input(size_t index) {

@@ -250,7 +250,8 @@ View Builder::gather(const View& x, int64_t axis, const View& indices) {
   sizes[axis] = count;
   const Ints order = joined(joined(from.outer, {axis}), from.inner);
   const View y = result(x.type, sizes, order, {from.view, indices});
-  const View to = y.permuted(order).reshaped({from.view.shape[0], count, from.view.shape[2]}).value();
+  const View to =
+      y.permuted(order).reshaped({from.view.shape[0], count, from.view.shape[2]}).value();
   View flat = reshape(indices, {count});
   if (!flat.runs_forwards()) flat = copied(flat, {0});
   add(GatherStep{from.view, flat, to});

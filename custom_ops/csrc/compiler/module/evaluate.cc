@@ -104,7 +104,7 @@ V apply_exact(Opcode opcode, V v, V w) {
   using Wrapping = std::conditional_t<std::is_integral_v<V>, uint64_t, V>;
   const auto a = static_cast<Wrapping>(v), b = static_cast<Wrapping>(w);
   switch (opcode) {
-    // clang-format off
+      // clang-format off
     case Opcode::kAbs: return static_cast<V>(v < 0 ? 0 - a : a);
     case Opcode::kSign: return v > 0 ? 1 : v < 0 ? -1 : v;
     case Opcode::kLoad: return w;
@@ -131,7 +131,7 @@ int64_t apply(Opcode opcode, int64_t v, int64_t w) {
 
 double apply(Opcode opcode, double v, double w) {
   switch (opcode) {
-    // clang-format off
+      // clang-format off
     case Opcode::kCeil: return std::ceil(v);
     case Opcode::kCos: return std::cos(v);
     case Opcode::kErf: return std::erf(v);

@@ -41,7 +41,8 @@ void Sweep::remove_unread_steps() {
   for (int at = static_cast<int>(program.steps.size()) - 1; at >= 0; --at) {
     bool is_read = false;
     for_each_view(program.steps[at], [&](const View& view, bool is_written) {
-      is_read |= is_written && (program[view].place == Place::kOutput || !uses(view).readers.empty());
+      is_read |=
+          is_written && (program[view].place == Place::kOutput || !uses(view).readers.empty());
     });
     if (!is_read) remove(at);
   }

@@ -18,13 +18,13 @@ struct Value {
   int producer = -1;
   std::vector<int> readers;  // a node is here once for each port
   bool is_output = false;
-  View constant;  // absent unless it is one
+  View constant;          // absent unless it is one
   bool was_int8 = false;  // a constant that was computed from 8-bit integers
 };
 
 struct Node {
   std::string name, type;
-  int version = 0;  // of the op's definition
+  int version = 0;                   // of the op's definition
   std::vector<int> inputs, outputs;  // an absent one is -1
   std::map<std::string, AttributeValue> attributes;
   const Operator* op = nullptr;  // null if the compiler lacks it, or once it has been removed

@@ -66,7 +66,8 @@ std::shared_ptr<Layer> read_conv(Graph& graph, const Node& node) {
     Builder build(graph.constants, INT64_MAX);
     build.must_know = true;
     const Ints& sizes = weight.shape;
-    const View grouped = build.reshape(weight, {groups, sizes[0] / groups, sizes[1], sizes[2], sizes[3]});
+    const View grouped =
+        build.reshape(weight, {groups, sizes[0] / groups, sizes[1], sizes[2], sizes[3]});
     weight = build.reshape(grouped.permuted({0, 2, 1, 3, 4}),
                            {groups * sizes[1], sizes[0] / groups, sizes[2], sizes[3]});
   }
@@ -157,8 +158,9 @@ View phase_weights(View weight, Filter& filter, Builder& build) {
     rest[axis] = taps - rest[axis];
     weight = build.concat({weight, build.filled(weight.type, rest, 0)}, axis);
   }
-  const View split = build.reshape(weight, {filter.groups, filter.outputs / filter.groups, rows.taps,
-                                            down, columns.taps, across, weight.shape[3]});
+  const View split =
+      build.reshape(weight, {filter.groups, filter.outputs / filter.groups, rows.taps, down,
+                             columns.taps, across, weight.shape[3]});
   filter.outputs *= down * across;
   filter.rows = rows;
   filter.columns = columns;

@@ -19,9 +19,9 @@ struct Layer {
   Kind kind;
   Filter filter;  // without its weight, sizes and padding
   std::vector<Part> parts;
-  Ints widths;           // the outputs of each part
-  int64_t channel_axis;  // of x and of y, counted from the end
-  int64_t rank = 0;      // of x and of y; 0 if it may be any
+  Ints widths;            // the outputs of each part
+  int64_t channel_axis;   // of x and of y, counted from the end
+  int64_t rank = 0;       // of x and of y; 0 if it may be any
   bool is_affine = true;  // nothing follows the bias within the node
   std::shared_ptr<const PackedLayer> packed = {};
 };

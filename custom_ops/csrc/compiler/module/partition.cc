@@ -28,8 +28,8 @@ class Partitioner {
       for (int output : node.outputs) {
         if (output < 0) continue;
         known_[output] = is_size || (evaluates && all_inputs(node, known_));
-        constants_[output] = evaluates && all_inputs(node, constants_) &&
-                             (is_one_region || has_one_reader(node));
+        constants_[output] =
+            evaluates && all_inputs(node, constants_) && (is_one_region || has_one_reader(node));
       }
     }
   }

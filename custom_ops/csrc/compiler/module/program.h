@@ -25,8 +25,8 @@ struct Buffer {
   Place place;
   DType type;
   int64_t elements;
-  int port = -1;  // which input or output it is
-  std::shared_ptr<char> host = {};  // its values, if the compiler can read them
+  int port = -1;                            // which input or output it is
+  std::shared_ptr<char> host = {};          // its values, if the compiler can read them
   std::shared_ptr<const void> device = {};  // of a weight
 };
 

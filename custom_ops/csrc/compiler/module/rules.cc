@@ -28,12 +28,8 @@ constexpr const char* kLoweringRules[] = {"pads", "attention"};
 // They rely on this order. Until `chains`, an elementwise step is one node. Until `stores`, each
 // kernel writes a whole buffer of its own.
 constexpr Fusion kFusions[] = {
-    {"epilogues", fuse_epilogue},
-    {"input_scales", fuse_input_scale},
-    {"norms", fuse_around_norm},
-    {"chains", fuse_chain},
-    {"stores", forward_copy},
-    {"conv_norms", attach_norm},
+    {"epilogues", fuse_epilogue}, {"input_scales", fuse_input_scale}, {"norms", fuse_around_norm},
+    {"chains", fuse_chain},       {"stores", forward_copy},           {"conv_norms", attach_norm},
 };
 
 }  // namespace

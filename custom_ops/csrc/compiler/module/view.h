@@ -18,7 +18,7 @@ using graph::kFloat64;
 inline constexpr DType kInt8{3};
 
 int64_t bytes_of(DType type);
-bool is_real(DType type);  // fp32, fp16 or bf16
+bool is_real(DType type);     // fp32, fp16 or bf16
 bool is_integer(DType type);  // or bool
 bool kernels_take(DType type);
 

@@ -68,7 +68,9 @@ void ExecutionContext::enqueue(CompiledRegion& region, const Run& run, graph::Tr
   const Plan& plan = launcher.plan();
   if (device_.is_in_host_memory() && plan.arena_bytes > options_.max_run_bytes) throw RunTooLarge();
   counters_.arena_bytes = plan.arena_bytes;
-  Launcher::Memory memory{arena_.reserve(plan.arena_bytes), run.inputs, {},
+  Launcher::Memory memory{arena_.reserve(plan.arena_bytes),
+                          run.inputs,
+                          {},
                           reinterpret_cast<int32_t*>(out_of_range_.data())};
   for (const Ints& shape : plan.output_shapes) {
     memory.outputs.push_back(run.make_output(memory.outputs.size(), {shape.data(), shape.size()}));
@@ -101,7 +103,8 @@ std::vector<Tensor> ExecutionContext::fetch_needed_values(const Region& region,
   return inputs;
 }
 
-Launcher& ExecutionContext::launcher_for(CompiledRegion& region, const std::vector<Tensor>& inputs) {
+Launcher& ExecutionContext::launcher_for(CompiledRegion& region,
+                                         const std::vector<Tensor>& inputs) {
   std::vector<int64_t> key = key_of(region, inputs);
   const auto found = std::find_if(plans_.begin(), plans_.end(), [&](const KeptPlan& kept) {
     return kept.region == &region && kept.key == key;

@@ -8,7 +8,8 @@ Executor::Executor(const graph::Options& options, graph::Device& device)
 size_t Executor::add_region(const graph::Source& source) {
   contexts_.take(options_, device_, counters_);  // so that a device that cannot run says so now
   const auto upload = [this](const void* data, int64_t bytes) -> std::shared_ptr<const void> {
-    const auto block = std::make_shared<graph::Block>(device_, graph::Block::kDevice, "the weights");
+    const auto block =
+        std::make_shared<graph::Block>(device_, graph::Block::kDevice, "the weights");
     char* const memory = block->reserve(bytes);
     if (bytes) device_.copy(memory, data, bytes);
     packed_bytes_ += bytes;
@@ -25,7 +26,8 @@ void Executor::run(size_t region, const Run& run) {
 }
 
 Report Executor::report() const {
-  Report report{{}, left_, packed_bytes_, counters_.plans, counters_.replays, counters_.arena_bytes};
+  Report report{
+      {}, left_, packed_bytes_, counters_.plans, counters_.replays, counters_.arena_bytes};
   for (const CompiledRegion& region : regions_) {
     RegionReport& own = report.regions.emplace_back();
     own.nodes = region.node_count();

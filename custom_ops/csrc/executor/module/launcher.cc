@@ -61,8 +61,9 @@ void Launcher::locate_buffers(const Memory& memory) {
     addresses_.resize(buffers.size());
     for (size_t index = 0; index < buffers.size(); ++index) {
       const Buffer& buffer = buffers[index];
-      char* const first = buffer.place == Place::kArena   ? memory.arena
-                          : buffer.place == Place::kKnown ? known_.data()
+      char* const first = buffer.place == Place::kArena ? memory.arena
+                          : buffer.place == Place::kKnown
+                              ? known_.data()
                               : static_cast<char*>(const_cast<void*>(buffer.device.get()));
       addresses_[index] = first + plan_->offsets[index];
     }
@@ -70,8 +71,9 @@ void Launcher::locate_buffers(const Memory& memory) {
   for (int index : caller_buffers_) {
     const Buffer& buffer = buffers[index];
     const bool is_input = buffer.place == Place::kInput;
-    addresses_[index] = static_cast<char*>(
-        is_input ? const_cast<void*>(memory.inputs[buffer.port].data) : memory.outputs[buffer.port]);
+    addresses_[index] =
+        static_cast<char*>(is_input ? const_cast<void*>(memory.inputs[buffer.port].data)
+                                    : memory.outputs[buffer.port]);
   }
 }
 

@@ -43,10 +43,10 @@ class Launcher {
   void enqueue(const OpStep& step, const Arguments& arguments, graph::Queue& queue) const;
 
   std::shared_ptr<const Plan> plan_;
-  graph::Block known_;             // the device's copy of the plan's known values
-  std::vector<char*> addresses_;   // by buffer
+  graph::Block known_;               // the device's copy of the plan's known values
+  std::vector<char*> addresses_;     // by buffer
   std::vector<int> caller_buffers_;  // the inputs and outputs
-  const char* arena_ = nullptr;    // where it was when `addresses_` were worked out
+  const char* arena_ = nullptr;      // where it was when `addresses_` were worked out
   std::vector<Stretch> stretches_;
   bool has_run_ = false;
 };

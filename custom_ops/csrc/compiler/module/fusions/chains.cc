@@ -16,7 +16,8 @@ bool keeps_its_value(const ElementwiseStep& producer, const ElementwiseStep& rea
 }
 
 // Gives both steps one shape, so that the reader's input `port` is the producer's y.
-bool align(const Program& program, ElementwiseStep& producer, ElementwiseStep& reader, size_t port) {
+bool align(const Program& program, ElementwiseStep& producer, ElementwiseStep& reader,
+           size_t port) {
   const auto move = [](ElementwiseStep& step, View from, View to) {
     ElementwiseStep moved = step;
     for (size_t at = 0; at <= moved.inputs.size(); ++at) {

@@ -49,11 +49,13 @@ bool take_in(Sweep& sweep, int at, const View& read, NormStep norm) {
 bool fuse_gate(Sweep& sweep, int at, const View& own, const View& other) {
   std::optional<NormStep> norm = norm_before(sweep, at, own);
   if (!norm) return false;
-  const std::optional<View> gate = remap(own, other, sweep.step<NormStep>(sweep.only_writer(own))->y);
+  const std::optional<View> gate =
+      remap(own, other, sweep.step<NormStep>(sweep.only_writer(own))->y);
   if (!gate) return false;
   norm->gate = *gate;
   const int activation = sweep.private_writer(other, at);
-  if (const auto* map = sweep.step<ElementwiseStep>(activation); map && map->is(Opcode::kFunction)) {
+  if (const auto* map = sweep.step<ElementwiseStep>(activation);
+      map && map->is(Opcode::kFunction)) {
     if (const std::optional<View> raw = remap(map->y, map->inputs[0], *gate)) {
       NormStep with_function = *norm;
       with_function.gate = *raw;
@@ -67,7 +69,8 @@ bool fuse_gate(Sweep& sweep, int at, const View& own, const View& other) {
 }  // namespace
 
 bool fuse_around_norm(Sweep& sweep, int at) {
-  if (const NormStep* norm = sweep.step<NormStep>(at)) return !norm->gate && fuse_sum(sweep, at, *norm);
+  if (const NormStep* norm = sweep.step<NormStep>(at))
+    return !norm->gate && fuse_sum(sweep, at, *norm);
   const ElementwiseStep* map = sweep.step<ElementwiseStep>(at);
   if (map && map->is(Opcode::kFunction)) {
     std::optional<NormStep> norm = norm_before(sweep, at, map->inputs[0]);

@@ -44,7 +44,8 @@ bool forward_copy(Sweep& sweep, int at) {
     for_each_view(entry.second, [&](View& view, bool) {
       if (view.buffer != from.buffer || view.elements() == 0) return;
       const std::optional<View> there = remap(from, to, view);
-      fits &= there && ((is_elementwise && may_transpose) || keeps_its_innermost_axis(view, *there)) &&
+      fits &= there &&
+              ((is_elementwise && may_transpose) || keeps_its_innermost_axis(view, *there)) &&
               (is_elementwise || is_aligned(*there) || !is_aligned(view));
       if (there) view = *there;
     });

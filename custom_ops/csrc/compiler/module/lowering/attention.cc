@@ -88,7 +88,8 @@ std::optional<View> lower_attention(const Site& in) {
              std::equal(x.shape.begin(), x.shape.end() - 2, in[0].shape.begin());
     };
     if (!fits(q) || !fits(k) || !fits(v) || v.shape[rank - 2] != k.shape.back() ||
-        std::max(q.shape.back(), v.shape.back()) > AttentionHeads::kMaxHeadDim || !(scale > 0 && scale < 1e30)) {
+        std::max(q.shape.back(), v.shape.back()) > AttentionHeads::kMaxHeadDim ||
+        !(scale > 0 && scale < 1e30)) {
       continue;
     }
     for (View* x : {&q, &k, &v, &bias}) {

@@ -28,8 +28,8 @@ View convolve(const Site& in, const View& x, const Window& rows, const Window& c
   step.columns = columns;
   step.x = is_stem ? x : in.build.with_contiguous_rows(x);
   step.function = function;
-  const View y = step.y = in.build.temporary(
-      x.type, {x.shape[0], rows.output, columns.output, layer->filter.outputs});
+  const View y = step.y =
+      in.build.temporary(x.type, {x.shape[0], rows.output, columns.output, layer->filter.outputs});
   in.build.add(std::move(step));
   return y;
 }
@@ -73,7 +73,8 @@ void lower_conv_transpose(const Site& in) {
   in.require(in[0].rank() == layer.rank, "its input has the wrong number of axes");
   const int64_t axes = layer.rank - 2, groups = layer.filter.groups;
   const Ints extra = in.node.integers("output_padding", Ints(axes, 0));
-  in.require(static_cast<int64_t>(extra.size()) == axes, "it needs an output_padding for each axis");
+  in.require(static_cast<int64_t>(extra.size()) == axes,
+             "it needs an output_padding for each axis");
   const View x = as_image(in[0]);
   const Window given[] = {layer.filter.rows, layer.filter.columns};
   Window windows[2];
@@ -97,11 +98,13 @@ void lower_conv_transpose(const Site& in) {
   }
   const int64_t batch = x.shape[0], rows = windows[0].output, columns = windows[1].output;
   const int64_t down = given[0].stride, across = given[1].stride, outputs = layer.filter.outputs;
-  const View phases = in.build.reshape(convolve(in, x, windows[0], windows[1]),
-                                       {batch, rows, columns, groups, down, across, outputs / groups});
+  const View phases =
+      in.build.reshape(convolve(in, x, windows[0], windows[1]),
+                       {batch, rows, columns, groups, down, across, outputs / groups});
   const View y = in.build.reshape(phases.permuted({0, 1, 4, 2, 5, 3, 6}),
                                   {batch, rows * down, columns * across, outputs});
-  in.define(from_image(y.sliced(1, firsts[0], sizes[0]).sliced(2, firsts[1], sizes[1]), layer.rank));
+  in.define(
+      from_image(y.sliced(1, firsts[0], sizes[0]).sliced(2, firsts[1], sizes[1]), layer.rank));
 }
 
 const char* conv_declines(const Query& in) {
@@ -189,7 +192,8 @@ void lower_gemm(const Site& in) {
   View y = in.node.layer ? apply_linear(in, a)
                          : multiply(in.build, a, matrix(1, "transB"), in.node.real("alpha", 1));
   if (const float beta = in.node.real("beta", 1); in.node.has(2) && beta != 0) {
-    const View c = beta == 1 ? in[2] : in.build.apply(in[2], {with_constant(Opcode::kMultiply, beta)});
+    const View c =
+        beta == 1 ? in[2] : in.build.apply(in[2], {with_constant(Opcode::kMultiply, beta)});
     y = in.build.binary(Opcode::kAdd, y, c.broadcast(y.shape));
   }
   in.node.layer ? define_parts(in, y) : in.define(y);

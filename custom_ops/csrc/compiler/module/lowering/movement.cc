@@ -90,9 +90,9 @@ void lower_slice(const Site& in) {
   Ints axes = in.integers(3, "axes"), steps = in.integers(4, "steps");
   axes = in.axes(axes.empty() ? iota(starts.size()) : axes, y.rank());
   if (steps.empty()) steps.assign(starts.size(), 1);
-  in.require(ends.size() == starts.size() && axes.size() == starts.size() &&
-                 steps.size() == starts.size(),
-             "its starts, ends, axes and steps differ in length");
+  in.require(
+      ends.size() == starts.size() && axes.size() == starts.size() && steps.size() == starts.size(),
+      "its starts, ends, axes and steps differ in length");
   for (size_t at = 0; at < axes.size(); ++at) {
     const int64_t size = y.shape[axes[at]];
     in.require(steps[at] != 0, "a step must not be 0");
@@ -205,7 +205,8 @@ void lower_depth_to_space(const Site& in) {
   const View split =
       in.node.text("mode", "DCR") == "CRD"
           ? in.build.reshape(in[0], {s[0], channels, b, b, s[2], s[3]}).permuted({0, 1, 4, 2, 5, 3})
-          : in.build.reshape(in[0], {s[0], b, b, channels, s[2], s[3]}).permuted({0, 3, 4, 1, 5, 2});
+          : in.build.reshape(in[0], {s[0], b, b, channels, s[2], s[3]})
+                .permuted({0, 3, 4, 1, 5, 2});
   in.define(in.build.reshape(split, {s[0], channels, s[2] * b, s[3] * b}));
 }
 

@@ -99,8 +99,10 @@ void lower_group_norm(const Site& in) {
   const int64_t groups = in.node.integer("num_groups", 0);
   in.require(groups > 0 && x.shape[1] % groups == 0, "its groups do not divide its channels");
   if (x.elements() == 0) return in.define(x);
-  const View grouped = in.build.reshape(x, {x.shape[0], groups, x.elements() / x.shape[0] / groups});
-  const View y = normalise(in.build, grouped, {{2}, {}, {}, in.node.real("epsilon", 1e-5f)}, x.type);
+  const View grouped =
+      in.build.reshape(x, {x.shape[0], groups, x.elements() / x.shape[0] / groups});
+  const View y =
+      normalise(in.build, grouped, {{2}, {}, {}, in.node.real("epsilon", 1e-5f)}, x.type);
   in.define(scaled_and_shifted(in.build, in.build.reshape(y, x.shape), weight, bias, x.type));
 }
 

@@ -1,4 +1,5 @@
-// Nodes of ai.ssmrt. Any registered op is taken: its own validation gives the shapes of its outputs.
+// Nodes of ai.ssmrt. Any registered op is taken: its own validation gives the shapes of its
+// outputs.
 #include "compiler/module/arguments.h"
 #include "compiler/module/lowering/layers.h"
 
@@ -44,8 +45,8 @@ OpStep read_step(const Site& in) {
 
 Function depthwise_function(const Site& in) {
   static const std::map<std::string, Function> kFunctions = {
-      {"none", Function::kNone},   {"relu", Function::kRelu}, {"relu2", Function::kRelu2},
-      {"relu6", Function::kRelu6}, {"silu", Function::kSilu}, {"gelu", Function::kGelu},
+      {"none", Function::kNone},          {"relu", Function::kRelu}, {"relu2", Function::kRelu2},
+      {"relu6", Function::kRelu6},        {"silu", Function::kSilu}, {"gelu", Function::kGelu},
       {"hardswish", Function::kHardSwish}};
   const auto found = kFunctions.find(in.node.text("activation", "none"));
   in.require(found != kFunctions.end(), "it has an unknown activation");

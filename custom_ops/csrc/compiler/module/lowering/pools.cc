@@ -43,8 +43,8 @@ const char* pool_declines(const Query& in) {
   if (axes != 1 && axes != 2) return "it is not over one axis or two";
   // onnxruntime pads these by a rule of its own.
   const Ints dilations = in.node.integers("dilations", {1});
-  const bool is_dilated = std::count(dilations.begin(), dilations.end(), 1) !=
-                          static_cast<ptrdiff_t>(dilations.size());
+  const bool is_dilated =
+      std::count(dilations.begin(), dilations.end(), 1) != static_cast<ptrdiff_t>(dilations.size());
   const bool pads_itself = in.node.text("auto_pad", "NOTSET").rfind("SAME", 0) == 0;
   return is_dilated && pads_itself ? "it has both auto_pad and dilations" : nullptr;
 }

@@ -51,10 +51,10 @@ View reduce_node(const Site& in, const Ints& axes, Opcode combine, Before before
   const DType type = x.type, wide = is_real(type) ? DType::kFloat32 : type;
   View y;
   if (is_real(type) && combine != Opcode::kMultiply && !build.must_know && x.elements() > 0) {
-    const Reduction reduction = combine == Opcode::kMax      ? Reduction::kMax
-                                : combine == Opcode::kMin    ? Reduction::kMin
+    const Reduction reduction = combine == Opcode::kMax     ? Reduction::kMax
+                                : combine == Opcode::kMin   ? Reduction::kMin
                                 : before == Before::kSquare ? Reduction::kSumOfSquares
-                                                             : Reduction::kSum;
+                                                            : Reduction::kSum;
     const bool is_final = after == After::kNothing || after == After::kMean;
     y = reduce(build, x, axes, reduction, after == After::kMean ? 1 / count : 1,
                is_final ? type : wide);

@@ -58,8 +58,9 @@ View interpolate(const Site& in, const View& x, int64_t axis, const std::vector<
       indices.push_back(std::clamp<int64_t>(index, 0, x.shape[axis] - 1));
       weights.push_back(is_cubic ? cubic_weight(distance, a) : 1 - std::abs(distance));
     }
-    const View term = build.binary(Opcode::kMultiply, build.gather(x, axis, indices),
-                                   build.constant(DType::kFloat32, shape, weights), DType::kFloat32);
+    const View term =
+        build.binary(Opcode::kMultiply, build.gather(x, axis, indices),
+                     build.constant(DType::kFloat32, shape, weights), DType::kFloat32);
     sum = sum ? build.binary(Opcode::kAdd, sum, term) : term;
   }
   return build.cast(sum, x.type);

@@ -1,4 +1,5 @@
-// The rule "affine": a bias, a batch norm or a layer scale after a layer is folded into its weights.
+// The rule "affine": a bias, a batch norm or a layer scale after a layer is folded into its
+// weights.
 #include <cmath>
 
 #include "compiler/module/evaluate.h"

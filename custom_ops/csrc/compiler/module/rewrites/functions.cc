@@ -12,7 +12,10 @@ namespace {
 class FunctionMatcher {
  public:
   FunctionMatcher(const Graph& graph, DType type)
-      : graph_(graph), tolerance_(type == DType::kFloat32 ? 1e-6 : type == DType::kFloat16 ? 1e-3 : 8e-3) {}
+      : graph_(graph),
+        tolerance_(type == DType::kFloat32   ? 1e-6
+                   : type == DType::kFloat16 ? 1e-3
+                                             : 8e-3) {}
 
   int x = -1;        // the function's input
   int64_t rank = 0;  // of the constants, which broadcasting gives the result
