@@ -19,6 +19,7 @@ from ssmrt.export.passes.causal_convs import generalise_causal_convs, specialise
 from ssmrt.export.passes.concat_forwarding import forward_concats
 from ssmrt.export.passes.constant_folding import fold_constants
 from ssmrt.export.passes.depthwise_fusion import fuse_depthwise
+from ssmrt.export.passes.direction_merging import merge_directions
 from ssmrt.export.passes.flip_removal import remove_flips
 from ssmrt.export.passes.inlining import inline_bodies
 from ssmrt.export.passes.norm_fusion import fuse_norms
@@ -27,6 +28,8 @@ from ssmrt.export.passes.recurrent_outputs import simplify_recurrent_outputs
 from ssmrt.export.passes.scan_fusion import fuse_into_scans
 from ssmrt.export.passes.size_guard import guard_sizes
 from ssmrt.export.passes.slice_removal import remove_slices
+from ssmrt.export.passes.token_delays import convolve_delays
+from ssmrt.export.passes.token_orders.unstacking import unstack_directions
 from ssmrt.export.passes.transpose_removal import remove_transposes
 from ssmrt.export.sizes.derivation import derive_rules
 from ssmrt.export.sizes.rules import SizeRules
@@ -62,17 +65,14 @@ def choose_passes(optimize: bool, depthwise: str) -> list[Pass]:
     if not optimize:
         return [fold_constants]
     passes: list[Pass] = [simplify_recurrent_outputs, fold_constants, remove_slices]
-    if depthwise != "never":
-        passes += [partial(fuse_depthwise, everywhere=depthwise == "always")]
-    passes += [
-        forward_concats,
-        fuse_norms,
-        generalise_causal_convs,
-        remove_transposes,
-        remove_flips,
-    ]
+    fusion = partial(fuse_depthwise, everywhere=depthwise == "always")
+    fusions: list[Pass] = [] if depthwise == "never" else [fusion]
+    passes += [*fusions, forward_concats, fuse_norms, generalise_causal_convs, convolve_delays]
+    # The convolution before a scan of an image may now be followed by a transpose, and worth fusing.
+    passes += [unstack_directions, *fusions, remove_transposes, remove_flips]
     # Activations and gates that a transpose kept apart from their op are beside it now.
-    return [*passes, fuse_activations, fuse_into_scans, specialise_causal_convs, fold_constants]
+    passes += [fuse_activations, fuse_into_scans, merge_directions, fuse_into_scans]
+    return [*passes, specialise_causal_convs, fold_constants]
 
 
 def build(module: nn.Module, plan: Plan) -> Built:

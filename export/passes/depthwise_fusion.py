@@ -14,9 +14,11 @@ from ssmrt.export.passes.editing import (
     constant,
     insert,
     insert_constant,
+    kind,
     nodes_of,
     only_reader,
     operand,
+    readers,
     replace,
     shape_of,
     source,
@@ -75,11 +77,10 @@ def _is_faster(conv: ir.Node, weight: Weights) -> bool:
 
 def _is_transposed_next(y: ir.Value) -> bool:
     """As in ConvNeXt, where the blocked layout ends anyway and ours saves the transposes."""
-    while node := only_reader(activation_of(y)[1], "BatchNormalization", "Reshape", "Transpose"):
-        if node.op_type == "Transpose":
-            return True
-        y = node.outputs[0]
-    return False
+    nodes = [node for node in readers(activation_of(y)[1]) or () if kind(node) != "Shape"]
+    if len(nodes) == 1 and kind(nodes[0]) in ("BatchNormalization", "Reshape"):
+        return _is_transposed_next(nodes[0].outputs[0])
+    return len(nodes) == 1 and kind(nodes[0]) == "Transpose"
 
 
 def _with_batch_norm(

@@ -66,6 +66,24 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
     return None if tensor is None else tensor.numpy()
 
 
+def is_folded(value: ir.Value) -> bool:
+    """Whether `value` is a constant, or a transpose or cast of one that was too large to fold."""
+    while node := made_by(value, "Cast", "Transpose"):
+        value = source(node)
+    return not value.is_graph_input() and ir.convenience.get_const_tensor(value) is not None
+
+
+def folded(value: ir.Value | None) -> NDArray[Any] | None:
+    """The elements of such a value."""
+    node = made_by(value, "Cast", "Transpose")
+    array = folded(node.inputs[0]) if node else constant(value)
+    if node is None or array is None:
+        return array
+    if node.op_type == "Cast":
+        return array.astype(ir.DataType(node.attributes.get_int("to", 0)).numpy())
+    return array.transpose(node.attributes.get_ints("perm"))
+
+
 def integers(value: ir.Value | None) -> list[int] | None:
     array = constant(value)
     return None if array is None else [int(item) for item in array.flat]
@@ -113,6 +131,14 @@ def insert(
         output.dtype = dtype
     before.prepend(node)
     return output
+
+
+def add_state_output(y: ir.Value, shape: Sequence[Size]) -> None:
+    """Give the node that makes `y` its second output, a state that nothing reads."""
+    node = y.producer()
+    assert node is not None
+    node.resize_outputs(2)
+    node.outputs[1].dtype, node.outputs[1].shape = ir.DataType.FLOAT, ir.Shape(shape)
 
 
 def insert_constant(before: ir.Node, values: NDArray[Any] | Sequence[int]) -> ir.Value:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ssmrt.export.passes.editing import Size, insert, insert_constant, kind, replace, shape_of
-from ssmrt.export.passes.sizes import probe, volume
+from ssmrt.export.passes.sizes import product
 
 _INT64 = ir.DataType.INT64
 
@@ -71,8 +71,8 @@ class _Lowering:
         while len(terms) > 1:
             pairs = itertools.combinations(terms, 2)
             pair = min(pairs, key=lambda pair: self._volume(kept(pair)))
-            product = self._product(*pair, kept(pair), result if len(terms) == 2 else None)
-            terms = [product, *(term for term in terms if term not in pair)]
+            joined = self._product(*pair, kept(pair), result if len(terms) == 2 else None)
+            terms = [joined, *(term for term in terms if term not in pair)]
         return self._grouped(terms[0], list(result))
 
     def _summed(self, term: _Term, needed: str) -> _Term:
@@ -112,9 +112,9 @@ class _Lowering:
             self._grouped(x, groups) for x, groups in zip((left, right), layouts, strict=True)
         ]
         groups = [*batch, rows, columns]
-        product = insert(self._einsum, "MatMul", inputs, shape=list(map(self._size, groups)))
+        result = insert(self._einsum, "MatMul", inputs, shape=list(map(self._size, groups)))
         labels = "".join(groups)
-        return _Term(self._reshaped(product, groups, list(labels)), labels)
+        return _Term(self._reshaped(result, groups, list(labels)), labels)
 
     def _is_thin(self, chosen: str, available: str) -> bool:
         return self._volume(chosen) < min(self._volume(available), 16)
@@ -143,11 +143,8 @@ class _Lowering:
         return value
 
     def _size(self, group: str) -> Size:
-        sizes = [shape_of(value)[axis] for value, axis in map(self._axes.__getitem__, group)]
-        if len(sizes) == 1 or all(isinstance(size, int) for size in sizes):
-            return sizes[0] if len(sizes) == 1 else volume(sizes)
-        is_known = all(probe(size) is not None for size in sizes)
-        return ir.SymbolicDim("*".join(f"({size})" for size in sizes) if is_known else None)
+        axes = map(self._axes.__getitem__, group)
+        return product([shape_of(value)[axis] for value, axis in axes])
 
     def _length(self, group: str) -> ir.Value:
         """The size of a group, as a tensor of one element."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import onnx_ir as ir
 
-from ssmrt.custom_ops import selective_scan
+from ssmrt.custom_ops import OPS
 from ssmrt.export.passes import regions
 from ssmrt.export.passes.editing import (
     OUR,
@@ -34,14 +34,20 @@ def remove_flips(model: ir.Model) -> None:
     regions.minimise(model.graph, _Flips())
 
 
+def flipped_axes(node: ir.Node) -> list[int]:
+    """The axes that `node` reverses, counted from the end, if that is all it does."""
+    if kind(node) != "Slice" or not has_shapes(node):
+        return []
+    starts, ends, axes, steps = (integers(operand(node, index)) for index in range(1, 5))
+    if axes and starts == steps == [-1] * len(axes) and ends == [_BEFORE_FIRST] * len(axes):
+        return [_from_end(axis, source(node)) for axis in axes]
+    return []
+
+
 class _Flips:
     def made_by(self, node: ir.Node) -> int | None:
-        if kind(node) != "Slice" or not has_shapes(node):
-            return None
-        starts, ends, axes, steps = (integers(operand(node, index)) for index in range(1, 5))
-        if starts == steps == [-1] and ends == [_BEFORE_FIRST] and axes:
-            return _from_end(axes[0], source(node))
-        return None
+        axes = flipped_axes(node)
+        return axes[0] if len(axes) == 1 else None
 
     def inverse(self, move: int) -> int:
         return move
@@ -131,16 +137,17 @@ def _relabel(node: ir.Node, value: ir.Value, axis: int) -> Variant[int] | None:
 def _scan(node: ir.Node, value: ir.Value, axis: int) -> Variant[int] | None:
     if named_input(node, "offsets"):
         return None
+    op = OPS[node.op_type]
     inputs = {
         index: -1 - trailing
-        for name, trailing in selective_scan.row_axes.items()
-        if operand(node, index := selective_scan.inputs.index(name))
+        for name, trailing in op.row_axes.items()
+        if operand(node, index := op.inputs.index(name))
     }
-    places = [(node.outputs[0], -2), *((source(node, i), time) for i, time in inputs.items())]
+    places = [(node.outputs[0], inputs[0]), *((source(node, i), time) for i, time in inputs.items())]
     if not any(value is place and axis == time for place, time in places):
         return None
     reverse = 1 - node.attributes.get_int("reverse", 0)
-    return Variant(inputs, {0: -2}, lambda: set_attributes(node, reverse=reverse))
+    return Variant(inputs, {0: inputs[0]}, lambda: set_attributes(node, reverse=reverse))
 
 
 def _depthwise(node: ir.Node, value: ir.Value, axis: int) -> Variant[int] | None:
@@ -170,4 +177,5 @@ _RULES: dict[str, Rule] = {
     "Shape": _size,
     OUR + "DepthwiseConv": _depthwise,
     OUR + "SelectiveScan": _scan,
+    OUR + "SSDScan": _scan,
 }

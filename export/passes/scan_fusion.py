@@ -22,9 +22,10 @@ from ssmrt.export.passes.sizes import same_shape
 
 
 def fuse_into_scans(model: ir.Model) -> None:
-    for scan in nodes_of(model, OUR + "SelectiveScan"):
-        _fuse_softplus(scan)
-        _fuse_bias(scan)
+    for scan in nodes_of(model, OUR + "SelectiveScan", OUR + "DirectionalScan"):
+        if scan.op_type == "SelectiveScan" or not named_input(scan, "dt_weight"):
+            _fuse_softplus(scan)
+            _fuse_bias(scan)
         _fuse_gate(scan)
     model.graph.sort()  # a gate may have been computed after its scan
 
@@ -59,7 +60,7 @@ def _fuse_gate(scan: ir.Node) -> None:
     y = scan.outputs[0]
     product = only_reader(y, "Mul")
     # A gate computed from the final state could not be an input of the scan.
-    if product is None or named_input(scan, "z") or scan.outputs[1].uses():
+    if product is None or named_input(scan, "z") or any(s.uses() for s in scan.outputs[1:]):
         return
     for factor in product.inputs:
         z = silu_input(factor)

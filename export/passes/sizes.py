@@ -13,7 +13,7 @@ from functools import cache
 import onnx_ir as ir
 import sympy
 
-from ssmrt.export.passes.editing import Size
+from ssmrt.export.passes.editing import Size, integers, made_by, source
 
 _SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 
@@ -21,6 +21,43 @@ _SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 def difference(first: Size, second: Size) -> int | None:
     """`first - second`, if that is the same whatever the inputs' sizes."""
     return _integer(_formula(first) - _formula(second))
+
+
+def is_equal(first: Size, second: Size) -> bool:
+    estimate = probe(first)
+    if estimate is None or estimate != probe(second):
+        return False
+    return first == second or difference(first, second) == 0
+
+
+def product(sizes: Sequence[Size]) -> Size:
+    factors = [size for size in sizes if size != 1]
+    if all(isinstance(size, int) for size in factors):
+        return volume(factors) if 0 not in factors else 0
+    if len(factors) == 1:
+        return factors[0]
+    is_known = all(probe(size) is not None for size in factors)
+    return ir.SymbolicDim("*".join(f"({size})" for size in factors) if is_known else None)
+
+
+def size_held(value: ir.Value | None) -> Size:
+    """The one integer in `value`, as far as the nodes that compute it tell."""
+    if (known := integers(value)) and len(known) == 1:
+        return known[0]
+    if view := made_by(value, "Reshape", "Squeeze", "Unsqueeze"):
+        return size_held(view.inputs[0])
+    if (node := made_by(value, "Shape")) and (shape := source(node).shape) is not None:
+        sizes = shape.dims[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+        return sizes[0] if len(sizes) == 1 else ir.SymbolicDim(None)
+    if node := made_by(value, "Add", "Sub", "Mul", "Div"):
+        first, second = (size_held(given) for given in node.inputs)
+        # Div rounds towards zero, and so does // on what is not negative.
+        if None not in (probe(first), probe(second)) and (
+            node.op_type != "Div" or (_formula(first) / _formula(second)).is_nonnegative
+        ):
+            sign = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "//"}[node.op_type]
+            return ir.SymbolicDim(f"({first}){sign}({second})")
+    return ir.SymbolicDim(None)
 
 
 def ratio(first: Size, second: Size) -> int | None:

@@ -1,0 +1,1 @@
+"""Following tokens through the copies, flips and transposes that surround a scan."""
