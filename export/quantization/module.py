@@ -12,7 +12,7 @@ from ssmrt.export.quantization import find_matrices, rewrite, round_matrix
 from ssmrt.export.quantization.filters import find_filters, store_in_8_bits
 from ssmrt.export.verification.cases import Case
 from ssmrt.export.verification.comparison import distance, largest_distance
-from ssmrt.export.verification.running import devices_for, open_session, run_file, runnable
+from ssmrt.export.verification.running import DEVICES, open_session, run_file, runnable
 from ssmrt.runtime.types.tensors import Array
 
 # Rounding one matrix moves its product by about 0.006 in 8 bits, and 0.08 in 4.
@@ -44,7 +44,7 @@ def divergence(
     example, expected = cases[0].expected, _pooled([case.expected for case in cases])
     reals = [index for index, output in enumerate(example) if output.dtype.kind == "f"]
     with runnable(model, path) as file:
-        for device in devices_for(model):
+        for device in DEVICES:
             with open_session(model, file, device) as session:
                 outputs = [run_file(session, case.call) for case in cases]
             first = max(first, largest_distance(outputs[0], example))

@@ -31,7 +31,7 @@ from ssmrt.export.tasks.pooling import Pooling
 from ssmrt.export.tasks.sentence_files import read_sentence_files
 from ssmrt.export.tracing.trace import quiet
 from ssmrt.export.verification.comparison import largest_distance, tolerance_for
-from ssmrt.export.verification.running import devices_for, open_session, runnable
+from ssmrt.export.verification.running import DEVICES, open_session, runnable
 from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.loading import Checkpoint
 from ssmrt.runtime.format.metadata import MODEL_FILE
@@ -171,7 +171,7 @@ def _prove_packing(task: Task, graph: ir.Model, path: Path, padded: Path, limit:
                 for name, output in session.run(feeds).items()
             ]
 
-    for device in devices_for(graph):
+    for device in DEVICES:
         error = largest_distance(results(graph, path, device), results(graph, padded, device))
         if not error <= limit:
             raise InternalError(f"packing the tokens moved the outputs by {error:.1e} on {device}")

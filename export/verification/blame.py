@@ -27,7 +27,7 @@ class Mismatch:
 
 def raise_if_ours(built: Built, wrong: Mismatch) -> None:
     if wrong.device == "cpu":  # the portable bodies come first, and were right
-        raise InternalError(str(wrong), "use inline=True, which avoids our kernels")
+        raise InternalError(str(wrong), "pass verify=False, and run it on device 'portable'")
     raise_if_passes_fail(built, wrong.case, wrong.limit, str(wrong))
 
 

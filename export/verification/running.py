@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ssmrt.custom_ops import DOMAIN
 from ssmrt.export.errors import UnusableGraphError, first_line
 from ssmrt.export.io.saving import save
 from ssmrt.export.module.call import Call
@@ -20,6 +19,9 @@ from ssmrt.runtime.format.model_file import read_model_file
 from ssmrt.runtime.ort.loaded_model import LoadedModel
 from ssmrt.runtime.session import Session, session_over
 from ssmrt.runtime.types.tensors import Array
+
+DEVICES = ("portable", "cpu")
+"""The file's two speeds: in stock onnxruntime, and compiled by our provider."""
 
 
 def has_bf16(model: ir.Model) -> bool:
@@ -41,12 +43,6 @@ def runnable(model: ir.Model, path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         save(copy, Path(folder) / path.name, external_data=True)
         yield Path(folder) / path.name
-
-
-def devices_for(model: ir.Model) -> tuple[str, ...]:
-    """The file's two speeds, which are one if it has none of our ops."""
-    has_ours = any(node.domain == DOMAIN for node in model.graph.all_nodes())
-    return ("portable", "cpu") if has_ours else ("portable",)
 
 
 def open_session(model: ir.Model, path: Path, device: str) -> Session:

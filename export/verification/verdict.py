@@ -23,7 +23,7 @@ from ssmrt.export.verification.comparison import can_be_checked, largest_distanc
 from ssmrt.export.verification.edges import can_afford, check_refusals
 from ssmrt.export.verification.noise import layer_noise, op_noise
 from ssmrt.export.verification.running import (
-    devices_for,
+    DEVICES,
     has_bf16,
     load,
     run_file,
@@ -88,7 +88,7 @@ def verify(
         run = partial(_run_past_close_draws, module, tolerance or tolerance_for(dtype))
     results, streamed = list[_Result](), list[float]()
     with runnable(built.model, path) as file:
-        for device in devices_for(built.model):
+        for device in DEVICES:
             with closing(load(built.model, file, device)) as model:
                 session = session_over(model)
                 results += [run(session, device, case) for case in (*ordinary, *awkward)]

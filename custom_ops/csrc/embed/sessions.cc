@@ -53,10 +53,15 @@ Ort::SessionOptions options_for(const files::ModelFiles& files, int threads) {
   return options;
 }
 
-Ort::Session create_session(const files::ModelFiles& files, Ort::SessionOptions& options) {
+// Registering our ops also adds our provider, if the options ask for it. So that is the first, and
+// `add_providers` may add others.
+Ort::Session create_session(
+    const files::ModelFiles& files, Ort::SessionOptions& options,
+    const std::function<void()>& add_providers = [] {}) {
   Ort::Env& shared = environment();
   try {
     Ort::ThrowOnError(RegisterCustomOps(options, &require_onnxruntime()));
+    add_providers();
     return Ort::Session(shared, files.graph.data.get(), files.graph.size, options);
   } catch (const Ort::Exception& error) {
     const std::string message =
@@ -89,15 +94,63 @@ void reveal_weights(Ort::Session& session) {
   const Ort::Status refused(Ort::GetApi().RunWithBinding(session, nullptr, binding));
 }
 
-void add_cuda_provider(Ort::SessionOptions& options, int gpu) {
+// Beside our provider it works on CUDA's default stream, which our regions and copies wait for.
+void add_cuda_provider(Ort::SessionOptions& options, int gpu, bool is_beside_ours) {
   try {
     Ort::CUDAProviderOptions cuda;
     cuda.Update({{"device_id", std::to_string(gpu)}, {"use_tf32", "0"}});
+    if (is_beside_ours) cuda.UpdateWithValue("user_compute_stream", reinterpret_cast<void*>(1));
     options.AppendExecutionProvider_CUDA_V2(*cuda);
   } catch (const Ort::Exception& error) {
     throw Unsupported(std::string("a module on a GPU needs onnxruntime's CUDA provider: ") +
                       error.what());
   }
+}
+
+std::string place_of(int gpu) { return gpu < 0 ? "host" : "cuda:" + std::to_string(gpu); }
+
+// Our provider takes every node, or shares them with onnxruntime's, or takes none.
+enum class Compiled { kWhole, kInRegions, kNot };
+
+Ort::Session create_module_session(const files::ModelFiles& files, int gpu, int threads,
+                                   Compiled compiled) {
+  Ort::SessionOptions options = options_for(files, threads);
+  // Long enough to bridge the gaps between nodes, and not the default's tens of milliseconds.
+  options.AddConfigEntry("session.intra_op.spin_duration_us", "100");
+  // A plan would be kept for every set of input shapes, and texts come in ever new ones.
+  options.DisableMemPattern();
+  if (gpu < 0 && files.uses_our_ops) options.AddConfigEntry("session.set_denormal_as_zero", "1");
+  if (compiled != Compiled::kNot) {
+    options.AddConfigEntry("ssmrt.provider.device", place_of(gpu).c_str());
+    options.AddConfigEntry("ep.ssmrtexecutionprovider.front_end", "module");
+  }
+  if (compiled == Compiled::kWhole) {
+    options.SetGraphOptimizationLevel(ORT_DISABLE_ALL);
+    options.AddConfigEntry("session.disable_cpu_ep_fallback", "1");
+    options.AddConfigEntry("ep.ssmrtexecutionprovider.whole", "1");
+  }
+  return create_session(files, options, [&] {
+    if (gpu < 0 || compiled == Compiled::kWhole) return;
+    const std::vector<std::string> available = Ort::GetAvailableProviders();
+    if (compiled == Compiled::kNot ||
+        std::count(available.begin(), available.end(), "CUDAExecutionProvider")) {
+      add_cuda_provider(options, gpu, compiled == Compiled::kInRegions);
+    }
+  });
+}
+
+// The last way to open it says what is wrong with a file that none can open.
+Ort::Session create_module_session(const files::ModelFiles& files, int gpu, int threads) {
+  if (!files.metadata.count(files::kLanguageKey)) {
+    for (const Compiled compiled : {Compiled::kWhole, Compiled::kInRegions}) {
+      try {
+        return create_module_session(files, gpu, threads, compiled);
+      } catch (const std::runtime_error&) {
+        continue;
+      }
+    }
+  }
+  return create_module_session(files, gpu, threads, Compiled::kNot);
 }
 
 }  // namespace
@@ -116,7 +169,7 @@ std::shared_ptr<generation::Model> open_language_model(const std::filesystem::pa
 
   const auto model = generation::Model::create();
   Ort::SessionOptions options = options_for(files, 1);  // contexts have their own threads
-  const std::string place = is_mock ? "mock" : gpu < 0 ? "host" : "cuda:" + std::to_string(gpu);
+  const std::string place = is_mock ? "mock" : place_of(gpu);
   options.SetGraphOptimizationLevel(ORT_DISABLE_ALL);
   options.AddConfigEntry("session.disable_cpu_ep_fallback", "1");
   options.AddConfigEntry("ssmrt.provider.device", place.c_str());
@@ -149,20 +202,10 @@ std::shared_ptr<Module> open_module(const std::filesystem::path& path, const std
   const int gpu = require_device(device);
   files::ModelFiles files(path);
   files.read_weights();
-  environment();  // which the CUDA provider logs to
-  Ort::SessionOptions options = options_for(files, threads);
-  // Long enough to bridge the gaps between nodes, and not the default's tens of milliseconds.
-  options.AddConfigEntry("session.intra_op.spin_duration_us", "100");
-  // A plan would be kept for every set of input shapes, and texts come in ever new ones.
-  if (files.metadata.count("ssmrt.task") || files.metadata.count(files::kLanguageKey)) {
-    options.DisableMemPattern();
-  }
-  if (gpu >= 0) add_cuda_provider(options, gpu);
-  const bool flushes_denormals = gpu < 0 && files.uses_our_ops;
-  if (flushes_denormals) options.AddConfigEntry("session.set_denormal_as_zero", "1");
+  environment();                          // which the CUDA provider logs to
   const FlushedDenormals restored(true);  // onnxruntime leaves the mode set on this thread
-  const auto session = std::make_shared<Ort::Session>(create_session(files, options));
-  return std::make_shared<Module>(*session, session, flushes_denormals);
+  const auto session = std::make_shared<Ort::Session>(create_module_session(files, gpu, threads));
+  return std::make_shared<Module>(*session, session, gpu < 0 && files.uses_our_ops);
 }
 
 }  // namespace ssmrt::embed

@@ -75,14 +75,6 @@ Node* Graph::only_reader(int value) {
   return read.readers.size() == 1 && !read.is_output ? &nodes[read.readers[0]] : nullptr;
 }
 
-int Graph::add_constant(const View& view) {
-  Value& value = values.emplace_back();
-  value.type = view.type;
-  value.shape = view.shape;
-  value.constant = view;
-  return static_cast<int>(values.size()) - 1;
-}
-
 void Graph::set_inputs(Node& node, std::vector<int> new_inputs) {
   const int number = static_cast<int>(&node - nodes.data());
   for (int input : node.inputs) {
@@ -96,9 +88,10 @@ void Graph::set_inputs(Node& node, std::vector<int> new_inputs) {
   }
 }
 
-void Graph::replace(Node& node, const char* type, std::vector<int> new_inputs) {
+void Graph::replace(Node& node, std::string_view domain, const char* type,
+                    std::vector<int> new_inputs) {
   node.type = type;
-  node.op = find_operator(kOwnDomain, type);
+  node.op = find_operator(domain, type);
   node.attributes.clear();
   set_inputs(node, std::move(new_inputs));
 }

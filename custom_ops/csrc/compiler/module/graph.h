@@ -71,10 +71,9 @@ class Graph {
   // The node that alone reads a value, once; null if the value is an output.
   Node* only_reader(int value);
 
-  int add_constant(const View& view);
   void set_inputs(Node& node, std::vector<int> new_inputs);
   // Makes it a node of another type, with the same outputs.
-  void replace(Node& node, const char* type, std::vector<int> new_inputs);
+  void replace(Node& node, std::string_view domain, const char* type, std::vector<int> new_inputs);
   void remove(Node& node);
   void remove_unread_nodes();
 };

@@ -13,17 +13,17 @@ void require_layer(bool holds, const Node& node, const char* otherwise) {
 }
 
 // `weight` is (outputs, rows, columns, inputs / groups).
-std::shared_ptr<Layer> make_layer(const Graph& graph, const Node& node, Layer::Kind kind,
-                                  const View& weight, int64_t groups, size_t weight_port) {
+std::shared_ptr<Layer> make_layer(Layer::Kind kind, const View& weight, int64_t groups, DType type,
+                                  bool is_quantized) {
   auto layer = std::make_shared<Layer>();
   layer->kind = kind;
-  layer->filter.type = graph.values[node.outputs[0]].type;
+  layer->filter.type = type;
   layer->filter.groups = groups;
   layer->filter.inputs = weight.shape[3] * groups;
   layer->filter.outputs = weight.shape[0];
   layer->filter.rows.taps = weight.shape[1];
   layer->filter.columns.taps = weight.shape[2];
-  layer->filter.is_quantized = graph.input(node, weight_port).was_int8;
+  layer->filter.is_quantized = is_quantized;
   layer->parts = {{weight, {}, {}}};
   layer->widths = {weight.shape[0]};
   layer->channel_axis = -1;
@@ -72,7 +72,8 @@ std::shared_ptr<Layer> read_conv(Graph& graph, const Node& node) {
                            {groups * sizes[1], sizes[0] / groups, sizes[2], sizes[3]});
   }
   const auto kind = is_transposed ? Layer::Kind::kTransposedConv : Layer::Kind::kConv;
-  auto layer = make_layer(graph, node, kind, weight.permuted({0, 2, 3, 1}), groups, 1);
+  auto layer = make_layer(kind, weight.permuted({0, 2, 3, 1}), groups, given.type,
+                          graph.input(node, 1).was_int8);
   read_steps_and_bias(graph, node, axes, *layer);
   return layer;
 }
@@ -81,15 +82,15 @@ std::shared_ptr<Layer> read_conv(Graph& graph, const Node& node) {
 std::shared_ptr<Layer> read_depthwise(const Graph& graph, const Node& node) {
   const View weight = graph.constant(node, 1);
   const std::optional<Ints>& x = graph.input(node, 0).shape;
-  if (!weight || (node.has(2) && !graph.constant(node, 2)) || weight.elements() == 0 ||
-      (weight.rank() != 2 && weight.rank() != 3) || !x ||
+  if (!weight || !is_real(graph.input(node, 0).type) || (node.has(2) && !graph.constant(node, 2)) ||
+      weight.elements() == 0 || (weight.rank() != 2 && weight.rank() != 3) || !x ||
       static_cast<int64_t>(x->size()) != weight.rank() + 1) {
     return nullptr;
   }
   const int64_t channels = node.integer("channels_last", 0) ? x->back() : (*x)[1];
   if (channels < 1 || weight.shape[0] % channels) return nullptr;
   const View filters = (weight.rank() == 2 ? weight.with_axis(1) : weight).with_axis(3);
-  auto layer = make_layer(graph, node, Layer::Kind::kConv, filters, channels, 1);
+  auto layer = make_layer(Layer::Kind::kConv, filters, channels, graph.input(node, 0).type, false);
   read_steps_and_bias(graph, node, weight.rank() - 1, *layer);
   layer->is_affine = node.text("activation", "none") == "none";
   return layer;
@@ -106,8 +107,7 @@ std::shared_ptr<Layer> read_linear(const Graph& graph, const Node& node) {
   if (!is_matrix(1) && !is_first) return nullptr;
   View weight = graph.constant(node, !is_first);
   if (!is_first && !node.integer("transB", 0)) weight = weight.permuted({1, 0});
-  auto layer =
-      make_layer(graph, node, Layer::Kind::kLinear, weight.with_axis(1).with_axis(1), 1, !is_first);
+  auto layer = linear_layer(weight, weight.type, graph.input(node, !is_first).was_int8);
   if (is_first) layer->channel_axis = -2;
   if (!is_gemm) return layer;
 
@@ -222,6 +222,10 @@ Window phase_window(const Window& transposed) {
   window.taps = (transposed.taps + transposed.stride - 1) / transposed.stride;
   window.dilation = transposed.dilation;
   return window;
+}
+
+std::shared_ptr<Layer> linear_layer(const View& weight, DType type, bool is_quantized) {
+  return make_layer(Layer::Kind::kLinear, weight.with_axis(1).with_axis(1), 1, type, is_quantized);
 }
 
 std::shared_ptr<Layer> read_layer(Graph& graph, const Node& node) {

@@ -33,6 +33,8 @@ struct Target {
   std::function<std::vector<char>(const Filter& filter)> pack;
 };
 
+// `weight` is (outputs, inputs), and `type` is that of the activations.
+std::shared_ptr<Layer> linear_layer(const View& weight, DType type, bool is_quantized);
 // Null if the node's weights are not constant, or not a layer's.
 std::shared_ptr<Layer> read_layer(Graph& graph, const Node& node);
 

@@ -19,11 +19,11 @@ Table table_of(std::initializer_list<Operators> parts) {
 
 const Operator* find_operator(std::string_view domain, std::string_view type) {
   static const std::map<std::string_view, Table> kDomains = {
-      {"", table_of({elementwise_operators(), indexing_operators(), layer_operators(),
-                     movement_operators(), norm_operators(), pool_operators(),
+      {"", table_of({einsum_operators(), elementwise_operators(), indexing_operators(),
+                     layer_operators(), movement_operators(), norm_operators(), pool_operators(),
                      reduction_operators(), resize_operators(), size_operators()})},
       {"ai.ssmrt", table_of({our_operators()})},
-      {kOwnDomain, table_of({rewritten_operators()})},
+      {kOwnDomain, table_of({rewritten_elementwise_operators(), rewritten_norm_operators()})},
   };
   const auto table = kDomains.find(domain == "ai.onnx" ? "" : domain);
   if (table == kDomains.end()) return nullptr;

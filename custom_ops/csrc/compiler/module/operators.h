@@ -105,6 +105,7 @@ void lower_node(const Site& in);
 
 // Each file of lowering/ has a part of the table.
 using Operators = std::vector<Operator>;
+Operators einsum_operators();
 Operators elementwise_operators();
 Operators indexing_operators();
 Operators layer_operators();
@@ -114,7 +115,9 @@ Operators pool_operators();
 Operators reduction_operators();
 Operators resize_operators();
 Operators size_operators();
-Operators our_operators();        // ai.ssmrt
-Operators rewritten_operators();  // kOwnDomain
+Operators our_operators();  // ai.ssmrt
+// Of kOwnDomain.
+Operators rewritten_elementwise_operators();
+Operators rewritten_norm_operators();
 
 }  // namespace ssmrt::module

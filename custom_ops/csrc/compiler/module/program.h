@@ -99,6 +99,11 @@ struct OpStep {
   std::vector<Attribute> attributes;
   std::vector<View> inputs, outputs;
 
+  template <class T>
+  T attribute(std::string_view name) const {
+    const auto has_name = [&](const Attribute& own) { return own.name == name; };
+    return std::get<T>(std::find_if(attributes.begin(), attributes.end(), has_name)->value);
+  }
   // What the op takes as that input's `row_stride`; absent if it cannot take the view as it lies.
   std::optional<int64_t> row_stride(size_t port, const View& view) const;
 };

@@ -12,6 +12,8 @@ void fold_constants(Graph& graph, const Rules& rules);
 void find_layers(Graph& graph);
 
 // Each of these looks at one node, and returns whether it changed the graph.
+bool lower_int8_layer(Graph& graph, Node& node);
+bool join_norm(Graph& graph, Node& node);
 bool join_function(Graph& graph, Node& node);
 bool fold_affine(Graph& graph, Node& node);
 bool join_siblings(Graph& graph, Node& node);

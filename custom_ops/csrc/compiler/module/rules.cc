@@ -17,9 +17,8 @@ struct Fusion {
 };
 
 constexpr Rewrite kRewrites[] = {
-    {"functions", join_function},
-    {"affine", fold_affine},
-    {"siblings", join_siblings},
+    {"int8_layers", lower_int8_layer}, {"spelled_norms", join_norm}, {"functions", join_function},
+    {"affine", fold_affine},           {"siblings", join_siblings},
 };
 
 // Lowerings apply these themselves.

@@ -248,6 +248,14 @@ def product(net, x, _):
     return net.Mul(net.MatMul(x, net.input(*shape)), net.number(x.shape[-1] ** -0.5))
 
 
+@recipe(ranks=[3])
+def einsum(net, x, _):
+    terms = pick(net, "abc,dc->adb", "abc,adb->cda", "abc,abc->b", "abc,bd->abcd", "abc,cda->db")
+    sizes = dict(zip("abcd", (*x.shape, 3), strict=True))
+    other = pick(net, net.input, net.normal)(*map(sizes.get, terms[4 : terms.index("-")]))
+    return net.Tanh(net.Mul(net.Einsum(x, other, equation=terms), net.number(0.1)))
+
+
 @recipe(ranks=[3, 4])
 def attention(net, x, _):
     q, k, v = (net.linear(x, 8) for _ in range(3))
@@ -346,6 +354,34 @@ def from_sizes(net, x, _):
     ones = net.ConstantOfShape(net.Shape(x), value=helper.make_tensor("", TensorProto.INT64, [1], [1]))
     waves = net.Cos(net.Cast(net.Add(positions, ones), to=onnx_type(net.dtype)))
     return net.Reshape(net.Add(x, waves), list(x.shape), allowzero=1)
+
+
+@recipe(ranks=[3, 4])
+def block(net, x, others):
+    """What the fusion rules look for, with views in between."""
+
+    def moved(y):
+        return pick(net, lambda: y, lambda: y, lambda: net.Reshape(net.Flatten(y), list(y.shape)))()
+
+    def last_axis_norm(y):
+        return net.LayerNormalization(y, *net.normal(2, y.shape[-1]), epsilon=0.1)
+
+    last = [0, *range(2, x.rank), 1]
+    y = pick(net, lambda: net.linear(x, x.shape[-1]), lambda: net.conv(x, x.shape[1], 3), lambda: x)()
+    for _ in range(4):
+        y = pick(
+            net,
+            lambda y: net.Add(*[y, partner(net, y, others)][:: pick(net, 1, -1)]),
+            lambda y: net.Mul(y, net.Sigmoid(net.input(*y.shape))),
+            lambda y: net.Mul(y, partner(net, y, others)),
+            net.Relu,
+            last_axis_norm,
+            lambda y: net.Transpose(
+                last_axis_norm(net.Transpose(y, perm=last)), perm=np.argsort(last).tolist()
+            ),
+        )(moved(y))
+        others.append(y)
+    return others.pop()
 
 
 def random_graph(net, steps, recipes=RECIPES):

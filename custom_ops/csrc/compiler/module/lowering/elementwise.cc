@@ -254,7 +254,7 @@ Operators elementwise_operators() {
   };
 }
 
-Operators rewritten_operators() {
+Operators rewritten_elementwise_operators() {
   return {{"Folded", lower_rewritten, kEvaluates}, {"Function", lower_rewritten, kEvaluates}};
 }
 

@@ -20,6 +20,7 @@ View convolve(const Site& in, const View& x, const Window& rows, const Window& c
               Function function = Function::kNone) {
   const std::shared_ptr<const PackedLayer>& layer = in.node.layer->packed;
   require_channels(x.shape[3], layer->filter.inputs);
+  in.require(x.type == layer->filter.type, "its input and its weights differ in type");
   const bool is_stem = in.build.program[x].place == Place::kInput && x.runs_forwards() &&
                        x.shape[3] <= kMostStridedChannels && layer->filter.groups == 1;
   ConvStep step;
@@ -145,28 +146,6 @@ View apply_linear(const Site& in, const View& given) {
   return y.reshaped(shape).value();
 }
 
-// Both have at least two axes.
-View multiply(Builder& build, const View& a, const View& b, float scale) {
-  const int64_t m = a.shape.end()[-2], k = a.shape.back(), n = b.shape.back();
-  if (b.shape.end()[-2] != k) {
-    throw InvalidArgument("the shapes " + text_of(a.shape) + " and " + text_of(b.shape) +
-                          " cannot be multiplied");
-  }
-  const Ints batch = broadcast_shape(Ints(a.shape.begin(), a.shape.end() - 2),
-                                     Ints(b.shape.begin(), b.shape.end() - 2));
-  const Ints shape = joined(batch, {m, n});
-  if (k == 0 || count_of(shape) == 0) return build.filled(a.type, shape, 0);
-  const int64_t inner = batch.empty() ? 1 : batch.back(), outer = count_of(batch) / inner;
-  const auto batched = [&](const View& x, int64_t rows, int64_t columns) {
-    const View forwards = x.runs_forwards() ? x : build.copied(x, x.order());
-    return build.reshape(forwards.broadcast(joined(batch, {rows, columns})),
-                         {outer, inner, rows, columns});
-  };
-  const View y = build.temporary(a.type, {outer, inner, m, n});
-  build.add(BatchedGemmStep{batched(a, m, k), batched(b, k, n), y, scale});
-  return y.reshaped(shape).value();
-}
-
 void lower_matmul(const Site& in) {
   if (const Layer* layer = in.node.layer.get()) {
     const View& x = in[0];
@@ -200,6 +179,27 @@ void lower_gemm(const Site& in) {
 }
 
 }  // namespace
+
+View multiply(Builder& build, const View& a, const View& b, float scale) {
+  const int64_t m = a.shape.end()[-2], k = a.shape.back(), n = b.shape.back();
+  if (b.shape.end()[-2] != k) {
+    throw InvalidArgument("the shapes " + text_of(a.shape) + " and " + text_of(b.shape) +
+                          " cannot be multiplied");
+  }
+  const Ints batch = broadcast_shape(Ints(a.shape.begin(), a.shape.end() - 2),
+                                     Ints(b.shape.begin(), b.shape.end() - 2));
+  const Ints shape = joined(batch, {m, n});
+  if (k == 0 || count_of(shape) == 0) return build.filled(a.type, shape, 0);
+  const int64_t inner = batch.empty() ? 1 : batch.back(), outer = count_of(batch) / inner;
+  const auto batched = [&](const View& x, int64_t rows, int64_t columns) {
+    const View forwards = x.runs_forwards() ? x : build.copied(x, x.order());
+    return build.reshape(forwards.broadcast(joined(batch, {rows, columns})),
+                         {outer, inner, rows, columns});
+  };
+  const View y = build.temporary(a.type, {outer, inner, m, n});
+  build.add(BatchedGemmStep{batched(a, m, k), batched(b, k, n), y, scale});
+  return y.reshaped(shape).value();
+}
 
 void lower_convolution(const Site& in, Function function) {
   const Layer& layer = *in.node.layer;

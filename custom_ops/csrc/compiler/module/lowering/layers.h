@@ -5,6 +5,9 @@
 
 namespace ssmrt::module {
 
+// scale * a b, as MatMul broadcasts. Both have at least two axes.
+View multiply(Builder& build, const View& a, const View& b, float scale);
+
 // For a node that has a layer of the kind kConv.
 void lower_convolution(const Site& in, Function function);
 

@@ -78,6 +78,17 @@ void lower_layer_norm(const Site& in) {
   in.define(normalise(in.build, x, norm, in.output_type()));
 }
 
+// What the rule "spelled_norms" makes. Its constants may broadcast x, as Mul and Add would.
+void lower_spelled_norm(const Site& in) {
+  Normalisation norm{in.axes(in.node.integers("axes"), in[0].rank()),
+                     in.node.has(1) ? in[1] : View{}, in.node.has(2) ? in[2] : View{},
+                     in.node.real("epsilon", 0), in.node.integer("subtracts_mean", 0) != 0};
+  const View x = in[0].broadcast(
+      broadcast_shape(in[0].shape, broadcast_shape(norm.weight.shape, norm.bias.shape)));
+  for (int64_t& axis : norm.axes) axis += x.rank() - in[0].rank();
+  in.define(normalise(in.build, x, norm, x.type));
+}
+
 // A vector with an element for each channel, so that it broadcasts to the node's first input.
 View per_channel(const Site& in, size_t port) {
   in.require(in[0].rank() >= 2, "its input must have channels");
@@ -131,6 +142,8 @@ const char* batch_norm_declines(const Query& in) {
 }
 
 }  // namespace
+
+Operators rewritten_norm_operators() { return {{"Norm", lower_spelled_norm}}; }
 
 Operators norm_operators() {
   return {

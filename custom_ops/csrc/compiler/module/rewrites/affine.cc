@@ -93,7 +93,7 @@ bool fold_affine(Graph& graph, Node& node) {
       const std::optional<Affine> affine = as_affine(graph, *next, y);
       if (!affine || !can_fold(*affine, layer->filter.type)) return false;
       fold_into(layer->parts[0], *affine);
-      graph.replace(*next, "Folded", {y.value});
+      graph.replace(*next, kOwnDomain, "Folded", {y.value});
       next->attributes["rank"] = affine->rank;
       return true;
     }

@@ -138,7 +138,7 @@ bool join_function(Graph& graph, Node& node) {
   FunctionMatcher matcher(graph, type);
   const Function function = matcher.match(node.outputs[0]);
   if (function == Function::kNone) return false;
-  graph.replace(node, "Function", {matcher.x});
+  graph.replace(node, kOwnDomain, "Function", {matcher.x});
   node.attributes = {{"function", static_cast<int64_t>(function)}, {"rank", matcher.rank}};
   return true;
 }

@@ -1,0 +1,115 @@
+"""Which nodes the provider takes, and running beside onnxruntime's own providers."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import TensorProto, helper
+
+from ssmrt.runtime import DeviceError, Session, library_path
+from ssmrt.runtime.native.handles import LeftNode
+from tests.runtime.provider.modules.nets import Net, assert_same, check, open_module, stock
+
+NO_SUCH_OP = "the compiler does not have this op"
+
+
+def around_lrn(net):
+    first = net.Relu(net.conv(net.input(2, 3, 6, 5), 8, 3))
+    return [net.Add(net.conv(net.LRN(first, size=3), 8), first)]
+
+
+def test_the_nodes_around_one_that_is_left_form_two_regions(device, tmp_path):
+    net = Net()
+    compiled = check(net, around_lrn(net), tmp_path / "g.onnx", device)
+    assert [region.nodes for region in compiled.regions] == [2, 2]
+    assert compiled.left == [LeftNode("LRN", NO_SUCH_OP)]
+
+
+def test_a_region_without_a_layer_is_left_too(device, tmp_path):
+    net = Net()
+    y = net.Neg(net.ArgMax(net.linear(net.input(3, 8), 4)))
+    compiled = check(net, [y], tmp_path / "g.onnx", device)
+    assert len(compiled.regions) == 1
+    assert compiled.left[-1] == LeftNode("Neg", "its region would have no layer")
+
+
+def test_sizes_pass_from_one_region_to_another(device, tmp_path):
+    net = Net()
+    first = net.conv(net.input(2, 3, 6, 5), 8)
+    flat = net.Flatten(net.conv(net.LRN(first, size=3), 8))
+    compiled = check(net, [net.Reshape(flat, net.Shape(first))], tmp_path / "g.onnx", device)
+    assert len(compiled.regions) == 2
+
+
+def test_a_branch_reads_what_a_region_computed(device, tmp_path):
+    net = Net()
+    hidden = net.linear(net.input(3, 8), 8)
+
+    def branch(op):
+        result = helper.make_tensor_value_info(op, TensorProto.FLOAT, [3, 8])
+        return helper.make_graph([helper.make_node(op, [hidden], [op])], op, [], [result])
+
+    branches = {"then_branch": branch("Sin"), "else_branch": branch("Cos")}
+    net.nodes.append(helper.make_node("If", [net.input(values=False)], ["chosen"], **branches))
+    net.types["chosen"] = net.types[hidden]
+    y = net.Add(net.MatMul("chosen", net.weight(8, 8)), hidden)
+    assert len(check(net, [y], tmp_path / "g.onnx", device).regions) == 2
+
+
+LEFT = {
+    "its weights are not constant": lambda n, x: n.Conv(x, n.input(2, 8, 1, 1)),
+    "it is not over one axis or two": lambda n, x: n.Conv(
+        n.Unsqueeze(x, [2]), n.weight(2, 8, 1, 1, 1)
+    ),
+    "the kernels do not have its type": lambda n, x: n.Cast(x, to=TensorProto.DOUBLE),
+    "its sizes or indices depend on the values of an activation": lambda n, x: n.Reshape(
+        x, n.input(values=[-1, 5])
+    ),
+    "the compiler computes only its first output": lambda n, x: n.MaxPool(
+        x, kernel_shape=[2, 2], outputs=2
+    )[1],
+}
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_the_report_says_why_a_node_is_left(reason, device, tmp_path):
+    net = Net()
+    y = LEFT[reason](net, net.conv(net.input(2, 3, 6, 5), 8))
+    assert [node.reason for node in check(net, [y], tmp_path / "g.onnx", device).left] == [reason]
+
+
+def test_a_graph_that_quantises_its_activations_runs_node_by_node(tmp_path):
+    net = Net()
+    scale = net.number(0.1)
+    y = net.linear(net.DequantizeLinear(net.QuantizeLinear(net.input(3, 8), scale), scale), 4)
+    with Session(net.save(tmp_path / "g.onnx", y), "cpu") as session:
+        assert session._backend.compiled is None
+
+
+@pytest.mark.parametrize(("name", "is_compiled"), [("cpu", True), ("cpu:nodes", False)])
+def test_the_device_cpu_compiles_a_module(name, is_compiled, tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "g.onnx", *around_lrn(net))
+    with Session(path, name) as session:
+        assert_same(session.run(net.feeds), stock(path, net.feeds))
+        assert (session._backend.compiled is not None) == is_compiled
+
+
+def test_a_file_that_is_not_valid_is_refused_when_it_is_opened(device, tmp_path):
+    net = Net()
+    y = net.conv(net.input(2, 3, 6, 5), 8)
+    net.nodes[-1].input[2] = net.constant(net.normal(7))
+    with pytest.raises(DeviceError, match="one bias for each filter"):
+        open_module(net.save(tmp_path / "g.onnx", y), device)
+
+
+def test_any_onnxruntime_program_gets_regions(tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "g.onnx", *around_lrn(net))
+    options = ort.SessionOptions()
+    options.add_session_config_entry("ssmrt.provider.device", "host")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.register_custom_ops_library(library_path())
+    session = ort.InferenceSession(path, options)
+    np.testing.assert_allclose(session.run(None, net.feeds), stock(path, net.feeds), atol=1e-5)
+    parts = session.get_provider_graph_assignment_info()
+    assert sum(part.ep_name == "SsmrtExecutionProvider" for part in parts) == 2
