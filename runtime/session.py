@@ -16,7 +16,7 @@ from ssmrt.runtime.format.module_metadata import ModuleMetadata
 from ssmrt.runtime.format.stream_axes import StreamAxes
 from ssmrt.runtime.format.stream_end import END, End, ending
 from ssmrt.runtime.format.task import Task
-from ssmrt.runtime.native.dlpack import GpuTensor, is_on_gpu, share
+from ssmrt.runtime.native.dlpack import GpuTensor, borrow, gpu_layout, is_on_gpu, share
 from ssmrt.runtime.ort.feeds import check_names, conform, find_states, list_names, zero_state
 from ssmrt.runtime.ort.loaded_model import LoadedModel
 from ssmrt.runtime.types.tensors import Array, StateSpec, TensorSpec
@@ -70,6 +70,7 @@ class Session:
         self._holds_back = END in self._states
         self._accepted: dict[tuple[object, ...], list[str]] = {}
         """The layouts of inputs that passed every check, each with the inputs to be converted."""
+        self._accepted_on_gpu: set[tuple[object, ...]] = set()
 
     @property
     def device(self) -> str:
@@ -128,7 +129,11 @@ class Session:
         else:
             names = [outputs] if isinstance(outputs, str) else list(outputs)
             check_names(names, self.outputs, "output")
-        model, layout = self._backend, _layout(inputs)
+        model = self._backend
+        if self._accepted_on_gpu and gpu_layout(inputs) in self._accepted_on_gpu:
+            values = {name: borrow(self._inputs[name], x) for name, x in inputs.items()}
+            return cast(LoadedModel, model).run_checked_on_gpu(values, names)
+        layout = _layout(inputs)
         if (converted := self._accepted.get(layout)) is not None:
             arrays = self._repeat(dict(inputs), converted, names, cancellation)
             return dict(zip(names, arrays, strict=True))
@@ -140,7 +145,7 @@ class Session:
         if not isinstance(model, LoadedModel):
             return model.run(feeds, names)
         if any(isinstance(feed, GpuTensor) for feed in feeds.values()):
-            return model.run_on_gpu(feeds, names)
+            return self._run_on_gpu(model, inputs, feeds, names)
         results = model.run(feeds, names, cancellation)
         # A language model's checks read the values too.
         if layout and len(inputs) == len(feeds) and model.layout is None:
@@ -166,6 +171,21 @@ class Session:
         for name in converted:
             feeds[name] = conform(self._inputs[name], feeds[name])
         return cast(LoadedModel, self._backend).run_checked(feeds, outputs, cancellation)
+
+    def _run_on_gpu(
+        self,
+        model: LoadedModel,
+        inputs: Mapping[str, Any],
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str],
+    ) -> dict[str, GpuTensor]:
+        results = model.run_on_gpu(feeds, outputs)
+        is_all_shared = all(isinstance(feed, GpuTensor) for feed in feeds.values())
+        if is_all_shared and model.layout is None and (layout := gpu_layout(inputs)):
+            if len(self._accepted_on_gpu) >= _LAYOUTS_REMEMBERED:
+                self._accepted_on_gpu.clear()
+            self._accepted_on_gpu.add(layout)
+        return results
 
     def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):

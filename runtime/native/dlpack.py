@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.model_file import ONNX_TYPES
@@ -13,6 +14,7 @@ from ssmrt.runtime.types.tensors import TensorSpec
 
 _DLPACK_CUDA = 2
 _DEFAULT_STREAM = 1
+_NVIDIA = 0x10DE
 _SHARING_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, BufferError)
 
 
@@ -21,8 +23,11 @@ class GpuTensor:
 
     def __init__(self, value: ort.OrtValue, spec: TensorSpec) -> None:
         self.value = value
-        self.shape: tuple[int, ...] = tuple(value.shape())
         self.dtype = spec.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape())
 
     def __dlpack__(self, **_: object) -> Any:
         """A run is complete when it returns, so no stream has to wait."""
@@ -45,29 +50,59 @@ def share(spec: TensorSpec, tensor: Any, gpu: int) -> GpuTensor:
         raise InputError(f"{owner} is on GPU {place} and the model on GPU {gpu}; move it")
     if not hasattr(ort.OrtValue, "from_dlpack"):
         raise InputError(f"onnxruntime {ort.__version__} cannot share GPU tensors; upgrade it")
-    try:
-        is_bool = spec.dtype is not None and spec.dtype.kind == "b"
-        capsule = tensor.__dlpack__(stream=_DEFAULT_STREAM)
-        value = ort.OrtValue(ort.capi._pybind_state.OrtValue.from_dlpack(capsule, is_bool))
-    except _SHARING_ERRORS as error:
-        raise InputError(f"{owner} cannot be shared ({one_line(error)})") from None
+    value = ort.OrtValue(borrow(spec, tensor))
     if spec.dtype is None or value.element_type() != ONNX_TYPES[spec.dtype]:
         raise InputError(f"{owner} is {value.data_type()} and the model takes {spec}; convert it")
     check_shape(spec, tuple(value.shape()))
     return GpuTensor(value, spec)
 
 
-def run_bound(
-    session: ort.InferenceSession,
-    feeds: Mapping[str, ort.OrtValue],
-    outputs: Sequence[TensorSpec],
-    gpu: int,
-) -> list[GpuTensor]:
-    binding = session.io_binding()
-    for name, value in feeds.items():
-        binding.bind_ortvalue_input(name, value)
-    for spec in outputs:
-        binding.bind_output(spec.name, "cuda", gpu)
-    session.run_with_iobinding(binding)
-    binding.synchronize_outputs()
-    return [GpuTensor(*pair) for pair in zip(binding.get_outputs(), outputs, strict=True)]
+def borrow(spec: TensorSpec, tensor: Any) -> ort_state.OrtValue:
+    """What `share` does, for a tensor that is like one that it has accepted."""
+    if type(tensor) is GpuTensor:
+        return tensor.value._ortvalue
+    try:
+        capsule = tensor.__dlpack__(stream=_DEFAULT_STREAM)
+        return ort_state.OrtValue.from_dlpack(capsule, spec.dtype == bool)
+    except _SHARING_ERRORS as error:
+        raise InputError(f"input '{spec.name}' cannot be shared ({one_line(error)})") from None
+
+
+def gpu_layout(inputs: Mapping[str, Any]) -> tuple[object, ...]:
+    """All that the checks read of some GPU tensors. Empty if any does not say."""
+    try:
+        described = [(*x.shape, x.dtype, x.__dlpack_device__()) for x in inputs.values()]
+        return (*inputs, *described)
+    except (AttributeError, TypeError, ValueError):
+        return ()
+
+
+class GpuRunner:
+    """Runs a session with its outputs on a GPU. The outputs are complete on return.
+
+    It calls onnxruntime's extension directly: an IOBinding costs several times as much.
+    """
+
+    def __init__(self, outputs: Sequence[TensorSpec], gpu: int) -> None:
+        kinds = ort_state.OrtDevice
+        self._device = kinds(kinds.cuda(), kinds.default_memory(), _NVIDIA, gpu)
+        self._options = ort.RunOptions()
+        self._specs = {spec.name: spec for spec in outputs}
+
+    def run(
+        self,
+        session: ort.InferenceSession,
+        feeds: Mapping[str, ort_state.OrtValue],
+        outputs: Sequence[str],
+    ) -> dict[str, GpuTensor]:
+        values, results = ort_state.OrtValueVector(), ort_state.OrtValueVector()
+        for value in feeds.values():
+            values.push_back(value)
+        devices = [self._device] * len(outputs)
+        session._sess.run_with_ortvaluevector(
+            self._options, [*feeds], values, outputs, results, devices
+        )
+        return {
+            name: GpuTensor(ort.OrtValue(results[at]), self._specs[name])
+            for at, name in enumerate(outputs)
+        }

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES, ModelFile
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
 from ssmrt.runtime.host import release_free_memory
 from ssmrt.runtime.native.cuda_driver import Gpu
-from ssmrt.runtime.native.dlpack import GpuTensor, run_bound
+from ssmrt.runtime.native.dlpack import GpuRunner, GpuTensor
 from ssmrt.runtime.native.handles import Compiled, CompiledModule
 from ssmrt.runtime.ort import arena, denormals, provider
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
@@ -165,27 +166,44 @@ class LoadedModel:
     def run_on_gpu(
         self, feeds: Mapping[str, Array | GpuTensor], outputs: Sequence[str]
     ) -> dict[str, GpuTensor]:
-        gpu, specs = Gpu(self.placement.gpu), {spec.name: spec for spec in self.outputs}
-        gpu.wait()  # for the inputs
-        feeds = {  # a language model's indices are checked on the host
-            name: feed.value.numpy()
-            if isinstance(feed, GpuTensor) and self.layout and not name.startswith("past.")
-            else feed
-            for name, feed in feeds.items()
-        }
+        if self.layout is not None:  # a language model's indices are checked on the host
+            self._gpu.wait()
+            feeds = {
+                name: feed.value.numpy()
+                if isinstance(feed, GpuTensor) and not name.startswith("past.")
+                else feed
+                for name, feed in feeds.items()
+            }
         self._check(cast(Mapping[str, Array], feeds))  # which reads no other values
         values = {
             n: v.value if isinstance(v, GpuTensor) else host_value(v) for n, v in feeds.items()
         }
+        return self.run_checked_on_gpu({n: v._ortvalue for n, v in values.items()}, outputs)
+
+    def run_checked_on_gpu(
+        self, feeds: Mapping[str, ort_state.OrtValue], outputs: Sequence[str]
+    ) -> dict[str, GpuTensor]:
+        """For inputs like some that `run_on_gpu` has accepted."""
+        if not self._has_regions:  # which wait for the default stream themselves
+            self._gpu.wait()
         try:
-            results = run_bound(
-                self.session, values, [specs[n] for n in outputs], self.placement.gpu
-            )
+            return self._gpu_runner.run(self.require_open(), feeds, outputs)
         except SsmrtError:
             raise
         except _RUN_ERRORS as error:
             raise _with_its_cause(error) from None
-        return dict(zip(outputs, results, strict=True))
+
+    @functools.cached_property
+    def _has_regions(self) -> bool:
+        return isinstance(self.compiled, CompiledModule)
+
+    @functools.cached_property
+    def _gpu(self) -> Gpu:
+        return Gpu(self.placement.gpu)
+
+    @functools.cached_property
+    def _gpu_runner(self) -> GpuRunner:
+        return GpuRunner(self.outputs, self.placement.gpu)
 
     def _check(self, feeds: Mapping[str, Array]) -> None:
         if self.layout is not None:

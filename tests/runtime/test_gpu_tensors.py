@@ -23,7 +23,7 @@ def relu(tmp_path):
     return graph.save(tmp_path / "g.onnx", graph.Relu(graph.x))
 
 
-@pytest.mark.parametrize("device", ["cuda", "ssmrt:cuda"])
+@pytest.mark.parametrize("device", ["cuda", "ssmrt:cuda", "cuda:nodes"])
 def test_it_waits_for_the_producer_and_shares_its_output(device, relu):
     with Session(relu, device) as session, torch.cuda.stream(torch.cuda.Stream()):
         x = torch.zeros(5, 16, dtype=torch.bfloat16, device="cuda")
@@ -53,6 +53,7 @@ def test_pools_are_fed_back_on_the_gpu_beside_indices_on_the_host(device):
 def test_a_tensor_that_cannot_be_shared_is_named(relu):
     x = torch.ones(16, 16, dtype=torch.bfloat16, device="cuda")
     with Session(relu, "cuda") as session:
+        session.run({"x": x})  # so that its layout is remembered
         for tensor, message in ((x.float(), "convert it"), (x.T, "contiguous"), (x[0], "shape")):
             with pytest.raises(InputError, match=f"input 'x' .*{message}"):
                 session.run({"x": tensor})

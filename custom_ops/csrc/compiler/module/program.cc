@@ -55,7 +55,8 @@ struct LayoutCheck {
     return have_rows({&step.x, &step.y, &step.residual, &step.sum, &step.gate});
   }
   bool operator()(const ConvStep& step) const {
-    return have_rows({&step.x, &step.y, &step.residual, &step.input_scale}) &&
+    return (have_rows({&step.x}) || (is_stem(step.layer->filter) && step.x.runs_forwards())) &&
+           have_rows({&step.y, &step.residual, &step.input_scale}) &&
            (!step.norm || (step.y.reshaped(step.norm->x.shape) && (*this)(*step.norm)));
   }
   bool operator()(const ReduceStep& step) const {

@@ -36,6 +36,9 @@ struct PackedLayer {
   std::shared_ptr<const void> weights, bias;
 };
 
+// Such a layer reads a graph's input as it lies. With more channels, transposing first is faster.
+inline bool is_stem(const Filter& filter) { return filter.groups == 1 && filter.inputs <= 4; }
+
 // The members of these mirror their kernels' arguments, in ops/module/.
 struct ElementwiseStep {
   std::vector<View> inputs;  // all broadcast to the shape of y

@@ -8,7 +8,7 @@ from ssmrt.custom_ops.core.quant_layout import pack
 from ssmrt.runtime import Session
 from tests.runtime.provider.modules.nets import Net, Tensor, check, onnx_type
 
-IMAGE, TOKENS = (2, 8, 6, 5), (2, 7, 16)
+TOKENS = (2, 7, 16)
 
 
 def image(net):
@@ -106,6 +106,7 @@ CASES = {
         {"Conv": 2, "Reduce": 1},
     ),
     "epilogues": (on_tokens(lambda n, x: n.Add(x, n.Gelu(n.linear(x, 16)))), ONE_CONV),
+    "epilogues/stem": (lambda n: pooled(n, n.Relu(image(n))), {"Conv": 1, "Reduce": 1}),
     "input_scales": (squeeze_and_excite, {"Conv": 3, "Reduce": 2}),
     "norms/sum": (
         on_tokens(lambda n, x: layer_norm(n, n.Add(x, n.input(*TOKENS)))),
@@ -187,11 +188,11 @@ def test_our_rms_norm_joins_the_layer_before_it(device, tmp_path):
 
 def test_an_8_bit_linear_layer_gets_an_epilogue(device, tmp_path):
     net = Net()
-    x = net.input(2, 7, 50)
+    x = net.linear(net.input(*TOKENS), 50)
     integers, scales = net.random.integers(-127, 128, (64, 64)), np.abs(net.normal(64, 2)) / 500
     integers[:, 50:] = 0
     tiles = pack(torch.from_numpy(integers), torch.from_numpy(scales), 8).numpy()
     like = Tensor("", (2, 7, 40), np.float32)
     (y,) = net.ours("QuantizedLinear", [like], x, tiles, net.normal(40), features=40)
     (region,) = check(net, [net.Relu(y)], tmp_path / "g.onnx", device, 3e-2, node_by_node).regions
-    assert region.steps == ONE_CONV and "int8_layers" in region.fusions
+    assert region.steps == {"Conv": 2} and "int8_layers" in region.fusions

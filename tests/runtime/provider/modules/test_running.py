@@ -53,6 +53,7 @@ def test_releasing_memory_drops_the_plans(stack, device):
         assert session._backend.compiled.plans == 2
 
 
+@pytest.mark.slow
 def test_the_plans_that_are_kept_take_bounded_memory(tmp_path):
     net = Net()
     x = net.input(4)

@@ -6,9 +6,6 @@
 namespace ssmrt::module {
 namespace {
 
-// A stem reads the graph's input as it lies. With more channels, transposing them first is faster.
-constexpr int64_t kMostStridedChannels = 4;
-
 void require_channels(int64_t given, int64_t expected) {
   if (given == expected) return;
   throw InvalidArgument("its input has " + std::to_string(given) + " channels, but its weights " +
@@ -21,13 +18,13 @@ View convolve(const Site& in, const View& x, const Window& rows, const Window& c
   const std::shared_ptr<const PackedLayer>& layer = in.node.layer->packed;
   require_channels(x.shape[3], layer->filter.inputs);
   in.require(x.type == layer->filter.type, "its input and its weights differ in type");
-  const bool is_stem = in.build.program[x].place == Place::kInput && x.runs_forwards() &&
-                       x.shape[3] <= kMostStridedChannels && layer->filter.groups == 1;
+  const bool reads_as_it_lies =
+      is_stem(layer->filter) && in.build.program[x].place == Place::kInput && x.runs_forwards();
   ConvStep step;
   step.layer = layer;
   step.rows = rows;
   step.columns = columns;
-  step.x = is_stem ? x : in.build.with_contiguous_rows(x);
+  step.x = reads_as_it_lies ? x : in.build.with_contiguous_rows(x);
   step.function = function;
   const View y = step.y =
       in.build.temporary(x.type, {x.shape[0], rows.output, columns.output, layer->filter.outputs});
