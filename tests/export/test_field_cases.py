@@ -140,8 +140,8 @@ def test_a_fork_and_an_old_release_export_and_an_unknown_keyword_is_refused(path
 
     block = Block(16, mixer, norm_cls=RMSNorm, fused_add_norm=True)
     report = export(block, torch.randn(2, 8, 16), path, dynamic_shapes=[BATCH_AND_LENGTH])
-    assert report.ops["SelectiveScan"] == 2
-    assert not {"Transpose", "Slice"} & op_counts(path).keys()
+    assert report.ops["DirectionalScan"] == report.ops["DirectionalConv1d"] == 1
+    assert "Transpose" not in op_counts(path) and op_counts(path)["Slice"] == 3  # B, C and dt
     assert_agrees(path, block, torch.randn(3, 21, 16))
     with pytest.raises(TypeError, match="nslices"):
         mamba_ssm.Mamba(16, nslices=4)

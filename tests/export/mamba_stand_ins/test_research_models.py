@@ -151,18 +151,18 @@ def folded_batch(w, x):
 
 
 @pytest.mark.parametrize(
-    ("source", "exact", "traced_shape", "other_shape", "scans"),
+    ("source", "exact", "traced_shape", "other_shape", "scan"),
     [
-        pytest.param(BIDIRECTIONAL, bidirectional, (2, 5, 8), (3, 33, 8), 2, id="bidirectional"),
+        pytest.param(BIDIRECTIONAL, bidirectional, (2, 5, 8), (3, 33, 8), "DirectionalScan", id="bidirectional"),
         pytest.param(
-            FOUR_DIRECTIONS, four_directions, (2, 3, 4, 5), (1, 3, 7, 6), 1, id="four directions"
+            FOUR_DIRECTIONS, four_directions, (2, 3, 4, 5), (1, 3, 7, 6), "SelectiveScan", id="four directions"
         ),
-        pytest.param(SAME_PADDING, same_padding, (2, 5, 8), (1, 20, 8), 1, id="same padding"),
-        pytest.param(FOLDED_BATCH, folded_batch, (2, 3, 5, 8), (3, 4, 11, 8), 1, id="folded batch"),
+        pytest.param(SAME_PADDING, same_padding, (2, 5, 8), (1, 20, 8), "SelectiveScan", id="same padding"),
+        pytest.param(FOLDED_BATCH, folded_batch, (2, 3, 5, 8), (3, 4, 11, 8), "SelectiveScan", id="folded batch"),
     ],
 )
 def test_exported_file_follows_the_formula_at_other_sizes(
-    source, exact, traced_shape, other_shape, scans, tmp_path
+    source, exact, traced_shape, other_shape, scan, tmp_path
 ):
     (tmp_path / "theirs.py").write_text(source)
     with stand_ins():
@@ -176,4 +176,4 @@ def test_exported_file_follows_the_formula_at_other_sizes(
     x = torch.randn(other_shape)
     (y,) = Session(path, device="cpu").run({"x": x.numpy()}).values()
     assert relative_error(y, exact(formulas.under(net.state_dict()), x.double())) < 1e-5
-    assert Counter(node.op_type for node in onnx.load(path).graph.node)["SelectiveScan"] == scans
+    assert Counter(node.op_type for node in onnx.load(path).graph.node)[scan] == 1

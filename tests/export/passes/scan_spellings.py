@@ -73,6 +73,29 @@ class CrossScan(nn.Module):
         return y.mT.unflatten(1, (height, width)).to(image.dtype)
 
 
+class SeparateCalls(nn.Module):
+    """A scan for each direction, with channels-last linear layers and a gate after the sum."""
+
+    def __init__(self):
+        super().__init__()
+        self.x_projs = nn.ModuleList(nn.Linear(WIDTH, RANK + 2 * STATE) for _ in range(4))
+        self.dt_projs = nn.ModuleList(nn.Linear(RANK, WIDTH) for _ in range(4))
+        self.A = nn.Parameter(-torch.rand(4, WIDTH, STATE))
+
+    def scan(self, index, x):
+        dt, B, C = self.x_projs[index](x).split([RANK, STATE, STATE], -1)
+        dt = F.softplus(self.dt_projs[index](dt))
+        return selective_scan_fn(x.mT, dt.mT, self.A[index], B.mT, C.mT).mT
+
+    def forward(self, image):
+        _, height, width, _ = image.shape
+        rows, columns = image.flatten(1, 2), image.transpose(1, 2).flatten(1, 2)
+        by_rows = self.scan(0, rows) + self.scan(1, rows.flip(1)).flip(1)
+        by_columns = self.scan(2, columns) + self.scan(3, columns.flip(1)).flip(1)
+        y = by_rows.unflatten(1, (height, width))
+        return (y + by_columns.unflatten(1, (width, height)).transpose(1, 2)) * F.silu(image)
+
+
 class ByColumns(nn.Module):
     """As Mamba-ND: a whole mixer, on a transposed image."""
 
@@ -126,6 +149,7 @@ SPELLINGS = {
     "rotations": (partial(CrossScan, rotated, rotated_back), IMAGE),
     "repeats": (partial(CrossScan, repeated, reduced), IMAGE),
     "never_put_back": (partial(CrossScan, written_into_slices, never_put_back), IMAGE),
+    "separate_calls": (SeparateCalls, IMAGE),
     "by_columns": (ByColumns, IMAGE),
     "vim_stand_in": (partial(Mamba, WIDTH, STATE, bimamba_type="v2", if_devide_out=True), SEQUENCE),
     "vim_first_version": (partial(Mamba, WIDTH, STATE, bimamba_type="v1"), SEQUENCE),

@@ -15,6 +15,16 @@ def test_there_and_back():
     assert rewritten(model, specialise_causal_convs) == {"CausalConv1d": 1}
 
 
+def test_a_convolution_that_looks_ahead_runs_backwards():
+    model = parse(
+        """g(float[s0,s1,4] x) => (float[s0,s1,4] y) {
+            y = ai.ssmrt.DepthwiseConv<channels_last=1, pads=[0,2]>(x, weight, bias)
+        }""",
+        **WEIGHTS,
+    )
+    assert rewritten(model, specialise_causal_convs) == {"DirectionalConv1d": 1}
+
+
 def test_a_convolution_whose_state_is_read_stays_causal():
     model = parse(CAUSAL.format("float[s0,s1,4] y, float[s0,2,4] tail"), **WEIGHTS)
     assert rewritten(model, generalise_causal_convs) == {"CausalConv1d": 1}

@@ -19,6 +19,6 @@ def test_a_block_that_loops_over_time_is_one_convolution_and_one_scan(path):
 def test_a_bidirectional_block_on_the_parallel_scan_has_no_flips(path):
     block = vim.VMambaBlock(vim.MambaConfig(16, 1))
     report = export(block, torch.randn(2, 8, 16), path, dynamic_shapes=[BATCH_AND_LENGTH])
-    assert report.ops == {"CausalConv1d": 1, "DepthwiseConv": 1, "SelectiveScan": 2}
-    assert not {"Transpose", "Slice"} & op_counts(path).keys()
+    assert report.ops == {"DirectionalConv1d": 1, "DirectionalScan": 1}
+    assert "Transpose" not in op_counts(path) and op_counts(path)["Slice"] == 3  # B, C and dt
     assert_agrees(path, block, torch.randn(3, 37, 16))
