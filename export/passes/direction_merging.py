@@ -262,9 +262,11 @@ class _Builder:
         return self._emit(_DIRECTIONAL, operands, len(lead.A), options)
 
     def _padding(self, rank: int) -> int:
-        """The GPU's kernels load a low-rank dt in pairs."""
-        is_padded = self._lead.dt_weight is not None and _are_projected(self._directions)
-        return rank % 2 if is_padded else 0
+        """A GPU loads a low-rank dt in vectors of 16 bytes, or in pairs for a state of one."""
+        weight = self._lead.dt_weight
+        if weight is None or not _are_projected(self._directions):
+            return 0
+        return -rank % (2 if self._lead.A.shape[1] == 1 else 16 // weight.itemsize)
 
     def _joined(self, values: Sequence[ir.Value]) -> ir.Value:
         dtype = self._lead.node.outputs[0].dtype

@@ -75,65 +75,37 @@ void run_decodes(const Op& op, const Context& context) {
   step_declines(op) ? run_general(op, kShortestPrefill - 1, context) : run_step(op, context);
 }
 
-// Whether rows of x, dt, z and y can move `count` channels at a time.
-std::optional<Declined> vectors_decline(const Op& op, int count) {
-  const size_t bytes = std::min<size_t>(count * size_of(op.type), 16);
-  if (op.width % count) return Declined::kShape;
-  if (!rows_aligned(bytes, op.type, op.x, op.z, op.dt_rank ? Rows{} : op.dt, Rows{op.y, 0})) {
-    return Declined::kAlignment;
-  }
+std::optional<Declined> tiled_declines(const Op& op, const Context&) {
+  if (op.d_state % 2) return Declined::kShape;
+  if (op.d_state > kMostTiledState || op.dt_rank > kMostTiledRank) return Declined::kTooLarge;
   return prefill_declines(op);
 }
 
-std::optional<Declined> tiled_declines(const Op& op, const Context&) {
-  if (op.d_state % 4) return Declined::kShape;
-  if (op.d_state > kMostTiledState) return Declined::kTooLarge;
-  return vectors_decline(op, 2);
-}
-
-bool has_vector_projections(const Op& op) {
-  return rows_aligned(4 * size_of(op.type), op.type, op.B, op.C);
-}
+using Solo = Tiling<1, 4>;
+using Relay = Tiling<4, 1>;
 
 template <bool kSplit>
 void run_tiled(const Op& op, const Context& context) {
   const int64_t warps = knob("SCAN_FILL", 16) * context.device().sm_count;
-  const int64_t splits =
-      kSplit ? std::min(warps / independent_warps(op, kTile), op.sequences.max_length / 32) : 1;
-  const int tiles = knob("SCAN_TILES", kSoloWarps);
+  const int64_t splits = kSplit ? warps / independent_warps(op, kTile) : 1;
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
-    for_each_pass(op, tiles * kTile, kTile, splits, context,
-                  [&](const Plan& plan, dim3 grid, bool has_outputs) {
-                    auto kernel = has_outputs ? tiled_scan<T, 1, false, true, 128, 4>
-                                              : tiled_scan<T, 1, false, false, 128, 4>;
-                    if constexpr (kIsHalf<T>) {
-                      const int variant = has_outputs ? knob("SCAN_VAR", 0) : 0;
-                      if (variant == 1) kernel = tiled_scan<T, 2, false, true, 128, 3>;
-                      if (variant == 2) kernel = tiled_scan<T, 1, false, true, 128, 6>;
-                    }
-                    launch_pdl(kernel, grid, dim3(32, 1, tiles), 0, context, op, plan,
-                               has_vector_projections(op));
-                  });
+    if constexpr (kIsHalf<T>) {
+      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<1, 3>>(op, splits, context);
+      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<1, 6>>(op, splits, context);
+    }
+    launch_tiled<T, Solo>(op, splits, context);
   });
   run_decodes(op, context);
 }
 
 void run_relay(const Op& op, const Context& context) {
-  const int alone = independent_warps(op, kTile) <= context.device().sm_count;
-  const int warps = knob("SCAN_WARPS", alone ? 8 : 4), tiles = knob("SCAN_TILES", 1);
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
-    for_each_pass(op, tiles * kTile, kTile, 1, context, [&](const Plan& plan, dim3 grid, bool) {
-      auto kernel = tiled_scan<T, 2, true, true, 256, 1>;
-      if constexpr (kIsHalf<T>) {
-        const int variant = knob("SCAN_VAR", 0);
-        if (variant == 1) kernel = tiled_scan<T, 1, true, true, 256, 2>;
-        if (variant == 2) kernel = tiled_scan<T, 2, true, true, 384, 1>;
-      }
-      launch_pdl(kernel, grid, dim3(32, warps, tiles), 0, context, op, plan,
-                 has_vector_projections(op));
-    });
+    if constexpr (kIsHalf<T>) {
+      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<6, 1>>(op, 1, context);
+    }
+    launch_tiled<T, Relay>(op, 1, context);
   });
   run_decodes(op, context);
 }
@@ -159,7 +131,9 @@ std::optional<Declined> relay_apart_declines(const Op& op, const Context& contex
 
 std::optional<Declined> single_state_declines(const Op& op, const Context&) {
   if (op.d_state > 1 || op.dt_rank > kMostSingleStateRank) return Declined::kTooLarge;
-  return vectors_decline(op, 8);
+  if (op.width % 8 || op.dt_rank % 2) return Declined::kShape;
+  if (!rows_aligned(2 * size_of(op.type), op.type, op.dt)) return Declined::kAlignment;
+  return prefill_declines(op);
 }
 
 template <bool kSplit>

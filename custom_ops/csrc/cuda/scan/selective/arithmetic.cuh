@@ -56,23 +56,20 @@ __device__ __forceinline__ void mma_for(float (&d)[4], const float (&a)[4], cons
   }
 }
 
+// d = a b. The compiler drops an addition of -0, and tensor cores need no register for +0.
+template <class T>
+__device__ __forceinline__ void product_for(float (&d)[4], const float (&a)[4],
+                                            const float (&b)[2]) {
+#pragma unroll
+  for (float& sum : d) sum = kIsFp32<T> ? -0.0f : 0.0f;
+  mma_for<T>(d, a, b);
+}
+
 // Makes that cut round to nearest. A NaN must not carry into the sign, so this multiplies.
 template <class T>
 __device__ __forceinline__ float before_mma(float u) {
   if constexpr (kIsFp32<T>) return u;
   return fmaf(__uint_as_float(__float_as_uint(u) & 0xff800000u), 0x1p-11f, u);
-}
-
-// Transposes an 8 x 8 matrix of which lane l holds row l / 4, columns 2 (l % 4) and the next.
-template <class T>
-__device__ __forceinline__ Vector<T, 2> transposed(const Vector<T, 2>& pair) {
-  if constexpr (kIsFp32<T>) {
-    const uint32_t low = movmatrix_trans(__byte_perm(pair.words[0], pair.words[1], 0x5410));
-    const uint32_t high = movmatrix_trans(__byte_perm(pair.words[0], pair.words[1], 0x7632));
-    return {{__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)}};
-  } else {
-    return {{movmatrix_trans(pair.words[0])}};
-  }
 }
 
 }  // namespace ssmrt::cuda::selective

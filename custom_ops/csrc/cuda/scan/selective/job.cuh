@@ -122,13 +122,13 @@ class Column {
   __device__ __forceinline__ Column(const Rows& rows, int64_t column)
       : Column(rows.data, rows.stride, column) {}
 
-  __device__ __forceinline__ T* operator[](int token) const {
-    return reinterpret_cast<T*>(const_cast<char*>(first_ + int64_t{token} * bytes_));
+  __device__ __forceinline__ T* operator[](unsigned token) const {
+    return reinterpret_cast<T*>(const_cast<char*>(first_ + uint64_t{token} * bytes_));
   }
 
  private:
   const char* first_;
-  int bytes_;
+  unsigned bytes_;
 };
 
 // What both prefill kernels need of a call.
@@ -137,9 +137,9 @@ inline std::optional<Declined> prefill_declines(const DirectionalScan& op) {
   const int64_t widest = std::max({op.channels * std::max(op.d_state, op.dt_rank), op.x.stride,
                                    op.dt.stride, op.z.stride, op.B.stride, op.C.stride});
   if (std::max(widest, op.sequences.tokens) > INT32_MAX / 8) return Declined::kTooLarge;
-  if (op.dt_rank % 2) return Declined::kShape;
-  if (!rows_aligned(2 * size_of(op.type), op.type, op.dt) ||
-      !aligned(16, op.A, op.dt_weight, op.state.in, op.state.out)) {
+  if (op.width * size_of(op.type) % 16) return Declined::kShape;
+  if (!rows_aligned(16, op.type, op.x, op.z, op.dt_rank ? Rows{} : op.dt) || !aligned(16, op.y) ||
+      !aligned(8, op.A, op.dt_weight, op.state.in, op.state.out)) {
     return Declined::kAlignment;
   }
   return std::nullopt;
