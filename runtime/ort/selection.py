@@ -125,13 +125,16 @@ def _open(
         if _has_regions(opened := _open_module(on, compiled)):
             return opened
         del opened  # before the weights are loaded again
-        reason = "it has no region that would be faster"
-    except DeviceError as error:
-        if not isinstance(error, provider.GraphNotTakenError) and file.language is not None:
+        return on(replace(device, reason=f"{device.reason}; no region would be faster"))
+    except provider.GraphNotTakenError as error:
+        reason = error.reason
+    except (DeviceError, ModelError) as error:
+        if file.language is not None:
             raise
-        reason = error.reason if isinstance(error, provider.GraphNotTakenError) else str(error)
-        _log.warning("%s runs node by node, which is slower, as %s", file.path, reason)
-    return on(replace(device, reason=f"{device.reason}; not compiled, as {reason}"))
+        reason = str(error)
+    opened = on(replace(device, reason=f"{device.reason}; not compiled, as {reason}"))
+    _log.warning("%s runs node by node, which is slower, as %s", file.path, reason)
+    return opened
 
 
 def _open_module(on: Callable[[Device], OpenModel], device: Device) -> OpenModel:

@@ -1,6 +1,6 @@
 #include "embed/sessions.h"
 
-#include <cstdlib>
+#include <functional>
 
 #include "capi/internal.h"
 #include "core/api_errors.h"
@@ -8,6 +8,7 @@
 #include "core/os.h"
 #include "embed/onnxruntime_library.h"
 #include "files/model_files.h"
+#include "ort/host.h"
 #include "ort/provider_factory.h"
 
 namespace ssmrt::embed {
@@ -71,11 +72,6 @@ Ort::Session create_session(
     if (code == ORT_NOT_IMPLEMENTED) throw Unsupported(message);
     throw std::runtime_error(message);
   }
-}
-
-bool can_borrow_side_files() {
-  const std::string_view version = require_onnxruntime().GetVersionString();
-  return version.rfind("1.", 0) != 0 || std::atoi(version.data() + 2) >= 31;
 }
 
 // Only a run, even a refused one, shows the provider where onnxruntime has the weights.
@@ -179,7 +175,7 @@ std::shared_ptr<generation::Model> open_language_model(const std::filesystem::pa
     Ort::Session session{nullptr};
   };
   const auto opened = std::make_shared<Opened>();
-  if (can_borrow_side_files()) {
+  if (ort::is_at_least(31)) {
     options.AddConfigEntry("session.use_external_initializer_file_buffers_directly", "1");
     if (gpu < 0) opened->borrowed = files.side_files;
   }

@@ -34,6 +34,11 @@ OrtStatus* connect(const OrtApiBase& base) {
 
 const OrtApiBase* connected() { return host; }
 
+bool is_at_least(int minor) {
+  const std::string_view version = connected()->GetVersionString();
+  return version.rfind("1.", 0) != 0 || std::atoi(version.data() + 2) >= minor;
+}
+
 files::Metadata entries_of(const Ort::ModelMetadata& metadata) {
   const Ort::AllocatorWithDefaultOptions allocator;
   files::Metadata entries;

@@ -11,6 +11,9 @@ OrtStatus* connect(const OrtApiBase& base);
 // The onnxruntime that has been connected, or null.
 const OrtApiBase* connected();
 
+// Whether the connected onnxruntime is release 1.`minor` or a later one.
+bool is_at_least(int minor);
+
 files::Metadata entries_of(const Ort::ModelMetadata& metadata);
 
 // A kernel cannot ask for the size of the thread pool, so a session may state it in an entry.

@@ -135,6 +135,13 @@ class LanguageModelNode final : public FusedNode {
   std::once_flag borrowed_;
 };
 
+// Empty for the main graph.
+std::string path_of(const OrtGraph* given) {
+  const Ort::ConstGraph graph(given);
+  const Ort::ConstNode parent = graph.GetParentNode();
+  return parent ? parent.GetOutputs()[0].GetName() + "/" + graph.GetName() : "";
+}
+
 void fuse(const std::vector<const OrtNode*>& nodes, bool drops_constants,
           OrtEpGraphSupportInfo* support) {
   OrtNodeFusionOptions fusion{};
@@ -186,18 +193,36 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
 
 void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* support) {
   const Ort::ConstGraph whole(given);
-  if (whole.GetParentNode()) return;
   metadata_ = entries_of(whole.GetModelMetadata());
+  outer_constants_.clear();
+  if (whole.GetParentNode()) return claim_subgraph(given, support);
   const graph::Source source = read_graph(given);
   if (!claim_language_model(given, source, support)) claim_regions(given, source, support);
+}
+
+// Export puts a whole model in each branch of an If when its code branches on sizes. The body of a
+// loop is left alone: it is usually a few small nodes. Older releases of onnxruntime give the
+// regions of different graphs one name, and then fail.
+void ExecutionProvider::claim_subgraph(const OrtGraph* given, OrtEpGraphSupportInfo* support) {
+  if (Ort::ConstGraph(given).GetParentNode().GetOperatorType() != "If" || !is_at_least(30) ||
+      options_.whole || !refusal_.empty() || is_declared_language_model()) {
+    return;
+  }
+  graph::Source source = read_graph(given);
+  outer_constants_ = read_outer_values(given, source);
+  claim_regions(given, source, support);
+}
+
+bool ExecutionProvider::is_declared_language_model() const {
+  if (options_.front_end == graph::FrontEnd::kAny) return metadata_.count(files::kLanguageKey);
+  return options_.front_end == graph::FrontEnd::kLanguage;
 }
 
 // Export's metadata tells its two kinds of file apart. A graph without any is a language model's if
 // it can be lowered as one.
 bool ExecutionProvider::claim_language_model(const OrtGraph* given, graph::Source source,
                                              OrtEpGraphSupportInfo* support) {
-  bool is_declared =
-      options_.front_end == graph::FrontEnd::kLanguage || metadata_.count(files::kLanguageKey);
+  bool is_declared = is_declared_language_model();
   if (options_.front_end == graph::FrontEnd::kModule || regions_) return false;
   try {
     if (GenaiAdapter::remove_from(source)) {
@@ -223,7 +248,7 @@ void ExecutionProvider::claim_regions(const OrtGraph* given, const graph::Source
                                       OrtEpGraphSupportInfo* support) {
   const auto is_ours = [](const graph::SourceNode& node) { return node.domain == kProviderName; };
   if (std::any_of(source.nodes.begin(), source.nodes.end(), is_ours)) return;
-  module::Partition partition = module::partition(source);
+  module::Partition partition = module::partition(source, path_of(given).empty());
   if (options_.whole && !partition.left.empty()) {
     const auto is_cause = [](const module::LeftNode& node) { return node.is_cause; };
     const module::LeftNode& cause =
@@ -231,7 +256,7 @@ void ExecutionProvider::claim_regions(const OrtGraph* given, const graph::Source
     return refuse("of the " + cause.type + " node '" + cause.name + "': " + cause.reason);
   }
   if (!regions_) regions_ = std::make_shared<module::Executor>(options_, device_);
-  regions_->set_left_nodes(std::move(partition.left));
+  regions_->set_left_nodes(path_of(given), std::move(partition.left));
   if (const auto model = model_.lock()) model->attach(regions_);
   const std::vector<Ort::ConstNode> all = Ort::ConstGraph(given).GetNodes();
   for (const std::vector<size_t>& region : partition.regions) {
@@ -255,6 +280,7 @@ void ExecutionProvider::refuse(const std::string& reason) {
 OrtNodeComputeInfo* ExecutionProvider::compile_region(const OrtGraph* given,
                                                       const OrtNode* fused) const {
   graph::Source source = read_graph(given);
+  for (const OuterConstant& outer : outer_constants_) source.constants.push_back(outer.tensor);
   Ports ports = order_like(fused, source);
   return new RegionNode(regions_, source, std::move(ports), threads_);
 }

@@ -9,6 +9,7 @@
 #include "executor/module/executor.h"
 #include "generation/model.h"
 #include "ort/api.h"
+#include "ort/provider_graph.h"
 
 namespace ssmrt::ort {
 
@@ -21,9 +22,11 @@ class ExecutionProvider : public OrtEp {
 
  private:
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
+  bool is_declared_language_model() const;
   // Returns whether the graph is a language model's. Its nodes are then taken, or it is refused.
   bool claim_language_model(const OrtGraph* graph, graph::Source source,
                             OrtEpGraphSupportInfo* support);
+  void claim_subgraph(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   void claim_regions(const OrtGraph* graph, const graph::Source& source,
                      OrtEpGraphSupportInfo* support);
   void refuse(const std::string& reason);
@@ -37,7 +40,8 @@ class ExecutionProvider : public OrtEp {
   std::weak_ptr<generation::Model> model_;  // the handle that the option "model" names
   files::Metadata metadata_;
   std::string refusal_;
-  std::shared_ptr<module::Executor> regions_;  // null unless the graph is taken as a module
+  std::vector<OuterConstant> outer_constants_;  // of the subgraph that was claimed last
+  std::shared_ptr<module::Executor> regions_;   // null unless the graph is taken as a module
 };
 
 }  // namespace ssmrt::ort

@@ -29,17 +29,25 @@ graph::SourceTensor read_input(const Ort::ConstValueInfo& value) {
   return {value.GetName(), declared.type, *declared.shape, nullptr};
 }
 
-std::string read_bytes(const Ort::ConstOpAttr& attribute) {
-  Ort::Value tensor;
-  Ort::ThrowOnError(attribute.GetTensorAttributeAsOrtValue(tensor));
+std::string bytes_of(const Ort::ConstValue& tensor) {
   const size_t bytes = tensor.GetTensorSizeInBytes();
   return bytes ? std::string(static_cast<const char*>(tensor.GetTensorRawData()), bytes) : "";
 }
 
-graph::SourceTensor read_constant(const Ort::ConstValueInfo& value) {
+std::string read_bytes(const Ort::ConstOpAttr& attribute) {
+  Ort::Value tensor;
+  Ort::ThrowOnError(attribute.GetTensorAttributeAsOrtValue(tensor));
+  return bytes_of(tensor.GetConst());
+}
+
+Ort::ConstValue initializer_of(const Ort::ConstValueInfo& value) {
   const OrtValue* tensor = nullptr;
   Ort::ThrowOnError(Ort::GetApi().ValueInfo_GetInitializerValue(value, &tensor));
-  const Ort::ConstValue constant(tensor);
+  return Ort::ConstValue(tensor);
+}
+
+graph::SourceTensor read_constant(const Ort::ConstValueInfo& value) {
+  const Ort::ConstValue constant = initializer_of(value);
   const Ort::TensorTypeAndShapeInfo info = constant.GetTensorTypeAndShapeInfo();
   return {value.GetName(), static_cast<DType>(info.GetElementType()), info.GetShape(),
           constant.GetTensorRawData()};
@@ -108,6 +116,25 @@ graph::Source read_graph(const OrtGraph* given) {
   }
   source.outputs = names_of(whole.GetOutputs());
   return source;
+}
+
+std::vector<OuterConstant> read_outer_values(const OrtGraph* subgraph, graph::Source& source) {
+  std::vector<OuterConstant> outer;
+  std::set<std::string> seen;
+  for (const graph::SourceTensor& constant : source.constants) seen.insert(constant.name);
+  for (const Ort::ConstNode& node : Ort::ConstGraph(subgraph).GetNodes()) {
+    for (const Ort::ConstValueInfo& value : node.GetInputs()) {
+      if (!value || !seen.insert(value.GetName()).second) continue;
+      source.values.emplace(value.GetName(), read_type(value));
+      if (!value.IsConstantInitializer() || !module::kernels_take(read_type(value).type)) continue;
+      graph::SourceTensor tensor = read_constant(value);
+      const auto bytes = std::make_shared<const std::string>(bytes_of(initializer_of(value)));
+      tensor.data = bytes->data();
+      source.constants.push_back(tensor);
+      outer.push_back({std::move(tensor), bytes});
+    }
+  }
+  return outer;
 }
 
 Ports order_like(const OrtNode* fused, graph::Source& source) {

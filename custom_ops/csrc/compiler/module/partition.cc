@@ -40,7 +40,7 @@ class Partitioner {
   }
 
   // A region without a layer would cost its boundaries and save little.
-  Partition result() const {
+  Partition result(bool is_main) const {
     const std::vector<int> levels = levels_of_nodes();
     std::map<int, std::vector<size_t>> regions;
     std::set<int> worth_claiming;
@@ -49,7 +49,7 @@ class Partitioner {
       regions[levels[at]].push_back(at);
       if (graph_.nodes[at].op->traits & kIsHeavy) worth_claiming.insert(levels[at]);
     }
-    if (takes_all() && !levels.empty()) worth_claiming.insert(0);
+    if (is_main && takes_all() && !levels.empty()) worth_claiming.insert(0);
     Partition partition;
     for (int level : worth_claiming) partition.regions.push_back(std::move(regions[level]));
     for (size_t at = 0; at < levels.size(); ++at) {
@@ -170,16 +170,16 @@ class Partitioner {
 
 }  // namespace
 
-Partition partition(const graph::Source& source) {
+Partition partition(const graph::Source& source, bool is_main) {
   const Graph graph(source);
-  if (const Partitioner whole(graph, true); whole.takes_all()) return whole.result();
+  if (const Partitioner whole(graph, true); whole.takes_all()) return whole.result(is_main);
   Partitioner parts(graph, false);
   // onnxruntime fuses these with the nodes between them, which it cannot do across a region.
   const auto quantises = [](const Node& node) { return node.type == "QuantizeLinear"; };
   if (std::any_of(graph.nodes.begin(), graph.nodes.end(), quantises)) {
     parts.leave_all("the graph quantises its activations");
   }
-  return parts.result();
+  return parts.result(is_main);
 }
 
 }  // namespace ssmrt::module

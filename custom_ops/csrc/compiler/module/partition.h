@@ -18,6 +18,7 @@ struct Partition {
   std::vector<LeftNode> left;
 };
 
-Partition partition(const graph::Source& source);
+// A main graph that can be one region is one, even without a layer.
+Partition partition(const graph::Source& source, bool is_main);
 
 }  // namespace ssmrt::module

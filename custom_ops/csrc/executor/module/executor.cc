@@ -26,8 +26,10 @@ void Executor::run(size_t region, const Run& run) {
 }
 
 Report Executor::report() const {
-  Report report{
-      {}, left_, packed_bytes_, counters_.plans, counters_.replays, counters_.arena_bytes};
+  Report report{{}, {}, packed_bytes_, counters_.plans, counters_.replays, counters_.arena_bytes};
+  for (const auto& [graph, nodes] : left_) {
+    report.left.insert(report.left.end(), nodes.begin(), nodes.end());
+  }
   for (const CompiledRegion& region : regions_) {
     RegionReport& own = report.regions.emplace_back();
     own.nodes = region.node_count();

@@ -29,7 +29,9 @@ class Executor {
 
   // These two come before any run. The result is the region's number.
   size_t add_region(const graph::Source& source);
-  void set_left_nodes(std::vector<LeftNode> left) { left_ = std::move(left); }
+  void set_left_nodes(const std::string& graph, std::vector<LeftNode> left) {
+    left_[graph] = std::move(left);
+  }
 
   // Any number of threads may run at once.
   void run(size_t region, const Run& run);
@@ -41,7 +43,7 @@ class Executor {
   graph::Options options_;
   graph::Device& device_;
   std::deque<CompiledRegion> regions_;
-  std::vector<LeftNode> left_;
+  std::map<std::string, std::vector<LeftNode>> left_;  // by graph or subgraph
   int64_t packed_bytes_ = 0;
   Counters counters_;
   graph::ContextPool<ExecutionContext> contexts_;

@@ -55,6 +55,25 @@ def test_a_branch_reads_what_a_region_computed(device, tmp_path):
     assert len(check(net, [y], tmp_path / "g.onnx", device).regions) == 2
 
 
+@pytest.mark.parametrize("condition", [False, True])
+def test_each_branch_of_an_if_is_a_region_on_the_outer_graphs_weights(condition, device, tmp_path):
+    net = Net()
+    x, weight = net.input(2, 3, 6, 5), net.constant(net.weight(8, 3, 1, 1))
+
+    def branch(op):
+        y = getattr(net, op)(net.Conv(x, weight))
+        result = helper.make_tensor_value_info(y, TensorProto.FLOAT, None)
+        return helper.make_graph([net.nodes.pop(0), net.nodes.pop(0)], op, [], [result])
+
+    branches = {"then_branch": branch("Relu"), "else_branch": branch("Sigmoid")}
+    net.nodes.append(helper.make_node("If", [net.input(values=condition)], ["y"], **branches))
+    net.types["y"] = net.types[x]
+    compiled = check(net, ["y"], tmp_path / "g.onnx", device)
+    is_new = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 30)
+    assert [region.nodes for region in compiled.regions] == [2, 2] * is_new
+    assert [node.op for node in compiled.left] == ["If"]
+
+
 LEFT = {
     "its weights are not constant": lambda n, x: n.Conv(x, n.input(2, 8, 1, 1)),
     "it is not over one axis or two": lambda n, x: n.Conv(
