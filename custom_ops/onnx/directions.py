@@ -1,9 +1,9 @@
 """Laying the tokens of a grid out in the order of each direction, and putting them back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ssmrt.custom_ops.core.orders import BY_COLUMNS, MIRRORED, REVERSED
-from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, Size, Tensor, arange, concat, inverse
+from ssmrt.custom_ops.onnx.builder.tensor import FLOAT, Size, Tensor, arange, concat
 
 
 class Directions:
@@ -11,35 +11,43 @@ class Directions:
 
     def __init__(self, x: Tensor, orders: Sequence[int]) -> None:
         self.count = len(orders)
+        self._orders = orders
         self._sizes = [x.measure(axis) for axis in range(x.rank - 1)]
-        self._batch, columns = self._sizes[0], self._sizes[-1]
-        rows: Size = self._sizes[1] if x.rank == 4 else 1
-        self._length = columns * rows
-        positions = arange(self._length)
-
-        def walk(order: int) -> Tensor:
-            at = self._length - 1 - positions if order & REVERSED else positions
-            size = rows if order & BY_COLUMNS else columns
-            line = at // size
-            row, column = (line, at - line * size)[:: -1 if order & BY_COLUMNS else 1]
-            return row * columns + (columns - 1 - column if order & MIRRORED else column)
-
-        self._tokens = concat([walk(order).unsqueeze(1) for order in orders], 1)
-        self._rows = self._tokens * self.count + arange(self.count)
+        self._batch, self._columns = self._sizes[0], self._sizes[-1]
+        self._rows: Size = self._sizes[1] if x.rank == 4 else 1
+        self._length = self._columns * self._rows
 
     def arrange(self, u: Tensor, width: Size) -> Tensor:
-        """(batch, *grid, width or directions * width) as fp32 (batch, length, directions, width)."""
+        """From (batch, *grid, width or directions * width) to (batch, length, directions, width)."""
         copies = u.size(-1) // width
-        rows = self._tokens * copies + arange(self.count) * copies // self.count
+        rows = self._each(self._token_at) * copies + arange(self.count) * copies // self.count
         return u.to(FLOAT).reshape(self._batch, self._length * copies, width).take(rows, 1)
 
-    def restore(self, u: Tensor, width: Size) -> Tensor:
-        """(batch, length, directions * width) as (batch, *grid, directions, width)."""
-        rows = u.reshape(self._batch, self._length * self.count, width)
-        return rows.take(inverse(self._rows.reshape(-1)), 1).reshape(
-            *self._sizes, self.count, width
-        )
-
     def joined(self, u: Tensor, width: Size) -> Tensor:
-        """(batch, length, directions, width) as (batch, length, directions * width)."""
+        """From (batch, length, directions, width) to (batch, length, directions * width)."""
         return u.reshape(self._batch, self._length, width * self.count)
+
+    def restore(self, u: Tensor, width: Size) -> Tensor:
+        """From (batch, length, directions * width) to (batch, *grid, directions, width)."""
+        rows = self._each(self._position_of) * self.count + arange(self.count)
+        u = u.reshape(self._batch, self._length * self.count, width).take(rows, 1)
+        return u.reshape(*self._sizes, self.count, width)
+
+    def _each(self, index: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """(length, directions)."""
+        return concat([index(arange(self._length), order).unsqueeze(1) for order in self._orders], 1)
+
+    def _token_at(self, position: Tensor, order: int) -> Tensor:
+        at = self._length - 1 - position if order & REVERSED else position
+        size = self._rows if order & BY_COLUMNS else self._columns
+        row, column = (at // size, at - at // size * size)[:: -1 if order & BY_COLUMNS else 1]
+        return row * self._columns + self._mirrored(column, order)
+
+    def _position_of(self, token: Tensor, order: int) -> Tensor:
+        row = token // self._columns
+        column = self._mirrored(token - row * self._columns, order)
+        at = column * self._rows + row if order & BY_COLUMNS else row * self._columns + column
+        return self._length - 1 - at if order & REVERSED else at
+
+    def _mirrored(self, column: Tensor, order: int) -> Tensor:
+        return self._columns - 1 - column if order & MIRRORED else column

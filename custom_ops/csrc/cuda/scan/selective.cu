@@ -92,7 +92,6 @@ void run_tiled(const Op& op, const Context& context) {
     using T = decltype(type);
     if constexpr (kIsHalf<T>) {
       if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<1, 3>>(op, splits, context);
-      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<1, 6>>(op, splits, context);
     }
     launch_tiled<T, Solo>(op, splits, context);
   });
@@ -103,6 +102,7 @@ void run_relay(const Op& op, const Context& context) {
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     if constexpr (kIsHalf<T>) {
+      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<5, 1>>(op, 1, context);
       if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<6, 1>>(op, 1, context);
     }
     launch_tiled<T, Relay>(op, 1, context);
@@ -121,7 +121,7 @@ bool tiled_split_suits(const Op& op, const Context& context) {
 }
 
 bool relay_apart_suits(const Op& op, const Context& context) {
-  return op.sequences.max_length * (op.groups - 1) >= 256 &&
+  return op.sequences.max_length * (op.groups - 1) >= 64 &&
          independent_warps(op, kTile) < context.device().sm_count;
 }
 
@@ -146,7 +146,7 @@ void run_single_state(const Op& op, const Context& context) {
   with_type(op.type, [&](auto type) {
     for_each_pass(op, kSingleStateTile, kSingleStateTile * warps, splits, context,
                   [&](const Plan& plan, dim3 grid, bool has_outputs) {
-                    launch_pdl(single_state_scan<decltype(type)>, grid, dim3(32, warps), 0, context,
+                    launch_scan(single_state_scan<decltype(type)>, grid, dim3(32, warps), 0, context,
                                op, plan, has_outputs);
                   });
   });

@@ -43,33 +43,63 @@ __device__ __forceinline__ float silu_for(float u) {
   return fmaf(0.5f * u, approx_tanh(0.5f * u), 0.5f * u);
 }
 
-// d += a b, laid out as for mma_tf32. For 16 bits, the operands are cut to TF32's 11.
+// Tensor cores cut the last 13 bits off an fp32 operand. This makes up for that on average.
 template <class T>
-__device__ __forceinline__ void mma_for(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
-  const uint32_t left[] = {__float_as_uint(a[0]), __float_as_uint(a[1]), __float_as_uint(a[2]),
-                           __float_as_uint(a[3])};
-  const uint32_t right[] = {__float_as_uint(b[0]), __float_as_uint(b[1])};
+inline constexpr float kUncut = kIsFp32<T> ? 1 : 1 + 0x1p-11f / (2 * kLn2);
+
+// As mma_tf32, with an `a` of 16 x 4 and a `b` of 4 x 8.
+__device__ __forceinline__ void mma_tf32(float (&d)[4], const uint32_t (&a)[2],
+                                         const uint32_t (&b)[1]) {
+  asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(b[0]));
+}
+
+__device__ __forceinline__ void mma_tf32(float (&d)[4], const uint32_t (&a)[4],
+                                         const uint32_t (&b)[2]) {
+  cuda::mma_tf32(d, a, b[0], b[1]);
+}
+
+// d += a b in TF32, or for fp32 in 3xTF32. The sums are short, so they may stay in the tensor
+// cores, and `a` is its own head, as those cut it themselves.
+template <class T, int kCount>
+__device__ __forceinline__ void mma_for(float (&d)[4], const float (&a)[2 * kCount],
+                                        const float (&b)[kCount]) {
+  uint32_t left[2 * kCount], tail[2 * kCount], right[kCount];
+#pragma unroll
+  for (int i = 0; i < 2 * kCount; ++i) {
+    left[i] = __float_as_uint(a[i]);
+    tail[i] = __float_as_uint(a[i] - __uint_as_float(left[i] & 0xffffe000u));
+    right[i / 2] = __float_as_uint(b[i / 2]);
+  }
   if constexpr (kIsFp32<T>) {
-    mma_3xtf32(d, Tf32Split<4>(left), Tf32Split<2>(right));
+    const Tf32Split<kCount> split(right);
+    mma_tf32(d, tail, split.head);
+    mma_tf32(d, left, split.tail);
+    mma_tf32(d, left, split.head);
   } else {
-    mma_tf32(d, left, right[0], right[1]);
+    mma_tf32(d, left, right);
   }
 }
 
-// d = a b. The compiler drops an addition of -0, and tensor cores need no register for +0.
+// d += a b over 16 ranks of dt, laid out as for mma() with a pair of elements for each register.
 template <class T>
-__device__ __forceinline__ void product_for(float (&d)[4], const float (&a)[4],
-                                            const float (&b)[2]) {
+__device__ __forceinline__ void project_ranks(float (&d)[4], const Vector<T, 2> (&a)[4],
+                                              const Vector<T, 2> (&b)[2]) {
+  if constexpr (kIsFp32<T>) {
 #pragma unroll
-  for (float& sum : d) sum = kIsFp32<T> ? -0.0f : 0.0f;
-  mma_for<T>(d, a, b);
-}
-
-// Makes that cut round to nearest. A NaN must not carry into the sign, so this multiplies.
-template <class T>
-__device__ __forceinline__ float before_mma(float u) {
-  if constexpr (kIsFp32<T>) return u;
-  return fmaf(__uint_as_float(__float_as_uint(u) & 0xff800000u), 0x1p-11f, u);
+    for (int i = 0; i < 2; ++i) {
+      float upper[2], lower[2], right[2];
+      a[2 * i].upcast(upper);
+      a[2 * i + 1].upcast(lower);
+      b[i].upcast(right);
+      mma_for<T>(d, {upper[0], lower[0], upper[1], lower[1]}, right);
+    }
+  } else {
+    mma<T>(d, {a[0].words[0], a[1].words[0], a[2].words[0], a[3].words[0]}, b[0].words[0],
+           b[1].words[0]);
+  }
 }
 
 }  // namespace ssmrt::cuda::selective

@@ -69,20 +69,26 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   const Walk walk = op.directions.walk(group, op.sequences.begin(sequence), length);
 
   // Loads past the end repeat the last token, which a delta of zero then leaves without effect.
-  const auto row = [&](const Rows& rows, int64_t position) {
-    return rows.row<T>(walk.token(min(position, length - 1)));
-  };
-  T next_x[4] = {}, next_B[2] = {}, next_C[2] = {};
-  float next_dt[4] = {};
+  const auto token_at = [&](int64_t position) { return walk.token(min(position, length - 1)); };
+  T next_x[4] = {}, next_dt[4] = {}, next_B[2] = {}, next_C[2] = {};
+  int64_t next_tokens[4];
   const auto fetch_inputs = [&](int64_t at) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      next_x[i] = row(op.x, at + 4 * warp + i)[op.x_column(group) + within];
-      const T* dt = row(op.dt, at + 4 * warp + i);
-      next_dt[i] = op.dt_weight ? 0 : to_float(dt[channel]);
+    for (int i = 0; i < 4; ++i) next_tokens[i] = token_at(at + 4 * warp + i);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) next_x[i] = op.x.row<T>(next_tokens[i])[op.x_column(group) + within];
+    if (!op.dt_weight) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) next_dt[i] = op.dt.row<T>(next_tokens[i])[channel];
+    }
+  };
+  const auto project_dt = [&](float(&dt)[4]) {
 #pragma unroll 1
-      for (int64_t r = 0; r < op.dt_rank; ++r) {
-        next_dt[i] += op.dt_weight[channel * op.dt_rank + r] * to_float(dt[group * op.dt_rank + r]);
+    for (int64_t r = 0; r < op.dt_rank; ++r) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        dt[i] += op.dt_weight[channel * op.dt_rank + r] *
+                 to_float(op.dt.row<T>(next_tokens[i])[group * op.dt_rank + r]);
       }
     }
   };
@@ -90,10 +96,11 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   const int element = threadIdx.x % kPass, pair = threadIdx.x / kPass * 2;
   const auto fetch_projections = [&](int64_t at, int64_t pass) {
     const int64_t n = group * d_state + min(pass + element, d_state - 1);
+    const int64_t tokens[] = {token_at(at + pair), token_at(at + pair + 1)};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      next_B[i] = row(op.B, at + pair + i)[n];
-      next_C[i] = row(op.C, at + pair + i)[n];
+      next_B[i] = op.B.row<T>(tokens[i])[n];
+      next_C[i] = op.C.row<T>(tokens[i])[n];
     }
   };
   if (length > 0) {
@@ -127,13 +134,18 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
     const int tokens = min(length - at, int64_t{kChunk}), own = tokens - 4 * warp;
     float delta[4], input[4], y[4];
     T z[4] = {};
+    int64_t places[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) delta[i] = to_float(next_dt[i]) + dt_bias;
+    project_dt(delta);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float dt = next_dt[i] + dt_bias;
-      delta[i] = i >= own ? 0 : op.dt_softplus ? softplus(dt) : dt;
+      const float soft = softplus(delta[i]);
+      delta[i] = i >= own ? 0 : op.dt_softplus ? soft : delta[i];
+      places[i] = next_tokens[i] * op.channels + channel;
       input[i] = delta[i] * to_float(next_x[i]);
       y[i] = skip * to_float(next_x[i]);
-      if (op.z.data) z[i] = row(op.z, at + 4 * warp + i)[channel];
+      if (op.z.data) z[i] = op.z.row<T>(next_tokens[i])[channel];
     }
     store_floats(&staged.delta[warp][lane].x, delta);
     store_floats(&staged.input[warp][lane].x, input);
@@ -165,7 +177,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (!exists || i >= own) continue;
-      static_cast<T*>(op.y)[walk.token(at + 4 * warp + i) * op.channels + channel] =
+      static_cast<T*>(op.y)[places[i]] =
           from_float<T>(op.z.data ? y[i] * silu(to_float(z[i])) : y[i]);
     }
   }

@@ -24,6 +24,10 @@ struct Plan {
   float *partial_states = nullptr, *partial_decays = nullptr;
 };
 
+// Keeps a value in its register. The compiler would otherwise work it out again in every loop.
+__device__ __forceinline__ void keep(int& value) { asm("" : "+r"(value)); }
+__device__ __forceinline__ void keep(const char*& address) { asm("" : "+l"(address)); }
+
 // One direction of one segment.
 class Job {
  public:
@@ -39,6 +43,9 @@ class Job {
     const int stop = (segment.index + has_outputs) * plan.segments.length;
     begin = max(stop - plan.segments.length, 0);
     end = min(stop, length);
+    const bool is_last = !op.is_summed || group + 1 == op.groups;
+    flags_ = (op.is_summed && group > 0) + 2 * (op.z.data && is_last);
+    keep(flags_);
   }
 
   // Positions past the end repeat the last token.
@@ -47,13 +54,14 @@ class Job {
     return first_ + position * step_ + line_.quotient(position) * jump_;
   }
 
-  __device__ __forceinline__ bool adds_to_y() const { return op_.is_summed && group > 0; }
+  __device__ __forceinline__ bool adds_to_y() const { return flags_ & 1; }
+  __device__ __forceinline__ bool is_gated() const { return flags_ & 2; }
 
   // These take elements of the (channels, d_state) state, from `at` on. S starts as zeros.
   template <int kCount>
   __device__ __forceinline__ void load_state(int at, bool has_outputs, float (&S)[kCount]) const {
     if (has_outputs && segment_.count > 1) {
-#pragma unroll 4
+#pragma unroll 2
       for (int back = segment_.index; back >= 0; --back) {
         float added[kCount], decay[kCount];
         load_floats(plan_.partial_states + partial(back) + at, added);
@@ -93,6 +101,7 @@ class Job {
   const Segment segment_;
   unsigned first_, step_, jump_;  // their products wrap around
   FastDivmod line_;
+  int flags_;
 };
 
 // Calls visit(job) for each job of this block. All its warps must call this.
@@ -114,13 +123,14 @@ __device__ __forceinline__ void each_job(const DirectionalScan& op, const Plan& 
 }
 
 // A lane's place in the rows of a per-token tensor.
-template <class T>
+template <class T, bool kKept = false>
 class Column {
  public:
-  __device__ __forceinline__ Column(const void* data, int64_t stride, int64_t column)
-      : first_(static_cast<const char*>(data) + column * sizeof(T)), bytes_(stride * sizeof(T)) {}
-  __device__ __forceinline__ Column(const Rows& rows, int64_t column)
-      : Column(rows.data, rows.stride, column) {}
+  __device__ __forceinline__ Column(const Rows& rows, int column)
+      : first_(static_cast<const char*>(rows.data) + column * unsigned{sizeof(T)}),
+        bytes_(static_cast<unsigned>(rows.stride) * unsigned{sizeof(T)}) {
+    if constexpr (kKept) keep(first_);
+  }
 
   __device__ __forceinline__ T* operator[](unsigned token) const {
     return reinterpret_cast<T*>(const_cast<char*>(first_ + uint64_t{token} * bytes_));
@@ -149,6 +159,17 @@ inline std::optional<Declined> prefill_declines(const DirectionalScan& op) {
 inline int64_t independent_warps(const DirectionalScan& op, int channels) {
   return op.sequences.tokens / op.sequences.max_length * (op.is_summed ? 1 : op.groups) *
          ceil_div(op.width, channels);
+}
+
+// With PDL only if each SM gets one block. A kernel that starts early finds the SM's memory divided
+// as the kernel before wanted it. That left room for one block in four, and Vim 3.7 times slower.
+template <class Kernel, class... Arguments>
+void launch_scan(Kernel kernel, dim3 grid, dim3 block, size_t shared, const Context& context,
+                 const Arguments&... arguments) {
+  if (int64_t{grid.x} * grid.y > context.device().sm_count) {
+    return launch(kernel, grid, block, shared, context, arguments...);
+  }
+  launch_pdl(kernel, grid, block, shared, context, arguments...);
 }
 
 // Calls launch(plan, grid, has_outputs) for each pass. A block takes `channels`, in rounds of

@@ -31,9 +31,11 @@ struct alignas(8) Transition {
 template <class T>
 class SingleStateScan {
  public:
+  using Pair = Vector<T, 2>;
+
   struct alignas(16) Memory {
     float rates[32], biases[32], skips[32];
-    float2 weights[kMostSingleStateRank / 8][4][32];  // as operands: 8 ranks by 8 channels each
+    Pair weights[kMostSingleStateRank / 16][4][32][2];  // as operands: 16 ranks by 8 channels each
     Transition<T> of_warps[2][kMostSingleStateWarps][32];
   };
 
@@ -42,23 +44,36 @@ class SingleStateScan {
       : op_(op),
         job_(job),
         memory_(memory),
+        warp_(__shfl_sync(kFullMask, threadIdx.y, 0)),  // proves that the lanes agree
         width_(op.width),
         rank_(op.dt_rank),
         first_(job.slice * kSingleStateTile),
         // Lanes past the last channel repeat the last vector, and store nothing.
-        vector_(min(first_ + 8 * c(), width_ - 8)) {
+        vector_(min(first_ + 8 * c(), width_ - 8)),
+        x_(op.x, op.x_column(job.group) + vector_),
+        dt_(op.dt, rank_ ? job.group * rank_ + 2 * c() : job.group * width_ + vector_),
+        B_(op.B, job.group),
+        C_(op.C, job.group),
+        y_({op.y, op.y_stride()}, op.y_column(job.group) + vector_) {
     const int own = channel(threadIdx.x);
-    if (threadIdx.y == 0) {
+    if (warp_ == 0) {
       memory.rates[threadIdx.x] = kLog2E * op.A[own];
       memory.biases[threadIdx.x] = op.dt_bias ? op.dt_bias[own] : 0;
       memory.skips[threadIdx.x] = op.D ? op.D[own] : 0;
     }
-#pragma unroll 4
-    for (int i = threadIdx.y; i / 4 * 8 < rank_; i += blockDim.y) {
-      const int row = channel(g() / 2 * 8 + i % 4 * 2 + g() % 2), from = i / 4 * 8 + 2 * c();
-      float pair[2] = {};
-      if (from < rank_) load_floats(op.dt_weight + row * rank_ + from, pair);
-      memory.weights[i / 4][i % 4][threadIdx.x] = {before_mma<T>(pair[0]), before_mma<T>(pair[1])};
+#pragma unroll 1
+    for (int half = warp_; half / 2 * 16 < rank_; half += blockDim.y) {
+      const int from = 8 * half + 2 * c();
+      float pairs[4][2] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = channel(g() / 2 * 8 + 2 * i + g() % 2);
+        if (from < rank_) load_floats(op.dt_weight + (row * rank_ + from), pairs[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        memory.weights[half / 2][i][threadIdx.x][half % 2] = Pair::downcast(pairs[i]);
+      }
     }
     __syncthreads();
   }
@@ -70,27 +85,25 @@ class SingleStateScan {
     job_.load_state(channel(threadIdx.x), has_outputs, S);
     int parity = 0;
     for (int at = job_.begin; at < job_.end; at += kSingleStateTile * blockDim.y, parity ^= 1) {
-      const int position = at + kSingleStateTile * threadIdx.y + 4 * g();
-      Token tokens[4];
-      Transition<T> steps[4][8], so_far[8];
-      discretize(position, tokens, steps);
-      combine(steps, so_far);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        if (g() == 7) memory_.of_warps[parity][threadIdx.y][8 * c() + e] = so_far[e];
+      const int warps = min(blockDim.y, (job_.end - at - 1) / kSingleStateTile + 1);
+      const int position = at + kSingleStateTile * warp_ + 4 * g();
+      Run run;
+      if (warp_ < warps) {
+        scan_alone(position, run);
+        join_lanes(run.so_far, memory_.of_warps[parity][warp_]);
       }
       __syncthreads();
       float entering = 0;
 #pragma unroll 1
-      for (int warp = 0; warp < blockDim.y; ++warp) {
+      for (int warp = 0; warp < warps; ++warp) {
         const Transition<T> whole = memory_.of_warps[parity][warp][threadIdx.x];
-        if (warp == threadIdx.y) entering = S[0];
+        if (warp == warp_) entering = S[0];
         S[0] = whole(S[0]);
         kept[0] *= whole.decay.factor();
       }
-      if (has_outputs) write(position, entering, tokens, steps, so_far);
+      if (has_outputs && warp_ < warps) write(position, entering, run);
     }
-    if (threadIdx.y > 0 || first_ + threadIdx.x >= width_) return;
+    if (warp_ > 0 || first_ + threadIdx.x >= width_) return;
     const int own = channel(threadIdx.x);
     has_outputs ? job_.store_state(own, S) : job_.store_partial(own, S, kept);
   }
@@ -98,10 +111,11 @@ class SingleStateScan {
  private:
   using Eight = Vector<T, 8>;
 
-  struct Token {
-    int index;
-    Eight x;
-    T C;
+  // A lane's four tokens. Their outputs are y + gains S, where S is the state before the first.
+  struct Run {
+    int tokens[4];
+    float y[4][8], gains[4][8];
+    Transition<T> so_far[8];  // up to the last of them
   };
 
   static __device__ __forceinline__ int g() { return threadIdx.x / 4; }
@@ -112,83 +126,81 @@ class SingleStateScan {
     return job_.group * width_ + min(first_ + place, width_ - 1);
   }
 
-  // Adds the projection of the tokens' dt to theirs. Three steps share the latency of their loads.
-  __device__ __forceinline__ void project(const Token (&tokens)[4], float (&dt)[4][8]) const {
-    const Column<T> low_rank(op_.dt, job_.group * rank_ + 2 * c());
-#pragma unroll 1
-    for (int first = 0; 8 * first < rank_; first += 3) {
-      Vector<T, 2> pairs[3][4] = {};
+  // Token t of channel e is at [t / 2][e / 2][t % 2 * 2 + e % 2], as in the tensor cores' sums.
+  __device__ __forceinline__ void load_dt(const int (&tokens)[4], float (&dt)[2][4][4]) const {
+    float biases[8];
+    load_floats(memory_.biases + 8 * c(), biases);
 #pragma unroll
-      for (int i = 0; i < 12; ++i) {
-        const int from = 8 * (first + i / 4);
-        if (from + 2 * c() >= rank_) continue;
-        pairs[i / 4][i % 4] = Vector<T, 2>::load(low_rank[tokens[i % 4].index] + from);
-      }
-#pragma unroll
-      for (int step = 0; step < 3; ++step) {
-        if (8 * (first + step) >= rank_) break;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const int t = i % 2 * 2, e = i / 2 * 2;
-          const float2 weights = memory_.weights[first + step][i / 2][threadIdx.x];
-          float even[2], odd[2], sums[] = {dt[t][e], dt[t][e + 1], dt[t + 1][e], dt[t + 1][e + 1]};
-          pairs[step][t].upcast(even);
-          pairs[step][t + 1].upcast(odd);
-          mma_for<T>(sums, {even[0], odd[0], even[1], odd[1]}, {weights.x, weights.y});
-#pragma unroll
-          for (int k = 0; k < 4; ++k) dt[t + k / 2][e + k % 2] = sums[k];
-        }
-      }
-    }
-  }
-
-  // A time step of zero leaves the tokens past the end without effect.
-  __device__ __forceinline__ void discretize(int position, Token (&tokens)[4],
-                                             Transition<T> (&steps)[4][8]) const {
-    T B[4];
-    float dt[4][8], rates[8];
-#pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      const int index = job_.token(position + t);
-      tokens[t] = {index, Eight::load(Column<T>(op_.x, op_.x_column(job_.group) + vector_)[index]),
-                   *Column<T>(op_.C, job_.group)[index]};
-      B[t] = *Column<T>(op_.B, job_.group)[index];
-      load_floats(memory_.biases + 8 * c(), dt[t]);
-    }
-    if (rank_) {
-      project(tokens, dt);
-    } else {
+    for (int i = 0; i < 32; ++i) dt[i / 16][i / 4 % 4][i % 4] = biases[i / 4 % 4 * 2 + i % 2];
+    if (!rank_) {
 #pragma unroll
       for (int t = 0; t < 4; ++t) {
         float given[8];
-        load_floats(Column<T>(op_.dt, job_.group * width_ + vector_)[tokens[t].index], given);
+        load_floats(dt_[tokens[t]], given);
 #pragma unroll
-        for (int e = 0; e < 8; ++e) dt[t][e] += given[e];
+        for (int e = 0; e < 8; ++e) dt[t / 2][e / 2][t % 2 * 2 + e % 2] += given[e];
       }
     }
-    if (op_.dt_softplus) {
+    // Two steps of 16 ranks share the latency of their loads.
+#pragma unroll 1
+    for (int first = 0; 16 * first < rank_; first += 2) {
+      Pair low_rank[2][2][4] = {};
 #pragma unroll
-      for (int i = 0; i < 32; ++i) dt[i / 8][i % 8] = softplus_for<T>(dt[i / 8][i % 8]);
-    }
-    load_floats(memory_.rates + 8 * c(), rates);
+      for (int i = 0; i < 16; ++i) {
+        const int from = 16 * first + 8 * (i / 4), t = i % 4;
+        if (from + 2 * c() >= rank_) continue;
+        low_rank[i / 8][t / 2][i / 4 % 2 * 2 + t % 2] = Pair::load(dt_[tokens[t]] + from);
+      }
 #pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      float x[8];
-      tokens[t].x.upcast(x);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const float delta = position + t < job_.end ? dt[t][e] : 0;
-        steps[t][e] = {Decay<T>::of(delta * rates[e]), delta * x[e] * to_float(B[t])};
+      for (int i = 0; i < 16; ++i) {
+        const int step = i / 8, channels = i / 2 % 4;
+        if (step > 0 && 16 * (first + step) >= rank_) break;
+        project_ranks<T>(dt[i % 2][channels], low_rank[step][i % 2],
+                         memory_.weights[first + step][channels][threadIdx.x]);
       }
     }
   }
 
-  // What the warp's tokens do, up to this lane's last.
-  static __device__ __forceinline__ void combine(const Transition<T> (&steps)[4][8],
-                                                 Transition<T> (&so_far)[8]) {
+  // Scans the lane's tokens from a state of zero.
+  __device__ __forceinline__ void scan_alone(int position, Run& run) const {
+    Eight xs[4];
+    T B[4], C[4];
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      const int token = run.tokens[t] = job_.token(position + t);
+      xs[t] = Eight::load(x_[token]);
+      B[t] = *B_[token];
+      C[t] = *C_[token];
+    }
+    float dt[2][4][4], rates[8], skips[8];
+    load_dt(run.tokens, dt);
+    load_floats(memory_.rates + 8 * c(), rates);
+    load_floats(memory_.skips + 8 * c(), skips);
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      // A time step of zero leaves the tokens past the end without effect.
+      const bool exists = position + t < job_.end;
+      const float writer = to_float(B[t]), reader = to_float(C[t]);
+      float x[8];
+      xs[t].upcast(x);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const float raw = dt[t / 2][e / 2][t % 2 * 2 + e % 2], soft = softplus_for<T>(raw);
+        const float delta = !exists ? 0 : op_.dt_softplus ? soft : raw;
+        const Transition<T> step = {Decay<T>::of(delta * rates[e]), delta * x[e] * writer};
+        Transition<T>& so_far = run.so_far[e];
+        so_far = t == 0 ? step : so_far.then(step);
+        run.y[t][e] = fmaf(so_far.added, reader, skips[e] * x[e]);
+        run.gains[t][e] = so_far.decay.factor() * reader;
+      }
+    }
+  }
+
+  // Extends `so_far` back to the warp's first token, and leaves that of all its tokens in `whole`.
+  static __device__ __forceinline__ void join_lanes(Transition<T> (&so_far)[8],
+                                                    Transition<T>* whole) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      so_far[e] = steps[0][e].then(steps[1][e]).then(steps[2][e]).then(steps[3][e]);
 #pragma unroll
       for (int lanes = 4; lanes < 32; lanes *= 2) {
         const Transition<T> before = {{__shfl_up_sync(kFullMask, so_far[e].decay.value, lanes)},
@@ -196,53 +208,55 @@ class SingleStateScan {
         if (threadIdx.x >= lanes) so_far[e] = before.then(so_far[e]);
       }
     }
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      if (g() == 7) whole[8 * c() + e] = so_far[e];
+    }
   }
 
   // `entering` is the state of channel threadIdx.x before the warp's first token.
-  __device__ __forceinline__ void write(int position, float entering, const Token (&tokens)[4],
-                                        const Transition<T> (&steps)[4][8],
-                                        const Transition<T> (&so_far)[8]) const {
-    const int column = op_.y_column(job_.group) + vector_;
-    const Column<T> ys(op_.y, op_.y_stride(), column);
-    Eight earlier[4] = {};
+  __device__ __forceinline__ void write(int position, float entering, Run& run) const {
+    Eight earlier[4];
+    if (job_.adds_to_y()) {
 #pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      if (job_.adds_to_y()) earlier[t] = Eight::load(ys[tokens[t].index]);
+      for (int t = 0; t < 4; ++t) earlier[t] = Eight::load(y_[run.tokens[t]]);
     }
-    float S[8], skips[8];
-    load_floats(memory_.skips + 8 * c(), skips);
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const float first = __shfl_sync(kFullMask, entering, 8 * c() + e);
-      const float before = __shfl_up_sync(kFullMask, so_far[e](first), 4);
-      S[e] = g() == 0 ? first : before;
+      const float before = __shfl_up_sync(kFullMask, run.so_far[e](first), 4);
+#pragma unroll
+      for (int t = 0; t < 4; ++t) run.y[t][e] += run.gains[t][e] * (g() == 0 ? first : before);
+    }
+    const auto with_each = [&](auto load, auto combine) {
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        float other[8];
+        load(t).upcast(other);
+#pragma unroll
+        for (int e = 0; e < 8; ++e) run.y[t][e] = combine(run.y[t][e], other[e]);
+      }
+    };
+    if (job_.adds_to_y()) {
+      with_each([&](int t) { return earlier[t]; }, [](float y, float more) { return y + more; });
+    }
+    if (job_.is_gated()) {
+      const Column<T> z(op_.z, op_.y_column(job_.group) + vector_);
+      with_each([&](int t) { return Eight::load(z[run.tokens[t]]); },
+                [](float y, float gate) { return y * silu_for<T>(gate); });
     }
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      float y[8], other[8];
-      tokens[t].x.upcast(y);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        S[e] = steps[t][e](S[e]);
-        y[e] = fmaf(S[e], to_float(tokens[t].C), skips[e] * y[e]);
-      }
-      if (op_.z.data) {
-        load_floats(Column<T>(op_.z, column)[tokens[t].index], other);
-#pragma unroll
-        for (int e = 0; e < 8; ++e) y[e] *= silu_for<T>(other[e]);
-      }
-      earlier[t].upcast(other);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) y[e] += other[e];
-      if (position + t < job_.end && first_ + 8 * c() < width_) store_floats(ys[tokens[t].index], y);
+      if (position + t < job_.end && first_ + 8 * c() < width_) store_floats(y_[run.tokens[t]], run.y[t]);
     }
   }
 
   const DirectionalScan& op_;
   const Job& job_;
   Memory& memory_;
-  const int width_, rank_;
+  const int warp_, width_, rank_;
   const int first_, vector_;  // in the group: the block's first channel, and the lane's
+  const Column<T> x_, dt_, B_, C_, y_;
 };
 
 // A block is (lanes, warps).

@@ -1,17 +1,19 @@
-// A turn of tokens in shared memory, for a team of warps that has 8 channels for each.
+// 32 tokens in shared memory, for a team of warps that has 8 channels for each.
 //
-// A thread copies the same 8 channels of the same token in every turn, in and out. Tensor cores
-// want other lanes to hold them, and ldmatrix makes that change.
+// A thread copies 8 channels of one token in, and later finishes them and writes them out. Tensor
+// cores want other lanes to hold them, and ldmatrix makes that change.
 #pragma once
 
+#include "cuda/scan/selective/arithmetic.cuh"
 #include "cuda/scan/selective/job.cuh"
 
 namespace ssmrt::cuda::selective {
 
 inline constexpr int kTile = 8;  // channels, tokens, and ranks of dt in one product
+inline constexpr int kTurn = 2 * kTile, kStageTokens = 2 * kTurn;
 inline constexpr int kMostTiledState = 16, kMostTiledRank = 64;
 
-// B, C or a low-rank dt: `size` elements for each group, which start `pitch` apart and are aligned.
+// B, C or dt: `size` elements for each group, which start `pitch` apart and are aligned.
 struct NarrowRows {
   Rows rows;
   int size, pitch;
@@ -21,111 +23,135 @@ struct Projections {
   NarrowRows B, C, dt;
 };
 
-template <class T, int kWarps, int kTokens>
+template <class T, int kWarps>
 struct Stage {
   static constexpr int kChannels = kTile * kWarps, kVector = 16 / sizeof(T);
-  // The columns. y replaces x. A pitch of an odd number of vectors avoids bank conflicts.
+  // The columns. A pitch of an odd number of vectors avoids bank conflicts.
   static constexpr int kX = 0, kZ = kChannels, kEarlier = 2 * kChannels, kB = 3 * kChannels;
   static constexpr int kC = kB + kMostTiledState, kDt = kC + kMostTiledState;
   static constexpr int kPitch = kDt + kMostTiledRank + kVector;
 
-  alignas(16) T rows[kTokens][kPitch];
+  alignas(16) T rows[kStageTokens][kPitch];
+  // For each warp, by channel: the time steps, which the scan's outputs then replace.
+  struct {
+    alignas(16) float of[kTile][kStageTokens + 4];
+    float padding[8];
+  } lines[kWarps];
 
   // Takes 8 columns from each of `columns`, for two tiles of tokens. Lane (g, c) gets columns 2c and
   // 2c + 1 of token g, or if kTransposed, tokens 2c and 2c + 1 of column g.
   template <bool kTransposed>
   __device__ __forceinline__ void load(int token, const int (&columns)[2],
-                                       float (&pairs)[2][2][2]) const {
+                                       Vector<T, 2> (&pairs)[2][2]) const {
     const int lane = threadIdx.x, g = lane / 4, c = lane % 4;
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int first = token + i / 2 % 2 * kTile, column = columns[i / 4], j = 2 * c + i % 2;
-        pairs[i / 4][i / 2 % 2][i % 2] =
-            kTransposed ? rows[first + j][column + g] : rows[first + g][column + j];
+        pairs[i / 4][i / 2 % 2].words[i % 2] =
+            __float_as_uint(kTransposed ? rows[first + j][column + g] : rows[first + g][column + j]);
       }
     } else {
       uint32_t words[4];
-      const uint32_t row = shared_address(&rows[token + lane % 16][lane < 16 ? columns[0] : columns[1]]);
-      kTransposed ? ldmatrix_trans(words, row) : ldmatrix(words, row);
+      const T* row = &rows[token + lane % 16][columns[0] + lane / 16 * (columns[1] - columns[0])];
+      kTransposed ? ldmatrix_trans(words, shared_address(row)) : ldmatrix(words, shared_address(row));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) Vector<T, 2>{{words[i]}}.upcast(pairs[i / 2][i % 2]);
+      for (int i = 0; i < 4; ++i) pairs[i / 2][i % 2] = {{words[i]}};
     }
   }
 };
 
-template <class T, int kWarps, int kTokens>
+// The two turns of a stage start `kApart` positions apart.
+template <class T, int kWarps, int kApart>
 class StageCopier {
  public:
-  using Turn = Stage<T, kWarps, kTokens>;
+  using Tokens = Stage<T, kWarps>;
 
   __device__ __forceinline__ StageCopier(const DirectionalScan& op, const Projections& projections,
                                          const Job& job)
       : op_(op),
         projections_(projections),
         job_(job),
-        channel_(job.slice * Turn::kChannels + column()),
-        channels_(op.width - channel_) {}
+        channel_(job.slice * Tokens::kChannels + column()),
+        channels_(op.width - channel_),
+        x_(op.x, op.x_column(job.group) + channel_),
+        z_(op.z, op.y_column(job.group) + channel_),
+        y_({op.y, op.y_stride()}, op.y_column(job.group) + channel_),
+        dt_(projections.dt.rows, job.group * projections.dt.pitch + (op.dt_rank ? column() : channel_)),
+        B_(projections.B.rows, job.group * projections.B.pitch + column()),
+        C_(projections.C.rows, job.group * projections.C.pitch + column()),
+        dts_(op.dt_rank ? projections.dt.size - column() : channels_) {
+    keep(channels_);
+    keep(dts_);
+  }
 
-  // Starts the copies of the turn at position `at`. What does not exist becomes zeros.
+  // Starts the copies of the stage at position `at`. What does not exist becomes zeros. Returns this
+  // thread's token, or -1 if it has none.
   template <bool kOutputs>
-  __device__ __forceinline__ void fetch(int at, Turn& stage) const {
-    if (place() < kTokens && at < job_.end) {
-      const int token = job_.token(at + place()), group = job_.group;
-      T* row = stage.rows[place()] + column();
-      const auto channels = [&](const Rows& rows, int first, int to) {
-        copy(row + to, Column<T>(rows, first + channel_)[token], channels_);
-      };
-      const auto narrow = [&](const NarrowRows& from, int to, int offset) {
-        const int first = column() + offset;
-        copy(row + to + offset, Column<T>(from.rows, group * from.pitch + first)[token],
-             from.size - first);
-      };
-      channels(op_.x, op_.x_column(group), Turn::kX);
-      if (!op_.dt_rank) channels(op_.dt, group * op_.width, Turn::kDt);
-#pragma unroll 1
-      for (int offset = 0; offset < (projections_.dt.size + 15) / 16 * 16; offset += Turn::kChannels) {
-        narrow(projections_.dt, Turn::kDt, offset);
+  __device__ __forceinline__ int fetch(int at, Tokens& stage) const {
+    const int position = at + place() / kTurn * kApart + place() % kTurn;
+    const int token = job_.token(position), rank = op_.dt_rank;
+    if (at < job_.end) {
+      const uint32_t row = shared_address(stage.rows[place()] + column());
+      copy(row, Tokens::kX, x_[token], channels_);
+      copy(row, Tokens::kDt, dt_[token], dts_);
+      if (column() < kMostTiledState) {
+        copy(row, Tokens::kB, B_[token], projections_.B.size - column());
+        if (kOutputs) copy(row, Tokens::kC, C_[token], projections_.B.size - column());
       }
-      if (column() < kMostTiledState) narrow(projections_.B, Turn::kB, 0);
-      if constexpr (kOutputs) {
-        if (column() < kMostTiledState) narrow(projections_.C, Turn::kC, 0);
-        if (op_.z.data) channels(op_.z, op_.y_column(group), Turn::kZ);
-        if (job_.adds_to_y()) channels({op_.y, op_.y_stride()}, 0, Turn::kEarlier);
+      if (kOutputs && job_.is_gated()) copy(row, Tokens::kZ, z_[token], channels_);
+      if (kOutputs && job_.adds_to_y()) copy(row, Tokens::kEarlier, y_[token], channels_);
+#pragma unroll 1
+      for (int from = Tokens::kChannels; from < rank; from += Tokens::kChannels) {
+        copy(row, Tokens::kDt + from, dt_[token] + from, dts_ - from);
       }
     }
     cp_async_commit();
+    return position < job_.end ? token : -1;
   }
 
-  __device__ __forceinline__ void write(int at, const Turn& stage) const {
-    if (place() >= kTokens || at + place() >= job_.end) return;
-    T* y = Column<T>(op_.y, op_.y_stride(),
-                     op_.y_column(job_.group) + channel_)[job_.token(at + place())];
+  // Adds the earlier directions to the scan's outputs, gates them and writes them.
+  __device__ __forceinline__ void write(int token, const Tokens& stage) const {
+    if (token < 0) return;
+    const T* row = stage.rows[place()] + column();
 #pragma unroll
-    for (int i = 0; i < kTile; i += Turn::kVector) {
-      if (i >= channels_) continue;
-      Vector<T, Turn::kVector>::load(&stage.rows[place()][Turn::kX + column() + i]).store(y + i);
+    for (int i = 0; i < kTile; i += Tokens::kVector) {
+      float y[Tokens::kVector], other[Tokens::kVector];
+#pragma unroll
+      for (int e = 0; e < Tokens::kVector; ++e) y[e] = stage.lines[column() / kTile].of[i + e][place()];
+      if (job_.adds_to_y()) {
+        load_floats(row + Tokens::kEarlier + i, other);
+#pragma unroll
+        for (int e = 0; e < Tokens::kVector; ++e) y[e] += other[e];
+      }
+      if (job_.is_gated()) {
+        load_floats(row + Tokens::kZ + i, other);
+#pragma unroll
+        for (int e = 0; e < Tokens::kVector; ++e) y[e] *= silu_for<T>(other[e]);
+      }
+      if (i < channels_) store_floats(y_[token] + i, y);
     }
   }
 
  private:
-  // A short turn leaves some warps without copies. Teams take turns, to load the schedulers evenly.
-  static __device__ __forceinline__ int thread() {
-    return 32 * (kTokens < 32 ? (threadIdx.y + threadIdx.z / 2) % kWarps : threadIdx.y) + threadIdx.x;
-  }
+  static __device__ __forceinline__ unsigned thread() { return 32 * threadIdx.y + threadIdx.x; }
   static __device__ __forceinline__ int place() { return thread() / kWarps; }
   static __device__ __forceinline__ int column() { return thread() % kWarps * kTile; }
 
   // 8 elements, of which `count` exist. That is a whole number of vectors.
-  static __device__ __forceinline__ void copy(T* to, const T* from, int count) {
+  static __device__ __forceinline__ void copy(uint32_t row, int to, const T* from, int count) {
 #pragma unroll
-    for (int i = 0; i < kTile; i += Turn::kVector) cp_async(shared_address(to + i), from + i, i < count);
+    for (int i = 0; i < kTile; i += Tokens::kVector) {
+      cp_async(row + (to + i) * sizeof(T), from + i, i < count);
+    }
   }
 
   const DirectionalScan& op_;
   const Projections& projections_;
   const Job& job_;
-  const int channel_, channels_;  // this thread's first in its group, and how many follow from it
+  int channel_, channels_;  // this thread's first in its group, and how many follow from it
+  const Column<T, true> x_, z_, y_, dt_, B_, C_;
+  int dts_;  // the elements of dt from this thread's first
 };
 
 // Copies narrow rows to `aligned`, with zeros after each group's. A thread takes one element.
@@ -148,14 +174,15 @@ Projections aligned_projections(const DirectionalScan& op, const Context& contex
   const auto align = [&](const Rows& rows, int size) -> NarrowRows {
     const int pitch = round_up(size, 16 / sizeof(T));
     const NarrowRows given = {rows, size, size};
-    if (size == 0 || (size == pitch && rows_aligned(16, op.type, rows))) return given;
+    if (size == pitch && rows_aligned(16, op.type, rows)) return given;
     const int64_t stride = op.groups * pitch, elements = op.sequences.tokens * stride;
     const NarrowRows copy = {{context.scratch<T>(elements), stride}, pitch, pitch};
     launch_pdl(align_rows<T>, ceil_div(elements, 256), 256, 0, context, given, copy,
                op.sequences.tokens);
     return copy;
   };
-  return {align(op.B, op.d_state), align(op.C, op.d_state), align(op.dt, op.dt_rank)};
+  return {align(op.B, op.d_state), align(op.C, op.d_state), 
+          align(op.dt, op.dt_rank ? op.dt_rank : op.width)};
 }
 
 }  // namespace ssmrt::cuda::selective

@@ -1,8 +1,9 @@
-// The selective scan's decode step. A thread owns four elements of a channel's state, so the pool
-// moves in whole lines. It takes them through several sequences, whose loads are in flight together
-// and which share its weights. Memory bandwidth bounds the kernel.
+// The selective scan's decode step. A warp owns 512 consecutive elements of a sequence's state, in
+// four loads of whole lines. It has a lane for each of those channels' inputs and outputs, and
+// shuffles them to and from the lanes that hold the state. Memory bandwidth bounds the kernel.
 #pragma once
 
+#include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/scan/prefill_or_decode.h"
 #include "cuda/scan/selective/arithmetic.cuh"
@@ -10,97 +11,103 @@
 
 namespace ssmrt::cuda::selective {
 
-inline constexpr int kStepThreads = 128, kStepSequences = 4;
+inline constexpr int kStepWarps = 4, kStepLoads = 4;
 
 // Takes the sequences of fewer than kShortestPrefill tokens. 2^lane_bits lanes share a channel.
 template <class T>
-__global__ void __launch_bounds__(kStepThreads)
-    selective_step(const __grid_constant__ DirectionalScan op, int lane_bits) {
+__global__ void __launch_bounds__(32 * kStepWarps)
+    selective_step(const __grid_constant__ DirectionalScan op, int lane_bits, FastDivmod width) {
   static_assert(kShortestPrefill == 2);
   pdl_launch_dependents();
-  const int thread = blockIdx.y * kStepThreads + threadIdx.x, d_state = op.d_state;
-  // Lanes past the last channel or element repeat it, and count for nothing.
-  const int channel = min(thread >> lane_bits, static_cast<int>(op.channels) - 1);
-  const int lane = thread & ((1 << lane_bits) - 1), n = min(4 * lane, d_state - 4);
-  const bool exists = thread >> lane_bits == channel && n == 4 * lane;
-  const int element = channel * d_state + n;
-  const int column = channel / static_cast<int>(op.width) * d_state + n;
+  const int lane = threadIdx.x % 32, in_load = 32 >> lane_bits, d_state = op.d_state;
+  const int first = (blockIdx.y * kStepWarps + threadIdx.x / 32) * kStepLoads * in_load;
+  const int count = min(kStepLoads * in_load, static_cast<int>(op.channels) - first);
+  const int sequence = blockIdx.x, length = op.sequences.length(sequence);
+  if (count <= 0 || length >= kShortestPrefill) return pdl_wait();
 
-  float rates[4], S[kStepSequences][4] = {};
-  load_floats(op.A + element, rates);
-  const float bias = op.dt_bias ? op.dt_bias[channel] : 0, skip = op.D ? op.D[channel] : 0;
-  int token[kStepSequences];  // negative if the sequence has none
-  float* after[kStepSequences] = {};
+  const int n = 4 * (lane & ((1 << lane_bits) - 1)), own = first + min(lane, count - 1);
+  const auto holder = [&](int i) { return i * in_load + (lane >> lane_bits); };
+  const auto exists = [&](int i) { return holder(i) < count && n < d_state; };
+  const auto element = [&](int i) { return (first + holder(i)) * d_state + n; };
+  const float* before = op.state.before(op.sequences, sequence);
+  float* after = op.state.after(op.sequences, sequence);
+  float rates[kStepLoads][4] = {}, S[kStepLoads][4] = {};
 #pragma unroll
-  for (int i = 0; i < kStepSequences; ++i) {
-    const int64_t b = blockIdx.x * int64_t{kStepSequences} + i;
-    const int length = b < op.sequences.count ? op.sequences.length(b) : kShortestPrefill;
-    token[i] = length == 1 ? op.sequences.begin(b) : -1;
-    if (length >= kShortestPrefill) continue;
-    if (const float* before = op.state.before(op.sequences, b)) load_floats(before + element, S[i]);
-    after[i] = op.state.after(op.sequences, b) + element;
+  for (int i = 0; i < kStepLoads; ++i) {
+    if (exists(i) && before) load_floats(before + element(i), S[i]);
+    if (exists(i)) load_floats(op.A + element(i), rates[i]);
   }
+  const float bias = op.dt_bias ? op.dt_bias[own] : 0, skip = op.D ? op.D[own] : 0;
+  const int64_t token = op.sequences.begin(sequence);
   pdl_wait();
 
-  struct {
-    T x, dt, z, B[4], C[4];
-  } inputs[kStepSequences] = {};
+  if (length == 1) {
+    const int column = width.quotient(first) * d_state + min(n, d_state - 4);
+    const T *writers = op.B.row<T>(token) + column, *readers = op.C.row<T>(token) + column;
+    const T B[] = {writers[0], writers[1], writers[2], writers[3]};
+    const T C[] = {readers[0], readers[1], readers[2], readers[3]};
+    const T z = op.z.data ? op.z.row<T>(token)[own] : T{};
+    const float x = to_float(op.x.row<T>(token)[own]), dt = to_float(op.dt.row<T>(token)[own]) + bias;
+    const float delta = op.dt_softplus ? softplus(dt) : dt;
+    float sums[kStepLoads] = {}, y = skip * x;
 #pragma unroll
-  for (int i = 0; i < kStepSequences; ++i) {
-    if (token[i] < 0) continue;
-    inputs[i].x = op.x.row<T>(token[i])[channel];
-    inputs[i].dt = op.dt.row<T>(token[i])[channel];
-    if (op.z.data) inputs[i].z = op.z.row<T>(token[i])[channel];
-#pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      inputs[i].B[e] = op.B.row<T>(token[i])[column + e];
-      inputs[i].C[e] = op.C.row<T>(token[i])[column + e];
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kStepSequences; ++i) {
-    if (token[i] >= 0) {
-      const float x = to_float(inputs[i].x), dt = to_float(inputs[i].dt) + bias;
-      const float delta = op.dt_softplus ? softplus(dt) : dt;
-      float y = 0;
+    for (int i = 0; i < kStepLoads; ++i) {
+      const float step = __shfl_sync(kFullMask, kLog2E * delta, holder(i));
+      const float weighted = __shfl_sync(kFullMask, delta * x, holder(i));
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        S[i][e] = Decay<T>::of(kLog2E * delta * rates[e])
-                      .step(S[i][e], delta * x * to_float(inputs[i].B[e]));
-        y = fmaf(S[i][e], to_float(inputs[i].C[e]), y);
+        S[i][e] = Decay<T>::of(step * rates[i][e]).step(S[i][e], weighted * to_float(B[e]));
+        if (exists(i)) sums[i] = fmaf(S[i][e], to_float(C[e]), sums[i]);
       }
-      y = exists ? y : 0;
-      for (int bit = 0; bit < lane_bits; ++bit) y += __shfl_xor_sync(kFullMask, y, 1 << bit);
-      y = fmaf(skip, x, y) * (op.z.data ? silu(to_float(inputs[i].z)) : 1);
-      if (exists && n == 0) static_cast<T*>(op.y)[token[i] * op.channels + channel] = from_float<T>(y);
     }
-    if (exists && after[i]) store_floats(after[i], S[i]);
+#pragma unroll 1
+    for (int bit = 0; bit < lane_bits; ++bit) {
+#pragma unroll
+      for (float& sum : sums) sum += __shfl_xor_sync(kFullMask, sum, 1 << bit);
+    }
+#pragma unroll
+    for (int i = 0; i < kStepLoads; ++i) {
+      const float sum = __shfl_sync(kFullMask, sums[i], lane << lane_bits);
+      if (lane << lane_bits >> 5 == i) y += sum;
+    }
+    if (op.z.data) y *= silu(to_float(z));
+    if (lane < count) static_cast<T*>(op.y)[token * op.channels + own] = from_float<T>(y);
+  }
+#pragma unroll
+  for (int i = 0; i < kStepLoads; ++i) {
+    if (exists(i)) store_floats(after + element(i), S[i]);
   }
 }
 
+// At least four lanes share a channel, so that a warp has no more channels than lanes.
 inline int step_lane_bits(const DirectionalScan& op) {
-  int bits = 0;
+  int bits = 2;
   while (4 << bits < op.d_state) ++bits;
   return bits;
 }
 
+inline int channels_in_step_warp(const DirectionalScan& op) {
+  return 32 * kStepLoads >> step_lane_bits(op);
+}
+
 inline std::optional<Declined> step_declines(const DirectionalScan& op) {
   if (!op.state.out) return Declined::kOption;
-  if (op.d_state % 4) return Declined::kShape;
-  if (op.d_state > 4 * 32 || op.sequences.tokens > INT32_MAX ||
-      op.channels << step_lane_bits(op) > 65535 * kStepThreads) {
+  if (op.d_state > 4 * 32 || op.channels > 65535 * kStepWarps * channels_in_step_warp(op)) {
     return Declined::kTooLarge;
+  }
+  if (op.d_state % 4 || (op.groups > 1 && op.width % channels_in_step_warp(op))) {
+    return Declined::kShape;
   }
   if (!aligned(16, op.A, op.state.in, op.state.out)) return Declined::kAlignment;
   return std::nullopt;
 }
 
 inline void run_step(const DirectionalScan& op, const Context& context) {
-  const int bits = step_lane_bits(op);
-  dim3 grid = row_of(ceil_div(op.sequences.count, kStepSequences));
-  grid.y = ceil_div(op.channels << bits, kStepThreads);
+  dim3 grid = row_of(op.sequences.count);
+  grid.y = ceil_div(op.channels, kStepWarps * channels_in_step_warp(op));
   with_type(op.type, [&](auto type) {
-    launch_pdl(selective_step<decltype(type)>, grid, kStepThreads, 0, context, op, bits);
+    launch_pdl(selective_step<decltype(type)>, grid, 32 * kStepWarps, 0, context, op,
+               step_lane_bits(op), FastDivmod(op.width));
   });
 }
 

@@ -22,18 +22,18 @@ template <int kTeamCount, int kBlockCount>
 struct Tiling {
   static constexpr int kTeams = kTeamCount, kBlocksOnSm = kBlockCount;
   static constexpr bool kRelay = kTeams > 1;
-  static constexpr int kWarps = kRelay ? 2 : 4, kTurn = kRelay ? 2 * kTile : 4 * kTile;
+  static constexpr int kWarps = kRelay ? 2 : 4;
   static constexpr int kChannels = kTile * kWarps, kThreads = 32 * kWarps * kTeams;
 };
 
 template <class T, class Tiling, bool kOutputs>
 class TiledScan {
  public:
-  static constexpr int kTurn = Tiling::kTurn, kTeams = Tiling::kTeams;
-  using Turn = Stage<T, Tiling::kWarps, kTurn>;
+  static constexpr int kTeams = Tiling::kTeams, kRound = kTurn * kTeams;
+  using Tokens = Stage<T, Tiling::kWarps>;
 
   struct Memory {
-    Turn stages[kTeams][2];
+    Tokens stages[kTeams][2];
     float4 batons[Tiling::kWarps][32];
   };
 
@@ -54,32 +54,33 @@ class TiledScan {
   }
 
   __device__ __forceinline__ void run(const Projections& projections) {
-    constexpr int kRound = kTurn * kTeams;
-    const StageCopier<T, Tiling::kWarps, kTurn> copier(op_, projections, job_);
-    Turn *stage = memory_.stages[team()], *other = stage + 1;
+    const StageCopier<T, Tiling::kWarps, kRound> copier(op_, projections, job_);
+    Tokens *stage = memory_.stages[team()], *other = stage + 1;
     const int first = job_.begin + team() * kTurn;
     pdl_wait();
-    copier.template fetch<kOutputs>(first, *stage);
+    int token = copier.template fetch<kOutputs>(first, *stage), last_token = -1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (team() == 0 && has_elements(half)) job_.load_state(element(half), kOutputs, S_[half]);
 #pragma unroll
       for (int j = 0; j < 2; ++j) rates_[half][j] *= kLog2E;
     }
-    round_weights(weights_);
 
 #pragma unroll 1
-    for (int at = first;; at += kRound) {
+    for (int at = first;; at += 2 * kRound) {
       cp_async_wait();
       named_barrier_sync(team_barrier(), 32 * Tiling::kWarps);
-      if (kOutputs && at > first) copier.write(at - kRound, *other);
+      if (kOutputs) copier.write(last_token, *other);
       if (at >= job_.end) break;
-      copier.template fetch<kOutputs>(at + kRound, *other);
+      last_token = token;
+      token = copier.template fetch<kOutputs>(at + 2 * kRound, *other);
+      discretize(*stage, job_.end - at);
+      int turn = 0;
 #pragma unroll 1
-      for (int token = 0; token < kTurn && at + token < job_.end; token += 2 * kTile) {
-        scan_tiles(*stage, token, at + token);
-      }
-      Turn* const done = stage;
+      do {
+        scan_turn(*stage, turn * kTurn, at + turn * kRound);
+      } while (++turn < 2 && at + kRound < job_.end);
+      Tokens* const done = stage;
       stage = other;
       other = done;
     }
@@ -88,12 +89,13 @@ class TiledScan {
   }
 
  private:
-  // Values for two tiles are [tile][which of the lane's two].
-  using Pairs = float[2][2];
+  using Pair = Vector<T, 2>;
 
   struct Tile {
-    Decay<T> decays[kTile][4];
+    float x[2];  // of the lane's two tokens
+    float decays[kTile][4];
     float states[kTile][4];  // what each token adds, and then the state after it
+    float elapsed;
   };
 
   static __device__ __forceinline__ int g() { return threadIdx.x / 4; }
@@ -113,17 +115,15 @@ class TiledScan {
     return channel_ * op_.d_state + kTile * half + 2 * c();
   }
 
-  // Of 16 ranks of dt.
-  __device__ __forceinline__ void load_weights(int from, Pairs& weights) const {
+  // Of 16 ranks of dt. The operand's last 8 rows repeat the channels, and count for nothing.
+  __device__ __forceinline__ void load_weights(int from, Pair (&weights)[4]) const {
+    const float* row = op_.dt_weight + channel_ * rank_;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int rank = from + i / 2 * kTile + 2 * c() + i % 2;
-      weights[i / 2][i % 2] = rank < rank_ ? op_.dt_weight[channel_ * rank_ + rank] : 0;
+    for (int i = 0; i < 4; i += 2) {
+      const int rank = from + i / 2 * kTile + 2 * c();
+      weights[i] = weights[i + 1] =
+          Pair::downcast({rank < rank_ ? row[rank] : 0, rank + 1 < rank_ ? row[rank + 1] : 0});
     }
-  }
-  static __device__ __forceinline__ void round_weights(Pairs& weights) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) weights[i / 2][i % 2] = before_mma<T>(weights[i / 2][i % 2]);
   }
 
   __device__ __forceinline__ void store_state() const {
@@ -140,89 +140,124 @@ class TiledScan {
     }
   }
 
-  // Two tiles, from `token` of the stage, which is at `position` of the walk.
-  __device__ __forceinline__ void scan_tiles(Turn& stage, int token, int position) {
-    Pairs inputs[2], delta, B[2];
-    stage.template load<true>(token, {Turn::kX + column(), Turn::kDt + column()}, inputs);
-    stage.template load<true>(token, {Turn::kB, Turn::kB + kTile}, B);
-    const Pairs& x = inputs[0];
-    if (rank_) project(stage, token, inputs[1]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // A time step of zero leaves the tokens past the end without effect.
-      const float dt = inputs[1][i / 2][i % 2] + bias_, soft = softplus_for<T>(dt);
-      const bool exists = position + i / 2 * kTile + 2 * c() + i % 2 < job_.end;
-      delta[i / 2][i % 2] = !exists ? 0 : op_.dt_softplus ? soft : dt;
-    }
+  static __device__ __forceinline__ float* line(Tokens& stage) {
+    return stage.lines[threadIdx.y].of[g()];
+  }
 
+  // `rest` positions are left. A time step of zero leaves those past the end without effect.
+  __device__ __forceinline__ void discretize(Tokens& stage, int rest) const {
+    float dt[2][2][4] = {};
+    if (rank_) {
+      project(stage, 0, weights_, dt);
+#pragma unroll 1
+      for (int from = 2 * kTile; from < rank_; from += 2 * kTile) {
+        Pair weights[4];
+        load_weights(from, weights);
+        project(stage, from, weights, dt);
+      }
+    } else {
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        Pair given[2][2];
+        stage.template load<true>(turn * kTurn, {Tokens::kDt + column(), Tokens::kDt + column()}, given);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) given[0][i].upcast(reinterpret_cast<float(&)[2]>(dt[turn][i]));
+      }
+    }
+    rest -= 2 * c();
+#pragma unroll
+    for (int tile = 0; tile < 4; ++tile) {
+      float delta[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float raw = dt[tile / 2][tile % 2][j] + bias_, soft = softplus_for<T>(raw);
+        const bool exists = tile / 2 * kRound + tile % 2 * kTile + j < rest;
+        delta[j] = !exists ? 0 : op_.dt_softplus ? soft : raw;
+      }
+      store_floats(line(stage) + kTile * tile + 2 * c(), delta);
+    }
+    __syncwarp();
+  }
+
+  static __device__ __forceinline__ void project(const Tokens& stage, int from,
+                                                 const Pair (&weights)[4], float (&dt)[2][2][4]) {
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      Pair ranks[2][2];
+      stage.template load<false>(turn * kTurn, {Tokens::kDt + from, Tokens::kDt + from + kTile}, ranks);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) project_ranks<T>(dt[turn][i], weights, {ranks[0][i], ranks[1][i]});
+    }
+  }
+
+  // The turn from `row` of the stage, which is at `position` of the walk.
+  __device__ __forceinline__ void scan_turn(Tokens& stage, int row, int position) {
     Tile tiles[2];
-    Pairs y, C[2];
+    Pair x[2][2], B[2][2], C[2][2];
+    float y[2][2], *const own = line(stage) + row;
+    stage.template load<true>(row, {Tokens::kX + column(), Tokens::kX + column()}, x);
+    stage.template load<true>(row, {Tokens::kB, Tokens::kB + kTile}, B);
     if constexpr (Tiling::kRelay) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) expand(delta[i], x[i], B[0][i], B[1][i], tiles[i]);
+      for (int i = 0; i < 2; ++i) expand(own + kTile * i, x[0][i], {B[0][i], B[1][i]}, tiles[i]);
       relay(position, tiles);
     }
-    if constexpr (kOutputs) stage.template load<false>(token, {Turn::kC, Turn::kC + kTile}, C);
+    if constexpr (kOutputs) stage.template load<false>(row, {Tokens::kC, Tokens::kC + kTile}, C);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if constexpr (!Tiling::kRelay) {
-        expand(delta[i], x[i], B[0][i], B[1][i], tiles[i]);
+        expand(own + kTile * i, x[0][i], {B[0][i], B[1][i]}, tiles[i]);
         advance(tiles[i]);
       }
-      if constexpr (kOutputs) read(tiles[i], C[0][i], C[1][i], y[i]);
+      if constexpr (kOutputs) read(tiles[i], {C[0][i], C[1][i]}, y[i]);
     }
-    if constexpr (kOutputs) finish(stage, token, x, y);
+    if constexpr (kOutputs) {
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) store_floats(own + kTile * i + 2 * c(), y[i]);
+    }
   }
 
-  __device__ __forceinline__ void project(const Turn& stage, int token, Pairs& dt) const {
-    float sums[2][4] = {};
-    const auto add = [&](int from, const Pairs& weights) {
-      Pairs low_rank[2];
-      stage.template load<false>(token, {Turn::kDt + from, Turn::kDt + from + kTile}, low_rank);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        mma_for<T>(sums[i % 2], {weights[i / 2][0], 0, weights[i / 2][1], 0}, low_rank[i / 2][i % 2]);
-      }
-    };
-    add(0, weights_);
-#pragma unroll 1
-    for (int from = 2 * kTile; from < rank_; from += 2 * kTile) {
-      Pairs weights;
-      load_weights(from, weights);
-      round_weights(weights);
-      add(from, weights);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) dt[i / 2][i % 2] = sums[i / 2][i % 2];
-  }
-
-  // In the product for tokens 2j and 2j + 1, their channels are rows g and g + 8.
-  __device__ __forceinline__ void expand(const float (&delta)[2], const float (&x)[2],
-                                         const float (&B_low)[2], const float (&B_high)[2],
+  // An outer product takes one token from each of two lanes of a channel, as rows g and g + 8.
+  __device__ __forceinline__ void expand(const float* steps, const Pair& x, const Pair (&B)[2],
                                          Tile& tile) {
-    const float even = before_mma<T>(delta[0] * x[0]), odd = before_mma<T>(delta[1] * x[1]);
+    float delta[kTile], own[2];
+    load_floats(steps, delta);
+    load_floats(steps + 2 * c(), own);
+    x.upcast(tile.x);
+    tile.elapsed = -0.0f;
 #pragma unroll
     for (int t = 0; t < kTile; ++t) {
-      const float step = __shfl_sync(kFullMask, delta[t % 2], t / 2, 4);
-      elapsed_ += step;
+      tile.elapsed += delta[t];
 #pragma unroll
-      for (int e = 0; e < 4; ++e) tile.decays[t][e] = Decay<T>::of(step * rates_[e / 2][e % 2]);
+      for (int e = 0; e < 4; ++e) tile.decays[t][e] = approx_exp2(delta[t] * rates_[e / 2][e % 2]);
     }
+    elapsed_ += tile.elapsed;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int j = i / 2, half = i % 2;
-      float added[4];
-      product_for<T>(added, {c() == j ? even : 0, 0, 0, c() == j ? odd : 0}, half ? B_high : B_low);
+      const int lane = i / 4 * 2, j = i / 2 % 2, half = i % 2;
+      const float weighted = own[j] * tile.x[j] * kUncut<T>;
+      float added[4] = {}, b[2];
+      B[half].upcast(b);
+      mma_for<T>(added, {c() == lane ? weighted : 0, c() == lane + 1 ? weighted : 0}, {b[j]});
 #pragma unroll
-      for (int k = 0; k < 4; ++k) tile.states[2 * j + k / 2][2 * half + k % 2] = added[k];
+      for (int k = 0; k < 4; ++k) tile.states[2 * (lane + k / 2) + j][2 * half + k % 2] = added[k];
     }
   }
 
+  // In fp32, the decays' rounding must not add up from tile to tile. So the state that leaves a
+  // tile is decayed once, by the exact amount, and takes what the tokens add on their own.
   __device__ __forceinline__ void advance(Tile& tile) {
 #pragma unroll
-    for (int i = 0; i < 4 * kTile; ++i) {
-      float &S = S_[i / 2 % 2][i % 2], &state = tile.states[i / 4][i % 4];
-      state = S = tile.decays[i / 4][i % 4].step(S, state);
+    for (int e = 0; e < 4; ++e) {
+      float &carried = S_[e / 2][e % 2], state = carried, added = tile.states[0][e];
+#pragma unroll
+      for (int t = 0; t < kTile; ++t) {
+        if (t > 0) added = fmaf(tile.decays[t][e], added, tile.states[t][e]);
+        tile.states[t][e] = state = fmaf(tile.decays[t][e], state, tile.states[t][e]);
+      }
+      carried = kIsFp32<T> ? Decay<T>::of(tile.elapsed * rates_[e / 2][e % 2]).step(carried, added)
+                           : state;
     }
   }
 
@@ -235,8 +270,7 @@ class TiledScan {
 #pragma unroll
     for (int i = 0; i < 8 * kTile; ++i) {
       Tile& tile = tiles[i / 32];
-      asm volatile("" : "+f"(tile.decays[i / 4 % kTile][i % 4].value),
-                   "+f"(tile.states[i / 4 % kTile][i % 4]));
+      asm volatile("" : "+f"(tile.decays[i / 4 % kTile][i % 4]), "+f"(tile.states[i / 4 % kTile][i % 4]));
     }
 #pragma unroll 1
     for (int teams = position > job_.begin ? blockDim.z : 0; teams > 0; teams -= kTeams) {
@@ -253,39 +287,28 @@ class TiledScan {
   }
 
   // A product reads two tokens' states with every token's C. Lane c keeps the two that match.
-  static __device__ __forceinline__ void read(const Tile& tile, const float (&C_low)[2],
-                                              const float (&C_high)[2], float (&y)[2]) {
+  __device__ __forceinline__ void read(const Tile& tile, const Pair (&C)[2], float (&y)[2]) const {
+    float low[2], high[2];
+    C[0].upcast(low);
+    C[1].upcast(high);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const auto &even = tile.states[2 * j], &odd = tile.states[2 * j + 1];
-      float sums[4];
-      product_for<T>(sums, {even[0], odd[0], even[1], odd[1]}, C_low);
-      mma_for<T>(sums, {even[2], odd[2], even[3], odd[3]}, C_high);
+      float sums[4] = {};
+      mma_for<T>(sums, {even[0], odd[0], even[1], odd[1]}, low);
+      mma_for<T>(sums, {even[2], odd[2], even[3], odd[3]}, high);
       if (j == 0 || c() == j) y[0] = sums[0], y[1] = sums[3];
     }
-  }
-
-  __device__ __forceinline__ void finish(Turn& stage, int token, const Pairs& x, Pairs& y) const {
-    // The tensor cores cut the state's bits off, which on average takes this much from it.
-    constexpr float kUncut = kIsFp32<T> ? 1 : 1 + 0x1p-11f / (2 * kLn2);
-    Pairs others[2];
-    stage.template load<true>(token, {Turn::kZ + column(), Turn::kEarlier + column()}, others);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int tile = i / 2, j = i % 2;
-      float value = fmaf(y[tile][j], kUncut, skip_ * x[tile][j]);
-      if (op_.z.data) value *= silu_for<T>(others[0][tile][j]);
-      if (job_.adds_to_y()) value += others[1][tile][j];
-      stage.rows[token + kTile * tile + 2 * c() + j][Turn::kX + column() + g()] = from_float<T>(value);
-    }
+    for (int j = 0; j < 2; ++j) y[j] = fmaf(y[j], kUncut<T>, skip_ * tile.x[j]);
   }
 
   const DirectionalScan& op_;
   const Job& job_;
   Memory& memory_;
   const int rank_, channel_;  // the lane's channel, among those of all groups
-  Pairs rates_ = {}, S_ = {};  // for each half of the state
-  Pairs weights_;
+  float rates_[2][2] = {}, S_[2][2] = {};  // for each half of the state
+  Pair weights_[4];
   float bias_, skip_, elapsed_ = 0;
 };
 
@@ -303,15 +326,15 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kBlocksOnSm)
 template <class T, class Tiling>
 void launch_tiled(const DirectionalScan& op, int64_t splits, const Context& context) {
   const Projections projections = aligned_projections<T>(op, context);
-  for_each_pass(op, Tiling::kChannels, Tiling::kTurn, splits, context,
+  for_each_pass(op, Tiling::kChannels, kStageTokens, splits, context,
                 [&](const Plan& plan, dim3 grid, bool has_outputs) {
                   auto kernel = tiled_scan<T, Tiling, true>;
                   if constexpr (!Tiling::kRelay) {
                     if (!has_outputs) kernel = tiled_scan<T, Tiling, false>;
                   }
-                  launch_pdl(kernel, grid, dim3(32, Tiling::kWarps, Tiling::kTeams),
-                             sizeof(typename TiledScan<T, Tiling, true>::Memory), context, op, plan,
-                             projections);
+                  launch_scan(kernel, grid, dim3(32, Tiling::kWarps, Tiling::kTeams),
+                              sizeof(typename TiledScan<T, Tiling, true>::Memory), context, op, plan,
+                              projections);
                 });
 }
 
