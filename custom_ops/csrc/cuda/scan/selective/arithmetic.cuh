@@ -27,6 +27,15 @@ struct Decay {
   }
 };
 
+// 2^u without the special-function unit, for u < 128. Its distance from 1 is right to 2e-5.
+__device__ __forceinline__ float polynomial_exp2(float u) {
+  constexpr float kShifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  u = fmaxf(u, -125.0f);
+  const float shifted = u + kShifter, f = u - (shifted - kShifter);
+  const float power = fmaf(fmaf(fmaf(fmaf(0.00961809f, f, 0.05583730f), f, 0.24023252f), f, 0.69313686f), f, 1.0f);
+  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(shifted) << 23));
+}
+
 // For 16 bits, log(1 + e) / e is a minimax polynomial with a relative error of 6e-5.
 template <class T>
 __device__ __forceinline__ float softplus_for(float u) {

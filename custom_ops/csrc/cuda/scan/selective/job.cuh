@@ -54,6 +54,11 @@ class Job {
     return first_ + position * step_ + line_.quotient(position) * jump_;
   }
 
+  // Channel `within` of the group, among those of all groups. Those past the last repeat it.
+  __device__ __forceinline__ int channel(int within) const {
+    return group * static_cast<int>(op_.width) + min(within, static_cast<int>(op_.width) - 1);
+  }
+
   __device__ __forceinline__ bool adds_to_y() const { return flags_ & 1; }
   __device__ __forceinline__ bool is_gated() const { return flags_ & 2; }
 

@@ -123,7 +123,7 @@ class SingleStateScan {
 
   // The block's channel number `place`, among those of all groups.
   __device__ __forceinline__ int channel(int place) const {
-    return job_.group * width_ + min(first_ + place, width_ - 1);
+    return job_.channel(first_ + place);
   }
 
   // Token t of channel e is at [t / 2][e / 2][t % 2 * 2 + e % 2], as in the tensor cores' sums.

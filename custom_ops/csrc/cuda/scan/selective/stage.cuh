@@ -1,10 +1,6 @@
-// 32 tokens in shared memory, for a team of warps that has 8 channels for each.
-//
-// A thread copies 8 channels of one token in, and later finishes them and writes them out. Tensor
-// cores want other lanes to hold them, and ldmatrix makes that change.
+// 32 tokens in shared memory, for a team of consumer warps that has 8 channels for each.
 #pragma once
 
-#include "cuda/scan/selective/arithmetic.cuh"
 #include "cuda/scan/selective/job.cuh"
 
 namespace ssmrt::cuda::selective {
@@ -59,99 +55,6 @@ struct Stage {
       for (int i = 0; i < 4; ++i) pairs[i / 2][i % 2] = {{words[i]}};
     }
   }
-};
-
-// The two turns of a stage start `kApart` positions apart.
-template <class T, int kWarps, int kApart>
-class StageCopier {
- public:
-  using Tokens = Stage<T, kWarps>;
-
-  __device__ __forceinline__ StageCopier(const DirectionalScan& op, const Projections& projections,
-                                         const Job& job)
-      : op_(op),
-        projections_(projections),
-        job_(job),
-        channel_(job.slice * Tokens::kChannels + column()),
-        channels_(op.width - channel_),
-        x_(op.x, op.x_column(job.group) + channel_),
-        z_(op.z, op.y_column(job.group) + channel_),
-        y_({op.y, op.y_stride()}, op.y_column(job.group) + channel_),
-        dt_(projections.dt.rows, job.group * projections.dt.pitch + (op.dt_rank ? column() : channel_)),
-        B_(projections.B.rows, job.group * projections.B.pitch + column()),
-        C_(projections.C.rows, job.group * projections.C.pitch + column()),
-        dts_(op.dt_rank ? projections.dt.size - column() : channels_) {
-    keep(channels_);
-    keep(dts_);
-  }
-
-  // Starts the copies of the stage at position `at`. What does not exist becomes zeros. Returns this
-  // thread's token, or -1 if it has none.
-  template <bool kOutputs>
-  __device__ __forceinline__ int fetch(int at, Tokens& stage) const {
-    const int position = at + place() / kTurn * kApart + place() % kTurn;
-    const int token = job_.token(position), rank = op_.dt_rank;
-    if (at < job_.end) {
-      const uint32_t row = shared_address(stage.rows[place()] + column());
-      copy(row, Tokens::kX, x_[token], channels_);
-      copy(row, Tokens::kDt, dt_[token], dts_);
-      if (column() < kMostTiledState) {
-        copy(row, Tokens::kB, B_[token], projections_.B.size - column());
-        if (kOutputs) copy(row, Tokens::kC, C_[token], projections_.B.size - column());
-      }
-      if (kOutputs && job_.is_gated()) copy(row, Tokens::kZ, z_[token], channels_);
-      if (kOutputs && job_.adds_to_y()) copy(row, Tokens::kEarlier, y_[token], channels_);
-#pragma unroll 1
-      for (int from = Tokens::kChannels; from < rank; from += Tokens::kChannels) {
-        copy(row, Tokens::kDt + from, dt_[token] + from, dts_ - from);
-      }
-    }
-    cp_async_commit();
-    return position < job_.end ? token : -1;
-  }
-
-  // Adds the earlier directions to the scan's outputs, gates them and writes them.
-  __device__ __forceinline__ void write(int token, const Tokens& stage) const {
-    if (token < 0) return;
-    const T* row = stage.rows[place()] + column();
-#pragma unroll
-    for (int i = 0; i < kTile; i += Tokens::kVector) {
-      float y[Tokens::kVector], other[Tokens::kVector];
-#pragma unroll
-      for (int e = 0; e < Tokens::kVector; ++e) y[e] = stage.lines[column() / kTile].of[i + e][place()];
-      if (job_.adds_to_y()) {
-        load_floats(row + Tokens::kEarlier + i, other);
-#pragma unroll
-        for (int e = 0; e < Tokens::kVector; ++e) y[e] += other[e];
-      }
-      if (job_.is_gated()) {
-        load_floats(row + Tokens::kZ + i, other);
-#pragma unroll
-        for (int e = 0; e < Tokens::kVector; ++e) y[e] *= silu_for<T>(other[e]);
-      }
-      if (i < channels_) store_floats(y_[token] + i, y);
-    }
-  }
-
- private:
-  static __device__ __forceinline__ unsigned thread() { return 32 * threadIdx.y + threadIdx.x; }
-  static __device__ __forceinline__ int place() { return thread() / kWarps; }
-  static __device__ __forceinline__ int column() { return thread() % kWarps * kTile; }
-
-  // 8 elements, of which `count` exist. That is a whole number of vectors.
-  static __device__ __forceinline__ void copy(uint32_t row, int to, const T* from, int count) {
-#pragma unroll
-    for (int i = 0; i < kTile; i += Tokens::kVector) {
-      cp_async(row + (to + i) * sizeof(T), from + i, i < count);
-    }
-  }
-
-  const DirectionalScan& op_;
-  const Projections& projections_;
-  const Job& job_;
-  int channel_, channels_;  // this thread's first in its group, and how many follow from it
-  const Column<T, true> x_, z_, y_, dt_, B_, C_;
-  int dts_;  // the elements of dt from this thread's first
 };
 
 // Copies narrow rows to `aligned`, with zeros after each group's. A thread takes one element.
