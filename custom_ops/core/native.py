@@ -66,6 +66,17 @@ class _Call(ctypes.Structure):
     )
 
 
+class Ring(ctypes.Structure):
+    """`SsmrtRing`: memory and cursors with which an op runs as it does in a context's step."""
+
+    _fields_ = (
+        ("memory", ctypes.c_void_p),
+        ("bytes", ctypes.c_int64),
+        ("cursors", ctypes.c_void_p),
+        ("max_length", ctypes.c_int32),
+    )
+
+
 class _Scratch:
     """Scratch memory from torch's allocator, which counts it and gets it back after the call."""
 
@@ -121,6 +132,7 @@ def run(
     outputs: Sequence[Tensor],
     *,
     borrows: bool = False,
+    ring: Ring | None = None,
 ) -> None:
     """Run one op on torch's current stream. Each input comes with its number of row axes.
 
@@ -147,7 +159,7 @@ def run(
         _Allocate(scratch.allocate) if on_gpu and borrows else _Allocate(),
         _torchs_team(),
     )
-    if status := _library().ssmrt_run(ctypes.byref(call)):
+    if status := _library().ssmrt_run_on_ring(ctypes.byref(call), ring and ctypes.byref(ring)):
         message = _library().ssmrt_last_error().decode(errors="replace")
         raise scratch.failure or _STATUS_ERRORS[status](message)
 

@@ -163,7 +163,7 @@ class Op(Generic[P, R]):
             if (tensor := arguments.get(name)) is not None
         }
 
-    def run_into(self, outputs: Sequence[Tensor], **arguments: Any) -> None:
+    def run_into(self, outputs: Sequence[Tensor], ring: native.Ring | None = None, **arguments: Any) -> None:
         """Run the native kernel into `outputs`. A state given as both is updated in place."""
         arguments = self._defaults | arguments
         row_axes = self.row_axes_in(arguments)
@@ -172,6 +172,7 @@ class Op(Generic[P, R]):
             [(arguments[name], row_axes.get(name, 0)) for name in self.inputs],
             {name: arguments[name] for name in self.attributes},
             outputs,
+            ring=ring,
         )
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -11,6 +11,7 @@
 #include "cuda/runtime/nvtx.h"
 #include "cuda/runtime/timer.h"
 #include "cuda/scan/backward/kernels.h"
+#include "cuda/scan/replay/kernels.h"
 #endif
 
 namespace ssmrt {
@@ -21,28 +22,43 @@ struct HostMemory final : DeviceMemory {
   const int32_t* upload(const int32_t* indices, int64_t) override { return indices; }
 };
 
-// `launch(op, chooser)` runs a validated op on the device.
+// Tunes and runs the problem `part(op)`.
+template <typename Op, typename Part, typename Launch>
+void run_part(const Op& op, const Part& part, Call& call, DeviceMemory& memory, tune::Timer& timer,
+              const Launch& launch) {
+  const auto& problem = part(op);
+  tune::Tuner tuner(Op::schema().type, [&] { return problem.bucket().text(); }, timer);
+  if (tune::Tuner::tunes()) {
+    const auto bind = [&](Call& scratch) -> tune::BoundProblem {
+      Binder again(Op::schema(), scratch, memory);
+      return [&launch, copy = part(Op::bind(again))](Chooser& chooser) { launch(copy, chooser); };
+    };
+    tuner.tune([&] { return tune::measure_candidates(Op::schema(), call, bind, timer); });
+  }
+  launch(problem, tuner);
+}
+
+// `launch(problem, chooser)` runs a validated op, or its replay, on the device.
 template <typename Op, typename Launch>
 void run(Call& call, DeviceMemory& memory, tune::Timer& timer, const Launch& launch) {
   Binder binder(Op::schema(), call, memory);
   const Op op = Op::bind(binder);
   if (!binder.has_work()) return;
-  tune::Tuner tuner(Op::schema().type, [&op] { return op.bucket().text(); }, timer);
-  if (tune::Tuner::tunes()) {
-    const auto bind = [&](Call& scratch) -> tune::BoundProblem {
-      Binder again(Op::schema(), scratch, memory);
-      return [&launch, problem = Op::bind(again)](Chooser& chooser) { launch(problem, chooser); };
-    };
-    tuner.tune([&] { return tune::measure_candidates(Op::schema(), call, bind, timer); });
+  if constexpr (kHasRing<Op>) {
+    if (const Ring* ring = call.ring()) {
+      const auto on_ring = [ring](const Op& whole) { return Replay<Op>{whole, *ring}; };
+      if (ring->count > 0) run_part(op, on_ring, call, memory, timer, launch);
+      if (op.sequences.count == 0) return;
+    }
   }
-  launch(op, tuner);
+  run_part(op, [](const Op& whole) { return whole; }, call, memory, timer, launch);
 }
 
 // Asks the tuner the first time only.
 template <typename Op>
 class BoundOp final : Chooser {
  public:
-  explicit BoundOp(const Op& op) : op_(op) {}
+  BoundOp(const char* type, const Op& op) : type_(type), op_(op) {}
 
   void operator()(const cpu::Context& context) {
     threads_ = context.threads;
@@ -54,12 +70,13 @@ class BoundOp final : Chooser {
     if (!chosen_) {
       cpu::Timer timer(threads_);
       chosen_ = tune::Tuner(
-                    Op::schema().type, [this] { return op_.bucket().text(); }, timer)
+                    type_, [this] { return op_.bucket().text(); }, timer)
                     .choose(offers, count);
     }
     return *chosen_;
   }
 
+  const char* type_;
   Op op_;
   int threads_ = 1;
   std::optional<size_t> chosen_;
@@ -70,7 +87,18 @@ BoundKernel bind_call(Call& call, DeviceMemory& memory) {
   Binder binder(Op::schema(), call, memory);
   const Op op = Op::bind(binder);
   if (!binder.has_work()) return [](const cpu::Context&) {};
-  return BoundOp<Op>(op);
+  BoundOp<Op> usual(Op::schema().type, op);
+  if constexpr (kHasRing<Op>) {
+    if (const Ring* ring = call.ring()) {
+      return [usual, replay = BoundOp<Replay<Op>>(Op::schema().type, {op, *ring}),
+              replays = ring->count > 0,
+              prefills = op.sequences.count > 0](const cpu::Context& context) mutable {
+        if (replays) replay(context);
+        if (prefills) usual(context);
+      };
+    }
+  }
+  return usual;
 }
 
 template <typename Op>
@@ -79,17 +107,19 @@ RegisteredOp entry() {
   registered.run_on_cpu = [](Call& call, const cpu::Context& context) {
     HostMemory memory;
     cpu::Timer timer(context.threads);
-    run<Op>(call, memory, timer, [&](const Op& op, Chooser& chooser) {
-      cpu::run(op, {context.parallel_for, context.pool, context.threads, &chooser});
+    run<Op>(call, memory, timer, [&](const auto& problem, Chooser& chooser) {
+      cpu::run(problem, {context.parallel_for, context.pool, context.threads, &chooser});
     });
   };
 #if SSMRT_CUDA
   registered.run_on_cuda = [](Call& call, cuda::Context& context) {
     const cuda::NvtxRange range(Op::schema().type);
     cuda::Timer timer(context);
-    run<Op>(call, context, timer, [&](const Op& op, Chooser& chooser) {
+    run<Op>(call, context, timer, [&](const auto& problem, Chooser& chooser) {
       context.start(chooser);
-      cuda::run(op, context);
+      cuda::run(problem, context);
+      // The next kernel would read that state before the replay has written it.
+      if (call.ring() && call.ring()->precedes_prefill) context.overlaps = false;
     });
   };
 #endif

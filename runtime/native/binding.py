@@ -6,7 +6,7 @@ from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_uint32, c_uin
 
 import numpy as np
 
-API_VERSION = 1
+API_VERSION = 2
 UNSUPPORTED = 4
 SLOTS, PAGES, OUTPUT_ROWS = 0, 1, 2
 MAX_LOGPROBS = 100
@@ -39,6 +39,8 @@ class SsmrtModelInfo(ctypes.Structure):
         ("outputs", POINTER(SsmrtTensorInfo)),
         ("pool_count", c_int32),
         ("output_count", c_int32),
+        ("ring_bytes", c_int64),
+        ("max_drafts", c_int32),
     )
 
 
@@ -83,10 +85,11 @@ class SsmrtChunk(ctypes.Structure):
         ("page_count", c_int32),
         ("output_rows", c_int32),
         ("sampling", c_void_p),
+        ("drafts", c_int32),
     )
 
 
-CHUNK = struct.Struct("".join(field[1]._type_ for field in SsmrtChunk._fields_))
+CHUNK = struct.Struct("".join(field[1]._type_ for field in SsmrtChunk._fields_) + "0P")
 """Packs an `SsmrtChunk` several times as fast as ctypes does, which shows in a large batch."""
 
 _LOGPROB = np.dtype([("token", np.int32), ("value", np.float32)])
@@ -107,6 +110,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "model_report": (_STATUS, [_POINTER, Receiver]),
     "context_create": (_STATUS, [_POINTER, _POINTER, _POINTER]),
     "context_release": (None, [_POINTER]),
+    "context_truncate": (_STATUS, [_POINTER, c_int32, c_int32]),
     "context_read": (_STATUS, _COPY),
     "context_write": (_STATUS, _COPY),
     "snapshot_create": (_STATUS, [_POINTER, _POINTER]),

@@ -95,6 +95,10 @@ class Context(_Handle):
     def __init__(self, model: Model, options: binding.SsmrtContextOptions) -> None:
         super().__init__("context", model, byref(options))
 
+    def truncate(self, slot: int, length: int) -> None:
+        """Undoes the slot's drafts beyond `length`. Call it before copying a slot that has any."""
+        _check(self._library.ssmrt_context_truncate(self, slot, length))
+
     def read(self, kind: int, indices: Sequence[int], copies: Sequence[Array]) -> None:
         """Fills the contiguous arrays `copies` from these slots or pages."""
         self._copy(self._library.ssmrt_context_read, kind, indices, copies)
@@ -132,10 +136,10 @@ class Batch(_Handle):
         super().__init__("batch", context)
         self._count = 0
 
-    def submit(self, sequences: Sequence[bytes], outputs: Iterable[str]) -> None:
-        """Each sequence is a packed `SsmrtChunk`."""
-        packed, self._count = b"".join(sequences), len(sequences)
-        _check(self._library.ssmrt_batch_submit(self, packed, self._count, _names(*outputs)))
+    def submit(self, sequences: Sequence[bytes], outputs: Iterable[str], drafts: int = 0) -> None:
+        """Each sequence is a packed `SsmrtChunk`, and `drafts` is the sum of theirs."""
+        packed, self._count = b"".join(sequences), len(sequences) + drafts
+        _check(self._library.ssmrt_batch_submit(self, packed, len(sequences), _names(*outputs)))
 
     def wait(self) -> NDArray[np.void]:
         """The samples, of the type `SAMPLE`. Use them only until the next `submit`."""

@@ -74,6 +74,10 @@ SsmrtStatus ssmrt_batch_read(SsmrtBatch* batch, const char* output, int64_t firs
   });
 }
 
+SsmrtStatus ssmrt_context_truncate(SsmrtContext* context, int32_t slot, int32_t length) {
+  return status_of([&] { required(context, "context").for_batches()->truncate(slot, length); });
+}
+
 SsmrtStatus ssmrt_context_read(SsmrtContext* context, int32_t kind, const int32_t* indices,
                                int64_t count, void* const* copies, int64_t bytes_each) {
   return copy_on_host(context, StatePools::kOutOfPools, kind, indices, count, copies, bytes_each);

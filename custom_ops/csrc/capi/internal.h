@@ -46,6 +46,17 @@ typedef struct {
 
 SSMRT_EXPORT SsmrtStatus ssmrt_run(const SsmrtCall* call);
 
+// For tests and benchmarks: an op with slots on a ring of the caller's (core/ring.h), as a context
+// runs its short sequences. Both pointers are on the device, and the cursors are not checked.
+typedef struct {
+  void* memory;
+  int64_t bytes;
+  const void* cursors;  // a RingCursor for each of the call's sequences
+  int32_t max_length;
+} SsmrtRing;
+
+SSMRT_EXPORT SsmrtStatus ssmrt_run_on_ring(const SsmrtCall* call, const SsmrtRing* ring);
+
 // Runs a kernel on a GPU. If none can run there, ssmrt_last_error() has the cause and the fix.
 SSMRT_EXPORT SsmrtStatus ssmrt_probe_gpu(int32_t ordinal);
 

@@ -5,6 +5,7 @@
 
 #include "capi/internal.h"
 #include "capi/status.h"
+#include "core/packing.h"
 #include "core/tasks.h"
 #include "cpu/kernels.h"
 #include "registry.h"
@@ -43,7 +44,25 @@ class PlainCall final : public Call, public ScratchAllocator {
     }
   }
 
+  void use_ring(const Schema& schema, const SsmrtRing& given) {
+    const auto shape_of = [&](const char* name) { return input(schema.input_index(name)).shape; };
+    const auto row_shape = [&](const char* name) {
+      const Shape shape = shape_of(name);
+      return shape.rank() ? Shape(shape.begin() + 1, shape.rank() - 1) : shape;
+    };
+    const auto layout = ring_layout(schema.type, row_shape, call_.cuda_device >= 0);
+    if (!layout) throw InvalidArgument("the op has no ring at these sizes");
+    if (given.bytes < shape_of("state")[0] * layout->slot_floats * 4) {
+      throw InvalidArgument("the ring is too small");
+    }
+    packing_.sequences = shape_of("slots")[0];
+    ring_ = Ring{*layout, static_cast<float*>(given.memory), static_cast<const RingCursor*>(given.cursors),
+                 static_cast<int32_t>(packing_.sequences), given.max_length, false};
+  }
+
   const std::vector<Attribute>& attributes() const override { return attributes_; }
+  const Packing* packing() const override { return ring_ ? &packing_ : nullptr; }
+  const Ring* ring() const override { return ring_ ? &*ring_ : nullptr; }
 
   Tensor input(size_t index) override {
     if (static_cast<int32_t>(index) >= call_.input_count) return {};
@@ -72,6 +91,8 @@ class PlainCall final : public Call, public ScratchAllocator {
  private:
   const SsmrtCall& call_;
   std::vector<Attribute> attributes_;
+  Packing packing_;
+  std::optional<Ring> ring_;
 };
 
 // For a caller without a pool to lend. A standing one would fight with the caller's own
@@ -117,9 +138,10 @@ const RegisteredOp& find_op(std::string_view type) {
   throw InvalidArgument("there is no op " + std::string(type));
 }
 
-void run(const SsmrtCall& given) {
+void run(const SsmrtCall& given, const SsmrtRing* ring) {
   const RegisteredOp& op = find_op(given.op_type);
   PlainCall call(op.schema, given);
+  if (ring) call.use_ring(op.schema, *ring);
   if (given.cuda_device < 0) {
     return op.run_on_cpu(call, {parallel_for, &given, std::max(given.threads, 1)});
   }
@@ -137,8 +159,10 @@ void run(const SsmrtCall& given) {
 }  // namespace
 }  // namespace ssmrt
 
-SsmrtStatus ssmrt_run(const SsmrtCall* call) {
-  return ssmrt::status_of([&] { ssmrt::run(*call); });
+SsmrtStatus ssmrt_run(const SsmrtCall* call) { return ssmrt_run_on_ring(call, nullptr); }
+
+SsmrtStatus ssmrt_run_on_ring(const SsmrtCall* call, const SsmrtRing* ring) {
+  return ssmrt::status_of([&] { ssmrt::run(*call, ring); });
 }
 
 const char* ssmrt_last_error(void) { return ssmrt::last_error; }

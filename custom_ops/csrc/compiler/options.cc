@@ -46,13 +46,15 @@ void Options::set(const std::string& key, const std::string& value) {
     replay = read_number(key, value, 1) != 0;
   } else if (key == "replay_prompts") {
     replay_prompts = read_number(key, value, 1) != 0;
+  } else if (key == "defer_state") {
+    defer_state = read_number(key, value, INT32_MAX);
   } else if (key == "overlap") {
     overlap = read_number(key, value, 1) != 0;
   } else if (key == "trace") {
     trace = value;
   } else {
     throw InvalidArgument("there is no option '" + key +
-                          "'; use without, few_tokens, replay, replay_prompts, overlap or trace");
+                          "'; use without, few_tokens, replay, replay_prompts, defer_state, overlap or trace");
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/packing.h"
+
 namespace ssmrt {
 namespace {
 
@@ -105,8 +107,11 @@ Sequences Binder::sequences(const Shape& tokens) const {
   const int64_t count = shape("offsets", 1)[0] - 1;
   require(count >= 0, "offsets must not be empty");
   const int32_t* offsets = data<int32_t>("offsets", {count + 1});
-  require(offsets[0] == 0 && offsets[count] == tokens[0], "offsets must run from 0 to the ",
-          tokens[0], " tokens, but run from ", offsets[0], " to ", offsets[count]);
+  const Packing* packing = call_.packing();
+  const bool is_padded = packing && packing->is_padded;
+  require(offsets[0] == 0 && (is_padded ? offsets[count] <= tokens[0] : offsets[count] == tokens[0]),
+          "offsets must run from 0 to the ", tokens[0], " tokens, but run from ", offsets[0], " to ",
+          offsets[count]);
   const int32_t* past = data<int32_t>("past_lengths", {count});
   int64_t max_length = 0;
   for (int64_t b = 0; b < count; ++b) {
@@ -116,12 +121,18 @@ Sequences Binder::sequences(const Shape& tokens) const {
     max_length = std::max<int64_t>(max_length, offsets[b + 1] - offsets[b]);
   }
   if (const int32_t* slots = data<int32_t>("slots", {count})) {
-    std::vector<int32_t> sorted(slots, slots + count);
+    std::vector<int32_t> sorted(slots, slots + (packing ? packing->sequences : count));
     std::sort(sorted.begin(), sorted.end());
     const auto twice = std::adjacent_find(sorted.begin(), sorted.end());
     if (twice != sorted.end()) fail("slots must be distinct, but " + text(*twice) + " is repeated");
   }
-  return {count, tokens[0], max_length, upload("offsets"), upload("slots"), upload("past_lengths")};
+  Sequences all{count,           tokens[0],       packing ? packing->max_length : max_length,
+                upload("offsets"), upload("slots"), upload("past_lengths"), is_padded};
+  if (call_.ring()) {  // the replay kernel takes the short sequences
+    all.count = packing->prefills;
+    if (!is_padded) all.tokens = offsets[all.count];
+  }
+  return all;
 }
 
 void* Binder::output(size_t index, const Shape& shape) {
@@ -142,8 +153,9 @@ State Binder::state(std::string_view name, size_t index, const Sequences& sequen
   }
   require(has(name), "slots need the pool ", name);
   const int64_t pool_size = shape(name, row.rank() + 1)[0];
-  const int32_t* slots = data<int32_t>("slots", {sequences.count});
-  for (int64_t b = 0; b < sequences.count; ++b) {
+  const int32_t* slots = data<int32_t>("slots", shape("slots"));
+  const int64_t count = call_.packing() ? call_.packing()->sequences : sequences.count;
+  for (int64_t b = 0; b < count; ++b) {
     require(slots[b] >= 0 && slots[b] < pool_size, "slot ", slots[b], " is outside the pool of ",
             pool_size);
   }

@@ -35,7 +35,8 @@ class Binder {
   // The token axes of an input whose rows have `row_axes`: (tokens) if there are offsets, else
   // (batch, length).
   Shape token_axes(std::string_view name, size_t row_axes) const;
-  // Checks whichever of offsets, slots and past_lengths the op has.
+  // Checks whichever of offsets, slots and past_lengths the op has. If the call has a ring, the
+  // result has only the long sequences (core/packing.h).
   Sequences sequences(const Shape& tokens) const;
 
   void* output(size_t index, const Shape& shape);

@@ -5,6 +5,7 @@
 
 #include "ops/all_ops.h"
 #include "ops/gemm.h"
+#include "ops/replay.h"
 #include "ops/sampling.h"
 #include "ops/scan_backward.h"
 #include "tune/candidate.h"
@@ -28,6 +29,7 @@ const char* simd_level();
 // Every op, and the kernels that are not ops of a model file.
 #define SSMRT_CPU_KERNELS(X)                          \
   SSMRT_OPS(X)                                        \
+  SSMRT_REPLAYS(X)                                    \
   X(Gemm, linear)                                     \
   X(Pointwise, pointwise)                             \
   X(Sampling, sample)                                 \

@@ -5,15 +5,10 @@
 namespace ssmrt::graph {
 namespace {
 
-// Every batch size of a default server, at two widths of the block table.
-constexpr size_t kMaxDecodeGraphs = 128;
-// Kept small, so that a prompt length that recurs by chance seldom pays for a capture.
-constexpr size_t kMaxPrefillGraphs = 4;
-
 // Everything that the kernels' arguments depend on. Offsets in the arena follow from the sizes.
 std::vector<int64_t> key_of(const Frame& frame) {
   std::vector<int64_t> key;
-  key.reserve(2 + 6 * frame.inputs.size() + frame.outputs.size());
+  key.reserve(6 + 6 * frame.inputs.size() + frame.outputs.size());
   const auto add = [&](const void* address) { key.push_back(reinterpret_cast<intptr_t>(address)); };
   add(frame.arena);
   add(frame.indices.device);
@@ -22,6 +17,10 @@ std::vector<int64_t> key_of(const Frame& frame) {
     add(input.data);
   }
   for (const void* output : frame.outputs) add(output);
+  if (const Packing* packing = frame.packing) {
+    key.insert(key.end(), {packing->prefills, packing->max_length, packing->is_padded,
+                           packing->flushes_prefills});
+  }
   return key;
 }
 
@@ -53,7 +52,8 @@ void ExecutionContext::run(std::vector<Tensor>& inputs, const MakeOutput& make_o
 }
 
 void ExecutionContext::enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output,
-                               const std::function<void(const Mirror&)>& send) {
+                               const std::function<void(const Mirror&)>& send,
+                               const Packing* packing) {
   const Options& options = compiled_.options;
   std::optional<Trace> trace;
   if (!options.trace.empty()) trace.emplace();
@@ -64,25 +64,26 @@ void ExecutionContext::enqueue(std::vector<Tensor>& inputs, const MakeOutput& ma
   char* const arena = arena_.reserve(layout.bytes, *queue_);
   std::vector<void*> outputs;
   const size_t steps = place_outputs(variant, inputs, make_output, outputs);
-  indices_.stage(inputs, *queue_);
+  indices_.stage(inputs, packing, *queue_);
 
   // A kernel log must see the kernels being chosen, and may change the choice.
   const bool logs_kernels = tune::Tuner::logs_kernels();
-  if (logs_kernels) decode_graphs_.clear(), prefill_graphs_.clear();
-  const bool decodes = common.decodes(inputs);
-  const bool repeats = decodes || (options.replay_prompts && common.has_one_sequence(inputs));
-  const bool may_replay = options.replay && !trace && !logs_kernels && repeats;
-  const Frame frame{variant.program, compiled_.weights, layout,     arena, inputs,
-                    outputs,         indices_.mirror(), may_replay, steps};
+  for (GraphCache* each : {&decode_graphs_, &prefill_graphs_, &mixed_graphs_}) {
+    if (logs_kernels) each->graphs.clear();
+  }
+  GraphCache* const cache =
+      options.replay && !trace && !logs_kernels ? cache_for(inputs, packing) : nullptr;
+  const auto frame_of = [&](const Program& program, size_t step_count) {
+    return Frame{program, compiled_.weights, layout, arena, inputs, outputs, indices_.mirror(),
+                 cache != nullptr, step_count, packing, indices_.cursors()};
+  };
+  const Frame frame = frame_of(variant.program, steps);
   // Checking reads only indices and sizes, so the least fused program can do it for every variant.
-  common.check({common.program, compiled_.weights, layout, arena, inputs, outputs, frame.indices,
-                may_replay, 0},
-               compiled_.inputs);
+  common.check(frame_of(common.program, 0), compiled_.inputs);
   send(frame.indices);
   compiled_.arena_bytes = layout.bytes;
-  if (may_replay) {
-    compiled_.replays += decodes ? replay_or_launch(frame, decode_graphs_, kMaxDecodeGraphs)
-                                 : replay_or_launch(frame, prefill_graphs_, kMaxPrefillGraphs);
+  if (cache) {
+    compiled_.replays += replay_or_launch(frame, *cache);
     return;
   }
   launch(frame, trace ? &*trace : nullptr);
@@ -122,23 +123,34 @@ const Layout& ExecutionContext::layout_for(const Variant& variant,
   return layouts_.emplace(key, plan_arena(variant.program, key.second)).first->second;
 }
 
-// Returns whether it replayed. A run is captured the second time that it is seen, so a caller whose
-// addresses are new every time never pays for a capture. It is launched before it is captured,
-// because kernels cannot allocate their scratch memory during a capture.
-bool ExecutionContext::replay_or_launch(const Frame& frame, std::list<CachedGraph>& known,
-                                        size_t most) {
+// Null for a run whose kernels' launches depend on more than its key.
+ExecutionContext::GraphCache* ExecutionContext::cache_for(const std::vector<Tensor>& staged_inputs,
+                                                          const Packing* packing) {
+  const Variant& common = compiled_.common;
+  if (packing ? packing->prefills == 0 : common.decodes(staged_inputs)) return &decode_graphs_;
+  if (!compiled_.options.replay_prompts) return nullptr;
+  if (packing) return packing->is_padded ? &mixed_graphs_ : nullptr;
+  return common.has_one_sequence(staged_inputs) ? &prefill_graphs_ : nullptr;
+}
+
+// Returns whether it replayed. A run is not captured the first time that it is seen, so a caller
+// whose addresses are new every time never pays for a capture. It is launched before it is
+// captured, because kernels cannot allocate their scratch memory during a capture.
+bool ExecutionContext::replay_or_launch(const Frame& frame, GraphCache& cache) {
+  std::list<CachedGraph>& known = cache.graphs;
   std::vector<int64_t> key = key_of(frame);
   const auto found = std::find_if(known.begin(), known.end(),
                                   [&](const CachedGraph& seen) { return seen.key == key; });
   if (found == known.end()) {
-    if (known.size() == most) known.pop_back();
-    known.push_front({std::move(key), nullptr});
+    if (known.size() == cache.capacity) known.pop_back();
+    known.push_front({std::move(key), nullptr, 1});
     launch(frame);
     return false;
   }
   known.splice(known.begin(), known, found);
   if (found->graph && queue_->replay(*found->graph)) return true;
   launch(frame);
+  if (++found->sightings < cache.sightings) return false;
   found->graph = queue_->capture([&] { launch(frame); });
   return false;
 }

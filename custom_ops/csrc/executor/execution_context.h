@@ -41,20 +41,27 @@ class ExecutionContext {
   // Like `run`, but it does not wait, and the caller begins and ends the queue. The index inputs
   // are in host memory. Once they are checked, `send` must enqueue their copy to the device.
   void enqueue(std::vector<Tensor>& inputs, const MakeOutput& make_output,
-               const std::function<void(const Mirror&)>& send);
+               const std::function<void(const Mirror&)>& send, const Packing* packing = nullptr);
   Queue& queue() { return *queue_; }
 
  private:
   // A run that has been seen, keyed by all its sizes and addresses.
   struct CachedGraph {
     std::vector<int64_t> key;
-    std::unique_ptr<CapturedGraph> graph;  // null until it is seen a second time
+    std::unique_ptr<CapturedGraph> graph;  // null until it has been seen often enough
+    int sightings;
+  };
+  struct GraphCache {
+    size_t capacity;
+    int sightings;                  // after which a run is captured
+    std::list<CachedGraph> graphs;  // most recently used first
   };
 
   const Layout& layout_for(const Variant& variant, const std::vector<Tensor>& inputs);
   size_t place_outputs(const Variant& variant, const std::vector<Tensor>& inputs,
                        const MakeOutput& make_output, std::vector<void*>& outputs);
-  bool replay_or_launch(const Frame& frame, std::list<CachedGraph>& known, size_t most);
+  GraphCache* cache_for(const std::vector<Tensor>& staged_inputs, const Packing* packing);
+  bool replay_or_launch(const Frame& frame, GraphCache& cache);
   void launch(const Frame& frame, Trace* trace = nullptr);
 
   const Compiled& compiled_;
@@ -64,7 +71,12 @@ class ExecutionContext {
   Indices indices_;
   std::unique_ptr<Queue> queue_;
   std::map<std::pair<const Variant*, std::vector<int64_t>>, Layout> layouts_;
-  std::list<CachedGraph> decode_graphs_, prefill_graphs_;  // most recently used first
+  // Every batch size of a default server, at two widths of the block table, and its verify steps.
+  GraphCache decode_graphs_{192, 2, {}};
+  // Kept small, so that a prompt length that recurs by chance seldom pays for a capture.
+  GraphCache prefill_graphs_{4, 2, {}};
+  // Padded steps that mix prefill and decode. Many of their sizes come only twice.
+  GraphCache mixed_graphs_{64, 3, {}};
 };
 
 }  // namespace ssmrt::graph

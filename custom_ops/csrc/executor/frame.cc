@@ -9,11 +9,13 @@ namespace {
 
 class StepCall final : public Call {
  public:
-  StepCall(const Frame& frame, const OpStep& step) : frame_(frame), step_(step) {}
+  StepCall(const Frame& frame, const OpStep& step) : frame_(frame), step_(step), ring_(frame.ring(step)) {}
 
   const std::vector<Attribute>& attributes() const override { return step_.attributes; }
   Tensor input(size_t index) override { return frame_.tensor(step_.inputs[index]); }
   bool may_be_replayed() const override { return frame_.may_be_replayed; }
+  const Packing* packing() const override { return frame_.packing; }
+  const Ring* ring() const override { return ring_ ? &*ring_ : nullptr; }
 
   void* output(size_t index, DType type, const Shape& shape) override {
     Tensor planned = frame_.tensor(step_.outputs[index]);
@@ -34,6 +36,7 @@ class StepCall final : public Call {
  private:
   const Frame& frame_;
   const OpStep& step_;
+  const std::optional<Ring> ring_;
 };
 
 struct UntouchedMemory final : DeviceMemory {
@@ -96,12 +99,15 @@ void enqueue_gemm(const Frame& frame, const LinearStep& step, Queue& queue) {
       gemm.tail = &tail;
     }
     CausalConv1d convolution;
-    if (step.convolution) {
+    std::optional<Ring> ring;
+    // No GEMM kernel convolves both long sequences and those of a ring.
+    if (step.convolution && !(frame.packing && frame.packing->prefills > 0)) {
       StepCall call(frame, *step.convolution);
       QueuedMemory memory(queue, frame.indices);
       Binder binder(CausalConv1d::schema(), call, memory);
       convolution = CausalConv1d::bind(binder);
       gemm.convolution = &convolution;
+      if ((ring = frame.ring(*step.convolution))) gemm.ring = &*ring;
     }
     Pointwise gating;
     if (step.gating) gemm.gating = &(gating = bind(frame, *step.gating));
@@ -146,6 +152,17 @@ Operand Frame::operand(const View& view) const {
   if (!view) return {};
   const Buffer& buffer = program[view];
   return {address(view), buffer.type, buffer.place == Place::kWeight ? 0 : buffer.width};
+}
+
+std::optional<Ring> Frame::ring(const OpStep& step) const {
+  if (!packing || !step.input("slots")) return std::nullopt;
+  Ring ring = packing->rings->at(program[step.input("state")].port);
+  const int64_t skipped = packing->flushes_prefills ? 0 : packing->prefills;
+  ring.cursors = cursors + skipped;
+  ring.count = static_cast<int32_t>(packing->cursors.size() - skipped);
+  ring.max_length = static_cast<int32_t>(std::min<int64_t>(packing->max_length, kRingTokens));
+  ring.precedes_prefill = packing->flushes_prefills;
+  return ring;
 }
 
 void Frame::check(const Step& step, const std::vector<SourceTensor>& declared) const {

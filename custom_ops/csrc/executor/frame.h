@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compiler/memory_plan.h"
+#include "core/packing.h"
 #include "executor/device.h"
 #include "executor/weights.h"
 
@@ -19,6 +20,8 @@ struct Frame {
   const Mirror& indices;
   bool may_be_replayed;
   size_t step_count;  // the steps after these are skipped
+  const Packing* packing = nullptr;
+  const RingCursor* cursors = nullptr;  // the packing's, on the device
 
   // Throws InvalidArgument if a step would refuse its indices, or read outside a table.
   void check(const Step& step, const std::vector<SourceTensor>& declared) const;
@@ -29,6 +32,8 @@ struct Frame {
   void* address(const View& view) const;
   Tensor tensor(const View& view) const;
   Operand operand(const View& view) const;
+  // Absent unless the run has a packing and the op has slots.
+  std::optional<Ring> ring(const OpStep& step) const;
 };
 
 }  // namespace ssmrt::graph

@@ -1,5 +1,7 @@
 #include "executor/indices.h"
 
+#include <cstring>
+
 #include "compiler/memory_plan.h"
 
 namespace ssmrt::graph {
@@ -59,8 +61,9 @@ void Indices::fetch(std::vector<Tensor>& inputs, Queue& queue) {
   queue.wait();
 }
 
-void Indices::stage(std::vector<Tensor>& inputs, Queue& queue) {
-  int64_t bytes = 0;
+void Indices::stage(std::vector<Tensor>& inputs, const Packing* packing, Queue& queue) {
+  const int64_t cursor_bytes = packing ? packing->cursors.size() * sizeof(RingCursor) : 0;
+  int64_t bytes = cursor_bytes;
   for (const Input& input : inputs_) {
     bytes += aligned_size(4 * padded(inputs[input.port].shape).elements());
   }
@@ -73,6 +76,8 @@ void Indices::stage(std::vector<Tensor>& inputs, Queue& queue) {
     tensor = {to, DType::kInt32, padded(tensor.shape)};
     to += aligned_size(bytes_of(tensor));
   }
+  if (cursor_bytes) std::memcpy(to, packing->cursors.data(), cursor_bytes);
+  cursors_ = reinterpret_cast<RingCursor*>(sent + bytes - cursor_bytes);
 }
 
 }  // namespace ssmrt::graph

@@ -7,6 +7,7 @@
 
 #include "compiler/ir.h"
 #include "compiler/source.h"
+#include "core/packing.h"
 #include "executor/device.h"
 
 namespace ssmrt::graph {
@@ -23,9 +24,11 @@ class Indices {
   // Replaces each index input in host memory with its int32 copy in the mirror. It uploads nothing.
   // A table gets a power of two of columns, the new ones holding -1, so that its width seldom
   // changes as sequences grow.
-  void stage(std::vector<Tensor>& inputs, Queue& queue);
+  // A packing's cursors follow them.
+  void stage(std::vector<Tensor>& inputs, const Packing* packing, Queue& queue);
 
   const Mirror& mirror() const { return mirror_; }
+  const RingCursor* cursors() const { return cursors_; }  // on the device
 
  private:
   struct Input {
@@ -36,6 +39,7 @@ class Indices {
   std::vector<Input> inputs_;
   Block fetched_, staged_, sent_;
   Mirror mirror_;
+  const RingCursor* cursors_ = nullptr;
 };
 
 }  // namespace ssmrt::graph

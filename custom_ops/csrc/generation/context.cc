@@ -39,6 +39,18 @@ int64_t pages_of(const SsmrtContextOptions& options, const Signature& signature)
                   most_each * std::min(slots_of(options), kDefaultTokens));
 }
 
+// Deferring saves a write of the state, and costs the replay of four entries on average. So it
+// pays only once memory bandwidth bounds the scan.
+PackingRules packing_rules(const Signature& signature, const graph::Options& options,
+                           const graph::Device& device) {
+  const bool is_on_gpu = !device.is_in_host_memory(), pads = is_on_gpu && options.replay;
+  const int64_t least_elements = is_on_gpu ? 1 << 21 : 1 << 19;
+  const int64_t each = signature.deferrable_elements;
+  const int64_t by_size = each ? (least_elements + each - 1) / each : 0;
+  return {options.defer_state < 0 ? by_size : options.defer_state, pads,
+          pads && options.replay_prompts};
+}
+
 }  // namespace
 
 Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& options)
@@ -49,12 +61,16 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
       slots_(signature_, SSMRT_SLOTS, max_sequences_, state_type_of(options, device()), device()),
       pages_(signature_, SSMRT_PAGES, pages_of(options, signature_),
              state_type_of(options, device()), device()),
+      rings_(signature_, max_sequences_, device()),
       pool_inputs_(executor_->compiled().inputs.size()),
       pool_outputs_(executor_->compiled().outputs.size()),
       requests_(device(), Block::kDevice, "sampling"),
       scratch_(device(), Block::kDevice, "sampling"),
       next_ids_(device(), Block::kDevice, "sampling"),
-      inputs_(signature_),
+      inputs_(signature_, rings_,
+              packing_rules(signature_, executor_->compiled().options, device())),
+      flush_inputs_(signature_, rings_, {}),
+      flush_uploads_(device(), Block::kStaging, "a step's indices"),
       threads_(threads_of(options, device())),
       execution_(executor_->compiled(), device()) {
   if (slots_.rows() > INT32_MAX || pages_.rows() > INT32_MAX) {
@@ -64,7 +80,7 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
   slots_.bind(pool_inputs_, pool_outputs_);
   pages_.bind(pool_inputs_, pool_outputs_);
   for (size_t at = 0; at < signature_.outputs.size(); ++at) outputs_.emplace_back(device());
-  next_ids_.reserve(max_sequences_ * sizeof(int32_t));
+  next_ids_.reserve(max_sequences_ * (1 + signature_.info.max_drafts) * sizeof(int32_t));
 }
 
 Context::~Context() { drain(); }
@@ -109,9 +125,9 @@ void Context::submit(Batch& batch, const SsmrtChunk* chunks, int32_t count,
   wait_for_step(std::exchange(batch.step, 0));
   sampled_.clear();
   for (Output& output : outputs_) output.rows = 0;
-  auto* const samples =
-      reinterpret_cast<SsmrtSample*>(batch.samples.reserve(max_sequences_ * sizeof(SsmrtSample)));
-  for (int32_t number = 0; number < count; ++number) samples[number].token = SSMRT_NOT_SAMPLED;
+  auto* const samples = reinterpret_cast<SsmrtSample*>(
+      batch.samples.reserve(room_for_rows(inputs_.sample_count) * sizeof(SsmrtSample)));
+  for (int32_t at = 0; at < inputs_.sample_count; ++at) samples[at].token = SSMRT_NOT_SAMPLED;
 
   std::vector<Tensor> inputs = pool_inputs_;
   inputs_.bind(inputs);
@@ -121,14 +137,31 @@ void Context::submit(Batch& batch, const SsmrtChunk* chunks, int32_t count,
         inputs, [&](size_t port, const Shape& shape) { return place_output(port, shape); },
         [&](const Mirror& indices) {
           upload(batch, indices, inputs[signature_.index_ports[kInputIds]]);
-        });
+        },
+        inputs_.packing());
     sample(samples);
     queue.record_event(step % 2);
   });
   batch.step = step;
-  for (int32_t number = 0; number < count; ++number) {
-    sampled_.push_back(chunks[number].sampling != nullptr);
+  record_step(chunks, count);
+}
+
+void Context::record_step(const SsmrtChunk* chunks, int32_t count) {
+  for (int32_t number = 0, sample = 0; number < count; ++number) {
+    const SsmrtChunk& chunk = chunks[number];
+    sampled_.push_back(chunk.sampling && chunk.drafts == 0 ? sample : -1);
+    sample += 1 + chunk.drafts;
+    const auto length = std::min<int64_t>(int64_t{chunk.past_length} + chunk.length, INT32_MAX);
+    rings_.advance(inputs_.cursors[number], static_cast<int32_t>(length), chunk.drafts);
   }
+  token_ranges_ = inputs_.token_ranges;
+}
+
+// There is room for every sequence from the start, as moving an output invalidates captured graphs.
+int64_t Context::room_for_rows(int64_t rows) const {
+  const int64_t most_samples = max_sequences_ * (1 + signature_.info.max_drafts);
+  return rows <= max_sequences_ ? max_sequences_
+                                : std::max(rows, std::min(graph::bucket_of(rows), most_samples));
 }
 
 void Context::choose_outputs(const char* const* names) {
@@ -143,12 +176,10 @@ void* Context::place_output(size_t port, const Shape& shape) {
     Output& output = outputs_[at];
     if (signature_.output_ports[at].output != static_cast<int>(port)) continue;
     if (!output.is_wanted || shape[0] == 0) return nullptr;
-    output.rows = shape[0];
     const SsmrtTensorInfo& info = signature_.outputs[at];
+    output.rows = info.first_axis == SSMRT_TOKENS ? inputs_.token_count : inputs_.output_rows;
     const int64_t row_bytes = row_elements(info) * size_of(static_cast<DType>(info.element_type));
-    // There is room for every sequence from the start, as moving it invalidates captured graphs.
-    return output.memory.reserve(std::max(shape[0], max_sequences_) * row_bytes,
-                                 execution_.queue());
+    return output.memory.reserve(room_for_rows(shape[0]) * row_bytes, execution_.queue());
   }
   return pool_outputs_[port];
 }
@@ -184,7 +215,7 @@ void Context::sample(SsmrtSample* samples) {
   sampling.requests = requests_.data();
   sampling.logits = reinterpret_cast<const float*>(outputs_[signature_.logits].memory.data());
   sampling.stride = signature_.info.vocabulary;
-  const int64_t floats = max_sequences_ * sampling.blocks() * kSampleBlock;
+  const int64_t floats = room_for_rows(sampling.count) * sampling.blocks() * kSampleBlock;
   sampling.scratch = reinterpret_cast<float*>(scratch_.reserve(floats * sizeof(float), queue));
   sampling.next_ids = reinterpret_cast<int32_t*>(next_ids_.data());
   sampling.samples = samples;
@@ -216,7 +247,50 @@ void Context::read(const Batch& batch, std::string_view name, int64_t first_row,
                           std::to_string(bytes));
   }
   wait_for_step(batch.step);
-  device().copy(to, outputs_[at].memory.data() + first_row * row_bytes, bytes);
+  const char* const from = outputs_[at].memory.data();
+  if (info.first_axis != SSMRT_TOKENS) return device().copy(to, from + first_row * row_bytes, bytes);
+  int64_t row = 0;  // the step may have put the chunks in another order
+  for (const auto& [begin, end] : token_ranges_) {
+    const int64_t low = std::max(row, first_row), high = std::min(row + end - begin, first_row + rows);
+    if (low < high) {
+      device().copy(static_cast<char*>(to) + (low - first_row) * row_bytes,
+                    from + (begin + low - row) * row_bytes, (high - low) * row_bytes);
+    }
+    row += end - begin;
+  }
+}
+
+void Context::truncate(int32_t slot, int32_t length) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  slots_.check(slot);
+  rings_.truncate(slot, length);
+}
+
+// Enqueues a step without tokens that moves these slots' rings into their states. It does not wait.
+void Context::flush(const int32_t* slots, int64_t count, Queue& queue) {
+  std::vector<RingCursor> cursors;
+  for (const int32_t slot : std::set<int32_t>(slots, slots + count)) {
+    if (const RingCursor cursor = rings_.flush(slot); !cursor.is_idle()) cursors.push_back(cursor);
+  }
+  if (cursors.empty()) return;
+  model_->executor();  // throws once the session, which may own the weights, is gone
+  flush_inputs_.pack_flush(cursors);
+  std::vector<Tensor> inputs = pool_inputs_;
+  flush_inputs_.bind(inputs);
+  const auto send = [&](const Mirror& indices) {
+    const int64_t bytes = indices.count * sizeof(int32_t), room = graph::room_for(bytes);
+    const bool is_full = flush_bytes_ + bytes > room;
+    if (is_full) queue.wait();
+    if (is_full || completed_ > flushed_after_) flush_bytes_ = 0;
+    char* const from = flush_uploads_.reserve(room, queue) + flush_bytes_;
+    std::memcpy(from, indices.host, bytes);
+    flush_bytes_ += bytes;
+    flushed_after_ = submitted_;
+    queue.copy(const_cast<int32_t*>(indices.device), from, bytes);
+  };
+  execution_.enqueue(inputs, [&](size_t port, const Shape&) { return pool_outputs_[port]; }, send,
+                     flush_inputs_.packing());
+  for (const RingCursor& cursor : cursors) rings_.clear(cursor.slot);
 }
 
 void Context::copy_on_host(StatePools::Direction direction, int kind, const int32_t* rows,
@@ -225,14 +299,20 @@ void Context::copy_on_host(StatePools::Direction direction, int kind, const int3
   if (kind != SSMRT_SLOTS && kind != SSMRT_PAGES) {
     throw InvalidArgument("kind must be SSMRT_SLOTS or SSMRT_PAGES");
   }
-  with_queue([](Queue& queue) { queue.wait(); });
+  with_queue([&](Queue& queue) {
+    if (kind == SSMRT_SLOTS && direction == StatePools::kOutOfPools) flush(rows, count, queue);
+    queue.wait();
+  });
   (kind == SSMRT_SLOTS ? slots_ : pages_).copy_on_host(direction, rows, count, copies, bytes_each);
+  for (int64_t i = 0; kind == SSMRT_SLOTS && i < count; ++i) rings_.clear(rows[i]);
 }
 
 void Context::copy_on_device(StatePools::Direction direction, int32_t slot, char* copy) {
   const std::lock_guard<std::mutex> lock(mutex_);
   with_queue([&](Queue& queue) {
+    if (direction == StatePools::kOutOfPools) flush(&slot, 1, queue);
     slots_.copy_on_device(direction, slot, copy, queue);
+    rings_.clear(slot);
     queue.wait();
   });
 }

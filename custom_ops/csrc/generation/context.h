@@ -37,6 +37,7 @@ class Context {
   // Waits, whatever has failed, so that memory which a step uses may be freed.
   void drain() noexcept;
 
+  void truncate(int32_t slot, int32_t length);
   void copy_on_host(StatePools::Direction direction, int kind, const int32_t* rows, int64_t count,
                     void* const* copies, int64_t bytes_each);
   void copy_on_device(StatePools::Direction direction, int32_t slot, char* copy);
@@ -62,6 +63,9 @@ class Context {
   void* place_output(size_t port, const Shape& shape);
   void upload(Batch& batch, const Mirror& indices, const Tensor& ids);
   void sample(SsmrtSample* samples);
+  void record_step(const SsmrtChunk* chunks, int32_t count);
+  int64_t room_for_rows(int64_t rows) const;
+  void flush(const int32_t* slots, int64_t count, graph::Queue& queue);
 
   std::mutex mutex_;
   const std::shared_ptr<Model> model_;
@@ -69,12 +73,19 @@ class Context {
   const Signature& signature_;
   const int64_t max_sequences_;
   const StatePools slots_, pages_;
+  Rings rings_;
   std::vector<Tensor> pool_inputs_;  // by the graph's ports, as is the next
   std::vector<void*> pool_outputs_;
   std::deque<Output> outputs_;  // as in the signature
   graph::Block requests_, scratch_, next_ids_;
-  StepInputs inputs_;
-  std::vector<bool> sampled_;  // by the sequences of the last step
+  StepInputs inputs_, flush_inputs_;
+  // For each chunk of the last step: the sample that continues it or -1, and where its tokens lie.
+  std::vector<int32_t> sampled_;
+  std::vector<std::pair<int32_t, int32_t>> token_ranges_;
+  // The indices of the flushes that may not have run yet, and the last step before them.
+  graph::Block flush_uploads_;
+  int64_t flush_bytes_ = 0;
+  uint64_t flushed_after_ = 0;
   uint64_t submitted_ = 0, completed_ = 0;
   ThreadPool threads_;
   graph::ExecutionContext execution_;

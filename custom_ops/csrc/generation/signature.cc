@@ -1,5 +1,7 @@
 #include "generation/signature.h"
 
+#include "ops/replay.h"
+
 namespace ssmrt::generation {
 namespace {
 
@@ -45,7 +47,7 @@ void expose_hidden_states(graph::Source& source) {
   source.outputs.push_back(kHiddenStates);
 }
 
-Signature::Signature(const graph::Compiled& compiled, const files::Metadata& entries)
+Signature::Signature(const graph::Compiled& compiled, const graph::Device& device, const files::Metadata& entries)
     : metadata(entries), language(files::read_language(entries)), output_names_(compiled.outputs) {
   const graph::Program& program = compiled.common.program;
   for (const graph::SourceTensor& input : compiled.inputs) input_names_.push_back(input.name);
@@ -74,6 +76,7 @@ Signature::Signature(const graph::Compiled& compiled, const files::Metadata& ent
   if (info.token_count < 1 || info.token_count > std::min<int64_t>(info.vocabulary, 1 << 30)) {
     refuse("its token count does not fit its logits");
   }
+  add_rings(program, !device.is_in_host_memory());
   const auto or_null = [](const std::string& text) {
     return text.empty() ? nullptr : text.c_str();
   };
@@ -106,6 +109,42 @@ void Signature::add_pools(const graph::Program& program) {
       pools.back().follows_state_type = call->op->schema.outputs[port].holds == Holds::kState;
     }
   }
+}
+
+// A model takes drafts only if every op that knows of sequences has a ring or a KV cache.
+void Signature::add_rings(const graph::Program& program, bool is_on_gpu) {
+  constexpr int32_t kMostDraftsWithoutRings = 15;
+  std::map<int, RingLayout> found;
+  int64_t deferrable = 0;
+  bool replays_cheaply = true;
+  for (const graph::Step& step : program.steps) {
+    const auto* call = std::get_if<graph::OpStep>(&step);
+    if (!call || !call->input("offsets")) continue;
+    const auto reads = [&](IndexInput input) {
+      const graph::View view = call->input(kIndexNames[input]);
+      return view && program[view].port == index_ports[input];
+    };
+    if (!reads(kOffsets) || !reads(kPastLengths)) return;
+    if (call->is("CachedAttention")) continue;
+    const auto reverses = [](const Attribute& attribute) {
+      return attribute.name == std::string_view("reverse") && std::get<int64_t>(attribute.value);
+    };
+    const auto row_shape = [&](const char* name) { return call->input(name).shape; };
+    const auto layout = ring_layout(call->op->schema.type, row_shape, is_on_gpu);
+    const graph::View state = call->input("state");
+    if (!layout || !state || !reads(kSlots) ||
+        std::any_of(call->attributes.begin(), call->attributes.end(), reverses)) {
+      return;
+    }
+    found[program[state].port] = *layout;
+    // Mamba-1 pays an exponential for each element of every entry, and MIMO two terms for each rank.
+    replays_cheaply &= !call->is("SelectiveScan") && !(call->is("Mamba3Scan") && row_shape("B")[0] > 1);
+    if (!call->is("CausalConv1d")) deferrable = std::max(deferrable, state.width());
+  }
+  rings = std::move(found);
+  deferrable_elements = replays_cheaply ? deferrable : 0;
+  for (const auto& [port, layout] : rings) info.ring_bytes += layout.slot_floats * sizeof(float);
+  info.max_drafts = rings.empty() ? kMostDraftsWithoutRings : kRingTokens - 1;
 }
 
 void Signature::add_outputs(const graph::Program& program) {

@@ -27,7 +27,7 @@ void expose_hidden_states(graph::Source& source);
 class Signature {
  public:
   // Throws Unsupported for any other graph.
-  Signature(const graph::Compiled& compiled, const files::Metadata& metadata);
+  Signature(const graph::Compiled& compiled, const graph::Device& device, const files::Metadata& metadata);
   Signature(const Signature&) = delete;
 
   // Throws InvalidArgument for a name that is not among `outputs`.
@@ -48,8 +48,12 @@ class Signature {
   std::vector<Ports> pool_ports, output_ports;
   std::array<int, kIndexInputs> index_ports;  // -1 where the graph lacks one
   size_t logits = 0;                          // among `outputs`
+  std::map<int, RingLayout> rings;  // by the input that is each op's `state`
+  // The largest state of one layer whose writing is worth deferring; 0 if there is none.
+  int64_t deferrable_elements = 0;
 
  private:
+  void add_rings(const graph::Program& program, bool is_on_gpu);
   void add_pools(const graph::Program& program);
   void add_outputs(const graph::Program& program);
 

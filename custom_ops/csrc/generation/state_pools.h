@@ -30,10 +30,10 @@ class StatePools {
   void copy_on_host(Direction direction, const int32_t* rows, int64_t count, void* const* copies,
                     int64_t bytes_each) const;
   void copy_on_device(Direction direction, int32_t row, char* copy, graph::Queue& queue) const;
-
- private:
+  // Throws InvalidArgument unless the pools have this row.
   void check(int32_t row) const;
 
+ private:
   graph::Device& device_;
   std::vector<Pool> pools_;
   const char* unit_;

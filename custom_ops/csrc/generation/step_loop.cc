@@ -104,7 +104,7 @@ class StepLoop {
     return step.chunks.emplace_back(
         SsmrtChunk{tokens, length, 0, past_length, job.sequence->slot(), pages.data(),
                    static_cast<int32_t>(pages.size()), has_logits,
-                   has_logits && job.reply ? job.reply->sampling() : nullptr});
+                   has_logits && job.reply ? job.reply->sampling() : nullptr, 0});
   }
 
   void submit(Step& step) {

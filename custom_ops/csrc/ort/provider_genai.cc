@@ -138,7 +138,7 @@ GenaiAdapter::GenaiAdapter(graph::Source& source, const graph::SourceNode& pack,
 
 void GenaiAdapter::attach(graph::Executor& executor) {
   executor_ = &executor;
-  signature_.reset(new generation::Signature(executor.compiled(), {}));
+  signature_.reset(new generation::Signature(executor.compiled(), executor.device(), {}));
   const generation::Signature& signature = *signature_;
   for (size_t pool = 0; pool < signature.pools.size(); ++pool) {
     const bool is_paged = signature.pools[pool].first_axis == SSMRT_PAGES;

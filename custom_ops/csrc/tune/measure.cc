@@ -23,6 +23,8 @@ class ScratchCall final : public Call {
 
   const std::vector<Attribute>& attributes() const override { return call_.attributes(); }
   Tensor input(size_t index) override { return call_.input(index); }
+  const Packing* packing() const override { return call_.packing(); }
+  const Ring* ring() const override { return call_.ring(); }
   void* output(size_t index, DType type, const Shape& shape) override {
     const bool holds_angles = schema_.outputs[index].name == "new_angle_state";
     return outputs_.allocate({type, shape.elements(), holds_angles});

@@ -66,7 +66,7 @@ class NativeRunner(ModelRunner):
             params, (pages, page_count) = step.samplings[at], data.pages.buffer_info()
             sampling = 0 if params is None else ctypes.addressof(params.struct)
             sequences.append(
-                pack(tokens, length, previous, past, data.slot, pages, page_count, rows, sampling)
+                pack(tokens, length, previous, past, data.slot, pages, page_count, rows, sampling, 0)
             )
         batch = next(self._batches)
         batch.submit(sequences, step.outputs)

@@ -12,7 +12,7 @@ static int32_t prompt[kPrompt];
 static SsmrtChunk chunk(const int32_t* tokens, int32_t length, int32_t past_length, int32_t slot,
                         const SsmrtSampling* sampling) {
   const SsmrtChunk sequence = {tokens, length,           0,       past_length, slot, kPagesOf[slot],
-                               2,      sampling != NULL, sampling};
+                               2,      sampling != NULL, sampling, 0};
   return sequence;
 }
 

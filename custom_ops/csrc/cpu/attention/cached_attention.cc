@@ -62,7 +62,7 @@ void file_tokens(const CachedAttention& op, Range tokens) {
 }  // namespace
 
 void cached_attention(const CachedAttention& op, const Context& context) {
-  const int64_t tokens = op.sequences.tokens, size = op.heads.head_dim,
+  const int64_t tokens = op.sequences.begin(op.sequences.count), size = op.heads.head_dim,
                 width = op.heads.count * size;
   if (tokens == 0) return;
   const int64_t threads = useful_threads(context, 24.0 * tokens * width);

@@ -87,11 +87,63 @@ void convolve_block(const CausalConv1d& op, const ConvBlock& block) {
   }
 }
 
+// An entry has the input as its value.
+void replay_block(const CausalConv1d& op, const Ring& ring, const RingCursor& cursor,
+                  Range channels) {
+  const Input x(op.type, op.x);
+  const Output y(op.type, op.y, op.channels);
+  const int64_t tail = op.width - 1, first = channels.begin, count = channels.size();
+  const Tile taps(op.width, count), scratch(cursor.length + 2, count);
+  float *const silence = scratch[cursor.length], *const result = scratch[cursor.length + 1];
+  gather_taps(op.weight + first * op.width, count, op.width, taps);
+  fill(silence, count, 0.0f);
+
+  // The state's rows, the ring's entries and the new tokens.
+  std::vector<const float*> inputs;
+  inputs.reserve(tail + kRingEntries);
+  const float* before = cursor.before(op.state);
+  for (int64_t k = 0; k < tail; ++k) inputs.push_back(before ? before + k * op.channels + first : silence);
+  for (int i = 0; i < cursor.held; ++i) inputs.push_back(ring.entry(cursor, ring.values, 0, i) + first);
+  for (int t = 0, i = cursor.held; t < cursor.length; ++t, ++i) {
+    inputs.push_back(x.view(cursor.token + t, first, count, scratch[t]));
+    if (cursor.keeps(t)) std::copy_n(inputs.back(), count, ring.entry(cursor, ring.values, 0, i) + first);
+    float* out = y.place(cursor.token + t, first, result);
+    (op.width == 4 ? convolve_token<4> : convolve_token<0>)(&inputs[i], taps, op.width,
+                                                            advanced(op.bias, first), op.silu,
+                                                            count, out);
+    y.commit(cursor.token + t, first, count, out);
+  }
+  for (int64_t k = 0; cursor.checkpoint != RingCursor::kDeferred && k < tail; ++k) {
+    carry_over(inputs[cursor.held + cursor.checkpoint + k], count,
+               cursor.after(op.state) + k * op.channels + first);
+  }
+}
+
+// A block's taps and window stay in the L1 cache.
+int64_t most_conv_vectors(const CausalConv1d& op) { return (1 << 12) / op.width / kLanes; }
+
+void run_conv_replay(const Replay<CausalConv1d>& problem, const Context& context) {
+  const auto& [op, ring] = problem;
+  const int64_t threads =
+      useful_threads(context, (12.0 + op.width) * problem.sequences().tokens * op.channels);
+  const Split vectors =
+      split_evenly(ceil_div(op.channels, kLanes), most_conv_vectors(op), ring.count, threads);
+  parallel_for(context, threads, ring.count * vectors.parts, [&](int64_t task) {
+    const RingCursor& cursor = problem.ring.cursors[task / vectors.parts];
+    const Range channels = vectors[task % vectors.parts].scaled(kLanes, problem.op.channels);
+    if (!cursor.is_idle()) replay_block(problem.op, problem.ring, cursor, channels);
+  });
+}
+
 }  // namespace
 
+void causal_conv1d_replay(const Replay<CausalConv1d>& problem, const Context& context) {
+  static constexpr Candidate<Replay<CausalConv1d>, Context> kCandidates[] = {
+      {"replay", run_conv_replay}};
+  run_best(kCandidates, problem, context);
+}
+
 void causal_conv1d(const CausalConv1d& op, const Context& context) {
-  // A block's taps and window stay in the L1 cache.
-  const int64_t most_vectors = (1 << 12) / op.width / kLanes;
   const int64_t run = std::max<int64_t>(128, 4 * op.width);
   const int64_t threads =
       useful_threads(context, (12.0 + op.width) * op.sequences.tokens * op.channels);
@@ -105,7 +157,7 @@ void causal_conv1d(const CausalConv1d& op, const Context& context) {
   }
   const auto run_count = static_cast<int64_t>(runs.size());
   const Split vectors =
-      split_evenly(ceil_div(op.channels, kLanes), most_vectors, run_count, threads);
+      split_evenly(ceil_div(op.channels, kLanes), most_conv_vectors(op), run_count, threads);
   parallel_for(context, threads, run_count * vectors.parts, [&](int64_t task) {
     ConvBlock block = runs[task / vectors.parts];
     block.channels = vectors[task % vectors.parts].scaled(kLanes, op.channels);

@@ -2,6 +2,7 @@
 // cache and they share each chunk's queries and keys. Short sequences update the pool directly.
 #include <cmath>
 
+#include "cpu/gemm/matmul.h"
 #include "cpu/scan/delta_core.h"
 #include "cpu/scan/ssd_core.h"
 #include "cpu/simd/convert.h"
@@ -33,6 +34,55 @@ class DeltaBlock {
   void scan(int64_t chunk_size) const {
     if (end_ == start_) return carry_over(before_, heads_.size() * state_size_, after_);
     chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps() : scan_by_chunks(chunk_size);
+  }
+
+  // An entry has the normalised key, the corrected value, and the decay of the head or of each
+  // channel.
+  void replay(const Ring& ring, const RingCursor& cursor) const {
+    const int64_t size = op_.value_dim, key_dim = op_.key_dim, group = key_column_ / key_dim;
+    const int held = cursor.held, length = cursor.length;
+    DeferredState state(held + length, size, key_dim);
+    // A token's query, and then its key.
+    const Tile operands(2 * length, key_dim), reads(2, size), scratch(3, std::max(size, key_dim));
+    read_keys(q_, start_, length, op_.scale, operands[0], 2 * operands.pitch());
+    read_keys(k_, start_, length, 1.0f, operands[1], 2 * operands.pitch());
+    const bool writes_keys = heads_.begin % (op_.heads / op_.key_heads) == 0;
+    float *const decay = scratch[0], *const beta = scratch[1];
+
+    for (int64_t h = 0; h < heads_.size(); ++h) {
+      const int64_t head = heads_.begin + h, column = head * size;
+      state.start(advanced(before_, h * state_size_));
+      for (int i = 0, t = -held; t < length; ++i, ++t) {
+        float* const key = ring.entry(cursor, ring.keys, group, i);
+        float* const value = ring.entry(cursor, ring.values, head, i);
+        float* const gate = ring.entry(cursor, ring.gates, head, i);
+        if (t >= 0) read_decays(start_ + t, head, decay);
+        const float* factors = t < 0 ? gate : decay;
+        op_.g_per_channel ? state.decay(factors) : state.decay(*factors);
+        copy_padded(t < 0 ? key : operands[2 * t + 1], key_dim, state.keys[i]);
+        if (t < 0) {
+          copy_padded(value, size, state.values[i]);
+        } else {
+          float overlap, *const u = state.values[i];
+          dot_rows(1, 1, key_dim, operands[2 * t], 0, operands[2 * t + 1], 0, &overlap, 0);
+          state.read({operands[2 * t], operands.pitch()}, 2, reads);
+          read_betas(start_ + t, 1, head, beta);
+          v_.read(start_ + t, column, size, u);
+          for (int64_t p = 0; p < size; p += kLanes) {
+            store(hn::Mul(hn::Sub(load(u + p), load(reads[1] + p)), splat(*beta)), u + p);
+            store(hn::MulAdd(load(u + p), splat(overlap), load(reads[0] + p)), scratch[2] + p);
+          }
+          y_.write(start_ + t, column, size, scratch[2]);
+        }
+        if (t >= 0 && cursor.keeps(t)) {
+          if (writes_keys && h == 0) std::copy_n(state.keys[i], key_dim, key);
+          std::copy_n(state.values[i], size, value);
+          std::copy_n(decay, ring.gates.width, gate);
+        }
+        state.add(i, 1.0f);
+        if (cursor.writes_after(t)) state.write(after_ + h * state_size_);
+      }
+    }
   }
 
  private:
@@ -86,6 +136,17 @@ class DeltaBlock {
     activate_gates(head, size, bias, to);
   }
 
+  // One for each key channel, whether or not they differ.
+  void read_decays(int64_t token, int64_t head, float* to) const {
+    if (op_.g_per_channel) {
+      read_channel_log_decays(token, head, to);
+      for (int64_t c = 0; c < op_.key_dim; c += kLanes) store(exp(load(to + c)), to + c);
+    } else {
+      read_log_decays(token, 1, head, to);
+      fill(to, op_.key_dim, std::exp(to[0]));
+    }
+  }
+
   void read_betas(int64_t first, int64_t tokens, int64_t head, float* to) const {
     read_column(beta_, first, tokens, head, to);
     for (int64_t t = 0; t < tokens; t += kLanes) {
@@ -104,13 +165,7 @@ class DeltaBlock {
       read_keys(k_, t, 1, 1.0f, step.key(), 0);
       for (int64_t h = 0; h < heads_.size(); ++h) {
         const int64_t head = heads_.begin + h, column = head * size;
-        if (op_.g_per_channel) {
-          read_channel_log_decays(t, head, decay);
-          for (int64_t c = 0; c < op_.key_dim; c += kLanes) store(exp(load(decay + c)), decay + c);
-        } else {
-          read_log_decays(t, 1, head, decay);
-          fill(decay, op_.key_dim, std::exp(decay[0]));
-        }
+        read_decays(t, head, decay);
         read_betas(t, 1, head, beta);
         float* y = y_.place(t, column, scratch[1]);
         step(v_.view(t, column, size, scratch[0]), beta[0],
@@ -183,7 +238,18 @@ void run_delta_rule(const GatedDeltaRule& op, const Context& context) {
                       [&](const HeadBlock& block) { DeltaBlock(op, block).scan(kTokens); });
 }
 
+void run_delta_replay(const Replay<GatedDeltaRule>& problem, const Context& context) {
+  const GatedDeltaRule& op = problem.op;
+  replay_head_blocks<DeltaBlock>(problem, op.key_heads, op.value_dim * op.key_dim, context);
+}
+
 }  // namespace
+
+void delta_rule_replay(const Replay<GatedDeltaRule>& problem, const Context& context) {
+  static constexpr Candidate<Replay<GatedDeltaRule>, Context> kCandidates[] = {
+      {"replay", run_delta_replay}};
+  run_best(kCandidates, problem, context);
+}
 
 void gated_delta_rule(const GatedDeltaRule& op, const Context& context) {
   // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.

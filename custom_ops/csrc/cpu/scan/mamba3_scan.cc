@@ -4,6 +4,7 @@
 // parts decay alike from then on. So later tokens see it with the sum of the two weights, and its
 // own output sees it with only the first.
 #include <cmath>
+#include <deque>
 
 #include "cpu/gemm/matmul.h"
 #include "cpu/scan/ssd_core.h"
@@ -60,6 +61,74 @@ class Mamba3Block {
                                                        : scan_by_chunks(chunk_rows);
   }
 
+  // An entry has the rotated B of each rank as its key, and x as its value. Its gates are the
+  // decay, the trapezoid's two weights, and the angles. The three small states stand for entry -1.
+  void replay(const Ring& ring, const RingCursor& cursor) const {
+    const int64_t rank = op_.rank, size = op_.head_dim, d_state = op_.d_state, pairs = op_.pairs;
+    const int held = cursor.held, length = cursor.length;
+    DeferredState state((1 + held + length) * rank, size, d_state);
+    std::deque<Mamba3Tokens> tokens;
+    for (int t = 0; t < length; ++t) read_tokens(start_ + t, 1, tokens.emplace_back(op_, 1, heads_.size()));
+    const Tile k(rank, d_state), q(rank, d_state), v(rank, size), scanned(rank, size), x(1, size);
+    const Buffer gates(ring.gates.width);
+    float* const angles = &gates[kMamba3Angles];
+
+    for (int64_t h = 0; h < heads_.size(); ++h) {
+      const int64_t head = heads_.begin + h;
+      const auto fill_terms = [&](int entry) HWY_ATTR {
+        spread(x[0], head, 1.0f, state.values, (entry + 1) * rank);
+        for (int64_t r = 0; r < rank; ++r) copy_padded(k[r], d_state, state.keys[(entry + 1) * rank + r]);
+      };
+      const auto add_terms = [&](int entry, float weight) HWY_ATTR {
+        for (int64_t r = 0; r < rank; ++r) state.add((entry + 1) * rank + r, weight);
+      };
+      state.start(advanced(before_, h * state_size_));
+      carry_over(advanced(cursor.before(op_.angle_state), head * pairs), pairs, angles);
+      carry_over(advanced(cursor.before(op_.x_state), head * size), size, x[0]);
+      for (int64_t r = 0; r < rank; ++r) {
+        carry_over(advanced(cursor.before(op_.k_state), (r * op_.heads + head) * d_state), d_state, k[r]);
+      }
+      fill_terms(-1);
+
+      for (int i = 0, t = -held; t < length; ++i, ++t) {
+        float* const key = ring.entry(cursor, ring.keys, head, i);
+        float* const value = ring.entry(cursor, ring.values, head, i);
+        float* const gate = ring.entry(cursor, ring.gates, head, i);
+        if (t < 0) {
+          for (int64_t r = 0; r < rank; ++r) std::copy_n(key + r * d_state, d_state, k[r]);
+          std::copy_n(value, size, x[0]);
+          std::copy_n(gate, ring.gates.width, gates.data());
+        } else {
+          const Mamba3Tokens& in = tokens[t];
+          rotate(start_ + t, 1, h, in, angles, k, q);
+          x_.read(start_ + t, head * size, size, x[0]);
+          gates[0] = std::exp(in.log_decay[0][h]);
+          gates[1] = in.own[0][h];
+          gates[2] = in.step[0][h] - in.own[0][h];
+        }
+        if (t >= 0 && cursor.keeps(t)) {
+          for (int64_t r = 0; r < rank; ++r) std::copy_n(k[r], d_state, key + r * d_state);
+          std::copy_n(x[0], size, value);
+          std::copy_n(gates.data(), ring.gates.width, gate);
+        }
+        fill_terms(i);
+        add_terms(i - 1, gates[2]);
+        state.decay(gates[0]);
+        add_terms(i, gates[1]);
+        if (cursor.writes_after(t)) {
+          state.write(after_ + h * state_size_);
+          std::copy_n(angles, pairs, angles_ + head * pairs);
+          std::copy_n(x[0], size, last_x_ + head * size);
+          for (int64_t r = 0; r < rank; ++r) std::copy_n(k[r], d_state, last_k(head, r));
+        }
+        if (t < 0) continue;
+        state.read({q[0], q.pitch()}, rank, scanned);
+        spread(x[0], head, 1.0f, v, 0);
+        finish(start_ + t, head, v, scanned, 0);
+      }
+    }
+  }
+
  private:
   void adopt(const State& state, int64_t first_row, int64_t size) const {
     const int64_t at = (first_row + heads_.begin) * size;
@@ -114,8 +183,8 @@ class Mamba3Block {
   }
 
   // Adds one head's biases to B and C and rotates them into `k` and `q`, advancing its angles.
-  void rotate(int64_t first, int64_t tokens, int64_t h, const Mamba3Tokens& in, const Tile& k,
-              const Tile& q) const {
+  void rotate(int64_t first, int64_t tokens, int64_t h, const Mamba3Tokens& in, float* angles,
+              const Tile& k, const Tile& q) const {
     const int64_t head = heads_.begin + h, rank = op_.rank, size = op_.d_state;
     for (int64_t r = 0; r < rank; ++r) {
       add_to_rows(op_.B_bias + (head * rank + r) * size, in.B, r, tokens, k);
@@ -124,7 +193,7 @@ class Mamba3Block {
     if (op_.angles_per_head) read_rates(first, tokens, head, in.rates);
     const Pairing pairing{op_.pairs, size / 2, op_.interleaved};
     for (int64_t j = 0; j < pairing.pairs; j += kLanes) {
-      float* carried = angles_ + head * pairing.pairs + j;
+      float* carried = angles + j;
       Vec angle = hn::Div(load(carried, pairing.pairs - j), splat(kPi));
       for (int64_t t = 0; t < tokens; ++t) {
         angle = wrap_half_turns(hn::MulAdd(load(in.rates[t] + j), splat(in.step[t][h]), angle));
@@ -221,7 +290,7 @@ class Mamba3Block {
       for (int64_t h = 0; h < heads_.size(); ++h) {
         const int64_t head = heads_.begin + h;
         const float decay = std::exp(in.log_decay[0][h]), own = in.own[0][h];
-        rotate(t, 1, h, in, k, q);
+        rotate(t, 1, h, in, angles_ + head * op_.pairs, k, q);
         upcast(DType::kFloat32, last_k(head, 0), op_.heads * op_.d_state, rank, op_.d_state,
                k[rank], k.pitch());
         const float* x = x_.view(t, head * size, size, scratch_[0]);
@@ -263,7 +332,7 @@ class Mamba3Block {
           w[t] = first + t + 1 < end_ ? g[t] + (in.step[t + 1][h] - in.own[t + 1][h]) : g[t];
           spread(x_.view(first + t, head * size, size, scratch_[0]), head, 1.0f, chunk.x, t * rank);
         }
-        rotate(first, tokens, h, in, chunk.b, chunk.c);
+        rotate(first, tokens, h, in, angles_ + head * op_.pairs, chunk.b, chunk.c);
         chunk.correlate(tokens);
         chunk.advance(states[h], a, w, g);
         for (int64_t t = 0; t < tokens; ++t) finish(first + t, head, chunk.x, chunk.y, t * rank);
@@ -291,7 +360,18 @@ void run_mamba3(const Mamba3Scan& op, const Context& context) {
                       [&](const HeadBlock& block) { Mamba3Block(op, block).scan(kRows); });
 }
 
+void run_mamba3_replay(const Replay<Mamba3Scan>& problem, const Context& context) {
+  const Mamba3Scan& op = problem.op;
+  replay_head_blocks<Mamba3Block>(problem, op.groups, op.head_dim * op.d_state, context);
+}
+
 }  // namespace
+
+void mamba3_replay(const Replay<Mamba3Scan>& problem, const Context& context) {
+  static constexpr Candidate<Replay<Mamba3Scan>, Context> kCandidates[] = {
+      {"replay", run_mamba3_replay}};
+  run_best(kCandidates, problem, context);
+}
 
 void mamba3_scan(const Mamba3Scan& op, const Context& context) {
   // Each head has its own C B^T, which favours shorter chunks than Mamba-2's.

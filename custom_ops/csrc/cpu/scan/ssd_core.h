@@ -4,7 +4,7 @@
 //     S_t = e^{a_t} S_{t-1} + w_t sum_r x_tr b_tr^T
 #pragma once
 
-#include "cpu/simd/simd.h"
+#include "cpu/scan/deferred_state.h"
 #include "cpu/tasks.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -37,6 +37,23 @@ void for_each_head_block(const Op& op, const Context& context, const Scan& scan)
     const int64_t group = task / split.parts % op.groups, first = group * per_group;
     const Range part = split[task % split.parts];
     scan(HeadBlock{task / split.parts / op.groups, group, {first + part.begin, first + part.end}});
+  });
+}
+
+// The same for the sequences of a ring. It calls Block(op, block).replay(ring, cursor), where `op`
+// has only the cursor's sequence.
+template <class Block, class Op>
+void replay_head_blocks(const Replay<Op>& problem, int64_t groups, int64_t state_size,
+                        const Context& context) {
+  const struct {
+    Sequences sequences;
+    int64_t heads, groups, head_dim, d_state;
+  } sizes{problem.sequences(), problem.op.heads, groups, 1, state_size};
+  for_each_head_block(sizes, context, [&](const HeadBlock& block) {
+    const RingCursor& cursor = problem.ring.cursors[block.sequence];
+    if (cursor.is_idle()) return;
+    const OneSequence<Op> one(problem.op, cursor);
+    Block(one.op, {0, block.group, block.heads}).replay(problem.ring, cursor);
   });
 }
 

@@ -36,6 +36,46 @@ class SsdBlock {
     chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps() : scan_by_chunks(chunk_size);
   }
 
+  // An entry has B as its key, x times the time step as its value, and the decay as its gate.
+  void replay(const Ring& ring, const RingCursor& cursor) const {
+    const int64_t size = op_.head_dim, d_state = op_.d_state, group = group_column_ / d_state;
+    const int held = cursor.held, length = cursor.length;
+    DeferredState state(held + length, size, d_state);
+    const Tile c(length, d_state), steps(length, heads_.size()), x(1, size), y(1, size);
+    B_.read(start_, length, group_column_, d_state, state.keys[held], state.keys.pitch());
+    C_.read(start_, length, group_column_, d_state, c);
+    for (int t = 0; t < length; ++t) read_steps(start_ + t, steps[t]);
+    const bool writes_keys = heads_.begin % (op_.heads / op_.groups) == 0;
+    for (int i = 0; i < held + length; ++i) {
+      float* key = ring.entry(cursor, ring.keys, group, i);
+      if (i < held) copy_padded(key, d_state, state.keys[i]);
+      if (i >= held && writes_keys && cursor.keeps(i - held)) std::copy_n(state.keys[i], d_state, key);
+    }
+
+    for (int64_t h = 0; h < heads_.size(); ++h) {
+      const int64_t head = heads_.begin + h;
+      state.start(advanced(before_, h * state_size_));
+      for (int i = 0, t = -held; t < length; ++i, ++t) {
+        float* const value = ring.entry(cursor, ring.values, head, i);
+        float* const gate = ring.entry(cursor, ring.gates, head, i);
+        const float decay = t < 0 ? *gate : std::exp(steps[t][h] * op_.A[head]);
+        if (t < 0) {
+          copy_padded(value, size, state.values[i]);
+        } else {
+          x_.read(start_ + t, head * size, size, x[0]);
+          scale(x[0], size, steps[t][h], state.values[i]);
+          if (cursor.keeps(t)) std::copy_n(state.values[i], size, value), *gate = decay;
+        }
+        state.decay(decay);
+        state.add(i, 1.0f);
+        if (cursor.writes_after(t)) state.write(after_ + h * state_size_);
+        if (t < 0) continue;
+        state.read({c[t], 0}, 1, y);
+        finish(start_ + t, head, x[0], y[0]);
+      }
+    }
+  }
+
  private:
   // The time step of each of the block's heads at one token.
   void read_steps(int64_t token, float* steps) const {
@@ -128,11 +168,26 @@ void run_ssd(const SsdScan& op, const Context& context) {
                       [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens); });
 }
 
-}  // namespace
+void run_ssd_replay(const Replay<SsdScan>& problem, const Context& context) {
+  const SsdScan& op = problem.op;
+  replay_head_blocks<SsdBlock>(problem, op.groups, op.head_dim * op.d_state, context);
+}
 
-void ssd_scan(const SsdScan& op, const Context& context) {
+void require_fp32_state(const SsdScan& op) {
   if (op.state.type != DType::kFloat32)
     throw InvalidArgument("SSDScan: state must be fp32 on a CPU, but is bf16");
+}
+
+}  // namespace
+
+void ssd_replay(const Replay<SsdScan>& problem, const Context& context) {
+  require_fp32_state(problem.op);
+  static constexpr Candidate<Replay<SsdScan>, Context> kCandidates[] = {{"replay", run_ssd_replay}};
+  run_best(kCandidates, problem, context);
+}
+
+void ssd_scan(const SsdScan& op, const Context& context) {
+  require_fp32_state(op);
 
   // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.
   static constexpr Candidate<SsdScan, Context> kCandidates[] = {

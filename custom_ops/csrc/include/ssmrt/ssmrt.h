@@ -25,7 +25,7 @@
 
 #include <stdint.h>
 
-#define SSMRT_API_VERSION 1
+#define SSMRT_API_VERSION 2
 
 #if !defined(_WIN32)
 #define SSMRT_EXPORT __attribute__((visibility("default")))
@@ -112,6 +112,9 @@ typedef struct {
   // "logits", "hidden_states" (what the head reads), and any other outputs of the graph.
   const SsmrtTensorInfo* outputs;
   int32_t pool_count, output_count;
+  // A context also keeps a ring of each slot's last inputs, which is no part of a copy.
+  int64_t ring_bytes;
+  int32_t max_drafts;  // in a chunk; 0 if the model's state cannot be undone on this device
 } SsmrtModelInfo;
 
 // Opens an exported folder or its model.onnx on "cpu", "cuda" or "cuda:N", and verifies the
@@ -277,18 +280,25 @@ SSMRT_EXPORT SsmrtStatus ssmrt_logits(SsmrtSequence* const* sequences, int32_t c
 
 typedef struct SsmrtBatch SsmrtBatch;
 
-// One sequence's part in a step: any number of prompt tokens (prefill), or one token (decode).
+// One sequence's part in a step: any number of prompt tokens (prefill), or one token (decode), or
+// a few tokens of which the last are drafts (speculative decoding).
 typedef struct {
   // NULL stands for the one token that chunk number `previous` of the context's last step samples.
-  // So a step can be submitted while the last one runs, and a GPU never waits for the host.
+  // So a step can be submitted while the last one runs, and a GPU never waits for the host. That
+  // chunk must have had no drafts.
   const int32_t* tokens;
   int32_t length, previous;
   int32_t past_length;  // the tokens that its slot and pages already hold; 0 starts afresh
   int32_t slot;
   const int32_t* pages;  // enough for past_length + length tokens
   int32_t page_count;
-  int32_t output_rows;            // outputs are computed for this many of its last tokens
-  const SsmrtSampling* sampling;  // NULL samples nothing; otherwise output_rows is at least 1
+  int32_t output_rows;  // outputs are computed for this many of its last tokens
+  // NULL samples nothing. Otherwise it holds 1 + drafts entries, for the token after the last sure
+  // one and after each draft, and output_rows is at least that many.
+  const SsmrtSampling* sampling;
+  // This many of its last tokens can be undone at no cost: the slot's next `past_length` may leave
+  // out any number of them. If it is not 0, drafts < length <= 1 + the model's `max_drafts`.
+  int32_t drafts;
 } SsmrtChunk;
 
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_create(SsmrtContext* context, SsmrtBatch** batch);
@@ -300,14 +310,19 @@ SSMRT_EXPORT void ssmrt_batch_release(SsmrtBatch* batch);
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_submit(SsmrtBatch* batch, const SsmrtChunk* chunks,
                                             int32_t count, const char* const* outputs);
 
-// Waits for the batch's step. There is a sample for each of its chunks, until it is submitted
-// again.
+// Waits for the batch's step. There are 1 + drafts samples for each of its chunks, end to end,
+// until it is submitted again.
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_wait(SsmrtBatch* batch, const SsmrtSample** samples);
 
 // Waits for the batch's step, and copies rows of an output into `bytes` of host memory. The rows
 // are in the order of the chunks. Outputs last only until the context's next step is submitted.
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_read(SsmrtBatch* batch, const char* output, int64_t first_row,
                                           int64_t rows, void* to, int64_t bytes);
+
+// Gives a slot's length after a chunk with drafts, as the `past_length` of its next chunk would.
+// Until one of the two has, the slot cannot be copied. It does nothing to a slot without drafts.
+SSMRT_EXPORT SsmrtStatus ssmrt_context_truncate(SsmrtContext* context, int32_t slot,
+                                                int32_t length);
 
 // Copy `count` slots or pages (`kind` is SSMRT_SLOTS or SSMRT_PAGES) to or from host memory, after
 // the steps in flight. Each copy has `bytes_each` bytes.

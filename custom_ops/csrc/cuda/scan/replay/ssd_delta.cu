@@ -1,0 +1,335 @@
+// Mamba-2 and the gated delta rule on a ring. Both add one outer product to the state for a token.
+//
+// A block owns up to 64 rows of one head, in registers. While their loads are in flight, its warps
+// stage the ring's entries and the new tokens in shared memory. It then takes the entries in order,
+// with the arithmetic of a plain step, so an fp32 state does not depend on when it is written.
+// Reading the state bounds a step of one token: four entries on average use half of the FMA rate.
+#include <cstdlib>
+
+#include "cuda/arch/fast_divmod.cuh"
+#include "cuda/arch/pdl.cuh"
+#include "cuda/scan/delta/gates.cuh"
+#include "cuda/scan/recurrence.cuh"
+#include "cuda/scan/replay/kernels.h"
+#include "cuda/scan/replay/state_tile.cuh"
+
+namespace ssmrt::cuda {
+namespace replay {
+namespace {
+
+struct Plan {
+  FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
+  int block_rows, rows, width;                // the last two are the sizes of a head's state
+  bool is_one_wave;
+  int prefetch;
+};
+
+// What a block works on.
+struct Job {
+  RingCursor cursor;
+  int head, group, first_row, rows;
+  int64_t column;  // of its first row, among a token's values
+  bool writes_keys;
+};
+
+// A warp's share of a row of inputs, as stored. Elements past the end are zeros.
+template <class T, int kCount>
+struct WarpRow {
+  __device__ __forceinline__ WarpRow(const Rows& rows, int token, int64_t column, int count) {
+    const T* from = rows.row<T>(token) + column;
+    each([&](int i, int at) { stored[i] = rows.data && at < count ? from[at] : T{}; });
+  }
+  __device__ __forceinline__ float operator[](int i) const { return to_float(stored[i]); }
+
+  template <class Visit>
+  static __device__ __forceinline__ void each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount / 32; ++i) visit(i, 32 * i + threadIdx.x % 32);
+  }
+
+  T stored[kCount / 32];
+};
+
+// An entry has B as its key, x times the time step as its value, and the decay less one.
+template <class T, class StateTileType>
+struct Ssd {
+  using Op = SsdScan;
+  using Element = T;
+  using Tile = StateTileType;
+
+  struct alignas(16) Entry {
+    float key[Tile::kColumns], value[Tile::kBlockRows], gate[1];
+  };
+  struct Token {
+    float query[Tile::kColumns], skip[Tile::kBlockRows], factor[Tile::kBlockRows];
+  };
+
+  __device__ __forceinline__ Ssd(const SsdScan& scan, const Job& job)
+      : op(scan), recurrence(scan, job.head), skip(recurrence.skip(scan, job.head, 0)) {}
+
+  __device__ __forceinline__ void fetch_gate(Entry& entry, const float* gate) const {
+    fetch_floats<1>(entry.gate, gate, 1);
+  }
+  __device__ __forceinline__ void decay(Tile& tile, const Entry& entry) const {
+    tile.decay(entry.gate[0]);
+  }
+
+  __device__ __forceinline__ void stage(const Job& job, int token, Entry& entry, Token& own) const {
+    const int width = op.d_state;
+    const WarpRow<T, Tile::kColumns> B(op.B, token, job.group * width, width);
+    const WarpRow<T, Tile::kColumns> C(op.C, token, job.group * width, width);
+    const WarpRow<T, Tile::kBlockRows> x(op.x, token, job.column, job.rows);
+    const WarpRow<T, Tile::kBlockRows> z(op.z, token, job.column, job.rows);
+    const Coefficients step = recurrence.discretize({to_float(op.dt.row<T>(token)[job.head])});
+    entry.gate[0] = exp2_minus_one(kLog2E * step.log_decay);
+    B.each([&](int i, int at) { entry.key[at] = B[i], own.query[at] = C[i]; });
+    x.each([&](int i, int at) {
+      entry.value[at] = step.delta * x[i];
+      own.skip[at] = x[i] * (op.D_per_channel && at < job.rows ? op.D[job.column + at] : skip);
+      own.factor[at] = op.z.data ? silu(z[i]) : 1.0f;
+    });
+  }
+
+  // Advances the state by a new token. Returns the output of the thread's own row, and its value.
+  __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry, const Token& own) const {
+    const int row = tile.own_row();
+    float values[4];
+    load_floats(entry.value + tile.first_row(), values);
+    decay(tile, entry);
+    tile.add(values, entry.key);
+    return {(tile.read(own.query) + own.skip[row]) * own.factor[row], entry.value[row]};
+  }
+
+  const SsdScan& op;
+  const Recurrence<SsdScan> recurrence;
+  const float skip;
+};
+
+// An entry has the normalised key, the corrected value, and the decay less one of the head or of
+// each channel.
+template <class T, class StateTileType>
+struct Delta {
+  using Op = GatedDeltaRule;
+  using Element = T;
+  using Tile = StateTileType;
+
+  struct Entry {
+    float key[Tile::kColumns], value[Tile::kBlockRows], gate[Tile::kColumns];
+  };
+  struct alignas(16) Token {
+    float query[Tile::kColumns], beta;
+  };
+
+  __device__ __forceinline__ Delta(const GatedDeltaRule& rule, const Job& job)
+      : op(rule), gate(rule, job.head, job.head) {}
+
+  __device__ __forceinline__ void fetch_gate(Entry& entry, const float* from) const {
+    op.g_per_channel ? fetch_key<Tile::kColumns>(entry.gate, from, op.key_dim)
+                     : fetch_floats<1>(entry.gate, from, 1);
+  }
+  __device__ __forceinline__ void decay(Tile& tile, const Entry& entry) const {
+    op.g_per_channel ? tile.decay(entry.gate) : tile.decay(entry.gate[0]);
+  }
+
+  __device__ __forceinline__ void stage(const Job& job, int token, Entry& entry, Token& own) const {
+    const int width = op.key_dim;
+    const WarpRow<T, Tile::kColumns> q(op.q, token, job.group * width, width);
+    const WarpRow<T, Tile::kColumns> k(op.k, token, job.group * width, width);
+    const WarpRow<T, Tile::kBlockRows> v(op.v, token, job.column, job.rows);
+    const T beta = op.beta.row<T>(token)[job.head];
+    if (op.g_per_channel) {
+      const WarpRow<T, Tile::kColumns> g(op.g, token, job.head * width, width);
+      g.each([&](int i, int at) {
+        const delta::Gate channel(op, job.head, job.head * width + min(at, width - 1));
+        entry.gate[at] = exp2_minus_one(channel.log2_decay(g[i]));
+      });
+    } else {
+      entry.gate[0] = exp2_minus_one(gate.log2_decay(to_float(op.g.row<T>(token)[job.head])));
+    }
+    float qq = 0, kk = 0;
+    q.each([&](int i, int) { qq = fmaf(q[i], q[i], qq), kk = fmaf(k[i], k[i], kk); });
+    const float q_factor = op.scale * delta::norm_factor(op, warp_sum(qq));
+    const float k_factor = delta::norm_factor(op, warp_sum(kk));
+    q.each([&](int i, int at) { own.query[at] = q_factor * q[i], entry.key[at] = k_factor * k[i]; });
+    v.each([&](int i, int at) { entry.value[at] = v[i]; });
+    own.beta = delta::beta_of(op, to_float(beta));
+  }
+
+  __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry, const Token& own) const {
+    decay(tile, entry);
+    const float corrected = own.beta * (entry.value[tile.own_row()] - tile.read(entry.key));
+    float values[4];
+    tile.share(corrected, values);
+    tile.add(values, entry.key);
+    return {tile.read(own.query), corrected};
+  }
+
+  const GatedDeltaRule& op;
+  const delta::Gate gate;
+};
+
+template <class Rule, class Stored, int kBlocksPerSm>
+__global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
+    replay_scan(const __grid_constant__ Replay<typename Rule::Op> problem,
+                const __grid_constant__ Plan plan) {
+  using Tile = typename Rule::Tile;
+  using T = typename Rule::Element;
+  const auto& op = problem.op;
+  const Ring& ring = problem.ring;
+  // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
+  if (plan.is_one_wave) pdl_launch_dependents();
+  Job job;
+  int sequence = blockIdx.x;
+  job.first_row = plan.slices.divmod(sequence) * plan.block_rows;
+  job.group = job.head = plan.heads.divmod(sequence);
+  job.writes_keys = plan.heads_per_group.divmod(job.group) == 0 && job.first_row == 0;
+  job.rows = min(plan.block_rows, plan.rows - job.first_row);
+  job.column = int64_t{job.head} * plan.rows + job.first_row;
+  job.cursor = cursor_of(ring, sequence);
+  const RingCursor& cursor = job.cursor;
+  const int held = cursor.held, length = cursor.length;
+  if (cursor.is_idle()) return pdl_wait();
+
+  Tile tile(job.rows, plan.width);
+  const Stored* before = cursor.template before<Stored>(op.state);
+  tile.fetch(before ? before + job.column * plan.width : nullptr);
+  auto* const entries = reinterpret_cast<typename Rule::Entry*>(shared_memory());
+  auto* const tokens =
+      reinterpret_cast<typename Rule::Token*>(entries + kRingTokens + ring.max_length);
+  const Rule rule(op, job);
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
+  const auto key_of = [&](int i) { return ring.entry(cursor, ring.keys, job.group, i); };
+  const auto gate_of = [&](int i) { return ring.entry(cursor, ring.gates, job.head, i); };
+  const auto value_of = [&](int i) {
+    return ring.entry(cursor, ring.values, job.head, i) + job.first_row;
+  };
+#pragma unroll 1
+  for (int i = warp; i < held; i += warps) {
+    fetch_key<Tile::kColumns>(entries[i].key, key_of(i), plan.width);
+    fetch_floats<Tile::kBlockRows>(entries[i].value, value_of(i), job.rows);
+    rule.fetch_gate(entries[i], gate_of(i));
+  }
+  cp_async_commit();
+#if __CUDA_ARCH__ >= 900
+  if (plan.prefetch && threadIdx.x == 0 && blockIdx.x + plan.prefetch < gridDim.x) {
+    int s = blockIdx.x + plan.prefetch;
+    const int first = plan.slices.divmod(s) * plan.block_rows, head = plan.heads.divmod(s);
+    const RingCursor next = cursor_of(ring, s);
+    const Stored* from = next.before<Stored>(op.state);
+    if (from && !next.is_idle()) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + (head * plan.rows + first) * plan.width),
+          "r"(int(min(plan.block_rows, plan.rows - first) * plan.width * sizeof(Stored))));
+    }
+  }
+#endif
+
+  const auto catch_up = [&] {
+    tile.unpack();
+#pragma unroll 1
+    for (int i = 0; i < held; ++i) {
+      float values[4];
+      load_floats(entries[i].value + tile.first_row(), values);
+      rule.decay(tile, entries[i]);
+      tile.add(values, entries[i].key);
+    }
+  };
+  // A lone wave has time to spare while the kernel before it runs.
+  const bool is_early = plan.is_one_wave && held > 0;
+  if (is_early) {
+    cp_async_wait();
+    __syncthreads();
+    catch_up();
+  }
+  pdl_wait();
+  pdl_launch_dependents();
+#pragma unroll 1
+  for (int t = warps - 1 - warp; t < length; t += warps) {
+    auto& entry = entries[held + t];
+    rule.stage(job, cursor.token + t, entry, tokens[t]);
+    if (!cursor.keeps(t)) continue;
+    __syncwarp();
+    float *const key = key_of(held + t), *const gate = gate_of(held + t);
+#pragma unroll 1
+    for (int i = lane; job.writes_keys && i < plan.width; i += 32) key[i] = entry.key[i];
+#pragma unroll 1
+    for (int i = lane; job.first_row == 0 && i < ring.gates.width; i += 32) gate[i] = entry.gate[i];
+  }
+  cp_async_wait();
+  __syncthreads();
+  if (!is_early) catch_up();
+
+  const int64_t y_stride = plan.heads.value() * int64_t{plan.rows};
+#pragma unroll 1
+  for (int t = 0;; ++t) {
+    if (t == cursor.checkpoint) {
+      tile.store(cursor.template after<Stored>(op.state) + job.column * plan.width);
+    }
+    if (t == length) return;
+    const float2 result = rule.advance(tile, entries[held + t], tokens[t]);
+    if (!tile.writes_own_row()) continue;
+    static_cast<T*>(op.y)[(cursor.token + t) * y_stride + job.column + tile.own_row()] =
+        from_float<T>(result.x);
+    if (cursor.keeps(t)) value_of(held + t)[tile.own_row()] = result.y;
+  }
+}
+
+int knob(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value && *value ? std::atoi(value) : otherwise;
+}
+
+template <class Rule, class Stored>
+void launch_scan(const Replay<typename Rule::Op>& problem, int groups, int rows, int width,
+                 const Context& context) {
+  using Tile = typename Rule::Tile;
+  constexpr int kBlocksPerSm = Tile::kColumns == 128 ? 4 : 3;
+  const int heads = problem.op.heads, max_length = problem.ring.max_length;
+  const int slices = ceil_div(rows, std::min(knob("REPLAY_ROWS", 64), Tile::kBlockRows));
+  const int warps = ceil_div(ceil_div(rows, slices), Tile::kWarpRows);
+  const int64_t blocks = int64_t{problem.ring.count} * heads * slices;
+  const Plan plan{FastDivmod(slices), FastDivmod(heads), FastDivmod(heads / groups),
+                  warps * Tile::kWarpRows, rows, width,
+                  blocks * warps <= kBlocksPerSm * kWarps * context.device().sm_count,
+                  knob("REPLAY_PREFETCH", 0)};
+  const size_t shared = (kRingTokens + max_length) * sizeof(typename Rule::Entry) +
+                        max_length * sizeof(typename Rule::Token);
+  launch_pdl(replay_scan<Rule, Stored, kBlocksPerSm>, blocks, 32 * warps, shared, context, problem, plan);
+}
+
+template <template <class, class> class Rule, class Stored, class Op>
+void run_scan(const Replay<Op>& problem, int groups, int rows, int width, const Context& context) {
+  with_type(problem.op.type, [&](auto type) {
+    using T = decltype(type);
+    const auto launch = width <= 128 ? launch_scan<Rule<T, StateTile<16, Stored>>, Stored>
+                                     : launch_scan<Rule<T, StateTile<32, Stored>>, Stored>;
+    launch(problem, groups, rows, width, context);
+  });
+}
+
+void run_ssd(const Replay<SsdScan>& problem, const Context& context) {
+  const SsdScan& op = problem.op;
+  const auto run = op.state.type == DType::kFloat32 ? run_scan<Ssd, float, SsdScan>
+                                                    : run_scan<Ssd, __nv_bfloat16, SsdScan>;
+  run(problem, op.groups, op.head_dim, op.d_state, context);
+}
+
+void run_delta(const Replay<GatedDeltaRule>& problem, const Context& context) {
+  const GatedDeltaRule& op = problem.op;
+  run_scan<Delta, float>(problem, op.key_heads, op.value_dim, op.key_dim, context);
+}
+
+}  // namespace
+}  // namespace replay
+
+void run(const Replay<SsdScan>& problem, const Context& context) {
+  static constexpr Candidate<Replay<SsdScan>, Context> kCandidates[] = {{"replay", replay::run_ssd}};
+  run_best(kCandidates, problem, context);
+}
+
+void run(const Replay<GatedDeltaRule>& problem, const Context& context) {
+  static constexpr Candidate<Replay<GatedDeltaRule>, Context> kCandidates[] = {
+      {"replay", replay::run_delta}};
+  run_best(kCandidates, problem, context);
+}
+
+}  // namespace ssmrt::cuda

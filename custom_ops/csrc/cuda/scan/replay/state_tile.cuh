@@ -1,0 +1,146 @@
+// The part of a head's state that one thread of a replay kernel keeps in registers.
+#pragma once
+
+#include "core/ring.h"
+#include "cuda/arch/warp_reduce.cuh"
+
+namespace ssmrt::cuda::replay {
+
+// A warp stages each of the ring's entries, and each new token.
+inline constexpr int kWarps = kRingTokens;
+
+__device__ __forceinline__ RingCursor cursor_of(const Ring& ring, int sequence) {
+  const int4 words = __ldg(reinterpret_cast<const int4*>(ring.cursors) + sequence);
+  return reinterpret_cast<const RingCursor&>(words);
+}
+
+// A warp starts to copy `count` floats to shared memory, followed by zeros up to kRoom. `from` may
+// be null for all zeros.
+template <int kRoom>
+__device__ __forceinline__ void fetch_floats(float* to, const float* from, int count) {
+#pragma unroll
+  for (int i = threadIdx.x % 32, pass = 0; pass < (kRoom + 31) / 32; i += 32, ++pass) {
+    if (kRoom % 32 && i >= kRoom) break;
+    if (!from || i >= count) {
+      to[i] = 0;
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + i)),
+                   "l"(from + i)
+                   : "memory");
+    }
+  }
+}
+
+// The same for a row of the state's width, which is whole vectors of 16 bytes.
+template <int kRoom>
+__device__ __forceinline__ void fetch_key(float* to, const float* from, int count) {
+#pragma unroll
+  for (int i = 4 * (threadIdx.x % 32), pass = 0; pass < kRoom / 128; i += 128, ++pass) {
+    cp_async(shared_address(to + i), from + min(i, count - 4), i < count);
+  }
+}
+
+// Four rows by eight columns. kLanes threads lie across the columns, each with two runs of four.
+// Whatever lies outside the state is zero.
+template <int kLanes, class Stored = float>
+class StateTile {
+ public:
+  static constexpr int kColumns = 8 * kLanes, kWarpRows = 4 * 32 / kLanes;
+  static constexpr int kBlockRows = kWarps * kWarpRows;
+
+  // The block has `rows` rows of `width` elements.
+  __device__ __forceinline__ StateTile(int rows, int width) : rows_(rows), width_(width) {}
+
+  // Only starts the loads, so that more can follow. `from` is the block's first row, or null.
+  __device__ __forceinline__ void fetch(const Stored* from) {
+    each_run([&](int r, int half, bool exists, int at) {
+      stored_[r][half] = {};
+      if (from && exists) stored_[r][half] = __ldcs(reinterpret_cast<const Words*>(from + at));
+    });
+  }
+  __device__ __forceinline__ void unpack() {
+    each_run([&](int r, int half, bool, int) {
+      reinterpret_cast<const Vector<Stored, 4>&>(stored_[r][half]).upcast(S_[r][half]);
+    });
+  }
+  __device__ __forceinline__ void store(Stored* to) const {
+    each_run([&](int r, int half, bool exists, int at) {
+      const auto vector = Vector<Stored, 4>::downcast(S_[r][half]);
+      if (exists) __stcs(reinterpret_cast<Words*>(to + at), reinterpret_cast<const Words&>(vector));
+    });
+  }
+
+  // Both take the decay less one, which keeps the rate of a slow decay.
+  __device__ __forceinline__ void decay(float by) {
+    each_element([&](float& s, int, int, int) { s = fmaf(by, s, s); });
+  }
+  __device__ __forceinline__ void decay(const float* by_column) {
+    const Row by(by_column);
+    each_element([&](float& s, int, int half, int e) { s = fmaf(by.runs[half][e], s, s); });
+  }
+
+  // S += values key^T
+  __device__ __forceinline__ void add(const float (&values)[4], const float* key) {
+    const Row k(key);
+    each_element([&](float& s, int r, int half, int e) { s = fmaf(values[r], k.runs[half][e], s); });
+  }
+
+  // The product of `query` and the row own_row().
+  __device__ __forceinline__ float read(const float* query) {
+    const Row q(query);
+    float sums[4] = {};
+    each_element([&](float& s, int r, int half, int e) { sums[r] = fmaf(s, q.runs[half][e], sums[r]); });
+    warp_reduce_scatter<1, kLanes / 2>(sums);
+    return warp_sum(sums[0], kLanes / 4);
+  }
+
+  // Gives the thread the `own` of each of its four rows.
+  static __device__ __forceinline__ void share(float own, float (&values)[4]) {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) values[r] = __shfl_sync(kFullMask, own, r * kLanes / 4, kLanes);
+  }
+
+  static __device__ __forceinline__ int first_row() { return threadIdx.x / kLanes * 4; }
+  static __device__ __forceinline__ int own_row() { return threadIdx.x / (kLanes / 4); }
+  // True in one thread for each row.
+  __device__ __forceinline__ bool writes_own_row() const {
+    return threadIdx.x % (kLanes / 4) == 0 && own_row() < rows_;
+  }
+
+ private:
+  using Words = std::conditional_t<sizeof(Stored) == 4, uint4, uint2>;
+
+  static __device__ __forceinline__ int column(int half) {
+    return 4 * (half * kLanes + threadIdx.x % kLanes);
+  }
+
+  // This thread's columns of a row in shared memory.
+  struct Row {
+    __device__ __forceinline__ explicit Row(const float* row) {
+      load_floats(row + column(0), runs[0]);
+      load_floats(row + column(1), runs[1]);
+    }
+    float runs[2][4];
+  };
+
+  template <class Visit>
+  __device__ __forceinline__ void each_run(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int row = first_row() + i / 2, at = column(i % 2);
+      visit(i / 2, i % 2, row < rows_ && at < width_, row * width_ + at);
+    }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void each_element(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) visit(S_[i % 4][i / 16][i / 4 % 4], i % 4, i / 16, i / 4 % 4);
+  }
+
+  const int rows_, width_;
+  Words stored_[4][2];
+  float S_[4][2][4];
+};
+
+}  // namespace ssmrt::cuda::replay
