@@ -59,7 +59,9 @@ class Graph:
         inputs = x, self.weight(width, dtype=FP32), bias, residual, gate
         return self.RMSNorm(*inputs, domain="ai.ssmrt", outputs=2 if residual else 1, **attributes)
 
-    def save(self, path, *outputs, dtype=None, shape=None, **metadata):
+    def save(self, path, *outputs, dtype=None, shape=None, declared=None, **metadata):
+        """`declared` has further outputs, each with its own type and shape."""
+
         def declare(name, dtype, shape):
             return helper.make_tensor_value_info(name, onnx_type(dtype), shape)
 
@@ -67,7 +69,8 @@ class Graph:
             self.nodes,
             "graph",
             [declare(name, *described) for name, described in self.inputs.items()],
-            [declare(name, dtype or self.dtype, shape) for name in outputs],
+            [declare(name, dtype or self.dtype, shape) for name in outputs]
+            + [declare(name, *described) for name, described in (declared or {}).items()],
             self.constants,
         )
         domains = {node.domain for node in self.nodes} | {""}

@@ -68,7 +68,7 @@ int64_t most_rows(const Problem& problem) {
 }
 
 bool equally_long(const Sequences& sequences) {
-  return sequences.tokens == sequences.count * sequences.max_length;
+  return !sequences.is_padded && sequences.tokens == sequences.count * sequences.max_length;
 }
 
 // Plans split-KV for `busy` tiles, when `wave` blocks fill the GPU. Decoding sequences are bound by

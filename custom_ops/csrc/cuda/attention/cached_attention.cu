@@ -39,10 +39,12 @@ __global__ void __launch_bounds__(32 * kWarps)
   pdl_launch_dependents();
   int token = blockIdx.x;
   const int job = blocks_per_token.divmod(token) * kWarps + threadIdx.x / 32;
-  if (job >= jobs) return pdl_wait();
   const Sequences& sequences = op.sequences;
+  if (job >= jobs || (sequences.is_padded && token >= sequences.offsets[sequences.count])) {
+    return pdl_wait();
+  }
   const int64_t sequence =
-      sequences.tokens == sequences.count * sequences.max_length
+      !sequences.is_padded && sequences.tokens == sequences.count * sequences.max_length
           ? token / static_cast<int>(sequences.max_length)
           : last_starting_by(sequences, token, [&](int64_t b) { return sequences.offsets[b]; });
   const int position = sequences.past_lengths[sequence] + (token - sequences.offsets[sequence]);

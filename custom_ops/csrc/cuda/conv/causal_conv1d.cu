@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t sequence = opening ? row : sequence_of(sequences, row - sequences.count);
     const int64_t begin = sequences.begin(sequence), length = sequences.length(sequence);
     const int64_t from = opening ? 0 : row - sequences.count - begin;
-    if (!opening && from < kept) continue;
+    if (!opening && (from < kept || from >= length)) continue;
     const float* before = op.state.before(sequences, sequence);
     const auto input = [&](int64_t t) {
       if (t >= 0) return read(op.type, op.x, begin + t, channel);
@@ -126,7 +126,8 @@ class Window {
   // The kRun tokens from `first`, less those in openings.
   __device__ __forceinline__ void run(int64_t first) {
     const Sequences& sequences = op_.sequences;
-    const int tokens = min(sequences.tokens - first, int64_t{kRun});
+    const int tokens = min(sequences.begin(sequences.count) - first, int64_t{kRun});
+    if (tokens <= 0) return;  // they are padding
     Inputs inputs[kKept + kRun] = {};
     const T* x = op_.x.row<T>(first - kKept) + channel_;
 #pragma unroll

@@ -95,7 +95,7 @@ std::string bucket_of(const Gemm& gemm) {
   if (gemm.tail) bucket.exact("tail", gemm.tail->n);
   if (gemm.convolution) {
     const Sequences& sequences = gemm.convolution->sequences;
-    bucket.flag(sequences.max_length == 1 ? "conv=decode"
+    bucket.flag(sequences.max_length == 1 || gemm.ring ? "conv=decode"
                 : sequences.count == 1    ? "conv=prefill"
                                           : "conv=mixed",
                 true);
@@ -113,7 +113,8 @@ Fused run(const Gemm& gemm, const Context& context) {
   const NvtxRange range("Gemm");
   Timer timer(context);
   tune::Tuner tuner("Gemm", [&] { return bucket_of(gemm); }, timer);
-  if (tune::Tuner::tunes()) tuner.tune([&] { return measure_candidates(gemm, context); });
+  // A ring has no scratch copy to time on. It shares the timings of a plain decode step.
+  if (tune::Tuner::tunes() && !gemm.ring) tuner.tune([&] { return measure_candidates(gemm, context); });
   return run_candidate(gemm, tuner, context);
 }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "cuda/arch/pdl.cuh"
+#include "cuda/conv/causal_steps.cuh"
 #include "cuda/gemm/gemv_weights.cuh"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/prologue_epilogue.cuh"
@@ -35,7 +36,23 @@ struct Params {
   Gemm gemm;
   CausalConv1d convolution;  // it has no channels if absent
   Plan plan;
+  Ring ring;  // the convolution's; without one, each of its sequences has one token
 };
+
+// The thread that finishes a feature of token number b also convolves it for sequence b.
+template <class T>
+__device__ __forceinline__ void load_convolution(const Params& params, int sequence, int feature,
+                                                 CausalSteps<T, 1>& steps) {
+  const CausalConv1d& op = params.convolution;
+  const int channel = feature - params.plan.first_channel;
+  if (channel < 0 || channel >= op.channels) return;
+  if (!params.ring.cursors) {
+    const int slot = op.sequences.slot(sequence);
+    steps.load({slot, sequence, 1, 0, 0, 1, !op.state.before(op.sequences, sequence)}, channel);
+  } else if (sequence < params.ring.count) {
+    steps.load(params.ring.cursors[sequence], channel);
+  }
+}
 
 template <class Weights>
 class WeightRing {
@@ -180,10 +197,10 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
   const bool finishes =
       own_token < inputs.count && own_row < Weights::unit_features(gemm) && feature < gemm.n;
   OutputElement<T> output;
-  ConvolutionStep<T> convolution;
+  CausalSteps<T, 1> convolution(params.convolution, params.ring);
   if (finishes) {
     output.load_biases(gemm, feature);
-    convolution.load(params.convolution, token, feature - plan.first_channel);
+    load_convolution(params, token, feature, convolution);
   }
 
   pdl_wait();
@@ -211,15 +228,26 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
 
   const float factor = finishes ? inputs.remaining_factor(own_token) : 0;
   __syncthreads();
-  if (!finishes) return;
-  float product = 0, second = 0;
+  float value = 0;
+  if (finishes) {
+    float product = 0, second = 0;
 #pragma unroll
-  for (int other = 0; other < kMaxWarps; ++other) {
-    if (other < warps) product += partials[other * apart + threadIdx.x];
-    if (other < warps && gemm.second.weight) second += partials[other * apart + threadIdx.x + 8];
+    for (int other = 0; other < kMaxWarps; ++other) {
+      if (other < warps) product += partials[other * apart + threadIdx.x];
+      if (other < warps && gemm.second.weight) second += partials[other * apart + threadIdx.x + 8];
+    }
+    // The convolution takes it rounded, as its own kernels would read it.
+    value = to_float(from_float<T>(output.store(gemm, token, feature, product * factor, second * factor)));
   }
-  const float value = output.store(gemm, token, feature, product * factor, second * factor);
-  convolution.store(params.convolution, token, feature - plan.first_channel, value);
+  const bool shares = params.ring.max_length > 1;  // a sequence's tokens are in several threads
+  if (shares) {
+    if (finishes) partials[threadIdx.x] = value;
+    __syncthreads();
+  }
+#pragma unroll 1
+  for (int t = 0; t < convolution.cursor.length; ++t) {
+    convolution.step(t, {shares ? partials[(convolution.cursor.token + t) * rows + threadIdx.x % rows] : value});
+  }
 }
 
 // The blocks after those of the main problem compute its tail.
@@ -274,15 +302,24 @@ int warps_for(const Gemm& gemm) {
   return best;
 }
 
+// Whether every block has all the tokens of its sequences, and a thread for each of those.
+bool has_whole_sequences(const Gemm& gemm, const Plan& plan) {
+  const Sequences sequences = gemm.ring ? Sequences{gemm.ring->count, gemm.m, gemm.ring->max_length}
+                                        : gemm.convolution->sequences;
+  if (sequences.max_length == 1) return sequences.count == gemm.m;
+  return gemm.ring && gemm.m <= plan.tokens && sequences.count <= gemm.m;
+}
+
 template <class Weights>
 Fused launch_gemv(const Gemm& gemm, const Context& context) {
   using T = typename Weights::Element;
   const int warps = warps_for<Weights>(gemm);
   Params params{gemm, {}, make_plan<Weights>(gemm, warps, context.device())}, tail{};
   const CausalConv1d* op = gemm.convolution;
-  const bool convolves = op && op->sequences.count == gemm.m && op->sequences.max_length == 1 &&
-                         op->width <= ConvolutionStep<T>::kTaps && op->type == gemm.x.type;
+  const bool convolves = op && op->width <= kMostStepTaps && op->type == gemm.x.type &&
+                         has_whole_sequences(gemm, params.plan);
   if (convolves) {
+    if (gemm.ring) params.ring = *gemm.ring;
     params.convolution = *op;
     params.plan.first_channel = gemm.first_channel();
   }

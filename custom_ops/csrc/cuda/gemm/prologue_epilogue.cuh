@@ -1,5 +1,4 @@
-// What the GEMV kernels do around the multiplication: the RMSNorm prologue, the epilogue, and one
-// decode step of a causal convolution.
+// What the GEMV kernels do around the multiplication: the RMSNorm prologue and the epilogue.
 #pragma once
 
 #include "cuda/gemm/epilogue.cuh"
@@ -95,48 +94,6 @@ class OutputElement {
 
  private:
   float biases_[2], other_[1] = {};
-};
-
-// One channel of a convolution, for a sequence of one token. Taps are padded with zeros in front.
-template <class T>
-class ConvolutionStep {
- public:
-  static constexpr int kTaps = 4;
-
-  // Loads the state and weights, before the token is known. A channel out of range does nothing.
-  __device__ __forceinline__ void load(const CausalConv1d& op, int sequence, int channel) {
-    if (channel < 0 || channel >= op.channels) return;
-    const float* before = op.state.before(op.sequences, sequence);
-    const int absent = kTaps - op.width;
-    const float* weights = op.weight + channel * op.width - absent;
-    after_ = op.state.after(op.sequences, sequence) + channel;
-    sum_ = op.bias ? op.bias[channel] : 0;
-    newest_weight_ = weights[kTaps - 1];
-#pragma unroll
-    for (int i = 0; i < kTaps - 1; ++i) {
-      const bool is_real = i >= absent && before;
-      const float seen = is_real ? before[(i - absent) * op.channels + channel] : 0;
-      sum_ = fmaf(is_real ? weights[i] : 0, seen, sum_);
-      if (i > 0) kept_[i - 1] = seen;
-    }
-  }
-
-  __device__ __forceinline__ void store(const CausalConv1d& op, int sequence, int channel,
-                                        float x) const {
-    if (!after_) return;
-    x = to_float(from_float<T>(x));  // as the prefill kernel would have read it
-    const float y = fmaf(newest_weight_, x, sum_);
-    static_cast<T*>(op.y)[sequence * op.channels + channel] = from_float<T>(op.silu ? silu(y) : y);
-#pragma unroll
-    for (int i = 0; i < kTaps - 1; ++i) {
-      const int row = i - (kTaps - static_cast<int>(op.width));
-      if (row >= 0) after_[row * op.channels] = i < kTaps - 2 ? kept_[i] : x;
-    }
-  }
-
- private:
-  float* after_ = nullptr;
-  float sum_, newest_weight_, kept_[kTaps - 2];
 };
 
 }  // namespace ssmrt::cuda

@@ -76,10 +76,13 @@ inline Segmentation segment(const Sequences& sequences, int64_t chunk, int64_t s
   const int64_t length = ceil_div(ceil_div(longest, chunk), splits) * chunk;
   splits = ceil_div(longest, length);
 
+  const int64_t most = sequences.count * splits;
+  if (sequences.is_padded) {
+    return {static_cast<int>(length), static_cast<int>(splits), most, splits > 1 ? most : 0};
+  }
   // Unless some sequences are empty, each has one token and the others share the surplus.
   const int64_t surplus = std::max<int64_t>(sequences.tokens - longest - (sequences.count - 1), 0);
   const int64_t others = std::min(sequences.count - 1, surplus);
-  const int64_t most = sequences.count * splits;
   return {static_cast<int>(length), static_cast<int>(splits),
           std::min(most, splits + others + surplus / length),
           splits > 1 ? std::min(most, splits + 2 * ((sequences.tokens - longest) / length)) : 0};
