@@ -1,4 +1,4 @@
-"""The Triton kernels of mamba_ssm and fla-core, on the arguments of our ops.
+"""The Triton kernels of mamba_ssm, fla-core and vLLM, on the arguments of our ops.
 
 Each function returns a call to time. Whatever a peer needs rearranged is rearranged beforehand, and
 its autotuner starts afresh, since it would otherwise keep the first shape's choice.
@@ -10,11 +10,16 @@ import importlib.util
 import os
 import sys
 import types
+from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks.gpu_timing import seconds
+
+VLLM_WINDOW = 16
 
 
 def _mamba_ssm(module):
@@ -26,6 +31,32 @@ def _mamba_ssm(module):
         sys.modules["mamba_ssm"] = package = types.ModuleType("mamba_ssm")
         package.__path__ = found.submodule_search_locations
     return importlib.import_module(f"mamba_ssm.ops.triton.{module}")
+
+
+def _vllm(module):
+    """Import Triton kernels from an unpacked wheel, since vLLM needs a torch of its own."""
+    ops = "vllm.model_executor.layers.mamba.ops"
+    if ops not in sys.modules:
+        found = importlib.util.find_spec("vllm")
+        if found is None:
+            raise SystemExit("put vLLM's unpacked wheel on PYTHONPATH, or pass --no-peers")
+        folder = Path(next(iter(found.submodule_search_locations))).parent / ops.replace(".", "/")
+        triton, gpu = importlib.import_module("triton"), torch.cuda.get_device_name()
+        platform = mock.Mock(**{f"is_{kind}.return_value": False for kind in ("rocm", "cpu")})
+        platform.is_device_capability_family.return_value = False
+        stubs = {
+            "vllm": {"__path__": []},
+            "vllm.envs": {"VLLM_TUNED_CONFIG_FOLDER": None},
+            "vllm.logger": {"init_logger": mock.Mock()},
+            "vllm.platforms": {"current_platform": platform},
+            "vllm.triton_utils": {"HAS_TRITON": True, "triton": triton, "tl": triton.language},
+            "vllm.utils.platform_utils": {"get_device_name_as_file_name": lambda: gpu.replace(" ", "_")},
+            "vllm.v1.attention.backends.utils": {"NULL_BLOCK_ID": -1},
+            ops: {"__path__": [str(folder)]},
+        }
+        for name, members in stubs.items():
+            vars(sys.modules.setdefault(name, types.ModuleType(name))).update(members)
+    return importlib.import_module(f"{ops}.{module}")
 
 
 def _forget_tuning():
@@ -67,11 +98,49 @@ def fla_delta_rule(q, k, v, g, beta, A, dt_bias, beta_sigmoid):
     return lambda: scan(q, k, v, g, beta, output_final_state=True, use_qk_l2norm_in_kernel=True)[0]
 
 
-def mamba_ssm_step(x, dt, A, B, C, D, dt_bias, state):
-    step = _mamba_ssm("selective_state_update").selective_state_update
+def _step_arguments(x, dt, A, B, C, D, dt_bias, state):
     dt, D, dt_bias = (u[..., None].expand(*u.shape, x.shape[-1]) for u in (dt[:, 0], D, dt_bias))
     A = A[:, None, None].expand(state.shape[1:])
-    return lambda: step(state, x[:, 0], dt, A, B[:, 0], C[:, 0], D, None, dt_bias, True)
+    given = {"x": x[:, 0], "dt": dt, "A": A, "B": B[:, 0], "C": C[:, 0], "D": D}
+    return given | {"state": state.clone(), "dt_bias": dt_bias, "dt_softplus": True}
+
+
+def mamba_ssm_step(**ours):
+    return partial(_mamba_ssm("selective_state_update").selective_state_update, **_step_arguments(**ours))
+
+
+def vllm_step(**ours):
+    step, given = _vllm("mamba_ssm").selective_state_update, _step_arguments(**ours)
+    y = torch.empty_like(given["x"])
+
+    def run():
+        step(**given, out=y)
+        return y
+
+    return run
+
+
+def vllm_replay(**ours):
+    """A whole window of steps on the same token, of which the last writes the state."""
+    name = "selective_state_update_replayssm_output_only"
+    step, given = getattr(_vllm(name), name), _step_arguments(**ours)
+    x, B = given["x"], given["B"]
+    given |= {
+        "x_cache": x.new_zeros(*x.shape[:2], VLLM_WINDOW, x.shape[2]),
+        "dt_cache": x.new_zeros(*x.shape[:2], VLLM_WINDOW, dtype=torch.float32),
+        "B_cache": B.new_zeros(*B.shape[:2], VLLM_WINDOW, B.shape[2]),
+        "bc_pre": B.new_zeros(*B.shape[:2], VLLM_WINDOW, dtype=torch.float32),
+        "out": torch.empty_like(x),
+    }
+    positions = [x.new_full(x.shape[:1], at, dtype=torch.int32) for at in range(VLLM_WINDOW)]
+    flushes = [position == VLLM_WINDOW - 1 for position in positions]
+
+    def run():
+        for position, flush in zip(positions, flushes, strict=True):
+            step(**given, write_pos=position, is_flush=flush, max_cache_len=VLLM_WINDOW)
+        return given["out"]
+
+    return run
 
 
 def mamba_ssm_siso(x, dt, A, trap, angles, B, C, B_bias, C_bias, D, dt_bias, z=None):

@@ -1,11 +1,15 @@
-"""The CUDA scans against Triton kernels and the floor. The peers need mamba-ssm and fla-core."""
+"""The CUDA scans against Triton kernels and the floor.
+
+The peers need mamba-ssm, fla-core, and the folder of vLLM's unpacked wheel on PYTHONPATH.
+"""
 
 from functools import partial
 
 import torch
 
 from benchmarks import gpu_scan_peers as peers
-from benchmarks.gpu_timing import Kernel, randn, run_benchmarks
+from benchmarks.gpu_timing import Kernel, randn, run_benchmarks, seconds
+from benchmarks.rings import DEFERRED, TOKENS, RingStep
 from ssmrt import custom_ops
 
 BF16 = torch.bfloat16
@@ -70,10 +74,63 @@ def ssd_scan_fp32(card):
 
 def ssd_step(card):
     for batch in (1, 64, 256):
-        arguments, state = ssd_arguments((batch, 1), 80), randn(batch, 80, HEAD_DIM, D_STATE)
-        peer = partial(peers.mamba_ssm_step, **arguments, state=state.clone())
-        kernel = Kernel(custom_ops.ssd_scan, **arguments, state=state)
-        card.report(f"SSD step, batch {batch}", kernel, {"mamba_ssm": peer})
+        arguments = ssd_arguments((batch, 1), 80) | {"state": randn(batch, 80, HEAD_DIM, D_STATE)}
+        before = arguments | {"state": arguments["state"].clone()}
+        steps = {"mamba_ssm": peers.mamba_ssm_step, "vLLM": peers.vllm_step}
+        card.report(
+            f"SSD step, batch {batch}",
+            Kernel(custom_ops.ssd_scan, **arguments),
+            {name: partial(step, **before) for name, step in steps.items()},
+        )
+
+
+def seconds_a_step(op, arguments, window, steps):
+    """`window` takes `steps` steps on the one token in `arguments`. Its last output is checked."""
+    wide = {
+        name: (x.expand(-1, steps, *x.shape[2:]) if name in op.row_axes else x).double()
+        for name, x in arguments.items()
+        if torch.is_tensor(x)
+    }
+    expected = op.reference(**arguments | wide)[0][:, -1]
+    error = float((window().reshape(expected.shape) - expected).norm() / expected.norm())
+    if not error < 1e-2:
+        raise SystemExit(f"{op.name} is wrong after {steps} steps: relative error {error:.1e}")
+    return seconds(window) / steps
+
+
+def replay_window(op, arguments):
+    """Steps on a ring until it is full, and then the one that writes the state."""
+    batch, state = len(arguments["state"]), arguments["state"]
+    packed = arguments | {name: arguments[name].clone() for name in op.states}
+    packed |= {name: arguments[name][:, 0] for name in op.row_axes if name in arguments}
+    memory = torch.empty(2 * state.numel(), device="cuda")
+    y = packed[op.inputs[0]].new_empty(state.shape[:-1])
+    steps = [
+        RingStep(memory, [(b, 1, held, 0, DEFERRED if held < TOKENS else 1, 0) for b in range(batch)])
+        for held in range(TOKENS + 1)
+    ]
+    return lambda memory=memory: [step.run(op, y, packed) for step in steps][-1]
+
+
+def report_replay(card, title, op, arguments, peer=None):
+    """The floor reads the state in every step, and writes it in one of a window."""
+    steps = TOKENS + 1
+    ours = seconds_a_step(op, arguments, replay_window(op, arguments), steps)
+    floor = arguments["state"].nbytes * (1 + 1 / steps) / card.bytes_per_second
+    parts = [f"replay {1e6 * ours:.1f} us", f"floor {1e6 * floor:.1f} ({floor / ours:.0%})"]
+    if peer and card.with_peers:
+        theirs = seconds_a_step(op, arguments, peer(**arguments), peers.VLLM_WINDOW)
+        parts.append(f"vLLM {1e6 * theirs:.1f} ({theirs / ours:.2f}x)")
+    print(f"{title}: {'; '.join(parts)}", flush=True)
+
+
+def ssd_replay(card):
+    for name, dtype in [("fp32", torch.float32), ("bf16", BF16)]:
+        for batch in (64, 256):
+            state = randn(batch, 80, HEAD_DIM, D_STATE, dtype=dtype)
+            arguments = ssd_arguments((batch, 1), 80) | {"state": state}
+            title = f"SSD step with replay, {name} state, batch {batch}"
+            report_replay(card, title, custom_ops.ssd_scan, arguments, peers.vllm_replay)
 
 
 def ssd_packed(card):
@@ -112,8 +169,9 @@ def mamba3_step(card):
             "k_state": randn(batch, rank, 80, D_STATE),
             "x_state": randn(batch, 80, HEAD_DIM),
         }
-        kernel = Kernel(custom_ops.mamba3_scan, **mamba3_arguments((batch, 1), 80, rank), **states)
-        card.report(f"Mamba-3 step, rank {rank}, batch {batch}", kernel)
+        op, arguments = custom_ops.mamba3_scan, mamba3_arguments((batch, 1), 80, rank) | states
+        card.report(f"Mamba-3 step, rank {rank}, batch {batch}", Kernel(op, **arguments))
+        report_replay(card, "  with replay", op, arguments)
 
 
 def delta_arguments(tokens, dtype=BF16):
@@ -142,6 +200,7 @@ def delta_step(card):
     for batch in (1, 64, 256):
         arguments = delta_arguments((batch, 1)) | {"state": randn(batch, 16, 128, 128)}
         card.report(f"Delta step, batch {batch}", Kernel(custom_ops.gated_delta_rule, **arguments))
+        report_replay(card, "  with replay", custom_ops.gated_delta_rule, arguments)
 
 
 def selective_scan(card):
@@ -171,6 +230,7 @@ if __name__ == "__main__":
             ssd_scan,
             ssd_scan_fp32,
             ssd_step,
+            ssd_replay,
             ssd_packed,
             mamba3_scan,
             mamba3_step,

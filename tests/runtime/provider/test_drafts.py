@@ -12,7 +12,7 @@ from ssmrt.runtime.native import binding, handles
 from tests.runtime.provider.graphs import BF16, FP32, Graph, assert_close, onnx_type
 
 WIDTH, HEADS, SIZE, VOCABULARY, PAGE = 64, 4, 16, 96, 16
-SLOTS, LONGEST = 12, 160
+SLOTS, LONGEST = 12, 256
 
 
 class Model(Graph):
