@@ -2,6 +2,7 @@
 //
 // A thread owns 16 bytes of the state in each of four channels, and up to 32 lanes lie across
 // d_state. The state is read and written once, so memory bandwidth bounds the kernel.
+#include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/scan/decode/decode.h"
 #include "cuda/scan/recurrence.cuh"
@@ -15,7 +16,7 @@ constexpr int kBlocksPerSm = 8;  // fewer keep too few loads in flight
 
 struct DecodePlan {
   int lane_shift;  // log2 of the lanes across d_state
-  int slices;      // blocks across a head
+  FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
   bool is_one_wave;
 };
 
@@ -26,15 +27,15 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
   constexpr int kWidth = 16 / sizeof(Stored);
   // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
   if (plan.is_one_wave) pdl_launch_dependents();
-  const unsigned heads = op.heads, width = heads * plan.slices, sequence = blockIdx.x / width;
-  const int head = blockIdx.x % width / plan.slices, slice = blockIdx.x % width % plan.slices;
+  int sequence = blockIdx.x;
+  const int slice = plan.slices.divmod(sequence), head = plan.heads.divmod(sequence);
   const int64_t token = op.sequences.begin(sequence), length = op.sequences.length(sequence);
   if (length >= kShortestPrefill) return pdl_wait();
   const int lanes = 1 << plan.lane_shift, lane = threadIdx.x & (lanes - 1);
   const int channel = ((slice * kThreads + threadIdx.x) >> plan.lane_shift) * kChannels;
   const int head_dim = op.head_dim, d_state = op.d_state;
   const int64_t column = int64_t{head} * head_dim + channel;
-  const int64_t group = head / (heads / static_cast<unsigned>(op.groups));
+  const int64_t group = plan.heads_per_group.quotient(head);
   const int64_t row = op.sequences.slot(sequence) * op.state.row_size + column * d_state;
   const bool resumes = op.state.before(op.sequences, sequence);
 
@@ -49,8 +50,8 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       if (!resumes) continue;
-      reinterpret_cast<uint4&>(states[i]) =
-          __ldcs(reinterpret_cast<const uint4*>(from + i * d_state));
+      const auto* at = reinterpret_cast<const uint4*>(from + i * d_state);
+      reinterpret_cast<uint4&>(states[i]) = plan.is_one_wave ? __ldcg(at) : __ldcs(at);
     }
     pdl_wait();
     pdl_launch_dependents();
@@ -75,8 +76,11 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     }
     Stored* to = static_cast<Stored*>(op.state.out) + row + n;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {  // streaming stores save a batch 2%
-      __stcs(reinterpret_cast<uint4*>(to + i * d_state), reinterpret_cast<uint4&>(states[i]));
+    for (int i = 0; i < kChannels; ++i) {
+      // Streaming saves a large batch 2%. A small state may stay in L2 until the next step.
+      auto* const at = reinterpret_cast<uint4*>(to + i * d_state);
+      const uint4 words = reinterpret_cast<uint4&>(states[i]);
+      plan.is_one_wave ? __stcg(at, words) : __stcs(at, words);
     }
     if constexpr (kOnePass) break;
   }
@@ -91,13 +95,14 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     sums[i] = fmaf(op.D_per_channel ? recurrence.skip(op, head, channel + i) : skip, x[i], sums[i]);
     if (op.z.data) sums[i] *= silu(z[i]);
   }
-  store_floats(static_cast<T*>(op.y) + token * heads * head_dim + column, sums);
+  store_floats(static_cast<T*>(op.y) + token * op.heads * head_dim + column, sums);
 }
 
 DecodePlan plan_decode(const SsdScan& op) {
   int shift = 0;
   while (shift < 5 && 16 / size_of(op.state.type) << shift < op.d_state) ++shift;
-  return {shift, static_cast<int>(ceil_div(op.head_dim, kChannels * kThreads >> shift))};
+  return {shift, FastDivmod(ceil_div(op.head_dim, kChannels * kThreads >> shift)), FastDivmod(op.heads),
+          FastDivmod(op.heads / op.groups)};
 }
 
 }  // namespace
@@ -112,7 +117,7 @@ std::optional<Declined> decode_declines(const SsdScan& op) {
       !aligned(16, op.state.in, op.state.out)) {
     return Declined::kAlignment;
   }
-  if (op.sequences.count * op.heads * plan_decode(op).slices > INT32_MAX) {
+  if (op.sequences.count * op.heads * op.head_dim > INT32_MAX) {
     return Declined::kTooLarge;
   }
   return std::nullopt;
@@ -120,7 +125,7 @@ std::optional<Declined> decode_declines(const SsdScan& op) {
 
 void run_decode(const SsdScan& op, const Context& context) {
   DecodePlan plan = plan_decode(op);
-  const int64_t blocks = op.sequences.count * op.heads * plan.slices;
+  const int64_t blocks = op.sequences.count * op.heads * plan.slices.value();
   plan.is_one_wave = blocks <= kBlocksPerSm * context.device().sm_count;
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
