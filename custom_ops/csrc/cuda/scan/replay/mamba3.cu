@@ -47,7 +47,7 @@ class Mamba3Replay {
     const int own_token = kWarps - 1 - warp;
     const int64_t at = head_ * op_.head_dim * op_.d_state;
     Tile tile(op_.head_dim, op_.d_state);
-    tile.fetch(cursor_.is_fresh ? nullptr : cursor_.before(op_.state) + at);
+    tile.fetch(static_cast<const float*>(op_.state.in) + cursor_.slot * op_.state.row_size + at, cursor_.is_fresh);
     if (warp == 0) fetch_small_states();
     if (warp < held) fetch_entry(warp);
     cp_async_commit();

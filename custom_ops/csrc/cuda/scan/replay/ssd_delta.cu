@@ -28,7 +28,7 @@ struct Plan {
 struct Job {
   RingCursor cursor;
   int head, group, first_row, rows;
-  int64_t column;  // of its first row, among a token's values
+  int column;  // of its first row, among a token's values
   bool writes_keys;
 };
 
@@ -184,15 +184,17 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
   job.group = job.head = plan.heads.divmod(sequence);
   job.writes_keys = plan.heads_per_group.divmod(job.group) == 0 && job.first_row == 0;
   job.rows = min(plan.block_rows, plan.rows - job.first_row);
-  job.column = int64_t{job.head} * plan.rows + job.first_row;
+  job.column = job.head * plan.rows + job.first_row;
   job.cursor = cursor_of(ring, sequence);
   const RingCursor& cursor = job.cursor;
   const int held = cursor.held, length = cursor.length;
   if (cursor.is_idle()) return pdl_wait();
 
   Tile tile(job.rows, plan.width);
-  const Stored* before = cursor.template before<Stored>(op.state);
-  tile.fetch(before ? before + job.column * plan.width : nullptr);
+  const auto block_state = [&](auto* pool) {
+    return pool + (cursor.slot * op.state.row_size + int64_t{job.column} * plan.width);
+  };
+  tile.fetch(block_state(static_cast<const Stored*>(op.state.in)), cursor.is_fresh);
   auto* const entries = reinterpret_cast<typename Rule::Entry*>(shared_memory());
   auto* const tokens =
       reinterpret_cast<typename Rule::Token*>(entries + kRingTokens + ring.max_length);
@@ -258,16 +260,14 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
   __syncthreads();
   if (!is_early) catch_up();
 
-  const int64_t y_stride = plan.heads.value() * int64_t{plan.rows};
+  const int y_stride = plan.heads.value() * plan.rows;
 #pragma unroll 1
   for (int t = 0;; ++t) {
-    if (t == cursor.checkpoint) {
-      tile.store(cursor.template after<Stored>(op.state) + job.column * plan.width);
-    }
+    if (t == cursor.checkpoint) tile.store(block_state(static_cast<Stored*>(op.state.out)));
     if (t == length) return;
     const float2 result = rule.advance(tile, entries[held + t], tokens[t]);
     if (!tile.writes_own_row()) continue;
-    static_cast<T*>(op.y)[(cursor.token + t) * y_stride + job.column + tile.own_row()] =
+    static_cast<T*>(op.y)[int64_t{cursor.token + t} * y_stride + (job.column + tile.own_row())] =
         from_float<T>(result.x);
     if (cursor.keeps(t)) value_of(held + t)[tile.own_row()] = result.y;
   }

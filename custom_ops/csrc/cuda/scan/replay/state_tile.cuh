@@ -51,22 +51,28 @@ class StateTile {
   // The block has `rows` rows of `width` elements.
   __device__ __forceinline__ StateTile(int rows, int width) : rows_(rows), width_(width) {}
 
-  // Only starts the loads, so that more can follow. `from` is the block's first row, or null.
-  __device__ __forceinline__ void fetch(const Stored* from) {
-    each_run([&](int r, int half, bool exists, int at) {
-      stored_[r][half] = {};
-      if (from && exists) stored_[r][half] = __ldcs(reinterpret_cast<const Words*>(from + at));
+  // Only starts the loads, so that more can follow. `from` is the block's first row.
+  __device__ __forceinline__ void fetch(const Stored* from, bool is_fresh) {
+    each_run(from, [&](float (&run)[4], bool exists, const Stored* at) {
+      Words words = {};
+      if (exists && !is_fresh) words = __ldcs(reinterpret_cast<const Words*>(at));
+      memcpy(run, &words, sizeof words);
     });
   }
+  // Until this, the registers hold the elements as stored.
   __device__ __forceinline__ void unpack() {
-    each_run([&](int r, int half, bool, int) {
-      reinterpret_cast<const Vector<Stored, 4>&>(stored_[r][half]).upcast(S_[r][half]);
-    });
+#pragma unroll
+    for (int i = 0; sizeof(Stored) < 4 && i < 8; ++i) {
+      Vector<Stored, 4> vector;
+      memcpy(&vector, S_[i / 2][i % 2], sizeof vector);
+      vector.upcast(S_[i / 2][i % 2]);
+    }
   }
-  __device__ __forceinline__ void store(Stored* to) const {
-    each_run([&](int r, int half, bool exists, int at) {
-      const auto vector = Vector<Stored, 4>::downcast(S_[r][half]);
-      if (exists) __stcs(reinterpret_cast<Words*>(to + at), reinterpret_cast<const Words&>(vector));
+  __device__ __forceinline__ void store(Stored* to) {
+    asm volatile("" : "+l"(to));  // or its eight addresses would be kept in registers, or spilled
+    each_run(to, [&](float (&run)[4], bool exists, Stored* at) {
+      const auto vector = Vector<Stored, 4>::downcast(run);
+      if (exists) __stcs(reinterpret_cast<Words*>(at), reinterpret_cast<const Words&>(vector));
     });
   }
 
@@ -123,12 +129,14 @@ class StateTile {
     float runs[2][4];
   };
 
-  template <class Visit>
-  __device__ __forceinline__ void each_run(Visit visit) const {
+  template <class Pointer, class Visit>
+  __device__ __forceinline__ void each_run(Pointer row, Visit visit) {
+    row += first_row() * width_ + column(0);
+    const int rows = rows_ - first_row();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int row = first_row() + i / 2, at = column(i % 2);
-      visit(i / 2, i % 2, row < rows_ && at < width_, row * width_ + at);
+    for (int r = 0; r < 4; ++r, row += width_) {
+      visit(S_[r][0], r < rows && column(0) < width_, row);
+      visit(S_[r][1], r < rows && column(1) < width_, row + 4 * kLanes);
     }
   }
 
@@ -139,7 +147,6 @@ class StateTile {
   }
 
   const int rows_, width_;
-  Words stored_[4][2];
   float S_[4][2][4];
 };
 
