@@ -29,7 +29,6 @@ const char* simd_level();
 // Every op, and the kernels that are not ops of a model file.
 #define SSMRT_CPU_KERNELS(X)                          \
   SSMRT_OPS(X)                                        \
-  SSMRT_REPLAYS(X)                                    \
   X(Gemm, linear)                                     \
   X(Pointwise, pointwise)                             \
   X(Sampling, sample)                                 \
@@ -38,6 +37,10 @@ const char* simd_level();
 
 #define SSMRT_DECLARE(Op, kernel) void run(const Op& op, const Context& context);
 SSMRT_CPU_KERNELS(SSMRT_DECLARE)
+#undef SSMRT_DECLARE
+
+#define SSMRT_DECLARE(Op) void run(const Replay<Op>& problem, const Context& context);
+SSMRT_RING_OPS(SSMRT_DECLARE)
 #undef SSMRT_DECLARE
 
 }  // namespace ssmrt::cpu

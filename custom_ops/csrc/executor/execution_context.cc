@@ -8,7 +8,7 @@ namespace {
 // Everything that the kernels' arguments depend on. Offsets in the arena follow from the sizes.
 std::vector<int64_t> key_of(const Frame& frame) {
   std::vector<int64_t> key;
-  key.reserve(6 + 6 * frame.inputs.size() + frame.outputs.size());
+  key.reserve(7 + 6 * frame.inputs.size() + frame.outputs.size());
   const auto add = [&](const void* address) { key.push_back(reinterpret_cast<intptr_t>(address)); };
   add(frame.arena);
   add(frame.indices.device);
@@ -18,7 +18,7 @@ std::vector<int64_t> key_of(const Frame& frame) {
   }
   for (const void* output : frame.outputs) add(output);
   if (const Packing* packing = frame.packing) {
-    key.insert(key.end(), {packing->prefills, packing->max_length, packing->is_padded,
+    key.insert(key.end(), {packing->prefills, packing->max_length, packing->short_length, packing->is_padded,
                            packing->flushes_prefills});
   }
   return key;

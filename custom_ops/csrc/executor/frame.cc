@@ -160,7 +160,7 @@ std::optional<Ring> Frame::ring(const OpStep& step) const {
   const int64_t skipped = packing->flushes_prefills ? 0 : packing->prefills;
   ring.cursors = cursors + skipped;
   ring.count = static_cast<int32_t>(packing->cursors.size() - skipped);
-  ring.max_length = static_cast<int32_t>(std::min<int64_t>(packing->max_length, kRingTokens));
+  ring.max_length = static_cast<int32_t>(packing->short_length);
   ring.precedes_prefill = packing->flushes_prefills;
   return ring;
 }

@@ -39,14 +39,13 @@ int64_t pages_of(const SsmrtContextOptions& options, const Signature& signature)
                   most_each * std::min(slots_of(options), kDefaultTokens));
 }
 
-// Deferring saves a write of the state, and costs the replay of four entries on average. So it
-// pays only once memory bandwidth bounds the scan.
+// Deferring saves most writes of the state, which pays once memory bandwidth bounds a GPU's scan.
 PackingRules packing_rules(const Signature& signature, const graph::Options& options,
                            const graph::Device& device) {
   const bool is_on_gpu = !device.is_in_host_memory(), pads = is_on_gpu && options.replay;
-  const int64_t least_elements = is_on_gpu ? 1 << 21 : 1 << 19;
-  const int64_t each = signature.deferrable_elements;
-  const int64_t by_size = each ? (least_elements + each - 1) / each : 0;
+  constexpr int64_t kLeastElements = 1 << 22;  // of one layer's states in a step
+  const int64_t each = is_on_gpu ? signature.deferrable_elements : 0;
+  const int64_t by_size = each ? (kLeastElements + each - 1) / each : 0;
   return {options.defer_state < 0 ? by_size : options.defer_state, pads,
           pads && options.replay_prompts};
 }

@@ -32,20 +32,14 @@ struct Replay {
   }
 };
 
-// X(arguments, name of the CPU kernel), as in all_ops.h.
-#define SSMRT_REPLAYS(X)                         \
-  X(Replay<CausalConv1d>, causal_conv1d_replay)  \
-  X(Replay<GatedDeltaRule>, delta_rule_replay)   \
-  X(Replay<Mamba3Scan>, mamba3_replay)           \
-  X(Replay<SelectiveScan>, selective_replay)     \
-  X(Replay<SsdScan>, ssd_replay)
+#define SSMRT_RING_OPS(X) X(CausalConv1d) X(GatedDeltaRule) X(Mamba3Scan) X(SelectiveScan) X(SsdScan)
 
 template <class Op>
 inline constexpr bool kHasRing = false;
-#define SSMRT_HAS_RING(Problem, kernel) \
-  template <>                           \
-  inline constexpr bool kHasRing<decltype(Problem::op)> = true;
-SSMRT_REPLAYS(SSMRT_HAS_RING)
+#define SSMRT_HAS_RING(Op) \
+  template <>              \
+  inline constexpr bool kHasRing<Op> = true;
+SSMRT_RING_OPS(SSMRT_HAS_RING)
 #undef SSMRT_HAS_RING
 
 // The gates of a Mamba-3 entry are three coefficients, and from here on its angles.

@@ -36,6 +36,9 @@ struct PackedLayer {
   std::shared_ptr<const void> weights, bias;
 };
 
+// Such a layer reads a graph's input as it lies. With more channels, transposing first is faster.
+inline bool is_stem(const Filter& filter) { return filter.groups == 1 && filter.inputs <= 4; }
+
 // The members of these mirror their kernels' arguments, in ops/module/.
 struct ElementwiseStep {
   std::vector<View> inputs;  // all broadcast to the shape of y
@@ -99,6 +102,11 @@ struct OpStep {
   std::vector<Attribute> attributes;
   std::vector<View> inputs, outputs;
 
+  template <class T>
+  T attribute(std::string_view name) const {
+    const auto has_name = [&](const Attribute& own) { return own.name == name; };
+    return std::get<T>(std::find_if(attributes.begin(), attributes.end(), has_name)->value);
+  }
   // What the op takes as that input's `row_stride`; absent if it cannot take the view as it lies.
   std::optional<int64_t> row_stride(size_t port, const View& view) const;
 };

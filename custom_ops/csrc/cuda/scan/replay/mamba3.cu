@@ -9,8 +9,7 @@
 #include "cuda/scan/replay/kernels.h"
 #include "cuda/scan/replay/state_tile.cuh"
 
-namespace ssmrt::cuda {
-namespace replay {
+namespace ssmrt::cuda::replay {
 namespace {
 
 using Tile = StateTile<16>;
@@ -289,7 +288,9 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
   Mamba3Replay<T>(problem, cursor, blockIdx.x % heads).run();
 }
 
-void run_mamba3(const Replay<Mamba3Scan>& problem, const Context& context) {
+}  // namespace
+
+void run_tokens(const Replay<Mamba3Scan>& problem, const Context& context) {
   const int rank = problem.op.rank, max_length = problem.ring.max_length;
   const int64_t blocks = problem.ring.count * problem.op.heads;
   const size_t shared = sizeof(Factors) + (1 + kRingTokens + max_length) * entry_bytes(rank) +
@@ -300,13 +301,4 @@ void run_mamba3(const Replay<Mamba3Scan>& problem, const Context& context) {
   });
 }
 
-}  // namespace
-}  // namespace replay
-
-void run(const Replay<Mamba3Scan>& problem, const Context& context) {
-  static constexpr Candidate<Replay<Mamba3Scan>, Context> kCandidates[] = {
-      {"replay", replay::run_mamba3}};
-  run_best(kCandidates, problem, context);
-}
-
-}  // namespace ssmrt::cuda
+}  // namespace ssmrt::cuda::replay

@@ -13,15 +13,13 @@
 #include "cuda/scan/replay/kernels.h"
 #include "cuda/scan/replay/state_tile.cuh"
 
-namespace ssmrt::cuda {
-namespace replay {
+namespace ssmrt::cuda::replay {
 namespace {
 
 struct Plan {
   FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
   int block_rows, rows, width;                // the last two are the sizes of a head's state
   bool is_one_wave;
-  int prefetch;
 };
 
 // What a block works on.
@@ -51,10 +49,9 @@ struct WarpRow {
 };
 
 // An entry has B as its key, x times the time step as its value, and the decay less one.
-template <class T, class StateTileType>
+template <class StateTileType>
 struct Ssd {
   using Op = SsdScan;
-  using Element = T;
   using Tile = StateTileType;
 
   struct alignas(16) Entry {
@@ -74,6 +71,7 @@ struct Ssd {
     tile.decay(entry.gate[0]);
   }
 
+  template <class T>
   __device__ __forceinline__ void stage(const Job& job, int token, Entry& entry, Token& own) const {
     const int width = op.d_state;
     const WarpRow<T, Tile::kColumns> B(op.B, token, job.group * width, width);
@@ -107,10 +105,9 @@ struct Ssd {
 
 // An entry has the normalised key, the corrected value, and the decay less one of the head or of
 // each channel.
-template <class T, class StateTileType>
+template <class StateTileType>
 struct Delta {
   using Op = GatedDeltaRule;
-  using Element = T;
   using Tile = StateTileType;
 
   struct Entry {
@@ -131,6 +128,7 @@ struct Delta {
     op.g_per_channel ? tile.decay(entry.gate) : tile.decay(entry.gate[0]);
   }
 
+  template <class T>
   __device__ __forceinline__ void stage(const Job& job, int token, Entry& entry, Token& own) const {
     const int width = op.key_dim;
     const WarpRow<T, Tile::kColumns> q(op.q, token, job.group * width, width);
@@ -173,7 +171,6 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
     replay_scan(const __grid_constant__ Replay<typename Rule::Op> problem,
                 const __grid_constant__ Plan plan) {
   using Tile = typename Rule::Tile;
-  using T = typename Rule::Element;
   const auto& op = problem.op;
   const Ring& ring = problem.ring;
   // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
@@ -212,18 +209,6 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
     rule.fetch_gate(entries[i], gate_of(i));
   }
   cp_async_commit();
-#if __CUDA_ARCH__ >= 900
-  if (plan.prefetch && threadIdx.x == 0 && blockIdx.x + plan.prefetch < gridDim.x) {
-    int s = blockIdx.x + plan.prefetch;
-    const int first = plan.slices.divmod(s) * plan.block_rows, head = plan.heads.divmod(s);
-    const RingCursor next = cursor_of(ring, s);
-    const Stored* from = next.before<Stored>(op.state);
-    if (from && !next.is_idle()) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + (head * plan.rows + first) * plan.width),
-          "r"(int(min(plan.block_rows, plan.rows - first) * plan.width * sizeof(Stored))));
-    }
-  }
-#endif
 
   const auto catch_up = [&] {
     tile.unpack();
@@ -247,7 +232,9 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
 #pragma unroll 1
   for (int t = warps - 1 - warp; t < length; t += warps) {
     auto& entry = entries[held + t];
-    rule.stage(job, cursor.token + t, entry, tokens[t]);
+    with_type(op.type, [&](auto type) {
+      rule.template stage<decltype(type)>(job, cursor.token + t, entry, tokens[t]);
+    });
     if (!cursor.keeps(t)) continue;
     __syncwarp();
     float *const key = key_of(held + t), *const gate = gate_of(held + t);
@@ -267,8 +254,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
     if (t == length) return;
     const float2 result = rule.advance(tile, entries[held + t], tokens[t]);
     if (!tile.writes_own_row()) continue;
-    static_cast<T*>(op.y)[int64_t{cursor.token + t} * y_stride + (job.column + tile.own_row())] =
-        from_float<T>(result.x);
+    write(op.type, op.y, int64_t{cursor.token + t} * y_stride + (job.column + tile.own_row()), result.x);
     if (cursor.keeps(t)) value_of(held + t)[tile.own_row()] = result.y;
   }
 }
@@ -282,54 +268,38 @@ template <class Rule, class Stored>
 void launch_scan(const Replay<typename Rule::Op>& problem, int groups, int rows, int width,
                  const Context& context) {
   using Tile = typename Rule::Tile;
-  constexpr int kBlocksPerSm = Tile::kColumns == 128 ? 4 : 3;
+  constexpr int kBlocksPerSm = Tile::kColumns == 128 ? 3 : 2;
   const int heads = problem.op.heads, max_length = problem.ring.max_length;
   const int slices = ceil_div(rows, std::min(knob("REPLAY_ROWS", 64), Tile::kBlockRows));
   const int warps = ceil_div(ceil_div(rows, slices), Tile::kWarpRows);
   const int64_t blocks = int64_t{problem.ring.count} * heads * slices;
   const Plan plan{FastDivmod(slices), FastDivmod(heads), FastDivmod(heads / groups),
                   warps * Tile::kWarpRows, rows, width,
-                  blocks * warps <= kBlocksPerSm * kWarps * context.device().sm_count,
-                  knob("REPLAY_PREFETCH", 0)};
+                  blocks * warps <= kBlocksPerSm * kWarps * context.device().sm_count};
   const size_t shared = (kRingTokens + max_length) * sizeof(typename Rule::Entry) +
                         max_length * sizeof(typename Rule::Token);
   launch_pdl(replay_scan<Rule, Stored, kBlocksPerSm>, blocks, 32 * warps, shared, context, problem, plan);
 }
 
-template <template <class, class> class Rule, class Stored, class Op>
+template <template <class> class Rule, class Stored, class Op>
 void run_scan(const Replay<Op>& problem, int groups, int rows, int width, const Context& context) {
-  with_type(problem.op.type, [&](auto type) {
-    using T = decltype(type);
-    const auto launch = width <= 128 ? launch_scan<Rule<T, StateTile<16, Stored>>, Stored>
-                                     : launch_scan<Rule<T, StateTile<32, Stored>>, Stored>;
-    launch(problem, groups, rows, width, context);
-  });
+  const auto launch = width <= 128 ? launch_scan<Rule<StateTile<16, Stored>>, Stored>
+                                   : launch_scan<Rule<StateTile<32, Stored>>, Stored>;
+  launch(problem, groups, rows, width, context);
 }
 
-void run_ssd(const Replay<SsdScan>& problem, const Context& context) {
+}  // namespace
+
+void run_tokens(const Replay<SsdScan>& problem, const Context& context) {
   const SsdScan& op = problem.op;
   const auto run = op.state.type == DType::kFloat32 ? run_scan<Ssd, float, SsdScan>
                                                     : run_scan<Ssd, __nv_bfloat16, SsdScan>;
   run(problem, op.groups, op.head_dim, op.d_state, context);
 }
 
-void run_delta(const Replay<GatedDeltaRule>& problem, const Context& context) {
+void run_tokens(const Replay<GatedDeltaRule>& problem, const Context& context) {
   const GatedDeltaRule& op = problem.op;
   run_scan<Delta, float>(problem, op.key_heads, op.value_dim, op.key_dim, context);
 }
 
-}  // namespace
-}  // namespace replay
-
-void run(const Replay<SsdScan>& problem, const Context& context) {
-  static constexpr Candidate<Replay<SsdScan>, Context> kCandidates[] = {{"replay", replay::run_ssd}};
-  run_best(kCandidates, problem, context);
-}
-
-void run(const Replay<GatedDeltaRule>& problem, const Context& context) {
-  static constexpr Candidate<Replay<GatedDeltaRule>, Context> kCandidates[] = {
-      {"replay", replay::run_delta}};
-  run_best(kCandidates, problem, context);
-}
-
-}  // namespace ssmrt::cuda
+}  // namespace ssmrt::cuda::replay
