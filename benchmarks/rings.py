@@ -24,7 +24,8 @@ class RingStep:
         offsets = np.cumsum([0, *lengths])
         cursors = [(row[0], token, *row[1:]) for row, token in zip(rows, offsets, strict=False)]
         self._cursors = torch.from_numpy(np.array(cursors, _CURSOR).view("u1")).to(memory.device)
-        ring = native.Ring(memory.data_ptr(), memory.nbytes, self._cursors.data_ptr(), max(lengths))
+        longest = max(lengths) if min(lengths) else TOKENS  # 1 promises a token of each
+        ring = native.Ring(memory.data_ptr(), memory.nbytes, self._cursors.data_ptr(), longest)
         self._arguments = {
             "ring": ring,
             "offsets": torch.tensor(offsets, dtype=torch.int32),

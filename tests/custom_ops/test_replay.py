@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.rings import DEFERRED, ENTRIES, TOKENS, RingStep
+from ssmrt.runtime.native.kernel_log import logging_kernels
 from tests.custom_ops import problems
 from tests.custom_ops.batches import dense
 from tests.custom_ops.calls import BF16, FP16, FP32, TOLERANCES
@@ -15,12 +16,17 @@ CASES = {
     "ssd": (problems.ssd_scan, {"d_state": 8}),
     "ssd, published": (problems.ssd_scan, {"head_dim": 64, "d_state": 128, "without": ["z"]}),
     "ssd, wide": (problems.ssd_scan, {"head_dim": 80, "d_state": 132, "D_per_channel": True}),
-    "ssd, bare": (problems.ssd_scan, {"d_state": 64, "groups": 1, "without": ["D", "dt_bias"]}),
+    "ssd, bare": (problems.ssd_scan, {"head_dim": 8, "d_state": 64, "without": ["D", "dt_bias"]}),
     "delta": (problems.gated_delta_rule, {"key_dim": 128, "value_dim": 128}),
+    "delta, wide": (problems.gated_delta_rule, {"key_dim": 192, "value_dim": 40}),
     "delta, plain": (problems.gated_delta_rule, {"key_dim": 12, "raw": False, "normalize": False}),
     "kda": (problems.gated_delta_rule, {"key_dim": 96, "value_dim": 70, "per_channel": True}),
     "kda, wide": (problems.gated_delta_rule, {"key_dim": 256, "per_channel": True}),
     "siso": (problems.mamba3_scan, {"head_dim": 64, "d_state": 128, "pairs": 32}),
+    "siso, small": (
+        problems.mamba3_scan,
+        {"head_dim": 24, "d_state": 16, "pairs": 3, "angles_per_head": True, "without": ["z"]},
+    ),
     "mimo": (problems.mamba3_scan, {"head_dim": 64, "d_state": 128, "rank": 4, "pairs": 64}),
     "mimo, normed": (
         problems.mamba3_scan,
@@ -81,11 +87,11 @@ class Scheduled:
     def run_randomly(self, seed):
         draw = random.Random(seed)
         while min(self.done) < self.length:
-            moves = []
+            moves, decodes = [], draw.random() < 0.7
             for slot in draw.sample(range(self.count), draw.randint(1, self.count)):
                 left = self.length - self.done[slot]
-                sure = min(draw.choice([0, 1, 1, 1, 1, 2, TOKENS]), left)
-                drafts = draw.choice([0, draw.randint(0, TOKENS - sure)]) if sure else 0
+                sure = min(1 if decodes else draw.choice([0, 1, 1, 2, TOKENS]), left)
+                drafts = draw.choice([0, draw.randint(0, TOKENS - sure)]) if sure > decodes else 0
                 accepted = min(draw.randint(0, drafts), left - sure)
                 moves.append((slot, sure, accepted, drafts - accepted, draw.random() < 0.85))
             self.step(moves)
@@ -104,7 +110,7 @@ def error_of(actual, expected):
 @pytest.mark.parametrize("case", CASES)
 def test_any_schedule_gives_the_recurrence(case, dtype, torch_device):
     make, sizes = CASES[case]
-    call = make(dense(3, 40), **sizes).to(dtype)
+    call = make(dense(3, 48), **sizes).to(dtype)
     scheduled = Scheduled(call, torch_device)
     y, *states = scheduled.run_randomly(f"{case} {dtype}")
     assert error_of(y, scheduled.expected[0]) < TOLERANCES[dtype]
@@ -118,18 +124,36 @@ def test_any_schedule_gives_the_recurrence(case, dtype, torch_device):
 @pytest.mark.parametrize("case", ["ssd, published", "ssd, wide"])
 def test_the_checkpoint_may_be_bf16(case):
     make, sizes = CASES[case]
-    scheduled = Scheduled(make(dense(3, 40), **sizes).to(BF16), "cuda", BF16)
+    scheduled = Scheduled(make(dense(3, 48), **sizes).to(BF16), "cuda", BF16)
     for actual, expected in zip(scheduled.run_randomly(case), scheduled.expected, strict=True):
         assert error_of(actual, expected) < TOLERANCES[BF16]
 
 
-@pytest.mark.parametrize("case", ["ssd", "delta, plain", "mimo, normed", "mamba1", "conv"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_cpu_gives_the_bits_of_plain_steps(case):
+    make, sizes = CASES[case]
+    call = make(dense(2, 24), **sizes)
+    actual = Scheduled(call, "cpu").run_randomly(case)
+    arguments, outputs = dict(call.arguments), []
+    for t in range(24):
+        token = {name: x[:, t : t + 1] for name, x in call.inputs.items() if name in call.op.row_axes}
+        y, *states = call.op(**arguments | token)
+        arguments |= zip(call.op.states, states, strict=True)
+        outputs.append(y)
+    for ours, plain in zip(actual, [torch.cat(outputs, 1), *states], strict=True):
+        assert torch.equal(ours, plain)
+
+
+@pytest.mark.parametrize("case", ["ssd, published", "delta", "siso", "mimo", "mamba1", "conv"])
 def test_a_deferred_step_leaves_the_state_unwritten(case, torch_device):
     make, sizes = CASES[case]
     call = make(dense(2, TOKENS), **sizes)
     scheduled = Scheduled(call, torch_device)
-    for _ in range(TOKENS):
-        scheduled.step([(1, 1, 0, 0, True)])
+    with logging_kernels(tune=False) as log:
+        for _ in range(TOKENS):
+            scheduled.step([(1, 1, 0, 0, True)])
+    streams = torch_device == "cuda" and case in ("ssd, published", "delta", "siso")
+    assert [choice.kernel for choice in log.choices] == ["replay_step" if streams else "replay"]
     assert error_of(scheduled.y[1], scheduled.expected[0][1]) < TOLERANCES[FP32]
     for name in call.op.states:
         assert torch.equal(scheduled.arguments[name][1].cpu(), call.inputs[name][1])
