@@ -109,18 +109,18 @@ def ours(op, **arguments):
     return node
 
 
-def require_close(actual, expected):
-    tolerance = 1e-4 if expected.dtype == torch.float32 else 1e-2
+def require_close(actual, expected, tolerance=None):
+    tolerance = tolerance or (1e-4 if expected.dtype == torch.float32 else 1e-2)
     error = (actual.float() - expected.float()).norm() / expected.float().norm()
     if not error < tolerance:
         raise SystemExit(f"wrong result: relative error {error:.1e}")
 
 
-def best_seconds(runs):
+def best_seconds(runs, rounds=_ROUNDS):
     """The fastest call of each of `runs`. They take turns, so a slow spell falls on all."""
     best = dict.fromkeys(runs, math.inf)
     pin_threads()
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, run in runs.items():
             time.sleep(0.02)  # the last contender's threads stop spinning
             end = time.perf_counter() + _SECONDS_PER_TURN
