@@ -164,7 +164,8 @@ std::vector<char> pack_filter(const Filter& filter) {
 
 void conv(const Conv& given, const Context& context) {
   static constexpr Candidate<ConvProblem, Context, bool> kCandidates[] = {
-      {"depthwise", convolve_depthwise, needs<Packing::kDepthwise>},
+      {"depthwise_sweep", convolve_by_sweeps, sweep_declines},
+      {"depthwise_strips", convolve_by_strips, needs<Packing::kDepthwise>},
       {"int8_gemm", convolve_bytes, needs<Packing::kBytes>},
       {"winograd", convolve_winograd, needs<Packing::kPanelsAndWinograd>, suits_winograd},
       {"implicit_gemm", convolve_panels, needs<Packing::kPanels, Packing::kPanelsAndWinograd>},

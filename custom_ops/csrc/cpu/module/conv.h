@@ -68,9 +68,17 @@ float* task_scratch(int64_t floats);
 enum class Packing { kDepthwise, kPanels, kPanelsAndWinograd, kBytes };
 Packing packing_of(const Filter& filter);
 
+// Where the vector for `channel` starts. The last overlaps the one before it, so that no load
+// reaches past a pixel's channels.
+HWY_INLINE int64_t vector_start(int64_t channel, int64_t channels) {
+  return std::max<int64_t>(std::min(channel, channels - kLanes), 0);
+}
+
 // Each kernel returns whether it ran the problem's norm.
 std::vector<char> pack_depthwise(const Filter& filter);
-bool convolve_depthwise(const ConvProblem& problem, const Context& context);
+std::optional<Declined> sweep_declines(const ConvProblem& problem, const Context& context);
+bool convolve_by_sweeps(const ConvProblem& problem, const Context& context);
+bool convolve_by_strips(const ConvProblem& problem, const Context& context);
 
 std::vector<char> pack_panels(const Filter& filter);
 bool convolve_panels(const ConvProblem& problem, const Context& context);

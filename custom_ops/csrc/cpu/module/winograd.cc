@@ -127,8 +127,7 @@ class WinogradTiles {
     }
     const int64_t apart = input_size_, channels = op_.filter.inputs;
     for (int64_t channel = 0; channel < channels; channel += kLanes) {
-      // The last vector overlaps the one before it, so that none is partial.
-      const int64_t at = std::min(channel, channels - kLanes);
+      const int64_t at = vector_start(channel, channels);
       Vec half[kInputSide][kInputSide];
       for (int r = 0; r < kInputSide; ++r) {
         transform_inputs([&](int c) SSMRT_INLINE_LAMBDA { return load(pixels[r][c] + at); },

@@ -1,4 +1,4 @@
-// The depthwise Conv, with SIMD lanes along the channels. A task owns some strips of outputs (see
+// Any depthwise Conv, with SIMD lanes along the channels. A task owns some strips of outputs (see
 // cpu/conv/stencil.h). It computes all channels of a strip into the L1 cache, where the function,
 // the residual and the layer norm are applied. The weights are packed as (vectors, taps, lanes).
 #include "cpu/conv/stencil.h"
@@ -8,11 +8,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
-
-// The last vector overlaps the one before it, so that no load reaches past a pixel's channels.
-HWY_INLINE int64_t vector_start(int64_t channel, int64_t channels) {
-  return std::max<int64_t>(std::min(channel, channels - kLanes), 0);
-}
 
 void convolve_strips(const ConvProblem& problem, const Stencil& stencil, Range strips,
                      Range channels, const LayerNorm* norm) {
@@ -71,7 +66,7 @@ std::vector<char> pack_depthwise(const Filter& filter) {
   return bytes;
 }
 
-bool convolve_depthwise(const ConvProblem& problem, const Context& context) {
+bool convolve_by_strips(const ConvProblem& problem, const Context& context) {
   const Conv& op = problem.op;
   const Window &down = op.filter.rows, &across = op.filter.columns;
   const int64_t taps = down.taps * across.taps, channels = op.filter.outputs;
