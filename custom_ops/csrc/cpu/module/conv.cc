@@ -1,10 +1,13 @@
 // Brings a Conv's input into the one form that its kernels take, and chooses among them.
 #include "cpu/module/conv.h"
 
+#include "core/bucket.h"
 #include "cpu/level.h"
 #include "cpu/simd/activation.h"
 #include "cpu/simd/convert.h"
+#include "cpu/timer.h"
 #include "ops/module/elementwise.h"
+#include "tune/tuner.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
@@ -59,6 +62,44 @@ template <Packing... kPackings>
 std::optional<Declined> needs(const ConvProblem& problem, const Context&) {
   if (((packing_of(problem.filter) != kPackings) && ...)) return Declined::kShape;
   return std::nullopt;
+}
+
+constexpr Candidate<ConvProblem, Context, bool> kCandidates[] = {
+    {"depthwise_sweep", convolve_by_sweeps, sweep_declines},
+    {"depthwise_strips", convolve_by_strips, needs<Packing::kDepthwise>},
+    {"int8_gemm", convolve_bytes, needs<Packing::kBytes>},
+    {"winograd", convolve_winograd, needs<Packing::kPanelsAndWinograd>, suits_winograd},
+    {"implicit_gemm", convolve_panels, needs<Packing::kPanels, Packing::kPanelsAndWinograd>},
+};
+
+std::string bucket_of(const ConvProblem& problem) {
+  const Filter& filter = problem.filter;
+  return Bucket(filter.type)
+      .exact("inputs", filter.inputs)
+      .exact("outputs", filter.outputs)
+      .exact("groups", filter.groups)
+      .exact("taps", filter.rows.taps * filter.columns.taps)
+      .exact("stride", filter.columns.stride)
+      .rounded("pixels", problem.pixels)
+      .text();
+}
+
+// Times the candidates on an output of their own, without the norm.
+std::vector<tune::Timing> measure(const ConvProblem& problem, Timer& timer,
+                                  const Context& context) {
+  const Filter& filter = problem.filter;
+  const auto bind = [&](tune::ScratchOutputs& outputs) -> tune::BoundProblem {
+    const int64_t line = filter.columns.output * filter.outputs;
+    Conv op = problem.op;
+    op.y = {outputs.allocate({op.y.type, problem.pixels * filter.outputs}),
+            op.y.type,
+            {filter.rows.output * line, line, filter.outputs, 1}};
+    op.norm = nullptr;
+    return [op, &context](Chooser& chooser) {
+      run_best(kCandidates, ConvProblem(op), context, chooser);
+    };
+  };
+  return tune::measure_candidates(bind, filter.type, false, timer);
 }
 
 }  // namespace
@@ -163,13 +204,6 @@ std::vector<char> pack_filter(const Filter& filter) {
 }
 
 void conv(const Conv& given, const Context& context) {
-  static constexpr Candidate<ConvProblem, Context, bool> kCandidates[] = {
-      {"depthwise_sweep", convolve_by_sweeps, sweep_declines},
-      {"depthwise_strips", convolve_by_strips, needs<Packing::kDepthwise>},
-      {"int8_gemm", convolve_bytes, needs<Packing::kBytes>},
-      {"winograd", convolve_winograd, needs<Packing::kPanelsAndWinograd>, suits_winograd},
-      {"implicit_gemm", convolve_panels, needs<Packing::kPanels, Packing::kPanelsAndWinograd>},
-  };
   Conv op = given;
   const Filter& filter = op.filter;
   // The depthwise kernel takes an input channel for each output, and at least a vector of them.
@@ -181,7 +215,11 @@ void conv(const Conv& given, const Context& context) {
   const Buffer copy(copies ? op.batch * filter.rows.input * filter.columns.input * pitch : 0);
   if (copy.data()) op.x = copy_input(op, repeats, pitch, copy.data(), context);
 
-  const bool is_normalised = run_best(kCandidates, ConvProblem(op), context, *context.chooser);
+  const ConvProblem problem(op);
+  Timer timer(context.threads);
+  tune::Tuner tuner("Conv", [&] { return bucket_of(problem); }, timer);
+  if (tune::Tuner::tunes()) tuner.tune([&] { return measure(problem, timer, context); });
+  const bool is_normalised = run_best(kCandidates, problem, context, tuner);
   if (op.norm && !is_normalised) run(*op.norm, context);
 }
 
