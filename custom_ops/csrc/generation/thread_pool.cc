@@ -44,12 +44,18 @@ ThreadPool::~ThreadPool() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-// The first thread to arrive runs the job, so it ends however few others the host sends.
+// The calling thread runs the job, which may read its thread-local state. The others stay until the
+// job has ended, so the caller fails to arrive only if the host has more threads than it says. The
+// last to arrive then runs the job.
 void ThreadPool::run_on_threads_of(const cpu::Context& host, const Job& job) {
   ThreadPool pool(host.threads, 0);
-  std::atomic<int> arrivals{0};
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<int> helpers{0};
   auto arrive = [&] {
-    if (const int thread = arrivals++) return pool.work(thread);
+    if (pool.stopping_) return;
+    if (std::this_thread::get_id() != caller) {
+      if (const int thread = ++helpers; thread < host.threads) return pool.work(thread);
+    }
     try {
       job({parallel_for, &pool, host.threads});
     } catch (...) {

@@ -1,10 +1,13 @@
 #include "ort/provider.h"
 
+#include <atomic>
+#include <chrono>
 #include <cstdlib>
 
 #include "compiler/lowering/lowering.h"
 #include "cpu/kernels.h"
 #include "executor/executor.h"
+#include "generation/thread_pool.h"
 #include "ort/host.h"
 #include "ort/provider_genai.h"
 #include "ort/provider_graph.h"
@@ -75,15 +78,25 @@ class RegionNode final : public FusedNode {
     const auto make_output = [&](size_t port, const Shape& shape) {
       return output_at(node, port, shape);
     };
+    const auto run_on = [&](const cpu::Context& threads) {
+      executor_->run(region_,
+                     {inputs_at(node, ports_), make_output, threads, node.GetGPUComputeStream()});
+    };
     const cpu::Context threads{run_on_session_pool, context, threads_};
-    executor_->run(region_,
-                   {inputs_at(node, ports_), make_output, threads, node.GetGPUComputeStream()});
+    if (threads_ == 1 || !executor_->runs_on_host()) return run_on(threads);
+    const auto start = std::chrono::steady_clock::now();
+    was_long_ ? generation::ThreadPool::run_on_threads_of(threads, run_on) : run_on(threads);
+    was_long_ = std::chrono::steady_clock::now() - start > kLongRun;
   }
+
+  // A run this long borrows onnxruntime's threads once, and not for each of its kernels.
+  static constexpr std::chrono::microseconds kLongRun{300};
 
   std::shared_ptr<module::Executor> executor_;
   size_t region_;
   std::vector<size_t> ports_;
   int threads_;
+  std::atomic<bool> was_long_{false};
 };
 
 class LanguageModelNode final : public FusedNode {

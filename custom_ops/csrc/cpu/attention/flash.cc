@@ -84,7 +84,7 @@ class ManyQueries {
 
   void start(int64_t b) const {
     const Range queries = queries_of(b);
-    for (int64_t i = 0; i < queries.size(); ++i) task_.read_query(queries.begin + i, by_query_[i]);
+    task_.read_queries(queries, by_query_);
     transpose_padded(by_query_[0], by_query_.pitch(), queries.size(), head_dim_, q_[b * head_dim_],
                      q_.pitch());
     fill(y_[b * value_dim_], value_dim_ * y_.pitch(), 0.0f);
@@ -114,6 +114,16 @@ class ManyQueries {
   }
 
   void apply_addends(Range queries, Range keys) const {
+    if (task_.have_same_addends(queries, keys)) {
+      float* addends = by_query_[0];
+      task_.read_addends(queries.begin, keys, addends);
+      for (int64_t j = 0; j < keys.size(); ++j) {
+        for (int64_t i = 0; addends[j] != 0 && i < queries.size(); i += kLanes) {
+          store(with_addend(load(scores_[j] + i), splat(addends[j])), scores_[j] + i);
+        }
+      }
+      return;
+    }
     for (int64_t i = 0; i < queries.size(); ++i)
       task_.read_addends(queries.begin + i, keys, by_query_[i]);
     transpose_padded(by_query_[0], by_query_.pitch(), queries.size(), keys.size(), addends_[0],
@@ -180,8 +190,20 @@ class ManyQueries {
 
   void finish(int64_t b) const {
     const Range queries = queries_of(b);
+    const bool is_final = !task_.partial && task_.group() == 1;  // so y has a row for each query
+    for (int64_t i = 0; is_final && i < queries.size(); i += kLanes) {
+      const Vec sum = load(sums_[b] + i), factor = hn::Div(splat(1.0f), sum);
+      float* values = y_[b * value_dim_] + i;
+      for (int64_t d = 0; d < value_dim_; ++d, values += pitch_for(kQueryBlock)) {
+        store(hn::IfThenZeroElse(hn::Eq(sum, zeros()), hn::Mul(load(values), factor)), values);
+      }
+    }
     transpose_padded(y_[b * value_dim_], y_.pitch(), value_dim_, queries.size(), by_query_[0],
                      by_query_.pitch());
+    if (is_final) {
+      return task_.problem->y.write(task_.span().first_query + queries.begin, queries.size(),
+                                    task_.kv_head * value_dim_, value_dim_, by_query_[0], by_query_.pitch());
+    }
     for (int64_t i = 0; i < queries.size(); ++i) {
       task_.finish(queries.begin + i, by_query_[i], greatest_[b][i], sums_[b][i]);
     }
@@ -237,7 +259,7 @@ void attend_few_queries(const AttentionTask& task) {
   float greatest[kFewQueries], sums[kFewQueries] = {}, rescale[kFewQueries];
   std::fill_n(greatest, count, kNoScore);
   fill(y[0], count * y.pitch(), 0.0f);
-  for (int64_t i = 0; i < count; ++i) task.read_query(first + i, q[i]);
+  task.read_queries(task.queries, q);
 
   const Range all = task.visible_to_any(task.queries);
   for (Range keys = key_block(all, all.begin); keys.size() > 0; keys = key_block(all, keys.end)) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "cpu/attention/flash.h"
 
@@ -35,10 +36,17 @@ struct AttentionTask {
     return {visible(some.begin).begin, visible(some.end - 1).end};
   }
 
-  void read_query(int64_t query, float* to) const {
-    const int64_t size = problem->heads.head_dim;
-    problem->q.read(span().first_query + query / group(), head(query) * size, size, to);
-    scale(to, size, problem->heads.scale, to);
+  // Times the softmax's scale.
+  void read_queries(Range some, const Tile& to) const {
+    const int64_t size = problem->heads.head_dim, heads = group();
+    if (heads == 1) {
+      problem->q.read(span().first_query + some.begin, some.size(), kv_head * size, size, to);
+    }
+    for (int64_t i = 0; i < some.size(); ++i) {
+      const int64_t query = some.begin + i;
+      if (heads > 1) problem->q.read(span().first_query + query / heads, head(query) * size, size, to[i]);
+      scale(to[i], size, problem->heads.scale, to[i]);
+    }
   }
 
   // A block of `from`, which is k or v, with rows padded to whole vectors. Without `copy`, the
@@ -69,20 +77,21 @@ struct AttentionTask {
     }
   }
 
+  int64_t offset(const Attention::Broadcast& of, int64_t query, Range block) const {
+    return sequence * of.batch_stride + head(query) * of.head_stride +
+           query / group() * of.query_stride + block.begin * of.key_stride;
+  }
+
   // What a query adds to its scores of a block of keys: the bias, or -inf where the mask hides one.
   void read_addends(int64_t query, Range block, float* to) const {
-    const auto offset = [&](const Attention::Broadcast& of) HWY_ATTR {
-      return sequence * of.batch_stride + head(query) * of.head_stride +
-             query / group() * of.query_stride + block.begin * of.key_stride;
-    };
     const Attention::Broadcast &bias = problem->bias, &mask = problem->mask;
     const int64_t count = block.size();
     if (bias.data)
-      Input(problem->type, bias.data, 0).read(0, offset(bias), bias.key_stride ? count : 1, to);
+      Input(problem->type, bias.data, 0).read(0, offset(bias, query, block), bias.key_stride ? count : 1, to);
     if (!bias.data || !bias.key_stride) fill(to, count, bias.data ? to[0] : 0.0f);
     if (!mask.data) return;
 
-    const uint8_t* sees = static_cast<const uint8_t*>(mask.data) + offset(mask);
+    const uint8_t* sees = static_cast<const uint8_t*>(mask.data) + offset(mask, query, block);
     if (!mask.key_stride) return *sees ? void() : fill(to, count, -INFINITY);
     const hn::RebindToSigned<Tag> integers;
     for (int64_t j = 0; j < count; j += kLanes) {
@@ -91,6 +100,23 @@ struct AttentionTask {
       const auto hidden = hn::Eq(hn::PromoteTo(integers, bytes), hn::Zero(integers));
       store(hn::IfThenElse(hn::RebindMask(kTag, hidden), splat(-INFINITY), load(to + j)), to + j);
     }
+  }
+
+  // Whether these queries all add the same to their scores, as they do under a padding mask.
+  bool have_same_addends(Range some, Range block) const {
+    const auto is_same = [&](const Attention::Broadcast& of, int64_t size) {
+      if (!of.data) return true;
+      if (group() > 1 && of.head_stride) return false;
+      if (!of.query_stride) return true;
+      const int64_t first = some.begin / group(), last = (some.end - 1) / group();
+      const char* row = static_cast<const char*>(of.data) + offset(of, some.begin, block) * size;
+      const int64_t bytes = (of.key_stride ? block.size() : 1) * size;
+      for (int64_t token = 1; token <= last - first; ++token) {
+        if (std::memcmp(row, row + token * of.query_stride * size, bytes)) return false;
+      }
+      return true;
+    };
+    return is_same(problem->mask, 1) && is_same(problem->bias, size_of(problem->type));
   }
 
   // Takes a query's weighted values, which it may overwrite.

@@ -27,7 +27,9 @@ KNOB(kFew, 100);
 // A block of a panel that fits the L1 cache leaves the L2 cache's bandwidth to the prefetches,
 // which gains 5% with few pixels. With many, AVX-512's wide panels lose as much by storing their
 // sums.
-int64_t most_depth(int64_t pixels) { return kLanes < 16 ? 256 : pixels <= kFew ? 128 : 512; }
+int64_t most_depth(int64_t pixels) {
+  if (pixels == 1) return 4096;
+ return kLanes < 16 ? 256 : pixels <= kFew ? 128 : 512; }
 
 // Groups that are narrower than a vector are merged, with zeros for the weights between them.
 struct MergedGroups {

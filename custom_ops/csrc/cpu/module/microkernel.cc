@@ -41,7 +41,31 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct& p) {
   uintptr_t ahead = p.ahead;
   const uintptr_t ahead_step = p.ahead_step;
   const uintptr_t below = p.prefetches_a ? kRows * pitch * sizeof(float) : 0;
-  for (const float* end = a + p.depth; a != end;) {
+  const float* const end = a + p.depth;
+  if constexpr (kRows == 1) {
+    // Memory bandwidth bounds one row, and a core reads four streams faster than one.
+    constexpr int kStreams = kRegisters == 32 ? 4 : 2;
+    const int64_t apart = p.depth / kStreams;
+    Vec parts[kStreams][kVectors];
+    SSMRT_UNROLL
+    for (int i = 0; i < kStreams * kVectors; ++i) parts[i / kVectors][i % kVectors] = zeros();
+    for (int64_t k = 0; k < apart; ++k) {
+      SSMRT_UNROLL
+      for (int i = 0; i < kStreams * kVectors; ++i) {
+        const int64_t at = k + i / kVectors * apart;
+        const float* weights = b + (at * kVectors + i % kVectors) * kLanes;
+        Vec& part = parts[i / kVectors][i % kVectors];
+        part = hn::MulAdd(splat(a[at]), load(weights), part);
+      }
+    }
+    SSMRT_UNROLL
+    for (int i = 0; i < kStreams * kVectors; ++i) {
+      sums[0][i % kVectors] = hn::Add(sums[0][i % kVectors], parts[i / kVectors][i % kVectors]);
+    }
+    a += kStreams * apart;
+    b += kStreams * apart * kVectors * kLanes;
+  }
+  while (a != end) {
     SSMRT_UNROLL
     for (int r = 0; below && r < kRows; ++r) {
       prefetch_line(reinterpret_cast<uintptr_t>(a + r * pitch) + below);

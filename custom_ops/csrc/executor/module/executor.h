@@ -35,6 +35,7 @@ class Executor {
   void run(size_t region, const Run& run);
   // Frees the arenas and plans that no run is using.
   void release_memory() { contexts_.release_idle(); }
+  bool runs_on_host() const { return device_.is_in_host_memory(); }
   Report report() const;
 
  private:
