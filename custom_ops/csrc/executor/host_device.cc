@@ -12,6 +12,7 @@
 #include "cpu/module/kernels.h"
 #include "executor/device.h"
 #include "ops/gemm_unfused.h"
+#include "ops/module/conv_chain.h"
 #include "ops/module/kernel.h"
 
 namespace ssmrt::graph {
@@ -39,9 +40,10 @@ void run_gemm(const Gemm& gemm, cpu::Context threads) {
   run_unfused(gemm, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); }, run, run);
 }
 
-void run_module_kernel(const ModuleKernel& kernel, cpu::Context threads) {
-  Untuned chooser;
-  threads.chooser = &chooser;
+void run_module_kernel(const ModuleKernel& kernel, const cpu::Context& threads) {
+  if (!kernel.producers.empty()) {
+    return cpu::run(ConvChain{kernel.producers, std::get<Conv>(kernel.arguments)}, threads);
+  }
   std::visit([&](const auto& arguments) { cpu::run(arguments, threads); }, kernel.arguments);
 }
 

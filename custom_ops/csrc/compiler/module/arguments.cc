@@ -17,6 +17,10 @@ ModuleKernel Arguments::of(const Step& step) {
     using Kind = std::decay_t<decltype(known)>;
     if constexpr (std::is_same_v<Kind, OpStep> || std::is_same_v<Kind, std::monostate>) {
       throw std::logic_error("this step has no kernel of its own");
+    } else if constexpr (std::is_same_v<Kind, ConvStep>) {
+      ModuleKernel kernel{bind(known)};
+      for (const ConvStep& producer : known.producers) kernel.producers.push_back(bind(producer));
+      return kernel;
     } else {
       return {bind(known)};
     }

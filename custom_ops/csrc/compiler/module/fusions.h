@@ -49,5 +49,6 @@ bool fuse_around_norm(Sweep& sweep, int at);
 bool fuse_chain(Sweep& sweep, int at);
 bool forward_copy(Sweep& sweep, int at);
 bool attach_norm(Sweep& sweep, int at);
+bool chain_layers(Sweep& sweep, int at);
 
 }  // namespace ssmrt::module

@@ -28,6 +28,7 @@ struct ViewVisitor {
     both({&step.x, &step.residual, &step.gate, &step.weight, &step.bias}, {&step.y, &step.sum});
   }
   void operator()(ConvStep& step) const {
+    for (ConvStep& producer : step.producers) (*this)(producer);
     both({&step.x, &step.residual, &step.input_scale}, {&step.y});
     if (step.norm) (*this)(*step.norm);
   }

@@ -69,6 +69,7 @@ struct ConvStep {
   Function function = Function::kNone;
   std::optional<NormStep> norm;
   bool only_norm_reads_y = false;
+  std::vector<ConvStep> producers;  // on the CPU: layers that compute x within this step
 };
 
 struct ReduceStep {

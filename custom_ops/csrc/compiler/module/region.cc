@@ -67,6 +67,7 @@ void place_buffers(Plan& plan) {
 
 Region::Region(const graph::Source& source, const graph::Options& options, const Target& target)
     : options_(options), graph_(source), node_count_(source.nodes.size()) {
+  if (!target.is_host) options_.without.insert("bands");
   rewrite(graph_, {options_.without, matches_});
   pack_layers(graph_, target);
   mark_host_nodes();

@@ -29,6 +29,7 @@ constexpr const char* kLoweringRules[] = {"pads", "attention"};
 constexpr Fusion kFusions[] = {
     {"epilogues", fuse_epilogue}, {"input_scales", fuse_input_scale}, {"norms", fuse_around_norm},
     {"chains", fuse_chain},       {"stores", forward_copy},           {"conv_norms", attach_norm},
+    {"bands", chain_layers},
 };
 
 }  // namespace

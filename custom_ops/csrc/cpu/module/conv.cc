@@ -64,39 +64,42 @@ std::optional<Declined> needs(const ConvProblem& problem, const Context&) {
   return std::nullopt;
 }
 
+std::optional<Declined> bytes_decline(const ConvProblem& problem, const Context& context) {
+  if (!problem.filter.is_quantized) return Declined::kType;
+  if (!has_byte_dot_product()) return Declined::kArchitecture;
+  return needs<Packing::kBytes>(problem, context);
+}
+
 constexpr Candidate<ConvProblem, Context, bool> kCandidates[] = {
     {"depthwise_sweep", convolve_by_sweeps, sweep_declines},
     {"depthwise_strips", convolve_by_strips, needs<Packing::kDepthwise>},
-    {"int8_gemm", convolve_bytes, needs<Packing::kBytes>},
+    {"int8_gemm", convolve_bytes, bytes_decline},
     {"winograd", convolve_winograd, needs<Packing::kPanelsAndWinograd>, suits_winograd},
     {"implicit_gemm", convolve_panels, needs<Packing::kPanels, Packing::kPanelsAndWinograd>},
 };
 
-std::string bucket_of(const ConvProblem& problem) {
-  const Filter& filter = problem.filter;
+std::string bucket_of(const Conv& op) {
+  const Filter& filter = op.filter;
   return Bucket(filter.type)
       .exact("inputs", filter.inputs)
       .exact("outputs", filter.outputs)
       .exact("groups", filter.groups)
       .exact("taps", filter.rows.taps * filter.columns.taps)
       .exact("stride", filter.columns.stride)
-      .rounded("pixels", problem.pixels)
+      .rounded("pixels", ConvProblem(op).pixels)
       .text();
 }
 
 // Times the candidates on an output of their own, without the norm.
-std::vector<tune::Timing> measure(const ConvProblem& problem, Timer& timer,
-                                  const Context& context) {
-  const Filter& filter = problem.filter;
+std::vector<tune::Timing> measure(Conv op, Timer& timer, Context context) {
+  const Filter& filter = op.filter;
+  const int64_t line = filter.columns.output * filter.outputs, image = filter.rows.output * line;
+  op.norm = nullptr;
   const auto bind = [&](tune::ScratchOutputs& outputs) -> tune::BoundProblem {
-    const int64_t line = filter.columns.output * filter.outputs;
-    Conv op = problem.op;
-    op.y = {outputs.allocate({op.y.type, problem.pixels * filter.outputs}),
-            op.y.type,
-            {filter.rows.output * line, line, filter.outputs, 1}};
-    op.norm = nullptr;
+    op.y = {outputs.allocate({op.y.type, op.batch * image}), op.y.type, {image, line, filter.outputs, 1}};
     return [op, &context](Chooser& chooser) {
-      run_best(kCandidates, ConvProblem(op), context, chooser);
+      context.chooser = &chooser;
+      convolve(op, context);
     };
   };
   return tune::measure_candidates(bind, filter.type, false, timer);
@@ -162,15 +165,19 @@ void ConvProblem::prefetch(Range some, Range channels) const {
   }
 }
 
-float* task_scratch(int64_t floats) {
-  thread_local std::optional<Buffer> buffer;
-  thread_local int64_t size = -1;
-  if (floats > size) {
-    size = -1;  // in case the allocation fails
-    buffer.emplace(floats);
-    size = floats;
+float* scratch_of_thread(Scratch purpose, int64_t floats) {
+  struct Block {
+    std::optional<Buffer> buffer;
+    int64_t size = -1;
+  };
+  thread_local Block blocks[2];
+  Block& block = blocks[static_cast<int>(purpose)];
+  if (floats > block.size) {
+    block.size = -1;  // in case the allocation fails
+    block.buffer.emplace(floats);
+    block.size = floats;
   }
-  return buffer->data();
+  return block.buffer->data();
 }
 
 Packing packing_of(const Filter& filter) {
@@ -203,24 +210,32 @@ std::vector<char> pack_filter(const Filter& filter) {
   return bytes;
 }
 
-void conv(const Conv& given, const Context& context) {
-  Conv op = given;
+void convolve(Conv op, const Context& context) {
   const Filter& filter = op.filter;
-  // The depthwise kernel takes an input channel for each output, and at least a vector of them.
-  const bool is_depthwise = packing_of(filter) == Packing::kDepthwise;
+  const Packing packing = packing_of(filter);
+  // The depthwise kernels take an input channel for each output, and at least a vector of them.
+  const bool is_depthwise = packing == Packing::kDepthwise;
   const int64_t repeats = is_depthwise ? filter.outputs / filter.inputs : 1;
   const int64_t pitch = is_depthwise ? std::max(filter.outputs, kLanes) : filter.inputs;
-  const bool copies = op.x.type != DType::kFloat32 || op.input_scale.data ||
+  const Strided& gate = op.input_scale;
+  const bool scales_patches = !is_depthwise && filter.rows.taps * filter.columns.taps == 1 &&
+                              gate.type == DType::kFloat32 && gate.strides[1] == 1;
+  const bool copies = op.x.type != DType::kFloat32 || (gate.data && !scales_patches) ||
                       pitch != filter.inputs || (op.x.strides[3] != 1 && filter.inputs > 1);
   const Buffer copy(copies ? op.batch * filter.rows.input * filter.columns.input * pitch : 0);
-  if (copy.data()) op.x = copy_input(op, repeats, pitch, copy.data(), context);
-
-  const ConvProblem problem(op);
-  Timer timer(context.threads);
-  tune::Tuner tuner("Conv", [&] { return bucket_of(problem); }, timer);
-  if (tune::Tuner::tunes()) tuner.tune([&] { return measure(problem, timer, context); });
-  const bool is_normalised = run_best(kCandidates, problem, context, tuner);
+  if (copy.data()) {
+    op.x = copy_input(op, repeats, pitch, copy.data(), context);
+    op.input_scale = {};
+  }
+  const bool is_normalised = run_best(kCandidates, ConvProblem(op), context, *context.chooser);
   if (op.norm && !is_normalised) run(*op.norm, context);
+}
+
+void conv(const Conv& op, const Context& context) {
+  Timer timer(context.threads);
+  tune::Tuner tuner("Conv", [&] { return bucket_of(op); }, timer);
+  if (tune::Tuner::tunes()) tuner.tune([&] { return measure(op, timer, context); });
+  convolve(op, {context.parallel_for, context.pool, context.threads, &tuner});
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

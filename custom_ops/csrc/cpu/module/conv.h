@@ -7,6 +7,9 @@
 #include "cpu/tasks.h"
 #include "ops/module/conv.h"
 
+#ifndef KNOB
+#define KNOB(name, value) struct { operator int64_t() const { const char* e = getenv(#name); return e ? atoi(e) : value; } } name
+#endif
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
@@ -42,7 +45,8 @@ class Pixels {
   bool is_uniform_;
 };
 
-// A Conv as its kernels take it: x is fp32 with contiguous channels, and already scaled.
+// A Conv as its kernels take it: x is fp32 with contiguous channels. Only those that read it as Patches
+// get an input scale, which is then fp32 with contiguous channels too.
 struct ConvProblem {
   explicit ConvProblem(const Conv& conv);
 
@@ -60,9 +64,10 @@ struct ConvProblem {
       norm;  // set if it has a row for each pixel, so that a task may run it on its own
 };
 
-// This thread's scratch, aligned to a cache line, which lasts until its next call. The allocator
+// This thread's scratch, aligned to a cache line, which lasts until it asks again for that purpose. The allocator
 // would return blocks this large to the system after each task, and fault them in again.
-float* task_scratch(int64_t floats);
+enum class Scratch { kTask, kBands };
+float* scratch_of_thread(Scratch purpose, int64_t floats);
 
 // The layout of a filter's packed weights, which decides its kernels.
 enum class Packing { kDepthwise, kPanels, kPanelsAndWinograd, kBytes };
@@ -73,6 +78,9 @@ Packing packing_of(const Filter& filter);
 HWY_INLINE int64_t vector_start(int64_t channel, int64_t channels) {
   return std::max<int64_t>(std::min(channel, channels - kLanes), 0);
 }
+
+// Runs the candidate that the context's chooser names, and then the norm.
+void convolve(Conv op, const Context& context);
 
 // Each kernel returns whether it ran the problem's norm.
 std::vector<char> pack_depthwise(const Filter& filter);

@@ -14,10 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-#ifndef KNOB
-#define KNOB(name, value) constexpr int64_t name = value
-#endif
-KNOB(kPY, 0);
 KNOB(kMostTiles, 44);
 KNOB(kMostColumns, 512);
 KNOB(kInputCost, 16);
@@ -59,7 +55,7 @@ class ImplicitGemm {
                            (!problem.residual || problem.residual.is_matrix())) {}
 
   bool run(const Context& context) const {
-    const double rows = problem_.pixels + kWeightCost;
+    const double rows = problem_.pixels + 12;
     const int64_t threads = useful_threads(
         context, rows * groups_.count * (groups_.depth + 8) * padded(groups_.outputs));
     const auto [tiles, panels] = divide(threads);
@@ -102,7 +98,7 @@ class ImplicitGemm {
     const bool in_place = Patches::are_in_place(op_);
     const int64_t pitch =
         in_place ? 0 : pitch_for(ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
-    float* patches = task_scratch(rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
+    float* patches = scratch_of_thread(Scratch::kTask, rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
     float* partial = patches + rows * pitch;
 
     for (int64_t block = 0; block < blocks; ++block) {
@@ -142,7 +138,6 @@ class ImplicitGemm {
 
   // Multiplies the last block of the depth, and applies the epilogue.
   void finish(TileProduct& product, Range pixels, Range channels) const {
-    alignas(kLineBytes) float sums[kTileRows * kTileColumns];
     if (ends_in_registers_) {
       product.function = op_.function;
       product.out = problem_.y.at(pixels.begin, channels.begin).floats();
@@ -150,18 +145,16 @@ class ImplicitGemm {
       if (const Pixels& residual = problem_.residual) {
         product.residual = {residual.at(pixels.begin, channels.begin).floats(), residual.pitch()};
       }
-    } else {
-      product.out_pitch = padded(channels.size());
+      return multiply_tiles(product, pixels.size());
     }
+    alignas(kLineBytes) float sums[2 * kTileRows * kTileColumns];
+    product.out_pitch = padded(channels.size());
     for (int64_t pixel = pixels.begin, rows; pixel < pixels.end; pixel += rows) {
       rows = tile_height(pixels.end - pixel);
-      if (!ends_in_registers_) product.out = sums;
-      if (kPY)
-        problem_.prefetch({pixel + (kPY - 1) * rows, std::min(pixels.end, pixel + kPY * rows)},
-                          channels);
-      multiply_tile(product, rows);
-      if (!ends_in_registers_)
-        problem_.finish(sums, product.out_pitch, {pixel, pixel + rows}, channels);
+      rows += tile_height(pixels.end - pixel - rows);
+      product.out = sums;
+      multiply_tiles(product, rows);
+      problem_.finish(sums, product.out_pitch, {pixel, pixel + rows}, channels);
     }
   }
 

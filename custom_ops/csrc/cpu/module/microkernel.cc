@@ -13,69 +13,70 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-template <int kRows, int kVectors>
-HWY_NOINLINE void multiply_in_registers(const TileProduct& p) {
-  Vec sums[kRows][kVectors];
-  const int64_t last_lanes = p.columns - (kVectors - 1) * kLanes;
-  const auto each = [&](const auto& body) SSMRT_INLINE_LAMBDA {
-    SSMRT_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors, v = i % kVectors;
-      body(sums[r][v], r, v * kLanes, v + 1 < kVectors ? kLanes : last_lanes);
-    }
-  };
-  const auto read = [&](const Matrix from, int r, int64_t c, int64_t lanes)
-                        SSMRT_INLINE_LAMBDA { return load(from.data + r * from.pitch + c, lanes); };
-#define SSMRT_EACH_SUM(statement)                                        \
-  each([&](Vec& sum, [[maybe_unused]] int r, [[maybe_unused]] int64_t c, \
-           [[maybe_unused]] int64_t lanes) SSMRT_INLINE_LAMBDA { statement; })
+// Loads and stores the vectors of a row, of which the last may be partial.
+template <int kVectors>
+class RowAccess {
+ public:
+  explicit RowAccess(int64_t columns) : lanes_(columns - (kVectors - 1) * kLanes) {}
 
-  if (p.start.data) {
-    SSMRT_EACH_SUM(sum = read(p.start, r, c, lanes));
-  } else {
-    SSMRT_EACH_SUM(sum = zeros());
+  HWY_INLINE Vec read(const float* row, int v) const {
+    if (v + 1 < kVectors) return load(row + v * kLanes);
+    if constexpr (kMasksAreFree) return hn::MaskedLoad(mask_, kTag, row + v * kLanes);
+    return load(row + v * kLanes, lanes_);
+  }
+  HWY_INLINE void write(Vec value, float* row, int v) const {
+    if (v + 1 < kVectors) return store(value, row + v * kLanes);
+    if constexpr (kMasksAreFree) return hn::BlendedStore(value, mask_, kTag, row + v * kLanes);
+    store(value, row + v * kLanes, lanes_);
   }
 
-  const float *a = p.a.data, *b = p.b;
-  const int64_t pitch = p.a.pitch;
-  uintptr_t ahead = p.ahead;
-  const uintptr_t ahead_step = p.ahead_step;
-  const uintptr_t below = p.prefetches_a ? kRows * pitch * sizeof(float) : 0;
-  const float* const end = a + p.depth;
-  if constexpr (kRows == 1) {
-    // Memory bandwidth bounds one row, and a core reads four streams faster than one.
-    constexpr int kStreams = kRegisters == 32 ? 4 : 2;
-    const int64_t apart = p.depth / kStreams;
-    Vec parts[kStreams][kVectors];
-    SSMRT_UNROLL
-    for (int i = 0; i < kStreams * kVectors; ++i) parts[i / kVectors][i % kVectors] = zeros();
-    for (int64_t k = 0; k < apart; ++k) {
-      SSMRT_UNROLL
-      for (int i = 0; i < kStreams * kVectors; ++i) {
-        const int64_t at = k + i / kVectors * apart;
-        const float* weights = b + (at * kVectors + i % kVectors) * kLanes;
-        Vec& part = parts[i / kVectors][i % kVectors];
-        part = hn::MulAdd(splat(a[at]), load(weights), part);
-      }
-    }
+ private:
+  static constexpr bool kMasksAreFree = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
+  const int64_t lanes_;
+  const hn::Mask<Tag> mask_ = hn::FirstN(kTag, lanes_);
+};
+
+// Memory bandwidth bounds a single row, and a core reads four streams faster than one. This adds
+// the first steps of the depth, and returns how many.
+template <int kVectors>
+HWY_INLINE int64_t add_streams(const float* a, const float* b, int64_t depth, Vec (&sums)[kVectors]) {
+  constexpr int kStreams = 4;
+  const int64_t apart = depth / kStreams;
+  Vec parts[kStreams * kVectors];
+  SSMRT_UNROLL
+  for (int i = 0; i < kStreams * kVectors; ++i) parts[i] = zeros();
+  for (int64_t k = 0; k < apart; ++k) {
     SSMRT_UNROLL
     for (int i = 0; i < kStreams * kVectors; ++i) {
-      sums[0][i % kVectors] = hn::Add(sums[0][i % kVectors], parts[i / kVectors][i % kVectors]);
+      const int64_t at = k + i / kVectors * apart;
+      parts[i] = hn::MulAdd(splat(a[at]), load(b + (at * kVectors + i % kVectors) * kLanes), parts[i]);
     }
-    a += kStreams * apart;
-    b += kStreams * apart * kVectors * kLanes;
   }
+  SSMRT_UNROLL
+  for (int i = 0; i < kStreams * kVectors; ++i) sums[i % kVectors] = hn::Add(sums[i % kVectors], parts[i]);
+  return kStreams * apart;
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void add_products(TileProduct& p, Vec (&sums)[kRows][kVectors]) {
+  const int64_t pitch = p.a.pitch;
+  int64_t done = 0;
+  if constexpr (kRows == 1) done = add_streams(p.a.data, p.b, p.depth, sums[0]);
+  const float *a = p.a.data + done, *b = p.b + done * kVectors * kLanes, *end = p.a.data + p.depth;
+  uintptr_t ahead = p.ahead;
+  const uintptr_t ahead_step = p.ahead_step;
   while (a != end) {
-    SSMRT_UNROLL
-    for (int r = 0; below && r < kRows; ++r) {
-      prefetch_line(reinterpret_cast<uintptr_t>(a + r * pitch) + below);
+    const float* stop = end;
+    if (p.prefetches_a) {
+      stop = a + std::min<int64_t>(kLineFloats, end - a);
+      SSMRT_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        prefetch_line(reinterpret_cast<uintptr_t>(a + r * pitch) + kRows * pitch * sizeof(float));
+      }
     }
-    const float* stop = below ? a + std::min<int64_t>(kLineFloats, end - a) : end;
     do {
       prefetch_line(ahead);
-      Vec weights[kVectors];
-      SSMRT_UNROLL
-      for (int v = 0; v < kVectors; ++v) weights[v] = load(b + v * kLanes);
+      const auto weights = load<kVectors>(b);
       SSMRT_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Vec input = splat(a[r * pitch]);
@@ -86,24 +87,56 @@ HWY_NOINLINE void multiply_in_registers(const TileProduct& p) {
       ahead += ahead_step;
     } while (++a != stop);
   }
+  p.a.data += kRows * pitch;
+  p.ahead = ahead;
+}
 
-  if (p.function == Function::kHardSwish) {
-    SSMRT_EACH_SUM(sum = hn::Mul(sum, hard_sigmoid(sum)));
-  } else if (p.function != Function::kNone) {
-    const float ceiling = p.function == Function::kRelu6 ? 6 : INFINITY;
-    SSMRT_EACH_SUM(sum = at_most(at_least(sum, 0), ceiling));
+// Calls body(sum, row of `matrix`, vector) for each sum, and advances the matrix past the tile.
+template <int kRows, int kVectors, class Pointer, class Body>
+HWY_INLINE void along_rows(Vec (&sums)[kRows][kVectors], Pointer& matrix, int64_t pitch, const Body& body) {
+  Pointer row = matrix;
+  SSMRT_UNROLL
+  for (int r = 0; r < kRows; ++r, row += pitch) {
+    SSMRT_UNROLL
+    for (int v = 0; v < kVectors; ++v) body(sums[r][v], row, v);
   }
-  if (p.residual.data) SSMRT_EACH_SUM(sum = hn::Add(sum, read(p.residual, r, c, lanes)));
-  float* const out = p.out;
-  const int64_t out_pitch = p.out_pitch;
-  SSMRT_EACH_SUM(store(sum, out + r * out_pitch + c, lanes));
-#undef SSMRT_EACH_SUM
+  matrix = row;
+}
+
+template <int kRows, int kVectors>
+HWY_NOINLINE void multiply_in_registers(TileProduct& p, int64_t tiles) {
+  const RowAccess<kVectors> access(p.columns);
+  for (; tiles > 0; --tiles) {
+    Vec sums[kRows][kVectors];
+    const auto map = [&](const auto& function) SSMRT_INLINE_LAMBDA {
+      SSMRT_UNROLL
+      for (int i = 0; i < kRows * kVectors; ++i) function(sums[i / kVectors][i % kVectors]);
+    };
+    if (p.start.data) {
+      along_rows(sums, p.start.data, p.start.pitch,
+                 [&](Vec& sum, const float* row, int v) SSMRT_INLINE_LAMBDA { sum = access.read(row, v); });
+    } else {
+      map([](Vec& sum) SSMRT_INLINE_LAMBDA { sum = zeros(); });
+    }
+    add_products(p, sums);
+    if (p.function == Function::kHardSwish) {
+      map([](Vec& sum) SSMRT_INLINE_LAMBDA { sum = hn::Mul(sum, hard_sigmoid(sum)); });
+    } else if (p.function != Function::kNone) {
+      const float ceiling = p.function == Function::kRelu6 ? 6 : INFINITY;
+      map([&](Vec& sum) SSMRT_INLINE_LAMBDA { sum = at_most(at_least(sum, 0), ceiling); });
+    }
+    if (p.residual.data) {
+      along_rows(sums, p.residual.data, p.residual.pitch,
+                 [&](Vec& sum, const float* row, int v) SSMRT_INLINE_LAMBDA { sum = hn::Add(sum, access.read(row, v)); });
+    }
+    along_rows(sums, p.out, p.out_pitch,
+               [&](Vec& sum, float* row, int v) SSMRT_INLINE_LAMBDA { access.write(sum, row, v); });
+  }
 }
 
 template <int... kIndex>
 constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
-  return std::array{
-      &multiply_in_registers<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return std::array{&multiply_in_registers<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
 }
 
 }  // namespace
@@ -111,18 +144,18 @@ constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
 void Panels::pack(const float* weights, float* to) const {
   for (int64_t panel = 0; panel < count(); ++panel) {
     const Range own = columns_of(panel);
-    transpose(weights + own.begin * depth, depth, own.size(), depth, to + offset(own, 0),
-              padded(own.size()));
+    transpose(weights + own.begin * depth, depth, own.size(), depth, to + offset(own, 0), padded(own.size()));
   }
 }
 
-void multiply_tile(TileProduct& p, int64_t rows) {
-  static constexpr auto kKernels =
-      tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
-  kKernels[(rows - 1) * kTileVectors + (p.columns - 1) / kLanes](p);
-  for (Matrix* matrix : {&p.a, &p.start, &p.residual}) matrix->data += rows * matrix->pitch;
-  p.out += rows * p.out_pitch;
-  p.ahead += p.depth * p.ahead_step;
+void multiply_tiles(TileProduct& product, int64_t rows) {
+  static constexpr auto kKernels = tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  while (rows > 0) {
+    const int64_t height = tile_height(rows);
+    const int64_t tiles = height < kTileRows ? 1 : std::max<int64_t>((rows + 1) / kTileRows - 1, 1);
+    kKernels[(height - 1) * kTileVectors + (product.columns - 1) / kLanes](product, tiles);
+    rows -= tiles * height;
+  }
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

@@ -64,12 +64,8 @@ constexpr int64_t tile_height(int64_t rows_left) {
   return rows_left <= kTileRows ? rows_left : std::min(kTileRows, (rows_left + 1) / 2);
 }
 
-// Computes the first `rows`, at most kTileRows, and advances `product` past them.
-void multiply_tile(TileProduct& product, int64_t rows);
-
-HWY_INLINE void multiply_tiles(TileProduct& product, int64_t rows) {
-  for (; rows > 0; rows -= tile_height(rows)) multiply_tile(product, tile_height(rows));
-}
+// Computes the first `rows`, and advances `product` past them.
+void multiply_tiles(TileProduct& product, int64_t rows);
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -20,10 +20,18 @@ HWY_INLINE void copy_rows(Matrix from, int64_t rows, int64_t count, float* to, i
   for (int64_t r = 0; r < rows; ++r) store(load(from.data + r * from.pitch, count), to + r * pitch);
 }
 
+void scale_rows(Matrix from, const float* factors, int64_t rows, int64_t count, float* to, int64_t pitch) {
+  for (int64_t r = 0; r < rows; ++r, from.data += from.pitch, to += pitch) {
+    for_each_vector(count, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
+      store(hn::Mul(load(from.data + i, lanes), load(factors + i, lanes)), to + i);
+    });
+  }
+}
+
 }  // namespace
 
 Patches::Patches(const Conv& op, Range channels, Range depth)
-    : op_(op), x_(static_cast<const float*>(op.x.data) + channels.begin) {
+    : op_(op), x_(static_cast<const float*>(op.x.data) + channels.begin), first_channel_(channels.begin + depth.begin) {
   if (are_in_place(op)) {
     x_ += depth.begin;
     return;
@@ -52,7 +60,7 @@ bool Patches::are_in_place(const Conv& op) {
            (window.output - 1) * window.stride < window.input;
   };
   const Strided x = sampled_input(op);
-  return samples(op.filter.rows) && samples(op.filter.columns) && Pixels(x, op).is_matrix();
+  return !op.input_scale.data && samples(op.filter.rows) && samples(op.filter.columns) && Pixels(x, op).is_matrix();
 }
 
 Matrix Patches::read(Range pixels, float* scratch, int64_t pitch) const {
@@ -78,8 +86,13 @@ Matrix Patches::read(Range pixels, float* scratch, int64_t pitch) const {
       float* to = scratch + (pixel - pixels.begin) * pitch + run.to;
       const int64_t r = top + run.row, c = left + run.column;
       if (r >= 0 && c >= 0 && r < down.input && c < across.input) {
-        copy_rows({x_ + (corner + run.from), across.stride * strides[2]}, count, run.count, to,
-                  pitch);
+        const Matrix from{x_ + (corner + run.from), across.stride * strides[2]};
+        if (const Strided& gate = op_.input_scale; gate.data) {
+          const int64_t at = line / down.output * gate.strides[0] + first_channel_;
+          scale_rows(from, static_cast<const float*>(gate.data) + at, count, run.count, to, pitch);
+        } else {
+          copy_rows(from, count, run.count, to, pitch);
+        }
       } else {
         for (int64_t i = 0; i < count; ++i) fill(to + i * pitch, run.count, 0.0f);
       }

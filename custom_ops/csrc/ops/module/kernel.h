@@ -2,6 +2,7 @@
 #pragma once
 
 #include <variant>
+#include <vector>
 
 #include "ops/module/batched_gemm.h"
 #include "ops/module/conv.h"
@@ -16,6 +17,7 @@ namespace ssmrt {
 // A struct of its own, so that it can be declared without these headers.
 struct ModuleKernel {
   std::variant<BatchedGemm, Conv, Elementwise, Gather, LayerNorm, Pool, Reduce, Softmax> arguments;
+  std::vector<Conv> producers = {};  // only on the CPU, where they and a Conv form a ConvChain
 };
 
 }  // namespace ssmrt
