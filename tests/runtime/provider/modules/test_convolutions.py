@@ -104,7 +104,7 @@ def forcing(op, kernel):
 
 
 def compare(path, device, kernel, layers, size, dtype=FP32, threads=1, tolerance=None):
-    net = Net(dtype=dtype)
+    net = Net(dtype=dtype, opset=22)  # the first whose Conv takes bf16
     shape = (size[0], layers[0].inputs, *size[1:])
     if layers[0].inputs == 3:
         x = net.input(*shape)

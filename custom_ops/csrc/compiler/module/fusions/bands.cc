@@ -6,7 +6,7 @@ namespace ssmrt::module {
 namespace {
 
 // Less stays in an L2 cache anyway. Each band reads all the weights, so they must stay there too.
-constexpr int64_t kFewestElements = 128 << 10, kMostWeights = 80 << 10;
+constexpr int64_t kFewestElements = 128 << 10, kMostCachedWeights = 80 << 10;
 
 bool has_one_tap(const ConvStep& conv) { return conv.rows.taps * conv.columns.taps == 1; }
 
@@ -23,7 +23,7 @@ bool form_chain(const std::vector<ConvStep>& layers) {
     weights += filter.inputs / filter.groups * filter.outputs * conv.rows.taps * conv.columns.taps;
     filters += !has_one_tap(conv);
   }
-  return weights <= kMostWeights && filters <= 1;
+  return weights <= kMostCachedWeights && filters <= 1;
 }
 
 }  // namespace
@@ -31,6 +31,7 @@ bool form_chain(const std::vector<ConvStep>& layers) {
 bool chain_layers(Sweep& sweep, int at) {
   const ConvStep* conv = sweep.step<ConvStep>(at);
   if (!conv || !conv->producers.empty() || conv->x.elements() < kFewestElements) return false;
+  if (conv->y.elements() > conv->x.elements()) return false;  // it gains more by starting a chain
   const int writer = sweep.private_writer(conv->x, at);
   const ConvStep* before = sweep.step<ConvStep>(writer);
   if (!before || before->norm || !(before->y == conv->x)) return false;
