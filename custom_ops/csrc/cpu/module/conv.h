@@ -7,9 +7,6 @@
 #include "cpu/tasks.h"
 #include "ops/module/conv.h"
 
-#ifndef KNOB
-#define KNOB(name, value) struct { operator int64_t() const { const char* e = getenv(#name); return e ? atoi(e) : value; } } name
-#endif
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 

@@ -16,7 +16,7 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
 // Of the tensors between the layers. The rest of the cache is for the weights, x and y.
-KNOB(kBandFloats, 80 << 10);
+constexpr int64_t kBandFloats = 80 << 10;
 
 class Bands {
  public:
@@ -33,7 +33,7 @@ class Bands {
     split_ = split_evenly(ceil_div(lines, unit_), kBandFloats * lines / (between * unit_), chain.last.batch, context.threads);
   }
 
-  // The rows computed before the last filter, over those that there are.
+  // How often each output of the first layer is computed, on average.
   double redundancy() const {
     double rows = 0;
     for (int64_t band = 0; band < split_.parts; ++band) rows += lines_of(band, 0).size();
@@ -129,9 +129,8 @@ std::optional<Declined> bands_decline(const ChainProblem& problem, const Context
   return std::nullopt;
 }
 
-KNOB(kRed, 160);
 bool bands_suit(const ChainProblem& problem, const Context& context) {
-  return problem.bands.count() >= context.threads && problem.bands.redundancy() < kRed / 100.0;
+  return problem.bands.count() >= context.threads && problem.bands.redundancy() < 1.6;
 }
 
 void run_in_turn(const ChainProblem& problem, const Context& context) {

@@ -14,18 +14,18 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-KNOB(kMostTiles, 44);
-KNOB(kMostColumns, 512);
-KNOB(kInputCost, 16);
-KNOB(kWeightCost, 12);
-KNOB(kFew, 100);
+// The limits of a task. Larger ones are no faster on 2 threads, and balance worse on 8 and 16.
+constexpr int64_t kMostTiles = 22, kMostColumns = 512;
+// What fetching one input or one weight costs a task, in multiplications. Inputs come from another
+// core's cache, and weights are prefetched.
+constexpr int64_t kInputCost = 32, kWeightCost = 12;
 
 // A block of a panel that fits the L1 cache leaves the L2 cache's bandwidth to the prefetches,
 // which gains 5% with few pixels. With many, AVX-512's wide panels lose as much by storing their
 // sums.
 int64_t most_depth(int64_t pixels) {
-  if (pixels == 1) return 4096;
- return kLanes < 16 ? 256 : pixels <= kFew ? 128 : 512; }
+  if (pixels == 1) return 4096;  // long streams, and no sums to keep
+ return kLanes < 16 ? 256 : pixels <= 100 ? 128 : 512; }
 
 // Groups that are narrower than a vector are merged, with zeros for the weights between them.
 struct MergedGroups {
@@ -55,7 +55,7 @@ class ImplicitGemm {
                            (!problem.residual || problem.residual.is_matrix())) {}
 
   bool run(const Context& context) const {
-    const double rows = problem_.pixels + 12;
+    const double rows = problem_.pixels + kWeightCost;
     const int64_t threads = useful_threads(
         context, rows * groups_.count * (groups_.depth + 8) * padded(groups_.outputs));
     const auto [tiles, panels] = divide(threads);
