@@ -202,7 +202,8 @@ class ManyQueries {
                      by_query_.pitch());
     if (is_final) {
       return task_.problem->y.write(task_.span().first_query + queries.begin, queries.size(),
-                                    task_.kv_head * value_dim_, value_dim_, by_query_[0], by_query_.pitch());
+                                    task_.kv_head * value_dim_, value_dim_, by_query_[0],
+                                    by_query_.pitch());
     }
     for (int64_t i = 0; i < queries.size(); ++i) {
       task_.finish(queries.begin + i, by_query_[i], greatest_[b][i], sums_[b][i]);

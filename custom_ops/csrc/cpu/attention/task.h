@@ -44,7 +44,8 @@ struct AttentionTask {
     }
     for (int64_t i = 0; i < some.size(); ++i) {
       const int64_t query = some.begin + i;
-      if (heads > 1) problem->q.read(span().first_query + query / heads, head(query) * size, size, to[i]);
+      if (heads > 1)
+        problem->q.read(span().first_query + query / heads, head(query) * size, size, to[i]);
       scale(to[i], size, problem->heads.scale, to[i]);
     }
   }
@@ -87,7 +88,8 @@ struct AttentionTask {
     const Attention::Broadcast &bias = problem->bias, &mask = problem->mask;
     const int64_t count = block.size();
     if (bias.data)
-      Input(problem->type, bias.data, 0).read(0, offset(bias, query, block), bias.key_stride ? count : 1, to);
+      Input(problem->type, bias.data, 0)
+          .read(0, offset(bias, query, block), bias.key_stride ? count : 1, to);
     if (!bias.data || !bias.key_stride) fill(to, count, bias.data ? to[0] : 0.0f);
     if (!mask.data) return;
 

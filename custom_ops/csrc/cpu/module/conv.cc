@@ -96,7 +96,9 @@ std::vector<tune::Timing> measure(Conv op, Timer& timer, Context context) {
   const int64_t line = filter.columns.output * filter.outputs, image = filter.rows.output * line;
   op.norm = nullptr;
   const auto bind = [&](tune::ScratchOutputs& outputs) -> tune::BoundProblem {
-    op.y = {outputs.allocate({op.y.type, op.batch * image}), op.y.type, {image, line, filter.outputs, 1}};
+    op.y = {outputs.allocate({op.y.type, op.batch * image}),
+            op.y.type,
+            {image, line, filter.outputs, 1}};
     return [op, &context](Chooser& chooser) {
       context.chooser = &chooser;
       convolve(op, context);

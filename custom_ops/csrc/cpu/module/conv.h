@@ -42,8 +42,8 @@ class Pixels {
   bool is_uniform_;
 };
 
-// A Conv as its kernels take it: x is fp32 with contiguous channels. Only those that read it as Patches
-// get an input scale, which is then fp32 with contiguous channels too.
+// A Conv as its kernels take it: x is fp32 with contiguous channels. Only those that read it as
+// Patches get an input scale, which is then fp32 with contiguous channels too.
 struct ConvProblem {
   explicit ConvProblem(const Conv& conv);
 
@@ -61,8 +61,9 @@ struct ConvProblem {
       norm;  // set if it has a row for each pixel, so that a task may run it on its own
 };
 
-// This thread's scratch, aligned to a cache line, which lasts until it asks again for that purpose. The allocator
-// would return blocks this large to the system after each task, and fault them in again.
+// This thread's scratch, aligned to a cache line, which lasts until it asks again for that purpose.
+// The allocator would return blocks this large to the system after each task, and fault them in
+// again.
 enum class Scratch { kTask, kBands };
 float* scratch_of_thread(Scratch purpose, int64_t floats);
 

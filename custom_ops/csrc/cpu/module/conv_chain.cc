@@ -23,14 +23,17 @@ class Bands {
   Bands(const ConvChain& chain, const Context& context) : layers_(chain.producers) {
     layers_.push_back(chain.last);
     // A sequence has one row, so its bands are of columns.
-    const auto has_rows = [](const Conv& op) { return op.filter.rows.input * op.filter.rows.output > 1; };
+    const auto has_rows = [](const Conv& op) {
+      return op.filter.rows.input * op.filter.rows.output > 1;
+    };
     axis_ = std::any_of(layers_.begin(), layers_.end(), has_rows) ? 1 : 2;
     int64_t between = 0;
     for (const Conv& op : chain.producers) between += window_of(op.filter).output * line_floats(op);
     const int64_t lines = window_of(chain.last.filter).output;
     // Tiles of pixels have six rows, which bands of columns should not cut.
     unit_ = axis_ == 1 ? 1 : kTileRows;
-    split_ = split_evenly(ceil_div(lines, unit_), kBandFloats * lines / (between * unit_), chain.last.batch, context.threads);
+    split_ = split_evenly(ceil_div(lines, unit_), kBandFloats * lines / (between * unit_),
+                          chain.last.batch, context.threads);
   }
 
   // How often each output of the first layer is computed, on average.
@@ -45,7 +48,8 @@ class Bands {
     const int64_t image = task / split_.parts, band = task % split_.parts;
     const size_t last = layers_.size() - 1;
     int64_t floats = 0;
-    for (size_t i = 0; i < last; ++i) floats += padded(lines_of(band, i).size() * line_floats(layers_[i]));
+    for (size_t i = 0; i < last; ++i)
+      floats += padded(lines_of(band, i).size() * line_floats(layers_[i]));
     float* next = scratch_of_thread(Scratch::kBands, floats);
     Untuned chooser;
     const Context alone{nullptr, nullptr, 1, &chooser};
@@ -56,7 +60,10 @@ class Bands {
       Window& window = axis_ == 1 ? op.filter.rows : op.filter.columns;
       const Range lines = lines_of(band, i), inputs = inputs_under(window, lines);
       const auto part = [&](Strided tensor, Range own) HWY_ATTR {
-        if (tensor.data) tensor.data = plane_of(tensor, image * tensor.strides[0] + own.begin * tensor.strides[axis_], 0, 0).data;
+        if (tensor.data)
+          tensor.data =
+              plane_of(tensor, image * tensor.strides[0] + own.begin * tensor.strides[axis_], 0, 0)
+                  .data;
         return tensor;
       };
       op.batch = 1;
@@ -76,7 +83,8 @@ class Bands {
     }
     if (!norm) return;
     const Filter& filter = layers_[last].filter;
-    const int64_t width = axis_ == 1 ? filter.columns.output : 1, first = image * window_of(filter).output;
+    const int64_t width = axis_ == 1 ? filter.columns.output : 1,
+                  first = image * window_of(filter).output;
     const Range lines = lines_of(band, last);
     normalise_rows(*norm, {(first + lines.begin) * width, (first + lines.end) * width});
   }
@@ -91,8 +99,12 @@ class Bands {
   }
 
  private:
-  const Window& window_of(const Filter& filter) const { return axis_ == 1 ? filter.rows : filter.columns; }
-  int64_t line_floats(const Conv& op) const { return (axis_ == 1 ? op.filter.columns.output : 1) * op.filter.outputs; }
+  const Window& window_of(const Filter& filter) const {
+    return axis_ == 1 ? filter.rows : filter.columns;
+  }
+  int64_t line_floats(const Conv& op) const {
+    return (axis_ == 1 ? op.filter.columns.output : 1) * op.filter.outputs;
+  }
 
   static Range inputs_under(const Window& window, Range outputs) {
     return {std::max<int64_t>(outputs.begin * window.stride - window.pad, 0),
@@ -102,7 +114,8 @@ class Bands {
   // The outputs of one layer that a band needs.
   Range lines_of(int64_t band, size_t layer) const {
     Range lines = split_[band].scaled(unit_, window_of(layers_.back().filter).output);
-    for (size_t i = layers_.size() - 1; i > layer; --i) lines = inputs_under(window_of(layers_[i].filter), lines);
+    for (size_t i = layers_.size() - 1; i > layer; --i)
+      lines = inputs_under(window_of(layers_[i].filter), lines);
     return lines;
   }
 
@@ -120,7 +133,8 @@ struct ChainProblem {
 void run_in_bands(const ChainProblem& problem, const Context& context) {
   const Conv& last = problem.chain.last;
   const LayerNorm* norm = ConvProblem(last).norm;
-  parallel_for(context, context.threads, problem.bands.count(), [&](int64_t task) { problem.bands.compute(task, norm); });
+  parallel_for(context, context.threads, problem.bands.count(),
+               [&](int64_t task) { problem.bands.compute(task, norm); });
   if (last.norm && !norm) run(*last.norm, context);
 }
 
@@ -147,8 +161,12 @@ void conv_chain(const ConvChain& chain, const Context& context) {
   };
   const Filter& filter = chain.last.filter;
   const auto bucket = [&] {
-    return Bucket(filter.type).exact("layers", chain.producers.size() + 1).exact("inputs", filter.inputs).exact("outputs", filter.outputs)
-        .rounded("pixels", ConvProblem(chain.last).pixels).text();
+    return Bucket(filter.type)
+        .exact("layers", chain.producers.size() + 1)
+        .exact("inputs", filter.inputs)
+        .exact("outputs", filter.outputs)
+        .rounded("pixels", ConvProblem(chain.last).pixels)
+        .text();
   };
   Timer timer(context.threads);
   tune::Tuner tuner("ConvChain", bucket, timer);

@@ -89,7 +89,8 @@ void sweep_rows(const ConvProblem& problem, Split parts, Range units) {
   sweep.in_pitch = op.x.strides[2];
   sweep.out_pitch = is_direct ? problem.y.pitch() : padded(channels);
   sweep.function = is_direct ? op.function : Function::kNone;
-  float* scratch = scratch_of_thread(Scratch::kTask, ceil_div(parts.units, parts.parts) * padded(channels));
+  float* scratch =
+      scratch_of_thread(Scratch::kTask, ceil_div(parts.units, parts.parts) * padded(channels));
 
   for (int64_t unit = units.begin; unit < units.end; ++unit) {
     const int64_t line = unit / parts.parts, top = line % down.output * down.stride - down.pad;

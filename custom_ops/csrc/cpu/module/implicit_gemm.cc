@@ -25,7 +25,8 @@ constexpr int64_t kInputCost = 32, kWeightCost = 12;
 // sums.
 int64_t most_depth(int64_t pixels) {
   if (pixels == 1) return 4096;  // long streams, and no sums to keep
- return kLanes < 16 ? 256 : pixels <= 100 ? 128 : 512; }
+  return kLanes < 16 ? 256 : pixels <= 100 ? 128 : 512;
+}
 
 // Groups that are narrower than a vector are merged, with zeros for the weights between them.
 struct MergedGroups {
@@ -98,7 +99,8 @@ class ImplicitGemm {
     const bool in_place = Patches::are_in_place(op_);
     const int64_t pitch =
         in_place ? 0 : pitch_for(ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
-    float* patches = scratch_of_thread(Scratch::kTask, rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
+    float* patches = scratch_of_thread(
+        Scratch::kTask, rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
     float* partial = patches + rows * pitch;
 
     for (int64_t block = 0; block < blocks; ++block) {

@@ -8,7 +8,7 @@
 #define SSMRT_CPU_MODULE_KERNELS(X) \
   X(BatchedGemm, batched_gemm)      \
   X(Conv, conv)                     \
-  X(ConvChain, conv_chain) \
+  X(ConvChain, conv_chain)          \
   X(Elementwise, elementwise)       \
   X(Gather, gather)                 \
   X(LayerNorm, layer_norm)          \

@@ -39,7 +39,8 @@ class RowAccess {
 // Memory bandwidth bounds a single row, and a core reads four streams faster than one. This adds
 // the first steps of the depth, and returns how many.
 template <int kVectors>
-HWY_INLINE int64_t add_streams(const float* a, const float* b, int64_t depth, Vec (&sums)[kVectors]) {
+HWY_INLINE int64_t add_streams(const float* a, const float* b, int64_t depth,
+                               Vec (&sums)[kVectors]) {
   constexpr int kStreams = 4;
   const int64_t apart = depth / kStreams;
   Vec parts[kStreams * kVectors];
@@ -49,11 +50,13 @@ HWY_INLINE int64_t add_streams(const float* a, const float* b, int64_t depth, Ve
     SSMRT_UNROLL
     for (int i = 0; i < kStreams * kVectors; ++i) {
       const int64_t at = k + i / kVectors * apart;
-      parts[i] = hn::MulAdd(splat(a[at]), load(b + (at * kVectors + i % kVectors) * kLanes), parts[i]);
+      parts[i] =
+          hn::MulAdd(splat(a[at]), load(b + (at * kVectors + i % kVectors) * kLanes), parts[i]);
     }
   }
   SSMRT_UNROLL
-  for (int i = 0; i < kStreams * kVectors; ++i) sums[i % kVectors] = hn::Add(sums[i % kVectors], parts[i]);
+  for (int i = 0; i < kStreams * kVectors; ++i)
+    sums[i % kVectors] = hn::Add(sums[i % kVectors], parts[i]);
   return kStreams * apart;
 }
 
@@ -93,7 +96,8 @@ HWY_INLINE void add_products(TileProduct& p, Vec (&sums)[kRows][kVectors]) {
 
 // Calls body(sum, row of `matrix`, vector) for each sum, and advances the matrix past the tile.
 template <int kRows, int kVectors, class Pointer, class Body>
-HWY_INLINE void along_rows(Vec (&sums)[kRows][kVectors], Pointer& matrix, int64_t pitch, const Body& body) {
+HWY_INLINE void along_rows(Vec (&sums)[kRows][kVectors], Pointer& matrix, int64_t pitch,
+                           const Body& body) {
   Pointer row = matrix;
   SSMRT_UNROLL
   for (int r = 0; r < kRows; ++r, row += pitch) {
@@ -114,7 +118,8 @@ HWY_NOINLINE void multiply_in_registers(TileProduct& p, int64_t tiles) {
     };
     if (p.start.data) {
       along_rows(sums, p.start.data, p.start.pitch,
-                 [&](Vec& sum, const float* row, int v) SSMRT_INLINE_LAMBDA { sum = access.read(row, v); });
+                 [&](Vec& sum, const float* row, int v)
+                     SSMRT_INLINE_LAMBDA { sum = access.read(row, v); });
     } else {
       map([](Vec& sum) SSMRT_INLINE_LAMBDA { sum = zeros(); });
     }
@@ -127,7 +132,8 @@ HWY_NOINLINE void multiply_in_registers(TileProduct& p, int64_t tiles) {
     }
     if (p.residual.data) {
       along_rows(sums, p.residual.data, p.residual.pitch,
-                 [&](Vec& sum, const float* row, int v) SSMRT_INLINE_LAMBDA { sum = hn::Add(sum, access.read(row, v)); });
+                 [&](Vec& sum, const float* row, int v)
+                     SSMRT_INLINE_LAMBDA { sum = hn::Add(sum, access.read(row, v)); });
     }
     along_rows(sums, p.out, p.out_pitch,
                [&](Vec& sum, float* row, int v) SSMRT_INLINE_LAMBDA { access.write(sum, row, v); });
@@ -136,7 +142,8 @@ HWY_NOINLINE void multiply_in_registers(TileProduct& p, int64_t tiles) {
 
 template <int... kIndex>
 constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
-  return std::array{&multiply_in_registers<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return std::array{
+      &multiply_in_registers<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
 }
 
 }  // namespace
@@ -144,12 +151,14 @@ constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
 void Panels::pack(const float* weights, float* to) const {
   for (int64_t panel = 0; panel < count(); ++panel) {
     const Range own = columns_of(panel);
-    transpose(weights + own.begin * depth, depth, own.size(), depth, to + offset(own, 0), padded(own.size()));
+    transpose(weights + own.begin * depth, depth, own.size(), depth, to + offset(own, 0),
+              padded(own.size()));
   }
 }
 
 void multiply_tiles(TileProduct& product, int64_t rows) {
-  static constexpr auto kKernels = tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  static constexpr auto kKernels =
+      tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   while (rows > 0) {
     const int64_t height = tile_height(rows);
     const int64_t tiles = height < kTileRows ? 1 : std::max<int64_t>((rows + 1) / kTileRows - 1, 1);

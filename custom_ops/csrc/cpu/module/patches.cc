@@ -20,7 +20,8 @@ HWY_INLINE void copy_rows(Matrix from, int64_t rows, int64_t count, float* to, i
   for (int64_t r = 0; r < rows; ++r) store(load(from.data + r * from.pitch, count), to + r * pitch);
 }
 
-void scale_rows(Matrix from, const float* factors, int64_t rows, int64_t count, float* to, int64_t pitch) {
+void scale_rows(Matrix from, const float* factors, int64_t rows, int64_t count, float* to,
+                int64_t pitch) {
   for (int64_t r = 0; r < rows; ++r, from.data += from.pitch, to += pitch) {
     for_each_vector(count, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
       store(hn::Mul(load(from.data + i, lanes), load(factors + i, lanes)), to + i);
@@ -31,7 +32,9 @@ void scale_rows(Matrix from, const float* factors, int64_t rows, int64_t count, 
 }  // namespace
 
 Patches::Patches(const Conv& op, Range channels, Range depth)
-    : op_(op), x_(static_cast<const float*>(op.x.data) + channels.begin), first_channel_(channels.begin + depth.begin) {
+    : op_(op),
+      x_(static_cast<const float*>(op.x.data) + channels.begin),
+      first_channel_(channels.begin + depth.begin) {
   if (are_in_place(op)) {
     x_ += depth.begin;
     return;
@@ -60,7 +63,8 @@ bool Patches::are_in_place(const Conv& op) {
            (window.output - 1) * window.stride < window.input;
   };
   const Strided x = sampled_input(op);
-  return !op.input_scale.data && samples(op.filter.rows) && samples(op.filter.columns) && Pixels(x, op).is_matrix();
+  return !op.input_scale.data && samples(op.filter.rows) && samples(op.filter.columns) &&
+         Pixels(x, op).is_matrix();
 }
 
 Matrix Patches::read(Range pixels, float* scratch, int64_t pitch) const {

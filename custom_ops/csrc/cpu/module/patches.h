@@ -30,7 +30,7 @@ class Patches {
 
   const Conv& op_;
   const float* x_;
-  int64_t first_channel_;  // for the input scale, which only a filter of one tap has
+  int64_t first_channel_;    // for the input scale, which only a filter of one tap has
   std::vector<Run> taps_;    // one for each tap
   std::vector<Run> merged_;  // neighbours in a row as one, for patches without side padding
 };

@@ -72,7 +72,8 @@ class WinogradTiles {
         pitch_(padded(op_.filter.inputs)),
         input_size_(pitch_for(tiles.size() * pitch_)),
         sum_size_(pitch_for(tiles.size() * kTileColumns)),
-        inputs_(scratch_of_thread(Scratch::kTask, kComponents * (input_size_ + sum_size_) + pitch_)),
+        inputs_(
+            scratch_of_thread(Scratch::kTask, kComponents * (input_size_ + sum_size_) + pitch_)),
         sums_(inputs_ + kComponents * input_size_),
         zeros_(sums_ + kComponents * sum_size_) {
     fill(zeros_, pitch_, 0.0f);
