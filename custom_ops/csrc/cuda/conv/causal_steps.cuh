@@ -25,8 +25,8 @@ class CausalSteps {
   __device__ __forceinline__ CausalSteps(const CausalConv1d& op, const Ring& ring)
       : op_(op), ring_(ring) {}
 
-  // Loads the weights and the window, before the tokens are known.
-  __device__ __forceinline__ void load(const RingCursor& own, int channel) {
+  // Loads the weights and the window before new token t, as far as that is older than the new ones.
+  __device__ __forceinline__ void load(const RingCursor& own, int channel, int t = 0) {
     cursor = own;
     channel_ = channel;
     const int absent = kTaps - op_.width;
@@ -43,10 +43,20 @@ class CausalSteps {
     }
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
-      const float* row = i >= absent ? earlier_inputs(op_, ring_, cursor, kKept - i) : nullptr;
+      const int back = kKept - i - t;
+      const float* row = i >= absent && back > 0 ? earlier_inputs(op_, ring_, cursor, back) : nullptr;
 #pragma unroll
       for (float& seen : seen_[i]) seen = 0;
       if (row) load_floats(row + channel, seen_[i]);
+    }
+  }
+
+  // Fills the rest of that window, given the input of each new token before t.
+  template <class Input>
+  __device__ __forceinline__ void fill_window(int t, Input input) {
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) {
+      if (t + i >= kKept) seen_[i][0] = input(t + i - kKept);
     }
   }
 

@@ -25,6 +25,7 @@ struct Plan {
   int across, blocks;        // along N, and in all
   int units, steps, chunks;  // along N, and twice along K
   FastDivmod by_chunks;
+  int knob;
   int stages;                                     // in a warp's ring
   int first_channel;                              // the feature at which the convolution starts
   int inputs_at, partials_at, squares_at, bytes;  // in shared memory, which starts with the rings
@@ -39,19 +40,24 @@ struct Params {
   Ring ring;  // the convolution's; without one, each of its sequences has one token
 };
 
-// The thread that finishes a feature of token number b also convolves it for sequence b.
+// The thread that finishes a feature of a token also convolves it.
 template <class T>
-__device__ __forceinline__ void load_convolution(const Params& params, int sequence, int feature,
+__device__ __forceinline__ void load_convolution(const Params& params, int token, int feature,
                                                  CausalSteps<T, 1>& steps) {
   const CausalConv1d& op = params.convolution;
+  const Ring& ring = params.ring;
   const int channel = feature - params.plan.first_channel;
   if (channel < 0 || channel >= op.channels) return;
-  if (!params.ring.cursors) {
-    const int slot = op.sequences.slot(sequence);
-    steps.load({slot, sequence, 1, 0, 0, 1, !op.state.before(op.sequences, sequence)}, channel);
-  } else if (sequence < params.ring.count) {
-    steps.load(params.ring.cursors[sequence], channel);
+  RingCursor cursor;
+  if (!ring.cursors) {
+    const int slot = op.sequences.slot(token);
+    cursor = {slot, token, 1, 0, 0, 1, !op.state.before(op.sequences, token)};
   }
+#pragma unroll 1
+  for (int b = ring.max_length == 1 ? token : 0; b < ring.count && cursor.token + cursor.length <= token; ++b) {
+    cursor = ring.cursors[b];
+  }
+  if (token < cursor.token + cursor.length) steps.load(cursor, channel, token - cursor.token);
 }
 
 template <class Weights>
@@ -110,10 +116,16 @@ class StagedInputs {
   // The norm's divisor is normally applied to the finished sums. fp16 lacks the range for inputs
   // that are not yet divided, so it takes a second pass that divides them here.
   __device__ __forceinline__ void stage(bool keeps_sum) const {
+    const int warps = blockDim.x / 32, end = count * plan_.chunks;
+#pragma unroll 1
+    for (int chunk = threadIdx.x / 32 + warps; plan_.knob && chunk < end; chunk += warps) {
+      const auto [token, at] = place_of(chunk);
+      if (at < gemm_.k) PrologueInput<T, 8>::prefetch(gemm_, first + token, at);
+    }
 #pragma unroll 1
     for (int pass = 0; pass <= (kIsHalf<T> && gemm_.norm.present); ++pass) {
 #pragma unroll 1
-      for (int chunk = threadIdx.x / 32; chunk < count * plan_.chunks; chunk += blockDim.x / 32) {
+      for (int chunk = threadIdx.x / 32; chunk < end; chunk += warps) {
         stage_chunk(chunk, pass, keeps_sum);
       }
       __syncthreads();
@@ -142,9 +154,14 @@ class StagedInputs {
     return norm_factor(gemm_, sum);
   }
 
-  __device__ __forceinline__ void stage_chunk(int chunk, bool divides, bool keeps_sum) const {
+  // A chunk's token, and this lane's first input in it.
+  __device__ __forceinline__ int2 place_of(int chunk) const {
     const int token = plan_.by_chunks.quotient(chunk);
-    const int at = (chunk - token * plan_.chunks) * kChunk + threadIdx.x % 32 * 8;
+    return make_int2(token, (chunk - token * plan_.chunks) * kChunk + threadIdx.x % 32 * 8);
+  }
+
+  __device__ __forceinline__ void stage_chunk(int chunk, bool divides, bool keeps_sum) const {
+    const auto [token, at] = place_of(chunk);
     float values[8] = {}, sum = 0;
     if (at < gemm_.k) {
       PrologueInput<T, 8> input;
@@ -239,15 +256,14 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
     // The convolution takes it rounded, as its own kernels would read it.
     value = to_float(from_float<T>(output.store(gemm, token, feature, product * factor, second * factor)));
   }
-  const bool shares = params.ring.max_length > 1;  // a sequence's tokens are in several threads
-  if (shares) {
+  const int t = token - convolution.cursor.token;
+  if (params.ring.max_length > 1) {  // a sequence's earlier tokens are in other threads
     if (finishes) partials[threadIdx.x] = value;
     __syncthreads();
+    if (convolution.cursor.is_idle()) return;
+    convolution.fill_window(t, [&](int earlier) { return partials[static_cast<int>(threadIdx.x) - (t - earlier) * rows]; });
   }
-#pragma unroll 1
-  for (int t = 0; t < convolution.cursor.length; ++t) {
-    convolution.step(t, {shares ? partials[(convolution.cursor.token + t) * rows + threadIdx.x % rows] : value});
-  }
+  if (!convolution.cursor.is_idle()) convolution.step(t, {value});
 }
 
 // The blocks after those of the main problem compute its tail.
@@ -272,6 +288,7 @@ Plan make_plan(const Gemm& gemm, int warps, const Device& device) {
   plan.steps = ceil_div(gemm.k, Weights::kStepInputs);
   plan.chunks = ceil_div(gemm.k, kChunk);
   plan.by_chunks = FastDivmod(plan.chunks);
+  plan.knob = std::getenv("REPLAY_L1") != nullptr;
   for (plan.tokens = std::min<int64_t>(gemm.m, kMaxTokens); plan.tokens; plan.tokens /= 2) {
     plan.block_units = std::min<int64_t>(ceil_div(plan.units, kBlocksAtOnce * device.sm_count),
                                          32 * warps / (plan.tokens * kRows));
@@ -302,12 +319,12 @@ int warps_for(const Gemm& gemm) {
   return best;
 }
 
-// Whether every block has all the tokens of its sequences, and a thread for each of those.
+// Whether every block has all the tokens of its sequences.
 bool has_whole_sequences(const Gemm& gemm, const Plan& plan) {
   const Sequences sequences = gemm.ring ? Sequences{gemm.ring->count, gemm.m, gemm.ring->max_length}
                                         : gemm.convolution->sequences;
   if (sequences.max_length == 1) return sequences.count == gemm.m;
-  return gemm.ring && gemm.m <= plan.tokens && sequences.count <= gemm.m;
+  return gemm.ring && gemm.m <= plan.tokens;
 }
 
 template <class Weights>

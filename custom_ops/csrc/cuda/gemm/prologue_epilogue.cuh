@@ -32,6 +32,15 @@ class PrologueInput {
     if (norm.weight) load_floats(norm.weight + at, weight_);
   }
 
+  // Brings the same into L1, for a thread that has no registers for them yet.
+  static __device__ __forceinline__ void prefetch(const Gemm& gemm, int64_t token, int64_t at) {
+    const auto to_l1 = [](const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); };
+    const InputNorm& norm = gemm.norm;
+    to_l1(element<T>(gemm.x, token, at));
+    if (norm.residual) to_l1(norm.residual + token * gemm.k + at);
+    if (norm.gate.data) to_l1(element<T>(norm.gate, token, at));
+  }
+
   // Applies all of the norm but its divisor. Returns the sum of squares.
   __device__ __forceinline__ float use(const Gemm& gemm, int64_t token, int64_t at, bool keeps_sum,
                                        float (&values)[kCount]) const {

@@ -18,6 +18,7 @@ struct DecodePlan {
   int lane_shift;  // log2 of the lanes across d_state
   FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
   bool is_one_wave;
+  bool waits_first;  // the kernel before it may write the state, the weights or the indices
 };
 
 // kOnePass: a warp covers d_state with one load for each lane, which needs fewer registers.
@@ -26,6 +27,7 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     ssd_decode(const __grid_constant__ SsdScan op, DecodePlan plan) {
   constexpr int kWidth = 16 / sizeof(Stored);
   // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
+  if (plan.waits_first) pdl_wait();
   if (plan.is_one_wave) pdl_launch_dependents();
   int sequence = blockIdx.x;
   const int slice = plan.slices.divmod(sequence), head = plan.heads.divmod(sequence);
@@ -130,12 +132,18 @@ void run_decode(const SsdScan& op, const Context& context) {
   DecodePlan plan = plan_decode(op);
   const int64_t blocks = op.sequences.count * op.heads * plan.slices.value();
   plan.is_one_wave = blocks <= kBlocksPerSm * context.device().sm_count;
+  plan.waits_first = !context.overlaps;
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     const auto kernel = op.state.type != DType::kFloat32 ? ssd_decode<T, __nv_bfloat16, true>
                         : op.d_state <= 32 * 4           ? ssd_decode<T, float, true>
                                                          : ssd_decode<T, float, false>;
-    launch_pdl(kernel, blocks, kThreads, 0, context, op, plan);
+    if (!context.device().hopper) return launch(kernel, blocks, kThreads, 0, context, op, plan);
+    // Even if it must wait for the kernel before it, its own launch need not.
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = true;
+    const cudaLaunchConfig_t config{row_of(blocks), kThreads, 0, context.stream(), &early, 1};
+    check(cudaLaunchKernelEx(&config, kernel, op, plan), "launching a kernel");
   });
 }
 

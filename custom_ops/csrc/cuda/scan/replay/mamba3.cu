@@ -42,7 +42,7 @@ class Mamba3Replay {
       : op_(problem.op), ring_(problem.ring), cursor_(cursor), head_(head), rank_(op_.rank) {}
 
   __device__ __forceinline__ void run() {
-    const int held = cursor_.held, length = cursor_.length, warp = threadIdx.x / 32;
+    const int held = cursor_.held, length = cursor_.length, warp = warp_of_block();
     const int own_token = kWarps - 1 - warp;
     const int64_t at = head_ * op_.head_dim * op_.d_state;
     Tile tile(op_.head_dim, op_.d_state);

@@ -3,15 +3,15 @@
 //     S = decay S0 + sum_i value_i key_i^T        S q = decay (S0 q) + sum_i value_i (key_i . q)
 //
 // A warp streams 32 rows of the checkpoint S0 through its registers, eight at a time, with four
-// columns in each lane. Each lane also owns one of the rows, and has its values. There is no shared
-// memory and one multiply-add for each element, so memory bandwidth bounds it even for bf16.
+// columns in each lane. Each lane also owns one of the rows, and has its values. There is no barrier,
+// and one multiply-add for each element, so memory bandwidth bounds it even for bf16.
 #pragma once
 
 #include "cuda/scan/replay/state_tile.cuh"
 
 namespace ssmrt::cuda::replay {
 
-inline constexpr int kStreamRows = 32, kBatchRows = 8;
+inline constexpr int kStreamWarps = 2, kStreamRows = 32, kBatchRows = 8;
 
 // A lane's share of a key or a query: four of every 128 columns. Those past the end are zeros.
 template <int kVectors>
@@ -28,7 +28,8 @@ struct Columns {
   __device__ __forceinline__ void store(float* row, int width) const {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (first(v) < width) store_floats(row + first(v), at[v]);
+      const float4 four = {at[v][0], at[v][1], at[v][2], at[v][3]};
+      if (first(v) < width) __stwb(reinterpret_cast<float4*>(row + first(v)), four);
     }
   }
   // This lane's share of the dot product.
@@ -73,7 +74,7 @@ class RowStream {
                                        int rows, int width, int ahead)
       : state_(state), cursor_(cursor), rows_(rows), width_(width), ahead_(ahead),
         at_(cursor.slot * state.row_size + int64_t{first} * width) {
-    for (int at = 0; at < ahead; at += 4096) prefetch(at, 4096);
+    if (ahead) prefetch(0, 4096);
   }
 
   // Lane 4 j + b owns row j of batch b, which is where a batch's sums end up.
@@ -81,9 +82,9 @@ class RowStream {
     return threadIdx.x % 4 * kBatchRows + threadIdx.x % 32 / 4;
   }
 
-  // Gives the own row's product with each query, in the state of `decay_less_1` and the terms from
-  // `first_term` to the cursor's `held`. `values` starts at that term, and has zeros past the last.
-  // At a checkpoint it writes that state, plus value_of(products) new_key^T.
+  // Gives the own row's product with each query, in the state of `decay_less_1` and `terms` terms.
+  // `values` has zeros past the last. At a checkpoint it writes that state, plus
+  // value_of(products) new_key^T.
   template <int kQueries, int kTerms, class KeyOf, class ValueOf>
   __device__ __forceinline__ void run(const Row (&queries)[kQueries], float decay_less_1,
                                       const float (&values)[kTerms], int terms, KeyOf key_of,
@@ -91,13 +92,21 @@ class RowStream {
                                       float (&products)[kQueries]) const {
     float recalled[kQueries];
     recall(queries, values, terms, key_of, recalled);
+    const bool writes = cursor_.checkpoint != RingCursor::kDeferred;
+    __shared__ __align__(16) float all_values[kStreamWarps][kTerms][kStreamRows];
+    auto& shared_values = all_values[threadIdx.x / 32];
+    if (writes) {
+#pragma unroll
+      for (int i = 0; i < kTerms; ++i) shared_values[i][own_row()] = values[i];
+      __syncwarp();
+    }
     const int batch_bytes = kBatchRows * width_ * sizeof(Stored), lane = threadIdx.x % 32;
 #pragma unroll 1
     for (int batch = 0; batch * kBatchRows < rows_; ++batch) {
       const int64_t at = at_ + batch * kBatchRows * width_;
       Row S[kBatchRows];
       load(static_cast<const Stored*>(state_.in) + at, S);
-      if (ahead_) prefetch(ahead_ + batch * batch_bytes, batch_bytes);
+      if (ahead_ > 4096) prefetch(4096 + batch * batch_bytes, batch_bytes);
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
         float shares[kBatchRows];
@@ -106,24 +115,22 @@ class RowStream {
         const float sum = sum_eight(shares);
         if (lane % 4 == batch) products[q] = fmaf(decay_less_1, sum, sum) + recalled[q];
       }
-      if (cursor_.checkpoint == RingCursor::kDeferred) continue;
+      if (!writes) continue;
 
-      const auto add = [&](float own_value, const Row& key) {
-#pragma unroll
-        for (int j = 0; j < kBatchRows; ++j) S[j].add(__shfl_sync(kFullMask, own_value, 4 * j + batch), key);
-      };
 #pragma unroll
       for (Row& row : S) row.add(decay_less_1, row);
-#pragma unroll
-      for (int i = 0; i < kTerms; ++i) {
-        if (i >= terms) break;
-        const float* from = key_of(i);
-        asm volatile("" : "+l"(from));  // or every key would stay in registers, or be spilled
+#pragma unroll 1
+      for (int i = 0; i < terms; ++i) {
         Row key;
-        key.load(from, width_);
-        add(values[i], key);
+        float batch_values[kBatchRows];
+        key.load(key_of(i), width_);
+        load_floats(shared_values[i] + batch * kBatchRows, batch_values);
+#pragma unroll
+        for (int j = 0; j < kBatchRows; ++j) S[j].add(batch_values[j], key);
       }
-      add(value_of(products), new_key);
+      const float new_value = value_of(products);
+#pragma unroll
+      for (int j = 0; j < kBatchRows; ++j) S[j].add(__shfl_sync(kFullMask, new_value, 4 * j + batch), new_key);
       store(S, static_cast<Stored*>(state_.out) + at);
     }
   }
@@ -162,14 +169,24 @@ class RowStream {
     }
   }
 
+  // Calls visit(row, vector, address) for this lane's parts of a batch.
+  template <class Pointer, class Visit>
+  __device__ __forceinline__ void each_vector(Pointer row, int width, Visit visit) const {
+    row += Row::first(0);
+#pragma unroll
+    for (int j = 0; j < kBatchRows; ++j, row += width_) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        if (Row::first(v) < width) visit(j, v, row + 128 * v);
+      }
+    }
+  }
+
   __device__ __forceinline__ void load(const Stored* from, Row (&S)[kBatchRows]) const {
     Words words[kBatchRows][kVectors] = {};
-#pragma unroll
-    for (int i = 0; i < kBatchRows * kVectors; ++i) {
-      const int j = i / kVectors, column = Row::first(i % kVectors);
-      if (column >= width_ || cursor_.is_fresh) continue;
-      words[j][i % kVectors] = __ldcs(reinterpret_cast<const Words*>(from + (j * width_ + column)));
-    }
+    each_vector(from, cursor_.is_fresh ? 0 : width_, [&](int j, int v, const Stored* at) {
+      words[j][v] = __ldcs(reinterpret_cast<const Words*>(at));
+    });
 #pragma unroll
     for (int i = 0; i < kBatchRows * kVectors; ++i) {
       const int j = i / kVectors, v = i % kVectors;
@@ -178,17 +195,14 @@ class RowStream {
   }
 
   __device__ __forceinline__ void store(const Row (&S)[kBatchRows], Stored* to) const {
-#pragma unroll
-    for (int i = 0; i < kBatchRows * kVectors; ++i) {
-      const int j = i / kVectors, column = Row::first(i % kVectors);
-      const auto vector = Vector<Stored, 4>::downcast(S[j].at[i % kVectors]);
-      if (column >= width_) continue;
-      __stcs(reinterpret_cast<Words*>(to + (j * width_ + column)), reinterpret_cast<const Words&>(vector));
-    }
+    each_vector(to, width_, [&](int j, int v, Stored* at) {
+      const auto vector = Vector<Stored, 4>::downcast(S[j].at[v]);
+      __stcs(reinterpret_cast<Words*>(at), reinterpret_cast<const Words&>(vector));
+    });
   }
 
   const State& state_;
-  const RingCursor& cursor_;
+  const RingCursor cursor_;
   const int rows_, width_, ahead_;
   const int64_t at_;
 };

@@ -14,6 +14,30 @@ __device__ __forceinline__ RingCursor cursor_of(const Ring& ring, int sequence) 
   return reinterpret_cast<const RingCursor&>(words);
 }
 
+// One part of a field of a cursor's ring. Finding an entry takes three instructions.
+class Entries {
+ public:
+  __device__ __forceinline__ Entries(const Ring& ring, const RingCursor& cursor, RingField field,
+                                     int part, int column = 0)
+      : rows_(ring.memory + cursor.slot * ring.slot_floats +
+              (field.start + part * kRingEntries * field.width + column)),
+        first_(cursor.first),
+        width_(field.width) {
+    asm("" : "+l"(rows_));  // or the compiler would work it out again for every entry
+    __builtin_assume(__isGlobal(rows_));
+  }
+  __device__ __forceinline__ float* operator[](int number) const {
+    return rows_ + (first_ + number) % kRingEntries * width_;
+  }
+
+ private:
+  float* rows_;
+  unsigned first_, width_;
+};
+
+// This warp's number, in a way that lets the compiler see that its lanes agree.
+__device__ __forceinline__ int warp_of_block() { return __shfl_sync(kFullMask, threadIdx.x / 32, 0); }
+
 // A warp starts to copy `count` floats to shared memory, followed by zeros up to kRoom. `from` may
 // be null for all zeros.
 template <int kRoom>
@@ -40,12 +64,20 @@ __device__ __forceinline__ void fetch_key(float* to, const float* from, int coun
   }
 }
 
-// Four rows by eight columns. kLanes threads lie across the columns, each with two runs of four.
+template <int kRoom>
+__device__ __forceinline__ void store_key(float* to, const float* from, int count) {
+#pragma unroll
+  for (int i = 4 * (threadIdx.x % 32), pass = 0; pass < kRoom / 128; i += 128, ++pass) {
+    if (i < count) __stwb(reinterpret_cast<float4*>(to + i), *reinterpret_cast<const float4*>(from + i));
+  }
+}
+
+// kRows rows by eight columns. kLanes threads lie across the columns, each with two runs of four.
 // Whatever lies outside the state is zero.
-template <int kLanes, class Stored = float>
+template <int kLanes, int kThreadRows = 4, class Stored = float>
 class StateTile {
  public:
-  static constexpr int kColumns = 8 * kLanes, kWarpRows = 4 * 32 / kLanes;
+  static constexpr int kRows = kThreadRows, kColumns = 8 * kLanes, kWarpRows = kRows * 32 / kLanes;
   static constexpr int kBlockRows = kWarps * kWarpRows;
 
   // The block has `rows` rows of `width` elements.
@@ -62,14 +94,15 @@ class StateTile {
   // Until this, the registers hold the elements as stored.
   __device__ __forceinline__ void unpack() {
 #pragma unroll
-    for (int i = 0; sizeof(Stored) < 4 && i < 8; ++i) {
+    for (int i = 0; sizeof(Stored) < 4 && i < 2 * kRows; ++i) {
       Vector<Stored, 4> vector;
       memcpy(&vector, S_[i / 2][i % 2], sizeof vector);
       vector.upcast(S_[i / 2][i % 2]);
     }
   }
   __device__ __forceinline__ void store(Stored* to) {
-    asm volatile("" : "+l"(to));  // or its eight addresses would be kept in registers, or spilled
+    asm volatile("" : "+l"(to));  // or all its addresses would be kept in registers, or spilled
+    __builtin_assume(__isGlobal(to));
     each_run(to, [&](float (&run)[4], bool exists, Stored* at) {
       const auto vector = Vector<Stored, 4>::downcast(run);
       if (exists) __stcs(reinterpret_cast<Words*>(at), reinterpret_cast<const Words&>(vector));
@@ -86,7 +119,7 @@ class StateTile {
   }
 
   // S += values key^T
-  __device__ __forceinline__ void add(const float (&values)[4], const float* key) {
+  __device__ __forceinline__ void add(const float (&values)[kRows], const float* key) {
     const Row k(key);
     each_element([&](float& s, int r, int half, int e) { s = fmaf(values[r], k.runs[half][e], s); });
   }
@@ -94,23 +127,25 @@ class StateTile {
   // The product of `query` and the row own_row().
   __device__ __forceinline__ float read(const float* query) {
     const Row q(query);
-    float sums[4] = {};
+    float sums[kRows] = {};
     each_element([&](float& s, int r, int half, int e) { sums[r] = fmaf(s, q.runs[half][e], sums[r]); });
-    warp_reduce_scatter<1, kLanes / 2>(sums);
-    return warp_sum(sums[0], kLanes / 4);
+    if constexpr (kRows > 1) warp_reduce_scatter<1, kLanes / 2>(sums);
+    return warp_sum(sums[0], kLanes / kRows);
   }
 
-  // Gives the thread the `own` of each of its four rows.
-  static __device__ __forceinline__ void share(float own, float (&values)[4]) {
+  // Gives the thread the `own` of each of its rows.
+  static __device__ __forceinline__ void share(float own, float (&values)[kRows]) {
 #pragma unroll
-    for (int r = 0; r < 4; ++r) values[r] = __shfl_sync(kFullMask, own, r * kLanes / 4, kLanes);
+    for (int r = 0; r < kRows; ++r) {
+      values[r] = kRows == 1 ? own : __shfl_sync(kFullMask, own, r * kLanes / kRows, kLanes);
+    }
   }
 
-  static __device__ __forceinline__ int first_row() { return threadIdx.x / kLanes * 4; }
-  static __device__ __forceinline__ int own_row() { return threadIdx.x / (kLanes / 4); }
+  static __device__ __forceinline__ int first_row() { return threadIdx.x / kLanes * kRows; }
+  static __device__ __forceinline__ int own_row() { return threadIdx.x / (kLanes / kRows); }
   // True in one thread for each row.
   __device__ __forceinline__ bool writes_own_row() const {
-    return threadIdx.x % (kLanes / 4) == 0 && own_row() < rows_;
+    return threadIdx.x % (kLanes / kRows) == 0 && own_row() < rows_;
   }
 
  private:
@@ -134,7 +169,7 @@ class StateTile {
     row += first_row() * width_ + column(0);
     const int rows = rows_ - first_row();
 #pragma unroll
-    for (int r = 0; r < 4; ++r, row += width_) {
+    for (int r = 0; r < kRows; ++r, row += width_) {
       visit(S_[r][0], r < rows && column(0) < width_, row);
       visit(S_[r][1], r < rows && column(1) < width_, row + 4 * kLanes);
     }
@@ -143,11 +178,14 @@ class StateTile {
   template <class Visit>
   __device__ __forceinline__ void each_element(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) visit(S_[i % 4][i / 16][i / 4 % 4], i % 4, i / 16, i / 4 % 4);
+    for (int i = 0; i < 8 * kRows; ++i) {
+      const int r = i % kRows, half = i / kRows / 4, e = i / kRows % 4;
+      visit(S_[r][half][e], r, half, e);
+    }
   }
 
   const int rows_, width_;
-  float S_[4][2][4];
+  float S_[kRows][2][4];
 };
 
 }  // namespace ssmrt::cuda::replay

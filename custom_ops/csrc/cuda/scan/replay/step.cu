@@ -13,7 +13,7 @@ namespace ssmrt::cuda::replay {
 namespace {
 
 // Two warps, so that a block holds a whole head of Mamba-3.
-constexpr int kThreads = 64, kBlockRows = 2 * kStreamRows, kBlocksPerSm = 12;
+constexpr int kThreads = 32 * kStreamWarps, kBlockRows = kStreamWarps * kStreamRows, kBlocksPerSm = 12;
 
 struct Plan {
   FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
@@ -31,7 +31,7 @@ struct Job {
     // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
     if (plan.is_one_wave) pdl_launch_dependents();
     int sequence = blockIdx.x;
-    first_row = plan.slices.divmod(sequence) * kBlockRows + threadIdx.x / 32 * kStreamRows;
+    first_row = plan.slices.divmod(sequence) * kBlockRows + warp_of_block() * kStreamRows;
     group = head = plan.heads.divmod(sequence);
     is_first_of_group = plan.heads_per_group.divmod(group) == 0 && first_row == 0;
     row = min(first_row + Stream::own_row(), plan.rows - 1);
@@ -45,30 +45,31 @@ struct Job {
     return {state, cursor, head * plan.rows + first_row, min(plan.rows - first_row, kStreamRows), plan.width, plan.ahead};
   }
 
-  __device__ __forceinline__ float* key(int part, int i) const { return ring.entry(cursor, ring.keys, part, i); }
-  __device__ __forceinline__ float* gate(int i) const { return ring.entry(cursor, ring.gates, head, i); }
-  __device__ __forceinline__ float& value(int i) const { return ring.entry(cursor, ring.values, head, i)[row]; }
+  __device__ __forceinline__ Entries keys(int part) const { return {ring, cursor, ring.keys, part}; }
+  __device__ __forceinline__ Entries gates() const { return {ring, cursor, ring.gates, head}; }
+  __device__ __forceinline__ Entries values() const { return {ring, cursor, ring.values, head, row}; }
 
   // Loads the own row's values, and starts the keys on their way.
-  __device__ __forceinline__ void load_entries(int part, float* values) const {
+  __device__ __forceinline__ void load_entries(const Entries& keys, float* to) const {
     const int lane = threadIdx.x % 32;
+    const Entries from = values();
 #pragma unroll
-    for (int i = 0; i < kRingTokens; ++i) values[i] = i < cursor.held ? value(i) : 0;
+    for (int i = 0; i < kRingTokens; ++i) to[i] = i < cursor.held ? *from[i] : 0;
 #pragma unroll
     for (int v = 0, at = lane % 4 * 32; v < kVectors; ++v, at += 128) {
-      if (lane / 4 < cursor.held && at < plan.width) prefetch_to_l2(key(part, lane / 4) + at);
+      if (lane / 4 < cursor.held && at < plan.width) prefetch_to_l2(keys[lane / 4] + at);
     }
   }
   // Gate number `which` of entry `lane`, or 0.
   __device__ __forceinline__ float load_gates(int which) const {
-    return threadIdx.x % 32 < cursor.held ? gate(threadIdx.x % 32)[which] : 0;
+    return threadIdx.x % 32 < cursor.held ? gates()[threadIdx.x % 32][which] : 0;
   }
 
   __device__ __forceinline__ void remember(const Columns<kVectors>& new_key, float new_value, float decay_less_1) const {
     if (!cursor.keeps(0)) return;
-    if (is_first_of_group) new_key.store(key(group, cursor.held), plan.width);
-    if (owns_row()) value(cursor.held) = new_value;
-    if (first_row == 0 && threadIdx.x == 0) *gate(cursor.held) = decay_less_1;
+    if (is_first_of_group) new_key.store(keys(group)[cursor.held], plan.width);
+    if (owns_row()) *values()[cursor.held] = new_value;
+    if (first_row == 0 && threadIdx.x == 0) *gates()[cursor.held] = decay_less_1;
   }
 
   template <class Op>
@@ -101,7 +102,8 @@ __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
   if (!job.has_work()) return pdl_wait();
   const auto stream = job.stream(op.state);
   float values[kRingTokens], x, z, dt;
-  job.load_entries(job.group, values);
+  const Entries keys = job.keys(job.group);
+  job.load_entries(keys, values);
   const float gates = job.load_gates(0);
   const Recurrence<SsdScan> recurrence(op, job.head);
   const float skip = recurrence.skip(op, job.head, job.row);
@@ -124,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
   const float own = fmaf(u, warp_sum(B.times(C[0])), skip * x), factor = op.z.data ? silu(z) : 1.0f;
   float read[1] = {};
   stream.run(C, decay_values(values, gates, decay_less_1), values, job.cursor.held,
-             [&](int i) { return job.key(job.group, i); }, B, [&](const auto&) { return u; }, read);
+             [&](int i) { return keys[i]; }, B, [&](const auto&) { return u; }, read);
   job.write_output(op, (read[0] + own) * factor);
 }
 
@@ -136,7 +138,8 @@ __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
   if (!job.has_work()) return pdl_wait();
   const auto stream = job.stream(op.state);
   float values[kRingTokens], v, g, beta;
-  job.load_entries(job.group, values);
+  const Entries keys = job.keys(job.group);
+  job.load_entries(keys, values);
   const float gates = job.load_gates(0);
   const delta::Gate gate(op, job.head, job.head);
   pdl_wait();
@@ -159,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
   const auto corrected = [&](const float (&products)[2]) { return beta * (v - products[1]); };
   float read[2] = {};
   stream.run(operands, decay_values(values, gates, decay_less_1), values, job.cursor.held,
-             [&](int i) { return job.key(job.group, i); }, k, corrected, read);
+             [&](int i) { return keys[i]; }, k, corrected, read);
   job.remember(k, corrected(read), decay_less_1);
   job.write_output(op, fmaf(corrected(read), warp_sum(q.times(k)), read[0]));
 }
@@ -176,10 +179,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int head = job.head, held = cursor.held, lane = threadIdx.x % 32, pairs = op.pairs;
   float values[1 + kRingTokens], angles[2], rates[2], x, z, scalars[3];
   values[0] = cursor.is_fresh ? 0 : cursor.before(op.x_state)[job.column()];
-  job.load_entries(head, values + 1);
+  const Entries keys = job.keys(head);
+  job.load_entries(keys, values + 1);
   const float decays = job.load_gates(0), owns = job.load_gates(1), carries = job.load_gates(2);
   const float* const last_key = static_cast<const float*>(op.k_state.in) + cursor.slot * op.k_state.row_size + head * plan.width;
-  const float* const last_angles = held ? job.gate(held - 1) + kMamba3Angles : cursor.before(op.angle_state) + head * pairs;
+  const float* const last_angles = held ? job.gates()[held - 1] + kMamba3Angles : cursor.before(op.angle_state) + head * pairs;
   if (32 * lane < plan.width) prefetch_to_l2(last_key + 32 * lane);
 #pragma unroll
   for (int i = 0; i < 2; ++i) angles[i] = !cursor.is_fresh && 2 * lane + i < pairs ? last_angles[2 * lane + i] : 0;
@@ -231,15 +235,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   float read[1] = {};
   stream.run(q, total, values, cursor.is_fresh ? 0 : 1 + held,
-             [&](int i) { return i ? job.key(head, i - 1) : last_key; }, k, [&](const auto&) { return u; }, read);
+             [&](int i) { return i ? keys[i - 1] : last_key; }, k, [&](const auto&) { return u; }, read);
   job.write_output(op, (read[0] + own) * factor);
 
   const bool keeps = cursor.keeps(0);
   if (!keeps) __syncthreads();  // both warps have read the small states
-  if (job.owns_row()) (keeps ? job.value(held) : cursor.after(op.x_state)[job.column()]) = x;
+  if (job.owns_row()) (keeps ? *job.values()[held] : cursor.after(op.x_state)[job.column()]) = x;
   if (job.first_row > 0) return;
-  k.store(keeps ? job.key(head, held) : cursor.after(op.k_state) + head * plan.width, plan.width);
-  float* const new_angles = keeps ? job.gate(held) + kMamba3Angles : cursor.after(op.angle_state) + head * pairs;
+  k.store(keeps ? keys[held] : cursor.after(op.k_state) + head * plan.width, plan.width);
+  float* const new_angles = keeps ? job.gates()[held] + kMamba3Angles : cursor.after(op.angle_state) + head * pairs;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     if (2 * lane + i < pairs) new_angles[2 * lane + i] = angles[i];
@@ -247,7 +251,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const float gates[kMamba3Angles] = {decay_less_1, step.gamma, carry, step.delta};
 #pragma unroll
   for (int i = 0; i < kMamba3Angles; ++i) {
-    if (keeps && lane == i) job.gate(held)[i] = gates[i];
+    if (keeps && lane == i) job.gates()[held][i] = gates[i];
   }
 }
 

@@ -27,8 +27,12 @@ struct Job {
   RingCursor cursor;
   int head, group, first_row, rows;
   int column;  // of its first row, among a token's values
-  bool writes_keys;
+  bool is_first_of_group;
 };
+
+// The block's rows, as whole warps.
+template <class Tile>
+constexpr int kRowRoom = Tile::kBlockRows < 32 ? 32 : Tile::kBlockRows;
 
 // A warp's share of a row of inputs, as stored. Elements past the end are zeros.
 template <class T, int kCount>
@@ -55,10 +59,10 @@ struct Ssd {
   using Tile = StateTileType;
 
   struct alignas(16) Entry {
-    float key[Tile::kColumns], value[Tile::kBlockRows], gate[1];
+    float key[Tile::kColumns], value[kRowRoom<Tile>], gate[1];
   };
   struct Token {
-    float query[Tile::kColumns], skip[Tile::kBlockRows], factor[Tile::kBlockRows];
+    float query[Tile::kColumns], skip[kRowRoom<Tile>], factor[kRowRoom<Tile>];
   };
 
   __device__ __forceinline__ Ssd(const SsdScan& scan, const Job& job)
@@ -76,8 +80,8 @@ struct Ssd {
     const int width = op.d_state;
     const WarpRow<T, Tile::kColumns> B(op.B, token, job.group * width, width);
     const WarpRow<T, Tile::kColumns> C(op.C, token, job.group * width, width);
-    const WarpRow<T, Tile::kBlockRows> x(op.x, token, job.column, job.rows);
-    const WarpRow<T, Tile::kBlockRows> z(op.z, token, job.column, job.rows);
+    const WarpRow<T, kRowRoom<Tile>> x(op.x, token, job.column, job.rows);
+    const WarpRow<T, kRowRoom<Tile>> z(op.z, token, job.column, job.rows);
     const Coefficients step = recurrence.discretize({to_float(op.dt.row<T>(token)[job.head])});
     entry.gate[0] = exp2_minus_one(kLog2E * step.log_decay);
     B.each([&](int i, int at) { entry.key[at] = B[i], own.query[at] = C[i]; });
@@ -91,7 +95,7 @@ struct Ssd {
   // Advances the state by a new token. Returns the output of the thread's own row, and its value.
   __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry, const Token& own) const {
     const int row = tile.own_row();
-    float values[4];
+    float values[Tile::kRows];
     load_floats(entry.value + tile.first_row(), values);
     decay(tile, entry);
     tile.add(values, entry.key);
@@ -111,7 +115,7 @@ struct Delta {
   using Tile = StateTileType;
 
   struct Entry {
-    float key[Tile::kColumns], value[Tile::kBlockRows], gate[Tile::kColumns];
+    float key[Tile::kColumns], value[kRowRoom<Tile>], gate[Tile::kColumns];
   };
   struct alignas(16) Token {
     float query[Tile::kColumns], beta;
@@ -133,7 +137,7 @@ struct Delta {
     const int width = op.key_dim;
     const WarpRow<T, Tile::kColumns> q(op.q, token, job.group * width, width);
     const WarpRow<T, Tile::kColumns> k(op.k, token, job.group * width, width);
-    const WarpRow<T, Tile::kBlockRows> v(op.v, token, job.column, job.rows);
+    const WarpRow<T, kRowRoom<Tile>> v(op.v, token, job.column, job.rows);
     const T beta = op.beta.row<T>(token)[job.head];
     if (op.g_per_channel) {
       const WarpRow<T, Tile::kColumns> g(op.g, token, job.head * width, width);
@@ -156,7 +160,7 @@ struct Delta {
   __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry, const Token& own) const {
     decay(tile, entry);
     const float corrected = own.beta * (entry.value[tile.own_row()] - tile.read(entry.key));
-    float values[4];
+    float values[Tile::kRows];
     tile.share(corrected, values);
     tile.add(values, entry.key);
     return {tile.read(own.query), corrected};
@@ -179,7 +183,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
   int sequence = blockIdx.x;
   job.first_row = plan.slices.divmod(sequence) * plan.block_rows;
   job.group = job.head = plan.heads.divmod(sequence);
-  job.writes_keys = plan.heads_per_group.divmod(job.group) == 0 && job.first_row == 0;
+  job.is_first_of_group = plan.heads_per_group.divmod(job.group) == 0;
   job.rows = min(plan.block_rows, plan.rows - job.first_row);
   job.column = job.head * plan.rows + job.first_row;
   job.cursor = cursor_of(ring, sequence);
@@ -196,37 +200,17 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
   auto* const tokens =
       reinterpret_cast<typename Rule::Token*>(entries + kRingTokens + ring.max_length);
   const Rule rule(op, job);
-  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
-  const auto key_of = [&](int i) { return ring.entry(cursor, ring.keys, job.group, i); };
-  const auto gate_of = [&](int i) { return ring.entry(cursor, ring.gates, job.head, i); };
-  const auto value_of = [&](int i) {
-    return ring.entry(cursor, ring.values, job.head, i) + job.first_row;
-  };
+  const int warp = warp_of_block(), warps = blockDim.x / 32;
+  const Entries keys(ring, cursor, ring.keys, job.group), gates(ring, cursor, ring.gates, job.head);
+  const Entries values(ring, cursor, ring.values, job.head, job.first_row);
 #pragma unroll 1
   for (int i = warp; i < held; i += warps) {
-    fetch_key<Tile::kColumns>(entries[i].key, key_of(i), plan.width);
-    fetch_floats<Tile::kBlockRows>(entries[i].value, value_of(i), job.rows);
-    rule.fetch_gate(entries[i], gate_of(i));
+    fetch_key<Tile::kColumns>(entries[i].key, keys[i], plan.width);
+    fetch_floats<kRowRoom<Tile>>(entries[i].value, values[i], job.rows);
+    rule.fetch_gate(entries[i], gates[i]);
   }
   cp_async_commit();
 
-  const auto catch_up = [&] {
-    tile.unpack();
-#pragma unroll 1
-    for (int i = 0; i < held; ++i) {
-      float values[4];
-      load_floats(entries[i].value + tile.first_row(), values);
-      rule.decay(tile, entries[i]);
-      tile.add(values, entries[i].key);
-    }
-  };
-  // A lone wave has time to spare while the kernel before it runs.
-  const bool is_early = plan.is_one_wave && held > 0;
-  if (is_early) {
-    cp_async_wait();
-    __syncthreads();
-    catch_up();
-  }
   pdl_wait();
   pdl_launch_dependents();
 #pragma unroll 1
@@ -235,27 +219,37 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
     with_type(op.type, [&](auto type) {
       rule.template stage<decltype(type)>(job, cursor.token + t, entry, tokens[t]);
     });
-    if (!cursor.keeps(t)) continue;
+    if (job.first_row > 0 || !cursor.keeps(t)) continue;
     __syncwarp();
-    float *const key = key_of(held + t), *const gate = gate_of(held + t);
-#pragma unroll 1
-    for (int i = lane; job.writes_keys && i < plan.width; i += 32) key[i] = entry.key[i];
-#pragma unroll 1
-    for (int i = lane; job.first_row == 0 && i < ring.gates.width; i += 32) gate[i] = entry.gate[i];
+    if (job.is_first_of_group) store_key<Tile::kColumns>(keys[held + t], entry.key, plan.width);
+    if (ring.gates.width > 1) {
+      store_key<Tile::kColumns>(gates[held + t], entry.gate, plan.width);
+    } else if (threadIdx.x % 32 == 0) {
+      *gates[held + t] = entry.gate[0];
+    }
   }
   cp_async_wait();
   __syncthreads();
-  if (!is_early) catch_up();
 
+  tile.unpack();
+#pragma unroll 2
+  for (int i = 0; i < held; ++i) {
+    float own[Tile::kRows];
+    load_floats(entries[i].value + tile.first_row(), own);
+    rule.decay(tile, entries[i]);
+    tile.add(own, entries[i].key);
+  }
   const int y_stride = plan.heads.value() * plan.rows;
+  int64_t y_at = int64_t{cursor.token} * y_stride + (job.column + tile.own_row());
 #pragma unroll 1
-  for (int t = 0;; ++t) {
+  for (int t = 0;; ++t, y_at += y_stride) {
     if (t == cursor.checkpoint) tile.store(block_state(static_cast<Stored*>(op.state.out)));
     if (t == length) return;
     const float2 result = rule.advance(tile, entries[held + t], tokens[t]);
-    if (!tile.writes_own_row()) continue;
-    write(op.type, op.y, int64_t{cursor.token + t} * y_stride + (job.column + tile.own_row()), result.x);
-    if (cursor.keeps(t)) value_of(held + t)[tile.own_row()] = result.y;
+    if (tile.writes_own_row()) {
+      write(op.type, op.y, y_at, result.x);
+      if (cursor.keeps(t)) values[held + t][tile.own_row()] = result.y;
+    }
   }
 }
 
@@ -268,9 +262,9 @@ template <class Rule, class Stored>
 void launch_scan(const Replay<typename Rule::Op>& problem, int groups, int rows, int width,
                  const Context& context) {
   using Tile = typename Rule::Tile;
-  constexpr int kBlocksPerSm = Tile::kColumns == 128 ? 3 : 2;
+  constexpr int kBlocksPerSm = Tile::kRows < 4 ? 4 : Tile::kColumns == 128 ? 3 : 2;
   const int heads = problem.op.heads, max_length = problem.ring.max_length;
-  const int slices = ceil_div(rows, std::min(knob("REPLAY_ROWS", 64), Tile::kBlockRows));
+  const int slices = ceil_div(rows, Tile::kBlockRows);
   const int warps = ceil_div(ceil_div(rows, slices), Tile::kWarpRows);
   const int64_t blocks = int64_t{problem.ring.count} * heads * slices;
   const Plan plan{FastDivmod(slices), FastDivmod(heads), FastDivmod(heads / groups),
@@ -283,8 +277,14 @@ void launch_scan(const Replay<typename Rule::Op>& problem, int groups, int rows,
 
 template <template <class> class Rule, class Stored, class Op>
 void run_scan(const Replay<Op>& problem, int groups, int rows, int width, const Context& context) {
-  const auto launch = width <= 128 ? launch_scan<Rule<StateTile<16, Stored>>, Stored>
-                                   : launch_scan<Rule<StateTile<32, Stored>>, Stored>;
+  auto launch = width <= 128 ? launch_scan<Rule<StateTile<16, 4, Stored>>, Stored>
+                             : launch_scan<Rule<StateTile<32, 4, Stored>>, Stored>;
+  if constexpr (std::is_same_v<Stored, float>) {
+    const int64_t all_rows = problem.ring.count * problem.op.heads * rows;
+    const int thin = knob("REPLAY_ROWS", all_rows <= 24 * context.device().sm_count ? 1 : all_rows <= 64 * context.device().sm_count ? 2 : 4);
+    if (width <= 128 && thin == 1) launch = launch_scan<Rule<StateTile<16, 1>>, float>;
+    if (width <= 128 && thin == 2) launch = launch_scan<Rule<StateTile<16, 2>>, float>;
+  }
   launch(problem, groups, rows, width, context);
 }
 
