@@ -48,11 +48,13 @@ void Options::set(const std::string& key, const std::string& value) {
     replay_prompts = read_number(key, value, 1) != 0;
   } else if (key == "overlap") {
     overlap = read_number(key, value, 1) != 0;
+  } else if (key == "persistent") {
+    persistent = read_number(key, value, 1) != 0;
   } else if (key == "trace") {
     trace = value;
   } else {
     throw InvalidArgument("there is no option '" + key +
-                          "'; use without, few_tokens, replay, replay_prompts, overlap or trace");
+                          "'; use without, few_tokens, replay, replay_prompts, overlap, persistent or trace");
   }
 }
 

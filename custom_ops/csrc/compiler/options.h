@@ -10,7 +10,7 @@ namespace ssmrt::graph {
 struct Options {
   std::set<std::string> without;  // fusion rules
   int64_t few_tokens = 4;
-  bool replay = true, replay_prompts = true, overlap = true;
+  bool replay = true, replay_prompts = true, overlap = true, persistent = true;
   bool borrow_weights = true;  // the CPU reads them in onnxruntime's memory, and not in a copy
   std::string trace;           // a file that each run appends the times of its steps to
 

@@ -7,6 +7,7 @@
 #include "cuda/runtime/cuda_graph.h"
 #include "cuda/runtime/nvtx.h"
 #include "executor/device.h"
+#include "executor/persistent_steps.h"
 #include "tune/tuner.h"
 
 namespace ssmrt::cuda {
@@ -18,6 +19,7 @@ struct StepGraph final : graph::CapturedGraph {
 
   int64_t scratch_version;
   CudaGraph graph;
+  std::shared_ptr<const persistent::Step> persistent_step;  // if that is what it launches
 };
 
 // Needs its GPU to be current while it is made.
@@ -47,15 +49,18 @@ class CudaQueue final : public graph::Queue {
   }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
+    if (persistent_.planner) return persistent_.planner->add(op.schema, call, indices);
     step(indices, [&](Context& context) { op.run_on_cuda(call, context); });
   }
 
   Fused run(const Gemm& gemm) override {
+    if (persistent_.planner) return persistent_.planner->add(gemm);
     Fused fused;
     step({}, [&](Context& context) { fused = cuda::run(gemm, context); });
     return fused;
   }
   void run(const Pointwise& map) override {
+    if (persistent_.planner) return persistent_.planner->add(map);
     const NvtxRange range("Pointwise");
     step({}, [&](Context& context) { cuda::run(map, context); });
   }
@@ -64,6 +69,9 @@ class CudaQueue final : public graph::Queue {
     cuda::run(upload, stream_.context());
   }
   void run(const Sampling& sampling) override { cuda::run(sampling, stream_.context()); }
+  bool run_as_one(const graph::TokenRun& run) override {
+    return persistent_.run(run, stream_.context());
+  }
 
   // Another thread can invalidate a capture. The step itself has already run, so that is an error
   // only if it keeps happening.
@@ -71,7 +79,9 @@ class CudaQueue final : public graph::Queue {
     constexpr int kMostFailures = 3;
     try {
       follows_a_step_ = false;
+      persistent_.last = nullptr;
       auto captured = std::make_unique<StepGraph>(stream_, enqueue);
+      captured->persistent_step = persistent_.last;
       failures_ = 0;
       return captured;
     } catch (const std::runtime_error& error) {
@@ -106,6 +116,7 @@ class CudaQueue final : public graph::Queue {
   Stream stream_;
   Event events_[2] = {make_event(cudaEventDisableTiming), make_event(cudaEventDisableTiming)};
   CublasLt cublaslt_;
+  PersistentSteps persistent_;
   bool follows_a_step_ = false;  // and not a copy or an upload
   std::optional<DeviceGuard> guard_;
   int failures_ = 0;

@@ -21,6 +21,14 @@ class CapturedGraph {
   virtual ~CapturedGraph() = default;
 };
 
+// A whole run on one token. `enqueue` gives its steps to the queue.
+struct TokenRun {
+  std::vector<int64_t> key;  // equal for runs whose kernels have equal arguments
+  const char* arena;
+  int64_t arena_bytes;
+  std::function<void()> enqueue;
+};
+
 // A CUDA stream, or the CPU's equivalent. Work runs in order, and may be unfinished on return.
 class Queue {
  public:
@@ -44,6 +52,8 @@ class Queue {
   virtual void run(const Pointwise& map) = 0;
   virtual void run(const BatchUpload& upload) = 0;
   virtual void run(const Sampling& sampling) = 0;
+  // Runs all the steps as one kernel, or else returns false with nothing run.
+  virtual bool run_as_one(const TokenRun&) { return false; }
 
   // Captures the work that `enqueue` gives to this queue, without running it. The caller must have
   // just run the same work. Returns null if the capture failed and may succeed next time.

@@ -144,6 +144,14 @@ bool ExecutionContext::replay_or_launch(const Frame& frame, std::list<CachedGrap
 }
 
 void ExecutionContext::launch(const Frame& frame, Trace* trace) {
+  if (compiled_.options.persistent && !trace && compiled_.common.most_rows(frame.inputs) == 1) {
+    TokenRun run{key_of(frame), frame.arena, frame.layout.bytes, [&] {
+                   for (size_t at = 0; at < frame.step_count; ++at) {
+                     frame.enqueue(frame.program.steps[at], *queue_);
+                   }
+                 }};
+    if (queue_->run_as_one(run)) return;
+  }
   for (size_t at = 0; at < frame.step_count; ++at) {
     const Step& step = frame.program.steps[at];
     const int64_t begin = trace ? trace->now() : 0;

@@ -143,19 +143,18 @@ class Slab {
     return tile;
   }
 
-  // Stores this lane's outputs for one choice. sums[i] is for row 2 r + i % 2 of run i / 2.
+  // Stores this lane's outputs for one row. sums[i] is for row 2 r + i % 2 of run i / 2.
   template <class T>
-  __device__ __forceinline__ void store(int choice, const float (&sums)[4]) const {
+  __device__ __forceinline__ void store(int row, const float (&sums)[4]) const {
     float results[4] = {sums[0], sums[1], sums[2], sums[3]};
     activate(gemm_.activation, results);
-    const float factor = gemm_.factor(choice);
-    T* outputs = static_cast<T*>(gemm_.outputs) + choice * gemm_.n;
+    T* outputs = static_cast<T*>(gemm_.outputs) + row * gemm_.n;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int64_t output = first_output_ + i / 2 * 16 + i % 2;
       if (output >= gemm_.n || (i > 1 && gemm_.gated)) break;
       const float bias = gemm_.bias ? gemm_.bias[output] : 0.0f;
-      outputs[output] = from_float<T>(fmaf(results[i], gemm_.gated ? sums[i | 2] : factor, bias));
+      outputs[output] = from_float<T>(fmaf(results[i], gemm_.gated ? sums[i | 2] : 1.0f, bias));
     }
   }
 

@@ -2,6 +2,7 @@
 // take any sizes and type.
 #include <algorithm>
 
+#include "cuda/arch/pdl.cuh"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/qgemm_fragments.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -18,10 +19,11 @@ __global__ void __launch_bounds__(32 * kMaxFewWarps)
     qgemm_sm80_few(const __grid_constant__ GroupedGemm gemm, FastDivmod groups, bool in_fours) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   int number = blockIdx.x;
-  ExpertGroup group;
-  if (!gemm.find_group<kFew>(groups.divmod(number), group)) return;
+  pdl_launch_dependents();
+  pdl_wait();
+  const ExpertGroup group = gemm.group<kFew>(groups.divmod(number));
   const Slab slab(gemm, group.expert, number);
-  const T* input = gemm.input<T>(group.choice(min(lane / 4, group.count - 1)));
+  const T* input = gemm.input<T>(group.first + min(lane / 4, group.count - 1));
 
   const int blocks = gemm.quantized.blocks;
   float sums[2][4] = {};
@@ -64,10 +66,10 @@ __global__ void __launch_bounds__(32 * kMaxFewWarps)
 #pragma unroll
     for (int i = 0; i < 4; ++i) totals[i] += share[i];
   }
-  slab.store<T>(group.choice(row), totals);
+  slab.store<T>(group.first + row, totals);
 }
 
-constexpr int kMany = 64, kManyWarps = 8, kChunkTiles = 4;
+constexpr int kMany = kManyQuantizedRows, kManyWarps = 8, kChunkTiles = 4;
 
 // Shared memory holds a chunk of the group's inputs as (part, tile, row, lane % 4).
 template <class T>
@@ -104,11 +106,11 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
   const int lane = threadIdx.x % 32, blocks = gemm.quantized.blocks, slabs = gemm.quantized.bands;
   int number = blockIdx.x;
   const int slab_number = across.divmod(number) * kManyWarps + threadIdx.x / 32;
-  ExpertGroup group;
-  if (!gemm.find_group<kMany>(number, group)) return;
+  const ExpertGroup group = gemm.group<kMany>(number);
+  if (group.count == 0) return;
   const Slab slab(gemm, group.expert, min(slab_number, slabs - 1));
   const T* input =
-      gemm.input<T>(group.choice(min(static_cast<int>(threadIdx.x / 4), group.count - 1)));
+      gemm.input<T>(group.first + min(static_cast<int>(threadIdx.x / 4), group.count - 1));
   auto* staged = reinterpret_cast<StagedVector<T>*>(shared_memory());
 
   float sums[kMany / 8][2][4] = {};
@@ -143,7 +145,7 @@ __global__ void __launch_bounds__(32 * kManyWarps, 2)
     for (int odd = 0; odd < 2; ++odd) {
       const float (&own)[2][4] = sums[0];
       if (row + odd >= group.count) break;
-      slab.store<T>(group.choice(row + odd),
+      slab.store<T>(group.first + row + odd,
                     {own[0][odd], own[0][2 + odd], own[1][odd], own[1][2 + odd]});
     }
 #pragma unroll
@@ -177,7 +179,7 @@ void run_quantized(GroupedGemm gemm, DType type, bool many, const Context& conte
       const int64_t to_fill = ceil_div(16 * context.device().sm_count, blocks);
       const int64_t warps = std::clamp<int64_t>(
           std::min(to_fill, ceil_div(matrix.blocks, kTilesInFlight)), 2, kMaxFewWarps);
-      launch(qgemm_sm80_few<T>, blocks, 32 * warps, 1024 * warps, context, gemm, groups, in_fours);
+      launch_pdl(qgemm_sm80_few<T>, blocks, 32 * warps, 1024 * warps, context, gemm, groups, in_fours);
     }
   });
 }
@@ -185,7 +187,7 @@ void run_quantized(GroupedGemm gemm, DType type, bool many, const Context& conte
 void run_qgemm_sm80(const QuantizedLinear& op, RowTile tile, const Context& context) {
   if (op.tokens > 1 << 30) throw InvalidArgument("the input is too large for one call: split it");
   GroupedGemm gemm{};
-  gemm.tokens = gemm.choices = op.tokens;
+  gemm.m = op.tokens;
   gemm.experts = 1;
   gemm.k = op.inputs;
   gemm.n = op.features;

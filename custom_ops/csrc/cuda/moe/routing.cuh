@@ -1,18 +1,12 @@
-// Chooses each token's experts. A warp takes one token, with its scores in shared memory.
+// Chooses a token's experts. A warp does so, with its scores in shared memory.
 #pragma once
 
 #include <cmath>
 
 #include "cuda/arch/warp_reduce.cuh"
-#include "cuda/gemm/grouped.cuh"
-#include "ops/moe.h"
+#include "cuda/moe/router.h"
 
 namespace ssmrt::cuda::moe {
-
-inline constexpr int kRoutingWarps = 4;
-
-// The words of shared memory that a warp needs: scores, ranks and the groups' strengths.
-SSMRT_INLINE int routing_words(const Moe& op) { return 2 * op.experts + op.groups; }
 
 // Maps `rank` to a positive integer with the same order. NaN ranks highest, as in PyTorch's sort.
 __device__ __forceinline__ uint32_t rank_key(float rank) {
@@ -21,7 +15,7 @@ __device__ __forceinline__ uint32_t rank_key(float rank) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-__device__ __forceinline__ void score_experts(const Moe& op, const float* logits, float* scores) {
+__device__ __forceinline__ void score_experts(const Router& op, const float* logits, float* scores) {
   const int lane = threadIdx.x % 32, experts = op.experts;
   if (op.sigmoid) {
     for (int e = lane; e < experts; e += 32) scores[e] = 1.0f / (1.0f + expf(-logits[e]));
@@ -36,9 +30,9 @@ __device__ __forceinline__ void score_experts(const Moe& op, const float* logits
 }
 
 // Ranks the experts outside the best groups last.
-__device__ __forceinline__ void keep_best_groups(const Moe& op, float* ranks, uint32_t* strengths) {
+__device__ __forceinline__ void keep_best_groups(const Router& op, float* ranks, uint32_t* strengths) {
   const int lane = threadIdx.x % 32, groups = op.groups;
-  const int size = static_cast<int>(op.experts) / groups;
+  const int size = op.experts / groups;
   for (int group = lane; group < groups; group += 32) {
     float best = -INFINITY, second = -INFINITY;
 #pragma unroll 1
@@ -78,17 +72,14 @@ __device__ __forceinline__ int take_best(uint32_t* keys, int experts) {
   return taken;
 }
 
-static __global__ void __launch_bounds__(32 * kRoutingWarps)
-    moe_route(const Moe op, Routes routes) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int experts = op.experts, top_k = op.top_k;
-  const int64_t token = int64_t{blockIdx.x} * kRoutingWarps + warp;
-  if (token >= op.tokens) return;
-  float* scores = reinterpret_cast<float*>(shared_memory()) + warp * routing_words(op);
-  float* ranks = scores + experts;
+// One warp routes one token. `scratch` has op.scratch_words() words of shared memory.
+__device__ __forceinline__ void route_token(const Router& op, const float* logits, float* scratch,
+                                            int32_t* chosen, float* weights) {
+  const int lane = threadIdx.x % 32, experts = op.experts;
+  float *scores = scratch, *ranks = scores + experts;
   auto* keys = reinterpret_cast<uint32_t*>(ranks);
 
-  score_experts(op, op.router_logits + token * experts, scores);
+  score_experts(op, logits, scores);
   for (int e = lane; e < experts; e += 32) {
     ranks[e] = scores[e] + (op.score_bias ? op.score_bias[e] : 0.0f);
   }
@@ -97,21 +88,14 @@ static __global__ void __launch_bounds__(32 * kRoutingWarps)
   __syncwarp();
   for (int e = lane; e < experts; e += 32) keys[e] = rank_key(ranks[e]);
 
-  const int first_choice = token * top_k;
   float total = 0;
-  for (int rank = 0; rank < top_k; ++rank) {
+  for (int rank = 0; rank < op.top_k; ++rank) {
     const int expert = take_best(keys, experts);
     total += scores[expert];
-    if (rank % 32 == lane) routes.experts[first_choice + rank] = expert;
+    if (rank % 32 == lane) chosen[rank] = expert, weights[rank] = scores[expert];
   }
   const float factor = op.normalize ? op.scale / (total + 1e-20f) : op.scale;
-  for (int rank = lane; rank < top_k; rank += 32) {
-    const int choice = first_choice + rank, expert = routes.experts[choice];
-    routes.weights[choice] = scores[expert] * factor;
-    if (routes.counts) {
-      routes.members[expert * op.tokens + atomicAdd(routes.counts + expert, 1)] = choice;
-    }
-  }
+  for (int rank = lane; rank < op.top_k; rank += 32) weights[rank] *= factor;
 }
 
 }  // namespace ssmrt::cuda::moe
