@@ -37,4 +37,28 @@ class Integers {
   }
 };
 
+// Multiplies pairs by an fp16 scale. bf16 has fewer bits, so there it is the sum of two parts.
+template <class T>
+class Scale {
+ public:
+  __device__ __forceinline__ explicit Scale(__half scale) {
+    if constexpr (kIsHalf<T>) {
+      high_ = __half2half2(scale);
+    } else {
+      high_ = __float2bfloat162_rn(to_float(scale));
+      low_ = __float2bfloat162_rn(to_float(scale) - __high2float(high_));
+    }
+  }
+
+  __device__ __forceinline__ uint32_t apply(uint32_t integers) const {
+    Pair pair = reinterpret_cast<const Pair&>(integers);
+    pair = kIsHalf<T> ? __hmul2_rn(pair, high_) : __hfma2(pair, high_, __hmul2_rn(pair, low_));
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+
+ private:
+  using Pair = typename Integers<T>::Pair;
+  Pair high_, low_ = {};
+};
+
 }  // namespace ssmrt::cuda

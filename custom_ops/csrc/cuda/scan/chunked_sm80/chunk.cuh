@@ -45,6 +45,7 @@ struct ChunkWork {
   int64_t first;
   int length;
   int rest;  // tokens from `first` to the end of the sequence
+  int first_state = 0;  // where its part of d_state starts
 };
 
 // One warp fills `weights`. A lane passes the coefficients of its two rows' tokens, and of the

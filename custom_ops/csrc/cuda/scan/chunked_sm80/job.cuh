@@ -19,12 +19,19 @@ struct ChunkedPlan {
 
 template <class T, int kSlabs>
 struct ChunkMemory {
-  ChunkTiles<kSlabs> tiles[2];
+  // One buffer of a state of 256 fits a card with 100 KB, and two blocks then fit a larger one.
+  static constexpr int kBuffers = kSlabs <= 2 ? 2 : 1;
+
+  ChunkTiles<kSlabs> tiles[kBuffers];
   char mix[kTileBytes];
   ChunkWeights weights[2];
   RotaryMemory<T> rotation;
   OutputFactors factors;
   ChunkCoefficients steps;
+
+  __device__ __forceinline__ ChunkTiles<kSlabs>& tiles_of(int stage) {
+    return tiles[stage % kBuffers];
+  }
 
   static __device__ __forceinline__ ChunkMemory& shared() {
     return *reinterpret_cast<ChunkMemory*>(shared_memory());

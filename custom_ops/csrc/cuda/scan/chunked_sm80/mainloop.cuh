@@ -3,7 +3,7 @@
 // A block of four warps owns 64 channels of a head over one segment, with the state in registers.
 // It takes chunks of 64 rows, and loads the next one into the other half of shared memory
 // meanwhile. Two blocks share an SM where they fit. Latency bounds the kernel, as each warp does
-// every job.
+// every job. A state beyond 128 leaves no room to load ahead.
 #pragma once
 
 #include "cuda/scan/chunked_sm80/job.cuh"
@@ -22,12 +22,15 @@ __device__ __forceinline__ void mainloop(const Op& op, const ChunkJob<Op, kOutpu
   ChunkEpilogue<Op, T> output(op, work, rank_shift_of(op), threadIdx.x / 32);
   ChunkWeigher<Op, T> weigher(op, work, memory.steps);
   RotaryOf<Op, T> rotary(op, work, memory.rotation);
+  constexpr bool kLoadsAhead = ChunkMemory<T, kSlabs>::kBuffers > 1;
+  const auto fetch_tiles = [&](int at, int stage) {
+    loader.fetch_x(at, memory.tiles_of(stage));
+    loader.template fetch_projections<kOutputs>(at, memory.tiles_of(stage));
+    loader.template prefetch_inputs<kOutputs>(at + tokens);
+  };
   const auto fetch = [&](int at, int stage) {
     weigher.fetch(at);  // first, or it would queue behind the copies
-    if (at >= work.length) return;
-    loader.fetch_x(at, memory.tiles[stage]);
-    loader.template fetch_projections<kOutputs>(at, memory.tiles[stage]);
-    loader.template prefetch_inputs<kOutputs>(at + tokens);
+    if (kLoadsAhead && at < work.length) fetch_tiles(at, stage);
   };
 
   fetch(0, 0);
@@ -50,11 +53,17 @@ __device__ __forceinline__ void mainloop(const Op& op, const ChunkJob<Op, kOutpu
     if constexpr (!R::kRotary) TileMma<T, kWgmma>::fence_shared();
     __syncthreads();
     stage = __shfl_sync(kFullMask, stage, 0);  // keeps addresses in uniform registers
-    if (kOutputs && at > 0) output.write(at - tokens, memory.tiles[stage ^ 1].x, memory.factors);
+    if (kOutputs && at > 0) output.write(at - tokens, memory.tiles_of(stage ^ 1).x, memory.factors);
     if (at >= work.length) break;
     fetch(at + tokens, stage ^ 1);
+    if constexpr (!kLoadsAhead) {
+      fetch_tiles(at, stage);
+      cp_async_wait();
+      TileMma<T, kWgmma>::fence_shared();
+      __syncthreads();
+    }
     if constexpr (R::kRotary) {
-      rotary.template rotate<kOutputs>(at, memory.weights[stage], memory.tiles[stage]);
+      rotary.template rotate<kOutputs>(at, memory.weights[stage], memory.tiles_of(stage));
       weigher.discretize(at + tokens);
       TileMma<T, kWgmma>::fence_shared();
       rotary.fetch(at + tokens);
@@ -66,17 +75,17 @@ __device__ __forceinline__ void mainloop(const Op& op, const ChunkJob<Op, kOutpu
       weigher.weigh(memory.weights[stage ^ 1]);
     };
     if constexpr (kOutputs) {
-      gemms.scan(memory.tiles[stage], memory.weights[stage], weigh_next,
+      gemms.scan(memory.tiles_of(stage), memory.weights[stage], weigh_next,
                  [&] { output.fetch_gate(at); });
     } else {
       log2_decay += memory.weights[stage].position[kChunkRows - 1];
-      gemms.advance(memory.tiles[stage], memory.weights[stage], weigh_next);
+      gemms.advance(memory.tiles_of(stage), memory.weights[stage], weigh_next);
     }
   }
 
   job.store_state(gemms.state, log2_decay);
   if constexpr (R::kRotary) {
-    if (job.ends_sequence()) rotary.store_small_states(job.sequence(), memory.tiles[stage ^ 1]);
+    if (job.ends_sequence()) rotary.store_small_states(job.sequence(), memory.tiles_of(stage ^ 1));
   }
   __syncthreads();
 }

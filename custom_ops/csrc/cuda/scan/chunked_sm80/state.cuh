@@ -125,8 +125,8 @@ struct ChunkState {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int p = work.channel + channel(half);
-      starts[half] = row + (work.head * op.head_dim + p) * op.d_state;
-      widths[half] = p < op.head_dim ? op.d_state : 0;
+      starts[half] = row + (work.head * op.head_dim + p) * op.d_state + work.first_state;
+      widths[half] = p < op.head_dim ? op.d_state - work.first_state : 0;
     }
     each_pair([&](int half, int n, float& a, float& b) {
       if (n < widths[half]) visit(starts[half] + n, a, b);

@@ -30,14 +30,16 @@ struct Variant {
   static constexpr int kTokens = kChunkRows >> kShift;  // in a chunk
   static constexpr bool kRotary = R::kRotary, kMimo = kShift > 0;
   static constexpr bool kSplits = !kRotary;  // a split would need the angles before it
+  static constexpr bool kHalves = !kRotary;  // of a state beyond kSlabs tiles
 };
 
 struct Plan {
   CUtensorMap x, B;  // boxes of a chunk
   CUtensorMap C, y;  // boxes of a warp's rows
   Segmentation sequences;
-  // blockIdx.x counts (sequence, head, slice of 64 channels, split). The splits form a cluster.
-  FastDivmod splits, slices, heads, heads_per_group;
+  // blockIdx.x counts (sequence, head, slice of 64 channels, half of the state, split). The last
+  // two form a cluster.
+  FastDivmod splits, halves, slices, heads, heads_per_group;
   int sequences_in_grid;
   PartialState<kSlabs>* partials;  // in a cluster, one for each block
 };
@@ -85,6 +87,9 @@ struct Memory {
   uint4 biases[2][4][kMostChunkedRanks * 4];
   float4 mimo_x[4][kMostChunkedRanks * 4];
   float angle_sums[2][4][kMostPairs];  // what each producer warp's tokens add to the angles
+  // kHalves: the other half's share of the outputs of two warps, and each warp's mbarrier for that.
+  float4 shares[kConsumers][2][V::kHalves ? 8 : 1][32];
+  uint64_t exchanges[kConsumers][4];
   uint64_t barriers[3 * kStages + 6 * kConsumers + 1];
 
   static __device__ __forceinline__ Memory& shared() {
@@ -115,6 +120,7 @@ struct Memory {
   __device__ __forceinline__ void init_barriers(int warp, int earlier_blocks) {
     static_assert(sizeof(barriers) == (2 * kOwn + 1) * sizeof(uint64_t));
     if (warp > kOwn || !elect_one()) return;
+    if (warp < 4 * kConsumers) mbarrier_init(shared_address(exchanges) + 8 * warp, 1);
     constexpr int kGroup = kChunkThreads, kProducing = (V::kRotary ? kGroup : 32) + 1;
     const int of_stage = warp < kStages ? kProducing : warp < 2 * kStages ? kGroup : 2 * kGroup;
     if (warp < kOwn) mbarrier_init(barrier(warp), of_stage);
@@ -138,7 +144,7 @@ struct Memory {
 // `spacing` chunks a block saves a partial state, which the later blocks add to theirs.
 struct Job {
   ChunkWork work;
-  int sequence, split;
+  int sequence, split, half;
   int lead, spacing, chunks;
   int number;       // among the sequences that have chunks
   int round;        // among the block's jobs
@@ -194,6 +200,8 @@ __device__ __forceinline__ Job first_job(const typename V::Op& op, const Plan& p
   Job job = {};
   job.number = blockIdx.x;
   if constexpr (V::kSplits) job.split = plan.splits.divmod(job.number);
+  if constexpr (V::kHalves) job.half = plan.halves.divmod(job.number);
+  job.work.first_state = job.half * kSlabs * kTileSide;
   job.work.channel = plan.slices.divmod(job.number) * kTileSide;
   job.work.head = plan.heads.divmod(job.number);
   job.work.group = plan.heads_per_group.quotient(job.work.head);

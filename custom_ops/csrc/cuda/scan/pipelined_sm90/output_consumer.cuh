@@ -17,16 +17,16 @@ class OutputConsumer {
   using Op = typename V::Op;
 
   // M is triangular, so the two order their rows oppositely, which balances the warp schedulers.
-  __device__ __forceinline__ OutputConsumer(const Op& op, const Plan& plan, int head, int number)
+  __device__ __forceinline__ OutputConsumer(const Op& op, const Plan& plan, const Job& first, int number)
       : op_(op),
         plan_(plan),
         memory_(Memory<V>::shared()),
         number_(number),
         down_(uniform_warp() ^ 3 * number),
-        skip_(skips_by_channel() ? 0 : V::R::skip(op, head, 0)) {
+        skip_(skips_by_channel() || first.half ? 0 : V::R::skip(op, first.work.head, 0)) {
     if constexpr (V::kRotary) {
-      Rotary<V>::load_constants(op, head);
-      if (number == 0) memory_.factors.load(op, head);
+      Rotary<V>::load_constants(op, first.work.head);
+      if (number == 0) memory_.factors.load(op, first.work.head);
       named_barrier_sync(kConsumerBarrier, kConsumers * kChunkThreads);
     }
   }
@@ -43,6 +43,8 @@ class OutputConsumer {
 #pragma unroll 1
     for (; chunk < job.chunks; chunk += kConsumers, phase_ ^= 1) write(job, chunk, output);
     tma_store_wait();
+    // The other half must have made its last arrival before this block ends.
+    if (has_halves() && !stores_rows(job)) mbarrier_wait(exchange(), phase_ ^ 1);
   }
 
  private:
@@ -56,7 +58,8 @@ class OutputConsumer {
   __device__ __forceinline__ void release_later_blocks(const Job& job) const {
     named_barrier_sync(kPartialBarrier, kPartialThreads);
     const int block = job.split + 1 + threadIdx.x % 32;
-    if (block < plan_.splits.value()) mbarrier_arrive_remote(block, memory_.partials_ready());
+    const int splits = plan_.splits.value();
+    if (block < splits) mbarrier_arrive_remote(job.half * splits + block, memory_.partials_ready());
     __syncwarp();
   }
 
@@ -86,7 +89,7 @@ class OutputConsumer {
     const FragmentA mix = mix_of(scores, weights);
     output.fetch_gate(chunk * V::kTokens);
     decay(y, weights);
-    if (__builtin_expect(skips_by_channel(), 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
+    if (__builtin_expect(skips_by_channel() && !job.half, 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
     fence_registers(y.at);
     Mma::fence();
     Mma::template gemm<OperandB::kPlain>(y, mix, tiles.x, true);
@@ -97,7 +100,58 @@ class OutputConsumer {
     }
     mbarrier_arrive(memory_.empty(stage));
 
+    if (has_halves()) {
+      if (!stores_rows(job)) return send_share(job, y);
+      add_share(job, y);
+    }
     store(job.work, chunk * V::kTokens, to_fragment<T>(y), output);
+  }
+
+  // Each half of the state gives a share of y. The two blocks take alternate warps' rows, and get
+  // the other's share of those through distributed shared memory. A warp's mbarrier tells the
+  // receiver that the share has come, and the sender that it has been read.
+  __device__ __forceinline__ bool has_halves() const {
+    return V::kHalves && plan_.halves.value() > 1;
+  }
+  __device__ __forceinline__ bool stores_rows(const Job& job) const {
+    return down_ % 2 == job.half;
+  }
+  __device__ __forceinline__ uint32_t exchange() const {
+    return shared_address(&memory_.exchanges[number_][down_]);
+  }
+  __device__ __forceinline__ int other_half(const Job& job) const {
+    return (job.half ^ 1) * plan_.splits.value() + job.split;
+  }
+  __device__ __forceinline__ const float4* share(int j) const {
+    return &memory_.shares[number_][down_ / 2][j][threadIdx.x % 32];
+  }
+
+  __device__ __forceinline__ void send_share(const Job& job, const Accumulator& y) const {
+    mbarrier_wait(exchange(), phase_ ^ 1);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      asm volatile(
+          "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2;"
+          "mapa.shared::cluster.u32 barrier, %1, %2;"
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+          " [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(share(j))),
+          "r"(exchange()), "r"(other_half(job)), "f"(y.at[j][0]), "f"(y.at[j][1]), "f"(y.at[j][2]),
+          "f"(y.at[j][3])
+          : "memory");
+    }
+  }
+
+  __device__ __forceinline__ void add_share(const Job& job, Accumulator& y) const {
+    if (elect_one()) mbarrier_arrive_expect_tx(exchange(), 32 * sizeof(y));
+    mbarrier_wait(exchange(), phase_);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float4 other = *share(j);
+      y.at[j][0] += other.x, y.at[j][1] += other.y, y.at[j][2] += other.z, y.at[j][3] += other.w;
+    }
+    fence_registers(y.at);
+    __syncwarp();
+    if (elect_one()) mbarrier_arrive_remote_relaxed(other_half(job), exchange());
   }
 
   // Sixteen whole rows that need no epilogue are stored by TMA.
@@ -128,7 +182,7 @@ class OutputConsumer {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       tma_load(memory_.consumers[number_].C[slab] + down_ * (kTileBytes / 4), plan_.C,
-               {token, job.work.group, slab * kTileSide}, full);
+               {token, job.work.group, job.work.first_state + slab * kTileSide}, full);
     }
   }
 

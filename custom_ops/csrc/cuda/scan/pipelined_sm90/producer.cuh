@@ -82,7 +82,7 @@ class Producer {
     tma_load(memory.loaded_x(stage), plan.x, {token, work.head, work.channel}, full);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(memory.stages[stage].B[slab], plan.B, {token, work.group, slab * kTileSide}, full);
+      tma_load(memory.stages[stage].B[slab], plan.B, {token, work.group, work.first_state + slab * kTileSide}, full);
     }
   }
 
@@ -104,7 +104,7 @@ class Producer {
                    (rank * op_.groups + work_.group) * d_state;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const int n = slab * kTileSide + 8 * vector;
+        const int n = work_.first_state + slab * kTileSide + 8 * vector;
         cp_async(shared_address(memory_.stages[stage_].B[slab]) + offset, B + n,
                  token < tokens && rank < R::rank(op_) && n < d_state);
       }
@@ -154,7 +154,7 @@ class Producer {
       if (elect_one()) {
         tma_prefetch(plan_.x, {token, work_.head, work_.channel});
         if (work_.head % 16 < kSlabs) {
-          tma_prefetch(plan_.B, {token, work_.group, work_.head % 16 * kTileSide});
+          tma_prefetch(plan_.B, {token, work_.group, work_.first_state + work_.head % 16 * kTileSide});
         }
       }
     }
