@@ -94,7 +94,7 @@ def draw(name, shape, layers):
 
 
 def random_model(name, largest=math.inf):
-    """In bf16. Weights with more than `largest` elements are left unset, and cost no memory."""
+    """As from a bf16 checkpoint. Weights with more than `largest` elements are left unset, and cost no memory."""
     settings = settings_of(name)
     config, _ = find_family(settings)(settings, ())
     model = LanguageModel(config, torch.bfloat16).eval()
@@ -102,5 +102,5 @@ def random_model(name, largest=math.inf):
     torch.manual_seed(0)
     for key, weight in model.named_parameters():
         if weight.numel() <= largest:
-            weight.copy_(draw(key, weight.shape, len(model.blocks)))
+            weight.copy_(draw(key, weight.shape, len(model.blocks)).bfloat16())
     return model

@@ -124,7 +124,7 @@ def open_generator(export, device):
 
 def checked_works(name, generator):
     with torch.device(DEVICE):
-        model = random_model(name)
+        model = random_model(name).to(DEVICE)
     chosen = check(generator, model)
     if chosen:
         print(f"{name}: {describe_routing(chosen)}")

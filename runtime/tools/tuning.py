@@ -39,7 +39,7 @@ def tune_steps(model: LoadedModel, sequences: int, context: int, progress: Progr
     _require_tunable(model)
     assert model.file.language is not None
     context = min(context, model.file.language.context_limit or context)
-    attends = any(choice.op == "CachedAttention" for choice in step_choices(model, 1, 1))
+    attends = any(choice.op == "CachedAttention" for choice in step_choices(model, 1, 2))
     steps = all_steps(sequences, default_step_tokens(model), context if attends else None)
     with logging_kernels(tune=True) as kernel_log:
         for done, _ in enumerate(run_dummy_steps(model, steps), 1):

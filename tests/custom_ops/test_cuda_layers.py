@@ -29,6 +29,12 @@ def lowest_bias():
     return call.replace(bias=(hidden * -3e38)[None, None])
 
 
+def skewed(tokens, experts):
+    """Router logits that give the experts from a few tokens to several groups of them."""
+    noise = torch.randn(tokens, experts, generator=torch.Generator().manual_seed(0))
+    return noise + torch.linspace(0, 2.5, experts)
+
+
 @on(EAGER_CUDA)
 @cases(
     rings_wrap=lambda: attention(dense(1, 130), 1, 1, 128, keys=1000),
@@ -46,6 +52,10 @@ def lowest_bias():
     widest_band=lambda: depthwise_conv(5, (18, 64), (5, 33), channels_last=True),
     long_line=lambda: depthwise_conv(2, (5000,), (13,), batch=1, strides=(2,)),
     deep_experts=lambda: moe((140,), 328, 136, 2, top_k=2),
+    every_group_width=lambda: moe((700,), 288, 160, 9, top_k=2, router_logits=skewed(700, 9)),
+    squared_relu=lambda: moe(
+        (900,), 160, 416, 70, top_k=6, gated=False, activation="relu2", router_logits=skewed(900, 70)
+    ),
     deep_int4=lambda: quantized_linear((9,), 2500, 70, 4),
 )
 def test_tiles_and_splits(backend, call):
@@ -86,7 +96,7 @@ def test_more_than_65535_rows_or_channels(backend, call):
             (32, (32, 32), (3, 3)),
             ["wide_channels", "channels", "banded", "space", "direct"],
         ),
-        ("moe", ((64,), 512, 8, 4), ["groups", "vectors"]),
+        ("moe", ((64,), 512, 32, 4), ["warpgroups", "groups", "vectors"]),
         ("quantized_linear", ((64,), 32, 512), ["many", "few"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

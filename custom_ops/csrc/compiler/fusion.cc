@@ -273,12 +273,14 @@ bool fuse_tail(Sweep& sweep, int at) {
   return false;
 }
 
-// A causal convolution becomes the epilogue of the GEMM before it.
+// A causal convolution becomes the epilogue of the GEMM that writes its input.
 bool fuse_convolution(Sweep& sweep, int at) {
   const OpStep* call = sweep.step<OpStep>(at);
-  LinearStep* layer = at > 0 ? sweep.step<LinearStep>(at - 1) : nullptr;
-  if (!call || !call->is("CausalConv1d") || !layer || layer->convolution) return false;
+  if (!call || !call->is("CausalConv1d")) return false;
   const View x = call->input("x");
+  const std::vector<int>& writers = sweep.uses[x.buffer].writers;
+  LinearStep* layer = writers.size() == 1 ? sweep.step<LinearStep>(writers[0]) : nullptr;
+  if (!layer || layer->convolution) return false;
   if (x.buffer != layer->y.buffer || x.offset < layer->y.offset ||
       x.offset + x.width() > layer->y.offset + layer->y.width()) {
     return false;
@@ -287,6 +289,8 @@ bool fuse_convolution(Sweep& sweep, int at) {
     const View view = call->input(name);
     if (view && sweep.program[view].place != Place::kWeight) return false;
   }
+  const View state = call->input("state");
+  if (writers[0] != at - 1 && state && sweep.program[state].place != Place::kInput) return false;
   int reads = 0;  // a kernel need not store features that only the convolution reads
   for (const Step& step : sweep.program.steps) {
     for_each_view(step, [&](const View& view, bool is_written) {
@@ -315,6 +319,34 @@ bool attach_gating(Sweep& sweep, int at) {
   merged.gating = *gating;
   sweep.remove_producer(gating->x);
   sweep.program.steps[at] = merged;
+  return true;
+}
+
+bool holds_only_bf16_values(const Buffer& weight) {
+  return std::all_of(weight.parts.begin(), weight.parts.end(), [](const WeightPart& part) {
+    if (part.transposed || part.constant->type != DType::kFloat32) return false;
+    const auto* bits = static_cast<const uint32_t*>(part.constant->data);
+    return std::all_of(bits, bits + part.elements, [](uint32_t u) { return (u & 0xffff) == 0; });
+  });
+}
+
+// A router multiplies in fp32, but its input is bf16, and so were its weights in most checkpoints.
+// Tensor cores then give the same products, and add them up in fp32.
+bool narrow_router(Sweep& sweep, int at) {
+  Program& program = sweep.program;
+  LinearStep* layer = sweep.step<LinearStep>(at);
+  const PointwiseStep* cast = layer ? sweep.producer<PointwiseStep>(layer->x, at) : nullptr;
+  if (!cast || !cast->epilogue.is_identity() || cast->x_rows || !(cast->y == layer->x) ||
+      program[cast->x].type != DType::kBFloat16 || program[cast->x].place == Place::kWeight ||
+      program[layer->y].type != DType::kFloat32 || layer->bias ||
+      !program.is_whole(layer->weight) || !holds_only_bf16_values(program[layer->weight])) {
+    return false;
+  }
+  const View upcast = layer->x, wide = layer->weight;
+  layer->x = {cast->x.buffer, cast->x.offset, upcast.shape};
+  layer->weight = program.add(Place::kWeight, DType::kBFloat16, wide.shape, -1);
+  program.buffers.back().parts = program[wide].parts;
+  sweep.remove_producer(upcast);
   return true;
 }
 
@@ -353,6 +385,7 @@ constexpr Rule kRules[] = {
     {"gates", Stage::kFew, either_way<fuse_gate>},
     {"epilogues", Stage::kFew, either_way<fuse_into_producer<LinearStep>>},
     {"norms", Stage::kFew, fuse_norm},
+    {"routers", Stage::kGpuMany, narrow_router},
     {"gatings", Stage::kGpuMany, attach_gating},
     {"padding", Stage::kGpuMany, pad_rows},
     {"convolutions", Stage::kGpuLast, fuse_convolution},

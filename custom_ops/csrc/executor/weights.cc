@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "compiler/memory_plan.h"
+#include "core/floats.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -19,11 +20,20 @@ std::vector<char> transposed(const WeightPart& part, int64_t size) {
   return result;
 }
 
+std::vector<uint16_t> as_bf16(const WeightPart& part) {
+  const auto* from = static_cast<const float*>(part.constant->data);
+  std::vector<uint16_t> result(part.elements);
+  std::transform(from, from + part.elements, result.begin(), round_to_bf16);
+  return result;
+}
+
 void send(Device& device, const Buffer& weight, char* to) {
   const int64_t size = size_of(weight.type);
   for (const WeightPart& part : weight.parts) {
     if (part.transposed) {
       device.copy(to, transposed(part, size).data(), part.elements * size);
+    } else if (part.constant->type == DType::kFloat32 && weight.type == DType::kBFloat16) {
+      device.copy(to, as_bf16(part).data(), part.elements * size);
     } else if (part.elements) {
       device.copy(to, part.constant->data, part.elements * size);
     }

@@ -169,3 +169,14 @@ def test_features_that_something_else_reads_keep_their_own_convolution(device, t
     y, updated, _ = convolve(g, x, 64, 4)
     path = g.save(tmp_path / "g.onnx", g.Cast(g.Add(y, x), to=onnx_type(FP32)), updated, dtype=FP32)
     assert compiled(path, device).many_tokens.steps["CausalConv1d"] == 1
+
+
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_a_router_whose_weights_fit_bf16_skips_the_cast_to_fp32(is_exact, device, tmp_path):
+    g = Graph(136, BF16)
+    weight = g.weight(24, 136, dtype=BF16 if is_exact else FP32).astype(FP32)
+    y = g.Gemm(g.Cast(g.x, to=onnx_type(FP32)), weight, transB=1)
+    path = g.save(tmp_path / "g.onnx", y, dtype=FP32)
+    assert ("routers" in compiled(path, device).many_tokens.fusions) == is_exact
+    for feeds in map(g.feeds, (2, 40, 300)):
+        assert_close(run(path, device, feeds), [feeds["x"].astype(float) @ weight.T], 1e-5)

@@ -27,7 +27,13 @@ __global__ void __launch_bounds__(32 * kRoutingWarps)
   pdl_wait();
   if (token >= tokens) return;
   const int first = token * router.top_k;
-  route_token(router, logits + int64_t{token} * router.experts,
+  const auto read_logits = [&](const auto& experts, auto& values) {
+#pragma unroll
+    for (int i = 0; i < sizeof(values) / sizeof(float); ++i) {
+      values[i] = logits[int64_t{token} * router.experts + experts[i]];
+    }
+  };
+  route_token(router, read_logits,
               reinterpret_cast<float*>(shared_memory()) + warp * router.scratch_words(),
               routes.experts + first, routes.weights + first);
   for (int rank = threadIdx.x % 32; !routes.rows && rank < router.top_k; rank += 32) {

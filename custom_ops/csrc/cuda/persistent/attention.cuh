@@ -10,8 +10,8 @@ namespace ssmrt::cuda::persistent {
 
 // This block's head and split. Its tiles hold only past tokens; split 0 also has the new one.
 struct AttentionPart {
-  __device__ __forceinline__ AttentionPart(const Attention& attention, const Sequence& sequence)
-      : op(attention), past(sequence.past_length), head(blockIdx.x) {
+  __device__ __forceinline__ explicit AttentionPart(const Attention& attention)
+      : op(attention), past(control().sequence.past_length), head(blockIdx.x) {
     split = op.splits.divmod(head);
     kv_head = head;
     writes_cache = op.heads_per_kv.divmod(kv_head) == 0 && split == 0;
@@ -37,9 +37,8 @@ struct AttentionPart {
   bool writes_cache;
 };
 
-__device__ __forceinline__ void produce_attention(const Attention& op, const Sequence& sequence,
-                                                  TileProducer& ring) {
-  const AttentionPart part(op, sequence);
+__device__ __forceinline__ void produce_attention(const Attention& op, TileProducer& ring) {
+  const AttentionPart part(op);
   const int size = size_of(op.type);
   ring.produce<false>(part.tiles, [&](int tile) {
     const char* pool = threadIdx.x % 32 ? op.value_pool : op.key_pool;
@@ -67,17 +66,18 @@ __device__ __forceinline__ void stage_token(const AttentionPart& part, const Mai
 
   const Words vectors[] = {op.q, op.q, op.k, op.k, op.v};
   int elements[5], offsets[5];
-  float inputs[5];
+  float inputs[5], posted[5][1];
 #pragma unroll
-  for (int i = 0; i < 5; ++i) {
+  for (int i = 4; i >= 0; --i) {  // v is always in the mailbox, and stands in for any that is not
     elements[i] = (i < 2 ? part.head : part.kv_head) * op.head_dim + (i % 2 ? partner : at);
-    const bool polls = vectors[i].space == Space::kMailbox && (i < 2 || part.split == 0);
-    offsets[i] = polls ? vectors[i].offset + elements[i] : -1;
+    const bool is_posted = i == 4 || vectors[i].space == Space::kMailbox;
+    offsets[i] = is_posted ? vectors[i].offset + elements[i] : offsets[4];
   }
-  mailbox.receive(offsets, inputs);
+  mailbox.receive(offsets, posted);
 #pragma unroll
   for (int i = 0; i < 5; ++i) {
-    if (vectors[i].space == Space::kShared) inputs[i] = in_shared(vectors[i])[elements[i]];
+    const bool is_shared = vectors[i].space == Space::kShared;
+    inputs[i] = is_shared ? in_shared(vectors[i])[elements[i]] : posted[i][0];
   }
   const auto rotated = [&](int i) {
     return partner == at ? inputs[i] : inputs[i] * cosine + inputs[i + 1] * sine;
@@ -90,6 +90,8 @@ __device__ __forceinline__ void stage_token(const AttentionPart& part, const Mai
   write(op.type, op.value_pool, cached, inputs[4]);
 }
 
+// A head has up to kChunks times 128 elements.
+template <int kChunks>
 class OnlineSoftmax {
  public:
   __device__ __forceinline__ OnlineSoftmax(const float* query, int head_dim) : head_dim_(head_dim) {
@@ -139,8 +141,6 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr int kChunks = 2;
-
   template <class Visit>
   __device__ __forceinline__ void each_chunk(Visit visit) {
 #pragma unroll
@@ -151,36 +151,45 @@ class OnlineSoftmax {
   }
 
   int head_dim_;
-  float query_[kChunks][4], sums_[kChunks][4] = {}, top_ = -INFINITY, total_ = 0;
+  float query_[kChunks][4] = {}, sums_[kChunks][4] = {}, top_ = -INFINITY, total_ = 0;
 };
 
-__device__ __forceinline__ void run_attend(const Attention& op, const Sequence& sequence,
-                                           const Mailbox& mailbox, TileConsumer& ring) {
-  const AttentionPart part(op, sequence);
-  if (part.head >= op.heads) return;
+template <int kChunks>
+__device__ __forceinline__ void attend(const AttentionPart& part, TileConsumer& ring) {
+  const Attention& op = part.op;
   const int warp = threadIdx.x / 32, size = op.head_dim;
   float *staged = in_shared(op.scratch), *partials = staged + 3 * size;
-  stage_token(part, mailbox, staged);
-  sync_consumers();
-
-  OnlineSoftmax softmax(staged, size);
-  if (part.split == 0 && warp == 0) softmax.add<1>(staged + size, staged + 2 * size, 1);
-  ring.consume(part.tiles, [&](int tile, const char* slot) {
-    const int tokens = part.tokens(tile);
+  OnlineSoftmax<kChunks> softmax(staged, size);
+  if (part.split == 0 && warp == 0) softmax.template add<1>(staged + size, staged + 2 * size, 1);
+  ring.consume(part.tiles, [&](const char* slot) {
+    const int tokens = part.tokens(ring.tile);
     with_type(op.type, [&](auto type) {
       const auto* keys = reinterpret_cast<const decltype(type)*>(slot);
 #pragma unroll 1
       for (int t = 0; t < tokens; t += 8) {
-        softmax.add<8>(keys + t * size, keys + (tokens + t) * size, tokens - t);
+        softmax.template add<8>(keys + t * size, keys + (tokens + t) * size, tokens - t);
       }
     });
   });
   softmax.store(partials + warp * op.partial_size());
+}
+
+__device__ __noinline__ inline TileConsumer run_attend(int number, TileConsumer ring) {
+  const Attention& op = instruction(number).attention;
+  const AttentionPart part(op);
+  if (part.head >= op.heads) return ring;
+  const Mailbox mailbox;
+  const int size = op.head_dim;
+  float *staged = in_shared(op.scratch), *partials = staged + 3 * size;
+  stage_token(part, mailbox, staged);
+  sync_consumers();
+
+  size <= 128 ? attend<1>(part, ring) : attend<2>(part, ring);
   sync_consumers();
 
   // Thread `size` + 1 adds up the total weights as the others do the sums.
   const int at = threadIdx.x;
-  if (at > size + 1) return;
+  if (at > size + 1) return ring;
   float tops[kConsumerWarps], top = -INFINITY, sum = 0;
 #pragma unroll
   for (int i = 0; i < kConsumerWarps; ++i) {
@@ -190,34 +199,34 @@ __device__ __forceinline__ void run_attend(const Attention& op, const Sequence& 
   for (int i = 0; i < kConsumerWarps; ++i) {
     sum = fmaf(approx_exp2(tops[i] - top), partials[i * op.partial_size() + at], sum);
   }
-  mailbox.post(op.partials, blockIdx.x * op.partial_size() + at, at == size ? top : sum);
+  mailbox.post(op.partials.offset + blockIdx.x * op.partial_size() + at, at == size ? top : sum);
+  return ring;
 }
 
 // The last blocks, which are the likeliest to be idle, each take a head.
-__device__ __forceinline__ void run_merge(const Attention& op, const Sequence& sequence,
-                                          const Mailbox& mailbox) {
+__device__ __noinline__ inline void run_merge(int number) {
+  const Attention& op = instruction(number).attention;
+  const Mailbox mailbox;
   const int head = gridDim.x - 1 - blockIdx.x, at = threadIdx.x, lane = at % 32;
   if (head >= op.heads || at - lane >= op.head_dim) return;
   const int first = op.partials.offset + head * op.splits.value * op.partial_size();
-  const auto is_used = [&](int split) {
-    return split == 0 || (split < op.splits.value && split * op.tile_tokens < sequence.past_length);
-  };
+  const int last = min(max(control().sequence.past_length - 1, 0) / op.tile_tokens, op.splits.value - 1);
   int offsets[kMostSplits + 2];
-  float words[kMostSplits + 2];
+  float words[kMostSplits + 2][1];
 #pragma unroll
   for (int i = 0; i < kMostSplits + 2; ++i) {
     const int split = i < kMostSplits ? i : lane;
     const int element = i < kMostSplits ? min(at, op.head_dim - 1) : op.head_dim + i - kMostSplits;
-    offsets[i] = is_used(split) ? first + split * op.partial_size() + element : -1;
+    offsets[i] = first + min(split, last) * op.partial_size() + element;
   }
   mailbox.receive(offsets, words);
-  const float top = is_used(lane) ? words[kMostSplits] : -INFINITY;
+  const float top = lane <= last ? words[kMostSplits][0] : -INFINITY;
   const float weight = approx_exp2(top - warp_max(top));
-  const float total = warp_sum(weight * words[kMostSplits + 1]);
+  const float total = warp_sum(weight * words[kMostSplits + 1][0]);
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kMostSplits; ++i) sum = fmaf(__shfl_sync(kFullMask, weight, i), words[i], sum);
-  if (at < op.head_dim) mailbox.post(op.y, head * op.head_dim + at, sum / total);
+  for (int i = 0; i < kMostSplits; ++i) sum = fmaf(__shfl_sync(kFullMask, weight, i), words[i][0], sum);
+  if (at < op.head_dim) mailbox.post(op.y.offset + head * op.head_dim + at, sum / total);
 }
 
 }  // namespace ssmrt::cuda::persistent

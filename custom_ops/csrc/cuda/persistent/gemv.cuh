@@ -7,45 +7,33 @@
 
 namespace ssmrt::cuda::persistent {
 
-// This block's part of a Gemv. The last block repeats the last row, to fill its tiles.
-struct GemvPart {
-  struct Tile {
-    int choice, half, quad, column, columns;
-  };
+// A block's first feature. The last block repeats the last row, to fill its tiles.
+__device__ __forceinline__ int first_feature(const Gemv& op) {
+  return op.first + blockIdx.x * kTileRows * op.quads.value;
+}
 
-  __device__ __forceinline__ explicit GemvPart(const Gemv& gemv)
-      : op(gemv),
-        first(op.first + blockIdx.x * kTileRows * op.quads.value),
-        tiles(first < op.end ? op.choices * op.halves * op.quads.value * op.pieces.value : 0) {}
+__device__ __forceinline__ int tile_count(const Gemv& op) {
+  return first_feature(op) < op.end ? op.tiles : 0;
+}
 
-  __device__ __forceinline__ Tile tile(int number) const {
-    const int column = op.pieces.divmod(number) * op.piece_size, quad = op.quads.divmod(number);
-    return {number >> (op.halves - 1), number & (op.halves - 1), quad, column,
-            min(op.piece_size, op.k - column)};
+struct GemvTile {
+  __device__ __forceinline__ GemvTile(const Gemv& op, int number) {
+    column = op.pieces.divmod(number) * op.piece_size;
+    columns = min(op.piece_size, op.k - column);
+    quad = op.quads.divmod(number);
+    choice = number >> (op.halves - 1);
+    half = number & (op.halves - 1);
   }
 
-  // The sum of the tiles of one row, which counts from the block's first.
-  __device__ __forceinline__ float sum(int choice, int half, int row) const {
-    const int quad = (choice * op.halves + half) * op.quads.value + row / kTileRows;
-    const float* partials =
-        in_shared(op.partials) + quad * op.pieces.value * kTileRows + row % kTileRows;
-    float total = partials[0];
-#pragma unroll 2
-    for (int piece = 1; piece < op.pieces.value; ++piece) total += partials[piece * kTileRows];
-    return total;
-  }
-
-  const Gemv& op;
-  int first, tiles;
+  int choice, half, quad, column, columns;
 };
 
 __device__ __forceinline__ void produce_gemv(const Gemv op, TileProducer& ring) {
-  const GemvPart part(op);
-  if (op.routes && part.tiles) wait_for_routes(op.routed_by);
-  const int size = size_of(op.weight_type);
-  ring.produce<true>(part.tiles, [&](int number) {
-    const GemvPart::Tile tile = part.tile(number);
-    const int first = part.first + kTileRows * tile.quad;
+  const int tiles = tile_count(op), size = size_of(op.weight_type);
+  if (op.routes && tiles) wait_for_routes(op.routed_by);
+  ring.produce<true>(tiles, [&](int number) {
+    const GemvTile tile(op, number);
+    const int first = first_feature(op) + kTileRows * tile.quad;
     const int64_t row = min(first + static_cast<int>(threadIdx.x % 32), op.end - 1);
     const char* from = (tile.half ? op.weights[1] : op.weights[0]) + (row * op.k + tile.column) * size;
     if (op.routes) {
@@ -57,97 +45,164 @@ __device__ __forceinline__ void produce_gemv(const Gemv op, TileProducer& ring) 
   });
 }
 
-// Lanes 8 r to 8 r + 7 get the product of row r with x.
-template <class W>
-__device__ __forceinline__ float multiply_tile(const W* weights, const float* x, int columns) {
-  float sums[kTileRows] = {};
-#pragma unroll 2
-  for (int at = 4 * (threadIdx.x % 32); at < columns; at += 128) {
-    float inputs[4], row[4];
-    load_floats(x + at, inputs);
+// Adds kFours times 128 columns, with all the loads ahead of the arithmetic.
+template <int kFours, class W>
+__device__ __forceinline__ void add_columns(float (&sums)[kTileRows], const W* weights,
+                                            const float* x, int columns) {
+  float inputs[kFours][4], row[4];
+  Vector<W, 4> stored[kFours][kTileRows];
+#pragma unroll
+  for (int i = 0; i < kFours; ++i) {
+    load_floats(x + 128 * i, inputs[i]);
 #pragma unroll
     for (int r = 0; r < kTileRows; ++r) {
-      load_floats(weights + r * columns + at, row);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) sums[r] = fmaf(row[e], inputs[e], sums[r]);
+      stored[i][r] = Vector<W, 4>::load(weights + r * columns + 128 * i);
     }
   }
+#pragma unroll
+  for (int i = 0; i < kFours * kTileRows; ++i) {
+    stored[i / kTileRows][i % kTileRows].upcast(row);
+    float& sum = sums[i % kTileRows];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) sum = fmaf(row[e], inputs[i / kTileRows][e], sum);
+  }
+}
+
+// Lanes 8 r to 8 r + 7 get the product of row r with x.
+template <class W>
+__device__ __forceinline__ float multiply_tile(const W* weights, const float* x, int columns,
+                                               int lane) {
+  float sums[kTileRows] = {};
+  int at = 4 * lane;
+#pragma unroll 1
+  for (; at + 128 < columns; at += 256) add_columns<2>(sums, weights + at, x + at, columns);
+  if (at < columns) add_columns<1>(sums, weights + at, x + at, columns);
   warp_reduce_scatter<1>(sums);
   return warp_sum(sums[0], 32 / kTileRows);
 }
 
-// One channel of the convolution. load() only starts its loads, which finish() then needs.
+// One channel of the convolution. Its taps are padded in front with zeros.
 class ConvolvedFeature {
  public:
-  __device__ __forceinline__ void load(const Convolution& op, const Sequence& sequence,
-                                       int feature) {
+  __device__ __forceinline__ void load(const Convolution& op, int feature) {
     const int channel = feature - op.first, absent = kMostTaps - op.taps;
     if (channel < 0 || channel >= op.channels) return;
-    state_ = op.pool + (sequence.slot * (op.taps - 1) - absent) * op.channels + channel;
+    const Sequence sequence = control().sequence;
+    state_ = op.pool + (int64_t{sequence.slot} * (op.taps - 1) - absent) * op.channels + channel;
     bias_ = op.bias ? op.bias[channel] : 0;
+    const float* weights = op.weight + channel * op.taps - absent;
 #pragma unroll
     for (int i = 0; i < kMostTaps; ++i) {
-      weights_[i] = i >= absent ? op.weight[channel * op.taps + i - absent] : 0;
-      seen_[i] = i >= absent && i < kMostTaps - 1 && sequence.resumes ? state_[i * op.channels] : 0;
+      weights_[i] = i >= absent ? weights[i] : 0;
+      seen_[i] = i >= absent && i < kMostTaps - 1 && sequence.resumes() ? state_[i * op.channels] : 0;
     }
   }
 
-  __device__ __forceinline__ float finish(const Convolution& op, float x) {
+  __device__ __forceinline__ float convolve(const Convolution& op, float x) {
     if (!state_) return x;
     seen_[kMostTaps - 1] = x;
     float y = bias_;
 #pragma unroll
-    for (int i = 0; i < kMostTaps; ++i) {
-      y = fmaf(weights_[i], seen_[i], y);
-      if (i > kMostTaps - op.taps) state_[(i - 1) * op.channels] = seen_[i];
-    }
+    for (int i = 0; i < kMostTaps; ++i) y = fmaf(weights_[i], seen_[i], y);
     return op.silu ? silu(y) : y;
   }
 
- private:
-  float* state_ = nullptr;  // as if the taps were padded in front to kMostTaps
-  float bias_, weights_[kMostTaps], seen_[kMostTaps];
-};
-
-__device__ __forceinline__ void run_gemv(const Gemv& op, const Sequence& sequence,
-                                         const Mailbox& mailbox, TileConsumer& ring) {
-  const GemvPart part(op);
-  int choice = threadIdx.x / kTileRows;
-  const int row = kTileRows * op.quads.divmod(choice) + threadIdx.x % kTileRows;
-  const int feature = part.first + row;
-  const bool finishes = feature < op.end && choice < (op.sums_choices ? 1 : op.choices);
-  ConvolvedFeature convolved;
-  float biases[2] = {};
-  if (finishes) {
-    convolved.load(op.convolution, sequence, feature);
+  __device__ __forceinline__ void store(const Convolution& op) const {
+    if (!state_) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (op.biases[half]) biases[half] = read(op.bias_type, {op.biases[half]}, 0, feature);
+    for (int i = 1; i < kMostTaps; ++i) {
+      if (i > kMostTaps - op.taps) state_[(i - 1) * op.channels] = seen_[i];
     }
   }
 
-  ring.consume(part.tiles, [&](int number, const char* weights) {
-    const GemvPart::Tile tile = part.tile(number);
-    const float* x = in_shared(op.x) + (op.sums_choices ? tile.choice * op.k : 0) + tile.column;
-    float sum;
-    with_type(op.weight_type, [&](auto type) {
-      sum = multiply_tile(reinterpret_cast<const decltype(type)*>(weights), x, tile.columns);
-    });
-    if (op.sums_choices) sum *= in_shared(op.routes)[op.choices + tile.choice];
-    if (threadIdx.x % 8 == 0) in_shared(op.partials)[kTileRows * number + threadIdx.x % 32 / 8] = sum;
-  });
-  sync_consumers();
-  if (!finishes) return;
+ private:
+  float* state_ = nullptr;
+  float bias_ = 0, weights_[kMostTaps] = {}, seen_[kMostTaps] = {};
+};
 
-  float y = biases[0] + part.sum(choice, 0, row);
-#pragma unroll 1
-  for (int more = 1; op.sums_choices && more < op.choices; ++more) y += part.sum(more, 0, row);
-  if (!op.epilogue.is_identity()) {
-    y = evaluate(op.epilogue, y, op.halves > 1 ? biases[1] + part.sum(choice, 1, row) : 0);
+// prepare() does all that needs no x, so that it can run while x is still on its way.
+class GemvRun {
+ public:
+  __device__ __forceinline__ void prepare(const Gemv& op, const TileConsumer& ring) {
+    const int thread = threadIdx.x;
+    lane_ = thread % 32;
+    tiles_ = tile_count(op);
+    locate(op, ring.tile);
+
+    int choice = thread / kTileRows;
+    const int quad = op.quads.divmod(choice);
+    feature_ = first_feature(op) + kTileRows * quad + thread % kTileRows;
+    if (feature_ >= op.end || choice >= (op.sums_choices ? 1 : op.choices)) return;
+    const int first_tile = (choice * op.halves * op.quads.value + quad) * op.pieces.value;
+    partials_ = op.partials.offset + kTileRows * first_tile + thread % kTileRows;
+    posted_ = op.y ? op.y.offset + choice * op.n + feature_ : -1;
+    convolved_.load(op.convolution, feature_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (op.biases[half]) biases_[half] = read(op.bias_type, {op.biases[half]}, 0, feature_);
+    }
   }
-  y = convolved.finish(op.convolution, y);
-  if (op.y) mailbox.post(op.y, choice * op.n + feature, y);
-  if (op.output) write(op.output_type, op.output, feature, y);
-}
+
+  __device__ __forceinline__ void multiply(const Gemv& op, TileConsumer& ring) {
+    const DType weight_type = op.weight_type;
+    float* const partials = in_shared(op.partials) + lane_ / 8;
+    ring.consume(tiles_, [&](const char* weights) {
+      const float factor = op.sums_choices ? in_shared(op.routes)[op.choices + choice_] : 1;
+      float sum;
+      with_type(weight_type, [&](auto type) {
+        sum = multiply_tile(reinterpret_cast<const decltype(type)*>(weights),
+                            in_shared({Space::kShared, x_}), columns_, lane_);
+      });
+      if (lane_ % 8 == 0) partials[kTileRows * ring.tile] = sum * factor;
+      if (ring.tile + kConsumerWarps < tiles_) locate(op, ring.tile + kConsumerWarps);
+    });
+  }
+
+  __device__ __forceinline__ void finish(const Gemv& op) {
+    const Mailbox mailbox;
+    const Epilogue epilogue = op.epilogue;
+    const int pieces = op.pieces.value, matrix = kTileRows * pieces * op.quads.value;
+    const int matrices = op.sums_choices ? op.choices : 1;
+    sync_consumers();
+    mark(18);
+    if (partials_ < 0) return;
+    const auto sum_of = [&](int offset) {
+      const float* partials = in_shared({Space::kShared, offset});
+      float sum = partials[0];
+#pragma unroll 1
+      for (int piece = 1; piece < pieces; piece += 2) {
+        sum += partials[kTileRows * piece] + (piece + 1 < pieces ? partials[kTileRows * (piece + 1)] : 0);
+      }
+      return sum;
+    };
+    float y = biases_[0];
+#pragma unroll 1
+    for (int i = 0; i < matrices; ++i) y += sum_of(partials_ + i * matrix);
+    if (epilogue.function != Function::kNone) y = activated(epilogue.function, y);
+    y *= epilogue.scale;
+    if (epilogue.combine != Combine::kNone) {
+      const float second = biases_[1] + sum_of(partials_ + matrix);
+      y = epilogue.combine == Combine::kAdd ? y + second : y * second;
+    }
+    y = convolved_.convolve(op.convolution, y);
+    if (posted_ >= 0) mailbox.post(posted_, y);
+    convolved_.store(op.convolution);
+    if (op.output) write(op.output_type, op.output, feature_, y);
+  }
+
+ private:
+  __device__ __forceinline__ void locate(const Gemv& op, int number) {
+    const GemvTile tile(op, number);
+    choice_ = tile.choice;
+    columns_ = tile.columns;
+    x_ = op.x.offset + (op.sums_choices ? tile.choice * op.k : 0) + tile.column;
+  }
+
+  int lane_ = 0, tiles_ = 0;
+  int x_ = 0, columns_ = 0, choice_ = 0;  // of the warp's next tile
+  int feature_ = 0, partials_ = -1, posted_ = -1;     // of the output that this thread finishes, if any
+  float biases_[2] = {};
+  ConvolvedFeature convolved_;
+};
 
 }  // namespace ssmrt::cuda::persistent

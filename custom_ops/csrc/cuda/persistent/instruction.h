@@ -16,6 +16,7 @@ inline constexpr int kConsumerWarps = 12, kProducerWarps = 4, kConsumers = 32 * 
 inline constexpr int kSlots = 2 * kConsumerWarps;  // of the ring; a slot always serves one warp
 inline constexpr int kTileRows = 4;
 inline constexpr int kMostState = 256, kMostTaps = 4, kMostSplits = 16;
+inline constexpr int kQueued = 4;  // instructions in shared memory
 
 enum class Space : int32_t { kAbsent, kShared, kMailbox };
 
@@ -94,7 +95,7 @@ struct Gemv {
   Words x, y, routes, partials;
   DType weight_type, bias_type, output_type;
   int n, first, end, k;
-  int choices, halves;
+  int choices, halves, tiles;
   Divisor quads, pieces;
   int piece_size;
   int routed_by;  // the number of the Route instruction
@@ -139,7 +140,6 @@ struct Prefetch {
 
 enum class Kind : int32_t { kLoad, kStore, kMap, kNorm, kRoute, kGemv, kSsd, kAttend, kMerge };
 
-// A warp fetches an instruction with one load of 8 bytes in each lane.
 struct alignas(256) Instruction {
   static constexpr int kPrefetches = 3;
 
@@ -153,6 +153,7 @@ struct alignas(256) Instruction {
     Attention attention;
   };
   Kind kind;
+  bool feeds_gemv;  // a Map or Norm before a Gemv, which is prepared first
   Prefetch prefetches[kPrefetches];
 
   explicit Instruction(Kind own) {
@@ -162,11 +163,25 @@ struct alignas(256) Instruction {
 };
 static_assert(sizeof(Instruction) == 256);
 
+// The step's one sequence.
+struct Sequence {
+  int slot, past_length;
+
+  // If not, its state is zero, whatever the pools hold.
+  SSMRT_INLINE bool resumes() const { return past_length > 0; }
+};
+
 // Shared memory holds these, then the vectors, and then the ring.
 struct Control {
-  Instruction current[kConsumerWarps + kProducerWarps];
+  Instruction queues[1 + kProducerWarps][kQueued];  // the consumers', and each producer's
   uint64_t full[kSlots], empty[kSlots];
+  const Instruction* instructions;
+  uint32_t* mailbox;
+  uint32_t count, tag;
   int routed;  // one more than the number of the last Route instruction that is done
+  int ring_at, slot_bytes;
+  Sequence sequence;
+  long long* clocks;  // TEMP
 };
 
 struct Params {

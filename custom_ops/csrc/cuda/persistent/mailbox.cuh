@@ -14,6 +14,11 @@ __device__ __forceinline__ Control& control() {
   return *reinterpret_cast<Control*>(shared_memory());
 }
 
+// The consumers' instruction `number`, which must be the current one or the next.
+__device__ __forceinline__ const Instruction& instruction(unsigned number) {
+  return control().queues[0][number % kQueued];
+}
+
 __device__ __forceinline__ float* in_shared(const Words& vector) {
   return reinterpret_cast<float*>(shared_memory() + sizeof(Control)) + vector.offset;
 }
@@ -22,88 +27,63 @@ __device__ __forceinline__ void sync_consumers() { named_barrier_sync(1, kConsum
 
 class Mailbox {
  public:
-  __device__ __forceinline__ Mailbox(uint32_t* words, uint32_t tag, int backoff)
-      : words_(words), tag_(tag), backoff_(backoff) {}
+  __device__ __forceinline__ Mailbox() : words_(control().mailbox), tag_(control().tag) {}
 
-  __device__ __forceinline__ void post(const Words& vector, int at, float value) const {
-    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words_ + vector.offset + at),
+  __device__ __forceinline__ void post(int offset, float value) const {
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words_ + offset),
                  "r"((__float_as_uint(value) & ~1u) | tag_));
   }
 
-  // values[i] gets the word at offsets[i] of the mailbox, or zero if that is negative.
-  template <int kCount>
+  // values[i] gets the kWidth words at offsets[i], once all have been posted.
+  template <int kCount, int kWidth>
   __device__ __forceinline__ void receive(const int (&offsets)[kCount],
-                                          float (&values)[kCount]) const {
-    uint32_t words[kCount];
-    poll(words, [&] {
+                                          float (&values)[kCount][kWidth]) const {
+    uint32_t words[kCount][kWidth], stale;
+#pragma unroll 1
+    do {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (offsets[i] < 0) continue;
-        asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];"
-                     : "=r"(words[i])
-                     : "l"(words_ + offsets[i]));
+      for (int i = 0; i < kCount; ++i) load(words[i], words_ + offsets[i]);
+      stale = 0;
+#pragma unroll
+      for (int i = 0; i < kCount * kWidth; ++i) {
+        const uint32_t untagged = words[i / kWidth][i % kWidth] ^ tag_;
+        values[i / kWidth][i % kWidth] = __uint_as_float(untagged);
+        stale |= untagged;
       }
-    });
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = __uint_as_float(words[i] & ~1u);
+      asm("" : "+r"(stale));  // or the compiler would test each word by itself
+    } while (stale & 1);
   }
 
-  // values[i] gets four elements of a vector in either space, from `first` + i `stride` if that is
-  // before `end`. The others are zeros.
+  // values[i] gets four elements of a vector in either space, from at[i] on.
   template <int kCount>
-  __device__ __forceinline__ void read(const Words& vector, int first, int stride, int end,
+  __device__ __forceinline__ void read(const Words& vector, const int (&at)[kCount],
                                        float (&values)[kCount][4]) const {
-    if (vector.space == Space::kShared) {
+    int offsets[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        for (float& value : values[i]) value = 0;
-        if (first + i * stride < end) load_floats(in_shared(vector) + first + i * stride, values[i]);
-      }
-      return;
-    }
-    uint32_t words[4 * kCount];
-    poll(words, [&] {
+    for (int i = 0; i < kCount; ++i) offsets[i] = vector.offset + at[i];
+    if (vector.space == Space::kMailbox) return receive(offsets, values);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (first + i * stride >= end) continue;
-        uint32_t* four = words + 4 * i;
-        asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "l"(words_ + vector.offset + first + i * stride));
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < 4 * kCount; ++i) values[i / 4][i % 4] = __uint_as_float(words[i] & ~1u);
+    for (int i = 0; i < kCount; ++i) load_floats(in_shared({Space::kShared, offsets[i]}), values[i]);
   }
 
  private:
-  template <int kCount, class Load>
-  __device__ __forceinline__ void poll(uint32_t (&words)[kCount], Load load) const {
-#pragma unroll
-    for (uint32_t& word : words) word = tag_;
-    int tries = 0;  // TEMP
-#pragma unroll 1
-    for (;;) {
-      load();
-      uint32_t stale = 0;
-#pragma unroll
-      for (uint32_t word : words) stale |= word ^ tag_;
-      if (!(stale & 1)) return;
-      if (backoff_) __nanosleep(backoff_);  // TEMP
-      if (++tries > 1 << 22) __trap();      // TEMP
-    }
+  static __device__ __forceinline__ void load(uint32_t (&word)[1], const uint32_t* from) {
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word[0]) : "l"(from));
+  }
+  static __device__ __forceinline__ void load(uint32_t (&words)[4], const uint32_t* from) {
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
   }
 
   uint32_t* words_;
   uint32_t tag_;
-  int backoff_;
 };
 
-// The step's one sequence.
-struct Sequence {
-  int64_t slot;
-  int past_length;
-  bool resumes;  // or else its state is zero, whatever the pools hold
-};
+// TEMP
+__device__ __forceinline__ void mark(int what) {
+  Control& c = control();
+  if (c.clocks && threadIdx.x == 0) *c.clocks++ = clock64() * 32 + what;
+}
 
 }  // namespace ssmrt::cuda::persistent

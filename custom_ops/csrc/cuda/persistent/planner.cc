@@ -50,7 +50,7 @@ struct PlannedMemory final : DeviceMemory {
 }  // namespace
 
 void Planner::add(const Schema& schema, Call& call, const Mirror& indices) {
-  require(!call.ring(), Declined::kOption);
+  require(!call.packing(), Declined::kOption);
   PlannedMemory memory(indices);
   Binder binder(schema, call, memory);
   if (&schema == &RmsNorm::schema()) return add(RmsNorm::bind(binder));
@@ -126,7 +126,7 @@ Slice Planner::add_norm(const RmsNorm& op) {
   norm.eps = op.eps;
   norm.inverse_size = 1.0f / op.group_size;
   norm.norm_before_gate = op.norm_before_gate;
-  schedule_.writes_new(norm.scratch, Space::kShared, kConsumerWarps);
+  schedule_.writes_new(norm.scratch, Space::kShared, kConsumerWarps * kConsumerWarps / 2);
   const Slice y = schedule_.writes_new(norm.y, Space::kShared, op.width);
   if (residual) {
     define(op.sum, DType::kFloat32, schedule_.writes_new(norm.sum, Space::kShared, op.width));
@@ -230,7 +230,7 @@ void Planner::add(const Moe& op) {
   route.router = moe::Router::of(op);
   prefetch(instruction, op.score_bias, sizeof(float) * op.experts);
   schedule_.reads(route.logits, logits);
-  schedule_.writes_new(route.scratch, Space::kShared, route.router.scratch_words() + op.experts);
+  schedule_.writes_new(route.scratch, Space::kShared, route.router.scratch_words());
   const Slice routes = schedule_.writes_new(route.routes, Space::kShared, 2 * op.top_k);
   schedule_.hurry();  // DRAM runs out of work until the experts are known
 
@@ -256,6 +256,7 @@ void Planner::add(const Moe& op) {
 
 void Planner::add(const SsdScan& op) {
   note_sequence(op.sequences);
+  require(!op.reverse, Declined::kOption);
   const int64_t channels = op.heads * op.head_dim, states = op.groups * op.d_state;
   require(op.head_dim % 4 == 0 && op.d_state % 4 == 0 && channels && states, Declined::kShape);
   require(op.d_state <= kMostState && op.groups <= blocks_ && channels * op.head_dim < INT32_MAX,
@@ -303,7 +304,7 @@ void Planner::add(const CachedAttention& op) {
   reread_bytes_ += 2 * (heads.count - heads.kv_count) * op.table_width * op.page_size * row_bytes;
   const Slice q = find(op.q.data, op.type, heads.count * heads.head_dim);
   const Slice k = find(op.k.data, op.type, heads.kv_count * heads.head_dim);
-  const Slice v = find(op.v.data, op.type, k.width);
+  const Slice v = in_mailbox(find(op.v.data, op.type, k.width));
 
   Instruction& instruction = schedule_.add(Kind::kAttend);
   Attention& attend = instruction.attention;

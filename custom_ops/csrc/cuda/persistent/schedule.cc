@@ -63,7 +63,8 @@ bool Schedule::divide_into_tiles(Node& node, int slot_bytes) {
                                              std::min(kConsumerWarps / quads, op.k * size / 1024));
     op.piece_size = rounded(divided(op.k, pieces), 256 / size);
     op.pieces = Divisor::of(divided(op.k, op.piece_size));
-    values_[node.writes.back().slice.value].width = kTileRows * quads * op.pieces.value;
+    op.tiles = quads * op.pieces.value;
+    values_[node.writes.back().slice.value].width = kTileRows * op.tiles;
   }
   if (node.instruction.kind == Kind::kAttend || node.instruction.kind == Kind::kMerge) {
     Attention& op = node.instruction.attention;
@@ -132,6 +133,10 @@ Program Schedule::encode(const std::vector<Node*>& order) {
           node->instruction.gemv.routed_by = numbers.at(value.writer);
         }
       }
+    }
+    if (node->instruction.kind == Kind::kGemv && !program.instructions.empty()) {
+      Instruction& last = program.instructions.back();
+      last.feeds_gemv = last.kind == Kind::kMap || last.kind == Kind::kNorm;
     }
     numbers[node] = static_cast<int>(program.instructions.size());
     program.instructions.push_back(node->instruction);

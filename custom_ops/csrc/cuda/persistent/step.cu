@@ -18,20 +18,14 @@ constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Calls visit(instruction, its number). Each warp keeps its own copy, and fetches one ahead.
-template <class Visit>
-__device__ __forceinline__ void for_each_instruction(const Params& params, Visit visit) {
-  Instruction& current = control().current[threadIdx.x / 32];
-  const auto* words = reinterpret_cast<const uint2*>(params.instructions) + threadIdx.x % 32;
-  uint2 next = __ldg(words);
-#pragma unroll 1
-  for (int number = 0; number < params.count; ++number) {
-    __syncwarp();
-    reinterpret_cast<uint2*>(&current)[threadIdx.x % 32] = next;
-    next = __ldg(words + 32 * min(number + 1, params.count - 1));
-    __syncwarp();
-    visit(current, number);
+// One warp starts the copy of an instruction into a queue.
+__device__ __forceinline__ void fetch(int queue, unsigned number) {
+  const int lane = threadIdx.x % 32;
+  if (lane < sizeof(Instruction) / 16 && number < control().count) {
+    cp_async(shared_address(&control().queues[queue][number % kQueued]) + 16 * lane,
+             reinterpret_cast<const uint4*>(control().instructions + number) + lane);
   }
+  cp_async_commit();
 }
 
 // The blocks are at about the same instruction, so each prefetches a share for all of them.
@@ -40,52 +34,82 @@ __device__ __forceinline__ void prefetch_share(const Prefetch& range, const Sequ
   if (first >= range.bytes) return;
   const char* data = static_cast<const char*>(range.data);
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                   data + (range.is_pool ? sequence.slot * range.bytes : 0) + first),
+                   data + (range.is_pool ? int64_t{sequence.slot} * range.bytes : 0) + first),
                "r"(min(share, range.bytes - first)));
 }
 
-__device__ __forceinline__ void produce(const Params& params, const Sequence& sequence, int warp) {
-  TileProducer ring(params, warp);
-  for_each_instruction(params, [&](const Instruction& instruction, int) {
-    if (warp < Instruction::kPrefetches && instruction.prefetches[warp].data && elect_one()) {
-      prefetch_share(instruction.prefetches[warp], sequence);
+__device__ __forceinline__ void produce(const Params& params, int warp) {
+  TileProducer ring{{warp, warp}, params.in_flight};
+#pragma unroll 1
+  for (unsigned number = 0; number < params.count; ++number) {
+    cp_async_wait<kQueued - 2>();
+    __syncwarp();
+    fetch(1 + warp, number + kQueued - 1);
+    const Instruction& current = control().queues[1 + warp][number % kQueued];
+    if (warp < Instruction::kPrefetches && current.prefetches[warp].data && elect_one()) {
+      prefetch_share(current.prefetches[warp], control().sequence);
     }
-    if (instruction.kind == Kind::kGemv) produce_gemv(instruction.gemv, ring);
-    if (instruction.kind == Kind::kAttend) produce_attention(instruction.attention, sequence, ring);
-  });
+    if (current.kind == Kind::kGemv) produce_gemv(current.gemv, ring);
+    if (current.kind == Kind::kAttend) produce_attention(current.attention, ring);
+  }
 }
 
-__device__ __forceinline__ void consume(const Params& params, const Sequence& sequence, int warp) {
-  const uint32_t tag = params.tags[blockIdx.x] ^ 1;
-  const Mailbox mailbox(params.mailbox, tag, params.backoff);
-  TileConsumer ring(params, warp);
-  for_each_instruction(params, [&](const Instruction& instruction, int number) {
-    const Kind kind = instruction.kind;
-    if (kind == Kind::kGemv) {
-      run_gemv(instruction.gemv, sequence, mailbox, ring);
-    } else if (kind == Kind::kNorm) {
-      run_norm(instruction.norm, mailbox);
-    } else if (kind == Kind::kMap) {
-      run_map(instruction.map, mailbox);
-    } else if (kind == Kind::kSsd && instruction.ssd.state_type == DType::kFloat32) {
-      run_ssd<float>(instruction.ssd, sequence, mailbox);
+// The consumers end instruction `number`. The next two are then in shared memory.
+__device__ __forceinline__ void end_instruction(unsigned number) {
+  const bool fetches = threadIdx.x >= kConsumers - 32;
+  if (fetches) cp_async_wait<kQueued - 3>();
+  const int was = int(instruction(number).kind);  // TEMP
+  sync_consumers();
+  mark(was);  // TEMP
+  if (fetches) fetch(0, number + kQueued);
+}
+
+// A Map, a Norm or a Gemv, or one of the first two and the Gemv that it feeds.
+__device__ __noinline__ TileConsumer run_layer(int number, TileConsumer ring) {
+  const Instruction& current = instruction(number);
+  const Kind kind = current.kind;
+  const bool multiplies = kind == Kind::kGemv || current.feeds_gemv;
+  const Gemv& gemv = instruction(number + (kind != Kind::kGemv)).gemv;
+  GemvRun run;
+  if (multiplies) run.prepare(gemv, ring);
+  mark(21);
+  if (kind == Kind::kNorm) run_norm(current.norm);
+  if (kind == Kind::kMap) run_map(current.map);
+  if (!multiplies) return ring;
+  if (kind != Kind::kGemv) end_instruction(number);
+  run.multiply(gemv, ring);
+  run.finish(gemv);
+  return ring;
+}
+
+// The instructions are not inlined, or the compiler would hoist the index arithmetic of all of them
+// out of this loop. They also initialise every variable: ptxas takes one that is set only on some
+// paths to be live around the whole loop, and then spills.
+__device__ __forceinline__ void consume(const Params& params, int warp) {
+  TileConsumer ring{{warp, warp}};
+  if (warp == kConsumerWarps - 1) fetch(0, kQueued - 1);
+#pragma unroll 1
+  for (unsigned number = 0; number < params.count; end_instruction(number++)) {
+    const Kind kind = instruction(number).kind;
+    const bool feeds_gemv = instruction(number).feeds_gemv;
+    if (kind == Kind::kGemv || kind == Kind::kNorm || kind == Kind::kMap) {
+      ring = run_layer(number, ring);
+      number += feeds_gemv;
     } else if (kind == Kind::kSsd) {
-      run_ssd<__nv_bfloat16>(instruction.ssd, sequence, mailbox);
+      run_ssd(number);
     } else if (kind == Kind::kRoute) {
-      run_route(instruction.route, mailbox, number);
+      run_route(number);
     } else if (kind == Kind::kAttend) {
-      run_attend(instruction.attention, sequence, mailbox, ring);
+      ring = run_attend(number, ring);
     } else if (kind == Kind::kMerge) {
-      run_merge(instruction.attention, sequence, mailbox);
+      run_merge(number);
     } else if (kind == Kind::kLoad) {
-      run_load(instruction.transfer);
+      run_load(number);
     } else {
-      run_store(instruction.transfer);
+      run_store(number);
     }
-    sync_consumers();
-    if (params.clocks && threadIdx.x == 0 && blockIdx.x == 5) params.clocks[number] = clock64() * 16 + int(kind);  // TEMP
-  });
-  if (threadIdx.x == 0) params.tags[blockIdx.x] = tag;
+  }
+  if (threadIdx.x == 0) params.tags[blockIdx.x] = control().tag;
 }
 
 #endif
@@ -98,18 +122,33 @@ __global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_cons
     mbarrier_init(shared_address(control().empty + threadIdx.x), 1);
     fence_mbarrier_init();
   }
-  if (threadIdx.x == 0) control().routed = 0;
+  if (threadIdx.x == 32) {
+    Control& own = control();
+    own.instructions = params.instructions;
+    own.count = params.count;
+    own.mailbox = params.mailbox;
+    own.tag = params.tags[blockIdx.x] ^ 1;
+    own.routed = 0;
+    own.ring_at = params.ring_at;
+    own.slot_bytes = params.slot_bytes;
+    own.sequence = {params.slot ? *params.slot : 0, *params.past_length};
+    own.clocks = blockIdx.x == 5 ? params.clocks : nullptr;  // TEMP
+  }
   for (int line = threadIdx.x * gridDim.x + blockIdx.x; line < 4 * params.count;
        line += kThreads * gridDim.x) {
     prefetch_to_l2(reinterpret_cast<const char*>(params.instructions) + 64 * line);
   }
-  const int past_length = *params.past_length;
-  const Sequence sequence{params.slot ? *params.slot : 0, past_length, past_length > 0};
+  constexpr int kWords = (kQueued - 1) * sizeof(Instruction) / sizeof(uint4);
+  if (const int queue = threadIdx.x / kWords, word = threadIdx.x % kWords;
+      queue <= kProducerWarps && word * sizeof(uint4) < params.count * sizeof(Instruction)) {
+    reinterpret_cast<uint4*>(control().queues[queue])[word] =
+        reinterpret_cast<const uint4*>(params.instructions)[word];
+  }
   __syncthreads();
   if (warp < kConsumerWarps) {
-    consume(params, sequence, warp);
+    consume(params, warp);
   } else {
-    produce(params, sequence, warp - kConsumerWarps);
+    produce(params, warp - kConsumerWarps);
   }
 #endif
 }

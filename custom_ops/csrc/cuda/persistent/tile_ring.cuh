@@ -12,33 +12,32 @@ namespace ssmrt::cuda::persistent {
 
 // One warp's place among the tiles, of which it takes every kStride-th.
 template <int kStride>
-class TileCursor {
- public:
-  __device__ __forceinline__ TileCursor(const Params& params, int warp)
-      : params_(params), next_(warp) {}
+struct TileCursor {
+  int tile;   // its next one, counted from the current instruction's first
+  int place;  // that tile's slot, plus kSlots if the slot's mbarriers are in an odd phase
 
- protected:
-  // Calls visit(its number in the instruction) for this warp's share of the next `count` tiles.
+  // Calls visit() for each of its tiles among the instruction's `count`.
   template <class Visit>
   __device__ __forceinline__ void take(int count, Visit visit) {
 #pragma unroll 1
-    for (; next_ < passed_ + count; next_ += kStride) visit(next_ - passed_);
-    passed_ += count;
+    for (; tile < count; tile += kStride, place = later(kStride)) visit();
+    tile -= count;
   }
 
-  static __device__ __forceinline__ uint32_t full(unsigned tile) {
-    return shared_address(control().full + tile % kSlots);
+  __device__ __forceinline__ int later(int tiles) const {
+    return place + tiles - (place + tiles >= 2 * kSlots ? 2 * kSlots : 0);
   }
-  static __device__ __forceinline__ uint32_t empty(unsigned tile) {
-    return shared_address(control().empty + tile % kSlots);
+  __device__ __forceinline__ int parity() const { return place >= kSlots; }
+  __device__ __forceinline__ int slot() const { return place - kSlots * parity(); }
+  __device__ __forceinline__ uint32_t full() const {
+    return shared_address(control().full) + 8 * slot();
   }
-  static __device__ __forceinline__ int parity(unsigned tile) { return tile / kSlots % 2; }
-  __device__ __forceinline__ char* slot() const {
-    return shared_memory() + params_.ring_at + next_ % kSlots * params_.slot_bytes;
+  __device__ __forceinline__ uint32_t empty() const {
+    return shared_address(control().empty) + 8 * slot();
   }
-
-  const Params& params_;
-  unsigned next_, passed_ = 0;
+  __device__ __forceinline__ char* data() const {
+    return shared_memory() + control().ring_at + slot() * control().slot_bytes;
+  }
 };
 
 // `count` runs of `bytes` each, which lie end to end in a slot. Lane i has the address of run i.
@@ -47,53 +46,51 @@ struct TileCopy {
   int count, bytes;
 };
 
-class TileProducer : public TileCursor<kProducerWarps> {
- public:
-  using TileCursor::TileCursor;
+struct TileProducer : TileCursor<kProducerWarps> {
+  int in_flight;  // TEMP
+  int issued = 0;
 
   // locate(tile) gives a TileCopy. kReadOnce lets L2 evict the tiles first.
   template <bool kReadOnce, class Locate>
   __device__ __forceinline__ void produce(int count, Locate locate) {
-    take(count, [&](int tile) {
+    take(count, [&] {
       const TileCopy copy = locate(tile);
       const int lane = threadIdx.x % 32;
-      mbarrier_wait(empty(next_), parity(next_) ^ 1);
+      mbarrier_wait(empty(), parity() ^ 1);
       // More copies in flight than DRAM needs would only queue, and delay the mailbox's traffic.
-      const unsigned in_flight = params_.in_flight;
-      if (next_ >= in_flight) mbarrier_wait(full(next_ - in_flight), parity(next_ - in_flight));
+      const TileCursor earlier{0, later(2 * kSlots - in_flight)};
+      if ((issued += kProducerWarps) > in_flight) mbarrier_wait(earlier.full(), earlier.parity());
       __syncwarp();
-      if (lane == 0) mbarrier_arrive_expect_tx(full(next_), copy.count * copy.bytes);
+      if (lane == 0) mbarrier_arrive_expect_tx(full(), copy.count * copy.bytes);
       __syncwarp();
       if (lane >= copy.count) return;
-      const uint32_t to = shared_address(slot()) + lane * copy.bytes;
+      const uint32_t to = shared_address(data()) + lane * copy.bytes;
       if constexpr (kReadOnce) {
         asm volatile(
             "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
             " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-            "l"(copy.from), "r"(copy.bytes), "r"(full(next_)), "l"(evict_first())
+            "l"(copy.from), "r"(copy.bytes), "r"(full()), "l"(evict_first())
             : "memory");
       } else {
         asm volatile(
             "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-            ::"r"(to), "l"(copy.from), "r"(copy.bytes), "r"(full(next_))
+            ::"r"(to), "l"(copy.from), "r"(copy.bytes), "r"(full())
             : "memory");
       }
     });
   }
 };
 
-class TileConsumer : public TileCursor<kConsumerWarps> {
- public:
-  using TileCursor::TileCursor;
-
-  // Calls use(tile, its slot) once the tile has landed.
+struct TileConsumer : TileCursor<kConsumerWarps> {
+  // Calls use(its data) for each tile, once that has landed.
   template <class Use>
   __device__ __forceinline__ void consume(int count, Use use) {
-    take(count, [&](int tile) {
-      mbarrier_wait(full(next_), parity(next_));
-      use(tile, slot());
+    take(count, [&] {
+      const char* const landed = data();
+      mbarrier_wait(full(), parity());
+      use(landed);
       __syncwarp();
-      if (threadIdx.x % 32 == 0) mbarrier_arrive(empty(next_));
+      if (elect_one()) mbarrier_arrive(empty());
     });
   }
 };

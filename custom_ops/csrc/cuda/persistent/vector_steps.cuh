@@ -1,4 +1,7 @@
 // The small instructions, which every block repeats for itself.
+//
+// A thread reads kFours vectors of four elements at once. Those past the end repeat the last one,
+// so that no branch separates the loads.
 #pragma once
 
 #include "cuda/gemm/epilogue.cuh"
@@ -7,150 +10,172 @@
 
 namespace ssmrt::cuda::persistent {
 
-inline constexpr int kFours = 4;  // that a thread reads at once
-
-__device__ __forceinline__ void run_load(const Transfer& op) {
+__device__ __noinline__ inline void run_load(int number) {
+  const Transfer& op = instruction(number).transfer;
   const int64_t row = op.row ? *op.row : 0;
 #pragma unroll 1
   for (int at = 4 * threadIdx.x; at < op.width; at += 4 * kConsumers) {
-    float values[4];
+    float values[4] = {};
     read(op.tensor, row, at, values);
     store_floats(in_shared(op.vector) + at, values);
   }
 }
 
-__device__ __forceinline__ void run_store(const Transfer& op) {
+__device__ __noinline__ inline void run_store(int number) {
+  const Transfer& op = instruction(number).transfer;
 #pragma unroll 1
   for (int at = blockIdx.x * kConsumers + threadIdx.x; at < op.width; at += gridDim.x * kConsumers) {
     write(op.tensor, 0, at, {in_shared(op.vector)[at]});
   }
 }
 
-__device__ __forceinline__ void run_map(const Map op, const Mailbox& mailbox) {
+// Out of line, since each function is long and most layers have none.
+__device__ __noinline__ inline float activated(Function function, float u) {
+  return evaluate(function, u);
+}
+
+template <int kFours>
+__device__ __forceinline__ void map_in_fours(const Map& op) {
   constexpr int kStride = 4 * kConsumers;
-  const Epilogue& epilogue = op.epilogue;
+  const Mailbox mailbox;
+  const Words x_from = op.x, other_from = op.other;
+  const int width = op.width;
+  const bool adds = op.epilogue.combine == Combine::kAdd;
+  float* const y = in_shared(op.y);
 #pragma unroll 1
-  for (int first = 4 * threadIdx.x; first < op.width; first += kFours * kStride) {
-    float x[kFours][4], other[kFours][4];
-    if (op.other) mailbox.read(op.other, first, kStride, op.width, other);
-    mailbox.read(op.x, first, kStride, op.width, x);
+  for (int first = 4 * threadIdx.x; first < width; first += kFours * kStride) {
+    int at[kFours];
+    float x[kFours][4], other[kFours][4] = {};
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) at[i] = min(first + i * kStride, width - 4);
+    if (other_from) mailbox.read(other_from, at, other);
+    mailbox.read(x_from, at, x);
+    if (other_from) {
+#pragma unroll
+      for (int i = 0; i < 4 * kFours; ++i) {
+        float& u = x[i / 4][i % 4];
+        u = adds ? u + other[i / 4][i % 4] : u * other[i / 4][i % 4];
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
-      if (first + i * kStride >= op.width) break;
-#pragma unroll
-      for (int e = 0; e < 4 && op.other; ++e) {
-        x[i][e] = epilogue.combine == Combine::kAdd ? x[i][e] + other[i][e] : x[i][e] * other[i][e];
-      }
-      store_floats(in_shared(op.y) + first + i * kStride, x[i]);
-    }
-    if (op.other || epilogue.is_identity()) continue;  // the planner never asks for both
-#pragma unroll 1
-    for (int i = 0; i < 4 * kFours && first + i / 4 * kStride < op.width; ++i) {
-      float& y = in_shared(op.y)[first + i / 4 * kStride + i % 4];
-      y = evaluate(epilogue, y, 0);
+      if (first + i * kStride < width) store_floats(y + at[i], x[i]);
     }
   }
 }
 
-// Writes y without its divisor, from `begin` to `end`, and returns the warp's sum of squares.
-__device__ __forceinline__ float weigh_part(const Norm& op, const Mailbox& mailbox, int begin,
-                                            int end) {
+// The planner asks for a function and a scale, or for a combination, but never for both.
+__device__ __forceinline__ void run_map(const Map& op) {
+  op.width <= 8 * kConsumers ? map_in_fours<2>(op) : map_in_fours<4>(op);
+  if (op.other || op.epilogue.is_identity()) return;
+#pragma unroll 1
+  for (int first = 4 * threadIdx.x; first < op.width; first += 4 * kConsumers) {
+#pragma unroll 1
+    for (float *y = in_shared(op.y) + first, *end = y + 4; y < end; ++y) {
+      *y = activated(op.epilogue.function, *y) * op.epilogue.scale;
+    }
+  }
+}
+
+// Writes this lane's elements of y without their divisor, and returns their sum of squares.
+template <int kFours>
+__device__ __forceinline__ float weigh_elements(const Norm& op, int first, int end) {
+  const Mailbox mailbox;
   float squares = 0;
 #pragma unroll 1
-  for (int first = begin + 4 * (threadIdx.x % 32); first < end; first += 128 * kFours) {
-    float weights[kFours][4], gates[kFours][4], x[kFours][4];
+  for (; first < end; first += 128 * kFours) {
+    int at[kFours];
+    float weights[kFours][4], gates[kFours][4], residuals[kFours][4] = {}, x[kFours][4];
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
-      for (float& weight : weights[i]) weight = 1;
-      if (op.weight && first + 128 * i < end) load_floats(op.weight + first + 128 * i, weights[i]);
+      at[i] = min(first + 128 * i, end - 4);
+      for (int e = 0; e < 4; ++e) weights[i][e] = gates[i][e] = 1;
+      if (op.weight) load_floats(op.weight + at[i], weights[i]);
+      if (op.residual) load_floats(in_shared(op.residual) + at[i], residuals[i]);
     }
     if (op.gate) {
-      mailbox.read(op.gate, first, 128, end, gates);
+      mailbox.read(op.gate, at, gates);
 #pragma unroll
-      for (int i = 0; i < kFours; ++i) {
-        if (first + 128 * i >= end) break;
-#pragma unroll
-        for (int e = 0; e < 4; ++e) {
-          gates[i][e] = silu(gates[i][e]);
-          weights[i][e] *= gates[i][e];
-        }
+      for (int i = 0; i < 4 * kFours; ++i) {
+        const float gate = silu(gates[i / 4][i % 4]);
+        weights[i / 4][i % 4] *= gate;
+        gates[i / 4][i % 4] = op.norm_before_gate ? 1 : gate;
       }
     }
-    mailbox.read(op.x, first, 128, end, x);
+    float *const y = in_shared(op.y), *const sum = in_shared(op.sum);
+    const bool keeps_sum = static_cast<bool>(op.sum);
+    mailbox.read(op.x, at, x);
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
-      const int at = first + 128 * i;
-      if (at >= end) break;
-      if (op.residual) {
-        float residual[4];
-        load_floats(in_shared(op.residual) + at, residual);
-#pragma unroll
-        for (int e = 0; e < 4; ++e) x[i][e] += residual[e];
-        store_floats(in_shared(op.sum) + at, x[i]);
-      }
+      float normed[4];
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        const float normed = op.gate && !op.norm_before_gate ? x[i][e] * gates[i][e] : x[i][e];
-        squares = fmaf(normed, normed, squares);
-        x[i][e] *= weights[i][e];
+        x[i][e] += residuals[i][e];
+        normed[e] = x[i][e] * gates[i][e];
+        weights[i][e] *= x[i][e];
       }
-      store_floats(in_shared(op.y) + at, x[i]);
+      if (i > 0 && first + 128 * i >= end) continue;
+      squares += (normed[0] * normed[0] + normed[1] * normed[1]) +
+                 (normed[2] * normed[2] + normed[3] * normed[3]);
+      store_floats(y + at[i], weights[i]);
+      if (keeps_sum) store_floats(sum + at[i], x[i]);
     }
   }
-  return warp_sum(squares);
+  return squares;
 }
 
-// A warp takes one part of a group. With several parts, every warp has at most one group.
-__device__ __forceinline__ void run_norm(const Norm op, const Mailbox& mailbox) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, parts = op.parts.value;
-  int group = warp;
+// A warp takes one part of a group. With several parts, every warp has at most one group, and the
+// parts of a group leave their sums of squares in a row of 12 words.
+__device__ __forceinline__ void run_norm(const Norm& op) {
+  const int thread = threadIdx.x, lane = thread % 32, parts = op.parts.value;
+  int group = thread / 32;
   const int part = op.parts.divmod(group);
   do {
-    const int begin = group * op.group_size + part * op.part_size;
+    const int begin = group * op.group_size + part * op.part_size, first = begin + 4 * lane;
     const int end = group < op.groups ? min(begin + op.part_size, (group + 1) * op.group_size) : 0;
-    float squares = weigh_part(op, mailbox, begin, end);
+    float* const shares = in_shared(op.scratch) + group * kConsumerWarps;
+    if (parts > 1 && end && part == 0 && lane >= parts && lane < kConsumerWarps) shares[lane] = 0;
+    float squares = warp_sum(op.part_size <= 128   ? weigh_elements<1>(op, first, end)
+                             : op.part_size <= 256 ? weigh_elements<2>(op, first, end)
+                                                   : weigh_elements<4>(op, first, end));
+    mark(16);
     if (parts > 1) {
-      float* shares = in_shared(op.scratch);
-      if (lane == 0) shares[warp] = squares;
+      if (lane == 0 && end) shares[part] = squares;
       sync_consumers();
-      squares = 0;
+      if (!end) return;
+      float all[kConsumerWarps];
+      load_floats(shares, all);
 #pragma unroll
-      for (int i = 0; i < kConsumerWarps; ++i) {
-        if (i < parts && end) squares += shares[warp - part + i];
-      }
+      for (int i = 0; i < 4; ++i) all[i] += all[4 + i] + all[8 + i];
+      squares = (all[0] + all[1]) + (all[2] + all[3]);
     }
     const float factor = rsqrtf(squares * op.inverse_size + op.eps);
+    float* const ys = in_shared(op.y);
 #pragma unroll 1
-    for (int at = begin + 4 * lane; at < end; at += 128) {
-      float4& y = *reinterpret_cast<float4*>(in_shared(op.y) + at);
+    for (int at = first; at < end; at += 128) {
+      float4& y = *reinterpret_cast<float4*>(ys + at);
       y = make_float4(y.x * factor, y.y * factor, y.z * factor, y.w * factor);
     }
-  } while ((group += kConsumerWarps) < op.groups);
+  } while (parts == 1 && (group += kConsumerWarps) < op.groups);
 }
 
 // The producers wait for the routes too, to know which weights to load.
-__device__ __forceinline__ void run_route(const Route op, const Mailbox& mailbox, int number) {
+__device__ __noinline__ inline void run_route(int number) {
   if (threadIdx.x >= 32) return;
-  const int experts = op.router.experts;
-  float* logits = in_shared(op.scratch) + op.router.scratch_words();
-#pragma unroll 1
-  for (int first = threadIdx.x; first < experts; first += 32 * kFours) {
-    int offsets[kFours];
-    float values[kFours];
+  const Route& op = instruction(number).route;
+  const moe::Router router = op.router;
+  const Mailbox mailbox;
+  float* const routes = in_shared(op.routes);
+  const auto read_logits = [&](const auto& experts, auto& logits) {
+    constexpr int kCount = sizeof(logits) / sizeof(float);
+    int offsets[kCount];
 #pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      offsets[i] = first + 32 * i < experts ? op.logits.offset + first + 32 * i : -1;
-    }
-    mailbox.receive(offsets, values);
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      if (offsets[i] >= 0) logits[first + 32 * i] = values[i];
-    }
-  }
-  __syncwarp();
-  float* routes = in_shared(op.routes);
-  moe::route_token(op.router, logits, in_shared(op.scratch), reinterpret_cast<int32_t*>(routes),
-                   routes + op.router.top_k);
+    for (int i = 0; i < kCount; ++i) offsets[i] = op.logits.offset + experts[i];
+    mailbox.receive(offsets, reinterpret_cast<float (&)[kCount][1]>(logits));
+    mark(17);
+  };
+  moe::route_token(router, read_logits, in_shared(op.scratch), reinterpret_cast<int32_t*>(routes),
+                   routes + router.top_k);
   __syncwarp();
   if (threadIdx.x == 0) {
     asm volatile("st.release.cta.shared.b32 [%0], %1;" ::"r"(shared_address(&control().routed)),
