@@ -69,6 +69,7 @@ class CompiledModule:
     packed_bytes: int
     plans: int
     """How often a region has been specialised for new shapes."""
+    planning_nanoseconds: int
     replays: int
     arena_bytes: int
 

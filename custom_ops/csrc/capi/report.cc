@@ -39,6 +39,7 @@ std::string describe(const module::Report& report) {
   return R"({"regions": [)" + json::joined(report.regions, region) + R"(], "left": [)" +
          json::joined(report.left, left) + R"(], "packed_bytes": )" +
          std::to_string(report.packed_bytes) + R"(, "plans": )" + std::to_string(report.plans) +
+         R"(, "planning_nanoseconds": )" + std::to_string(report.planning_nanoseconds) +
          R"(, "replays": )" + std::to_string(report.replays) + R"(, "arena_bytes": )" +
          std::to_string(report.arena_bytes) + "}";
 }

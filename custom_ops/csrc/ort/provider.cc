@@ -6,6 +6,7 @@
 #include "cpu/kernels.h"
 #include "executor/executor.h"
 #include "ort/host.h"
+#include "ort/provider_copies.h"
 #include "ort/provider_genai.h"
 #include "ort/provider_graph.h"
 
@@ -170,6 +171,11 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
 
   ort_version_supported = ORT_API_VERSION;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
+  if (!device.is_in_host_memory() && !std::getenv("TMP_NO_COPIES")) copies_ = copy_kernels(device);
+  GetKernelRegistry = [](OrtEp* self, const OrtKernelRegistry** registry) noexcept -> OrtStatus* {
+    *registry = static_cast<ExecutionProvider*>(self)->copies_;
+    return nullptr;
+  };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
     return to_status([&] { static_cast<ExecutionProvider*>(self)->claim(graph, support); });
   };

@@ -37,6 +37,7 @@ class ExecutionProvider : public OrtEp {
   const OrtLogger* logger_;
   graph::Options options_;
   int threads_;
+  Ort::KernelRegistry copies_{nullptr};     // null on the host
   std::weak_ptr<generation::Model> model_;  // the handle that the option "model" names
   files::Metadata metadata_;
   std::string refusal_;

@@ -3,6 +3,7 @@
 #include "core/os.h"
 #include "executor/caching_allocator.h"
 #include "ort/provider.h"
+#include "ort/provider_copies.h"
 #if SSMRT_CUDA
 #include "cuda/runtime/context.h"
 #endif
@@ -108,16 +109,9 @@ OfferedDevice* OfferedDevices::between(const OrtMemoryDevice* from, const OrtMem
 
 void OfferedDevices::copy(const OrtValue* from, OrtValue* to) {
   const OrtEpApi& api = Ort::GetEpApi();
-  const size_t bytes = Ort::ConstValue(from).GetTensorSizeInBytes();
-  if (bytes == 0) return;
-  const void* source = Ort::ConstValue(from).GetTensorRawData();
-  void* target = Ort::UnownedValue(to).GetTensorMutableRawData();
-  if (!source || !target)
-    throw graph::OutOfMemory("an input or output", static_cast<double>(bytes));
-  if (source == target) return;
-  between(api.Value_GetMemoryDevice(from), api.Value_GetMemoryDevice(to))
-      ->device()
-      .copy(target, source, bytes);
+  OfferedDevice* const owner =
+      between(api.Value_GetMemoryDevice(from), api.Value_GetMemoryDevice(to));
+  copy_tensor(owner->device(), from, to);
 }
 
 }  // namespace ssmrt::ort

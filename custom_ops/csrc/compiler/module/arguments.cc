@@ -126,6 +126,20 @@ Gather Arguments::bind(const GatherStep& step) const {
           strided(step.y), out_of_range_};
 }
 
+Interpolate Arguments::bind(const InterpolateStep& step) const {
+  Interpolate op{};
+  op.outer = step.x.shape[0];
+  op.length = step.x.shape[1];
+  op.inner = step.x.shape[2];
+  op.count = step.indices.shape[0];
+  op.taps = step.indices.shape[1];
+  op.x = strided(step.x);
+  op.y = strided(step.y);
+  op.indices = reinterpret_cast<const int32_t*>(address(step.indices));
+  op.weights = reinterpret_cast<const float*>(address(step.weights));
+  return op;
+}
+
 Tensor StepCall::input(size_t index) {
   const View& view = step_.inputs[index];
   if (!view) return {};

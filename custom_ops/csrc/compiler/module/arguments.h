@@ -30,6 +30,7 @@ class Arguments {
   BatchedGemm bind(const BatchedGemmStep& step) const;
   Pool bind(const PoolStep& step) const;
   Gather bind(const GatherStep& step) const;
+  Interpolate bind(const InterpolateStep& step) const;
 
   const std::vector<char*>& addresses_;
   int32_t* out_of_range_;

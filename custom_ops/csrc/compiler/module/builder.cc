@@ -31,7 +31,7 @@ std::optional<AlongAxes> join_along(const View& x, const Ints& axes, const Ints&
     (is_chosen ? split.chosen : follows_chosen ? split.inner : split.outer).push_back(axis);
   }
   const auto count = [&](const Ints& group) { return count_of(sizes_at(x.shape, group)); };
-  const auto view = x.permuted(joined(joined(split.outer, split.chosen), split.inner))
+  const auto view = x.permuted(split.order())
                         .reshaped({count(split.outer), count(split.chosen), count(split.inner)});
   if (!view || !view->runs_forwards()) return std::nullopt;
   split.view = *view;
@@ -50,6 +50,12 @@ Ints sizes_at(const Ints& shape, const Ints& axes) {
 Ints joined(Ints first, const Ints& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
+}
+
+Ints AlongAxes::order() const { return joined(joined(outer, chosen), inner); }
+
+std::optional<AlongAxes> split_along(const View& x, const Ints& axes) {
+  return join_along(x, axes, x.order());
 }
 
 std::optional<double> Builder::scalar(const View& view) const {
@@ -190,7 +196,7 @@ View Builder::with_contiguous_rows(const View& x) {
 }
 
 AlongAxes Builder::along(const View& x, const Ints& axes) {
-  if (auto split = join_along(x, axes, x.order())) return *std::move(split);
+  if (auto split = split_along(x, axes)) return *std::move(split);
   // In the copy, the chosen axes lie together where the innermost of them was.
   Ints order, chosen;
   for (int64_t axis : x.order()) {
@@ -248,7 +254,7 @@ View Builder::gather(const View& x, int64_t axis, const View& indices) {
   const AlongAxes from = along(x, {axis});
   Ints sizes = x.shape;
   sizes[axis] = count;
-  const Ints order = joined(joined(from.outer, {axis}), from.inner);
+  const Ints order = from.order();
   const View y = result(x.type, sizes, order, {from.view, indices});
   const View to =
       y.permuted(order).reshaped({from.view.shape[0], count, from.view.shape[2]}).value();

@@ -22,7 +22,12 @@ inline Instruction calling(Function function) {
 struct AlongAxes {
   View view;
   Ints outer, chosen, inner;  // the original axes in each, outermost first
+
+  Ints order() const;
 };
+
+// Absent if the strides do not allow it.
+std::optional<AlongAxes> split_along(const View& x, const Ints& axes);
 
 class Builder {
  public:

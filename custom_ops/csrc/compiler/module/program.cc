@@ -36,6 +36,9 @@ struct ViewVisitor {
   void operator()(BatchedGemmStep& step) const { both({&step.a, &step.b}, {&step.y}); }
   void operator()(PoolStep& step) const { both({&step.x}, {&step.y}); }
   void operator()(GatherStep& step) const { both({&step.x, &step.indices}, {&step.y}); }
+  void operator()(InterpolateStep& step) const {
+    both({&step.x, &step.indices, &step.weights}, {&step.y});
+  }
   void operator()(OpStep& step) const {
     for (View& view : step.inputs) each(false, {&view});
     for (View& view : step.outputs) each(true, {&view});
@@ -72,6 +75,9 @@ struct LayoutCheck {
   bool operator()(const GatherStep& step) const {
     return step.x.runs_forwards() && step.indices.runs_forwards() && step.y.runs_forwards();
   }
+  bool operator()(const InterpolateStep& step) const {
+    return step.x.runs_forwards() && step.y.runs_forwards();
+  }
   bool operator()(const OpStep& step) const {
     for (size_t port = 0; port < step.inputs.size(); ++port) {
       if (step.inputs[port] && !step.row_stride(port, step.inputs[port])) return false;
@@ -103,8 +109,8 @@ std::optional<int64_t> OpStep::row_stride(size_t port, const View& view) const {
 }
 
 const char* name_of(const Step& step) {
-  constexpr const char* kNames[] = {"",        "Elementwise", "LayerNorm", "Conv",  "Reduce",
-                                    "Softmax", "BatchedGemm", "Pool",      "Gather"};
+  constexpr const char* kNames[] = {"",        "Elementwise", "LayerNorm", "Conv",   "Reduce",
+                                    "Softmax", "BatchedGemm", "Pool",      "Gather", "Interpolate"};
   static_assert(std::size(kNames) + 1 == std::variant_size_v<Step>);
   const auto* call = std::get_if<OpStep>(&step);
   return call ? call->op->schema.type : kNames[step.index()];

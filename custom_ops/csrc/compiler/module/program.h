@@ -96,6 +96,11 @@ struct GatherStep {
   View x, indices, y;
 };
 
+struct InterpolateStep {
+  View x, y;
+  View indices, weights;  // known
+};
+
 // One of our ops, with a view for each port of its schema. Its outputs are contiguous.
 struct OpStep {
   const RegisteredOp* op;
@@ -112,8 +117,9 @@ struct OpStep {
 };
 
 // A step that has been fused into another is empty until fusion ends.
-using Step = std::variant<std::monostate, ElementwiseStep, NormStep, ConvStep, ReduceStep,
-                          SoftmaxStep, BatchedGemmStep, PoolStep, GatherStep, OpStep>;
+using Step =
+    std::variant<std::monostate, ElementwiseStep, NormStep, ConvStep, ReduceStep, SoftmaxStep,
+                 BatchedGemmStep, PoolStep, GatherStep, InterpolateStep, OpStep>;
 
 const char* name_of(const Step& step);
 

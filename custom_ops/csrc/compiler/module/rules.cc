@@ -22,7 +22,7 @@ constexpr Rewrite kRewrites[] = {
 };
 
 // Lowerings apply these themselves.
-constexpr const char* kLoweringRules[] = {"pads", "attention"};
+constexpr const char* kLoweringRules[] = {"pads", "group_norms", "attention"};
 
 // They rely on this order. Until `chains`, an elementwise step is one node. Until `stores`, each
 // kernel writes a whole buffer of its own.

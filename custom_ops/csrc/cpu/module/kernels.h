@@ -10,6 +10,7 @@
   X(Conv, conv)                     \
   X(Elementwise, elementwise)       \
   X(Gather, gather)                 \
+  X(Interpolate, interpolate)       \
   X(LayerNorm, layer_norm)          \
   X(Pool, pool)                     \
   X(Reduce, reduce)                 \

@@ -113,6 +113,7 @@ Launcher& ExecutionContext::launcher_for(CompiledRegion& region,
     plans_.splice(plans_.begin(), plans_, found);
     return *found->launcher;
   }
+  const int64_t start = graph::Trace::now();
   const auto plan = std::make_shared<const Plan>(region.plan(inputs));
   ++counters_.plans;
   std::atomic_store(&region.latest_plan, plan);
@@ -124,6 +125,7 @@ Launcher& ExecutionContext::launcher_for(CompiledRegion& region,
   }
   plans_.push_front({&region, std::move(key), std::make_unique<Launcher>(plan, device_), bytes});
   plan_bytes_ += bytes;
+  counters_.planning_nanoseconds += graph::Trace::now() - start;
   return *plans_.front().launcher;
 }
 

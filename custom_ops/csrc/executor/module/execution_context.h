@@ -17,7 +17,7 @@ struct CompiledRegion : Region {
 
 // For reports.
 struct Counters {
-  std::atomic<int64_t> plans{0}, replays{0}, arena_bytes{0};
+  std::atomic<int64_t> plans{0}, planning_nanoseconds{0}, replays{0}, arena_bytes{0};
 };
 
 struct Run {

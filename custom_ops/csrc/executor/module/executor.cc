@@ -26,7 +26,13 @@ void Executor::run(size_t region, const Run& run) {
 }
 
 Report Executor::report() const {
-  Report report{{}, {}, packed_bytes_, counters_.plans, counters_.replays, counters_.arena_bytes};
+  Report report{{},
+                {},
+                packed_bytes_,
+                counters_.plans,
+                counters_.planning_nanoseconds,
+                counters_.replays,
+                counters_.arena_bytes};
   for (const auto& [graph, nodes] : left_) {
     report.left.insert(report.left.end(), nodes.begin(), nodes.end());
   }

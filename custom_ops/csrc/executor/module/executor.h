@@ -20,7 +20,7 @@ struct RegionReport {
 struct Report {
   std::vector<RegionReport> regions;
   std::vector<LeftNode> left;
-  int64_t packed_bytes, plans, replays, arena_bytes;
+  int64_t packed_bytes, plans, planning_nanoseconds, replays, arena_bytes;
 };
 
 class Executor {

@@ -7,6 +7,7 @@
 #include "ops/module/conv.h"
 #include "ops/module/elementwise.h"
 #include "ops/module/gather.h"
+#include "ops/module/interpolate.h"
 #include "ops/module/layer_norm.h"
 #include "ops/module/pool.h"
 #include "ops/module/reduce.h"
@@ -15,7 +16,9 @@ namespace ssmrt {
 
 // A struct of its own, so that it can be declared without these headers.
 struct ModuleKernel {
-  std::variant<BatchedGemm, Conv, Elementwise, Gather, LayerNorm, Pool, Reduce, Softmax> arguments;
+  std::variant<BatchedGemm, Conv, Elementwise, Gather, Interpolate, LayerNorm, Pool, Reduce,
+               Softmax>
+      arguments;
 };
 
 }  // namespace ssmrt

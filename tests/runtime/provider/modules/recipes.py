@@ -225,8 +225,8 @@ def spelled_out_norm(net, x, axis):
 
 
 def group_norm(net, x, groups):
-    ones = np.ones(groups, net.dtype)
-    y = net.InstanceNormalization(net.Reshape(x, [0, groups, -1]), ones, 0 * ones, epsilon=0.1)
+    affine = net.normal(2, groups)
+    y = net.InstanceNormalization(net.Reshape(x, [0, groups, -1]), *affine, epsilon=0.1)
     return net.Reshape(y, list(x.shape))
 
 

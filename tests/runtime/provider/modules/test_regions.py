@@ -32,6 +32,12 @@ def test_a_region_without_a_layer_is_left_too(device, tmp_path):
     assert compiled.left[-1] == LeftNode("Neg", "its region would have no layer")
 
 
+def test_a_node_that_only_the_cpu_has_runs_there(device, tmp_path):
+    net = Net()
+    y = net.linear(net.Hardmax(net.linear(net.input(3, 8), 8)), 4)
+    assert len(check(net, [y], tmp_path / "g.onnx", device).regions) == 2
+
+
 def test_sizes_pass_from_one_region_to_another(device, tmp_path):
     net = Net()
     first = net.conv(net.input(2, 3, 6, 5), 8)

@@ -7,6 +7,7 @@ import torch
 from ssmrt.custom_ops.core.quant_layout import pack
 from ssmrt.runtime import Session
 from tests.runtime.provider.modules.nets import Net, Tensor, check, onnx_type
+from tests.runtime.provider.modules.recipes import group_norm
 
 TOKENS = (2, 7, 16)
 
@@ -104,6 +105,10 @@ CASES = {
     "pads": (
         lambda n: pooled(n, n.conv(n.Pad(image(n), [0, 0, 0, 1, 0, 0, 2, 1]), 8, 3)),
         {"Conv": 2, "Reduce": 1},
+    ),
+    "group_norms": (
+        lambda n: pooled(n, group_norm(n, image(n), 2)),
+        {"Conv": 1, "Reduce": 5, "Elementwise": 5},
     ),
     "epilogues": (on_tokens(lambda n, x: n.Add(x, n.Gelu(n.linear(x, 16)))), ONE_CONV),
     "epilogues/stem": (lambda n: pooled(n, n.Relu(image(n))), {"Conv": 1, "Reduce": 1}),

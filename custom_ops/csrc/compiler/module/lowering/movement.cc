@@ -1,5 +1,5 @@
 // Ops that only rearrange elements. Most change a view and add no step.
-#include "compiler/module/operators.h"
+#include "compiler/module/lowering/norms.h"
 
 namespace ssmrt::module {
 namespace {
@@ -29,7 +29,8 @@ void lower_reshape(const Site& in) {
     };
     *inferred = others ? x.elements() / others : nonzero(x.shape) / nonzero(shape);
   }
-  in.define(in.build.reshape(x, shape));
+  const std::optional<View> group_norm = lower_reshaped_group_norm(in, shape);
+  in.define(group_norm ? *group_norm : in.build.reshape(x, shape));
 }
 
 void lower_flatten(const Site& in) {
@@ -141,20 +142,31 @@ void lower_concat(const Site& in) {
   in.define(in.build.concat(parts, in.axis(in.node.integer("axis", 0), parts[0].rank())));
 }
 
-// Where each element of a padded axis comes from.
-Ints padded_indices(const Site& in, int64_t size, int64_t before, int64_t after) {
+// The `length` elements that a mode other than "constant" puts after x. They are views of x, and
+// there are several if the padding is longer than x.
+std::vector<View> continuation(const Site& in, const View& x, int64_t axis, int64_t length) {
   const std::string mode = in.node.text("mode", "constant");
+  const int64_t size = x.shape[axis];
   in.require(size > 0, "it cannot extend an empty axis");
   in.require(mode == "edge" || mode == "wrap" || mode == "reflect", "it has an unknown mode");
-  in.require(before + size + after < INT32_MAX, "its result is too large");
-  const int64_t period = mode == "wrap" ? size : std::max<int64_t>(2 * size - 2, 1);
-  Ints indices = iota(size + after, -before);
-  for (int64_t& index : indices) {
-    if (mode == "edge") index = std::clamp<int64_t>(index, 0, size - 1);
-    index = (index % period + period) % period;
-    if (index >= size) index = period - index;
+  if (mode == "edge" || size == 1) return {x.sliced(axis, size - 1, length, 0)};
+  in.require(length / size < 1000, "its padding is too long");
+  std::vector<View> parts;
+  for (View next = x; length > 0; length -= parts.back().shape[axis]) {
+    const int64_t first = mode == "reflect";
+    if (first) next = next.flipped(axis);
+    parts.push_back(next.sliced(axis, first, std::min(length, size - first)));
   }
-  return indices;
+  return parts;
+}
+
+View extended(const Site& in, const View& x, int64_t axis, int64_t before, int64_t after) {
+  std::vector<View> parts{x};
+  for (const View& part : continuation(in, x.flipped(axis), axis, before)) {
+    parts.insert(parts.begin(), part.flipped(axis));
+  }
+  for (const View& part : continuation(in, x, axis, after)) parts.push_back(part);
+  return in.build.concat(parts, axis);
 }
 
 void lower_pad(const Site& in) {
@@ -178,7 +190,7 @@ void lower_pad(const Site& in) {
     after = total - before - y.shape[axis];
     if (before == 0 && after == 0) continue;
     if (in.node.text("mode", "constant") != "constant") {
-      y = build.gather(y, axis, padded_indices(in, y.shape[axis], before, after));
+      y = extended(in, y, axis, before, after);
       continue;
     }
     const auto margin = [&](int64_t length) {

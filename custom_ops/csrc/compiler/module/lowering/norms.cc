@@ -1,7 +1,8 @@
 // Normalisations. Those over axes that lie innermost in memory run on the LayerNorm kernel, and the
 // others as two reductions and elementwise steps, in the layout that their input has.
+#include "compiler/module/lowering/norms.h"
+
 #include "compiler/module/lowering/reductions.h"
-#include "compiler/module/operators.h"
 
 namespace ssmrt::module {
 namespace {
@@ -19,20 +20,41 @@ View scaled_and_shifted(Builder& build, View y, const View& weight, const View& 
   return build.cast(y, type);
 }
 
+// A group's statistics repeat over its few channels. Where those lie innermost, this stores the
+// repeats, so that elementwise steps run along all the channels at once.
+View spread(Builder& build, const View& statistic, const View& x) {
+  constexpr int64_t kMostRepeats = 64;
+  Ints order = x.order();
+  while (order.size() > 1 && x.shape[order.back()] == 1) order.pop_back();
+  const int64_t innermost = order.back();
+  const View ranked = statistic.with_rank(x.rank());
+  if (ranked.shape[innermost] != 1 || x.shape[innermost] > kMostRepeats ||
+      ranked.elements() * kMostRepeats > x.elements()) {
+    return statistic;
+  }
+  Ints shape = ranked.shape;
+  shape[innermost] = x.shape[innermost];
+  return build.apply(ranked.broadcast(shape), {with_constant(Opcode::kMultiply, 1)});
+}
+
 View normalise_by_reductions(Builder& build, const View& x, const Normalisation& norm, DType type) {
   constexpr DType kWide = DType::kFloat32;
   const double share = 1 / reduced_count(x, norm.axes);
   View centred = x;
   if (norm.subtracts_mean) {
     const View mean = reduce(build, x, norm.axes, Reduction::kSum, share, kWide);
-    centred = build.binary(Opcode::kSubtract, x, mean, kWide);
+    centred = build.binary(Opcode::kSubtract, x, spread(build, mean, x), kWide);
   }
   const View variance = reduce(build, centred, norm.axes, Reduction::kSumOfSquares, share, kWide);
   const View factor = build.apply(variance, {with_constant(Opcode::kAdd, norm.eps),
                                              {Opcode::kSqrt},
                                              with_constant(Opcode::kDivide, 1, true)});
-  const View y = build.binary(Opcode::kMultiply, centred, factor, kWide);
-  return scaled_and_shifted(build, y, norm.weight, norm.bias, type);
+  const View y = build.binary(Opcode::kMultiply, centred, spread(build, factor, x), kWide);
+  const auto spread_parameter = [&](const View& given) {
+    return given && given.rank() <= x.rank() ? spread(build, given, x) : given;
+  };
+  return scaled_and_shifted(build, y, spread_parameter(norm.weight), spread_parameter(norm.bias),
+                            type);
 }
 
 // A weight or bias as the kernel takes it. Absent unless it is a constant and alike for all rows.
@@ -48,14 +70,13 @@ View row_of_parameters(Builder& build, const View& given, const View& x, const I
 
 View normalise(Builder& build, const View& x, const Normalisation& norm, DType type) {
   if (x.elements() == 0) return build.known(type, x.shape);
-  const AlongAxes from = build.along(x, norm.axes);
-  const Ints order = joined(joined(from.outer, from.chosen), from.inner);
-  if (from.view.shape[2] != 1 || !from.view.without_axis(2).has_contiguous_rows()) {
-    const View laid_out = from.view.reshaped(sizes_at(x.shape, order))->unpermuted(order);
-    return normalise_by_reductions(build, laid_out, norm, type);
+  const std::optional<AlongAxes> from = split_along(x, norm.axes);
+  if (!from || from->view.shape[2] != 1 || !from->view.without_axis(2).has_contiguous_rows()) {
+    return normalise_by_reductions(build, x, norm, type);
   }
+  const Ints order = from->order();
   NormStep step;
-  step.x = from.view.without_axis(2);
+  step.x = from->view.without_axis(2);
   step.weight = row_of_parameters(build, norm.weight, x, order, step.x.shape);
   const View late_weight = step.weight ? View{} : norm.weight;
   if (!late_weight) step.bias = row_of_parameters(build, norm.bias, x, order, step.x.shape);
@@ -104,17 +125,26 @@ void lower_instance_norm(const Site& in) {
   in.define(normalise(in.build, in[0], norm, in[0].type));
 }
 
+// x is (batch, channels, ...). The weight and bias, if present, have an element for each group.
+View normalise_groups(Builder& build, const View& x, int64_t groups, Normalisation norm) {
+  Ints shape = x.shape;
+  shape[1] /= groups;
+  shape.insert(shape.begin() + 1, groups);
+  norm.axes = iota(shape.size(), 2);
+  for (View* parameter : {&norm.weight, &norm.bias}) {
+    while (*parameter && parameter->rank() < x.rank()) *parameter = parameter->with_axis(1);
+  }
+  return build.reshape(normalise(build, build.reshape(x, shape), norm, x.type), x.shape);
+}
+
 void lower_group_norm(const Site& in) {
   const View& x = in[0];
   const View weight = per_channel(in, 1), bias = per_channel(in, 2);
   const int64_t groups = in.node.integer("num_groups", 0);
   in.require(groups > 0 && x.shape[1] % groups == 0, "its groups do not divide its channels");
-  if (x.elements() == 0) return in.define(x);
-  const View grouped =
-      in.build.reshape(x, {x.shape[0], groups, x.elements() / x.shape[0] / groups});
   const View y =
-      normalise(in.build, grouped, {{2}, {}, {}, in.node.real("epsilon", 1e-5f)}, x.type);
-  in.define(scaled_and_shifted(in.build, in.build.reshape(y, x.shape), weight, bias, x.type));
+      normalise_groups(in.build, x, groups, {{}, {}, {}, in.node.real("epsilon", 1e-5f)});
+  in.define(scaled_and_shifted(in.build, y, weight, bias, x.type));
 }
 
 const char* group_norm_declines(const Query& in) {
@@ -142,6 +172,21 @@ const char* batch_norm_declines(const Query& in) {
 }
 
 }  // namespace
+
+std::optional<View> lower_reshaped_group_norm(const Site& in, const Ints& shape) {
+  const std::optional<Site> norm = in.producer(0, "InstanceNormalization");
+  const std::optional<Site> before = norm ? norm->producer(0, "Reshape") : std::nullopt;
+  if (!before || !in.rules.allow("group_norms")) return std::nullopt;
+  const View& x = (*before)[0];
+  const Ints& grouped = in[0].shape;
+  if (x.shape != shape || x.rank() < 2 || x.elements() == 0 || grouped[0] != shape[0] ||
+      shape[1] % grouped[1]) {
+    return std::nullopt;
+  }
+  in.rules.count("group_norms");
+  return normalise_groups(in.build, x, grouped[1],
+                          {{}, (*norm)[1], (*norm)[2], norm->node.real("epsilon", 1e-5f)});
+}
 
 Operators rewritten_norm_operators() { return {{"Norm", lower_spelled_norm}}; }
 

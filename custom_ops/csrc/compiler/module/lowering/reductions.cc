@@ -50,7 +50,9 @@ View reduce_node(const Site& in, const Ints& axes, Opcode combine, Before before
   const double count = std::max(reduced_count(x, axes), 1.0);
   const DType type = x.type, wide = is_real(type) ? DType::kFloat32 : type;
   View y;
-  if (is_real(type) && combine != Opcode::kMultiply && !build.must_know && x.elements() > 0) {
+  // A few elements, such as the two parts of a complex number, are best combined elementwise.
+  if (is_real(type) && combine != Opcode::kMultiply && !build.must_know && x.elements() > 0 &&
+      count > 3) {
     const Reduction reduction = combine == Opcode::kMax     ? Reduction::kMax
                                 : combine == Opcode::kMin   ? Reduction::kMin
                                 : before == Before::kSquare ? Reduction::kSumOfSquares
@@ -94,7 +96,7 @@ void lower_softmax(const Site& in) {
   const int64_t axis = in.axis(in.node.integer("axis", spans_the_rest ? 1 : -1), x.rank());
   if (x.elements() == 0) return in.define(x);
   const AlongAxes from = in.build.along(x, spans_the_rest ? iota(x.rank(), axis) : Ints{axis});
-  const Ints order = joined(joined(from.outer, from.chosen), from.inner);
+  const Ints order = from.order();
   const View y = in.build.temporary(x.type, x.shape, order);
   in.build.add(SoftmaxStep{from.view, y.permuted(order).reshaped(from.view.shape).value(),
                            in.node.type == "LogSoftmax"});
@@ -143,8 +145,21 @@ void lower_cum_sum(const Site& in) {
 
 View reduce(Builder& build, const View& x, const Ints& axes, Reduction reduction, double scale,
             DType type) {
+  // Axes that lie apart in memory, as a group's pixels and channels do, are reduced in turn.
+  Ints first = axes, rest;
+  while (first.size() > 1 && !split_along(x, first)) {
+    const auto is_inner = [&](int64_t a, int64_t b) { return x.strides[a] < x.strides[b]; };
+    const auto innermost = std::min_element(first.begin(), first.end(), is_inner);
+    rest.push_back(*innermost);
+    first.erase(innermost);
+  }
+  if (!rest.empty()) {
+    const View partial = reduce(build, x, first, reduction, 1, DType::kFloat32);
+    const bool is_sum = reduction == Reduction::kSumOfSquares;
+    return reduce(build, partial, rest, is_sum ? Reduction::kSum : reduction, scale, type);
+  }
   const AlongAxes from = build.along(x, axes);
-  const Ints order = joined(joined(from.outer, from.chosen), from.inner);
+  const Ints order = from.order();
   const View y = build.temporary(type, reduced_shape(x.shape, axes), order);
   const View to = y.permuted(order).reshaped({from.view.shape[0], from.view.shape[2]}).value();
   build.add(ReduceStep{from.view, to, reduction, static_cast<float>(scale)});

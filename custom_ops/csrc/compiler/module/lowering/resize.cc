@@ -1,5 +1,5 @@
 // Resize, one axis at a time. The host works out which inputs each output weighs, and the device
-// gathers and sums them. The arithmetic on positions is in fp32, as onnxruntime's is.
+// sums them. The arithmetic on positions is in fp32, as onnxruntime's is.
 #include <cmath>
 
 #include "compiler/module/operators.h"
@@ -46,24 +46,25 @@ View interpolate(const Site& in, const View& x, int64_t axis, const std::vector<
   Builder& build = in.build;
   const bool is_cubic = in.node.text("mode", "nearest") == "cubic";
   const double a = in.node.real("cubic_coeff_a", -0.75f);
-  Ints shape(x.rank(), 1);
-  shape[axis] = positions.size();
-  View sum;
-  for (int64_t tap = -is_cubic; tap <= 1 + is_cubic; ++tap) {
-    Ints indices;
-    std::vector<double> weights;
-    for (const float position : positions) {
+  in.require(x.shape[axis] < INT32_MAX, "its input is too large");
+  Ints indices;
+  std::vector<double> weights;
+  for (const float position : positions) {
+    for (int64_t tap = -is_cubic; tap <= 1 + is_cubic; ++tap) {
       const int64_t index = static_cast<int64_t>(std::floor(position)) + tap;
       const double distance = static_cast<double>(position) - index;
       indices.push_back(std::clamp<int64_t>(index, 0, x.shape[axis] - 1));
       weights.push_back(is_cubic ? cubic_weight(distance, a) : 1 - std::abs(distance));
     }
-    const View term =
-        build.binary(Opcode::kMultiply, build.gather(x, axis, indices),
-                     build.constant(DType::kFloat32, shape, weights), DType::kFloat32);
-    sum = sum ? build.binary(Opcode::kAdd, sum, term) : term;
   }
-  return build.cast(sum, x.type);
+  const AlongAxes from = build.along(x, {axis});
+  Ints shape = x.shape, sizes = from.view.shape;
+  const Ints table{shape[axis] = sizes[1] = positions.size(), is_cubic ? 4 : 2};
+  const View y = build.temporary(x.type, shape, from.order());
+  build.add(InterpolateStep{from.view, y.permuted(from.order()).reshaped(sizes).value(),
+                            build.constant(DType::kInt32, table, indices),
+                            build.constant(DType::kFloat32, table, weights)});
+  return y;
 }
 
 std::vector<ResizedAxis> resized_axes(const Site& in) {
