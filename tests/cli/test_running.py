@@ -13,6 +13,7 @@ import pytest
 from ssmrt.runtime.native.library import describe_library
 from ssmrt.runtime.tools import doctor, tuning
 from tests.runtime.variants import save_graph, with_metadata
+from tests.runtime.provider.modules.nets import Net
 
 
 @pytest.fixture
@@ -161,7 +162,8 @@ def test_a_profile_accounts_for_every_step_once(ssmrt, exported, tmp_path, devic
 def test_any_other_model_is_profiled_by_the_run(ssmrt, negate, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, out, _ = ssmrt("bench", negate, "--repeats", 1, "--profile")
-    assert (status, "in 1 run\n" in out, "Neg" in out) == (0, True, True)
+    assert (status, "in 1 run\n" in out, "Elementwise" in out) == (0, True, True)
+    assert "Neg" in ssmrt("bench", negate, "--repeats", 1, "--profile", "--device", "cpu:nodes")[1]
     assert {path.name for path in tmp_path.iterdir()} == {"negate.onnx", "ssmrt-trace.json"}
 
 
@@ -232,5 +234,20 @@ def test_inspect_says_what_our_provider_makes_of_a_graph_or_why_it_cannot(ssmrt,
         runs_on["Gemm"] == "SsmrtExecutionProvider" and "CPU kernel" in runs_on["ai.ssmrt.SSDScan"]
     )
     assert "SSDScan" in {choice["op"] for choice in facts["kernels"]}
-    status, out, _ = ssmrt("inspect", negate, "--device", "ssmrt:host")
+    status, out, _ = ssmrt("inspect", negate, "--device", "ssmrt:host,front_end=language")
     assert status == 0 and "cannot take the graph, as the Neg node 'file'" in " ".join(out.split())
+
+
+def test_inspect_shows_a_modules_regions_and_why_a_node_was_left(ssmrt, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = Net()
+    y = net.conv(net.LRN(net.Relu(net.conv(net.input(1, 3, 4, 4), 8)), size=3), 8)
+    path, inputs = net.save(tmp_path / "g.onnx", y), tmp_path / "inputs.npz"
+    np.savez(inputs, **net.feeds)
+    status, out, _ = ssmrt("inspect", path, "--device", "cpu", "--input", inputs)
+    text = " ".join(out.split())
+    assert status == 0 and "LRN 1 CPUExecutionProvider left, as the compiler does not have" in text
+    assert "Conv 2 SsmrtExecutionProvider in a compiled region" in text
+    assert "region 2" in text and "epilogues 1" in text
+    profile = ssmrt("bench", path, "--input", inputs, "--device", "cpu", "--repeats", 1, "--profile")
+    assert "(compiled region)" in profile[1] and "LRN" in profile[1]
