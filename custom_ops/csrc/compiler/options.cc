@@ -59,6 +59,8 @@ void Options::set(const std::string& key, const std::string& value) {
     front_end = value == "module" ? FrontEnd::kModule : FrontEnd::kLanguage;
   } else if (key == "whole") {
     whole = read_number(key, value, 1) != 0;
+  } else if (key == "least_nodes") {
+    least_nodes = read_number(key, value, INT32_MAX);
   } else if (key == "max_run_bytes") {
     max_run_bytes = read_number(key, value, INT64_MAX);
   } else if (key == "trace") {
@@ -66,7 +68,7 @@ void Options::set(const std::string& key, const std::string& value) {
   } else {
     throw InvalidArgument("there is no option '" + key +
                           "'; use without, few_tokens, replay, replay_prompts, overlap, trace, "
-                          "front_end, whole or max_run_bytes");
+                          "front_end, whole, least_nodes or max_run_bytes");
   }
 }
 

@@ -125,12 +125,15 @@ Ort::Session create_module_session(const files::ModelFiles& files, int gpu, int 
     options.AddConfigEntry("session.disable_cpu_ep_fallback", "1");
     options.AddConfigEntry("ep.ssmrtexecutionprovider.whole", "1");
   }
+  const std::vector<std::string> available = Ort::GetAvailableProviders();
+  const bool is_beside_cuda =
+      gpu >= 0 && compiled == Compiled::kInRegions &&
+      std::count(available.begin(), available.end(), "CUDAExecutionProvider");
+  // A region ends by waiting for the GPU, which takes as long as launching a few nodes does.
+  if (is_beside_cuda) options.AddConfigEntry("ep.ssmrtexecutionprovider.least_nodes", "6");
   return create_session(files, options, [&] {
-    if (gpu < 0 || compiled == Compiled::kWhole) return;
-    const std::vector<std::string> available = Ort::GetAvailableProviders();
-    if (compiled == Compiled::kNot ||
-        std::count(available.begin(), available.end(), "CUDAExecutionProvider")) {
-      add_cuda_provider(options, gpu, compiled == Compiled::kInRegions);
+    if (is_beside_cuda || (gpu >= 0 && compiled == Compiled::kNot)) {
+      add_cuda_provider(options, gpu, is_beside_cuda);
     }
   });
 }

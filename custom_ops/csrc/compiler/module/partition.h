@@ -18,7 +18,7 @@ struct Partition {
   std::vector<LeftNode> left;
 };
 
-// A main graph that can be one region is one, even without a layer.
-Partition partition(const graph::Source& source, bool is_main);
+// A region needs a layer and `least_nodes` nodes, unless it is all of the main graph.
+Partition partition(const graph::Source& source, bool is_main, int64_t least_nodes);
 
 }  // namespace ssmrt::module

@@ -14,20 +14,19 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-#ifndef KNOB
-#define KNOB(name, value) constexpr int64_t name = value
-#endif
-KNOB(kPY, 0);
-KNOB(kMostTiles, 44);
-KNOB(kMostColumns, 512);
-KNOB(kInputCost, 16);
-KNOB(kWeightCost, 12);
-KNOB(kFew, 100);
+// The limits of a task. Larger ones are no faster on 2 threads, and balance worse on 8 and 16.
+constexpr int64_t kMostTiles = 22, kMostColumns = 512;
+// What fetching one input or one weight costs a task, in multiplications. Inputs come from another
+// core's cache, and weights are prefetched.
+constexpr int64_t kInputCost = 32, kWeightCost = 12;
 
 // A block of a panel that fits the L1 cache leaves the L2 cache's bandwidth to the prefetches,
 // which gains 5% with few pixels. With many, AVX-512's wide panels lose as much by storing their
 // sums.
-int64_t most_depth(int64_t pixels) { return kLanes < 16 ? 256 : pixels <= kFew ? 128 : 512; }
+int64_t most_depth(int64_t pixels) {
+  if (pixels == 1) return 4096;  // long streams, and no sums to keep
+  return kLanes < 16 ? 256 : pixels <= 100 ? 128 : 512;
+}
 
 // Groups that are narrower than a vector are merged, with zeros for the weights between them.
 struct MergedGroups {
@@ -100,7 +99,8 @@ class ImplicitGemm {
     const bool in_place = Patches::are_in_place(op_);
     const int64_t pitch =
         in_place ? 0 : pitch_for(ceil_div(depths_.units, blocks) * kLineFloats + kLanes);
-    float* patches = task_scratch(rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
+    float* patches = scratch_of_thread(
+        Scratch::kTask, rows * (pitch + (blocks > 1 ? panels.size() * kTileColumns : 0)));
     float* partial = patches + rows * pitch;
 
     for (int64_t block = 0; block < blocks; ++block) {
@@ -140,7 +140,6 @@ class ImplicitGemm {
 
   // Multiplies the last block of the depth, and applies the epilogue.
   void finish(TileProduct& product, Range pixels, Range channels) const {
-    alignas(kLineBytes) float sums[kTileRows * kTileColumns];
     if (ends_in_registers_) {
       product.function = op_.function;
       product.out = problem_.y.at(pixels.begin, channels.begin).floats();
@@ -148,18 +147,16 @@ class ImplicitGemm {
       if (const Pixels& residual = problem_.residual) {
         product.residual = {residual.at(pixels.begin, channels.begin).floats(), residual.pitch()};
       }
-    } else {
-      product.out_pitch = padded(channels.size());
+      return multiply_tiles(product, pixels.size());
     }
+    alignas(kLineBytes) float sums[2 * kTileRows * kTileColumns];
+    product.out_pitch = padded(channels.size());
     for (int64_t pixel = pixels.begin, rows; pixel < pixels.end; pixel += rows) {
       rows = tile_height(pixels.end - pixel);
-      if (!ends_in_registers_) product.out = sums;
-      if (kPY)
-        problem_.prefetch({pixel + (kPY - 1) * rows, std::min(pixels.end, pixel + kPY * rows)},
-                          channels);
-      multiply_tile(product, rows);
-      if (!ends_in_registers_)
-        problem_.finish(sums, product.out_pitch, {pixel, pixel + rows}, channels);
+      rows += tile_height(pixels.end - pixel - rows);
+      product.out = sums;
+      multiply_tiles(product, rows);
+      problem_.finish(sums, product.out_pitch, {pixel, pixel + rows}, channels);
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <variant>
+#include <vector>
 
 #include "ops/module/batched_gemm.h"
 #include "ops/module/conv.h"
@@ -19,6 +20,7 @@ struct ModuleKernel {
   std::variant<BatchedGemm, Conv, Elementwise, Gather, Interpolate, LayerNorm, Pool, Reduce,
                Softmax>
       arguments;
+  std::vector<Conv> producers = {};  // only on the CPU, where they and a Conv form a ConvChain
 };
 
 }  // namespace ssmrt

@@ -29,7 +29,14 @@ def test_a_region_without_a_layer_is_left_too(device, tmp_path):
     y = net.Neg(net.ArgMax(net.linear(net.input(3, 8), 4)))
     compiled = check(net, [y], tmp_path / "g.onnx", device)
     assert len(compiled.regions) == 1
-    assert compiled.left[-1] == LeftNode("Neg", "its region would have no layer")
+    assert compiled.left[-1] == LeftNode("Neg", "its region would be too small")
+
+
+def test_so_is_one_with_too_few_nodes(device, tmp_path):
+    net = Net()
+    y = net.Relu(around_lrn(net)[0])
+    compiled = check(net, [y], tmp_path / "g.onnx", device, least_nodes=3)
+    assert [region.nodes for region in compiled.regions] == [3]
 
 
 def test_a_node_that_only_the_cpu_has_runs_there(device, tmp_path):

@@ -160,6 +160,13 @@ def test_what_only_resembles_a_rule_keeps_its_meaning(case, device, tmp_path):
     check(net, [activated(NEAR_MISSES[case])(net)], tmp_path / "g.onnx", device, 1e-5)
 
 
+def test_a_cast_down_and_up_again_rounds(device, tmp_path):
+    net = Net()
+    x = net.input(*TOKENS)
+    y = net.Cast(net.Cast(x, to=onnx_type(np.float16)), to=onnx_type(np.float32))
+    check(net, [y], tmp_path / "g.onnx", device, 0, lambda *_: [net.feeds[x].astype("f2").astype("f4")])
+
+
 def test_a_query_whose_keys_are_all_masked_weighs_them_equally(device, tmp_path):
     net, mask = Net(), np.zeros((2, 1, 1, 7), np.float32)
     mask[0, ..., 4:] = mask[1] = np.finfo(np.float32).min

@@ -1,7 +1,5 @@
 // The rule "attention": softmax(q k * scale + bias) v, written as standard nodes, runs on our
 // Attention op, which never stores the scores.
-#include <cmath>
-
 #include "compiler/module/lowering/layers.h"
 #include "ops/attention_heads.h"
 
@@ -51,10 +49,19 @@ std::shared_ptr<const Site> softmax_before(const Edge& weights) {
 
 // A mask is often the lowest finite number, which the kernels' change of base would turn into
 // minus infinity. A query whose keys are all so masked must still weigh them equally.
+// This shrinks only such numbers, and once for all the layers that share the mask.
 View bounded_bias(Builder& build, const View& bias) {
   if (bias.type == DType::kFloat16) return bias;
-  const View hides = build.map(DType::kBool, {bias}, {with_constant(Opcode::kEqual, -INFINITY)});
-  return build.select(hides, bias, build.apply(bias, {with_constant(Opcode::kMax, -1e37)}));
+  constexpr double kBound = 1e37;
+  for (const Step& step : build.program.steps) {
+    const auto* map = std::get_if<ElementwiseStep>(&step);
+    if (map && map->instructions.size() == 3 && map->instructions[1].constant == kBound &&
+        map->inputs[0] == bias) {
+      return map->y;
+    }
+  }
+  return build.apply(bias, {with_constant(Opcode::kDivide, 32),
+                            with_constant(Opcode::kSubtract, kBound), with_input(Opcode::kMax, 0)});
 }
 
 // Without the repeats of a broadcast, which the op makes itself.
