@@ -131,8 +131,7 @@ class Session:
             check_names(names, self.outputs, "output")
         model = self._backend
         if self._accepted_on_gpu and gpu_layout(inputs) in self._accepted_on_gpu:
-            values = {name: borrow(self._inputs[name], x) for name, x in inputs.items()}
-            return cast(LoadedModel, model).run_checked_on_gpu(values, names)
+            return self._repeat_on_gpu(cast(LoadedModel, model), inputs, names)
         layout = _layout(inputs)
         if (converted := self._accepted.get(layout)) is not None:
             arrays = self._repeat(dict(inputs), converted, names, cancellation)
@@ -171,6 +170,13 @@ class Session:
         for name in converted:
             feeds[name] = conform(self._inputs[name], feeds[name])
         return cast(LoadedModel, self._backend).run_checked(feeds, outputs, cancellation)
+
+    def _repeat_on_gpu(
+        self, model: LoadedModel, inputs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> dict[str, GpuTensor]:
+        gpu = model.placement.gpu
+        values = {name: borrow(self._inputs[name], x, gpu) for name, x in inputs.items()}
+        return model.run_checked_on_gpu(values, outputs)
 
     def _run_on_gpu(
         self,

@@ -1,6 +1,9 @@
 """Tensors that stay on a GPU, shared with other libraries through DLPack."""
 
-from collections.abc import Mapping, Sequence
+import ctypes
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import POINTER, c_int, c_void_p
 from typing import Any
 
 import onnxruntime as ort
@@ -13,7 +16,7 @@ from ssmrt.runtime.ort.feeds import check_shape
 from ssmrt.runtime.types.tensors import TensorSpec
 
 _DLPACK_CUDA = 2
-_DEFAULT_STREAM = 1
+_DEFAULT_STREAM, _NO_WAIT = 1, -1
 _NVIDIA = 0x10DE
 _SHARING_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, BufferError)
 
@@ -50,19 +53,47 @@ def share(spec: TensorSpec, tensor: Any, gpu: int) -> GpuTensor:
         raise InputError(f"{owner} is on GPU {place} and the model on GPU {gpu}; move it")
     if not hasattr(ort.OrtValue, "from_dlpack"):
         raise InputError(f"onnxruntime {ort.__version__} cannot share GPU tensors; upgrade it")
-    value = ort.OrtValue(borrow(spec, tensor))
+    value = ort.OrtValue(borrow(spec, tensor, gpu))
     if spec.dtype is None or value.element_type() != ONNX_TYPES[spec.dtype]:
         raise InputError(f"{owner} is {value.data_type()} and the model takes {spec}; convert it")
     check_shape(spec, tuple(value.shape()))
     return GpuTensor(value, spec)
 
 
-def borrow(spec: TensorSpec, tensor: Any) -> ort_state.OrtValue:
+class _ExchangeApi(ctypes.Structure):
+    """DLPackExchangeAPI, which a library offers from DLPack 1.3 on."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", c_void_p * 5),
+        ("current_work_stream", ctypes.PYFUNCTYPE(c_int, c_int, c_int, POINTER(c_void_p))),
+    )
+
+
+@functools.cache
+def _stream_query(library: type) -> Callable[..., int] | None:
+    capsule = getattr(library, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        return None
+    signature = ctypes.PYFUNCTYPE(POINTER(_ExchangeApi), ctypes.py_object, ctypes.c_char_p)
+    api = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    return api.contents.current_work_stream if api.contents.major == 1 else None
+
+
+def _works_on_default_stream(library: type, gpu: int) -> bool:
+    query, stream = _stream_query(library), c_void_p()
+    return query is not None and query(_DLPACK_CUDA, gpu, stream) == 0 and not stream.value
+
+
+def borrow(spec: TensorSpec, tensor: Any, gpu: int) -> ort_state.OrtValue:
     """What `share` does, for a tensor that is like one that it has accepted."""
     if type(tensor) is GpuTensor:
         return tensor.value._ortvalue
     try:
-        capsule = tensor.__dlpack__(stream=_DEFAULT_STREAM)
+        # PyTorch takes longer to find that it need not wait than a small model takes to run.
+        is_ordered = _works_on_default_stream(type(tensor), gpu)
+        capsule = tensor.__dlpack__(stream=_NO_WAIT if is_ordered else _DEFAULT_STREAM)
         return ort_state.OrtValue.from_dlpack(capsule, spec.dtype == bool)
     except _SHARING_ERRORS as error:
         raise InputError(f"input '{spec.name}' cannot be shared ({one_line(error)})") from None

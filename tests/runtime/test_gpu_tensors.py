@@ -23,9 +23,10 @@ def relu(tmp_path):
     return graph.save(tmp_path / "g.onnx", graph.Relu(graph.x))
 
 
+@pytest.mark.parametrize("stream", ["default_stream", "Stream"])
 @pytest.mark.parametrize("device", ["cuda", "ssmrt:cuda", "cuda:nodes"])
-def test_it_waits_for_the_producer_and_shares_its_output(device, relu):
-    with Session(relu, device) as session, torch.cuda.stream(torch.cuda.Stream()):
+def test_it_waits_for_the_producer_and_shares_its_output(device, stream, relu):
+    with Session(relu, device) as session, torch.cuda.stream(getattr(torch.cuda, stream)()):
         x = torch.zeros(5, 16, dtype=torch.bfloat16, device="cuda")
         session.run({"x": x})
         torch.cuda._sleep(200_000_000)

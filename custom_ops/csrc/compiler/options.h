@@ -12,7 +12,7 @@ enum class FrontEnd { kAny, kLanguage, kModule };
 struct Options {
   FrontEnd front_end = FrontEnd::kAny;
   bool whole = false;                 // a module is left altogether unless it is one region
-  int64_t least_nodes = 1;            // of a region that is not the whole graph
+  size_t least_nodes = 1;             // of a region that is not the whole graph
   int64_t max_run_bytes = INT64_MAX;  // of a module's activations on the host
   std::set<std::string> without;      // fusion rules
   int64_t few_tokens = 4;

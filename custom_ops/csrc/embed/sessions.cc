@@ -7,6 +7,7 @@
 #include "core/host.h"
 #include "core/os.h"
 #include "embed/onnxruntime_library.h"
+#include "executor/module/executor.h"
 #include "files/model_files.h"
 #include "ort/host.h"
 #include "ort/provider_factory.h"
@@ -109,7 +110,7 @@ std::string place_of(int gpu) { return gpu < 0 ? "host" : "cuda:" + std::to_stri
 enum class Compiled { kWhole, kInRegions, kNot };
 
 Ort::Session create_module_session(const files::ModelFiles& files, int gpu, int threads,
-                                   Compiled compiled) {
+                                   Compiled compiled, const generation::Model& report) {
   Ort::SessionOptions options = options_for(files, threads);
   // Long enough to bridge the gaps between nodes, and not the default's tens of milliseconds.
   options.AddConfigEntry("session.intra_op.spin_duration_us", "100");
@@ -119,6 +120,7 @@ Ort::Session create_module_session(const files::ModelFiles& files, int gpu, int 
   if (compiled != Compiled::kNot) {
     options.AddConfigEntry("ssmrt.provider.device", place_of(gpu).c_str());
     options.AddConfigEntry("ep.ssmrtexecutionprovider.front_end", "module");
+    options.AddConfigEntry("ep.ssmrtexecutionprovider.model", report.id().c_str());
   }
   if (compiled == Compiled::kWhole) {
     options.SetGraphOptimizationLevel(ORT_DISABLE_ALL);
@@ -140,16 +142,19 @@ Ort::Session create_module_session(const files::ModelFiles& files, int gpu, int 
 
 // The last way to open it says what is wrong with a file that none can open.
 Ort::Session create_module_session(const files::ModelFiles& files, int gpu, int threads) {
+  const auto report = generation::Model::create();
   if (!files.metadata.count(files::kLanguageKey)) {
     for (const Compiled compiled : {Compiled::kWhole, Compiled::kInRegions}) {
       try {
-        return create_module_session(files, gpu, threads, compiled);
+        Ort::Session session = create_module_session(files, gpu, threads, compiled, *report);
+        const auto regions = report->regions();
+        if (regions && !regions->report().regions.empty()) return session;
       } catch (const std::runtime_error&) {
         continue;
       }
     }
   }
-  return create_module_session(files, gpu, threads, Compiled::kNot);
+  return create_module_session(files, gpu, threads, Compiled::kNot, *report);
 }
 
 }  // namespace

@@ -77,7 +77,8 @@ class CudaQueue final : public graph::Queue {
   void follow(void* stream) override {
     fence();
     for (const cudaStream_t other : {cudaStreamLegacy, static_cast<cudaStream_t>(stream)}) {
-      if (!other) continue;
+      if (!other || cudaStreamQuery(other) == cudaSuccess) continue;
+      cudaGetLastError();
       check(cudaEventRecord(followed_.get(), other), "waiting for the inputs");
       check(cudaStreamWaitEvent(stream_.get(), followed_.get()), "waiting for the inputs");
     }

@@ -184,7 +184,7 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
 
   ort_version_supported = ORT_API_VERSION;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
-  if (!device.is_in_host_memory() && !std::getenv("TMP_NO_COPIES")) copies_ = copy_kernels(device);
+  if (!device.is_in_host_memory()) copies_ = copy_kernels(device);
   GetKernelRegistry = [](OrtEp* self, const OrtKernelRegistry** registry) noexcept -> OrtStatus* {
     *registry = static_cast<ExecutionProvider*>(self)->copies_;
     return nullptr;
@@ -267,8 +267,8 @@ void ExecutionProvider::claim_regions(const OrtGraph* given, const graph::Source
                                       OrtEpGraphSupportInfo* support) {
   const auto is_ours = [](const graph::SourceNode& node) { return node.domain == kProviderName; };
   if (std::any_of(source.nodes.begin(), source.nodes.end(), is_ours)) return;
-  module::Partition partition =
-      module::partition(source, path_of(given).empty(), options_.least_nodes);
+  module::Partition partition = module::partition(
+      source, {path_of(given).empty(), device_.is_in_host_memory(), options_.least_nodes});
   if (options_.whole && !partition.left.empty()) {
     const auto is_cause = [](const module::LeftNode& node) { return node.is_cause; };
     const module::LeftNode& cause =

@@ -19,24 +19,14 @@ class CopyKernel : public OrtKernelImpl {
  private:
   void copy(const Ort::KernelContext& node) {
     const Ort::ConstValue from = node.GetInput(0);
+    if (!from.IsTensor()) {
+      throw Unsupported("a sequence cannot pass between the GPU and the CPU here; use cuda:nodes");
+    }
     copy_tensor(device_, from, node.GetOutput(0, from.GetTensorTypeAndShapeInfo().GetShape()));
   }
 
   graph::Device& device_;
 };
-
-std::vector<const OrtDataType*> types_of_numbers() {
-  std::vector<const OrtDataType*> types;
-  for (int type = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT; type <= ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64;
-       ++type) {
-    if (type == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING) continue;
-    Ort::ThrowOnError(Ort::GetEpApi().GetTensorDataType(
-        static_cast<ONNXTensorElementDataType>(type), &types.emplace_back()));
-  }
-  Ort::ThrowOnError(Ort::GetEpApi().GetTensorDataType(ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16,
-                                                      &types.emplace_back()));
-  return types;
-}
 
 }  // namespace
 
@@ -61,8 +51,7 @@ Ort::KernelRegistry copy_kernels(graph::Device& device) {
     kernel.SetOperatorType(is_to_host ? "MemcpyToHost" : "MemcpyFromHost")
         .SetDomain("")
         .SetSinceVersion(1, 1)
-        .SetExecutionProvider(kProviderName)
-        .AddTypeConstraint("T", types_of_numbers());
+        .SetExecutionProvider(kProviderName);
     is_to_host ? kernel.SetOutputMemType(0, OrtMemTypeCPUOutput)
                : kernel.SetInputMemType(0, OrtMemTypeCPUInput);
     Ort::ThrowOnError(registry.AddKernel(kernel.Build(), create, &device));

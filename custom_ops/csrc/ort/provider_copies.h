@@ -1,5 +1,5 @@
 // The kernels of MemcpyFromHost and MemcpyToHost, which onnxruntime puts between a GPU's nodes and
-// the CPU's.
+// the CPU's. Its own stand-ins for them crash in a session that also has its CUDA provider.
 #pragma once
 
 #include "executor/device.h"

@@ -40,7 +40,7 @@ class Partitioner {
   }
 
   // A region without a layer, or with few nodes, would cost its boundaries and save little.
-  Partition result(bool is_main, size_t least_nodes) const {
+  Partition result(const PartitionOptions& options) const {
     const std::vector<int> levels = levels_of_nodes();
     std::map<int, std::vector<size_t>> regions;
     std::set<int> worth_claiming;
@@ -50,9 +50,9 @@ class Partitioner {
       if (graph_.nodes[at].op->traits & kIsHeavy) worth_claiming.insert(levels[at]);
     }
     for (const auto& [level, nodes] : regions) {
-      if (nodes.size() < least_nodes) worth_claiming.erase(level);
+      if (nodes.size() < options.least_nodes) worth_claiming.erase(level);
     }
-    if (is_main && takes_all() && !levels.empty()) worth_claiming.insert(0);
+    if (options.is_main_graph && takes_all() && !levels.empty()) worth_claiming.insert(0);
     Partition partition;
     for (int level : worth_claiming) partition.regions.push_back(std::move(regions[level]));
     for (size_t at = 0; at < levels.size(); ++at) {
@@ -173,10 +173,9 @@ class Partitioner {
 
 }  // namespace
 
-Partition partition(const graph::Source& source, bool is_main, int64_t least_nodes) {
+Partition partition(const graph::Source& source, const PartitionOptions& options) {
   const Graph graph(source);
-  if (const Partitioner whole(graph, true); whole.takes_all())
-    return whole.result(is_main, least_nodes);
+  if (const Partitioner whole(graph, true); whole.takes_all()) return whole.result(options);
   Partitioner parts(graph, false);
   // onnxruntime fuses these with the nodes between them, which it cannot do across a region.
   const auto quantises = [](const Node& node) {
@@ -186,7 +185,13 @@ Partition partition(const graph::Source& source, bool is_main, int64_t least_nod
   if (std::any_of(graph.nodes.begin(), graph.nodes.end(), quantises)) {
     parts.leave_all("the graph has onnxruntime's own quantisation");
   }
-  return parts.result(is_main, least_nodes);
+  const auto is_no_tensor = [](const Value& value) {
+    return value.producer >= 0 && value.type == DType::kAbsent;
+  };
+  if (!options.is_on_host && std::any_of(graph.values.begin(), graph.values.end(), is_no_tensor)) {
+    parts.leave_all("the graph has sequences, which only the CUDA provider can copy");
+  }
+  return parts.result(options);
 }
 
 }  // namespace ssmrt::module

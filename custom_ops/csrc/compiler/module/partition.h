@@ -18,7 +18,12 @@ struct Partition {
   std::vector<LeftNode> left;
 };
 
+struct PartitionOptions {
+  bool is_main_graph, is_on_host;
+  size_t least_nodes;
+};
+
 // A region needs a layer and `least_nodes` nodes, unless it is all of the main graph.
-Partition partition(const graph::Source& source, bool is_main, int64_t least_nodes);
+Partition partition(const graph::Source& source, const PartitionOptions& options);
 
 }  // namespace ssmrt::module

@@ -1,5 +1,7 @@
 """Which nodes the provider takes, and running beside onnxruntime's own providers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -43,6 +45,29 @@ def test_a_node_that_only_the_cpu_has_runs_there(device, tmp_path):
     net = Net()
     y = net.linear(net.Hardmax(net.linear(net.input(3, 8), 8)), 4)
     assert len(check(net, [y], tmp_path / "g.onnx", device).regions) == 2
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_graph_with_sequences_runs(name, tmp_path):
+    net = Net()
+    hidden = net.linear(net.input(3, 8), 8)
+    net.nodes.append(helper.make_node("SplitToSequence", [hidden], ["rows"]))
+    net.nodes.append(helper.make_node("ConcatFromSequence", ["rows"], ["y"], axis=1))
+    net.types["y"] = net.types[hidden]
+    path = net.save(tmp_path / "g.onnx", "y")
+    if name == "cuda" and "CUDAExecutionProvider" not in ort.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    assert_same(Session(path, name).run(net.feeds), stock(path, net.feeds))
+
+
+def test_threads_share_regions_and_the_nodes_between_them(device, tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "g.onnx", *around_lrn(net))
+    feeds = [{"x0": net.normal(2, 3, 40, 40)} for _ in range(8)]
+    expected = [stock(path, each) for each in feeds]
+    with open_module(path, device) as session, ThreadPoolExecutor(4) as pool:
+        for turn, outputs in enumerate(pool.map(session.run, feeds * 8)):
+            assert_same(outputs, expected[turn % 8])
 
 
 def test_sizes_pass_from_one_region_to_another(device, tmp_path):
