@@ -16,7 +16,7 @@ struct Options {
   int64_t max_run_bytes = INT64_MAX;  // of a module's activations on the host
   std::set<std::string> without;      // fusion rules
   int64_t few_tokens = 4;
-  bool replay = true, replay_prompts = true, overlap = true;
+  bool replay = true, replay_prompts = true, overlap = true, persistent = true;
   bool borrow_weights = true;  // the CPU reads them in onnxruntime's memory, and not in a copy
   std::string trace;           // a file that each run appends the times of its steps to
 
