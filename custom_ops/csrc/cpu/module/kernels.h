@@ -11,6 +11,7 @@
   X(ConvChain, conv_chain)          \
   X(Elementwise, elementwise)       \
   X(Gather, gather)                 \
+  X(Interpolate, interpolate)       \
   X(LayerNorm, layer_norm)          \
   X(Pool, pool)                     \
   X(Reduce, reduce)                 \
