@@ -46,12 +46,17 @@ void Options::set(const std::string& key, const std::string& value) {
     without = read_rules(value);
   } else if (key == "few_tokens") {
     few_tokens = read_number(key, value, 1024);
+    is_few_tokens_given = true;
   } else if (key == "replay") {
     replay = read_number(key, value, 1) != 0;
   } else if (key == "replay_prompts") {
     replay_prompts = read_number(key, value, 1) != 0;
+  } else if (key == "defer_state") {
+    defer_state = read_number(key, value, INT32_MAX);
   } else if (key == "overlap") {
     overlap = read_number(key, value, 1) != 0;
+  } else if (key == "persistent") {
+    persistent = read_number(key, value, 1) != 0;
   } else if (key == "front_end") {
     if (value != "language" && value != "module") {
       throw InvalidArgument("front_end must be language or module, not '" + value + "'");
@@ -59,14 +64,16 @@ void Options::set(const std::string& key, const std::string& value) {
     front_end = value == "module" ? FrontEnd::kModule : FrontEnd::kLanguage;
   } else if (key == "whole") {
     whole = read_number(key, value, 1) != 0;
+  } else if (key == "least_nodes") {
+    least_nodes = read_number(key, value, INT32_MAX);
   } else if (key == "max_run_bytes") {
     max_run_bytes = read_number(key, value, INT64_MAX);
   } else if (key == "trace") {
     trace = value;
   } else {
     throw InvalidArgument("there is no option '" + key +
-                          "'; use without, few_tokens, replay, replay_prompts, overlap, trace, "
-                          "front_end, whole or max_run_bytes");
+                          "'; use without, few_tokens, replay, replay_prompts, defer_state, overlap, "
+                          "trace, persistent, front_end, whole, least_nodes or max_run_bytes");
   }
 }
 

@@ -39,8 +39,8 @@ class Partitioner {
            static_cast<ptrdiff_t>(reasons_.size());
   }
 
-  // A region without a layer would cost its boundaries and save little.
-  Partition result(bool is_main) const {
+  // A region without a layer, or with few nodes, would cost its boundaries and save little.
+  Partition result(const PartitionOptions& options) const {
     const std::vector<int> levels = levels_of_nodes();
     std::map<int, std::vector<size_t>> regions;
     std::set<int> worth_claiming;
@@ -49,12 +49,15 @@ class Partitioner {
       regions[levels[at]].push_back(at);
       if (graph_.nodes[at].op->traits & kIsHeavy) worth_claiming.insert(levels[at]);
     }
-    if (is_main && takes_all() && !levels.empty()) worth_claiming.insert(0);
+    for (const auto& [level, nodes] : regions) {
+      if (nodes.size() < options.least_nodes) worth_claiming.erase(level);
+    }
+    if (options.is_main_graph && takes_all() && !levels.empty()) worth_claiming.insert(0);
     Partition partition;
     for (int level : worth_claiming) partition.regions.push_back(std::move(regions[level]));
     for (size_t at = 0; at < levels.size(); ++at) {
       if (worth_claiming.count(levels[at])) continue;
-      const char* reason = reasons_[at] ? reasons_[at] : "its region would have no layer";
+      const char* reason = reasons_[at] ? reasons_[at] : "its region would be too small";
       const Node& node = graph_.nodes[at];
       partition.left.push_back({node.name, node.type, reason, reasons_[at] != nullptr});
     }
@@ -170,16 +173,25 @@ class Partitioner {
 
 }  // namespace
 
-Partition partition(const graph::Source& source, bool is_main) {
+Partition partition(const graph::Source& source, const PartitionOptions& options) {
   const Graph graph(source);
-  if (const Partitioner whole(graph, true); whole.takes_all()) return whole.result(is_main);
+  if (const Partitioner whole(graph, true); whole.takes_all()) return whole.result(options);
   Partitioner parts(graph, false);
   // onnxruntime fuses these with the nodes between them, which it cannot do across a region.
-  const auto quantises = [](const Node& node) { return node.type == "QuantizeLinear"; };
+  const auto quantises = [](const Node& node) {
+    return node.type == "QuantizeLinear" || node.type == "DequantizeLinear" ||
+           node.type == "DynamicQuantizeLinear";
+  };
   if (std::any_of(graph.nodes.begin(), graph.nodes.end(), quantises)) {
-    parts.leave_all("the graph quantises its activations");
+    parts.leave_all("the graph has onnxruntime's own quantisation");
   }
-  return parts.result(is_main);
+  const auto is_no_tensor = [](const Value& value) {
+    return value.producer >= 0 && value.type == DType::kAbsent;
+  };
+  if (!options.is_on_host && std::any_of(graph.values.begin(), graph.values.end(), is_no_tensor)) {
+    parts.leave_all("the graph has sequences, which only the CUDA provider can copy");
+  }
+  return parts.result(options);
 }
 
 }  // namespace ssmrt::module

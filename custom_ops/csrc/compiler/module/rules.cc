@@ -22,13 +22,14 @@ constexpr Rewrite kRewrites[] = {
 };
 
 // Lowerings apply these themselves.
-constexpr const char* kLoweringRules[] = {"pads", "attention"};
+constexpr const char* kLoweringRules[] = {"pads", "group_norms", "attention"};
 
 // They rely on this order. Until `chains`, an elementwise step is one node. Until `stores`, each
 // kernel writes a whole buffer of its own.
 constexpr Fusion kFusions[] = {
     {"epilogues", fuse_epilogue}, {"input_scales", fuse_input_scale}, {"norms", fuse_around_norm},
     {"chains", fuse_chain},       {"stores", forward_copy},           {"conv_norms", attach_norm},
+    {"bands", chain_layers},
 };
 
 }  // namespace

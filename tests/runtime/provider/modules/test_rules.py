@@ -7,6 +7,7 @@ import torch
 from ssmrt.custom_ops.core.quant_layout import pack
 from ssmrt.runtime import Session
 from tests.runtime.provider.modules.nets import Net, Tensor, check, onnx_type
+from tests.runtime.provider.modules.recipes import group_norm
 
 TOKENS = (2, 7, 16)
 
@@ -105,6 +106,10 @@ CASES = {
         lambda n: pooled(n, n.conv(n.Pad(image(n), [0, 0, 0, 1, 0, 0, 2, 1]), 8, 3)),
         {"Conv": 2, "Reduce": 1},
     ),
+    "group_norms": (
+        lambda n: pooled(n, group_norm(n, image(n), 2)),
+        {"Conv": 1, "Reduce": 5, "Elementwise": 5},
+    ),
     "epilogues": (on_tokens(lambda n, x: n.Add(x, n.Gelu(n.linear(x, 16)))), ONE_CONV),
     "epilogues/stem": (lambda n: pooled(n, n.Relu(image(n))), {"Conv": 1, "Reduce": 1}),
     "input_scales": (squeeze_and_excite, {"Conv": 3, "Reduce": 2}),
@@ -153,6 +158,13 @@ NEAR_MISSES = {
 def test_what_only_resembles_a_rule_keeps_its_meaning(case, device, tmp_path):
     net = Net()
     check(net, [activated(NEAR_MISSES[case])(net)], tmp_path / "g.onnx", device, 1e-5)
+
+
+def test_a_cast_down_and_up_again_rounds(device, tmp_path):
+    net = Net()
+    x = net.input(*TOKENS)
+    y = net.Cast(net.Cast(x, to=onnx_type(np.float16)), to=onnx_type(np.float32))
+    check(net, [y], tmp_path / "g.onnx", device, 0, lambda *_: [net.feeds[x].astype("f2").astype("f4")])
 
 
 def test_a_query_whose_keys_are_all_masked_weighs_them_equally(device, tmp_path):
