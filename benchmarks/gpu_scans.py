@@ -3,7 +3,9 @@
 The peers need mamba-ssm, fla-core, and the folder of vLLM's unpacked wheel on PYTHONPATH.
 """
 
+import math
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -223,6 +225,26 @@ def selective_scan(card):
         card.report(title, kernel, exponentials=16 * batch * length * channels)
 
 
+def directional_scan(card):
+    """A layer of Vim-tiny, and one of the third stage of VMamba-tiny."""
+    layers = {"Vim": ((197,), 16, 16, [0, 2]), "VMamba": ((14, 14), 1, 24, [0, 1, 2, 3])}
+    for (name, (grid, d_state, rank, orders)), batch in product(layers.items(), (1, 64)):
+        channels, is_vim = 384 * len(orders), name == "Vim"
+        widths = {"x": channels if is_vim else 384, "dt": len(orders) * rank}
+        widths |= dict.fromkeys("BC", len(orders) * d_state) | ({"z": 384} if is_vim else {})
+        kernel = Kernel(
+            custom_ops.directional_scan,
+            **{key: randn(batch, *grid, width, dtype=BF16) for key, width in widths.items()},
+            A=-1 - 15 * torch.rand(channels, d_state, device="cuda"),
+            D=randn(channels),
+            dt_bias=randn(channels) - 4,
+            dt_weight=randn(channels, rank) / rank**0.5,
+            orders=orders,
+        )
+        exponentials = d_state * batch * math.prod(grid) * channels
+        card.report(f"Directional scan, {name}, batch {batch}", kernel, exponentials=exponentials)
+
+
 if __name__ == "__main__":
     run_benchmarks(
         __doc__,
@@ -237,5 +259,6 @@ if __name__ == "__main__":
             delta_rule,
             delta_step,
             selective_scan,
+            directional_scan,
         ],
     )

@@ -17,6 +17,7 @@ PARTS = [
     gpu_scans.delta_rule,
     gpu_scans.delta_step,
     gpu_scans.selective_scan,
+    gpu_scans.directional_scan,
     gpu_conv_norm.causal_conv1d,
     gpu_conv_norm.rms_norm,
     gpu_attention.attention,

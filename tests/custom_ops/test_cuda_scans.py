@@ -12,7 +12,7 @@ from tests.custom_ops import backends
 from tests.custom_ops.backends import EAGER_CUDA, check, on
 from tests.custom_ops.batches import cases, dense, packed
 from tests.custom_ops.calls import BF16, FP32
-from tests.custom_ops.problems import causal_conv1d, mamba3_scan, rms_norm, selective_scan, ssd_scan
+from tests.custom_ops.problems import causal_conv1d, directional_conv1d, directional_scan, mamba3_scan, rms_norm, selective_scan, ssd_scan
 
 
 @pytest.fixture
@@ -52,6 +52,15 @@ def aligned_views(monkeypatch):
     mimo_steps=lambda: mamba3_scan(packed(1, 1, 0, 1), 4, 37, 20, 2, 3, 7, normed=True),
     beyond_shared_memory=lambda: mamba3_scan(packed(3, 1), 1, 5, 1300, 1, 16, 3),
     selective=lambda: selective_scan(packed(1, 50, 0, 17), 96, 16, 2, reverse=True),
+    selective_segments=lambda: selective_scan(packed(700, 0, 1, 130, 2), 40, 16, 1),
+    selective_unaligned_state=lambda: selective_scan(packed(1, 300, 33), 48, 6, 2),
+    selective_steps=lambda: selective_scan(packed(1, 0, 1, 1), 72, 40, 1),
+    selective_grouped_steps=lambda: selective_scan(packed(1, 1), 64, 8, 2),
+    single_state_segments=lambda: selective_scan(packed(1, 2500, 0, 40), 80, 1, 2, reverse=True),
+    directional_segments=lambda: directional_scan((2, 21, 19), 40, 16, 40, (1, 6, 3)),
+    directional_single_state=lambda: directional_scan((1, 45, 47), 16, 1, 64),
+    directional_conv=lambda: directional_conv1d((2, 9, 5), 24, 3, (0, 7)),
+    ssd_reverse_segments=lambda: ssd_scan(packed(1, 700, 0, 33), 2, 72, 128, 1, reverse=True),
     conv=lambda: causal_conv1d(packed(1, 40, 0, 2, 3, 4, 19), 136),
     conv_of_two_taps=lambda: causal_conv1d(packed(14, 1, 0, 19), 8, 2),
     norm=lambda: rms_norm(5, 1536, group_size=768),
