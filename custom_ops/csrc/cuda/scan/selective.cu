@@ -81,7 +81,7 @@ std::optional<Declined> tiled_declines(const Op& op, const Context&) {
   return prefill_declines(op);
 }
 
-using Solo = Tiling<1, 4, 3, 0, 3>;
+using Solo = Tiling<1, 4, 3, 2, 3>;
 using Relay = Tiling<4, 2, 1, 0, 3>;
 
 template <bool kSplit>
@@ -91,8 +91,8 @@ void run_tiled(const Op& op, const Context& context) {
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     if constexpr (kIsHalf<T>) {
-      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<1, 4, 4, 0, 2>>(op, splits, context);
-      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<1, 4, 3, 2, 3>>(op, splits, context);
+      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<1, 2, 5, 2, 3>>(op, splits, context);
+      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<1, 4, 3, 4, 3>>(op, splits, context);
     }
     launch_tiled<T, Solo>(op, splits, context);
   });
@@ -103,8 +103,8 @@ void run_relay(const Op& op, const Context& context) {
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     if constexpr (kIsHalf<T>) {
-      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<4, 2, 1, 2, 3>>(op, 1, context);
-      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<4, 2, 1, 4, 3>>(op, 1, context);
+      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<4, 2, 1, 0, 3, 3>>(op, 1, context);
+      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<4, 2, 1, 1, 3, 3>>(op, 1, context);
     }
     launch_tiled<T, Relay>(op, 1, context);
   });

@@ -58,32 +58,27 @@ class Consumer {
     }
   }
 
-  // The turn from `row` of the stage, which is at `position` of the walk.
-  __device__ __forceinline__ void scan_turn(Tokens& stage, int row, int position,
-                                            const Baton& baton) {
-    Tile tiles[2];
-    Pair x[2][2], B[2][2], C[2][2];
-    float y[2][2], *const own = stage.lines[warp_].of[g()] + row;
-    stage.template load<true>(row, {Tokens::kX + kTile * warp_, Tokens::kX + kTile * warp_}, x);
-    stage.template load<true>(row, {Tokens::kB, Tokens::kB + kTile}, B);
+  // The stage at `position` of the walk. Its second turn starts `apart` positions later.
+  __device__ __forceinline__ void scan(Tokens& stage, int position, int apart, const Baton& baton) {
+    const bool has_second = position + apart < job_.end;
+    Tile first[2], second[2];
     if constexpr (Tiling::kRelay) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) expand(own + kTile * i, x[0][i], {B[0][i], B[1][i]}, tiles[i]);
-      relay(position, baton, tiles);
-    }
-    if constexpr (kOutputs) stage.template load<false>(row, {Tokens::kC, Tokens::kC + kTile}, C);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if constexpr (!Tiling::kRelay) {
-        expand(own + kTile * i, x[0][i], {B[0][i], B[1][i]}, tiles[i]);
-        advance(tiles[i]);
+      expand(stage, 0, first);
+      relay(position, baton, first);
+      if (!has_second) return read(stage, 0, first);
+      // In one block of code, the first turn's reading fills the gaps between these exponentials.
+      expand(stage, kTurn, second);
+      read(stage, 0, first);
+      relay(position + apart, baton, second);
+      read(stage, kTurn, second);
+    } else {
+#pragma unroll 1
+      for (int row = 0; row <= has_second * kTurn; row += kTurn) {
+        expand(stage, row, first);
+        advance(first[0]);
+        advance(first[1]);
+        if (kOutputs) read(stage, row, first);
       }
-      if constexpr (kOutputs) read(tiles[i], {C[0][i], C[1][i]}, y[i]);
-    }
-    if constexpr (kOutputs) {
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 2; ++i) store_floats(own + kTile * i + 2 * c(), y[i]);
     }
   }
 
@@ -107,25 +102,44 @@ class Consumer {
     return job_.channel(within_) * op_.d_state + kTile * half + 2 * c();
   }
 
-  // An outer product takes one token from each of two lanes of a channel, as rows g and g + 8.
-  __device__ __forceinline__ void expand(const float* steps, const Pair& x, const Pair (&B)[2],
-                                         Tile& tile) {
-    float delta[kTile], own[2];
-    load_floats(steps, delta);
-    load_floats(steps + 2 * c(), own);
-    x.upcast(tile.x);
-    tile.elapsed = -0.0f;
+  __device__ __forceinline__ float* line(Tokens& stage) const { return stage.lines[warp_].of[g()]; }
+
+  // The decays and outer products of the turn from `row` of the stage.
+  __device__ __forceinline__ void expand(Tokens& stage, int row, Tile (&tiles)[2]) {
+    Pair x[2][2], B[2][2];
+    float steps[kTurn];
+    load_floats(line(stage) + row, steps);
+    stage.template load<true>(row, {Tokens::kX + kTile * warp_, Tokens::kX + kTile * warp_}, x);
+    stage.template load<true>(row, {Tokens::kB, Tokens::kB + kTile}, B);
 #pragma unroll
-    for (int t = 0; t < kTile; ++t) {
-      tile.elapsed += delta[t];
+    for (int t = 0; t < kTurn; ++t) {
+      // ptxas would do every multiplication before the first exponential. Tying some tokens to an
+      // earlier one's result spreads them over the gaps between the exponentials.
+      constexpr int kBack = Tiling::kTie;
+      float step = steps[t];
+      if (kBack && t >= kBack) step = fmaf(0, tiles[(t - kBack) / kTile].decays[(t - kBack) % kTile][0], step);
+      Tile& tile = tiles[t / kTile];
+      tile.elapsed = t % kTile ? tile.elapsed + steps[t] : steps[t];
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        const float log2 = delta[t] * rates_[e / 2][e % 2];
+        const float log2 = step * rates_[e / 2][e % 2];
         const bool is_shared = !kIsFp32<T> && e == 3 && t % 4 < Tiling::kPolynomials;
-        tile.decays[t][e] = is_shared ? polynomial_exp2(log2) : approx_exp2(log2);
+        tile.decays[t % kTile][e] = is_shared ? polynomial_exp2(log2) : approx_exp2(log2);
       }
     }
-    elapsed_ += tile.elapsed;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      elapsed_ += tiles[i].elapsed;
+      multiply(line(stage) + row + kTile * i, x[0][i], {B[0][i], B[1][i]}, tiles[i]);
+    }
+  }
+
+  // An outer product takes one token from each of two lanes of a channel, as rows g and g + 8.
+  static __device__ __forceinline__ void multiply(const float* steps, const Pair& x,
+                                                  const Pair (&B)[2], Tile& tile) {
+    float own[2];
+    load_floats(steps + 2 * c(), own);
+    x.upcast(tile.x);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int lane = i / 4 * 2, j = i / 2 % 2, half = i % 2;
@@ -176,6 +190,18 @@ class Consumer {
       *baton.state = {S_[0][0], S_[0][1], S_[1][0], S_[1][1]};
       named_barrier_arrive(baton.next_barrier, kThreads);
     }
+  }
+
+  // Replaces the time steps of the turn from `row` by its outputs.
+  __device__ __forceinline__ void read(Tokens& stage, int row, const Tile (&tiles)[2]) const {
+    Pair C[2][2];
+    float y[2][2];
+    stage.template load<false>(row, {Tokens::kC, Tokens::kC + kTile}, C);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) read(tiles[i], {C[0][i], C[1][i]}, y[i]);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) store_floats(line(stage) + row + kTile * i + 2 * c(), y[i]);
   }
 
   // A product reads two tokens' states with every token's C. Lane c keeps the two that match.

@@ -15,10 +15,10 @@
 namespace ssmrt::cuda::selective {
 
 // A block is (lanes, warps): every team's consumers, and then the producers.
-template <int kTeamCount, int kConsumers, int kBlockCount, int kPolynomialCount, int kStageCount>
+template <int kTeamCount, int kConsumers, int kBlockCount, int kPolynomialCount, int kStageCount, int kTieCount = 0>
 struct Tiling {
   static constexpr int kTeams = kTeamCount, kWarps = kConsumers, kBlocksOnSm = kBlockCount;
-  static constexpr int kPolynomials = kPolynomialCount, kStages = kStageCount;
+  static constexpr int kPolynomials = kPolynomialCount, kStages = kStageCount, kTie = kTieCount;
   static constexpr int kAllWarps = kTeams * (kWarps + 1);
   static constexpr bool kRelay = kTeams > 1;
 };
@@ -65,11 +65,7 @@ class Team {
     for (int at = first_, slot = 0;; at += kPeriod, slot = after(slot)) {
       meet();
       if (at >= job_.end) break;
-      int turn = 0;
-#pragma unroll 1
-      do {
-        consumer.scan_turn(stage(slot), turn * kTurn, at + turn * kRound, baton);
-      } while (++turn < 2 && at + kRound < job_.end);
+      consumer.scan(stage(slot), at, kRound, baton);
     }
     if (number_ == max(job_.end - job_.begin - 1, 0) / kTurn % kTeams) consumer.store_state();
   }
