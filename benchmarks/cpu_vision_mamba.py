@@ -46,7 +46,7 @@ def export_model(name, options, path):
 
 
 def serve(name, options):
-    """Checks the model. Then, for each line of input, prints the time of the fastest of some runs."""
+    """Checks the model. Then, for each line of input, prints the best time of some runs."""
     path = options.folder / f"{name}.{options.serve}.onnx"
     if not path.exists():
         export_model(name, options, path)
@@ -84,7 +84,9 @@ def compare(name, pythons):
     for worker in workers.values():
         worker.communicate()
     best = {label: min(each) for label, each in spans.items()}
-    parts = (f"{label} {1e3 * span:.1f} ms ({span / best['ours']:.2f}x)" for label, span in best.items())
+    parts = (
+        f"{label} {1e3 * span:.1f} ms ({span / best['ours']:.2f}x)" for label, span in best.items()
+    )
     print(f"{name}, {SIDES[name]} x {SIDES[name]}: {'; '.join(parts)}", flush=True)
 
 
@@ -100,7 +102,8 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.serve:
-        return serve(options.only[0], options)
+        serve(options.only[0], options)
+        return
     for name in options.only:
         if name == "pfvm" and not (options.pfvm_code and options.pfvm_weights):
             print("pfvm: skipped without --pfvm-code and --pfvm-weights")

@@ -18,7 +18,7 @@ class Directions:
         self._length = self._columns * self._rows
 
     def arrange(self, u: Tensor, width: Size) -> Tensor:
-        """From (batch, *grid, width or directions * width) to (batch, length, directions, width)."""
+        """From (batch, *grid, [directions *] width) to (batch, length, directions, width)."""
         copies = u.size(-1) // width
         rows = self._each(self._token_at) * copies + arange(self.count) * copies // self.count
         return u.to(FLOAT).reshape(self._batch, self._length * copies, width).take(rows, 1)
@@ -35,7 +35,9 @@ class Directions:
 
     def _each(self, index: Callable[[Tensor, int], Tensor]) -> Tensor:
         """(length, directions)."""
-        return concat([index(arange(self._length), order).unsqueeze(1) for order in self._orders], 1)
+        return concat(
+            [index(arange(self._length), order).unsqueeze(1) for order in self._orders], 1
+        )
 
     def _token_at(self, position: Tensor, order: int) -> Tensor:
         at = self._length - 1 - position if order & REVERSED else position

@@ -33,7 +33,7 @@ def reference(
             None if bias is None else bias.chunk(count)[direction],
             activation=activation,
         )
-        return y[:, tokens.argsort()]
+        return torch.index_select(y, 1, tokens.argsort())
 
     return torch.cat([convolve(i) for i in range(count)], -1).unflatten(1, x.shape[1:-1])
 

@@ -52,7 +52,7 @@ def reference(
             own(dt_bias),
             dt_softplus=dt_softplus,
         )
-        return y[:, tokens.argsort()]
+        return torch.index_select(y, 1, tokens.argsort())
 
     return torch.stack([scan(i) for i in range(count)]).sum(0).unflatten(1, x.shape[1:-1])
 

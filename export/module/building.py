@@ -68,7 +68,7 @@ def choose_passes(optimize: bool, depthwise: str) -> list[Pass]:
     fusion = partial(fuse_depthwise, everywhere=depthwise == "always")
     fusions: list[Pass] = [] if depthwise == "never" else [fusion]
     passes += [*fusions, forward_concats, fuse_norms, generalise_causal_convs, convolve_delays]
-    # The convolution before a scan of an image may now be followed by a transpose, and worth fusing.
+    # The convolution before a scan of an image may now have a transpose after it to fuse.
     passes += [unstack_directions, *fusions, remove_transposes, remove_flips]
     # Activations and gates that a transpose kept apart from their op are beside it now.
     passes += [fuse_activations, fuse_into_scans, merge_directions, fuse_into_scans]

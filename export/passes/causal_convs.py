@@ -52,7 +52,8 @@ def causal_filter(node: ir.Node, *, last: bool = False) -> CausalFilter | None:
         return None
     channels, width = weight.shape
     bias = constant(node.inputs[2]) if operand(node, 2) else np.zeros(channels, np.float32)
-    is_last = node.op_type == "DirectionalConv1d" or attributes.get_int("channels_last", 0)
+    channels_last = attributes.get_int("channels_last", 0)
+    is_last = node.op_type == "DirectionalConv1d" or channels_last
     if bias is None or (last and not is_last):
         return None
     if shape_of(source(node))[-1 if is_last else 1] != channels:

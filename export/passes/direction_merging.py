@@ -108,7 +108,9 @@ def _direction(scan: ir.Node) -> _Direction | None:
         is_plain = is_plain and B.shape is not None and B.shape[-2] == 1
         orders = [REVERSED * scan.attributes.get_int("reverse", 0)] if is_plain else []
     else:
-        orders = [] if named_input(scan, "dt_weight") else [*scan.attributes.get_ints("orders", [0])]
+        orders = (
+            [] if named_input(scan, "dt_weight") else [*scan.attributes.get_ints("orders", [0])]
+        )
     A = constant(named_input(scan, "A"))
     if len(orders) != 1 or A is None or any(value.shape is None for value in (x, dt, B, C)):
         return None
@@ -143,7 +145,9 @@ def _can_merge(directions: Sequence[_Direction]) -> bool:
     has_own_tokens = all(
         same_shape(x, source(each.node)) for x, each in zip(inputs, directions, strict=True)
     )
-    kinds = {(f.weight.shape, f.activation, rows_of(x)) for f, x in zip(filters, inputs, strict=True)}
+    kinds = {
+        (f.weight.shape, f.activation, rows_of(x)) for f, x in zip(filters, inputs, strict=True)
+    }
     return has_own_tokens and len(kinds) == 1
 
 
@@ -162,12 +166,12 @@ def _merge(directions: Sequence[_Direction], total: ir.Node) -> None:
     narrow = {x.dtype, *(value.dtype for value in selections), lead.z.dtype if lead.z else x.dtype}
     after = [*path, *_views_after(path[-1])]
     downcast = next((value for value in after if value.dtype != dtype), None)
-    if downcast is not None and narrow == {downcast.dtype}:
+    if downcast is not None and downcast.dtype is not None and narrow == {downcast.dtype}:
         dtype = downcast.dtype
         for value in after[: after.index(downcast)]:
             value.dtype = dtype
             if cast := made_by(value, "Cast"):
-                set_attributes(cast, to=int(dtype or 0))
+                set_attributes(cast, to=int(downcast.dtype))
     y = builder.scan(x, selections, dtype)
 
     # The lead's way to the sum stays, with its reshapes and casts, and the other terms go.
@@ -243,7 +247,9 @@ class _Builder:
             for start, end in pairwise([0, *ends])
         ]
 
-    def scan(self, x: ir.Value, selections: Sequence[ir.Value], dtype: ir.DataType | None) -> ir.Value:
+    def scan(
+        self, x: ir.Value, selections: Sequence[ir.Value], dtype: ir.DataType | None
+    ) -> ir.Value:
         lead, directions = self._lead, self._directions
         tensors = dict(zip(("x", "B", "C", "dt"), (x, *selections), strict=True))
         tensors |= {"z": self._shaped(z)} if (z := named_input(lead.node, "z")) else {}
@@ -304,7 +310,7 @@ class _Builder:
         self,
         op: str,
         inputs: Sequence[ir.Value | None],
-        width: int,
+        width: int | ir.SymbolicDim,
         attributes: dict[str, Attribute] | None = None,
     ) -> ir.Value:
         return insert(self._before, op, inputs, attributes, shape=[*self._tokens, width])

@@ -143,7 +143,10 @@ def _scan(node: ir.Node, value: ir.Value, axis: int) -> Variant[int] | None:
         for name, trailing in op.row_axes.items()
         if operand(node, index := op.inputs.index(name))
     }
-    places = [(node.outputs[0], inputs[0]), *((source(node, i), time) for i, time in inputs.items())]
+    places = [
+        (node.outputs[0], inputs[0]),
+        *((source(node, i), time) for i, time in inputs.items()),
+    ]
     if not any(value is place and axis == time for place, time in places):
         return None
     reverse = 1 - node.attributes.get_int("reverse", 0)

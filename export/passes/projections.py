@@ -75,7 +75,8 @@ def projection_of(value: ir.Value) -> Projection | None:
 def _product(node: ir.Node) -> Projection | None:
     attributes, weight = node.attributes, folded(node.inputs[1])
     factors = {attributes.get_float(name, 1.0) for name in ("alpha", "beta")}
-    if weight is None or weight.ndim != 2 or attributes.get_int("transA", 0) or factors != {1}:
+    is_transposed = attributes.get_int("transA", 0)
+    if weight is None or weight.ndim != 2 or is_transposed or factors != {1}:
         return None
     weight = weight.T if attributes.get_int("transB", 0) else weight
     bias = constant(node.inputs[2]) if operand(node, 2) else np.zeros_like(weight[0])

@@ -12,7 +12,15 @@ from tests.custom_ops import backends
 from tests.custom_ops.backends import EAGER_CUDA, check, on
 from tests.custom_ops.batches import cases, dense, packed
 from tests.custom_ops.calls import BF16, FP32
-from tests.custom_ops.problems import causal_conv1d, directional_conv1d, directional_scan, mamba3_scan, rms_norm, selective_scan, ssd_scan
+from tests.custom_ops.problems import (
+    causal_conv1d,
+    directional_conv1d,
+    directional_scan,
+    mamba3_scan,
+    rms_norm,
+    selective_scan,
+    ssd_scan,
+)
 
 
 @pytest.fixture

@@ -50,7 +50,9 @@ def test_the_reference_is_vmambas_cross_scan_and_merge():
         return torch.stack([u.flatten(1, 2) for u in orders], 2)
 
     dt, B, C = (crossed(*u.chunk(4, -1)) for u in (dt, B, C))
-    y, _ = ops.selective_scan(crossed(x, x, x, x).flatten(2), dt.flatten(2), A, B, C, D, None, dt_bias)
+    y, _ = ops.selective_scan(
+        crossed(x, x, x, x).flatten(2), dt.flatten(2), A, B, C, D, None, dt_bias
+    )
     y = y[..., :8] + y[..., 8:].flip(1)
     merged = y[..., :4].unflatten(1, (3, 5)) + y[..., 4:].unflatten(1, (5, 3)).transpose(1, 2)
     assert_close(call.expected["y"], merged, 1e-12)

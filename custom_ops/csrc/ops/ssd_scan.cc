@@ -23,7 +23,10 @@ const Schema& SsdScan::schema() {
        {"past_lengths", Holds::kIndices, Presence::kOptional}},
       {OutputPort::shaped_like("y", Holds::kActivations, "x"),
        OutputPort::updating("new_state", Holds::kState, "state")},
-      {{"dt_softplus", int64_t{1}}, {"dt_min", 0.0f}, {"dt_max", INFINITY}, {"reverse", int64_t{0}}},
+      {{"dt_softplus", int64_t{1}},
+       {"dt_min", 0.0f},
+       {"dt_max", INFINITY},
+       {"reverse", int64_t{0}}},
   };
   return kSchema;
 }

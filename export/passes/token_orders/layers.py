@@ -179,7 +179,9 @@ def _gemm(parts: Parts, node: ir.Node, inputs: Sequence[Layout | None]) -> list[
     attributes, weight = node.attributes, _weights(node.inputs[1])
     weight = weight.T if attributes.get_int("transB", 0) else weight
     bias = _weights(node.inputs[2]) if operand(node, 2) else None
-    require(not attributes.get_int("transA", 0) and (bias is None or bias.shape == weight.shape[1:]))
+    require(
+        not attributes.get_int("transA", 0) and (bias is None or bias.shape == weight.shape[1:])
+    )
     require(attributes.get_float("alpha", 1.0) == attributes.get_float("beta", 1.0) == 1)
 
     def make(_: Index, __: int, tensor: ir.Value) -> ir.Value:

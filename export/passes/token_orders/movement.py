@@ -152,7 +152,9 @@ def _repeat(parts: Parts, node: ir.Node, inputs: Sequence[Layout | None]) -> lis
     """Tile, or an Expand that keeps the rank."""
     x, shape = first(inputs), node.outputs[0].shape
     require(shape is not None and len(shape) == len(x.axes))
-    times = [ratio(size, size_of(axis)) or 0 for size, axis in zip(shape or (), x.axes, strict=True)]
+    times = [
+        ratio(size, size_of(axis)) or 0 for size, axis in zip(shape or (), x.axes, strict=True)
+    ]
     require(all(times))
     return [x.with_cells(np.tile(x.cells, times))]
 

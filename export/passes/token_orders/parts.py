@@ -33,7 +33,7 @@ _PLACES = {Role.BATCH: 0, Role.TOKENS: 1, Role.LINES: 1, Role.IN_LINE: 2, Role.F
 
 class Parts:
     def __init__(self, length: Size, token_axes: int) -> None:
-        """Where a root's sizes leave open which axes hold the tokens, `token_axes` picks one way."""
+        """Where a root's sizes leave open which axes hold the tokens, `token_axes` picks."""
         self.length = length
         self.batch: Size | None = None
         self.grid: tuple[Size, Size] | None = None

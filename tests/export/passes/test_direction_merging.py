@@ -1,4 +1,4 @@
-"""Scans in several directions, exported from PyTorch. Export checks each file against its module."""
+"""Scans in several directions, from PyTorch. Export checks each file against its module."""
 
 from collections import Counter
 
@@ -64,8 +64,12 @@ def test_no_activation_is_copied_flipped_or_transposed(name, free, expected, tmp
     nodes = exported(name, tmp_path, free=free)
     assert ours(nodes) == expected
     graph = onnx.load(tmp_path / "module.onnx").graph
-    sizes = {v.name for v in graph.value_info if v.type.tensor_type.elem_type == onnx.TensorProto.INT64}
-    backwards = {t.name for t in graph.initializer if onnx.numpy_helper.to_array(t).min() < -(2**62)}
+    sizes = {
+        v.name for v in graph.value_info if v.type.tensor_type.elem_type == onnx.TensorProto.INT64
+    }
+    backwards = {
+        t.name for t in graph.initializer if onnx.numpy_helper.to_array(t).min() < -(2**62)
+    }
     for node in nodes:
         moves = node.op_type in ("Concat", "Expand", "Gather", "Tile", "Transpose")
         assert not moves or node.output[0] in sizes, node

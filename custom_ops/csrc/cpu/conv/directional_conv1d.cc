@@ -40,8 +40,8 @@ void directional_conv1d(const DirectionalConv1d& op, const Context& context) {
   const int64_t runs = ceil_div(length, run), repeats = op.sequences.count * runs * op.count;
   const int64_t threads =
       useful_threads(context, (12.0 + op.width) * op.sequences.tokens * op.count * op.channels);
-  const Split vectors = split_evenly(ceil_div(op.channels, kLanes), vectors_in_conv_task(op.width),
-                                     repeats, threads);
+  const Split vectors =
+      split_evenly(ceil_div(op.channels, kLanes), vectors_in_conv_task(op.width), repeats, threads);
   parallel_for(context, threads, repeats * vectors.parts, [&](int64_t task) {
     const int64_t walk = task / vectors.parts / runs, number = task / vectors.parts % runs;
     convolve_direction(op, walk / op.count, walk % op.count,

@@ -28,7 +28,7 @@ inline void gather_taps(const float* weight, int64_t channels, int64_t width, co
 // kWidth is 0 when the width is known only at run time.
 template <int kWidth>
 void convolve_taps(const float* const* window, const Tile& taps, int64_t width, const float* bias,
-                    bool with_silu, int64_t count, float* out) {
+                   bool with_silu, int64_t count, float* out) {
   const float* const weights = taps[0];
   const int64_t pitch = taps.pitch();
   for_each_bundle(count, [&](auto vectors, int64_t c, int64_t lanes) SSMRT_INLINE_LAMBDA {

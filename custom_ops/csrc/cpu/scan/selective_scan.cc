@@ -148,7 +148,8 @@ class ChannelScan {
     const auto rates = load<kCount>(rows_[kGreatestRate] + c);
     Vec exponent = zeros();
     SSMRT_UNROLL
-    for (int i = 0; i < kCount; ++i) exponent = hn::Max(exponent, hn::Mul(hn::Abs(step[i]), rates[i]));
+    for (int i = 0; i < kCount; ++i)
+      exponent = hn::Max(exponent, hn::Mul(hn::Abs(step[i]), rates[i]));
     return hn::AllTrue(kTag, hn::Le(exponent, splat(125.0f)));
   }
 
@@ -187,8 +188,8 @@ void directional_scan(const DirectionalScan& op, const Context& context) {
   const int64_t threads = useful_threads(
       context, 12.0 * (op.sequences.tokens + op.sequences.count) * op.channels * (op.d_state + 3));
   const int64_t most = kRoom / (2 * op.d_state + op.dt_rank) / (2 * kUnit) * 2;
-  const Split units = split_evenly(ceil_div(op.width, kUnit), most,
-                                   full_sequences(op.sequences) * apart, threads);
+  const Split units =
+      split_evenly(ceil_div(op.width, kUnit), most, full_sequences(op.sequences) * apart, threads);
   parallel_for(context, threads, op.sequences.count * apart * units.parts, [&](int64_t task) {
     const Range channels = units[task % units.parts].scaled(kUnit, op.width);
     const int64_t first = task / units.parts % apart;

@@ -1,7 +1,10 @@
 // The candidates of SelectiveScan and DirectionalScan, the Mamba-1 scans.
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "cuda/kernels.h"
+#include "cuda/scan/selective/apart.cuh"
 #include "cuda/scan/selective/general.cuh"
 #include "cuda/scan/selective/single_state.cuh"
 #include "cuda/scan/selective/step.cuh"
@@ -16,57 +19,6 @@ using Op = DirectionalScan;
 int knob(const char* name, int usual) {
   const char* text = getenv(name);
   return text && *text ? atoi(text) : usual;
-}
-
-// y = the sum of the directions' outputs, gated. A thread takes kCount channels of a token.
-template <class T, int kCount>
-__global__ void __launch_bounds__(256)
-    sum_directions(const __grid_constant__ Op op, const T* outputs) {
-  pdl_launch_dependents();
-  const int64_t at = (blockIdx.x * int64_t{blockDim.x} + threadIdx.x) * kCount;
-  const int64_t token = at / op.width, channel = at - token * op.width;
-  pdl_wait();
-  if (token >= op.sequences.tokens) return;
-  float y[kCount] = {}, other[kCount];
-#pragma unroll
-  for (int group = 0; group < Directions::kMost; ++group) {
-    if (group >= op.groups) continue;
-    load_floats(outputs + token * op.channels + group * op.width + channel, other);
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) y[e] += other[e];
-  }
-  if (op.z.data) {
-    load_floats(op.z.row<T>(token) + channel, other);
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) y[e] *= silu(other[e]);
-  }
-  store_floats(static_cast<T*>(op.y) + at, y);
-}
-
-bool has_several_directions(const Op& op) { return op.is_summed && op.groups > 1; }
-
-Op apart(Op op) {
-  if (has_several_directions(op)) op.z = {};
-  op.is_summed = false;
-  return op;
-}
-
-// Runs the directions side by side into scratch memory, and then sums them.
-template <void (*kRun)(const Op&, const Context&)>
-void run_apart(const Op& op, const Context& context) {
-  Op each = apart(op);
-  if (!has_several_directions(op)) return kRun(each, context);
-  with_type(op.type, [&](auto type) {
-    using T = decltype(type);
-    T* outputs = context.scratch<T>(op.sequences.tokens * op.channels);
-    each.y = outputs;
-    kRun(each, context);
-    const bool vectors =
-        op.width % 4 == 0 && rows_aligned(4 * sizeof(T), op.type, op.z, Rows{op.y, 0});
-    launch_pdl(vectors ? sum_directions<T, 4> : sum_directions<T, 1>,
-               ceil_div(op.sequences.tokens * op.width, vectors ? 1024 : 256), 256, 0, context, op,
-               outputs);
-  });
 }
 
 // The prefill kernels leave the short sequences of a packed batch.
@@ -86,13 +38,15 @@ using Relay = Tiling<4, 2, 1, 0, 3>;
 
 template <bool kSplit>
 void run_tiled(const Op& op, const Context& context) {
-  const int64_t warps = knob("SCAN_FILL", 16) * context.device().sm_count;
+  const int64_t warps = Solo::kBlocksOnSm * Solo::kWarps * context.device().sm_count;
   const int64_t splits = kSplit ? warps / independent_warps(op, kTile) : 1;
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     if constexpr (kIsHalf<T>) {
-      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<1, 2, 5, 2, 3>>(op, splits, context);
-      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<1, 4, 3, 4, 3>>(op, splits, context);
+      if (knob("SCAN_VAR", 0) == 1)
+        return launch_tiled<T, Tiling<1, 2, 5, 2, 3>>(op, splits, context);
+      if (knob("SCAN_VAR", 0) == 2)
+        return launch_tiled<T, Tiling<1, 4, 3, 4, 3>>(op, splits, context);
     }
     launch_tiled<T, Solo>(op, splits, context);
   });
@@ -103,31 +57,47 @@ void run_relay(const Op& op, const Context& context) {
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     if constexpr (kIsHalf<T>) {
-      if (knob("SCAN_VAR", 0) == 1) return launch_tiled<T, Tiling<4, 2, 1, 0, 3, 3>>(op, 1, context);
-      if (knob("SCAN_VAR", 0) == 2) return launch_tiled<T, Tiling<4, 2, 1, 1, 3, 3>>(op, 1, context);
+      if (knob("SCAN_VAR", 0) == 1)
+        return launch_tiled<T, Tiling<4, 2, 1, 0, 3, 3>>(op, 1, context);
+      if (knob("SCAN_VAR", 0) == 2)
+        return launch_tiled<T, Tiling<4, 2, 1, 1, 3, 3>>(op, 1, context);
     }
     launch_tiled<T, Relay>(op, 1, context);
   });
   run_decodes(op, context);
 }
 
-bool tiled_suits(const Op& op, const Context& context) {
-  return independent_warps(op, kTile) >= 6 * context.device().sm_count ||
-         op.sequences.max_length <= 2 * kTile;
-}
-
-bool tiled_split_suits(const Op& op, const Context& context) {
-  return op.sequences.max_length >= 2048 &&
-         3 * independent_warps(apart(op), kTile) <= context.device().sm_count;
-}
-
-bool relay_apart_suits(const Op& op, const Context& context) {
-  return op.sequences.max_length * (op.groups - 1) >= 64 &&
-         independent_warps(op, kTile) < context.device().sm_count;
+std::optional<Declined> relay_declines(const Op& op, const Context& context) {
+  const size_t shared = op.type == DType::kFloat32 ? sizeof(TiledMemory<float, Relay>)
+                                                   : sizeof(TiledMemory<__half, Relay>);
+  if (shared > static_cast<size_t>(context.device().shared_memory)) return Declined::kArchitecture;
+  return tiled_declines(op, context);
 }
 
 std::optional<Declined> relay_apart_declines(const Op& op, const Context& context) {
-  return has_several_directions(op) ? tiled_declines(op, context) : Declined::kOption;
+  return has_several_directions(op) ? relay_declines(op, context) : Declined::kOption;
+}
+
+enum Way { kTiled, kTiledSplit, kRelay, kRelayApart };
+
+// Whether `kWay` should be the fastest. The times are microseconds, fitted to an H200 in 16 bits.
+template <Way kWay>
+bool tiling_suits(const Op& op, const Context& context) {
+  const double length = op.sequences.max_length, sms = context.device().sm_count;
+  const auto load = [&](const Op& form, int warps) {
+    return independent_warps(form, warps * kTile) / sms;  // blocks for each SM
+  };
+  const auto in_turn = [](const Op& form) { return form.is_summed ? form.groups : 1; };
+  const auto relay = [&](const Op& form) {
+    return in_turn(form) * std::ceil(load(form, Relay::kWarps)) * (3.5 + 0.015 * length);
+  };
+  const double blocks = std::ceil(load(op, Solo::kWarps)), never = INFINITY;
+  const double times[] = {in_turn(op) * (2.5 * std::ceil(blocks / Solo::kBlocksOnSm) +
+                                         length * std::max(0.055, 0.03 * blocks)),
+                          10 + 0.065 * length * load(apart(op), Solo::kWarps),
+                          relay_declines(op, context) ? never : relay(op),
+                          relay_apart_declines(op, context) ? never : 2 + 1.1 * relay(apart(op))};
+  return std::min_element(std::begin(times), std::end(times)) == times + kWay;
 }
 
 std::optional<Declined> single_state_declines(const Op& op, const Context&) {
@@ -142,13 +112,13 @@ void run_single_state(const Op& op, const Context& context) {
   const int64_t blocks = independent_warps(op, kSingleStateTile), sms = context.device().sm_count;
   const int64_t runs = ceil_div(op.sequences.max_length, kSingleStateTile);
   const int64_t most = std::clamp<int64_t>(16 * sms / blocks, 1, kMostSingleStateWarps);
-  const int warps = knob("SCAN_WARPS", ceil_div(runs, ceil_div(runs, most)));
-  const int64_t splits = kSplit && runs > knob("SCAN_RUNS", 4) * warps ? 2 * sms / blocks : 1;
+  const int warps = ceil_div(runs, ceil_div(runs, most));
+  const int64_t splits = kSplit && runs > 2 * warps ? 2 * sms / blocks : 1;
   with_type(op.type, [&](auto type) {
     for_each_pass(op, kSingleStateTile, kSingleStateTile * warps, splits, context,
                   [&](const Plan& plan, dim3 grid, bool has_outputs) {
-                    launch_scan(single_state_scan<decltype(type)>, grid, dim3(32, warps), 0, context,
-                               op, plan, has_outputs);
+                    launch_scan(single_state_scan<decltype(type)>, grid, dim3(32, warps), 0,
+                                context, op, plan, has_outputs);
                   });
   });
   run_decodes(op, context);
@@ -170,10 +140,10 @@ constexpr Candidate<Op, Context> kCandidates[] = {
     {"step", run_step, only_steps_decline},
     {"single_state", run_single_state<false>, single_state_declines, single_state_suits},
     {"single_state_split", run_apart<run_single_state<true>>, single_state_declines},
-    {"tiled", run_tiled<false>, tiled_declines, tiled_suits},
-    {"tiled_split", run_apart<run_tiled<true>>, tiled_declines, tiled_split_suits},
-    {"relay_apart", run_apart<run_relay>, relay_apart_declines, relay_apart_suits},
-    {"relay", run_relay, tiled_declines},
+    {"tiled", run_tiled<false>, tiled_declines, tiling_suits<kTiled>},
+    {"tiled_split", run_apart<run_tiled<true>>, tiled_declines, tiling_suits<kTiledSplit>},
+    {"relay", run_relay, relay_declines, tiling_suits<kRelay>},
+    {"relay_apart", run_apart<run_relay>, relay_apart_declines, tiling_suits<kRelayApart>},
     {"general", run_apart<run_all_general>},
 };
 

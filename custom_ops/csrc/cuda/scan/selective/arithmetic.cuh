@@ -32,7 +32,8 @@ __device__ __forceinline__ float polynomial_exp2(float u) {
   constexpr float kShifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   u = fmaxf(u, -125.0f);
   const float shifted = u + kShifter, f = u - (shifted - kShifter);
-  const float power = fmaf(fmaf(fmaf(fmaf(0.00961809f, f, 0.05583730f), f, 0.24023252f), f, 0.69313686f), f, 1.0f);
+  const float power =
+      fmaf(fmaf(fmaf(fmaf(0.00961809f, f, 0.05583730f), f, 0.24023252f), f, 0.69313686f), f, 1.0f);
   return __uint_as_float(__float_as_uint(power) + (__float_as_uint(shifted) << 23));
 }
 
@@ -41,8 +42,9 @@ template <class T>
 __device__ __forceinline__ float softplus_for(float u) {
   if constexpr (kIsFp32<T>) return softplus(u);
   const float e = approx_exp2(-kLog2E * fabsf(u));
-  const float ratio = fmaf(
-      fmaf(fmaf(fmaf(0.04134769f, e, -0.15742879f), e, 0.30630265f), e, -0.49697844f), e, 0.99994334f);
+  const float ratio =
+      fmaf(fmaf(fmaf(fmaf(0.04134769f, e, -0.15742879f), e, 0.30630265f), e, -0.49697844f), e,
+           0.99994334f);
   return fmaf(e, ratio, fmaxf(u, 0.0f));
 }
 

@@ -51,9 +51,9 @@ class Consumer {
       if constexpr (kOutputs) {
         job_.store_state(element(half), S_[half]);
       } else {
-        job_.store_partial(element(half), S_[half],
-                           {approx_exp2(elapsed_ * rates_[half][0]),
-                            approx_exp2(elapsed_ * rates_[half][1])});
+        job_.store_partial(
+            element(half), S_[half],
+            {approx_exp2(elapsed_ * rates_[half][0]), approx_exp2(elapsed_ * rates_[half][1])});
       }
     }
   }
@@ -117,7 +117,8 @@ class Consumer {
       // earlier one's result spreads them over the gaps between the exponentials.
       constexpr int kBack = Tiling::kTie;
       float step = steps[t];
-      if (kBack && t >= kBack) step = fmaf(0, tiles[(t - kBack) / kTile].decays[(t - kBack) % kTile][0], step);
+      if (kBack && t >= kBack)
+        step = fmaf(0, tiles[(t - kBack) / kTile].decays[(t - kBack) % kTile][0], step);
       Tile& tile = tiles[t / kTile];
       tile.elapsed = t % kTile ? tile.elapsed + steps[t] : steps[t];
 #pragma unroll
@@ -176,7 +177,9 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 8 * kTile; ++i) {
       Tile& tile = tiles[i / 32];
-      asm volatile("" : "+f"(tile.decays[i / 4 % kTile][i % 4]), "+f"(tile.states[i / 4 % kTile][i % 4]));
+      asm volatile(""
+                   : "+f"(tile.decays[i / 4 % kTile][i % 4]),
+                     "+f"(tile.states[i / 4 % kTile][i % 4]));
     }
 #pragma unroll 1
     for (int left = position > job_.begin ? blockDim.y : 0; left > 0; left -= Tiling::kAllWarps) {

@@ -76,13 +76,14 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
 #pragma unroll
     for (int i = 0; i < 4; ++i) next_tokens[i] = token_at(at + 4 * warp + i);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) next_x[i] = op.x.row<T>(next_tokens[i])[op.x_column(group) + within];
+    for (int i = 0; i < 4; ++i)
+      next_x[i] = op.x.row<T>(next_tokens[i])[op.x_column(group) + within];
     if (!op.dt_weight) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) next_dt[i] = op.dt.row<T>(next_tokens[i])[channel];
     }
   };
-  const auto project_dt = [&](float(&dt)[4]) {
+  const auto project_dt = [&](float (&dt)[4]) {
 #pragma unroll 1
     for (int64_t r = 0; r < op.dt_rank; ++r) {
 #pragma unroll

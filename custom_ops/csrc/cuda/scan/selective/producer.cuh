@@ -67,8 +67,8 @@ class Producer {
     cp_async_commit();
   }
 
-  // Lane (g, c) takes tokens 2c and 2c + 1 of each tile, for channel g of each consumer. A time step
-  // of zero leaves the positions past the end without effect.
+  // Lane (g, c) takes tokens 2c and 2c + 1 of each tile, for channel g of each consumer. A time
+  // step of zero leaves the positions past the end without effect.
   __device__ __forceinline__ void discretize(int at, Tokens& stage) const {
     if (at >= job_.end) return;
     const int rest = job_.end - at - 2 * c();
@@ -129,7 +129,9 @@ class Producer {
 
   // A lane copies 8 columns of kWarps rows.
   static __device__ __forceinline__ int column() { return threadIdx.x % kWarps * kTile; }
-  static __device__ __forceinline__ int row(int i) { return threadIdx.x / kWarps + 32 / kWarps * i; }
+  static __device__ __forceinline__ int row(int i) {
+    return threadIdx.x / kWarps + 32 / kWarps * i;
+  }
   static __device__ __forceinline__ int position(int at, int i) {
     return at + row(i) + (32 / kWarps * i < kTurn ? 0 : kApart - kTurn);
   }
@@ -144,12 +146,14 @@ class Producer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int rank = from + i * kTile + 2 * c();
-      weights[i] = Pair::downcast({rank < rank_ ? own[rank] : 0, rank + 1 < rank_ ? own[rank + 1] : 0});
+      weights[i] =
+          Pair::downcast({rank < rank_ ? own[rank] : 0, rank + 1 < rank_ ? own[rank + 1] : 0});
     }
   }
 
   // These two fill dt[i][tile], for consumers `pair` + i.
-  __device__ __forceinline__ void project(const Tokens& stage, int pair, float (&dt)[2][4][2]) const {
+  __device__ __forceinline__ void project(const Tokens& stage, int pair,
+                                          float (&dt)[2][4][2]) const {
     Pair weights[2][2] = {{weights_[pair][0], weights_[pair][1]},
                           {weights_[pair + 1][0], weights_[pair + 1][1]}};
 #pragma unroll 1
@@ -157,12 +161,15 @@ class Producer {
 #pragma unroll
       for (int turn = 0; turn < 2; ++turn) {
         Pair ranks[2][2];
-        stage.template load<false>(turn * kTurn, {Tokens::kDt + from, Tokens::kDt + from + kTile}, ranks);
+        stage.template load<false>(turn * kTurn, {Tokens::kDt + from, Tokens::kDt + from + kTile},
+                                   ranks);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           // The two consumers' channels are rows g and g + 8.
-          float sums[] = {dt[0][2 * turn + i][0], dt[0][2 * turn + i][1], dt[1][2 * turn + i][0], dt[1][2 * turn + i][1]};
-          project_ranks<T>(sums, {weights[0][0], weights[1][0], weights[0][1], weights[1][1]}, {ranks[0][i], ranks[1][i]});
+          float sums[] = {dt[0][2 * turn + i][0], dt[0][2 * turn + i][1], dt[1][2 * turn + i][0],
+                          dt[1][2 * turn + i][1]};
+          project_ranks<T>(sums, {weights[0][0], weights[1][0], weights[0][1], weights[1][1]},
+                           {ranks[0][i], ranks[1][i]});
 #pragma unroll
           for (int k = 0; k < 4; ++k) dt[k / 2][2 * turn + i][k % 2] = sums[k];
         }
@@ -173,7 +180,8 @@ class Producer {
     }
   }
 
-  static __device__ __forceinline__ void read_dt(const Tokens& stage, int pair, float (&dt)[2][4][2]) {
+  static __device__ __forceinline__ void read_dt(const Tokens& stage, int pair,
+                                                 float (&dt)[2][4][2]) {
     const int first = Tokens::kDt + kTile * pair;
 #pragma unroll
     for (int turn = 0; turn < 2; ++turn) {

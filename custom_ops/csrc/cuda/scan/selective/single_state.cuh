@@ -122,9 +122,7 @@ class SingleStateScan {
   static __device__ __forceinline__ int c() { return threadIdx.x % 4; }
 
   // The block's channel number `place`, among those of all groups.
-  __device__ __forceinline__ int channel(int place) const {
-    return job_.channel(first_ + place);
-  }
+  __device__ __forceinline__ int channel(int place) const { return job_.channel(first_ + place); }
 
   // Token t of channel e is at [t / 2][e / 2][t % 2 * 2 + e % 2], as in the tensor cores' sums.
   __device__ __forceinline__ void load_dt(const int (&tokens)[4], float (&dt)[2][4][4]) const {
@@ -247,7 +245,8 @@ class SingleStateScan {
     }
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      if (position + t < job_.end && first_ + 8 * c() < width_) store_floats(y_[run.tokens[t]], run.y[t]);
+      if (position + t < job_.end && first_ + 8 * c() < width_)
+        store_floats(y_[run.tokens[t]], run.y[t]);
     }
   }
 

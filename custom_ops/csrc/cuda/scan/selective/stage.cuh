@@ -34,8 +34,8 @@ struct Stage {
     float padding[8];
   } lines[kWarps];
 
-  // Takes 8 columns from each of `columns`, for two tiles of tokens. Lane (g, c) gets columns 2c and
-  // 2c + 1 of token g, or if kTransposed, tokens 2c and 2c + 1 of column g.
+  // Takes 8 columns from each of `columns`, for two tiles of tokens. Lane (g, c) gets columns 2c
+  // and 2c + 1 of token g, or if kTransposed, tokens 2c and 2c + 1 of column g.
   template <bool kTransposed>
   __device__ __forceinline__ void load(int token, const int (&columns)[2],
                                        Vector<T, 2> (&pairs)[2][2]) const {
@@ -44,13 +44,14 @@ struct Stage {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int first = token + i / 2 % 2 * kTile, column = columns[i / 4], j = 2 * c + i % 2;
-        pairs[i / 4][i / 2 % 2].words[i % 2] =
-            __float_as_uint(kTransposed ? rows[first + j][column + g] : rows[first + g][column + j]);
+        pairs[i / 4][i / 2 % 2].words[i % 2] = __float_as_uint(
+            kTransposed ? rows[first + j][column + g] : rows[first + g][column + j]);
       }
     } else {
       uint32_t words[4];
       const T* row = &rows[token + lane % 16][columns[0] + lane / 16 * (columns[1] - columns[0])];
-      kTransposed ? ldmatrix_trans(words, shared_address(row)) : ldmatrix(words, shared_address(row));
+      kTransposed ? ldmatrix_trans(words, shared_address(row))
+                  : ldmatrix(words, shared_address(row));
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i / 2][i % 2] = {{words[i]}};
     }
@@ -84,7 +85,7 @@ Projections aligned_projections(const DirectionalScan& op, const Context& contex
                op.sequences.tokens);
     return copy;
   };
-  return {align(op.B, op.d_state), align(op.C, op.d_state), 
+  return {align(op.B, op.d_state), align(op.C, op.d_state),
           align(op.dt, op.dt_rank ? op.dt_rank : op.width)};
 }
 

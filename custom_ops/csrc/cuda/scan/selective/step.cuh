@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(32 * kStepWarps)
     const T B[] = {writers[0], writers[1], writers[2], writers[3]};
     const T C[] = {readers[0], readers[1], readers[2], readers[3]};
     const T z = op.z.data ? op.z.row<T>(token)[own] : T{};
-    const float x = to_float(op.x.row<T>(token)[own]), dt = to_float(op.dt.row<T>(token)[own]) + bias;
+    const float x = to_float(op.x.row<T>(token)[own]),
+                dt = to_float(op.dt.row<T>(token)[own]) + bias;
     const float delta = op.dt_softplus ? softplus(dt) : dt;
     float sums[kStepLoads] = {}, y = skip * x;
 #pragma unroll

@@ -1,11 +1,11 @@
 // The selective scan for a state of up to 16. The exponentials bound it.
 //
-// A team is a producer warp and a few consumer warps, with 8 channels for each. It meets at a barrier
-// once a stage. The consumers then scan one stage in two turns of 16 tokens, while the producer
-// writes the stage before it and prepares the next.
+// A team is a producer warp and a few consumer warps, with 8 channels for each. It meets at a
+// barrier once a stage. The consumers then scan one stage in two turns of 16 tokens, while the
+// producer writes the stage before it and prepares the next.
 //
-// With too few channels to fill the GPU, a block has several teams, which split the time as a relay.
-// Each takes every nth turn, and computes its decays and outer products on its own. Only the
+// With too few channels to fill the GPU, a block has several teams, which split the time as a
+// relay. Each takes every nth turn, and computes its decays and outer products on its own. Only the
 // multiply-adds wait for the state from the turn before, so no work is done twice.
 #pragma once
 
@@ -15,7 +15,8 @@
 namespace ssmrt::cuda::selective {
 
 // A block is (lanes, warps): every team's consumers, and then the producers.
-template <int kTeamCount, int kConsumers, int kBlockCount, int kPolynomialCount, int kStageCount, int kTieCount = 0>
+template <int kTeamCount, int kConsumers, int kBlockCount, int kPolynomialCount, int kStageCount,
+          int kTieCount = 0>
 struct Tiling {
   static constexpr int kTeams = kTeamCount, kWarps = kConsumers, kBlocksOnSm = kBlockCount;
   static constexpr int kPolynomials = kPolynomialCount, kStages = kStageCount, kTie = kTieCount;
@@ -79,7 +80,9 @@ class Team {
   static __device__ __forceinline__ Memory& memory() {
     return *reinterpret_cast<Memory*>(shared_memory());
   }
-  static __device__ __forceinline__ int after(int slot) { return slot + 1 < kStages ? slot + 1 : 0; }
+  static __device__ __forceinline__ int after(int slot) {
+    return slot + 1 < kStages ? slot + 1 : 0;
+  }
   __device__ __forceinline__ auto& stage(int slot) const { return memory().stages[number_][slot]; }
   __device__ __forceinline__ void meet() const {
     named_barrier_sync(1 + number_, 32 * (Tiling::kWarps + 1));
@@ -96,7 +99,9 @@ __global__ void __launch_bounds__(32 * Tiling::kAllWarps, Tiling::kBlocksOnSm)
                const __grid_constant__ Projections projections) {
   constexpr int kConsumers = Tiling::kTeams * Tiling::kWarps;
   const int warp = __shfl_sync(kFullMask, threadIdx.y, 0);  // proves that the lanes agree
-  const int team = !Tiling::kRelay ? 0 : warp < kConsumers ? warp / Tiling::kWarps : warp - kConsumers;
+  const int team = !Tiling::kRelay     ? 0
+                   : warp < kConsumers ? warp / Tiling::kWarps
+                                       : warp - kConsumers;
   each_job(op, plan, kOutputs, [&](const Job& job) {
     const Team<T, Tiling, kOutputs> own(op, job, team);
     warp < kConsumers ? own.consume(warp % Tiling::kWarps) : own.produce(projections);
