@@ -4,7 +4,7 @@
 #include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/module/kernels.h"
-#include "cuda/module/mma_step.cuh"
+#include "cuda/arch/mma_step.cuh"
 #include "cuda/module/strided.h"
 #include "ops/module/batched_gemm.h"
 

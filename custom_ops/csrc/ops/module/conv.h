@@ -18,6 +18,13 @@ struct Filter {
       is_quantized;  // the file holds int8, so a kernel may round weights and activations to 8 bits
 };
 
+// A layer norm over each pixel's channels, whose weight and bias are folded into the filter after
+// it. If it subtracts the mean, each output's weights sum to zero, so a kernel need only scale.
+struct Standardization {
+  bool is_present = false, subtracts_mean = false;
+  float eps = 0;
+};
+
 // y = function(convolve(x * input_scale) + bias) + residual. Batch norms and layer scales are
 // already folded into the weights.
 struct Conv {
@@ -34,6 +41,9 @@ struct Conv {
   // Optional. It reads y, and a kernel may fuse it. It points into host memory.
   const LayerNorm* norm = nullptr;
   bool only_norm_reads_y = false;  // so a kernel that fuses the norm need not store y
+
+  // Of x. Only a GPU takes it, for a pointwise filter with one group and no input scale.
+  Standardization input_norm = {};
 };
 
 }  // namespace ssmrt

@@ -70,6 +70,13 @@ enum class WarpTile { k16x32, k32x32, k32x64 };
 bool implicit_gemm_scales(const Conv& conv);
 void run_implicit_gemm(const Conv& conv, WarpTile tile, const Context& context);
 
+// Whether a block of the wgmma kernel keeps its weights in shared memory.
+enum class Weights { kResident, kStreamed };
+
+std::optional<Declined> gemm_sm90_declines(const Conv& conv, Weights weights, const Device& device);
+bool resident_weights_suit(const Conv& conv, const Device& device);
+void run_gemm_sm90(const Conv& conv, Weights weights, const Context& context);
+
 void run_depthwise(const Conv& conv, const Context& context);
 
 }  // namespace ssmrt::cuda::conv

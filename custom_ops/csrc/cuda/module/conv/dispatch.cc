@@ -33,7 +33,25 @@ bool fills_gpu(const Conv& conv, const Context& context) {
              int64_t{kRows} * kColumns * kWarps * context.device().sm_count;
 }
 
+template <Weights kWeights>
+void run_sm90(const Conv& conv, const Context& context) {
+  run_gemm_sm90(conv, kWeights, context);
+}
+
+template <Weights kWeights>
+std::optional<Declined> sm90_declines(const Conv& conv, const Context& context) {
+  return gemm_sm90_declines(conv, kWeights, context.device());
+}
+
+bool sm90_suits(const Conv& conv, const Context&) { return pixels_of(conv) >= 1024; }
+
+bool resident_suits(const Conv& conv, const Context& context) {
+  return sm90_suits(conv, context) && resident_weights_suit(conv, context.device());
+}
+
 constexpr Candidate<Conv, Context> kCandidates[] = {
+    {"resident_gemm_sm90", run_sm90<Weights::kResident>, sm90_declines<Weights::kResident>, resident_suits},
+    {"streamed_gemm_sm90", run_sm90<Weights::kStreamed>, sm90_declines<Weights::kStreamed>, sm90_suits},
     {"implicit_gemm_32x64", run_implicit<WarpTile::k32x64>, nullptr, fills_gpu<32, 64, 6>},
     {"implicit_gemm_32x32", run_implicit<WarpTile::k32x32>, nullptr, fills_gpu<32, 32, 4>},
     {"implicit_gemm_16x32", run_implicit<WarpTile::k16x32>},

@@ -4,7 +4,7 @@
 #include "cuda/arch/pdl.cuh"
 #include "cuda/module/access.cuh"
 #include "cuda/module/conv/pixels.cuh"
-#include "cuda/module/mma_step.cuh"
+#include "cuda/arch/mma_step.cuh"
 
 namespace ssmrt::cuda::conv {
 namespace {

@@ -1,0 +1,284 @@
+// A dense convolution as a persistent GEMM on wgmma, with M the pixels and K the taps and channels.
+//
+// A block keeps to one range of output channels. Its producer loads by TMA, in im2col mode if there
+// are several taps, and up to three consumer warpgroups each compute 64 pixels at a time. If the
+// block's weights fit shared memory, they stay there and the consumers take turns, so that two
+// epilogues overlap the third's MMAs. Otherwise the consumers share each stage of weights. TMA
+// reorders the weights' rows so that a thread's sums are runs of eight channels, which it stores
+// straight from registers.
+#pragma once
+
+#include "cuda/arch/pdl.cuh"
+#include "cuda/arch/tma_im2col.cuh"
+#include "cuda/gemm/tma_pipeline.cuh"
+#include "cuda/module/access.cuh"
+#include "cuda/module/conv/moments.cuh"
+#include "cuda/module/conv/pixels.cuh"
+#include "cuda/module/functions.cuh"
+
+namespace ssmrt::cuda::conv::sm90 {
+
+inline constexpr int kMaxConsumers = 3;
+// After the ring's stages come its barriers, the bias, and any resident weights.
+inline constexpr int kBiasOffset = 256, kWeightsOffset = 1024;
+
+// Wide tiles take registers from a whole producer warpgroup.
+SSMRT_INLINE constexpr int producer_threads(int width) { return width > 128 ? 128 : 32; }
+
+// The functions that the epilogue has. It is written out for every sum, so they are few.
+enum class Curve { kLine, kClamp, kHardSwish, kTanhGate };
+
+struct Params {
+  CUtensorMap weights, x;
+  PixelGrid pixels;
+  Axis rows, columns;
+  OutputRows y, residual;
+  const float* bias;
+  Standardization norm;
+  Curve curve;
+  TanhGate gate;
+  float ceiling;  // of kClamp
+  bool has_vectors, is_im2col, is_resident;
+  int outputs, inputs, steps;
+  FastDivmod tap_steps, column_taps, column_tiles;
+  int consumers;
+  int height, row_tiles, row_step;  // a block takes every `row_step`th tile of `height` pixels
+  Ring ring;                        // a stage has the pixels, and then any weights
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+__device__ __forceinline__ char* after_stages(const Params& params) {
+  return shared_memory() + params.ring.stages * params.ring.stage_bytes;
+}
+
+template <int kWidth>
+__device__ __forceinline__ char* weights_of(const Params& params, const Stage& stage, int step) {
+  return params.is_resident ? after_stages(params) + kWeightsOffset + step * kWidth * 128
+                            : stage.data() + params.height * 128;
+}
+
+template <int kWidth>
+__device__ __forceinline__ void produce(const Params& params, int first_tile, int left) {
+  const auto open = [&](const Stage& stage, int step, bool with_weights) {
+    mbarrier_arrive_expect_tx(stage.full(), (params.height + (with_weights ? kWidth : 0)) * 128);
+    if (!with_weights) return;
+    int tap = step;
+    const int channel = params.tap_steps.divmod(tap) * kTileSide;
+#pragma unroll
+    for (int row = 0; row < kWidth; row += kPackedRows) {
+      tma_load(weights_of<kWidth>(params, stage, step) + row * 128, params.weights,
+               {(left + row) / 2, 0, tap * params.inputs + channel}, stage.full());
+    }
+  };
+  const int early = min(params.steps, params.ring.stages);
+  Stage ahead(params.ring), stage(params.ring);
+#pragma unroll 1
+  for (int step = 0; step < early; ++step, ahead.advance()) open(ahead, step, true);
+  pdl_wait();
+#pragma unroll 1
+  for (int tile = first_tile; tile < params.row_tiles; tile += params.row_step) {
+    const bool is_first = tile == first_tile;
+#pragma unroll 1
+    for (int step = 0; step < params.steps; ++step, stage.advance()) {
+      if (!is_first || step >= early) {
+        stage.wait_empty();
+        open(stage, step, is_first || !params.is_resident);
+      }
+      if (!params.is_im2col) {
+        tma_load(stage.data(), params.x, {tile * params.height, 0, step * kTileSide}, stage.full());
+        continue;
+      }
+      const Pixel pixel = params.pixels[tile * params.height];
+      int down = step;
+      const int channel = params.tap_steps.divmod(down) * kTileSide;
+      const int across = params.column_taps.divmod(down);
+      tma_load_im2col(stage.data(), params.x,
+                      {channel, params.columns.first(pixel.column), params.rows.first(pixel.row),
+                       pixel.image},
+                      across * params.columns.dilation, down * params.rows.dilation, stage.full());
+    }
+  }
+}
+
+// A thread's share of 64 pixels: two rows, and eight of every 32 channels.
+template <class T, int kWidth>
+class Sums {
+ public:
+  float at[kWidth / 8][4];
+
+  // They start as the residual, which costs no other registers.
+  __device__ __forceinline__ Sums(const Params& params, int top, int left)
+      : params_(params),
+        row_(top + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4),
+        column_(left + threadIdx.x % 4 * 8) {
+    Vector<T, 8> stored[2][kRuns] = {};
+    if (params.residual.data) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const T* from = params.residual.at<T>(params.pixels, row_ + 8 * half) + column_;
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          if (is_inside(half, run)) stored[half][run] = Vector<T, 8>::load(from + 32 * run);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      float values[8];
+      stored[i % 2][i / 2].upcast(values);
+#pragma unroll
+      for (int c = 0; c < 8; ++c) sum(i % 2, i / 2, c) = values[c];
+    }
+  }
+
+  __device__ __forceinline__ void store(const float (&scales)[2]) {
+    if (params_.curve == Curve::kTanhGate) {
+      store(scales, params_.gate);
+    } else if (params_.curve == Curve::kHardSwish) {
+      store(scales, [](float u) { return evaluate(Function::kHardSwish, u); });
+    } else if (params_.curve == Curve::kClamp) {
+      store(scales, [&](float u) { return min_or_nan(max_or_nan(u, 0), params_.ceiling); });
+    } else {
+      store<kWidth <= 64>(scales, [](float u) { return u; });
+    }
+  }
+
+ private:
+  static constexpr int kRuns = kWidth / 32;
+
+  __device__ __forceinline__ float& sum(int half, int run, int channel) {
+    return at[4 * run + channel / 2][2 * half + channel % 2];
+  }
+  __device__ __forceinline__ bool is_inside(int half, int run) const {
+    return row_ + 8 * half < params_.pixels.count && column_ + 32 * run < params_.outputs;
+  }
+
+  template <bool kMayBeUnaligned = false, class Of>
+  __device__ __forceinline__ void store(const float (&scales)[2], Of of) {
+    const float* bias = reinterpret_cast<float*>(after_stages(params_) + kBiasOffset);
+    T* const rows[] = {params_.y.at<T>(params_.pixels, row_) + column_,
+                       params_.y.at<T>(params_.pixels, row_ + 8) + column_};
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      float shifts[8], values[8];
+      load_floats(bias + 32 * run + threadIdx.x % 4 * 8, shifts);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int c = 0; c < 8; ++c) values[c] = of(fmaf(sum(half, run, c), scales[half], shifts[c]));
+        auto vector = Vector<T, 8>::downcast(values);
+        // Otherwise the arithmetic moves under a branch for each vector, and loses its overlap.
+        for (uint32_t& word : vector.words) asm volatile("" : "+r"(word));
+        if (kMayBeUnaligned && !params_.has_vectors) {
+#pragma unroll
+          for (int c = 0; c < 8; ++c) {
+            if (is_inside(half, run) && column_ + 32 * run + c < params_.outputs) {
+              rows[half][32 * run + c] = from_float<T>(values[c]);
+            }
+          }
+        } else if (is_inside(half, run)) {
+          vector.store(rows[half] + 32 * run);
+        }
+      }
+    }
+  }
+
+  const Params& params_;
+  int row_, column_;
+};
+
+// Adds a tile's share of this thread's two rows. The order within a row does not matter, so it is
+// one that has no bank conflicts.
+template <class T>
+__device__ __forceinline__ void add_moments(Moments (&moments)[2], const char* tile) {
+  const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int vector = lane % 8 ^ (i / 2 * 4);
+    moments[i % 2].add(Vector<T, 8>::load(tile + (row + i % 2 * 8) * 128 + vector * 16));
+  }
+}
+
+template <class T, int kWidth>
+__device__ __forceinline__ void consume(const Params& params, int consumer, int first_tile,
+                                        int left) {
+  const int turns = params.is_resident ? params.consumers : 1;
+  const int turn = params.is_resident ? consumer : 0, own_rows = 64 * (consumer - turn);
+  Stage stage(params.ring);
+  const auto skip = [&](int tiles) {
+#pragma unroll 1
+    for (int i = 0; i < tiles * params.steps; ++i) stage.advance();
+  };
+  skip(turn);
+  pdl_wait();
+#pragma unroll 1
+  for (int tile = first_tile + turn * params.row_step; tile < params.row_tiles;
+       tile += turns * params.row_step) {
+    Sums<T, kWidth> sums(params, tile * params.height + own_rows, left);
+    Moments moments[2];
+    // An mbarrier tells only two phases apart, so a consumer must not wait before its turn.
+    if (turns > 1 && tile != first_tile) named_barrier_sync(1 + turn, 256);
+    uint32_t last_stage = 0;
+    fence_registers(sums.at);
+#pragma unroll 1
+    for (int step = 0; step < params.steps; ++step, stage.advance()) {
+      const char* pixels = stage.data() + own_rows * 128;
+      stage.wait_full();
+      wgmma_tile<T>(sums.at, pixels, weights_of<kWidth>(params, stage, step));
+      if (step + 1 == params.steps && turns > 1 && tile + params.row_step < params.row_tiles) {
+        named_barrier_arrive(turn + 1 == turns ? 1 : 2 + turn, 256);
+      }
+      if (params.norm.is_present) add_moments<T>(moments, pixels);
+      wgmma_wait<1>();
+      if (step > 0 && threadIdx.x % 32 == 0) mbarrier_arrive(last_stage);
+      last_stage = stage.empty();
+    }
+    float scales[2] = {1, 1};
+    if (params.norm.is_present) {
+      const float inverse_count = __frcp_rn(params.inputs);
+      for (int half = 0; half < 2; ++half) {
+        scales[half] = moments[half].of_row().scale(params.norm, inverse_count);
+      }
+    }
+    wgmma_wait<0>();
+    fence_registers(sums.at);
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(last_stage);
+    sums.store(scales);
+    skip(turns - 1);
+  }
+}
+
+#endif
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(128 * kMaxConsumers + producer_threads(kWidth),
+                                  kWidth <= 64 ? 2 : 1)
+    gemm_sm90(const __grid_constant__ Params params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  pdl_launch_dependents();
+  const int warp = __shfl_sync(kFullMask, threadIdx.x / 32, 0), producer = 4 * params.consumers;
+  int first_tile = blockIdx.x;
+  const int left = params.column_tiles.divmod(first_tile) * kWidth;
+  if (warp == producer && elect_one()) {
+    prefetch_tensor_map(params.weights);
+    prefetch_tensor_map(params.x);
+    Stage::init_barriers(params.ring, params.is_resident ? 4 : producer);
+  }
+  __syncthreads();
+  if (warp < producer) {
+    if constexpr (producer_threads(kWidth) == 128) setmaxnreg_inc<160>();
+    float* bias = reinterpret_cast<float*>(after_stages(params) + kBiasOffset);
+    for (int i = threadIdx.x; i < kWidth; i += 32 * producer) {
+      bias[i] = params.bias && left + i < params.outputs ? params.bias[left + i] : 0;
+    }
+    named_barrier_sync(1 + kMaxConsumers, 32 * producer);
+    consume<T, kWidth>(params, warp / 4, first_tile, left);
+  } else {
+    if constexpr (producer_threads(kWidth) == 128) setmaxnreg_dec<32>();
+    if (warp == producer && elect_one()) produce<kWidth>(params, first_tile, left);
+  }
+#endif
+}
+
+}  // namespace ssmrt::cuda::conv::sm90
