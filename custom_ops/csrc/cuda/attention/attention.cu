@@ -4,6 +4,7 @@
 #include "cuda/attention/flash_sm80.cuh"
 #include "cuda/attention/flash_sm90.cuh"
 #include "cuda/attention/generic_fp32.cuh"
+#include "cuda/attention/resident_keys.h"
 #include "cuda/attention/split_kv_merge.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -150,7 +151,17 @@ std::optional<Declined> sm90_declines(const Problem& problem, const Context& con
 
 bool sm90_suits(const Problem& problem, const Context&) { return problem.max_keys > 128; }
 
+std::optional<Declined> resident_declines(const Problem& problem, const Context& context) {
+  if (const auto declined = sm80_declines(problem, context)) return declined;
+  return resident_keys_declines(problem, context);
+}
+
+bool resident_suits(const Problem& problem, const Context&) {
+  return problem.max_keys * std::max(problem.head_dim, problem.value_dim) <= 384 * 64;
+}
+
 constexpr Candidate<Problem, Context> kCandidates[] = {
+    {"resident_keys", run_resident_keys, resident_declines, resident_suits},
     {"warpgroups", run_kernels<sm90_kernel, sm80_kernel>, sm90_declines, sm90_suits},
     {"warps", run_kernels<sm80_kernel, sm80_kernel>, sm80_declines},
     {"general", run_kernels<fp32_kernel, fp32_kernel>},

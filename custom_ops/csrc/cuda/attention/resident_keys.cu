@@ -243,11 +243,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidth == 32 ? 3 : 2)
 #pragma unroll 1
     for (int key = is_split ? kRun * warp : 0; key < key_count; key += kRun * plan.splits) {
       keys.wait(key);
-      if (key + kRun - 16 <= plan.padded_keys) {
-        if (key + kRun <= plan.padded_keys) {
-          attend(std::integral_constant<int, kRun / 8>(), key);
-          continue;
-        }
+      if (key + kRun <= plan.padded_keys) {
+        attend(std::integral_constant<int, kRun / 8>(), key);
+        continue;
       }
 #pragma unroll 1
       for (int rest = key; rest < key_count; rest += 16) attend(std::integral_constant<int, 2>(), rest);

@@ -3,13 +3,12 @@
 
 #include <algorithm>
 
-#include "core/bucket.h"
 #include "cuda/conv/depthwise/across_channels.cuh"
 #include "cuda/conv/depthwise/across_space.cuh"
 #include "cuda/conv/depthwise/banded.cuh"
 #include "cuda/conv/depthwise/direct.cuh"
 #include "cuda/kernels.h"
-#include "cuda/runtime/tuned.h"
+#include "cuda/runtime/launch.cuh"
 
 namespace ssmrt::cuda {
 namespace depthwise {
@@ -275,14 +274,8 @@ void run(const DepthwiseConv& op, const Context& context) {
   run_best(depthwise::kCandidates, op, context);
 }
 
-void run_tuned(const DepthwiseConv& op, const Context& context) {
-  const auto redirect = [&](tune::ScratchOutputs& outputs) {
-    DepthwiseConv problem = op;
-    problem.y = outputs.allocate({op.type, depthwise::outputs_of(op)});
-    return problem;
-  };
-  run_tuned(DepthwiseConv::schema().type, depthwise::kCandidates, op, op.type,
-            [&] { return op.bucket().text(); }, redirect, context);
+void run(const DepthwiseConv& op, Chooser& chooser, const Context& context) {
+  run_best(depthwise::kCandidates, op, context, chooser);
 }
 
 }  // namespace ssmrt::cuda

@@ -5,7 +5,7 @@
 
 namespace ssmrt::cuda {
 
-// run(), for a caller whose context has no chooser for this op.
-void run_tuned(const DepthwiseConv& op, const Context& context);
+// For a kernel that runs the op as a part of its own work.
+void run(const DepthwiseConv& op, Chooser& chooser, const Context& context);
 
 }  // namespace ssmrt::cuda

@@ -67,17 +67,4 @@ __device__ __forceinline__ void write(const Strided& tensor, int64_t index,
             [&](auto t) { store_floats(static_cast<decltype(t)*>(tensor.data) + index, values); });
 }
 
-// These two pass a NaN on.
-__device__ __forceinline__ float max_or_nan(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
-
-__device__ __forceinline__ float min_or_nan(float a, float b) {
-  float result;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
-
 }  // namespace ssmrt::cuda

@@ -5,6 +5,19 @@
 
 namespace ssmrt::cuda {
 
+// These two pass a NaN on.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 // u (1 + tanh(u p(u^2))) / 2 for a quadratic p, in eight instructions. It is SiLU or one of the
 // GELUs, depending on p, and is accurate enough for 16-bit results only.
 struct TanhGate {

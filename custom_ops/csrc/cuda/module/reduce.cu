@@ -4,6 +4,7 @@
 #include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/module/access.cuh"
+#include "cuda/module/functions.cuh"
 #include "cuda/module/kernels.h"
 #include "ops/module/reduce.h"
 

@@ -42,7 +42,8 @@ struct Conv {
   const LayerNorm* norm = nullptr;
   bool only_norm_reads_y = false;  // so a kernel that fuses the norm need not store y
 
-  // Of x. Only a GPU takes it, for a pointwise filter with one group and no input scale.
+  // Of x. Only a GPU takes it, for a pointwise filter of 16 bits with one group, a multiple of
+  // eight inputs and no input scale.
   Standardization input_norm = {};
 };
 

@@ -4,12 +4,13 @@
 #include "cuda/module/strided.h"
 #include "cuda/runtime/context.h"
 #include "ops/module/conv.h"
+#include "tune/measure.h"
 
 namespace ssmrt::cuda::conv {
 
 // How a filter is packed.
 enum class Packing {
-  // fp32, (outputs, taps).
+  // fp32, (taps, outputs) and then again as (outputs, taps).
   kDepthwise,
   // The filter's type, (outputs, taps, a group's inputs). The last axis is padded with zeros to
   // whole vectors of 16 bytes, and the first to a multiple of kPackedRows.
@@ -77,6 +78,15 @@ std::optional<Declined> gemm_sm90_declines(const Conv& conv, Weights weights, co
 bool resident_weights_suit(const Conv& conv, const Device& device);
 void run_gemm_sm90(const Conv& conv, Weights weights, const Context& context);
 
-void run_depthwise(const Conv& conv, const Context& context);
+std::optional<Declined> cublaslt_declines(const Conv& conv, const Context& context);
+void run_cublaslt(const Conv& conv, const Context& context);
+
+std::optional<Declined> depthwise_patch_declines(const Conv& conv, const Context& context);
+void run_depthwise_patch(const Conv& conv, const Context& context);
+void run_depthwise_op(const Conv& conv, const Context& context);
+
+// Runs the chosen kernel on a depthwise layer, or on a dense one whose x needs no unfold().
+void run_candidate(const Conv& conv, Chooser& chooser, const Context& context);
+std::vector<tune::Timing> measure_candidates(const Conv& conv, const Context& context);
 
 }  // namespace ssmrt::cuda::conv

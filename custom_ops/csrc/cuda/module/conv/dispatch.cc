@@ -3,7 +3,8 @@
 #include "cuda/module/conv/candidates.h"
 #include "cuda/module/kernels.h"
 #include "cuda/runtime/nvtx.h"
-#include "cuda/runtime/tuned.h"
+#include "cuda/runtime/timer.h"
+#include "tune/tuner.h"
 
 namespace ssmrt::cuda {
 namespace conv {
@@ -49,12 +50,32 @@ bool resident_suits(const Conv& conv, const Context& context) {
   return sm90_suits(conv, context) && resident_weights_suit(conv, context.device());
 }
 
-constexpr Candidate<Conv, Context> kCandidates[] = {
+// Hopper has its own kernels for 16 bits, and TF32 is no faster than fp32 on consumer cards.
+bool cublaslt_suits(const Conv& conv, const Context& context) {
+  const Filter& filter = conv.filter;
+  const Device& device = context.device();
+  const bool has_fast_tf32 = device.architecture % 10 == 0 && device.architecture < 120;
+  if (filter.type == DType::kFloat32 ? has_fast_tf32 : device.hopper) return false;
+  return pixels_of(conv) >= 1024 && std::min(filter.inputs, filter.outputs) >= 256;
+}
+
+constexpr Candidate<Conv, Context> kDenseCandidates[] = {
     {"resident_gemm_sm90", run_sm90<Weights::kResident>, sm90_declines<Weights::kResident>, resident_suits},
     {"streamed_gemm_sm90", run_sm90<Weights::kStreamed>, sm90_declines<Weights::kStreamed>, sm90_suits},
+    {"cublaslt", run_cublaslt, cublaslt_declines, cublaslt_suits},
     {"implicit_gemm_32x64", run_implicit<WarpTile::k32x64>, nullptr, fills_gpu<32, 64, 6>},
     {"implicit_gemm_32x32", run_implicit<WarpTile::k32x32>, nullptr, fills_gpu<32, 32, 4>},
     {"implicit_gemm_16x32", run_implicit<WarpTile::k16x32>},
+};
+
+bool patch_suits(const Conv& conv, const Context& context) {
+  return conv.filter.rows.taps == 1 ||
+         pixels_of(conv) * conv.filter.outputs <= 8192 * context.device().sm_count;
+}
+
+constexpr Candidate<Conv, Context> kDepthwiseCandidates[] = {
+    {"depthwise_patch", run_depthwise_patch, depthwise_patch_declines, patch_suits},
+    {"depthwise_op", run_depthwise_op},
 };
 
 std::string bucket_of(const Conv& conv) {
@@ -66,11 +87,13 @@ std::string bucket_of(const Conv& conv) {
     bucket.exact("taps", taps_of(filter)).exact("stride", filter.columns.stride);
   }
   bucket.rounded("pixels", pixels_of(conv)).flag("function", conv.function != Function::kNone);
+  bucket.flag("norm", conv.input_norm.is_present);
   return bucket.flag("residual", conv.residual.data).flag("scale", conv.input_scale.data).text();
 }
 
-bool is_ready_for_dense_kernels(const Conv& conv) {
+bool is_ready_for_kernels(const Conv& conv) {
   const Filter& filter = conv.filter;
+  if (packing_of(filter) == Packing::kDepthwise) return true;
   return packing_of(filter) == Packing::kDense && conv.x.type == filter.type &&
          comes_in_vectors(conv.x,
                           {conv.batch, filter.rows.input, filter.columns.input,
@@ -79,20 +102,15 @@ bool is_ready_for_dense_kernels(const Conv& conv) {
          (!conv.input_scale.data || implicit_gemm_scales(conv));
 }
 
-void run_dense(const Conv& conv, const Context& context) {
-  const Filter& filter = conv.filter;
-  const auto redirect = [&](tune::ScratchOutputs& outputs) {
-    const int64_t row = filter.columns.output * filter.outputs, image = filter.rows.output * row;
-    Conv problem = conv;
-    problem.y = {outputs.allocate({filter.type, conv.batch * image}),
-                 filter.type,
-                 {image, row, filter.outputs, 1}};
-    return problem;
-  };
-  run_tuned("Conv", kCandidates, conv, filter.type, [&] { return bucket_of(conv); }, redirect, context);
+}  // namespace
+
+void run_candidate(const Conv& conv, Chooser& chooser, const Context& context) {
+  if (packing_of(conv.filter) == Packing::kDepthwise) {
+    return run_best(kDepthwiseCandidates, conv, context, chooser);
+  }
+  run_best(kDenseCandidates, conv, context, chooser);
 }
 
-}  // namespace
 }  // namespace conv
 
 void run(const Conv& conv, const Context& context) {
@@ -101,12 +119,11 @@ void run(const Conv& conv, const Context& context) {
   if (conv.y.type != type || (conv.residual.data && conv.residual.type != type)) {
     throw std::logic_error("a convolution's output and residual must have its filter's type");
   }
-  if (conv::packing_of(conv.filter) == conv::Packing::kDepthwise) {
-    conv::run_depthwise(conv, context);
-  } else {
-    conv::run_dense(conv::is_ready_for_dense_kernels(conv) ? conv : conv::unfold(conv, context),
-                    context);
-  }
+  const Conv ready = conv::is_ready_for_kernels(conv) ? conv : conv::unfold(conv, context);
+  Timer timer(context);
+  tune::Tuner tuner("Conv", [&] { return conv::bucket_of(ready); }, timer);
+  if (tune::Tuner::tunes()) tuner.tune([&] { return conv::measure_candidates(ready, context); });
+  conv::run_candidate(ready, tuner, context);
   if (conv.norm) run(*conv.norm, context);
 }
 

@@ -11,7 +11,6 @@
 #include "cuda/arch/pdl.cuh"
 #include "cuda/arch/tma_im2col.cuh"
 #include "cuda/gemm/tma_pipeline.cuh"
-#include "cuda/module/access.cuh"
 #include "cuda/module/conv/moments.cuh"
 #include "cuda/module/conv/pixels.cuh"
 #include "cuda/module/functions.cuh"

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "cuda/arch/pdl.cuh"
+#include "cuda/module/conv/moments.cuh"
 #include "cuda/module/conv/pixels.cuh"
 #include "cuda/module/functions.cuh"
 #include "cuda/arch/mma_step.cuh"
@@ -31,6 +32,8 @@ struct Params {
   int64_t x_strides[3], scale_stride;
   const float* bias;
   Function function;
+  Standardization norm;
+  float inverse_inputs;
   bool has_vectors;                // in y, the residual and the bias
   int outputs, k, steps;           // of a group
   FastDivmod inputs, column_taps;  // inputs of a group
@@ -38,6 +41,11 @@ struct Params {
   int down_bits, across_bits, splits;  // a block's warps
   int weight_lines, scale_offset;      // in units of 128 bytes; in bytes of shared memory
 };
+
+template <class T>
+__device__ __forceinline__ bool normalizes(const Params& params) {
+  return sizeof(T) == 2 && params.norm.is_present;
+}
 
 template <class T>
 __device__ __forceinline__ uint32_t multiply_words(uint32_t a, uint32_t b) {
@@ -76,14 +84,20 @@ class TileWriter {
   __device__ __forceinline__ void write(const float* partial, int pitch, int split_pitch) {
 #pragma unroll 1
     for (int row = row_; row < end_; row += row_step_) {
-      float values[8], more[8];
-      bias_.upcast(values);
+      float values[8] = {}, more[8];
+      Moments moments;
 #pragma unroll 2
       for (int split = 0; split < params_.splits; ++split) {
-        load_floats(partial + split * split_pitch + row * pitch + within_, more);
+        const float* sums = partial + split * split_pitch + row * pitch;
+        load_floats(sums + within_, more);
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] += more[i];
+        if (normalizes<T>(params_)) moments.sum += sums[pitch - 2], moments.squares += sums[pitch - 1];
       }
+      const float scale = normalizes<T>(params_) ? moments.scale(params_.norm, params_.inverse_inputs) : 1;
+      bias_.upcast(more);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = fmaf(values[i], scale, more[i]);
       activate<T>(params_.function, values);
       if (params_.residual.data) {
         residual_.upcast(more);
@@ -216,6 +230,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, sizeof(T) == 4 ? 1 : S::kResid
   }
 
   float sums[kDown / 2][kAcross][4] = {};
+  Moments moments[kDown];
 #pragma unroll 1
   for (int k = first_k; k - lane % 4 * kCount < end_k;) {
 #pragma unroll
@@ -233,6 +248,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, sizeof(T) == 4 ? 1 : S::kResid
         }
       }
       mma_step<T>(sums, a[d], b[d]);
+      if (normalizes<T>(params) && first_column == 0) {
+#pragma unroll
+        for (int i = 0; i < kDown; ++i) moments[i].add(a[d][i]);
+      }
       if (warp_k + S::kAhead * k_step < end_k) {
         load_pixels(a[d], k + S::kAhead * k_step);
         load_weights(b[d], k + S::kAhead * k_step);
@@ -240,7 +259,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, sizeof(T) == 4 ? 1 : S::kResid
     }
   }
 
-  const int pitch = width + 8;
+  const int pitch = width + 8;  // the padding avoids bank conflicts, and ends in the row's moments
   float* partial = reinterpret_cast<float*>(shared_memory());
   float* own = partial + (split * height + first_row) * pitch + first_column + lane % 4 * 2;
 #pragma unroll
@@ -249,6 +268,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, sizeof(T) == 4 ? 1 : S::kResid
     for (int j = 0; j < kAcross; ++j) {
       const float* pair = &sums[i / 2][j][i % 2 * 2];
       *reinterpret_cast<float2*>(own + 8 * i * pitch + 8 * j) = {pair[0], pair[1]};
+    }
+    if (normalizes<T>(params) && first_column == 0) {
+      const Moments row = moments[i].of_row();
+      if (lane % 4 == 3) *reinterpret_cast<float2*>(own + 8 * i * pitch + width) = {row.sum, row.squares};
     }
   }
   __syncthreads();
@@ -321,6 +344,8 @@ void run_tiles(const Conv& conv, const Context& context) {
       conv.input_scale.strides[0],
       conv.bias,
       conv.function,
+      conv.input_norm,
+      1.0f / inputs,
       has_output_vectors(conv, conv.y) && has_output_vectors(conv, conv.residual) &&
           aligned(16, conv.bias),
       narrow(outputs),

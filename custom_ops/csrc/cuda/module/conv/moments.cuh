@@ -10,9 +10,9 @@ namespace ssmrt::cuda::conv {
 struct Moments {
   float sum = 0, squares = 0;
 
-  template <class T>
-  __device__ __forceinline__ void add(const Vector<T, 8>& vector) {
-    float values[8];
+  template <class T, int kCount>
+  __device__ __forceinline__ void add(const Vector<T, kCount>& vector) {
+    float values[kCount];
     vector.upcast(values);
 #pragma unroll
     for (float value : values) sum += value, squares = fmaf(value, value, squares);

@@ -26,6 +26,16 @@ int64_t packed_inputs(const Filter& filter) {
 
 namespace {
 
+std::vector<char> pack_depthwise(const Filter& filter) {
+  const int64_t taps = taps_of(filter), count = filter.outputs * taps;
+  std::vector<float> both(2 * count);
+  for (int64_t at = 0; at < count; ++at) {
+    both[at % taps * filter.outputs + at / taps] = both[count + at] = filter.weight[at];
+  }
+  const auto* first = reinterpret_cast<const char*>(both.data());
+  return {first, first + both.size() * sizeof(float)};
+}
+
 template <class Element, class Round>
 std::vector<char> pack_dense(const Filter& filter, Round round) {
   const bool unfolds = packing_of(filter) == Packing::kUnfolded;
@@ -50,10 +60,7 @@ std::vector<char> pack_dense(const Filter& filter, Round round) {
 }  // namespace conv
 
 std::vector<char> pack(const Filter& filter) {
-  if (conv::packing_of(filter) == conv::Packing::kDepthwise) {
-    const auto* first = reinterpret_cast<const char*>(filter.weight);
-    return {first, first + filter.outputs * conv::taps_of(filter) * sizeof(float)};
-  }
+  if (conv::packing_of(filter) == conv::Packing::kDepthwise) return conv::pack_depthwise(filter);
   if (filter.type == DType::kBFloat16) return conv::pack_dense<uint16_t>(filter, round_to_bf16);
   if (filter.type == DType::kFloat16) {
     return conv::pack_dense<__half_raw>(filter, [](float u) { return __float2half_rn(u); });
