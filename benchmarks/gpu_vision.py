@@ -1,139 +1,178 @@
-"""Whole vision models in fp16 on onnxruntime's CUDA provider, with our ops and without.
+"""Whole vision models and a text encoder on a GPU, against torch.compile with a CUDA graph.
 
-"portable" is our file without our library, and "stock" is the file that torch.onnx.export writes.
-Exports are kept in --folder, so that a second run only times. It needs timm.
+Both sides have their inputs and outputs on the GPU, and a time runs from the call to the finished
+result. Exports are kept in --folder, so that a second run only times. It needs timm and
+transformers.
 """
 
 import argparse
 import copy
 import statistics
 import time
-from collections import Counter
 from functools import partial
 from pathlib import Path
 
-import onnxruntime as ort
 import torch
+from torch import nn
 
 from benchmarks.modules import from_timm
+from benchmarks.vmamba import vmamba_tiny
 from ssmrt.custom_ops import references_only
 from ssmrt.export import export
 from ssmrt.models import VisionMamba
-from ssmrt.runtime import library_path
+from ssmrt.runtime import Session
+
+IMAGE, TOKENS = (3, 224, 224), 128
+TYPES = {"fp16": torch.float16, "fp32": torch.float32}
+TOLERANCES = {torch.float16: 5e-2, torch.float32: 1e-4}
+ROUNDS, SECONDS_PER_ROUND = 5, 0.02
+
+
+class MiniLM(nn.Module):
+    """The shape of all-MiniLM-L6-v2."""
+
+    def __init__(self):
+        super().__init__()
+        from transformers import BertConfig, BertModel
+
+        config = BertConfig(
+            hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+        )
+        self.encoder = BertModel(config, add_pooling_layer=False)
+
+    def forward(self, input_ids, attention_mask):
+        return self.encoder(input_ids, attention_mask).last_hidden_state
+
 
 # ConvNeXt's usual first layer scale, 1e-6, would hide its blocks from the check.
 MODELS = {
     "convnext_tiny": partial(from_timm, "convnext_tiny", ls_init_value=0.3),
     "mobilenetv3_large_100": partial(from_timm, "mobilenetv3_large_100"),
+    "vit_small_patch16_224": partial(from_timm, "vit_small_patch16_224"),
+    "minilm": MiniLM,
     "vim_tiny": VisionMamba,
+    "vmamba_tiny": vmamba_tiny,
 }
-IMAGE = (3, 224, 224)
-TOLERANCE = 5e-2
-ROUNDS, SECONDS_PER_ROUND = 5, 0.04
 
 
-def build(name):
+def build(name, dtype):
     """Random weights, with batch norms that fit them: otherwise activations vanish in fp16."""
     torch.manual_seed(0)
     module = MODELS[name]()
-    if norms := [m for m in module.modules() if isinstance(m, torch.nn.BatchNorm2d)]:
+    if norms := [m for m in module.modules() if isinstance(m, nn.BatchNorm2d)]:
         for norm in norms:
             norm.momentum = None
         module(torch.randn(8, *IMAGE))
-    return module.eval().half()
+    return module.eval().to(dtype)
 
 
-def export_files(name, module, folder):
-    """The files of each contender. torch.onnx.export cannot write a scan but by unrolling it."""
-    ours, stock = folder / f"{name}.fp16.onnx", folder / f"{name}.fp16.stock.onnx"
-    example = (torch.randn(2, *IMAGE).half(),)
-    options = {"input_names": ["x"], "dynamic_shapes": ({0: "batch"},), "verbose": False}
-    if not ours.exists():
-        export(module, example, ours, verify=False, **options)
-    if isinstance(module, VisionMamba):
-        return {"ours": ours, "portable": ours}
-    if not stock.exists():
-        torch.onnx.export(module, example, stock, **options)
-    return {"ours": ours, "portable": ours, "stock": stock}
+def make_inputs(module, batch, dtype, device):
+    """Images, or texts of which up to half is padding."""
+    if not isinstance(module, MiniLM):
+        return {"x": torch.randn(batch, *IMAGE, dtype=dtype, device=device)}
+    lengths = torch.randint(TOKENS // 2, TOKENS, (batch, 1), device=device)
+    return {
+        "input_ids": torch.randint(30000, (batch, TOKENS), device=device),
+        "attention_mask": (torch.arange(TOKENS, device=device) < lengths).long(),
+    }
 
 
-def open_session(path, with_library):
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if with_library:
-        options.register_custom_ops_library(library_path())
-    session = ort.InferenceSession(path, options, ["CUDAExecutionProvider"], enable_fallback=False)
-    if "CUDAExecutionProvider" not in session.get_providers():
-        raise SystemExit("onnxruntime's CUDA provider did not load")
-    return session
+def export_file(module, dtype, path):
+    if path.exists():
+        return
+    example = make_inputs(module, 2, dtype, "cpu")
+    free = {0: "batch", 1: "length"} if isinstance(module, MiniLM) else {0: "batch"}
+    options = {"input_names": list(example), "dynamic_shapes": (free,) * len(example)}
+    export(module, tuple(example.values()), path, verify=False, verbose=False, **options)
 
 
-def nodes_on(session, provider):
-    parts = [p for p in session.get_provider_graph_assignment_info() if p.ep_name == provider]
-    return dict(Counter(node.op_type for part in parts for node in part.get_nodes()).most_common())
+def session_run(session, inputs):
+    """A function that runs the model, and one that also returns its result as a tensor."""
+    run = partial(session.run, inputs)  # it returns when the GPU is done
+    return run, lambda: torch.from_dlpack(next(iter(run().values())))
 
 
-def checked_run(session, x, expected):
-    """A function that runs the model with its input and output on the GPU, and its error."""
-    binding = session.io_binding()
-    binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(x.numpy(), "cuda"))
-    binding.bind_output(session.get_outputs()[0].name, "cuda")
-    run = partial(session.run_with_iobinding, binding)  # it returns when the GPU is done
-    run()
-    y = torch.from_numpy(binding.copy_outputs_to_cpu()[0])
-    error = float((y - expected).norm() / expected.norm())
-    if not error < TOLERANCE:
-        raise SystemExit(f"the model is wrong: relative error {error:.1e}")
-    return run, error
+def compiled_run(module, inputs):
+    """The same for torch.compile, with the channels last, as a replay of one CUDA graph."""
+    layout = torch.channels_last
+    compiled = torch.compile(copy.deepcopy(module).cuda().to(memory_format=layout), dynamic=False)
+    arguments = [x.to(memory_format=layout) if x.ndim == 4 else x for x in inputs.values()]
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            compiled(*arguments)
+    with torch.cuda.graph(graph, stream=stream):
+        y = compiled(*arguments)
+
+    def run(kept=(compiled, arguments)):
+        graph.replay()
+        torch.cuda.synchronize()
+        return y
+
+    return run, run
 
 
-def median_seconds(runs):
+def checked_runs(module, dtype, batch, sessions, with_peer):
+    """Each contender's function and its error against fp32, once it is right and warm."""
+    inputs = make_inputs(module, batch, dtype, "cuda")
+    wide = [x.float() if x.is_floating_point() else x for x in inputs.values()]
+    with references_only(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = copy.deepcopy(module).float().cuda()(*wide)
+    contenders = {label: session_run(session, inputs) for label, session in sessions.items()}
+    if with_peer:
+        contenders["torch.compile"] = compiled_run(module, inputs)
+    runs = {}
+    for label, (run, result) in contenders.items():
+        for _ in range(4):  # so that the result comes from a captured graph
+            run()
+        error = float((result() - expected).norm() / expected.norm())
+        if not error < TOLERANCES[dtype]:
+            raise SystemExit(f"{label} is wrong: relative error {error:.1e}")
+        runs[label] = run, error
+    return runs
+
+
+def report(title, runs):
     """The contenders take turns, so that a slow spell of the host falls on them all."""
-    times = {label: [] for label in runs}
+    spans = {label: [] for label in runs}
     for _ in range(ROUNDS):
-        for label, run in runs.items():
+        for label, (run, _) in runs.items():
             end = time.perf_counter() + SECONDS_PER_ROUND
             while (start := time.perf_counter()) < end:
                 run()
-                times[label].append(time.perf_counter() - start)
-    return {label: statistics.median(spans) for label, spans in times.items()}
-
-
-def compare(name, module, files):
-    sessions = {label: open_session(path, label == "ours") for label, path in files.items()}
-    for provider in ("CUDA", "CPU"):
-        print(f"{name} on {provider}: {nodes_on(sessions['ours'], f'{provider}ExecutionProvider')}")
-    wide = copy.deepcopy(module).float().cuda()
-    for batch in (1, 64):
-        x = torch.randn(batch, *IMAGE).half()
-        with references_only():
-            expected = wide(x.float().cuda()).cpu()
-        runs, errors = {}, {}
-        for label, session in sessions.items():
-            runs[label], errors[label] = checked_run(session, x, expected)
-        times = median_seconds(runs)
-        parts = (
-            f"{label} {1e3 * span:.2f} ms ({span / times['ours']:.2f}x), error {errors[label]:.1e}"
-            for label, span in times.items()
-        )
-        print(f"{name}, batch {batch}: {'; '.join(parts)}", flush=True)
+                spans[label].append(time.perf_counter() - start)
+    times = {label: statistics.median(each) for label, each in spans.items()}
+    ours = next(iter(times.values()))
+    parts = (
+        f"{label} {1e3 * span:.3f} ms ({span / ours:.2f}x), error {runs[label][1]:.1e}"
+        for label, span in times.items()
+    )
+    print(f"{title}: {'; '.join(parts)}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 64])
+    parser.add_argument("--dtype", choices=list(TYPES), default="fp16")
+    parser.add_argument("--devices", nargs="+", default=["cuda"], help="such as cuda:nodes")
+    parser.add_argument("--no-peer", action="store_true", help="leave torch.compile out")
     parser.add_argument("--folder", type=Path, default=Path("out/benchmarks"))
     parser.add_argument("--export-only", action="store_true", help="need no GPU")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False
     options.folder.mkdir(parents=True, exist_ok=True)
+    dtype = TYPES[options.dtype]
     for name in options.only:
-        module = build(name)
-        files = export_files(name, module, options.folder)
-        if not options.export_only:
-            compare(name, module, files)
+        module, path = build(name, dtype), options.folder / f"{name}.{options.dtype}.onnx"
+        export_file(module, dtype, path)
+        if options.export_only:
+            continue
+        sessions = {device: Session(path, device) for device in options.devices}
+        for batch in options.batches:
+            runs = checked_runs(module, dtype, batch, sessions, not options.no_peer)
+            report(f"{name}, batch {batch}", runs)
 
 
 if __name__ == "__main__":

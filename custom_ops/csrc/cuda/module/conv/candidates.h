@@ -51,6 +51,12 @@ inline std::optional<int64_t> output_stride(const Conv& conv, const Strided& ten
   return pixel_stride(tensor, conv.batch, conv.filter.rows.output, conv.filter.columns.output);
 }
 
+// The stride of x, if it is a plain matrix with a row for each output pixel.
+inline std::optional<int64_t> matrix_stride(const Conv& conv) {
+  if (!is_pointwise(conv.filter)) return std::nullopt;
+  return pixels_of(conv) == 1 ? conv.filter.inputs : output_stride(conv, conv.x);
+}
+
 // Whether a tensor that is shaped like y can be read in vectors of eight channels.
 inline bool has_output_vectors(const Conv& conv, const Strided& tensor) {
   const Filter& filter = conv.filter;
@@ -64,12 +70,12 @@ inline bool has_output_vectors(const Conv& conv, const Strided& tensor) {
 // stem's windows, and returns the same convolution on the copy.
 Conv unfold(const Conv& conv, const Context& context);
 
-// The pixels and channels that a warp of the implicit GEMM owns.
-enum class WarpTile { k16x32, k32x32, k32x64 };
+// The pixels and channels that a block of the implicit GEMM owns.
+enum class BlockTile { k16x32, k64x32, k128x64 };
 
 // Whether the implicit GEMM can apply the input scale itself.
-bool implicit_gemm_scales(const Conv& conv);
-void run_implicit_gemm(const Conv& conv, WarpTile tile, const Context& context);
+bool implicit_gemm_scales(const Conv& conv, BlockTile tile);
+void run_implicit_gemm(const Conv& conv, BlockTile tile, const Context& context);
 
 // Whether a block of the wgmma kernel keeps its weights in shared memory.
 enum class Weights { kResident, kStreamed };

@@ -89,7 +89,7 @@ void run_depthwise_op(const Conv& conv, const Context& context) {
 std::optional<Declined> cublaslt_declines(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
   if (filter.groups > 1 || conv.input_scale.data) return Declined::kOption;
-  if (!is_pointwise(filter) || output_stride(conv, conv.x) < filter.inputs) return Declined::kShape;
+  if (matrix_stride(conv) < filter.inputs) return Declined::kShape;
   if (!context.cublaslt) return Declined::kLibrary;
   return std::nullopt;
 }
@@ -101,7 +101,7 @@ void run_cublaslt(const Conv& conv, const Context& context) {
   gemm.m = pixels_of(conv);
   gemm.n = filter.outputs;
   gemm.k = filter.inputs;
-  gemm.x = {conv.x.data, filter.type, *output_stride(conv, conv.x)};
+  gemm.x = {conv.x.data, filter.type, *matrix_stride(conv)};
   gemm.projection.weight = conv.packed;
   if (conv.input_norm.is_present) {
     LayerNorm norm{};
@@ -119,7 +119,7 @@ void run_cublaslt(const Conv& conv, const Context& context) {
   gemm.y = {y.data, y.type, gemm.n};
   // For the rare layout that it refuses, the general kernel stands in.
   if (!context.cublaslt->matmul(gemm, context.stream())) {
-    return run_implicit_gemm(conv, WarpTile::k32x64, context);
+    return run_implicit_gemm(conv, BlockTile::k128x64, context);
   }
   if (!finishes) outputs.map(y, conv.bias, conv.function, Opcode::kAdd, conv.residual, conv.y, context);
 }

@@ -20,18 +20,24 @@ std::optional<int64_t> pixel_stride(const Strided& tensor, int64_t batch, int64_
 
 namespace {
 
-template <WarpTile kTile>
+template <BlockTile kTile>
 void run_implicit(const Conv& conv, const Context& context) {
   run_implicit_gemm(conv, kTile, context);
 }
 
-// Whether tiles of this size give each SM kWarps warps.
-template <int kRows, int kColumns, int kWarps>
+template <BlockTile kTile>
+std::optional<Declined> implicit_declines(const Conv& conv, const Context&) {
+  if (conv.input_scale.data && !implicit_gemm_scales(conv, kTile)) return Declined::kTooLarge;
+  return std::nullopt;
+}
+
+// Whether tiles of this size are mostly used, and give each SM kHalves / 2 blocks.
+template <int kRows, int kColumns, int kHalves>
 bool fills_gpu(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
-  return filter.outputs / filter.groups > kColumns - 32 &&
-         pixels_of(conv) * filter.outputs >=
-             int64_t{kRows} * kColumns * kWarps * context.device().sm_count;
+  const int64_t outputs = filter.outputs / filter.groups, across = (outputs - 1) / kColumns + 1;
+  return across * kColumns - outputs < std::max<int64_t>(32, outputs / 4) &&
+         pixels_of(conv) / kRows * across * filter.groups >= kHalves * context.device().sm_count / 2;
 }
 
 template <Weights kWeights>
@@ -63,9 +69,9 @@ constexpr Candidate<Conv, Context> kDenseCandidates[] = {
     {"resident_gemm_sm90", run_sm90<Weights::kResident>, sm90_declines<Weights::kResident>, resident_suits},
     {"streamed_gemm_sm90", run_sm90<Weights::kStreamed>, sm90_declines<Weights::kStreamed>, sm90_suits},
     {"cublaslt", run_cublaslt, cublaslt_declines, cublaslt_suits},
-    {"implicit_gemm_32x64", run_implicit<WarpTile::k32x64>, nullptr, fills_gpu<32, 64, 6>},
-    {"implicit_gemm_32x32", run_implicit<WarpTile::k32x32>, nullptr, fills_gpu<32, 32, 4>},
-    {"implicit_gemm_16x32", run_implicit<WarpTile::k16x32>},
+    {"implicit_gemm_128x64", run_implicit<BlockTile::k128x64>, implicit_declines<BlockTile::k128x64>, fills_gpu<128, 64, 3>},
+    {"implicit_gemm_64x32", run_implicit<BlockTile::k64x32>, implicit_declines<BlockTile::k64x32>, fills_gpu<64, 32, 1>},
+    {"implicit_gemm_16x32", run_implicit<BlockTile::k16x32>},
 };
 
 bool patch_suits(const Conv& conv, const Context& context) {
@@ -99,7 +105,7 @@ bool is_ready_for_kernels(const Conv& conv) {
                           {conv.batch, filter.rows.input, filter.columns.input,
                            filter.inputs / filter.groups},
                           16 / size_of(filter.type)) &&
-         (!conv.input_scale.data || implicit_gemm_scales(conv));
+         (!conv.input_scale.data || implicit_gemm_scales(conv, BlockTile::k16x32));
 }
 
 }  // namespace

@@ -26,12 +26,6 @@ int64_t steps_of(const Filter& filter) {
   return taps_of(filter) * ceil_div(filter.inputs, kTileSide);
 }
 
-// The stride of x, if it is a plain matrix with a row for each output pixel.
-std::optional<int64_t> matrix_stride(const Conv& conv) {
-  if (!is_pointwise(conv.filter)) return std::nullopt;
-  return pixels_of(conv) == 1 ? conv.filter.inputs : output_stride(conv, conv.x);
-}
-
 // In im2col mode, the windows' corners run from -pad to this far past the last input.
 int64_t last_corner(const Window& window) {
   return (window.output - 1) * window.stride - window.pad - (window.input - 1);
