@@ -39,9 +39,26 @@ void run_gemm(const Gemm& gemm, cpu::Context threads) {
   run_unfused(gemm, [&](int64_t bytes) { return memory.emplace_back(bytes).data(); }, run, run);
 }
 
+// The mock's stand-in for a GPU's Conv::input_norm, a row of pixels at a time.
+void run_with_input_norm(Conv conv, const cpu::Context& threads) {
+  const int64_t rows = conv.filter.rows.input, columns = conv.filter.columns.input;
+  const int64_t width = conv.filter.inputs, size = size_of(conv.x.type);
+  std::vector<char> normalised(conv.batch * rows * columns * width * size);
+  for (int64_t row = 0; row < conv.batch * rows; ++row) {
+    const int64_t offset = row / rows * conv.x.strides[0] + row % rows * conv.x.strides[1];
+    const Operand x{static_cast<char*>(conv.x.data) + offset * size, conv.x.type, conv.x.strides[2]};
+    const Operand y{&normalised[row * columns * width * size], conv.x.type, width};
+    cpu::run(conv.input_norm.of(columns, width, x, y), threads);
+  }
+  conv.x = {normalised.data(), conv.x.type, {rows * columns * width, columns * width, width, 1}};
+  cpu::run(conv, threads);
+}
+
 void run_module_kernel(const ModuleKernel& kernel, cpu::Context threads) {
   Untuned chooser;
   threads.chooser = &chooser;
+  const Conv* conv = std::get_if<Conv>(&kernel.arguments);
+  if (conv && conv->input_norm.is_present) return run_with_input_norm(*conv, threads);
   std::visit([&](const auto& arguments) { cpu::run(arguments, threads); }, kernel.arguments);
 }
 

@@ -89,6 +89,7 @@ Conv Arguments::bind(const ConvStep& step) {
   conv.residual = strided(step.residual);
   conv.input_scale = strided(step.input_scale);
   conv.function = step.function;
+  conv.input_norm = step.layer->input_norm;
   if (step.norm) conv.norm = &(norm_ = bind(*step.norm));
   conv.only_norm_reads_y = step.only_norm_reads_y;
   return conv;

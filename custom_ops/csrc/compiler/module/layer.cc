@@ -1,7 +1,7 @@
 #include "compiler/module/layer.h"
 
 #include "compiler/module/evaluate.h"
-#include "compiler/module/operators.h"
+#include "compiler/module/rewrites.h"
 
 namespace ssmrt::module {
 namespace {
@@ -193,11 +193,13 @@ std::shared_ptr<const PackedLayer> pack_layer(const Program& constants, const La
   Filter filter = layer.filter;
   View weight = dense_weights(constants, layer, build);
   if (layer.kind == Layer::Kind::kTransposedConv) weight = phase_weights(weight, filter, build);
-  PackedLayer packed{filter, {}, {}};
-  filter.weight = reinterpret_cast<const float*>(scratch[weight].host.get()) + weight.offset;
+  PackedLayer packed{filter, {}, {}, layer.input_norm};
+  float* const values = reinterpret_cast<float*>(scratch[weight].host.get()) + weight.offset;
+  std::vector<float> bias = dense_bias(layer, filter.outputs / layer.filter.outputs);
+  if (layer.input_norm.is_present) fold_input_norm(layer, values, bias);
+  filter.weight = values;
   const std::vector<char> bytes = target.pack(filter);
   packed.weights = target.upload(bytes.data(), bytes.size());
-  const std::vector<float> bias = dense_bias(layer, filter.outputs / layer.filter.outputs);
   if (!bias.empty()) packed.bias = target.upload(bias.data(), bias.size() * sizeof(float));
   return std::make_shared<PackedLayer>(std::move(packed));
 }
@@ -206,7 +208,9 @@ bool have_equal_weights(const Layer& a, const Layer& b) {
   const auto geometry = [](const Layer& layer) {
     const Filter& f = layer.filter;
     return std::tuple(layer.kind, f.type, f.groups, f.rows.stride, f.rows.dilation,
-                      f.columns.stride, f.columns.dilation);
+                      f.columns.stride, f.columns.dilation, layer.input_norm.is_present,
+                      layer.input_norm.subtracts_mean, layer.input_norm.eps, layer.input_weight,
+                      layer.input_bias);
   };
   const auto equal = [](const Layer::Part& x, const Layer::Part& y) {
     return x.weight == y.weight && x.scale == y.scale && x.bias == y.bias;

@@ -23,6 +23,8 @@ struct Layer {
   int64_t channel_axis;   // of x and of y, counted from the end
   int64_t rank = 0;       // of x and of y; 0 if it may be any
   bool is_affine = true;  // nothing follows the bias within the node
+  Standardization input_norm = {};
+  std::vector<double> input_weight = {}, input_bias = {};  // of that norm; either may be empty
   std::shared_ptr<const PackedLayer> packed = {};
 };
 

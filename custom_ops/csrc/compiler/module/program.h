@@ -34,6 +34,7 @@ struct Buffer {
 struct PackedLayer {
   Filter filter;
   std::shared_ptr<const void> weights, bias;
+  Standardization input_norm = {};
 };
 
 // Such a layer reads a graph's input as it lies. With more channels, transposing first is faster.

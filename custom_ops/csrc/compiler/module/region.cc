@@ -67,7 +67,7 @@ void place_buffers(Plan& plan) {
 
 Region::Region(const graph::Source& source, const graph::Options& options, const Target& target)
     : options_(options), graph_(source), node_count_(source.nodes.size()) {
-  rewrite(graph_, {options_.without, matches_});
+  rewrite(graph_, {options_.without, matches_}, !target.is_host);
   pack_layers(graph_, target);
   mark_host_nodes();
   upload_constants(target);

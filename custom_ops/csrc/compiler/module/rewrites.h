@@ -17,5 +17,9 @@ bool join_norm(Graph& graph, Node& node);
 bool join_function(Graph& graph, Node& node);
 bool fold_affine(Graph& graph, Node& node);
 bool join_siblings(Graph& graph, Node& node);
+bool fold_input_norm(Graph& graph, Node& node);
+
+// The second half of that last rule, once the layer's weights are (outputs, inputs) in fp32.
+void fold_input_norm(const Layer& layer, float* weights, std::vector<float>& bias);
 
 }  // namespace ssmrt::module

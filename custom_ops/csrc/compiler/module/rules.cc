@@ -9,6 +9,7 @@ namespace {
 struct Rewrite {
   const char* name;
   bool (*apply)(Graph& graph, Node& node);
+  bool needs_gpu = false;
 };
 
 struct Fusion {
@@ -19,6 +20,7 @@ struct Fusion {
 constexpr Rewrite kRewrites[] = {
     {"int8_layers", lower_int8_layer}, {"spelled_norms", join_norm}, {"functions", join_function},
     {"affine", fold_affine},           {"siblings", join_siblings},
+    {"input_norms", fold_input_norm, true},
 };
 
 // Lowerings apply these themselves.
@@ -40,12 +42,12 @@ std::vector<std::string> rule_names() {
   return names;
 }
 
-void rewrite(Graph& graph, const Rules& rules) {
+void rewrite(Graph& graph, const Rules& rules, bool is_for_gpu) {
   graph.remove_unread_nodes();
   fold_constants(graph, rules);
   find_layers(graph);
   for (const Rewrite& rule : kRewrites) {
-    if (!rules.allow(rule.name)) continue;
+    if (!rules.allow(rule.name) || (rule.needs_gpu && !is_for_gpu)) continue;
     for (Node& node : graph.nodes) {
       while (node.op && rule.apply(graph, node)) rules.count(rule.name);
     }

@@ -7,7 +7,7 @@ namespace ssmrt::module {
 
 std::vector<std::string> rule_names();
 
-void rewrite(Graph& graph, const Rules& rules);
+void rewrite(Graph& graph, const Rules& rules, bool is_for_gpu);
 // Also drops the steps whose results nothing reads.
 void fuse(Program& program, const Rules& rules);
 

@@ -23,6 +23,11 @@ struct Filter {
 struct Standardization {
   bool is_present = false, subtracts_mean = false;
   float eps = 0;
+
+  // The same as a kernel of its own.
+  LayerNorm of(int64_t rows, int64_t width, const Operand& x, const Operand& y) const {
+    return {rows, width, x, y, {}, {}, {}, nullptr, nullptr, eps, subtracts_mean, {}, {}};
+  }
 };
 
 // y = function(convolve(x * input_scale) + bias) + residual. Batch norms and layer scales are

@@ -70,6 +70,9 @@ inline bool has_output_vectors(const Conv& conv, const Strided& tensor) {
 // stem's windows, and returns the same convolution on the copy.
 Conv unfold(const Conv& conv, const Context& context);
 
+// The same for the input norm, which it runs as a kernel of its own. x must be a plain matrix.
+Conv normalize_input(const Conv& conv, const Context& context);
+
 // The pixels and channels that a block of the implicit GEMM owns.
 enum class BlockTile { k16x32, k64x32, k128x64 };
 

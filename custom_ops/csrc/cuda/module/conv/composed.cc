@@ -61,6 +61,18 @@ DepthwiseConv::Axis as_axis(const Window& window) {
 
 }  // namespace
 
+Conv normalize_input(const Conv& conv, const Context& context) {
+  const Filter& filter = conv.filter;
+  const Images inputs{conv.batch, filter.rows.input, filter.columns.input, filter.inputs};
+  Conv result = conv;
+  result.x = inputs.allocate(filter.type, context);
+  result.input_norm = {};
+  run(conv.input_norm.of(pixels_of(conv), filter.inputs, {conv.x.data, filter.type, *matrix_stride(conv)},
+                         {result.x.data, filter.type, filter.inputs}),
+      context);
+  return result;
+}
+
 void run_depthwise_op(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
   const Images inputs{conv.batch, filter.rows.input, filter.columns.input, filter.inputs};
@@ -103,16 +115,7 @@ void run_cublaslt(const Conv& conv, const Context& context) {
   gemm.k = filter.inputs;
   gemm.x = {conv.x.data, filter.type, *matrix_stride(conv)};
   gemm.projection.weight = conv.packed;
-  if (conv.input_norm.is_present) {
-    LayerNorm norm{};
-    norm.rows = gemm.m;
-    norm.width = gemm.k;
-    norm.x = gemm.x;
-    norm.y = gemm.x = {context.scratch<char>(gemm.m * gemm.k * size_of(filter.type)), filter.type, gemm.k};
-    norm.eps = conv.input_norm.eps;
-    norm.subtracts_mean = conv.input_norm.subtracts_mean;
-    run(norm, context);
-  }
+  if (conv.input_norm.is_present) gemm.x = {normalize_input(conv, context).x.data, filter.type, gemm.k};
   const bool finishes = !conv.bias && conv.function == Function::kNone && !conv.residual.data &&
                         outputs.are_dense(conv.y);
   const Strided y = finishes ? conv.y : outputs.allocate(filter.type, context);

@@ -50,7 +50,9 @@ std::optional<Declined> sm90_declines(const Conv& conv, const Context& context) 
   return gemm_sm90_declines(conv, kWeights, context.device());
 }
 
-bool sm90_suits(const Conv& conv, const Context&) { return pixels_of(conv) >= 1024; }
+bool sm90_suits(const Conv& conv, const Context&) { 
+  return pixels_of(conv) * conv.filter.outputs >= 100000;
+}
 
 bool resident_suits(const Conv& conv, const Context& context) {
   return sm90_suits(conv, context) && resident_weights_suit(conv, context.device());

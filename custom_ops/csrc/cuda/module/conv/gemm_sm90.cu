@@ -100,15 +100,13 @@ std::optional<Tiling> make_tiling(const Conv& conv, Weights weights, int choice,
   tiling.ring = {static_cast<int>(stages), stage_bytes};
   tiling.shared_bytes = stages * stage_bytes + kept;
 
-  constexpr double kBytesPerCycle = 48;
+  const double sharing = ceil_div(tiling.column_tiles * tiling.row_step, device.sm_count);
   const double mma = std::max(2 * width, 64 + width) * tiling.height / 64.0;
-  const double main_loop = steps * std::max(mma, stage_bytes / kBytesPerCycle);
-  const double epilogue = 150 + width * (conv.function == Function::kNone ? 3 : 6);
-  const double block = is_resident
-                           ? tiles * std::max({main_loop, epilogue, (main_loop + epilogue + 400) / consumers}) +
-                                 kept / kBytesPerCycle / 2 + epilogue
-                           : tiles * (main_loop + consumers * epilogue + 400);
-  tiling.cycles = block * ceil_div(tiling.column_tiles * tiling.row_step, device.sm_count);
+  const double main_loop = steps * std::max(mma, stage_bytes / 64.0);
+  const double epilogue = 100 + width * (conv.function == Function::kNone ? 3 : 6);
+  const double busy = is_resident ? std::max(main_loop, epilogue) : main_loop + consumers * epilogue;
+  const double latency = (main_loop + 2 * epilogue + 1000) / (is_resident ? consumers : 1);
+  tiling.cycles = tiles * std::max(sharing * busy, latency) + (is_resident ? kept / 128 + 2 * epilogue : 0);
   return tiling;
 }
 
@@ -172,6 +170,7 @@ void run_gemm_sm90(const Conv& conv, Weights weights, const Context& context) {
                       OutputRows(conv, conv.residual),
                       conv.bias,
                       conv.input_norm,
+1.0f / filter.inputs,
                       *curve_of(conv.function),
                       TanhGate::of(conv.function),
                       conv.function == Function::kRelu6 ? 6 : INFINITY,

@@ -8,6 +8,7 @@
 // straight from registers.
 #pragma once
 
+#include "cuda/arch/keep.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/arch/tma_im2col.cuh"
 #include "cuda/gemm/tma_pipeline.cuh"
@@ -34,6 +35,7 @@ struct Params {
   OutputRows y, residual;
   const float* bias;
   Standardization norm;
+  float inverse_inputs;
   Curve curve;
   TanhGate gate;
   float ceiling;  // of kClamp
@@ -168,7 +170,7 @@ class Sums {
         for (int c = 0; c < 8; ++c) values[c] = of(fmaf(sum(half, run, c), scales[half], shifts[c]));
         auto vector = Vector<T, 8>::downcast(values);
         // Otherwise the arithmetic moves under a branch for each vector, and loses its overlap.
-        for (uint32_t& word : vector.words) asm volatile("" : "+r"(word));
+        for (uint32_t& word : vector.words) keep(word);
         if (kMayBeUnaligned && !params_.has_vectors) {
 #pragma unroll
           for (int c = 0; c < 8; ++c) {
@@ -187,15 +189,46 @@ class Sums {
   int row_, column_;
 };
 
+// With no branch, so that the compiler knows the warp to stay together.
+__device__ __forceinline__ void mbarrier_arrive_if(bool condition, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(int{condition})
+      : "memory");
+}
+
+// A consumer's place in the ring. One warp's instructions bound the main loop of a narrow tile, so
+// it counts addresses up, where a Stage would work them out.
+class Cursor {
+ public:
+  __device__ __forceinline__ Cursor(const Params& params, uint32_t memory)
+      : ring_(params.ring), memory_(memory), barriers_(memory + ring_.stages * ring_.stage_bytes) {}
+
+  __device__ __forceinline__ uint32_t data() const { return memory_ + slot_ * ring_.stage_bytes; }
+  __device__ __forceinline__ uint32_t empty() const { return barriers_ + 16 * slot_ + 8; }
+  __device__ __forceinline__ void wait_full() const { mbarrier_wait(barriers_ + 16 * slot_, phase_); }
+  __device__ __forceinline__ void advance() {
+    if (++slot_ == ring_.stages) slot_ = 0, phase_ ^= 1;
+  }
+  __device__ __forceinline__ void skip(int count) {
+#pragma unroll 1
+    for (slot_ += count; slot_ >= ring_.stages; slot_ -= ring_.stages) phase_ ^= 1;
+  }
+
+ private:
+  const Ring& ring_;
+  uint32_t memory_, barriers_;
+  int slot_ = 0, phase_ = 0;
+};
+
 // Adds a tile's share of this thread's two rows. The order within a row does not matter, so it is
 // one that has no bank conflicts.
 template <class T>
-__device__ __forceinline__ void add_moments(Moments (&moments)[2], const char* tile) {
-  const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
+__device__ __forceinline__ void add_moments(Moments (&moments)[2], uint32_t own) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int vector = lane % 8 ^ (i / 2 * 4);
-    moments[i % 2].add(Vector<T, 8>::load(tile + (row + i % 2 * 8) * 128 + vector * 16));
+    const void* from = __cvta_shared_to_generic((own ^ (i / 2 * 64)) + i % 2 * 8 * 128);
+    moments[i % 2].add<T>(Vector16<T>::load(from));
   }
 }
 
@@ -204,12 +237,14 @@ __device__ __forceinline__ void consume(const Params& params, int consumer, int 
                                         int left) {
   const int turns = params.is_resident ? params.consumers : 1;
   const int turn = params.is_resident ? consumer : 0, own_rows = 64 * (consumer - turn);
-  Stage stage(params.ring);
-  const auto skip = [&](int tiles) {
-#pragma unroll 1
-    for (int i = 0; i < tiles * params.steps; ++i) stage.advance();
-  };
-  skip(turn);
+  const uint32_t memory = __shfl_sync(kFullMask, shared_address(shared_memory()), 0);
+  const uint32_t resident = memory + params.ring.stages * params.ring.stage_bytes + kWeightsOffset;
+  // Shuffles make these cheaper to keep than to work out again.
+  const int lane = threadIdx.x % 32;
+  const int own_offset = __shfl_sync(kFullMask, (threadIdx.x % 128 / 32 * 16 + lane / 4) * 128 + lane % 8 * 16, lane);
+  const bool releases = own_offset % 2048 == 0;
+  Cursor cursor(params, memory);
+  cursor.skip(turn * params.steps);
   pdl_wait();
 #pragma unroll 1
   for (int tile = first_tile + turn * params.row_step; tile < params.row_tiles;
@@ -221,30 +256,36 @@ __device__ __forceinline__ void consume(const Params& params, int consumer, int 
     uint32_t last_stage = 0;
     fence_registers(sums.at);
 #pragma unroll 1
-    for (int step = 0; step < params.steps; ++step, stage.advance()) {
-      const char* pixels = stage.data() + own_rows * 128;
-      stage.wait_full();
-      wgmma_tile<T>(sums.at, pixels, weights_of<kWidth>(params, stage, step));
-      if (step + 1 == params.steps && turns > 1 && tile + params.row_step < params.row_tiles) {
-        named_barrier_arrive(turn + 1 == turns ? 1 : 2 + turn, 256);
+    for (int step = 0; step < params.steps; ++step, cursor.advance()) {
+      const uint32_t pixels = cursor.data() + own_rows * 128;
+      const uint32_t weights = params.is_resident ? resident + step * kWidth * 128 : cursor.data() + params.height * 128;
+      cursor.wait_full();
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        wgmma<T, false>(sums.at, wgmma_descriptor<1024>(pixels, 32 * k), wgmma_descriptor<1024>(weights, 32 * k), true);
       }
-      if (params.norm.is_present) add_moments<T>(moments, pixels);
+      wgmma_commit();
+      if (params.norm.is_present) add_moments<T>(moments, pixels + own_offset);
       wgmma_wait<1>();
-      if (step > 0 && threadIdx.x % 32 == 0) mbarrier_arrive(last_stage);
-      last_stage = stage.empty();
+      mbarrier_arrive_if(releases && step > 0, last_stage);
+      last_stage = cursor.empty();
+    }
+    if (turns > 1 && tile + params.row_step < params.row_tiles) {
+      named_barrier_arrive(turn + 1 == turns ? 1 : 2 + turn, 256);
     }
     float scales[2] = {1, 1};
     if (params.norm.is_present) {
-      const float inverse_count = __frcp_rn(params.inputs);
       for (int half = 0; half < 2; ++half) {
-        scales[half] = moments[half].of_row().scale(params.norm, inverse_count);
+        const float scale = standardizing_scale(params.norm, moments[half].on_diagonal(), params.inverse_inputs);
+        scales[half] = __shfl_sync(kFullMask, scale, Moments::diagonal_lane());
       }
     }
     wgmma_wait<0>();
     fence_registers(sums.at);
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(last_stage);
+    mbarrier_arrive_if(releases, last_stage);
     sums.store(scales);
-    skip(turns - 1);
+    cursor.skip((turns - 1) * params.steps);
   }
 }
 
@@ -268,8 +309,10 @@ __global__ void __launch_bounds__(128 * kMaxConsumers + producer_threads(kWidth)
   if (warp < producer) {
     if constexpr (producer_threads(kWidth) == 128) setmaxnreg_inc<160>();
     float* bias = reinterpret_cast<float*>(after_stages(params) + kBiasOffset);
-    for (int i = threadIdx.x; i < kWidth; i += 32 * producer) {
-      bias[i] = params.bias && left + i < params.outputs ? params.bias[left + i] : 0;
+#pragma unroll
+    for (int first = 0; first < kWidth; first += 128) {
+      const int i = min(first + threadIdx.x, kWidth - 1);
+      bias[i] = params.bias ? params.bias[min(left + i, params.outputs - 1)] : 0;
     }
     named_barrier_sync(1 + kMaxConsumers, 32 * producer);
     consume<T, kWidth>(params, warp / 4, first_tile, left);

@@ -6,6 +6,7 @@
 // sums meet in shared memory for the epilogue.
 #pragma once
 
+#include "cuda/arch/keep.cuh"
 #include "cuda/arch/mma_step.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/module/conv/moments.cuh"
@@ -81,6 +82,9 @@ class Loader {
       corners_[i] = x + pixel.image * params.x_strides[0] + tops_[i] * params.x_strides[1] +
                     lefts_[i] * params.x_strides[2];
     }
+    keep(to_), keep(first_k_), keep(outputs_left_), keep(weights_);
+#pragma unroll
+    for (const T*& corner : corners_) keep(corner);
   }
 
   __device__ __forceinline__ void load_weights(int round, int stage) const {
@@ -204,13 +208,13 @@ class Writer {
         for (int i = 0; i < 8; ++i) values[i] += more[i];
       }
       if (normalizes<T>(params_)) {
-        Moments moments;
+        float2 moments = {};
 #pragma unroll
         for (int split = 0; split < S::kSplits; ++split) {
-          moments.sum += sums(split)[S::kPitch - 2];
-          moments.squares += sums(split)[S::kPitch - 1];
+          const float2 part = *reinterpret_cast<const float2*>(sums(split) + S::kColumns);
+          moments.x += part.x, moments.y += part.y;
         }
-        scale = moments.scale(params_.norm, params_.inverse_inputs);
+        scale = standardizing_scale(params_.norm, moments, params_.inverse_inputs);
       }
       bias_.upcast(more);
 #pragma unroll
@@ -259,7 +263,7 @@ class Writer {
 };
 
 template <class T, class S>
-__global__ void __launch_bounds__(kThreads, S::kWarpRows == 16 ? (sizeof(T) == 2 ? 6 : 4) : 2)
+__global__ void __launch_bounds__(kThreads, S::kWarpRows == 16 ? 4 : 2)
     implicit_gemm(const __grid_constant__ Params params) {
   constexpr int kCount = kPerVector<T>, kDown = S::kWarpRows / 8, kAcross = S::kColumns / 8;
   pdl_launch_dependents();
@@ -283,7 +287,7 @@ __global__ void __launch_bounds__(kThreads, S::kWarpRows == 16 ? (sizeof(T) == 2
 
   pdl_wait();
   scale.load(params);
-#pragma unroll
+#pragma unroll 1
   for (int round = 0; round < S::kStages - 1; ++round) {
     if (round < early) loader.load_pixels(round, round);
     cp_async_commit();
@@ -331,10 +335,7 @@ __global__ void __launch_bounds__(kThreads, S::kWarpRows == 16 ? (sizeof(T) == 2
     for (int j = 0; j < kAcross; ++j) {
       pairs[4 * j + lane % 4] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
     }
-    if (normalizes<T>(params)) {
-      const Moments row = moments[i].of_row();
-      pairs[4 * kAcross + lane % 4] = {row.sum, row.squares};
-    }
+    if (normalizes<T>(params) && lane == Moments::diagonal_lane()) pairs[4 * kAcross] = moments[i].on_diagonal();
   }
   __syncthreads();
   writer.write(partial);
