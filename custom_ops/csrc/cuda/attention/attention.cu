@@ -4,7 +4,7 @@
 #include "cuda/attention/flash_sm80.cuh"
 #include "cuda/attention/flash_sm90.cuh"
 #include "cuda/attention/generic_fp32.cuh"
-#include "cuda/attention/resident_keys.h"
+#include "cuda/attention/short_sequences.h"
 #include "cuda/attention/split_kv_merge.cuh"
 #include "cuda/runtime/launch.cuh"
 
@@ -151,17 +151,29 @@ std::optional<Declined> sm90_declines(const Problem& problem, const Context& con
 
 bool sm90_suits(const Problem& problem, const Context&) { return problem.max_keys > 128; }
 
-std::optional<Declined> resident_declines(const Problem& problem, const Context& context) {
+std::optional<Declined> split_declines(const Problem& problem, const Context& context) {
   if (const auto declined = sm80_declines(problem, context)) return declined;
-  return resident_keys_declines(problem, context);
+  return short_sequences_decline(problem);
+}
+
+// Every 16 queries read all the keys again, so it is for problems that leave the GPU room.
+bool split_suits(const Problem& problem, const Context& context) {
+  const int64_t tiles = problem.queries.count * problem.heads * ceil_div(most_rows(problem), 16);
+  return tiles * ceil_div(problem.max_keys, 32) <= 16 * context.device().sm_count;
+}
+
+std::optional<Declined> resident_declines(const Problem& problem, const Context& context) {
+  if (!context.device().hopper) return Declined::kArchitecture;
+  return split_declines(problem, context);
 }
 
 bool resident_suits(const Problem& problem, const Context&) {
-  return problem.max_keys * std::max(problem.head_dim, problem.value_dim) <= 384 * 64;
+  return problem.mask.data || problem.max_keys <= 384;
 }
 
 constexpr Candidate<Problem, Context> kCandidates[] = {
-    {"resident_keys", run_resident_keys, resident_declines, resident_suits},
+    {"split_keys", run_split_keys, split_declines, split_suits},
+    {"resident_keys", run_resident_keys_sm90, resident_declines, resident_suits},
     {"warpgroups", run_kernels<sm90_kernel, sm80_kernel>, sm90_declines, sm90_suits},
     {"warps", run_kernels<sm80_kernel, sm80_kernel>, sm80_declines},
     {"general", run_kernels<fp32_kernel, fp32_kernel>},

@@ -73,42 +73,6 @@ class OnlineSoftmax {
     rescale(sums);
   }
 
-  // Gathers into the block's first warp what `warps` have found with update_unmasked(), for the
-  // same rows and different keys. It returns true in that warp.
-  template <int kBlocks>
-  __device__ __forceinline__ bool merge_warps(float (&sums)[kBlocks][4], float4* memory, int warps) {
-    const auto of_warp = [&](int warp) { return memory + warp * 32 * (kBlocks + 1) + threadIdx.x % 32; };
-    float4* own = of_warp(threadIdx.x / 32);
-    own[32 * kBlocks] = {max_[0], max_[1], sum_[0], sum_[1]};
-#pragma unroll
-    for (int j = 0; j < kBlocks; ++j) own[32 * j] = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
-    __syncthreads();
-    if (threadIdx.x >= 32) return false;
-#pragma unroll 1
-    for (int warp = 1; warp < warps; ++warp) {
-      const float4* other = of_warp(warp);
-      const float4 stats = other[32 * kBlocks];
-      float factors[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float other_max = half ? stats.y : stats.x, both = fmaxf(max_[half], other_max);
-        const float base = both == -INFINITY ? 0.0f : both;
-        rescale_[half] = approx_exp2(max_[half] - base);
-        factors[half] = approx_exp2(other_max - base);
-        max_[half] = both;
-        sum_[half] = sum_[half] * rescale_[half] + (half ? stats.w : stats.z) * factors[half];
-      }
-      rescale(sums);
-#pragma unroll
-      for (int j = 0; j < kBlocks; ++j) {
-        const float4 more = other[32 * j];
-        sums[j][0] += more.x * factors[0], sums[j][1] += more.y * factors[0];
-        sums[j][2] += more.z * factors[1], sums[j][3] += more.w * factors[1];
-      }
-    }
-    return true;
-  }
-
   // Leaves this split's output for split_kv_merge. `unit` is that of the scores.
   template <int kBlocks>
   __device__ __forceinline__ void store_partial(const TileScheduler& scheduler,

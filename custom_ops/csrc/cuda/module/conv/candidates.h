@@ -65,12 +65,13 @@ inline bool has_output_vectors(const Conv& conv, const Strided& tensor) {
       8);
 }
 
-// A dense kernel needs x in the filter's type and in vectors of 16 bytes, as the weights are
-// packed. This copies x to scratch memory in that form, applying the input scale and unfolding a
-// stem's windows, and returns the same convolution on the copy.
-Conv unfold(const Conv& conv, const Context& context);
+// Each of these prepares x in scratch memory, and returns the same convolution on that copy.
 
-// The same for the input norm, which it runs as a kernel of its own. x must be a plain matrix.
+// Dense, with its channels last, in the filter's type, and with the input scale applied.
+Conv copy_input(const Conv& conv, const Context& context);
+// In vectors of 16 bytes, as the dense weights are packed. x must have the filter's type.
+Conv unfold(const Conv& conv, const Context& context);
+// With the input norm applied. x must be a plain matrix.
 Conv normalize_input(const Conv& conv, const Context& context);
 
 // The pixels and channels that a block of the implicit GEMM owns.
@@ -94,7 +95,7 @@ std::optional<Declined> depthwise_patch_declines(const Conv& conv, const Context
 void run_depthwise_patch(const Conv& conv, const Context& context);
 void run_depthwise_op(const Conv& conv, const Context& context);
 
-// Runs the chosen kernel on a depthwise layer, or on a dense one whose x needs no unfold().
+// Runs the chosen kernel on a depthwise layer, or on a dense one whose x is prepared.
 void run_candidate(const Conv& conv, Chooser& chooser, const Context& context);
 std::vector<tune::Timing> measure_candidates(const Conv& conv, const Context& context);
 

@@ -61,6 +61,18 @@ DepthwiseConv::Axis as_axis(const Window& window) {
 
 }  // namespace
 
+Conv copy_input(const Conv& conv, const Context& context) {
+  const Filter& filter = conv.filter;
+  const Images inputs{conv.batch, filter.rows.input, filter.columns.input, filter.inputs};
+  const Strided& scale = conv.input_scale;
+  Conv result = conv;
+  result.x = inputs.allocate(filter.type, context);
+  result.input_scale = {};
+  inputs.map(conv.x, nullptr, Function::kNone, Opcode::kMultiply,
+             {scale.data, scale.type, {scale.strides[0], 0, 0, scale.strides[1]}}, result.x, context);
+  return result;
+}
+
 Conv normalize_input(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
   const Images inputs{conv.batch, filter.rows.input, filter.columns.input, filter.inputs};
@@ -77,13 +89,8 @@ void run_depthwise_op(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
   const Images inputs{conv.batch, filter.rows.input, filter.columns.input, filter.inputs};
   const Images outputs{conv.batch, filter.rows.output, filter.columns.output, filter.outputs};
-  Strided x = conv.x;
-  if (x.type != filter.type || !inputs.are_dense(x) || conv.input_scale.data) {
-    const Strided& scale = conv.input_scale;
-    x = inputs.allocate(filter.type, context);
-    inputs.map(conv.x, nullptr, Function::kNone, Opcode::kMultiply,
-               {scale.data, scale.type, {scale.strides[0], 0, 0, scale.strides[1]}}, x, context);
-  }
+  const bool is_ready = conv.x.type == filter.type && inputs.are_dense(conv.x) && !conv.input_scale.data;
+  const Strided x = is_ready ? conv.x : copy_input(conv, context).x;
   const std::optional<Activation> activation = as_activation(conv.function);
   const bool finishes = activation && !conv.residual.data && outputs.are_dense(conv.y);
   const Strided y = finishes ? conv.y : outputs.allocate(filter.type, context);

@@ -99,15 +99,18 @@ std::string bucket_of(const Conv& conv) {
   return bucket.flag("residual", conv.residual.data).flag("scale", conv.input_scale.data).text();
 }
 
-bool is_ready_for_kernels(const Conv& conv) {
+// Launches whatever the dense kernels need done to x first.
+Conv prepare_input(Conv conv, const Context& context) {
   const Filter& filter = conv.filter;
-  if (packing_of(filter) == Packing::kDepthwise) return true;
-  return packing_of(filter) == Packing::kDense && conv.x.type == filter.type &&
-         comes_in_vectors(conv.x,
-                          {conv.batch, filter.rows.input, filter.columns.input,
-                           filter.inputs / filter.groups},
-                          16 / size_of(filter.type)) &&
-         (!conv.input_scale.data || implicit_gemm_scales(conv, BlockTile::k16x32));
+  if (packing_of(filter) == Packing::kDepthwise) return conv;
+  if (conv.x.type != filter.type ||
+      (conv.input_scale.data && !implicit_gemm_scales(conv, BlockTile::k16x32))) {
+    conv = copy_input(conv, context);
+  }
+  const bool has_vectors = comes_in_vectors(
+      conv.x, {conv.batch, filter.rows.input, filter.columns.input, filter.inputs / filter.groups},
+      16 / size_of(filter.type));
+  return packing_of(filter) == Packing::kDense && has_vectors ? conv : unfold(conv, context);
 }
 
 }  // namespace
@@ -127,7 +130,7 @@ void run(const Conv& conv, const Context& context) {
   if (conv.y.type != type || (conv.residual.data && conv.residual.type != type)) {
     throw std::logic_error("a convolution's output and residual must have its filter's type");
   }
-  const Conv ready = conv::is_ready_for_kernels(conv) ? conv : conv::unfold(conv, context);
+  const Conv ready = conv::prepare_input(conv, context);
   Timer timer(context);
   tune::Tuner tuner("Conv", [&] { return conv::bucket_of(ready); }, timer);
   if (tune::Tuner::tunes()) tuner.tune([&] { return conv::measure_candidates(ready, context); });

@@ -84,6 +84,7 @@ std::optional<Tiling> make_tiling(const Conv& conv, Weights weights, int choice,
                                   int blocks_on_sm, const Device& device) {
   const bool is_resident = weights == Weights::kResident;
   const int64_t width = kWidths[choice], steps = steps_of(conv.filter);
+  if (conv.input_scale.data && !can_scale(width)) return std::nullopt;
   Tiling tiling{choice, consumers, is_resident ? 64 : 64 * consumers};
   tiling.column_tiles = ceil_div(conv.filter.outputs, width);
   tiling.row_tiles = ceil_div(pixels_of(conv), tiling.height);
@@ -138,7 +139,7 @@ std::optional<Declined> gemm_sm90_declines(const Conv& conv, Weights weights,
   using namespace sm90;
   if (!device.hopper) return Declined::kArchitecture;
   if (conv.filter.type == DType::kFloat32) return Declined::kType;
-  if (conv.filter.groups > 1 || conv.input_scale.data || !curve_of(conv.function)) {
+  if (conv.filter.groups > 1 || !curve_of(conv.function)) {
     return Declined::kOption;
   }
   const bool is_linear = conv.function == Function::kNone;
@@ -169,6 +170,8 @@ void run_gemm_sm90(const Conv& conv, Weights weights, const Context& context) {
                       OutputRows(conv, conv.y),
                       OutputRows(conv, conv.residual),
                       conv.bias,
+conv.input_scale.data,
+conv.input_scale.strides[0],
                       conv.input_norm,
 1.0f / filter.inputs,
                       *curve_of(conv.function),

@@ -25,6 +25,9 @@ inline constexpr int kBiasOffset = 256, kWeightsOffset = 1024;
 // Wide tiles take registers from a whole producer warpgroup.
 SSMRT_INLINE constexpr int producer_threads(int width) { return width > 128 ? 128 : 32; }
 
+// The widest tile has no registers left for an input scale.
+SSMRT_INLINE constexpr bool can_scale(int width) { return width <= 128; }
+
 // The functions that the epilogue has. It is written out for every sum, so they are few.
 enum class Curve { kLine, kClamp, kHardSwish, kTanhGate };
 
@@ -34,6 +37,8 @@ struct Params {
   Axis rows, columns;
   OutputRows y, residual;
   const float* bias;
+  const void* scale;
+  int64_t scale_stride;
   Standardization norm;
   float inverse_inputs;
   Curve curve;
@@ -221,16 +226,41 @@ class Cursor {
   int slot_ = 0, phase_ = 0;
 };
 
-// Adds a tile's share of this thread's two rows. The order within a row does not matter, so it is
-// one that has no bank conflicts.
-template <class T>
-__device__ __forceinline__ void add_moments(Moments (&moments)[2], uint32_t own) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const void* from = __cvta_shared_to_generic((own ^ (i / 2 * 64)) + i % 2 * 8 * 128);
-    moments[i % 2].add<T>(Vector16<T>::load(from));
-  }
+// A thread's share of a tile is four vectors, in turn from its two rows, with no bank conflicts.
+__device__ __forceinline__ void* own_vector(uint32_t first, int i) {
+  return __cvta_shared_to_generic((first ^ (i / 2 * 64)) + i % 2 * 8 * 128);
 }
+
+// Multiplies a thread's share of a tile by the input scale.
+template <class T>
+class InputScale {
+ public:
+  __device__ __forceinline__ InputScale(const Params& params, int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      images_[half] = params.pixels[min(row + 8 * half, params.pixels.count - 1)].image;
+    }
+  }
+
+  __device__ __forceinline__ void apply(const Params& params, const Cursor& cursor, int step, uint32_t own) const {
+    const int channel = step * kTileSide + 8 * (threadIdx.x % 8 ^ threadIdx.x % 32 / 4);
+    Vector16<T> factors[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      factors[i] = Vector16<T>::load(static_cast<const T*>(params.scale) + images_[i % 2] * params.scale_stride +
+                                     min(channel ^ (i / 2 * 32), params.inputs - 8));
+    }
+    cursor.wait_full();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) factors[i] = multiply(factors[i], Vector16<T>::load(own_vector(own, i)));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) factors[i].store(own_vector(own, i));
+    fence_proxy_async();
+  }
+
+ private:
+  int images_[2];
+};
 
 template <class T, int kWidth>
 __device__ __forceinline__ void consume(const Params& params, int consumer, int first_tile,
@@ -251,6 +281,7 @@ __device__ __forceinline__ void consume(const Params& params, int consumer, int 
        tile += turns * params.row_step) {
     Sums<T, kWidth> sums(params, tile * params.height + own_rows, left);
     Moments moments[2];
+    const InputScale<T> scale(params, tile * params.height + own_rows + own_offset / 128);
     // An mbarrier tells only two phases apart, so a consumer must not wait before its turn.
     if (turns > 1 && tile != first_tile) named_barrier_sync(1 + turn, 256);
     uint32_t last_stage = 0;
@@ -259,14 +290,22 @@ __device__ __forceinline__ void consume(const Params& params, int consumer, int 
     for (int step = 0; step < params.steps; ++step, cursor.advance()) {
       const uint32_t pixels = cursor.data() + own_rows * 128;
       const uint32_t weights = params.is_resident ? resident + step * kWidth * 128 : cursor.data() + params.height * 128;
-      cursor.wait_full();
+      if (can_scale(kWidth) && params.scale) {
+        scale.apply(params, cursor, step, pixels + own_offset);
+        named_barrier_sync(2 + kMaxConsumers + consumer, 128);
+      } else {
+        cursor.wait_full();
+      }
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         wgmma<T, false>(sums.at, wgmma_descriptor<1024>(pixels, 32 * k), wgmma_descriptor<1024>(weights, 32 * k), true);
       }
       wgmma_commit();
-      if (params.norm.is_present) add_moments<T>(moments, pixels + own_offset);
+      if (params.norm.is_present) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) moments[i % 2].add<T>(Vector16<T>::load(own_vector(pixels + own_offset, i)));
+      }
       wgmma_wait<1>();
       mbarrier_arrive_if(releases && step > 0, last_stage);
       last_stage = cursor.empty();
@@ -277,8 +316,8 @@ __device__ __forceinline__ void consume(const Params& params, int consumer, int 
     float scales[2] = {1, 1};
     if (params.norm.is_present) {
       for (int half = 0; half < 2; ++half) {
-        const float scale = standardizing_scale(params.norm, moments[half].on_diagonal(), params.inverse_inputs);
-        scales[half] = __shfl_sync(kFullMask, scale, Moments::diagonal_lane());
+        const float own = standardizing_scale(params.norm, moments[half].on_diagonal(), params.inverse_inputs);
+        scales[half] = __shfl_sync(kFullMask, own, Moments::diagonal_lane());
       }
     }
     wgmma_wait<0>();

@@ -156,23 +156,11 @@ class InputScale {
   __device__ __forceinline__ void apply(Vector16<T> (&a)[S::kWarpRows / 8], int k) const {
 #pragma unroll
     for (int i = 0; i < S::kWarpRows / 8; ++i) {
-      const auto factors = Vector16<T>::load(shared_memory() + rows_[i] + k * sizeof(T));
-#pragma unroll
-      for (int w = 0; w < 4; ++w) a[i].words[w] = multiply(a[i].words[w], factors.words[w]);
+      a[i] = multiply(a[i], Vector16<T>::load(shared_memory() + rows_[i] + k * sizeof(T)));
     }
   }
 
  private:
-  static __device__ __forceinline__ uint32_t multiply(uint32_t a, uint32_t b) {
-    if constexpr (sizeof(T) == 4) {
-      return __float_as_uint(__uint_as_float(a) * __uint_as_float(b));
-    } else {
-      using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
-      const Pair product = __hmul2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
-      return reinterpret_cast<const uint32_t&>(product);
-    }
-  }
-
   int first_image_ = 0, count_ = 0, rows_[S::kWarpRows / 8] = {};
 };
 

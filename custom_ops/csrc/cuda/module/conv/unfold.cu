@@ -1,105 +1,109 @@
 // Copies a convolution's input into the form that the dense kernels read (im2col, for a stem). A
 // thread owns one vector of 16 bytes, for which it works out the channels and taps once, in several
-// pixels.
+// pixels. It reads Words: single elements, or as many taps as lie side by side in a patch.
 #include "cuda/arch/pdl.cuh"
-#include "cuda/module/access.cuh"
 #include "cuda/module/conv/pixels.cuh"
-#include "cuda/arch/mma_step.cuh"
 
 namespace ssmrt::cuda::conv {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kResident = 4;
 
+// Columns and strides count Words.
 struct Params {
   PixelGrid pixels;
   Axis rows, columns;
   FastDivmod column_taps, row_taps, vectors, group_vectors;
   int inputs;  // of a group
   int slots;   // pixels that are copied at once
-  Strided x, scale;
-  void* copy;
+  Strided x;
+  uint4* copy;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) unfold_input(const __grid_constant__ Params params) {
-  constexpr int kCount = kPerVector<T>;
+template <class Word>
+__global__ void __launch_bounds__(kThreads, kResident) unfold_input(const __grid_constant__ Params params) {
+  constexpr int kCount = 16 / sizeof(Word), kAhead = kCount > 2 ? 2 : 4;
   pdl_launch_dependents();
-  const Strided& x = params.x;
+  const int64_t* strides = params.x.strides;
   int slot = blockIdx.x * kThreads + threadIdx.x;
   const int vector = params.vectors.divmod(slot);
   int group = vector, down[kCount], across[kCount];
   const int first = params.group_vectors.divmod(group) * kCount;
-  int64_t offsets[kCount];
+  const Word* taps[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     int channel = first + i;
     across[i] = params.column_taps.divmod(channel) * params.columns.dilation;
     down[i] = params.row_taps.divmod(channel) * params.rows.dilation;
-    offsets[i] = down[i] * x.strides[1] + across[i] * x.strides[2] +
-                 (group * params.inputs + channel) * x.strides[3];
+    taps[i] = static_cast<const Word*>(params.x.data) + down[i] * strides[1] +
+              across[i] * strides[2] + (group * params.inputs + channel) * strides[3];
     if (channel >= params.inputs) down[i] = INT32_MIN / 2;  // which reads as padding
   }
   pdl_wait();
   if (slot >= params.slots) return;
 #pragma unroll 1
-  for (int64_t index = slot; index < params.pixels.count; index += params.slots) {
-    const Pixel pixel = params.pixels[index];
-    const int top = params.rows.first(pixel.row), left = params.columns.first(pixel.column);
-    const int64_t corner = pixel.image * x.strides[0] + top * x.strides[1] + left * x.strides[2];
-    const auto is_present = [&](int i) {
-      return params.rows.holds(top + down[i]) && params.columns.holds(left + across[i]);
-    };
-    float values[kCount];
-    with_type(x.type, [&](auto zero) {
-      const auto* from = static_cast<const decltype(zero)*>(x.data) + corner;
-      decltype(zero) stored[kCount];
+  for (int64_t start = slot; start < params.pixels.count; start += kAhead * params.slots) {
+    union {
+      Word words[kCount];
+      uint4 whole;
+    } loaded[kAhead];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) stored[i] = is_present(i) ? from[offsets[i]] : zero;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = to_float(stored[i]);
-    });
-    if (const Strided& scale = params.scale; scale.data) {
+    for (int j = 0; j < kAhead; ++j) {
+      const Pixel pixel = params.pixels[min(start + j * params.slots, params.pixels.count - int64_t{1})];
+      const int top = params.rows.first(pixel.row), left = params.columns.first(pixel.column);
+      const int64_t corner = pixel.image * strides[0] + top * strides[1] + left * strides[2];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const int channel = group * params.inputs +
-                            params.row_taps.quotient(params.column_taps.quotient(first + i));
-        float factor[1] = {};
-        if (is_present(i)) {
-          read(scale, pixel.image * scale.strides[0] + channel * scale.strides[1], factor);
-        }
-        values[i] *= factor[0];
+        const bool is_inside = params.rows.holds(top + down[i]) && params.columns.holds(left + across[i]);
+        loaded[j].words[i] = is_inside ? taps[i][corner] : Word{};
       }
     }
-    store_floats(static_cast<T*>(params.copy) + (index * params.vectors.value() + vector) * kCount,
-                 values);
+#pragma unroll
+    for (int j = 0; j < kAhead; ++j) {
+      const int64_t index = start + j * params.slots;
+      if (index < params.pixels.count) params.copy[index * params.vectors.value() + vector] = loaded[j].whole;
+    }
   }
 }
 
 Window one_tap(int64_t size) { return {size, size}; }
 
+// Makes an element of x two neighbouring columns, if every window has both or neither.
+bool join_columns(Strided& x, Window& columns, int64_t bytes) {
+  const int64_t all = x.strides[0] | x.strides[1] | x.strides[3] | columns.input | columns.taps |
+                      columns.stride | columns.pad;
+  if (bytes == 16 || all % 2 || x.strides[2] != 1 || columns.dilation != 1 || !aligned(2 * bytes, x.data)) {
+    return false;
+  }
+  for (int64_t* count : {&x.strides[0], &x.strides[1], &x.strides[3], &columns.input, &columns.taps,
+                         &columns.stride, &columns.pad}) {
+    *count /= 2;
+  }
+  return true;
+}
+
 }  // namespace
 
 Conv unfold(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
-  const bool is_stem = packing_of(filter) == Packing::kUnfolded;
   Conv copying = conv, result = conv;
-  if (is_stem) {
-    result.filter.rows = one_tap(filter.rows.output);
-    result.filter.columns = one_tap(filter.columns.output);
+  Window &rows = copying.filter.rows, &columns = copying.filter.columns;
+  if (packing_of(filter) == Packing::kUnfolded) {
+    result.filter.rows = one_tap(rows.output);
+    result.filter.columns = one_tap(columns.output);
   } else {
-    copying.filter.rows = one_tap(filter.rows.input);
-    copying.filter.columns = one_tap(filter.columns.input);
+    rows = one_tap(rows.input);
+    columns = one_tap(columns.input);
   }
-  const Window &rows = copying.filter.rows, &columns = copying.filter.columns;
   const int64_t size = size_of(filter.type), pixels = pixels_of(copying);
   const int64_t width = filter.groups * packed_inputs(filter), vectors = width * size / 16;
   result.filter.inputs = width;
-  result.input_scale = {};
   result.x = {context.scratch<char>(pixels * width * size),
               filter.type,
               {rows.output * columns.output * width, columns.output * width, width, 1}};
-  const int slots = std::min(pixels, ceil_div(2048 * context.device().sm_count, vectors));
+  int64_t bytes = size;
+  while (join_columns(copying.x, columns, bytes)) bytes *= 2;
+  const int slots = std::clamp<int64_t>(kThreads * kResident * context.device().sm_count / vectors, 1, pixels);
   const Params params{PixelGrid(copying),
                       Axis(rows),
                       Axis(columns),
@@ -109,13 +113,13 @@ Conv unfold(const Conv& conv, const Context& context) {
                       FastDivmod(vectors / filter.groups),
                       narrow(filter.inputs / filter.groups),
                       slots,
-                      conv.x,
-                      conv.input_scale,
-                      result.x.data};
-  with_type(filter.type, [&](auto t) {
-    launch_pdl(unfold_input<decltype(t)>, ceil_div(slots * vectors, kThreads), kThreads, 0, context,
-               params);
-  });
+                      copying.x,
+                      static_cast<uint4*>(result.x.data)};
+  launch_pdl(bytes == 2   ? unfold_input<uint16_t>
+             : bytes == 4 ? unfold_input<uint32_t>
+             : bytes == 8 ? unfold_input<uint64_t>
+                          : unfold_input<uint4>,
+             ceil_div(slots * vectors, kThreads), kThreads, 0, context, params);
   return result;
 }
 
