@@ -12,7 +12,7 @@
 namespace ssmrt::cuda::attention {
 namespace {
 
-constexpr int kRows = 64, kKeyStep = 32, kRun = 128;
+constexpr int kRows = 64, kKeyStep = 32;
 
 struct Plan {
   FastDivmod parts, heads;  // a part is the tiles of one head that a block takes
@@ -21,6 +21,8 @@ struct Plan {
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int kRun = 128;  // the keys of one step of the softmax
 
 // The bytes of a mask that a block's queries read, as one bit each in shared memory.
 class MaskBits {
@@ -174,6 +176,7 @@ __global__ void __launch_bounds__(128, kWidth == 32 ? 4 : 3)
       constexpr int kKeys = decltype(count)::value;
       float scores[kKeys / 8][4];
       fence_registers(queries);
+      fence_registers(scores);
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kWidth / 16; ++k) {

@@ -40,8 +40,21 @@ __device__ __forceinline__ void activate_eight(Function function, float (&values
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 3)
-    layer_norm(const __grid_constant__ LayerNorm norm, int lane_bits, float inverse_width) {
+// With a type T, the norm has nothing but x and y, both of that type. That halves its registers.
+template <class T>
+__device__ __forceinline__ LayerNorm specialize(LayerNorm norm) {
+  if constexpr (!std::is_void_v<T>) {
+    norm.x.type = norm.y.type = sizeof(T) == 4 ? DType::kFloat32 : kIsHalf<T> ? DType::kFloat16 : DType::kBFloat16;
+    norm.residual = norm.sum = norm.gate = {};
+    norm.function = Function::kNone;
+  }
+  return norm;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, std::is_void_v<T> ? 3 : 5)
+    layer_norm(const __grid_constant__ LayerNorm given, int lane_bits, float inverse_width) {
+  const LayerNorm norm = specialize<T>(given);
   __shared__ float of_warps[2][kThreads / 32];
   pdl_launch_dependents();
   const int width = norm.width, lanes = 1 << lane_bits;
@@ -163,7 +176,12 @@ void run(const LayerNorm& norm, const Context& context) {
   int lane_bits = 0;
   while (1 << lane_bits < std::min<int64_t>(wanted, kThreads)) ++lane_bits;
   const int threads = std::max(1 << lane_bits, is_small ? 128 : kThreads);
-  launch_pdl(fits ? layer_norm : layer_norm_general, ceil_div(norm.rows << lane_bits, threads),
+  auto kernel = fits ? layer_norm<void> : layer_norm_general;
+  if (fits && norm.x.type == norm.y.type && !norm.residual.data && !norm.sum.data && !norm.gate.data &&
+      norm.function == Function::kNone) {
+    with_type(norm.x.type, [&](auto t) { kernel = layer_norm<decltype(t)>; });
+  }
+  launch_pdl(kernel, ceil_div(norm.rows << lane_bits, threads),
              threads, fits ? 2 * norm.width * sizeof(float) : 0, context, norm, lane_bits,
              1.0f / norm.width);
 }

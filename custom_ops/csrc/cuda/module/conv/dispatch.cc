@@ -50,8 +50,10 @@ std::optional<Declined> sm90_declines(const Conv& conv, const Context& context) 
   return gemm_sm90_declines(conv, kWeights, context.device());
 }
 
-bool sm90_suits(const Conv& conv, const Context&) { 
-  return pixels_of(conv) * conv.filter.outputs >= 100000;
+// Each of its steps has more latency than a round of the implicit GEMM, which wins on small layers.
+bool sm90_suits(const Conv& conv, const Context&) {
+  const Filter& filter = conv.filter;
+  return pixels_of(conv) * filter.outputs >= 50000 || filter.inputs * taps_of(filter) >= 768;
 }
 
 bool resident_suits(const Conv& conv, const Context& context) {
@@ -106,6 +108,11 @@ Conv prepare_input(Conv conv, const Context& context) {
   if (conv.x.type != filter.type ||
       (conv.input_scale.data && !implicit_gemm_scales(conv, BlockTile::k16x32))) {
     conv = copy_input(conv, context);
+  }
+  // Every tile of outputs would gather the moments again, which on many pixels costs more than a pass.
+  if (conv.input_norm.is_present && matrix_stride(conv) && filter.outputs > 1024 &&
+      pixels_of(conv) * filter.outputs >= 32768 * context.device().sm_count) {
+    return normalize_input(conv, context);
   }
   const bool has_vectors = comes_in_vectors(
       conv.x, {conv.batch, filter.rows.input, filter.columns.input, filter.inputs / filter.groups},

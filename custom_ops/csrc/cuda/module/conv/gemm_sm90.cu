@@ -62,70 +62,98 @@ CUtensorMap x_map(const Conv& conv, int height) {
       {1, cuuint32_t(columns.stride), cuuint32_t(rows.stride), 1}, height);
 }
 
-// A box is 32 rows, of which row 8 q + 2 j + i arrives as row 8 j + 2 q + i.
-CUtensorMap weights_map(const Conv& conv) {
+// Of every 32 rows, row 8 q + 2 j + i arrives as row 8 j + 2 q + i. The axes are K, i, q, j and the
+// number of the 32.
+CUtensorMap weights_map(const Conv& conv, cuuint32_t width) {
+  static const auto encode =
+      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
   const cuuint64_t k = conv.filter.inputs * taps_of(conv.filter);
-  const cuuint64_t last_box = round_up(conv.filter.outputs, kPackedRows) - kPackedRows;
-  return make_tensor_map(conv.packed, CU_TENSOR_MAP_DATA_TYPE_UINT16, {k, 2, 4, last_box / 2 + 4},
-                         {2 * k, 16 * k, 4 * k}, {kTileSide, 2, 4, 4}, CU_TENSOR_MAP_SWIZZLE_128B,
-                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  const cuuint64_t sizes[] = {k, 2, 4, 4, cuuint64_t(ceil_div(conv.filter.outputs, kPackedRows))};
+  const cuuint64_t strides[] = {2 * k, 16 * k, 4 * k, 64 * k};
+  const cuuint32_t box[] = {kTileSide, 2, 4, 4, width / kPackedRows}, steps[] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(conv.packed), sizes,
+                        strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    throw std::runtime_error("CUDA, describing a layer's weights: the driver refused their layout");
+  }
+  return map;
 }
 
 struct Tiling {
   int choice;  // in kWidths
-  int consumers, height;
-  int64_t column_tiles, row_tiles, row_step;
-  Ring ring;
-  int shared_bytes;
+  int consumers, blocks_on_sm, split_bits;
+  int height = 0, stages = 0, stage_bytes = 0, sums_offset = 0, shared_bytes = 0;
+  int64_t steps = 0, column_tiles = 0, row_tiles = 0, row_step = 0;
+  int64_t tiles = 0;  // of a block
+
+  int64_t blocks() const { return column_tiles * row_step << split_bits; }
+};
+
+// Fills in what follows from the first four members. False if they do not suit the problem.
+bool complete(Tiling& tiling, const Conv& conv, bool is_resident, const Device& device) {
+  const int64_t width = kWidths[tiling.choice], splits = 1 << tiling.split_bits;
+  tiling.height = is_resident ? 64 : 64 * tiling.consumers;
+  tiling.steps = steps_of(conv.filter) / splits;
+  tiling.column_tiles = ceil_div(conv.filter.outputs, width);
+  tiling.row_tiles = ceil_div(pixels_of(conv), tiling.height);
+  const int64_t slots = tiling.blocks_on_sm * device.sm_count / splits;
+  tiling.tiles = ceil_div(tiling.row_tiles, std::max<int64_t>(slots / tiling.column_tiles, 1));
+  tiling.row_step = ceil_div(tiling.row_tiles, tiling.tiles);
+  if (is_resident && tiling.consumers > tiling.tiles) return false;
+  if (splits > 1 && (tiling.tiles > 1 || steps_of(conv.filter) % splits)) return false;
+
+  const int64_t sums_offset = kKeptOffset + (is_resident ? tiling.steps * width * 128 : 0);
+  const int64_t kept = sums_offset + (splits - 1) * width * 256 / splits;
+  const int64_t room = (device.shared_memory + 1024) / tiling.blocks_on_sm - 1024 - kept;
+  const int64_t all = tiling.tiles * tiling.steps;
+  tiling.stage_bytes = (tiling.height + (is_resident ? 0 : width)) * 128;
+  const int64_t stages = std::min({room / tiling.stage_bytes, all, int64_t{kMaxStages}});
+  if (stages < std::min<int64_t>(all, 3)) return false;
+  tiling.stages = stages;
+  tiling.sums_offset = sums_offset;
+  tiling.shared_bytes = stages * tiling.stage_bytes + kept;
+  return true;
+}
+
+// The constants are fitted to timings of every tiling on an H200, for the layers of
+// benchmarks.gpu_vision at batch 1 and 64.
+double expected_cycles(const Tiling& tiling, const Conv& conv, bool is_resident, const Device& device) {
+  constexpr double P[] = {1.65, 216, 240, 2.3, 1.6, 0.2, 2, 2.9, 900, 1.5, 300, 900};
+  const double width = kWidths[tiling.choice], consumers = tiling.consumers;
+  const double sharing = ceil_div(tiling.blocks(), device.sm_count);
+  const double mma = std::max(2 * width, P[0] * (64 + width)) * tiling.height / 64;
+  const double loop = tiling.steps * std::max(mma, tiling.stage_bytes / P[1]);
+  const double epilogue = P[2] + width * (TanhGate::computes(conv.function) ? P[3] : P[4]);
+  const double busy = is_resident ? std::max(loop, epilogue) + P[5] * std::min(loop, epilogue)
+                                  : loop + P[6] * consumers * epilogue;
+  const double latency = (loop + P[7] * epilogue + P[8]) / (is_resident ? consumers : 1);
+  const double ends = is_resident ? tiling.steps * width * P[9] + P[7] * epilogue * (consumers - 1) / consumers : 0;
+  return tiling.tiles * std::max(sharing * busy, latency) + ends + P[10] * (sharing - 1) + (tiling.split_bits ? P[11] : 0);
+}
+
+struct Choice {
+  Tiling tiling;
   double cycles;
 };
 
-std::optional<Tiling> make_tiling(const Conv& conv, Weights weights, int choice, int consumers,
-                                  int blocks_on_sm, const Device& device) {
-  const bool is_resident = weights == Weights::kResident;
-  const int64_t width = kWidths[choice], steps = steps_of(conv.filter);
-  if (conv.input_scale.data && !can_scale(width)) return std::nullopt;
-  Tiling tiling{choice, consumers, is_resident ? 64 : 64 * consumers};
-  tiling.column_tiles = ceil_div(conv.filter.outputs, width);
-  tiling.row_tiles = ceil_div(pixels_of(conv), tiling.height);
-  const int64_t slots = blocks_on_sm * device.sm_count;
-  const int64_t tiles = ceil_div(tiling.row_tiles, std::max<int64_t>(slots / tiling.column_tiles, 1));
-  tiling.row_step = ceil_div(tiling.row_tiles, tiles);
-  if (is_resident && consumers > tiles) return std::nullopt;
-
-  const int64_t kept = kWeightsOffset + (is_resident ? steps * width * 128 : 0);
-  const int stage_bytes = (tiling.height + (is_resident ? 0 : width)) * 128;
-  const int64_t room = (device.shared_memory + 1024) / blocks_on_sm - 1024 - kept;
-  const int64_t stages = std::min({room / stage_bytes, tiles * steps, int64_t{Ring::kMaxStages}});
-  if (stages < std::min<int64_t>(tiles * steps, 3)) return std::nullopt;
-  tiling.ring = {static_cast<int>(stages), stage_bytes};
-  tiling.shared_bytes = stages * stage_bytes + kept;
-
-  const double sharing = ceil_div(tiling.column_tiles * tiling.row_step, device.sm_count);
-  const double mma = std::max(2 * width, 64 + width) * tiling.height / 64.0;
-  const double main_loop = steps * std::max(mma, stage_bytes / 64.0);
-  const double epilogue = 100 + width * (conv.function == Function::kNone ? 3 : 6);
-  const double busy = is_resident ? std::max(main_loop, epilogue) : main_loop + consumers * epilogue;
-  const double latency = (main_loop + 2 * epilogue + 1000) / (is_resident ? consumers : 1);
-  tiling.cycles = tiles * std::max(sharing * busy, latency) + (is_resident ? kept / 128 + 2 * epilogue : 0);
-  return tiling;
-}
-
-std::optional<Tiling> choose_tiling(const Conv& conv, Weights weights, const Device& device) {
-  if (const char* s = getenv("SM_W")) {
-    const int choice = atoi(s), blocks = atoi(getenv("SM_B"));
-    if (!has_output_vectors(conv, conv.y) && choice > 1) return std::nullopt;
-    return make_tiling(conv, weights, choice, atoi(getenv("SM_C")), blocks, device);
-  }
-  std::optional<Tiling> best;
+std::optional<Choice> choose_tiling(const Conv& conv, Weights weights, const Device& device) {
+  const bool is_resident = weights == Weights::kResident, has_vectors = has_output_vectors(conv, conv.y);
+  std::optional<Choice> best;
+  const char* forced = getenv("SM_T");
+  const auto attempt = [&](Tiling tiling) {
+    if (forced && atoi(forced) != tiling.choice * 1000 + tiling.consumers * 100 + tiling.blocks_on_sm * 10 + tiling.split_bits) return;
+    if (!complete(tiling, conv, is_resident, device)) return;
+    const double cycles = expected_cycles(tiling, conv, is_resident, device);
+    if (!best || cycles < best->cycles) best = {tiling, cycles};
+  };
   for (int choice = 0; choice < static_cast<int>(std::size(kWidths)); ++choice) {
-    const bool is_narrow = kWidths[choice] <= 64;
-    if (!is_narrow && !has_output_vectors(conv, conv.y)) break;
-    for (int consumers = 1; consumers <= kMaxConsumers; ++consumers) {
-      for (int blocks_on_sm = is_narrow ? 2 : 1; blocks_on_sm > 0; --blocks_on_sm) {
-        const auto next = make_tiling(conv, weights, choice, consumers, blocks_on_sm, device);
-        if (next && (!best || next->cycles < best->cycles)) best = next;
-      }
+    const int width = kWidths[choice];
+    if ((!has_vectors && !can_be_unaligned(width)) || (conv.input_scale.data && !can_scale(width))) break;
+    for (int blocks_on_sm = width <= 64 ? 2 : 1; blocks_on_sm > 0; --blocks_on_sm) {
+      for (int consumers = 1; consumers <= kMaxConsumers; ++consumers) attempt({choice, consumers, blocks_on_sm, 0});
+      if (!can_split(width) || conv.input_norm.is_present) continue;
+      for (int split_bits : {1, 2}) attempt({choice, 1, blocks_on_sm, split_bits});
     }
   }
   return best;
@@ -161,8 +189,8 @@ bool resident_weights_suit(const Conv& conv, const Device& device) {
 void run_gemm_sm90(const Conv& conv, Weights weights, const Context& context) {
   using namespace sm90;
   const Filter& filter = conv.filter;
-  const Tiling tiling = *choose_tiling(conv, weights, context.device());
-  const Params params{weights_map(conv),
+  const Tiling tiling = choose_tiling(conv, weights, context.device())->tiling;
+  const Params params{weights_map(conv, kWidths[tiling.choice]),
                       x_map(conv, tiling.height),
                       PixelGrid(conv),
                       Axis(filter.rows),
@@ -182,7 +210,8 @@ conv.input_scale.strides[0],
                       weights == Weights::kResident,
                       narrow(filter.outputs),
                       narrow(filter.inputs),
-                      narrow(steps_of(filter)),
+                      narrow(tiling.steps),
+tiling.split_bits,
                       FastDivmod(ceil_div(filter.inputs, kTileSide)),
                       FastDivmod(filter.columns.taps),
                       FastDivmod(tiling.column_tiles),
@@ -190,9 +219,11 @@ conv.input_scale.strides[0],
                       tiling.height,
                       narrow(tiling.row_tiles),
                       narrow(tiling.row_step),
-                      tiling.ring};
+                      tiling.stages,
+tiling.stage_bytes,
+tiling.sums_offset};
   with_16_bit_type(filter.type, [&](auto type) {
-    launch_pdl(kKernels<decltype(type)>[tiling.choice], tiling.column_tiles * tiling.row_step,
+    launch_pdl_clusters(kKernels<decltype(type)>[tiling.choice], row_of(tiling.blocks()), tiling.split_bits ? 1 << tiling.split_bits : 0,
                128 * tiling.consumers + producer_threads(kWidths[tiling.choice]),
                tiling.shared_bytes, context, params);
   });

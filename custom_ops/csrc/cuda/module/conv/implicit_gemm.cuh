@@ -323,7 +323,7 @@ __global__ void __launch_bounds__(kThreads, S::kWarpRows == 16 ? 4 : 2)
     for (int j = 0; j < kAcross; ++j) {
       pairs[4 * j + lane % 4] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
     }
-    if (normalizes<T>(params) && lane == Moments::diagonal_lane()) pairs[4 * kAcross] = moments[i].on_diagonal();
+    if (normalizes<T>(params)) pairs[4 * kAcross + lane % 4] = moments[i].of_row();
   }
   __syncthreads();
   writer.write(partial);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/arch/mma_step.cuh"
+#include "cuda/arch/warp_reduce.cuh"
 #include "ops/module/conv.h"
 
 namespace ssmrt::cuda::conv {
@@ -13,31 +14,27 @@ __device__ __forceinline__ float standardizing_scale(const Standardization& norm
   return rsqrtf(fmaxf(fmaf(moments.y, inverse_count, -mean * mean), 0) + norm.eps);
 }
 
-// The sums and the sums of squares of eight rows, on tensor cores. With the rows as B, and as A
-// above eight rows of ones, the result has the squares on its diagonal and the sums below.
+// A lane's share of a row's sum and sum of squares. Each is in two parts, for shorter chains.
 class Moments {
  public:
-  // `vector` is laid out as for mma_step().
   template <class T>
   __device__ __forceinline__ void add(const Vector16<T>& vector) {
-    constexpr uint32_t kOnes = kIsHalf<T> ? 0x3c003c00 : 0x3f803f80;
-    if constexpr (sizeof(T) == 2) {
+    float values[kPerVector<T>];
+    vector.upcast(values);
 #pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        const uint32_t low = vector.words[i], high = vector.words[i + 1];
-        mma<T>(products_, {low, kOnes, high, kOnes}, low, high);
-      }
+    for (int i = 0; i < kPerVector<T>; ++i) {
+      sums_[i % 2] += values[i];
+      squares_[i % 2] = fmaf(values[i], values[i], squares_[i % 2]);
     }
   }
 
-  // Those of row lane / 4. Only the lane on the diagonal has them.
-  static __device__ __forceinline__ int diagonal_lane() { return threadIdx.x & 28 | threadIdx.x % 32 / 8; }
-  __device__ __forceinline__ float2 on_diagonal() const {
-    return threadIdx.x & 4 ? float2{products_[3], products_[1]} : float2{products_[2], products_[0]};
+  // Adds up the four lanes that share a row of an MMA's operand.
+  __device__ __forceinline__ float2 of_row() const {
+    return {warp_sum(sums_[0] + sums_[1], 4), warp_sum(squares_[0] + squares_[1], 4)};
   }
 
  private:
-  float products_[4] = {};
+  float sums_[2] = {}, squares_[2] = {};
 };
 
 }  // namespace ssmrt::cuda::conv
