@@ -12,6 +12,7 @@
 #include "cpu/module/kernels.h"
 #include "executor/device.h"
 #include "ops/gemm_unfused.h"
+#include "ops/module/conv_chain.h"
 #include "ops/module/kernel.h"
 
 namespace ssmrt::graph {
@@ -54,9 +55,10 @@ void run_with_input_norm(Conv conv, const cpu::Context& threads) {
   cpu::run(conv, threads);
 }
 
-void run_module_kernel(const ModuleKernel& kernel, cpu::Context threads) {
-  Untuned chooser;
-  threads.chooser = &chooser;
+void run_module_kernel(const ModuleKernel& kernel, const cpu::Context& threads) {
+  if (!kernel.producers.empty()) {
+    return cpu::run(ConvChain{kernel.producers, std::get<Conv>(kernel.arguments)}, threads);
+  }
   const Conv* conv = std::get_if<Conv>(&kernel.arguments);
   if (conv && conv->input_norm.is_present) return run_with_input_norm(*conv, threads);
   std::visit([&](const auto& arguments) { cpu::run(arguments, threads); }, kernel.arguments);

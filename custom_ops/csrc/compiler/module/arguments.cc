@@ -17,6 +17,10 @@ ModuleKernel Arguments::of(const Step& step) {
     using Kind = std::decay_t<decltype(known)>;
     if constexpr (std::is_same_v<Kind, OpStep> || std::is_same_v<Kind, std::monostate>) {
       throw std::logic_error("this step has no kernel of its own");
+    } else if constexpr (std::is_same_v<Kind, ConvStep>) {
+      ModuleKernel kernel{bind(known)};
+      for (const ConvStep& producer : known.producers) kernel.producers.push_back(bind(producer));
+      return kernel;
     } else {
       return {bind(known)};
     }
@@ -125,6 +129,20 @@ Gather Arguments::bind(const GatherStep& step) const {
           sizes[2],        step.indices.shape[0],
           strided(step.x), strided(step.indices),
           strided(step.y), out_of_range_};
+}
+
+Interpolate Arguments::bind(const InterpolateStep& step) const {
+  Interpolate op{};
+  op.outer = step.x.shape[0];
+  op.length = step.x.shape[1];
+  op.inner = step.x.shape[2];
+  op.count = step.indices.shape[0];
+  op.taps = step.indices.shape[1];
+  op.x = strided(step.x);
+  op.y = strided(step.y);
+  op.indices = reinterpret_cast<const int32_t*>(address(step.indices));
+  op.weights = reinterpret_cast<const float*>(address(step.weights));
+  return op;
 }
 
 Tensor StepCall::input(size_t index) {

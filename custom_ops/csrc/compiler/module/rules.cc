@@ -9,7 +9,6 @@ namespace {
 struct Rewrite {
   const char* name;
   bool (*apply)(Graph& graph, Node& node);
-  bool needs_gpu = false;
 };
 
 struct Fusion {
@@ -20,17 +19,18 @@ struct Fusion {
 constexpr Rewrite kRewrites[] = {
     {"int8_layers", lower_int8_layer}, {"spelled_norms", join_norm}, {"functions", join_function},
     {"affine", fold_affine},           {"siblings", join_siblings},
-    {"input_norms", fold_input_norm, true},
+    {"input_norms", fold_input_norm},
 };
 
 // Lowerings apply these themselves.
-constexpr const char* kLoweringRules[] = {"pads", "attention"};
+constexpr const char* kLoweringRules[] = {"pads", "group_norms", "attention"};
 
 // They rely on this order. Until `chains`, an elementwise step is one node. Until `stores`, each
 // kernel writes a whole buffer of its own.
 constexpr Fusion kFusions[] = {
     {"epilogues", fuse_epilogue}, {"input_scales", fuse_input_scale}, {"norms", fuse_around_norm},
     {"chains", fuse_chain},       {"stores", forward_copy},           {"conv_norms", attach_norm},
+    {"bands", chain_layers},
 };
 
 }  // namespace
@@ -42,12 +42,12 @@ std::vector<std::string> rule_names() {
   return names;
 }
 
-void rewrite(Graph& graph, const Rules& rules, bool is_for_gpu) {
+void rewrite(Graph& graph, const Rules& rules) {
   graph.remove_unread_nodes();
   fold_constants(graph, rules);
   find_layers(graph);
   for (const Rewrite& rule : kRewrites) {
-    if (!rules.allow(rule.name) || (rule.needs_gpu && !is_for_gpu)) continue;
+    if (!rules.allow(rule.name)) continue;
     for (Node& node : graph.nodes) {
       while (node.op && rule.apply(graph, node)) rules.count(rule.name);
     }

@@ -8,8 +8,10 @@
 #define SSMRT_CPU_MODULE_KERNELS(X) \
   X(BatchedGemm, batched_gemm)      \
   X(Conv, conv)                     \
+  X(ConvChain, conv_chain)          \
   X(Elementwise, elementwise)       \
   X(Gather, gather)                 \
+  X(Interpolate, interpolate)       \
   X(LayerNorm, layer_norm)          \
   X(Pool, pool)                     \
   X(Reduce, reduce)                 \

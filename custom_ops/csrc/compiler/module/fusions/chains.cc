@@ -8,10 +8,12 @@ namespace {
 // Whether the value that the producer holds is what storing and loading it would give, apart from
 // rounding. A step that stores a bool always holds 0 or 1.
 bool keeps_its_value(const ElementwiseStep& producer, const ElementwiseStep& reader) {
-  if (producer.is_copy()) return true;
-  if (reader.is_copy()) return true;
+  if (producer.is_copy() || reader.is_copy()) return true;
   const DType type = producer.y.type;
-  if (producer.is_integer != reader.is_integer) return false;
+  // A model that casts down and up again wants that rounding.
+  const bool only_rounds =
+      size_of(type) == 2 && producer.inputs[0].type != type && reader.y.type != type;
+  if (only_rounds || producer.is_integer != reader.is_integer) return false;
   return type == DType::kBool || (producer.is_integer ? type == DType::kInt64 : is_real(type));
 }
 
