@@ -159,7 +159,7 @@ std::optional<Declined> split_declines(const Problem& problem, const Context& co
 // Every 16 queries read all the keys again, so it is for problems that leave the GPU room.
 bool split_suits(const Problem& problem, const Context& context) {
   const int64_t tiles = problem.queries.count * problem.heads * ceil_div(most_rows(problem), 16);
-  return tiles * ceil_div(problem.max_keys, 32) <= 16 * context.device().sm_count;
+  return tiles * ceil_div(problem.max_keys, 32) <= 8 * context.device().sm_count;
 }
 
 std::optional<Declined> resident_declines(const Problem& problem, const Context& context) {

@@ -35,19 +35,28 @@ class MaskBits {
                            tile.kv_head * mask.head_stride + tile.first_row * mask.query_stride;
     lead_ = reinterpret_cast<uintptr_t>(first) % 16;
     const int count = (tile.rows - 1) * stride_ + tile.key_count;
-#pragma unroll 2
-    for (int at = 16 * threadIdx.x - lead_; at < count; at += 16 * blockDim.x) {
-      uint32_t bits = 0;
-      if (at >= 0 && at + 16 <= count) {
-        const auto bytes = Vector<float, 4>::load(first + at);
+    // The first and the last 16 bytes may lie partly outside the mask, so they go byte by byte.
+    const int last = (lead_ + count - 1) / 16;
+    uint16_t* bits = reinterpret_cast<uint16_t*>(memory);
+    const int edge = threadIdx.x / 16 % 2 * last, at = 16 * edge + threadIdx.x % 16 - lead_;
+    const bool is_shown = at >= 0 && at < count && first[at];
+#pragma unroll 1
+    for (int start = 1 + threadIdx.x; start < last; start += 128 * kAhead) {
+      Vector<float, 4> bytes[kAhead];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) bits |= __vsetne4(bytes.words[i], 0) * 0x01020408 >> 24 << 4 * i;
-      } else {
-#pragma unroll
-        for (int i = 0; i < 16; ++i) bits |= (at + i >= 0 && at + i < count && first[at + i]) << i;
+      for (int j = 0; j < kAhead; ++j) {
+        bytes[j] = Vector<float, 4>::load(first - lead_ + 16 * min(start + 128 * j, last - 1));
       }
-      reinterpret_cast<uint16_t*>(memory)[(at + lead_) / 16] = bits;
+#pragma unroll
+      for (int j = 0; j < kAhead; ++j) {
+        uint32_t all = 0;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) all |= __vsetne4(bytes[j].words[i], 0) * 0x01020408 >> 24 << 4 * i;
+        if (start + 128 * j < last) bits[start + 128 * j] = all;
+      }
     }
+    const uint32_t edges = __ballot_sync(kFullMask, is_shown);
+    if (threadIdx.x == 0) bits[last] = edges >> 16, bits[0] = edges;
   }
 
   // Sets the hidden scores of this thread's two rows to minus infinity, for the keys from `key` on.
@@ -72,6 +81,8 @@ class MaskBits {
   }
 
  private:
+  static constexpr int kAhead = 8;
+
   const uint32_t* words_;
   int stride_, lead_ = 0;
 };
@@ -148,7 +159,7 @@ __device__ __forceinline__ void load_query_fragments(uint32_t (&queries)[kSteps]
 #endif
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(128, kWidth == 32 ? 4 : 3)
+__global__ void __launch_bounds__(128, 3)
     resident_keys_sm90(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   pdl_launch_dependents();

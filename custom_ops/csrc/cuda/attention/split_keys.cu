@@ -3,7 +3,6 @@
 // once, and the block then merges the warps' results through shared memory.
 #include <cfloat>
 
-#include "cuda/arch/keep.cuh"
 #include "cuda/arch/mma_step.cuh"
 #include "cuda/arch/warp_reduce.cuh"
 #include "cuda/attention/panels.cuh"
@@ -48,7 +47,7 @@ __device__ __forceinline__ void merge(const Problem& problem, T* y, int rows) {
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(512)
+__global__ void __launch_bounds__(512, 1)
     split_keys(const __grid_constant__ Problem problem, FastDivmod tiles, FastDivmod heads) {
   constexpr int kSteps = kWidth / 32;
   pdl_launch_dependents();
@@ -68,17 +67,14 @@ __global__ void __launch_bounds__(512)
     q[half] = problem.q.row<T>(first_query + row) + head * problem.head_dim + 8 * across;
     mask[half] = static_cast<const uint8_t*>(problem.mask.data) + sequence * problem.mask.batch_stride +
                  head * problem.mask.head_stride + row * problem.mask.query_stride + first_key;
-    keep(q[half]), keep(mask[half]);
   }
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     const int64_t key = int64_t{sequence} * key_count + min(warp * kKeys + 8 * j + down, key_count - 1);
     k[j] = problem.k.row<T>(key) + head * problem.head_dim + 8 * across;
     v[j] = problem.v.row<T>(key) + head * problem.value_dim + 8 * across;
-    keep(k[j]), keep(v[j]);
   }
   T* y = static_cast<T*>(problem.y) + ((first_query + top) * problem.heads + head) * problem.value_dim;
-  keep(y);
   pdl_wait();
 
   Vector16<T> queries[kSteps][2] = {}, keys[kSteps][4] = {}, values[kSteps][4] = {};
@@ -94,21 +90,29 @@ __global__ void __launch_bounds__(512)
   load(queries, q, problem.head_dim);
   load(keys, k, problem.head_dim);
   load(values, v, problem.value_dim);
-  uint32_t shown[4][4];
+  // The scores start as minus infinity where they are hidden.
+  float scores[1][4][4];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    const int key = i / 4 * 8 + i % 2;
-    shown[i / 4][i % 4] = first_key + key < key_count;
-    if (shown[i / 4][i % 4] && problem.mask.data) shown[i / 4][i % 4] = mask[i % 4 / 2][key];
+    scores[0][i / 4][i % 4] = i / 4 * 8 + i % 2 < key_count - first_key ? 0.0f : -INFINITY;
+  }
+  if (problem.mask.data) {
+    uint8_t shown[16] = {};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if (i / 4 * 8 + i % 2 < key_count - first_key) shown[i] = mask[i % 4 / 2][i / 4 * 8 + i % 2];
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) scores[0][i / 4][i % 4] = shown[i] ? 0.0f : -INFINITY;
   }
 
-  float scores[1][4][4] = {}, most[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
+  float most[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) mma_step<T>(scores, queries[step], keys[step]);
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     float& score = scores[0][i / 4][i % 4];
-    score = shown[i / 4][i % 4] ? score * (problem.scale * kLog2E) : -INFINITY;
+    score *= problem.scale * kLog2E;
     most[i % 4 / 2] = fmaxf(most[i % 4 / 2], score);
   }
 #pragma unroll

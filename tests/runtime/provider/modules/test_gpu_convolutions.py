@@ -72,9 +72,9 @@ def test_each_kernel_matches_pytorch(tmp_path, kernel, layer, size):
 
 
 def normed_layer(tokens, width, outputs, dtype, op="LayerNormalization"):
-    """A norm and a linear layer, on tokens whose means are larger than their deviations."""
+    """A norm and a linear layer, on tokens whose means are up to 40 times their deviations."""
     net = Net(dtype=dtype, opset=23)
-    values = 2 * net.normal(tokens, width) + 6 * net.normal(tokens, 1)
+    values = net.normal(tokens, width) + np.linspace(-1, 40, tokens)[:, None]
     (scale, shift), bias = net.normal(2, width), net.normal(outputs)
     weight, x = net.weight(width, outputs, fan_in=width), net.input(values=values.astype(dtype))
     expected = wide(net.feeds[x])

@@ -7,6 +7,17 @@
 #include "compiler/module/rewrites.h"
 
 namespace ssmrt::module {
+namespace {
+
+// To fp16 or bf16, by adding and subtracting a number so large that the surplus bits drop out.
+float rounded(double value, DType type) {
+  const bool is_half = type == DType::kFloat16;
+  const int exponent = std::max(std::ilogb(value), is_half ? -14 : -126);
+  const double large = std::ldexp(1.5, std::min(exponent, 128) + 52 - (is_half ? 10 : 7));
+  return value + large - large;
+}
+
+}  // namespace
 
 bool fold_input_norm(Graph& graph, Node& node) {
   const bool subtracts_mean = node.type == "LayerNormalization";
@@ -60,8 +71,13 @@ void fold_input_norm(const Layer& layer, float* weights, std::vector<float>& bia
     }
     if (!layer.input_bias.empty()) bias[output] += shift;
     if (!layer.input_norm.subtracts_mean) continue;
-    const float mean = sum / inputs;
-    for (int64_t at = 0; at < inputs; ++at) weights[at] -= mean;
+    // They must still sum to zero once they are rounded, or a token's mean would leak through. The
+    // smallest weight, whose own rounding matters least, takes up the difference.
+    const double mean = sum / inputs;
+    sum = 0;
+    for (int64_t at = 0; at < inputs; ++at) sum += weights[at] = rounded(weights[at] - mean, layer.filter.type);
+    const auto is_smaller = [](float a, float b) { return std::abs(a) < std::abs(b); };
+    *std::min_element(weights, weights + inputs, is_smaller) -= sum;
   }
 }
 

@@ -53,7 +53,8 @@ std::optional<Declined> sm90_declines(const Conv& conv, const Context& context) 
 // Each of its steps has more latency than a round of the implicit GEMM, which wins on small layers.
 bool sm90_suits(const Conv& conv, const Context&) {
   const Filter& filter = conv.filter;
-  return pixels_of(conv) * filter.outputs >= 50000 || filter.inputs * taps_of(filter) >= 768;
+  const bool is_deep = !conv.input_scale.data && filter.inputs * taps_of(filter) > 1024;
+  return is_deep || pixels_of(conv) * filter.outputs >= 80000;
 }
 
 bool resident_suits(const Conv& conv, const Context& context) {

@@ -116,20 +116,21 @@ bool complete(Tiling& tiling, const Conv& conv, bool is_resident, const Device& 
   return true;
 }
 
-// The constants are fitted to timings of every tiling on an H200, for the layers of
-// benchmarks.gpu_vision at batch 1 and 64.
-double expected_cycles(const Tiling& tiling, const Conv& conv, bool is_resident, const Device& device) {
-  constexpr double P[] = {1.65, 216, 240, 2.3, 1.6, 0.2, 2, 2.9, 900, 1.5, 300, 900};
+// A model of a tiling's time. Its constants are fitted to timings of every tiling on an H200, for
+// 60 layers of vision models at batch 1 and 64, where its choices are 2% slower than the best.
+double expected_cycles(const Tiling& tiling, bool is_resident, const Device& device) {
   const double width = kWidths[tiling.choice], consumers = tiling.consumers;
+  const double step = std::max(2 * width, 1.8 * (64 + width)) * tiling.height / 64;
+  const double loop = tiling.steps * std::max(step, tiling.stage_bytes / 112.0), epilogue = 350 + width;
+  // For one tile: how long it keeps the SM busy, and how long a block takes on its own.
+  const double busy = is_resident ? std::max(loop, epilogue) + 0.4 * std::min(loop, epilogue)
+                                  : loop + 1.8 * consumers * epilogue;
+  const double latency = (loop + 3.1 * epilogue + 560) / (is_resident ? consumers : 1);
   const double sharing = ceil_div(tiling.blocks(), device.sm_count);
-  const double mma = std::max(2 * width, P[0] * (64 + width)) * tiling.height / 64;
-  const double loop = tiling.steps * std::max(mma, tiling.stage_bytes / P[1]);
-  const double epilogue = P[2] + width * (TanhGate::computes(conv.function) ? P[3] : P[4]);
-  const double busy = is_resident ? std::max(loop, epilogue) + P[5] * std::min(loop, epilogue)
-                                  : loop + P[6] * consumers * epilogue;
-  const double latency = (loop + P[7] * epilogue + P[8]) / (is_resident ? consumers : 1);
-  const double ends = is_resident ? tiling.steps * width * P[9] + P[7] * epilogue * (consumers - 1) / consumers : 0;
-  return tiling.tiles * std::max(sharing * busy, latency) + ends + P[10] * (sharing - 1) + (tiling.split_bits ? P[11] : 0);
+  const double ends = is_resident ? 1.2 * tiling.steps * width + 3.1 * epilogue * (1 - 1 / consumers) : 0;
+  // Fewer blocks leave more room for the next kernel to start early.
+  const double crowding = 20.5 * std::min<int64_t>(tiling.blocks(), device.sm_count);
+  return tiling.tiles * std::max(sharing * busy, latency) + ends + crowding + (tiling.split_bits ? 330 : 0);
 }
 
 struct Choice {
@@ -144,7 +145,7 @@ std::optional<Choice> choose_tiling(const Conv& conv, Weights weights, const Dev
   const auto attempt = [&](Tiling tiling) {
     if (forced && atoi(forced) != tiling.choice * 1000 + tiling.consumers * 100 + tiling.blocks_on_sm * 10 + tiling.split_bits) return;
     if (!complete(tiling, conv, is_resident, device)) return;
-    const double cycles = expected_cycles(tiling, conv, is_resident, device);
+    const double cycles = expected_cycles(tiling, is_resident, device);
     if (!best || cycles < best->cycles) best = {tiling, cycles};
   };
   for (int choice = 0; choice < static_cast<int>(std::size(kWidths)); ++choice) {

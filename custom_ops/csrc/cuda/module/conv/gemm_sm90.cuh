@@ -89,6 +89,7 @@ template <class T>
 class InputScale {
  public:
   __device__ __forceinline__ InputScale(const Params& params, int row) {
+    if (!params.scale) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       images_[half] = params.pixels[min(row + 8 * half, params.pixels.count - 1)].image;
@@ -112,7 +113,7 @@ class InputScale {
   }
 
  private:
-  int images_[2];
+  int images_[2] = {};
 };
 
 template <class T, int kWidth>
@@ -140,6 +141,8 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
 #pragma unroll 1
     for (int step = 0; step < params.steps; ++step, cursor.advance()) {
       const uint32_t pixels = cursor.data() + own_rows * 128;
+      // Descriptors leave out the block's rank in its cluster.
+      const uint32_t a = pixels & 0x3ffff, b = cursor.weights<kWidth>(step) & 0x3ffff;
       if (can_scale(kWidth) && params.scale) {
         scale.apply(params, cursor, block.split * params.steps + step, pixels + own_offset);
         named_barrier_sync(2 + kMaxConsumers + consumer, 128);
@@ -149,8 +152,7 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        wgmma<T, false>(sums.at, tile_descriptor(from_shared_address(pixels), 32 * k),
-                        tile_descriptor(from_shared_address(cursor.weights<kWidth>(step)), 32 * k), true);
+        wgmma<T, false>(sums.at, wgmma_descriptor<1024>(a, 32 * k), wgmma_descriptor<1024>(b, 32 * k), true);
       }
       wgmma_commit();
       if (params.norm.is_present) {

@@ -6,7 +6,6 @@
 // sums meet in shared memory for the epilogue.
 #pragma once
 
-#include "cuda/arch/keep.cuh"
 #include "cuda/arch/mma_step.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/module/conv/moments.cuh"
@@ -82,9 +81,6 @@ class Loader {
       corners_[i] = x + pixel.image * params.x_strides[0] + tops_[i] * params.x_strides[1] +
                     lefts_[i] * params.x_strides[2];
     }
-    keep(to_), keep(first_k_), keep(outputs_left_), keep(weights_);
-#pragma unroll
-    for (const T*& corner : corners_) keep(corner);
   }
 
   __device__ __forceinline__ void load_weights(int round, int stage) const {

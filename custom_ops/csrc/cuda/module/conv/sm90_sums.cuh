@@ -1,7 +1,6 @@
 // The accumulators of the wgmma convolution, from the residual to the stores.
 #pragma once
 
-#include "cuda/arch/keep.cuh"
 #include "cuda/module/conv/sm90_params.cuh"
 
 namespace ssmrt::cuda::conv::sm90 {
@@ -25,7 +24,7 @@ __device__ __forceinline__ void store_async(uint32_t to, const float (&values)[4
 template <class T, int kWidth>
 class Sums {
  public:
-  float at[kWidth / 8][4];
+  float at[kWidth / 8][4] = {};
 
   // They start as the residual, which costs no other registers.
   __device__ __forceinline__ Sums(const Params& params, const Block& block, int warp, int top)
@@ -34,8 +33,8 @@ class Sums {
         warp_(warp),
         row_(top + warp * 16 + threadIdx.x % 32 / 4),
         column_(block.left + threadIdx.x % 4 * 8) {
+    if (!params.residual.data || !finishes()) return;
     Vector<T, 8> stored[2][kRuns] = {};
-    if (params.residual.data && finishes()) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const T* from = params.residual.at<T>(params.pixels, row_ + 8 * half) + column_;
@@ -44,7 +43,6 @@ class Sums {
           if (is_inside(half, run)) stored[half][run] = Vector<T, 8>::load(from + 32 * run);
         }
       }
-    }
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
       float values[8];
@@ -120,7 +118,7 @@ class Sums {
         for (int c = 0; c < 8; ++c) values[c] = of(fmaf(sum(half, run, c), scales[half], shifts[c]));
         auto vector = Vector<T, 8>::downcast(values);
         // Otherwise the arithmetic moves under a branch for each vector, and loses its overlap.
-        for (uint32_t& word : vector.words) keep(word);
+        for (uint32_t& word : vector.words) asm volatile("" : "+r"(word));
         if (kMayBeUnaligned && !params_.has_vectors) {
 #pragma unroll
           for (int c = 0; c < 8; ++c) {

@@ -7,7 +7,7 @@
 namespace ssmrt::cuda::conv {
 namespace {
 
-constexpr int kThreads = 256, kResident = 4;
+constexpr int kThreads = 256, kResident = 3;
 
 // Columns and strides count Words.
 struct Params {
