@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.modules import from_timm
+from benchmarks.modules import MiniLM, from_timm
 from benchmarks.vmamba import vmamba_tiny
 from ssmrt.custom_ops import references_only
 from ssmrt.export import export
@@ -26,22 +26,6 @@ IMAGE, TOKENS = (3, 224, 224), 128
 TYPES = {"fp16": torch.float16, "fp32": torch.float32}
 TOLERANCES = {torch.float16: 5e-2, torch.float32: 1e-4}
 ROUNDS, SECONDS_PER_ROUND = 5, 0.02
-
-
-class MiniLM(nn.Module):
-    """The shape of all-MiniLM-L6-v2."""
-
-    def __init__(self):
-        super().__init__()
-        from transformers import BertConfig, BertModel
-
-        config = BertConfig(
-            hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
-        )
-        self.encoder = BertModel(config, add_pooling_layer=False)
-
-    def forward(self, input_ids, attention_mask):
-        return self.encoder(input_ids, attention_mask).last_hidden_state
 
 
 # ConvNeXt's usual first layer scale, 1e-6, would hide its blocks from the check.

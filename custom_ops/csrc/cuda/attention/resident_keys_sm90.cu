@@ -2,8 +2,6 @@
 // keys and values into shared memory, and then works through tiles of 64 queries with no barrier.
 // The softmax bounds it, and the several blocks on an SM overlap that with each other's MMAs and
 // loads. Keys are padded only to a multiple of 32, and a mask is kept as bits.
-#include <cstdlib>
-
 #include "cuda/arch/mma_step.cuh"
 #include "cuda/attention/panels.cuh"
 #include "cuda/attention/short_sequences.h"
@@ -247,8 +245,7 @@ void run_resident_keys_sm90(const Problem& problem, const Context& context) {
   const int64_t tiles = ceil_div(problem.queries.max_length, kRows);
   const int padded_keys = round_up(problem.max_keys, kKeyStep);
   // Every part reads the keys again, so there are only as many as fill the GPU.
-  int64_t wanted = std::max(ceil_div(5 * context.device().sm_count / 2, units), ceil_div(tiles, 8));
-  if (getenv("AT_P")) wanted = atoi(getenv("AT_P"));
+  const int64_t wanted = std::max(ceil_div(5 * context.device().sm_count / 2, units), ceil_div(tiles, 8));
   const int in_part = ceil_div(tiles, wanted);
   const int64_t parts = ceil_div(tiles, in_part);
   const int64_t mask_bits =

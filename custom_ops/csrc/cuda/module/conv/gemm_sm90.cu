@@ -1,8 +1,6 @@
 // The host's side of the wgmma convolution: what it takes, its tiling and its tensor maps.
 #include "cuda/module/conv/gemm_sm90.cuh"
 
-#include <cstdlib>
-
 namespace ssmrt::cuda::conv {
 namespace sm90 {
 namespace {
@@ -141,9 +139,7 @@ struct Choice {
 std::optional<Choice> choose_tiling(const Conv& conv, Weights weights, const Device& device) {
   const bool is_resident = weights == Weights::kResident, has_vectors = has_output_vectors(conv, conv.y);
   std::optional<Choice> best;
-  const char* forced = getenv("SM_T");
   const auto attempt = [&](Tiling tiling) {
-    if (forced && atoi(forced) != tiling.choice * 1000 + tiling.consumers * 100 + tiling.blocks_on_sm * 10 + tiling.split_bits) return;
     if (!complete(tiling, conv, is_resident, device)) return;
     const double cycles = expected_cycles(tiling, is_resident, device);
     if (!best || cycles < best->cycles) best = {tiling, cycles};
