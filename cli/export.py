@@ -24,8 +24,12 @@ def command(
         Path, typer.Option("--output", "-o", help="A folder; for a module, also an .onnx file.")
     ],
     dtype: Annotated[
-        Literal["fp32", "fp16", "bf16"], typer.Option(help="The type of weights and activations.")
-    ] = "fp32",
+        Literal["fp32", "fp16", "bf16"] | None,
+        typer.Option(
+            help="The type of weights and activations. Default: fp32, with a language model's "
+            "weights in 16 bits if the checkpoint has them so."
+        ),
+    ] = None,
     quantize: Annotated[
         Literal["int8", "int4"] | None, typer.Option(help="Store the large matrices as integers.")
     ] = None,
@@ -105,7 +109,7 @@ def command(
         report = export_source(
             source,
             output,
-            dtype=dtype,
+            dtype=dtype or "fp32",
             quantize=quantize,
             tolerance=tolerance,
             tokenizer=tokenizer,

@@ -55,10 +55,10 @@ class ExportCache:
         """The export of `source`, made now if need be; or `source`, if it needs no exporting."""
         if not is_checkpoint(source):
             return source
-        dtype = self.dtype or (FOR_A_GPU if _will_use_gpu(self.device) else "fp32")
+        dtype = self.dtype or (FOR_A_GPU if _will_use_gpu(self.device) else None)
         path = Path(source).expanduser()
         identity = str(path.resolve()) if path.exists() else hub_id(source)
-        parts = (source_name(source)[:100], dtype, self.quantize, _hash(identity))
+        parts = (source_name(source)[:100], dtype or "default", self.quantize, _hash(identity))
         entry = cache_folder() / "-".join(filter(None, parts))
         version, stamp = metadata.version("ssmrt"), _stamp(source)
         if stamp is None and (earlier := next(entry.glob(f"{version}-*"), None)):
@@ -72,7 +72,7 @@ class ExportCache:
             self._fill(folder, source, dtype)
         return str(folder)
 
-    def _fill(self, folder: Path, source: str, dtype: str) -> None:
+    def _fill(self, folder: Path, source: str, dtype: str | None) -> None:
         entry, draft = folder.parent, folder.with_name("draft")
         with ExitStack() as locked:
             try:
@@ -107,7 +107,7 @@ def cache_folder() -> Path:
 
 
 def _export(
-    source: str, folder: Path, dtype: str, quantize: str | None, say: Callable[[str], None]
+    source: str, folder: Path, dtype: str | None, quantize: str | None, say: Callable[[str], None]
 ) -> str:
     """Returns the report. A process of its own keeps PyTorch's memory out of the model's."""
     # -P, or Python would import from the current folder, which may be the checkpoint's.

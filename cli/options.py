@@ -32,7 +32,7 @@ Dtype = Annotated[
     Literal["fp32", "fp16", "bf16"] | None,
     typer.Option(
         help="The type in which to export a checkpoint. Default: bf16 for a language model on a "
-        "GPU, else fp32."
+        "GPU, else that of 'ssmrt export'."
     ),
 ]
 Quantize = Annotated[

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ssmrt.models.block import Block, Hidden
 from ssmrt.models.checkpoint.settings import Settings
+from ssmrt.models.checkpoint.weights import Storage
 from ssmrt.models.config import Mamba3Config, Mamba3Decay, ModelConfig
 from ssmrt.models.layers import Linear, Norm, parameter, upcast
 from ssmrt.models.mamba3 import Mamba3
@@ -18,6 +19,7 @@ class LanguageModel(nn.Module):
     """Made by `load` or `create`. Call it on whole sequences, or `step` it through packed ones."""
 
     settings: Settings  # the config.json that it was made from, which `save` writes back
+    storage: Storage = Storage()
     name_or_path: str  # what `load` was given; PEFT records it as an adapter's base
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype = torch.float32) -> None:

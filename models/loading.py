@@ -28,7 +28,7 @@ from ssmrt.models.checkpoint.tensors import (
     is_plain,
     read_tensors,
 )
-from ssmrt.models.checkpoint.weights import fill
+from ssmrt.models.checkpoint.weights import Storage, fill
 from ssmrt.models.config import Mamba3Decay, ModelConfig
 from ssmrt.models.errors import CheckpointError
 from ssmrt.models.families import find_family, is_mamba_ssm
@@ -241,6 +241,7 @@ def read_model(
     elif folder and adapter:
         merge_experts(model, folder, adapter, layout)
     model.settings = settings
+    model.storage = Storage(frozenset(t.dtype for t in stored.tensors.values()), layout.scales)
     return model.eval()
 
 

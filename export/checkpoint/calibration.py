@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ssmrt.export.checkpoint.check import relative_error
+from ssmrt.export.checkpoint.narrowing import narrow_weights
 from ssmrt.export.checkpoint.sample import LONGEST_TEXT, Sample
 from ssmrt.export.checkpoint.subgraphs import SampleRun, fp32_subgraphs, run_subgraphs
 from ssmrt.export.errors import ExportError
@@ -23,6 +24,7 @@ from ssmrt.export.io.saving import save
 from ssmrt.export.passes.widening import widen
 from ssmrt.export.quantization import Matrix, find_matrices, rewrite, round_matrix
 from ssmrt.models import StateSpec
+from ssmrt.models.checkpoint.weights import Storage
 from ssmrt.runtime import Generator, Limits, Result, Sampling
 from ssmrt.runtime.format.metadata import (
     MODEL_FILE,
@@ -90,6 +92,7 @@ def write_quantized(
     bits: int,
     metadata: LanguageMetadata,
     specs: tuple[StateSpec, ...],
+    storage: Storage,
     progress: Callable[[float], None],
 ) -> Quantized:
     """Write the model at `original` to `target` with quantised weights, and compare the two."""
@@ -110,6 +113,7 @@ def write_quantized(
             progress(0.25 + 0.6 * len(quantized) / len(matrices))
 
     rewrite(graph, quantized, matrices)
+    narrow_weights(graph, storage)
     graph.metadata_props.update(write_metadata(_describe(metadata, quantized, bits)))
     size = save(graph, target, external_data=True)
     held_out = Sample.of_texts(texts[:_HELD_OUT_TEXTS], specs)

@@ -14,6 +14,7 @@ from ssmrt.export.checkpoint.description import describe
 from ssmrt.export.checkpoint.faults import blaming_ssmrt
 from ssmrt.export.checkpoint.generation import read_generation_settings
 from ssmrt.export.checkpoint.graph import packed_graph
+from ssmrt.export.checkpoint.narrowing import narrow_weights
 from ssmrt.export.checkpoint.probe import choose_mamba3_decay
 from ssmrt.export.checkpoint.tokenizer import named_tokenizer, own_tokenizer
 from ssmrt.export.checkpoint.tokenizer_check import check_fit, prove_tokenizer
@@ -27,6 +28,7 @@ from ssmrt.export.report import Report
 from ssmrt.export.tasks.choice import is_language_model, require_exportable
 from ssmrt.export.tasks.pipeline import export_task
 from ssmrt.export.tasks.pooling import Pooling
+from ssmrt.models.checkpoint.weights import Storage
 from ssmrt.models.config import Mamba3Decay
 from ssmrt.models.loading import apply_decay, check_decay, find_checkpoint, read_model
 from ssmrt.runtime.format.checksums import write_checksums
@@ -38,7 +40,7 @@ Format = Literal["ssmrt", "genai"]
 def export_checkpoint(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
-    dtype: DType = "fp32",
+    dtype: DType | None = None,
     quantize: Quantization | None = None,
     *,
     revision: str | None = None,
@@ -62,7 +64,8 @@ def export_checkpoint(
     Args:
         source: a checkpoint's folder or hub id, in the layout of mamba_ssm or of transformers, or
             those of a PEFT LoRA adapter.
-        dtype: the type of the matrices and activations.
+        dtype: the type of the matrices and activations. By default the activations are fp32, and
+            a language model's matrices keep the 16-bit type that the checkpoint has them in.
         quantize: stores the large matrices as "int8" or "int4".
         revision: a branch, tag or commit, if `source` is a hub id.
         tokenizer: a folder, a tokenizer.json, a hub id or "bytes". The default is the checkpoint's
@@ -84,7 +87,7 @@ def export_checkpoint(
         ExportError: any other cause.
     """
     started = time.monotonic()
-    element_type = torch_type(dtype)
+    element_type = torch_type("fp32" if dtype is None else dtype)
     bits = None if quantize is None else bits_of(quantize)
     check_decay(mamba3_decay)
     if format not in get_args(Format):
@@ -131,11 +134,12 @@ def export_checkpoint(
             choose_mamba3_decay(model, text.runtime if text else None)
         else:
             apply_decay(model, mamba3_decay)
-        metadata = describe(model, dtype, generation, text)
+        metadata = describe(model, dtype or "fp32", generation, text)
         if text is not None:
             prove_tokenizer(text, metadata)
         tokenizer_file = text.file if text else None
         specs = tuple(model.state_specs())
+        storage = model.storage if dtype is None else Storage()
         notes = (*metadata.notes, *text_notes)
         genai = None
         if format == "genai":
@@ -149,6 +153,8 @@ def export_checkpoint(
 
             announce("Tracing", 0.25 * share)
             graph = packed_graph(model)
+            if not bits:  # quantising looks for matrices that nodes read directly
+                narrow_weights(graph, storage)
             graph.metadata_props.update(write_metadata(metadata) | write_checksums(tokenizer_file))
 
             def writing(done: int, total: int) -> None:
@@ -170,6 +176,7 @@ def export_checkpoint(
                     bits,
                     metadata,
                     specs,
+                    storage,
                     lambda done: announce("Quantising", share + done * (1 - share)),
                 )
                 quantized.require_within(limit)

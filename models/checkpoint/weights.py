@@ -63,6 +63,14 @@ class Layout:
     unused: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Storage:
+    """How a checkpoint held a model's weights: their types, and the `scales` of its `Layout`."""
+
+    types: frozenset[torch.dtype] = frozenset()
+    scales: Mapping[str, Scale] = field(default_factory=dict)
+
+
 def layer_names(layers: Iterable[int], names: Names) -> dict[str, tuple[Source, ...]]:
     """Repeat a table whose names are relative to one block and one stored layer."""
     return {

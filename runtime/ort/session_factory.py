@@ -25,6 +25,7 @@ _FIRST_THAT_BORROWS = (1, 31)
 
 _FATAL_ONLY = 4  # onnxruntime would also print every error that it raises
 _MAX_THREADS = 1024
+_FOLDING_LIMIT_KEY = "optimization.constant_folding_max_output_size_in_bytes"
 # Long enough to bridge the gaps between a graph's nodes. By default an idle thread spins for tens
 # of milliseconds, which on a busy machine it takes from the thread that has the work.
 _SPIN_MICROSECONDS = 100
@@ -100,6 +101,9 @@ def _options(file: ModelFile, device: Device, settings: SessionSettings) -> ort.
     if file.language is not None or file.task is not None:
         # A plan is kept for every set of input shapes, and a server meets new ones for ever.
         options.enable_mem_pattern = False
+    if file.language is not None:
+        # Past its own limit, onnxruntime would cast a 16-bit weight to fp32 again in every run.
+        options.add_session_config_entry(_FOLDING_LIMIT_KEY, str(max(2 * file.size, 1 << 30)))
     if device.flushes_denormals(file):
         options.add_session_config_entry(denormals.SESSION_KEY, "1")
     if settings.record_placement:

@@ -141,6 +141,7 @@ bool fuse_siblings(Sweep& sweep, int at) {
   for (int reader : sweep.uses[second->x.buffer].readers) {
     LinearStep* first = reader < at ? sweep.step<LinearStep>(reader) : nullptr;
     if (first && first->x == second->x && !first->bias == !second->bias &&
+        sweep.program[first->weight].type == sweep.program[second->weight].type &&
         is_stackable(sweep, *first)) {
       stack_layers(sweep, *first, *second);
       sweep.program.steps[at] = {};

@@ -25,6 +25,10 @@ class Bucket {
         .rounded("length", sequences.max_length)
         .rounded("tokens", sequences.tokens);
   }
+  // Names the weights' type unless it is that of the activations.
+  Bucket& weights(DType type, DType activations) {
+    return type == activations ? *this : add("weights=" + std::string(name_of(type)));
+  }
   Bucket& flag(const char* name, bool is_set) { return is_set ? add(name) : *this; }
 
   const std::string& text() const { return text_; }

@@ -61,6 +61,12 @@ Pointwise bind(const Frame& frame, const PointwiseStep& step) {
   return map;
 }
 
+// The type of a 16-bit weight under fp32 activations.
+DType narrow_type(const Program& program, const View& weight, const View& x) {
+  const DType type = program[weight].type;
+  return size_of(type) == 2 && type != program[x].type ? type : DType::kAbsent;
+}
+
 Gemm bind(const Frame& frame, const LinearStep& step) {
   const auto floats = [&](const View& view) { return static_cast<float*>(frame.address(view)); };
   Gemm gemm{};
@@ -75,6 +81,7 @@ Gemm bind(const Frame& frame, const LinearStep& step) {
   gemm.projection = {frame.address(step.weight), frame.address(step.bias)};
   gemm.second = {frame.address(step.second_weight), frame.address(step.second_bias)};
   gemm.epilogue = step.epilogue;
+  gemm.narrow_weights = narrow_type(frame.program, step.weight, step.x);
   if (frame.program[step.weight].type == DType::kUInt8) {
     gemm.quantized = QuantizedMatrix::of(gemm.n, gemm.k, 4);
     if (step.weight.shape[2] != gemm.quantized.tile_bytes()) gemm.quantized.bits = 8;
@@ -93,6 +100,7 @@ void enqueue_gemm(const Frame& frame, const LinearStep& step, Queue& queue) {
       tail.n = step.tail_y.width();
       tail.y = frame.operand(step.tail_y);
       tail.projection = {frame.address(step.tail_weight), frame.address(step.tail_bias)};
+      tail.narrow_weights = narrow_type(frame.program, step.tail_weight, step.x);
       gemm.tail = &tail;
     }
     CausalConv1d convolution;

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "compiler/memory_plan.h"
+#include "core/floats.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -19,12 +20,28 @@ std::vector<char> transposed(const WeightPart& part, int64_t size) {
   return result;
 }
 
+std::vector<float> upcast(const WeightPart& part) {
+  const auto* from = static_cast<const uint16_t*>(part.constant->data);
+  std::vector<float> result(part.elements);
+  for (float& value : result) value = upcast_bits(*from++, part.constant->type);
+  return result;
+}
+
+// Whether kernels can read a weight where the graph keeps it.
+bool is_as_stored(const Buffer& weight) {
+  const WeightPart& part = weight.parts[0];
+  return weight.parts.size() == 1 && !part.transposed && part.constant->type == weight.type;
+}
+
 void send(Device& device, const Buffer& weight, char* to) {
   const int64_t size = size_of(weight.type);
   for (const WeightPart& part : weight.parts) {
+    if (part.elements == 0) continue;
     if (part.transposed) {
       device.copy(to, transposed(part, size).data(), part.elements * size);
-    } else if (part.elements) {
+    } else if (part.constant->type != weight.type) {
+      device.copy(to, upcast(part).data(), part.elements * size);
+    } else {
       device.copy(to, part.constant->data, part.elements * size);
     }
     to += part.elements * size;
@@ -42,8 +59,7 @@ Weights::Weights(Device& device, std::initializer_list<const Program*> programs,
       for_each_view(step, [&](const View& view, bool) {
         const Buffer& buffer = buffers[view.buffer];
         if (buffer.place != Place::kWeight) return;
-        if (may_borrow && device.is_in_host_memory() && buffer.parts.size() == 1 &&
-            !buffer.parts[0].transposed) {
+        if (may_borrow && device.is_in_host_memory() && is_as_stored(buffer)) {
           borrowed_[view.buffer] = buffer.parts[0].constant->name;
         } else if (offsets.emplace(view.buffer, bytes_).second) {
           bytes_ += aligned_size(buffer.width * size_of(buffer.type));

@@ -14,7 +14,8 @@ class Weights {
   using FindConstant = std::function<const void*(const std::string& name)>;
 
   // Packs what the programs read, once. They must number their buffers alike. With `may_borrow`,
-  // the CPU packs only what has to be joined or transposed, and leaves the rest to `borrow`.
+  // the CPU packs only what has to be joined, transposed or upcast, and leaves the rest to
+  // `borrow`.
   Weights(Device& device, std::initializer_list<const Program*> programs, bool may_borrow);
 
   bool borrows() const { return !borrowed_.empty(); }

@@ -53,7 +53,7 @@ Moe bind_routing(const Binder& in) {
 }  // namespace
 
 const Schema& Moe::schema() {
-  static const Schema kSchema = make_schema("MoE", Holds::kActivations);
+  static const Schema kSchema = make_schema("MoE", Holds::kWeights);
   return kSchema;
 }
 
@@ -64,6 +64,8 @@ const Schema& QuantizedMoe::schema() {
 
 Moe Moe::bind(Binder& in) {
   Moe op = bind_routing(in);
+  op.weight_type = in.type("w_in");
+  in.require(in.type("w_out") == op.weight_type, "w_in and w_out must have the same type");
   op.hidden = in.last_sizes("w_out", 3)[2];
   op.gated = in.shape("w_in", 3)[1] != op.hidden;
   op.w_in = in.data<void>("w_in", {op.experts, op.gated ? 2 * op.hidden : op.hidden, op.width});
@@ -96,6 +98,7 @@ Bucket Moe::bucket() const {
       .exact("top_k", top_k)
       .flag("gated", gated);
   if (quantized) key.exact("bits", quantized_in.bits);
+  key.weights(weight_type, type);
   return key.rounded("tokens", tokens);
 }
 

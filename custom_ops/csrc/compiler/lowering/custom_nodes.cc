@@ -17,12 +17,24 @@ void read_attributes(const NodeReader& in, OpStep& step) {
   }
 }
 
+// Whether all the node's matrices are upcast from one type, in which its kernels can read them.
+bool keeps_stored_weights(const NodeReader& in, const std::vector<Port>& ports) {
+  std::set<DType> types;
+  for (size_t port = 0; port < ports.size(); ++port) {
+    if (ports[port].holds != Holds::kWeights) continue;
+    types.insert(in.is_upcast(port) ? in.constant(port)->type : DType::kAbsent);
+  }
+  return types.size() == 1;
+}
+
 void read_inputs(const NodeReader& in, OpStep& step) {
   const std::vector<Port>& ports = step.op->schema.inputs;
   in.require(in.node.inputs.size() <= ports.size(), "has too many inputs");
   for (size_t port = 0; port < ports.size(); ++port) {
     const bool present = in.has(port) || ports[port].presence == Presence::kRequired;
-    const View view = step.inputs.emplace_back(present ? in.any(port) : View{});
+    const bool is_stored = ports[port].holds == Holds::kWeights && keeps_stored_weights(in, ports);
+    const View view =
+        step.inputs.emplace_back(!present ? View{} : is_stored ? in.as_stored(port) : in.any(port));
     if (view &&
         (in.program[view].place == Place::kIndices) != (ports[port].holds == Holds::kIndices)) {
       in.refuse("has the wrong kind of tensor as " + std::string(ports[port].name));

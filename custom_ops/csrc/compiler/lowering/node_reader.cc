@@ -34,15 +34,23 @@ const SourceTensor* NodeReader::constant(size_t input) const {
 
 View NodeReader::any(size_t input) const {
   require(has(input), "lacks an input");
-  const std::string& name = node.inputs[input];
+  return named(node.inputs[input]);
+}
+
+View NodeReader::as_stored(size_t input) const {
+  return is_upcast(input) ? named(constant(input)->name) : any(input);
+}
+
+View NodeReader::named(const std::string& name) const {
   if (const auto found = scope_.views.find(name); found != scope_.views.end()) return found->second;
-  const SourceTensor* given = constant(input);
+  const auto found = scope_.constants.find(name);
+  const SourceTensor* given = found == scope_.constants.end() ? nullptr : found->second;
   if (!given || !(is_activation_type(given->type) || given->type == DType::kUInt8)) {
     refuse("reads '" + name + "', which is neither computed nor a weight");
   }
   const Shape shape = checked_shape(given->shape.data(), given->shape.size(), "'" + name + "'");
-  const View view = add_weight(program, given->type, shape, {given, shape.elements()});
-  return scope_.views[name] = view;
+  const DType type = scope_.upcasts.count(name) ? DType::kFloat32 : given->type;
+  return scope_.views[name] = add_weight(program, type, shape, {given, shape.elements()});
 }
 
 View NodeReader::activations(size_t input) const {
@@ -66,7 +74,7 @@ View NodeReader::matrix(size_t input, bool transposed) const {
           "needs a constant matrix of fp32, fp16 or bf16");
   const int64_t rows = given->shape[0], columns = given->shape[1];
   require(rows > 0 && columns > 0, "has an empty matrix");
-  if (!transposed) return any(input);
+  if (!transposed) return as_stored(input);
   View& view = scope_.transposes[given->name];
   if (!view) {
     view = add_weight(program, given->type, {columns, rows}, {given, rows * columns, true});
@@ -111,6 +119,11 @@ void NodeReader::define(size_t output, const View& view) const {
   if (output < node.outputs.size() && !node.outputs[output].empty()) {
     scope_.views[node.outputs[output]] = view;
   }
+}
+
+void NodeReader::define_upcast(const SourceTensor& constant) const {
+  scope_.constants[node.outputs[0]] = &constant;
+  scope_.upcasts.insert(node.outputs[0]);
 }
 
 }  // namespace ssmrt::graph

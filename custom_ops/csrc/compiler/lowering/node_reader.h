@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "compiler/lowering/lowering.h"
@@ -12,6 +13,7 @@ namespace ssmrt::graph {
 struct Scope {
   Program program;
   std::map<std::string, const SourceTensor*> constants;
+  std::set<std::string> upcasts;  // the constants that are a Cast to fp32 of a 16-bit one
   std::map<std::string, View> views;
   std::map<std::string, View> transposes;  // of constants
 };
@@ -29,10 +31,15 @@ class NodeReader {
   bool has(size_t input) const { return input < node.inputs.size() && !node.inputs[input].empty(); }
   // Null unless the input is a constant.
   const SourceTensor* constant(size_t input) const;
+  // Whether it is a 16-bit constant that the graph casts to fp32.
+  bool is_upcast(size_t input) const { return has(input) && scope_.upcasts.count(node.inputs[input]); }
+  // An upcast constant is converted when the weights are packed.
   View any(size_t input) const;
+  // As `any`, but an upcast constant keeps its 16 bits, for kernels that convert it as they read.
+  View as_stored(size_t input) const;
   View activations(size_t input) const;
   View token_indices(size_t input) const;
-  // A constant matrix of activations' type, as stored or transposed.
+  // A constant matrix in the floating-point type in which it is stored, or its transpose.
   View matrix(size_t input, bool transposed) const;
   std::vector<int64_t> integers(size_t input) const;
 
@@ -55,11 +62,15 @@ class NodeReader {
   // A new buffer in the arena, with as many rows as `like`.
   View temporary(const View& like, DType type, const Shape& shape) const;
   void define(size_t output, const View& view) const;
+  // Defines the first output as `constant` in fp32.
+  void define_upcast(const SourceTensor& constant) const;
 
   const SourceNode& node;
   Program& program;
 
  private:
+  View named(const std::string& name) const;
+
   Scope& scope_;
 };
 

@@ -102,6 +102,10 @@ void add_pointwise(const NodeReader& in, const View& x, const Epilogue& epilogue
 
 void lower_cast(const NodeReader& in) {
   const auto type = static_cast<DType>(in.attribute<int64_t>("to", 0));
+  const SourceTensor* constant = in.constant(0);
+  if (constant && is_activation_type(constant->type) && type == DType::kFloat32) {
+    return in.define_upcast(*constant);
+  }
   if (in.program[in.any(0)].place == Place::kIndices) {
     in.require(type == DType::kInt32 || type == DType::kInt64 || type == kFloat64,
                "makes numbers of indices");
@@ -168,7 +172,8 @@ void lower_gather(const NodeReader& in) {
   in.require(in.attribute<int64_t>("axis", 0) == 0, "works on an axis other than the first");
   const bool is_table = in.constant(0);
   const View x = is_table ? in.matrix(0, false) : in.activations(0), rows = in.token_indices(1);
-  const View y = in.temporary(rows, in.program[x].type, is_table ? Shape{x.shape[1]} : x.shape);
+  const DType type = in.is_upcast(0) ? DType::kFloat32 : in.program[x].type;
+  const View y = in.temporary(rows, type, is_table ? Shape{x.shape[1]} : x.shape);
   in.program.steps.push_back(PointwiseStep{x, rows, {}, y, {}});
   in.define(0, y);
 }
@@ -179,7 +184,8 @@ View add_linear(const NodeReader& in, bool is_stored_by_features, bool has_bias)
   step.weight = in.matrix(1, !is_stored_by_features);
   const DType type = in.program[step.x].type;
   const Shape features{step.weight.shape[0]};
-  in.require(step.x.shape == Shape{step.weight.shape[1]} && in.program[step.weight].type == type,
+  const DType weight_type = in.is_upcast(1) ? DType::kFloat32 : in.program[step.weight].type;
+  in.require(step.x.shape == Shape{step.weight.shape[1]} && weight_type == type,
              "needs an input of (tokens, width) that fits its matrix");
   if (has_bias) {
     step.bias = in.any(2);

@@ -100,7 +100,7 @@ class Slab {
     for (int64_t i = 0; i < count; ++i)
       x.read(assignments_[batch.begin + i].token, 0, op_.width, in[i]);
 
-    Projection project(op_.type, op_.w_in, op_.quantized_in, op_.width, count, size);
+    Projection project(op_.weight_type, op_.w_in, op_.quantized_in, op_.width, count, size);
     project.take({in[0], in.pitch()}, count);
     const int64_t first =
         assignments_[batch.begin].expert * op_.hidden * (op_.gated ? 2 : 1) + units.begin;
@@ -120,7 +120,7 @@ class Slab {
   void contract(Range columns) const {
     const int64_t size = columns.size();
     const Tile sums(tokens_.size(), size), result(largest_batch_, size);
-    Projection project(op_.type, op_.w_out, op_.quantized_out, op_.hidden, largest_batch_, size);
+    Projection project(op_.weight_type, op_.w_out, op_.quantized_out, op_.hidden, largest_batch_, size);
     fill(sums[0], tokens_.size() * sums.pitch(), 0.0f);
     for (const Range batch : batches_) {
       const int64_t first = assignments_[batch.begin].expert * op_.width + columns.begin;

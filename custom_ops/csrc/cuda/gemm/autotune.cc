@@ -116,7 +116,7 @@ std::vector<tune::Timing> measure_on_new_stream(const Gemm& gemm, const Context&
 
   const QuantizedMatrix& matrix = gemm.quantized;
   const int64_t bytes = matrix.data ? matrix.bands * matrix.blocks * matrix.tile_bytes()
-                                    : gemm.n * gemm.k * size_of(gemm.x.type);
+                                    : gemm.n * gemm.k * size_of(gemm.weight_type());
   ColdWeights weights(matrix.data ? matrix.data : gemm.projection.weight, bytes, timer, context);
   ColdWeights second(gemm.second.weight, bytes, timer, context);
   const auto bind = [&](tune::ScratchOutputs& outputs) -> tune::BoundProblem {

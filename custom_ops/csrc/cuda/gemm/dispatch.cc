@@ -20,6 +20,11 @@ bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; 
 // It needs enough rows for large tiles, and its gain shrinks as K grows.
 bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 1024; }
 
+// With few rows, their tiles leave most of the GPU idle, and cuBLASLt's fp32 kernels are faster.
+bool gemm_split_suits(const Gemm& gemm, const Context&) {
+  return gemm.weight_type() != DType::kFloat32 || gemm.m * gemm.n >= 1 << 15;
+}
+
 std::optional<Declined> needs_dense(const Gemm& gemm, const Context&) {
   return gemm.quantized.data ? std::optional(Declined::kType) : std::nullopt;
 }
@@ -38,7 +43,7 @@ Fused run_sm80(const Gemm& gemm, const Context& context) {
 }
 
 std::optional<Declined> cublaslt_declines(const Gemm& gemm, const Context& context) {
-  if (gemm.quantized.data) return Declined::kType;
+  if (gemm.quantized.data || gemm.weight_type() != gemm.x.type) return Declined::kType;
   if (!gemm.is_plain()) return Declined::kOption;
   if (!context.cublaslt) return Declined::kLibrary;
   return std::nullopt;
@@ -76,6 +81,8 @@ constexpr Candidate<Gemm, Context, Fused> kCandidates[] = {
     {"gemm_conv_sm90", run_gemm_conv_sm90, gemm_conv_sm90_declines, gemm_conv_suits},
     {"gemm_gated_sm90", run_gemm_gated_sm90, gemm_gated_sm90_declines, gemm_gated_suits},
     {"gemm_small_m_sm90", run_gemm_small_m_sm90, gemm_small_m_sm90_declines},
+    {"gemm_split_sm90", run_gemm_split_sm90, gemm_split_sm90_declines, gemm_split_suits},
+    {"gemm_split_sm80", run_gemm_split_sm80, gemm_split_sm80_declines, gemm_split_suits},
     {"cublaslt", run_cublaslt, cublaslt_declines, cublaslt_suits},
     {"dequantize_cublaslt", run_dequantize_cublaslt, dequantize_cublaslt_declines,
      dequantize_cublaslt_suits},
@@ -88,6 +95,7 @@ constexpr Candidate<Gemm, Context, Fused> kCandidates[] = {
 std::string bucket_of(const Gemm& gemm) {
   Bucket bucket(gemm.x.type);
   if (gemm.quantized.data) bucket.exact("bits", gemm.quantized.bits);
+  bucket.weights(gemm.weight_type(), gemm.x.type);
   bucket.exact("n", gemm.n).exact("k", gemm.k).rounded("m", gemm.m);
   bucket.flag("norm", gemm.norm.present).flag("bias", gemm.projection.bias);
   bucket.flag("gated", gemm.second.weight).flag("epilogue", !gemm.epilogue.is_identity());

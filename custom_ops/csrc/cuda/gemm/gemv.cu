@@ -1,4 +1,4 @@
-// GEMV for decode: up to 8 rows of x at a time, on 16-bit or quantised weights, with the prologue
+// GEMV for decode: up to 8 rows of x at a time, on weights of any format, with the prologue
 // and epilogue fused. Memory bandwidth bounds it, and for small matrices the launch latency.
 //
 // Each block computes the norm for itself and stages x in shared memory. It then takes several
@@ -27,8 +27,7 @@ struct Plan {
   int stages;                                     // in a warp's ring
   int first_channel;                              // the feature at which the convolution starts
   int inputs_at, partials_at, squares_at, bytes;  // in shared memory, which starts with the rings
-
-  SSMRT_INLINE int pitch() const { return chunks * kChunk + 32; }  // of the staged inputs
+  int pitch;                                      // of the staged inputs
 };
 
 struct Params {
@@ -78,12 +77,11 @@ class WeightRing {
   int unit_, end_, step_ = threadIdx.x / 32, slot_ = 0;
 };
 
-// The block's tokens in shared memory, as (part, token, input).
-template <class T>
+// The block's tokens in shared memory, as (part, token, input). An fp32 input that is staged in 16
+// bits has two parts.
+template <class T, class Staged>
 class StagedInputs {
  public:
-  using Staged = MmaElement<T>;
-
   __device__ __forceinline__ StagedInputs(const Gemm& gemm, const Plan& plan, int group)
       : first(group * plan.tokens),
         count(min(plan.tokens, static_cast<int>(gemm.m) - first)),
@@ -107,9 +105,9 @@ class StagedInputs {
     return kIsHalf<T> ? 1.0f : factor(token);
   }
   __device__ __forceinline__ Staged* row(int token) const {
-    return reinterpret_cast<Staged*>(shared_memory() + plan_.inputs_at) + token * plan_.pitch();
+    return reinterpret_cast<Staged*>(shared_memory() + plan_.inputs_at) + token * plan_.pitch;
   }
-  __device__ __forceinline__ int parts_apart() const { return plan_.tokens * plan_.pitch(); }
+  __device__ __forceinline__ int parts_apart() const { return plan_.tokens * plan_.pitch; }
 
   const int first, count;
 
@@ -141,7 +139,7 @@ class StagedInputs {
     }
     const auto head = Vector<Staged, 8>::downcast(values);
     head.store(row(token) + at);
-    if constexpr (sizeof(T) == 4) {
+    if constexpr (sizeof(T) > sizeof(Staged)) {
       float kept[8];
       head.upcast(kept);
 #pragma unroll
@@ -167,7 +165,7 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
   const int units = min(plan.block_units, plan.units - first_unit);
   if (Weights::kLaunchesDependentsEarly) pdl_launch_dependents();
   WeightRing<Weights> ring(gemm, plan, first_unit, units);
-  const StagedInputs<T> inputs(gemm, plan, block / plan.across);
+  const StagedInputs<T, typename Weights::Staged> inputs(gemm, plan, block / plan.across);
   for (int at = 32 * threadIdx.x; gemm.norm.weight && at < gemm.k; at += 32 * blockDim.x) {
     prefetch_to_l2(gemm.norm.weight + at);
   }
@@ -243,6 +241,7 @@ Plan make_plan(const Gemm& gemm, int warps, const Device& device) {
   plan.units = ceil_div(gemm.n, Weights::unit_features(gemm));
   plan.steps = ceil_div(gemm.k, Weights::kStepInputs);
   plan.chunks = ceil_div(gemm.k, kChunk);
+  plan.pitch = plan.chunks * kChunk + Weights::kPadding;
   plan.by_chunks = FastDivmod(plan.chunks);
   for (plan.tokens = std::min<int64_t>(gemm.m, kMaxTokens); plan.tokens; plan.tokens /= 2) {
     plan.block_units = std::min<int64_t>(ceil_div(plan.units, kBlocksAtOnce * device.sm_count),
@@ -250,7 +249,7 @@ Plan make_plan(const Gemm& gemm, int warps, const Device& device) {
     plan.stages = std::min<int64_t>(kStages, plan.block_units * ceil_div(plan.steps, warps));
     plan.inputs_at = warps * plan.stages * Weights::kStageBytes;
     plan.partials_at =
-        plan.inputs_at + plan.tokens * plan.pitch() * sizeof(typename Weights::Element);
+        plan.inputs_at + plan.tokens * plan.pitch * sizeof(typename Weights::Element);
     plan.squares_at =
         plan.partials_at + warps * plan.tokens * plan.block_units * kRows * sizeof(float);
     plan.bytes = plan.squares_at + plan.tokens * plan.chunks * sizeof(float);
@@ -300,6 +299,11 @@ Fused launch_gemv(const Gemm& gemm, const Context& context) {
 // Calls `use` with a null pointer to the class that reads the problem's weights.
 template <class Use>
 void with_weights(const Gemm& gemm, const Use& use) {
+  if (!gemm.quantized.data && gemm.x.type == DType::kFloat32) {
+    return with_type(gemm.weight_type(), [&](auto type) {
+      use(static_cast<DenseWeights<float, decltype(type)>*>(nullptr));
+    });
+  }
   if (!gemm.quantized.data) {
     return with_16_bit_type(
         gemm.x.type, [&](auto type) { use(static_cast<DenseWeights<decltype(type)>*>(nullptr)); });
@@ -314,7 +318,6 @@ void with_weights(const Gemm& gemm, const Use& use) {
 }  // namespace
 
 std::optional<Declined> gemv_declines(const Gemm& gemm, const Context& context) {
-  if (!gemm.quantized.data && gemm.x.type == DType::kFloat32) return Declined::kType;
   if (gemm.k == 0 || gemm.k % 8) return Declined::kShape;
   if (gemm.k > 1 << 16 || gemm.m * gemm.n > 1 << 30) return Declined::kTooLarge;
   const InputNorm& norm = gemm.norm;

@@ -54,7 +54,7 @@ __device__ __forceinline__ void add_chunk(float (&sums)[kTokens][2],
   }
 }
 
-template <class T, int kCount>
+template <class T, class W, int kCount>
 __global__ void __launch_bounds__(kThreads)
     gemv_generic(const __grid_constant__ Gemm gemm, unsigned blocks_across) {
   __shared__ float staged[kTokens][kCount][kThreads], warp_squares[kTokens][kWarps];
@@ -66,20 +66,20 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t feature = (across * kWarps + warp) * (is_gated ? 1 : 2);
   // Features past the end read the last row instead, and are never stored.
   const auto row_of = [&](const Projection& projection, int64_t wanted) {
-    return static_cast<const T*>(projection.weight) +
+    return static_cast<const W*>(projection.weight) +
            (wanted < gemm.n ? wanted : gemm.n - 1) * gemm.k;
   };
-  const T* const rows[2] = {
+  const W* const rows[2] = {
       row_of(gemm.projection, feature),
       is_gated ? row_of(gemm.second, feature) : row_of(gemm.projection, feature + 1)};
 
   float sums[kTokens][2] = {}, squares[kTokens] = {};
-  ChunkOfWeights<T, kCount> next;
+  ChunkOfWeights<W, kCount> next;
   pdl_launch_dependents();
   next.load(rows, 0, gemm.k);
   pdl_wait();
   for (int64_t first = 0; first < gemm.k; first += kThreads * kCount) {
-    const ChunkOfWeights<T, kCount> weights = next;
+    const ChunkOfWeights<W, kCount> weights = next;
     next.load(rows, first + kThreads * kCount, gemm.k);
     const int64_t at = first + threadIdx.x * kCount;
 #pragma unroll
@@ -126,17 +126,22 @@ __global__ void __launch_bounds__(kThreads)
 
 Fused run_gemv_generic(const Gemm& gemm, const Context& context) {
   const int64_t across = ceil_div(gemm.n, gemm.second.weight ? kWarps : 2 * kWarps);
-  with_type(gemm.x.type, [&](auto type) {
+  const auto run = [&](auto type, auto weight_type) {
     using T = decltype(type);
-    constexpr int kCount = 16 / sizeof(T);
+    using W = decltype(weight_type);
+    // gemv takes aligned problems of mixed types, so they need no vectorised version here.
+    constexpr int kCount = std::is_same_v<T, W> ? 16 / sizeof(T) : 1;
     const InputNorm& norm = gemm.norm;
     const bool is_vectorized = gemm.k % kCount == 0 && rows_start_at(kCount, gemm.x) &&
                                rows_start_at(kCount, norm.gate) &&
                                aligned(16, gemm.projection.weight, gemm.second.weight, norm.weight,
                                        norm.residual, norm.sum);
-    launch_pdl(is_vectorized ? gemv_generic<T, kCount> : gemv_generic<T, 1>,
+    launch_pdl(is_vectorized ? gemv_generic<T, W, kCount> : gemv_generic<T, W, 1>,
                across * ceil_div(gemm.m, kTokens), kThreads, 0, context, gemm,
                static_cast<unsigned>(across));
+  };
+  with_type(gemm.weight_type(), [&](auto weight_type) {
+    gemm.x.type == DType::kFloat32 ? run(float{}, weight_type) : run(weight_type, weight_type);
   });
   return {};
 }

@@ -6,6 +6,7 @@
 // row(run, i / 2) of the unit, and token 2 (lane % 4) + i % 2.
 #pragma once
 
+#include "cuda/arch/tf32_sum.cuh"
 #include "cuda/gemm/qgemm_fragments.cuh"
 #include "ops/gemm.h"
 
@@ -19,11 +20,16 @@ __device__ __forceinline__ void copy_weights(uint32_t to, const void* from, bool
 }
 
 // A unit is 16 features, or 8 and their second projection. A lane multiplies what it copied.
-template <class T>
+// Activations of type T meet weights of type W. In fp32 they do so through 3xTF32.
+template <class T, class W = T>
 class DenseWeights {
  public:
   using Element = T;
-  static constexpr int kRuns = 1, kStepInputs = 32, kStageBytes = 1024;
+  using Staged = T;
+  static constexpr int kVector = 16 / sizeof(W);
+  static constexpr int kRuns = 1, kStepInputs = 4 * kVector, kStageBytes = 1024;
+  // Staged inputs after each token's, so that two tokens are read from different banks.
+  static constexpr int kPadding = sizeof(T) == sizeof(W) ? kStepInputs : 4;
   static constexpr bool kLaunchesDependentsEarly = true;
 
   static SSMRT_INLINE int unit_features(const Gemm& gemm) { return gemm.second.weight ? 8 : 16; }
@@ -39,13 +45,13 @@ class DenseWeights {
     for (int half = 0; half < 2; ++half) {
       const bool is_second = half && gemm_.second.weight;
       const int feature = unit * unit_features(gemm_) + row(0, half && !is_second);
-      rows_[half] = static_cast<const T*>((is_second ? gemm_.second : gemm_.projection).weight) +
+      rows_[half] = static_cast<const W*>((is_second ? gemm_.second : gemm_.projection).weight) +
                     min(feature, static_cast<int>(gemm_.n) - 1) * gemm_.k;
     }
   }
 
   __device__ __forceinline__ void fetch(uint32_t stage, int step) const {
-    const int at = kStepInputs * step + 8 * (threadIdx.x % 4);
+    const int at = kStepInputs * step + kVector * (threadIdx.x % 4);
     const uint32_t to = stage + 16 * (threadIdx.x % 32);
     copy_weights(to, rows_[0] + at, at < static_cast<int>(gemm_.k));
     copy_weights(to + 512, rows_[1] + at, at < static_cast<int>(gemm_.k));
@@ -53,16 +59,39 @@ class DenseWeights {
 
   __device__ __forceinline__ void add(float (&sums)[kRuns][4], const char* stage, const T* inputs,
                                       int) const {
-    const uint4* own = reinterpret_cast<const uint4*>(stage) + threadIdx.x % 32;
-    const uint4 low = own[0], high = own[32];
-    const uint4 x = reinterpret_cast<const uint4*>(inputs)[threadIdx.x % 4];
-    mma<T>(sums[0], {low.x, high.x, low.y, high.y}, x.x, x.y);
-    mma<T>(sums[0], {low.z, high.z, low.w, high.w}, x.z, x.w);
+    if constexpr (sizeof(T) == 2) {
+      const uint4* own = reinterpret_cast<const uint4*>(stage) + threadIdx.x % 32;
+      const uint4 low = own[0], high = own[32];
+      const uint4 x = reinterpret_cast<const uint4*>(inputs)[threadIdx.x % 4];
+      mma<T>(sums[0], {low.x, high.x, low.y, high.y}, x.x, x.y);
+      mma<T>(sums[0], {low.z, high.z, low.w, high.w}, x.z, x.w);
+    } else {
+      add_in_tf32(sums[0], reinterpret_cast<const W*>(stage) + kVector * (threadIdx.x % 32),
+                  inputs + kVector * (threadIdx.x % 4));
+    }
   }
 
  private:
+  static __device__ __forceinline__ void add_in_tf32(float (&sums)[4], const W* own,
+                                                     const float* inputs) {
+    float low[kVector], high[kVector];
+    load_floats(own, low);
+    load_floats(own + 32 * kVector, high);
+    const auto x = Vector<float, kVector>::load(inputs);
+    Tf32Sum step;
+#pragma unroll
+    for (int i = 0; i < kVector; i += 2) {
+      const uint32_t a[4] = {__float_as_uint(low[i]), __float_as_uint(high[i]),
+                             __float_as_uint(low[i + 1]), __float_as_uint(high[i + 1])};
+      const Tf32Split<2> b({x.words[i], x.words[i + 1]});
+      sizeof(W) == 4 ? step.add(Tf32Split<4>(a), b) : step.add(a, b);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += step[i];
+  }
+
   const Gemm& gemm_;
-  const T* rows_[2];
+  const W* rows_[2];
 };
 
 // A unit is a band, and a step is one 8-bit tile or two 4-bit ones.
@@ -70,6 +99,8 @@ template <class T, int kBits>
 class QuantizedWeights {
  public:
   using Element = T;
+  using Staged = MmaElement<T>;
+  static constexpr int kPadding = 32;
   static constexpr int kTiles = 8 / kBits, kTileBytes = QuantizedMatrix::kScaleBytes + 128 * kBits;
   static constexpr int kRuns = 2, kStepInputs = 32 * kTiles, kStageBytes = kTiles * kTileBytes;
   // Starting the next kernel only after the wait makes a 2.7b model's step 8% faster on an H100.

@@ -25,6 +25,12 @@ Fused run_gemm_conv_sm90(const Gemm& gemm, const Context& context);
 std::optional<Declined> gemm_gated_sm90_declines(const Gemm& gemm, const Context& context);
 Fused run_gemm_gated_sm90(const Gemm& gemm, const Context& context);
 
+// fp32 activations on unquantised weights, through split products.
+std::optional<Declined> gemm_split_sm80_declines(const Gemm& gemm, const Context& context);
+Fused run_gemm_split_sm80(const Gemm& gemm, const Context& context);
+std::optional<Declined> gemm_split_sm90_declines(const Gemm& gemm, const Context& context);
+Fused run_gemm_split_sm90(const Gemm& gemm, const Context& context);
+
 std::optional<Declined> qgemm_sm90_declines(const Gemm& gemm, const Context& context);
 Fused run_qgemm_sm90(const Gemm& gemm, const Context& context);
 

@@ -1,5 +1,6 @@
 // The candidates of SSDScan, the Mamba-2 scan.
 #include "cuda/scan/candidates.cuh"
+#include "cuda/scan/chunked_3xtf32.h"
 
 namespace ssmrt::cuda {
 namespace {
@@ -24,12 +25,20 @@ void run_pipelined(const SsdScan& op, const Context& context) {
   run_decodes(op, context);
 }
 
+template <bool kSplit>
+void run_3xtf32(const SsdScan& op, const Context& context) {
+  run_chunked_3xtf32(op, kSplit, context);
+  run_decodes(op, context);
+}
+
 constexpr Candidate<SsdScan, Context> kCandidates[] = {
     {"pipelined_split", run_pipelined<true>, pipelined::declines<SsdScan>,
      pipelined::splitting_suits},
     {"pipelined", run_pipelined<false>, pipelined::declines<SsdScan>, pipelined::suits<SsdScan>},
     {"chunked_split", run_chunked<2>, chunked_declines, splitting_suits<2>},
     {"chunked", run_chunked<0>, chunked_declines},
+    {"chunked_3xtf32_split", run_3xtf32<true>, chunked_3xtf32_declines, splitting_3xtf32_suits},
+    {"chunked_3xtf32", run_3xtf32<false>, chunked_3xtf32_declines},
     {"step", run_step<SsdScan>, step_declines<SsdScan>},
     {"recurrent", run_recurrent_scan<SsdScan>},
 };
