@@ -23,14 +23,18 @@ from ssmrt.runtime import Session
 from ssmrt.runtime.native.kernel_log import logging_kernels
 
 SHAPES = [(3352, 768), (768, 1536), (10576, 2560), (2560, 5120)]  # (N, K)
-FORMATS = ["fp32", "bf16", "bf16:int8", "bf16:int4", "fp32:int4"]
+FORMATS = ["fp32", "fp32:bf16", "bf16", "bf16:int8", "bf16:int4", "fp32:int4"]
 DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
-def save_layer(path, n, k, dtype, bits):
-    weight = torch.randn(n, k) / k**0.5
-    if bits:
-        stored = nearest(weight, bits).numpy()
+def save_layer(path, n, k, dtype, weights):
+    weight, casts = torch.randn(n, k) / k**0.5, []
+    if weights in DTYPES:
+        stored = weight.numpy().astype(DTYPES[weights])
+        casts.append(helper.make_node("Cast", ["w"], ["wide"], to=onnx.TensorProto.FLOAT))
+        node = helper.make_node("Gemm", ["x", "wide"], ["y"], transB=1)
+    elif weights:
+        stored = nearest(weight, int(weights.removeprefix("int"))).numpy()
         node = helper.make_node("QuantizedLinear", ["x", "w"], ["y"], domain="ai.ssmrt", features=n)
     else:
         stored = weight.numpy().astype(dtype)
@@ -38,15 +42,15 @@ def save_layer(path, n, k, dtype, bits):
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     x = helper.make_tensor_value_info("x", element, ["m", k])
     y = helper.make_tensor_value_info("y", element, ["m", n])
-    graph = helper.make_graph([node], "layer", [x], [y], [numpy_helper.from_array(stored, "w")])
+    graph = helper.make_graph([*casts, node], "layer", [x], [y], [numpy_helper.from_array(stored, "w")])
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.ssmrt", 1)]
     onnx.save(helper.make_model(graph, ir_version=10, opset_imports=opsets), path)
 
 
 def time_candidates(path, name, n, k, tokens):
     """Yields the tuned choice for each number of tokens."""
-    dtype, _, bits = name.partition(":int")
-    save_layer(path, n, k, DTYPES[dtype], int(bits or 0))
+    dtype, _, weights = name.partition(":")
+    save_layer(path, n, k, DTYPES[dtype], weights)
     x = torch.randn(max(tokens), k).numpy().astype(DTYPES[dtype])
     with Session(path, "ssmrt:cuda") as session:
         for m in tokens:

@@ -9,6 +9,7 @@ depend on how they were rounded. This command only traces, which needs no GPU.
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -22,12 +23,16 @@ from ssmrt.custom_ops.core.quant_layout import TILE, pack
 from ssmrt.export.checkpoint.description import describe
 from ssmrt.export.checkpoint.generation import read_generation_settings
 from ssmrt.export.checkpoint.graph import packed_graph
+from ssmrt.export.checkpoint.narrowing import narrow_weights
 from ssmrt.export.io.saving import write
+from ssmrt.export.passes.widening import widen
 from ssmrt.export.quantization import find_matrices, rewrite
 from ssmrt.models import load
-from ssmrt.runtime.format.metadata import write_metadata
+from ssmrt.models.checkpoint.weights import Storage
+from ssmrt.runtime.format.metadata import read_metadata, write_metadata
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+IN_FP32 = ("default", "fp32")
 LARGEST_READ = 1 << 18  # elements: tracing folds no larger weight into a constant
 
 
@@ -63,12 +68,28 @@ def trace_family(name, path):
     trace(random_model(name, largest=LARGEST_READ), path)
 
 
+def to_fp32(graph, *, keeps_weights):
+    """The default export of a bf16 checkpoint, or else that of an fp32 one."""
+    stored = {value: value.const_value for value in graph.graph.initializers.values()}
+    widen(graph)
+    metadata = replace(read_metadata(graph.metadata_props), dtype="fp32")
+    graph.metadata_props.update(write_metadata(metadata))
+    if keeps_weights:
+        return narrow_weights(graph, Storage(frozenset({torch.bfloat16})))
+    for value, tensor in stored.items():
+        if tensor.dtype == ir.DataType.BFLOAT16:  # tensor cores would run faster on its zero bits
+            wide = torch.from_numpy(value.const_value.numpy())
+            value.const_value = TorchTensor(wide * (1 + 2**-12 / 3), name=value.name)
+
+
 def write_export(traced, model, quantize, export):
     graph = ir.load(traced)
     weights = weights_of(model, graph)
     for key, weight in weights.items():
         graph.graph.initializers[key].const_value = TorchTensor(weight, name=key)
-    if quantize:
+    if quantize in IN_FP32:
+        to_fp32(graph, keeps_weights=quantize == "default")
+    elif quantize:
         matrices, bits = find_matrices(graph), int(quantize.removeprefix("int"))
         tiles = {m.name: nearest(weights[m.name][: m.rows], bits) for m in matrices}
         rewrite(graph, tiles, matrices)
@@ -79,10 +100,14 @@ def write_export(traced, model, quantize, export):
 def prepare(folder, model):
     """The checkpoint and the bf16 export of NAME, NAME:int8 or NAME:int4.
 
+    NAME:default and NAME:fp32 have fp32 activations, on bf16 and fp32 weights.
+
     One of `FAMILIES` has no checkpoint.
     """
     name, _, quantize = model.partition(":")
     traced, export = folder / f"{name}.onnx", folder / name / f"bf16{quantize}"
+    if quantize in IN_FP32:
+        export = export.with_name(quantize)
     if name in FAMILIES:
         folder.mkdir(parents=True, exist_ok=True)
         if not traced.exists():

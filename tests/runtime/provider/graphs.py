@@ -43,11 +43,14 @@ class Graph:
 
     def weight(self, *shape, dtype=None):
         values = self.random.standard_normal(shape) / np.sqrt(shape[-1] if shape[1:] else 1)
-        return np.asarray(values).astype(dtype or self.dtype)
+        return np.asarray(values).astype(self.dtype if dtype is None else dtype)
 
     def linear(self, x, inputs, features, bias=False):
         biases = [self.weight(features)] if bias else []
         return self.Gemm(x, self.weight(features, inputs), *biases, transB=1)
+
+    def upcast(self, x):
+        return self.Cast(x, to=onnx_type(FP32))
 
     def split(self, x, *sizes):
         return self.Split(x, list(sizes), axis=-1, outputs=len(sizes))

@@ -14,10 +14,13 @@ def silu(u):
 
 
 def project(g, x, inputs, features, bits, biased=True):
-    """A layer, and the same as a function in float64."""
-    if bits is None:
-        weight, bias = g.weight(features, inputs), g.weight(features)
-        y = g.Gemm(x, weight, *[bias] * biased, transB=1)
+    """A layer, and the same as a function in float64.
+
+    `bits` is 4 or 8 for quantised weights, or the 16-bit type of weights that the graph upcasts.
+    """
+    if bits not in (4, 8):
+        weight, bias = g.weight(features, inputs, dtype=bits), g.weight(features)
+        y = g.Gemm(x, weight if bits is None else g.upcast(weight), *[bias] * biased, transB=1)
     else:
         limit, shape = 2 ** (bits - 1), (-(-features // 32) * 32, -(-inputs // 32) * 32)
         integers = torch.from_numpy(g.random.integers(-limit, limit, shape))

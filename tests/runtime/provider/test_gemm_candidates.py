@@ -20,12 +20,15 @@ from tests.runtime.provider.layers import TOLERANCES, convolve, project, silu
 pytestmark = pytest.mark.cuda
 DENSE_16 = [(FP16, None), (BF16, None)]
 QUANTIZED_16 = [(FP16, 4), (FP16, 8), (BF16, 4), (BF16, 8)]
-DENSE, QUANTIZED = [(FP32, None), *DENSE_16], [(FP32, 4), (FP32, 8), *QUANTIZED_16]
+DENSE_32 = [(FP32, None), (FP32, FP16), (FP32, BF16)]
+DENSE, QUANTIZED = DENSE_32 + DENSE_16, [(FP32, 4), (FP32, 8), *QUANTIZED_16]
 # The formats that each candidate takes, and numbers of rows around its tile's edges.
 PLAIN = {
-    "gemv": (DENSE_16 + QUANTIZED, (1, 8, 19)),
+    "gemv": (DENSE + QUANTIZED, (1, 8, 19)),
     "gemm_small_m_sm90": (DENSE_16, (1, 43, 64)),
-    "cublaslt": (DENSE, (1, 65, 300)),
+    "gemm_split_sm90": (DENSE_32, (1, 33, 700, 2100)),
+    "gemm_split_sm80": (DENSE_32, (1, 64, 135)),
+    "cublaslt": ([(FP32, None), *DENSE_16], (1, 65, 300)),
     "dequantize_cublaslt": (QUANTIZED_16, (32, 300)),
     "qgemm_sm90": (QUANTIZED_16, (1, 64, 135)),
     "many": (QUANTIZED, (1, 64, 135)),
@@ -93,6 +96,21 @@ def test_each_candidate_computes_a_plain_layer(kernel, dtype, bits, tmp_path):
                 assert_close(found, layer(feeds["x"].astype(float)), 2 * TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("kernel", ["gemv", "gemm_split_sm90", "gemm_split_sm80"])
+@pytest.mark.parametrize("stored", [FP32, FP16, BF16], ids=str)
+def test_split_products_have_the_accuracy_and_range_of_fp32(kernel, stored, tmp_path):
+    """Positive terms would show a biased sum, and every row has another magnitude."""
+    g, most = Graph(4096), 3 if stored == FP16 else 15
+    weight = np.abs(g.weight(200, 4096)) * np.logspace(-most, most, 200)[:, None]
+    weight = weight.astype(stored)
+    y = g.Gemm(g.x, weight if stored == FP32 else g.upcast(weight), transB=1)
+    x = (np.abs(g.feeds(40)["x"]) * np.logspace(-15, 15, 40)[:, None]).astype(FP32)
+    x[7] = np.nan
+    with Session(g.save(tmp_path / "g.onnx", y), "ssmrt:cuda", 1) as session, forcing(kernel):
+        (found,) = session.run({"x": x}).values()
+    np.testing.assert_allclose(found, x.astype(float) @ weight.astype(float).T, rtol=1.5e-6)
+
+
 @each_format("gemv", "many", "few", "general")
 def test_candidates_compute_the_prologue_and_epilogue(kernel, dtype, bits, tmp_path):
     g = Graph(264, dtype)
@@ -140,8 +158,11 @@ def test_swiglu_is_right_whether_or_not_the_candidate_fuses_it(
         (BF16, None, 1, "gemv", "gemv"),
         (BF16, None, 64, "gemm_small_m_sm90", "cublaslt"),
         (BF16, None, 65, "cublaslt", "cublaslt"),
-        (FP32, None, 1, "general", "general"),
-        (FP32, None, 5, "cublaslt", "cublaslt"),
+        (FP32, None, 1, "gemv", "gemv"),
+        (FP32, BF16, 1, "gemv", "gemv"),
+        (FP32, None, 512, "gemm_split_sm90", "gemm_split_sm80"),
+        (FP32, FP16, 64, "gemm_split_sm90", "gemm_split_sm80"),
+        (FP32, None, 20, "cublaslt", "cublaslt"),
         (BF16, 4, 1, "gemv", "gemv"),
         (BF16, 4, 256, "qgemm_sm90", "dequantize_cublaslt"),
         (BF16, 4, 512, "dequantize_cublaslt", "dequantize_cublaslt"),
