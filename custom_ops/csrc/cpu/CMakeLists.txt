@@ -1,4 +1,4 @@
-set(plain_sources dispatch.cc moe/routing.cc simd/float_mode.cc tasks.cc timer.cc)
+set(plain_sources dispatch.cc gemm/tuned_gemm.cc moe/routing.cc simd/float_mode.cc tasks.cc timer.cc)
 target_sources(ssmrt PRIVATE ${plain_sources})
 
 # Everything else is compiled once for each instruction set.

@@ -1,6 +1,7 @@
 // Chooses the widest instruction set that the processor has and SSMRT_SIMD allows, once.
 #include <cstdio>
 #include <string>
+#include <utility>
 
 #include "core/os.h"
 #include "cpu/kernels.h"
@@ -8,8 +9,11 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
+#endif
+#if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace ssmrt::cpu {
@@ -19,6 +23,7 @@ struct Choice {
   const char* name;
   const Level& kernels;
   bool byte_dot_product;
+  bool byte_matrix_product = false;
 };
 
 // The width in bits that SSMRT_SIMD allows. A name from another architecture caps by its width.
@@ -52,7 +57,9 @@ Choice choose() {
   if (avx2 && width >= 256) return {"avx2", kAvx2Level, avx_vnni};
 #endif
 #if defined(__aarch64__) && defined(__linux__)
-  return {"neon", kBaselineLevel, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0};
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+  const bool dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  return {"neon", kBaselineLevel, dot_product, dot_product && (getauxval(AT_HWCAP2) & kI8mm)};
 #elif defined(__aarch64__) && defined(__APPLE__)
   return {"neon", kBaselineLevel, true};
 #elif defined(__aarch64__)
@@ -67,10 +74,50 @@ const Choice& chosen() {
   return choice;
 }
 
+#if defined(__x86_64__)
+// CPUID's EAX and EDX for a subleaf of the extended features. Zeros unless AVX-512 is in use.
+std::pair<unsigned, unsigned> extended_features(unsigned subleaf) {
+  unsigned eax = 0, ebx, ecx, edx = 0;
+  if (chosen().name == std::string("avx512")) __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx);
+  return {eax, edx};
+}
+
+bool find_bf16_dot_product() { return extended_features(1).first & 1 << 5; }
+
+// The system must save the tiles, and Linux does so only for a process that has asked.
+bool enable_amx() {
+  constexpr unsigned kTilesAndTypes = 1 << 24 | 1 << 25 | 1 << 22, kTileData = 18, kTileState = 3 << 17;
+  if ((extended_features(0).second & kTilesAndTypes) != kTilesAndTypes) return false;
+  unsigned saved, upper_half;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(upper_half) : "c"(0));
+  if ((saved & kTileState) != kTileState) return false;
+#if defined(__linux__)
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return saved >> kTileData & 1;
+#endif
+}
+#else
+bool find_bf16_dot_product() { return false; }
+bool enable_amx() { return false; }
+#endif
+
 }  // namespace
 
 const char* simd_level() { return chosen().name; }
 bool has_byte_dot_product() { return chosen().byte_dot_product; }
+bool has_byte_matrix_product() { return chosen().byte_matrix_product; }
+
+bool has_bf16_dot_product() {
+  static const bool kHas = find_bf16_dot_product();
+  return kHas;
+}
+
+bool has_amx() {
+  static const bool kHas = enable_amx();
+  return kHas;
+}
 
 #define SSMRT_DISPATCH(Op, kernel) \
   void run(const Op& op, const Context& context) { chosen().kernels.kernel(op, context); }

@@ -19,5 +19,10 @@ extern const Level kBaselineLevel, kAvx2Level, kAvx512Level;
 
 // Whether the processor has VNNI, or Arm's dot product, at the width of the level in use.
 bool has_byte_dot_product();
+// Whether it has Arm's i8mm.
+bool has_byte_matrix_product();
+// Whether the AVX-512 level is in use, and may use AVX-512's bf16 instructions or AMX.
+bool has_bf16_dot_product();
+bool has_amx();
 
 }  // namespace ssmrt::cpu

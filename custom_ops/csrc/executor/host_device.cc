@@ -8,6 +8,7 @@
 
 #include "compiler/memory_plan.h"
 #include "core/host.h"
+#include "cpu/gemm/tuned_gemm.h"
 #include "cpu/kernels.h"
 #include "executor/device.h"
 #include "ops/gemm_unfused.h"
@@ -28,8 +29,7 @@ struct LoneThread {
   Ranked best(Ranked own) const { return own; }
 };
 
-void run_gemm(const Gemm& gemm, cpu::Context threads) {
-  if (!gemm.quantized.data) return cpu::run(gemm, threads);
+void run_quantized(const Gemm& gemm, cpu::Context threads) {
   Untuned chooser;
   threads.chooser = &chooser;
   std::list<std::vector<char>> memory;
@@ -59,7 +59,11 @@ class HostQueue final : public Queue, DeviceMemory {
     enqueue(op.bind(call, *this));
   }
   Fused run(const Gemm& gemm) override {
-    enqueue([gemm](const cpu::Context& threads) { run_gemm(gemm, threads); });
+    if (gemm.quantized.data) {
+      enqueue([gemm](const cpu::Context& threads) { run_quantized(gemm, threads); });
+    } else {
+      enqueue(cpu::TunedGemm(gemm));
+    }
     return {};
   }
   void run(const Pointwise& map) override {

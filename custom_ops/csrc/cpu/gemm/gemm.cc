@@ -2,6 +2,7 @@
 // transposed, so that the weights are the broadcast operand of the microkernel and need no packing.
 #include "cpu/gemm/gemm.h"
 
+#include "cpu/gemm/gemv.h"
 #include "cpu/gemm/matmul.h"
 #include "cpu/simd/transpose.h"
 
@@ -9,8 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kFewTokens = std::max<int64_t>(4, kLanes / 2);
-constexpr int64_t kStreams = 4;  // a core reads four streams faster than one
 constexpr int64_t kBlockDepth = 1024;
 
 }  // namespace
@@ -18,22 +17,23 @@ constexpr int64_t kBlockDepth = 1024;
 DenseGemm::DenseGemm(DType weight_type, int64_t depth, int64_t most_tokens, int64_t most_outputs)
     : weight_type_(weight_type),
       depth_(depth),
-      converted_(weight_type == DType::kFloat32 ? 0 : 8 * pitch_for(depth)),
-      panels_(most_tokens > kFewTokens ? round_up(most_tokens, kPanel) * depth : 0),
-      sums_(most_tokens > kFewTokens ? most_outputs : 0, most_tokens) {}
+      converted_(weight_type == DType::kFloat32 || most_tokens <= kMostGemvTokens
+ ? 0 : 8 * pitch_for(depth)),
+      panels_(most_tokens > kMostGemvTokens ? round_up(most_tokens, kPanel) * depth : 0),
+      sums_(most_tokens > kMostGemvTokens ? most_outputs : 0, most_tokens) {}
 
 void DenseGemm::take(Matrix in, int64_t tokens) {
   in_ = in;
   tokens_ = tokens;
-  for (int64_t t = 0; tokens > kFewTokens && t < tokens; t += kPanel) {
+  for (int64_t t = 0; tokens > kMostGemvTokens && t < tokens; t += kPanel) {
     transpose_padded(in.data + t * in.pitch, in.pitch, std::min(kPanel, tokens - t), depth_,
                      &panels_[t * depth_], kPanel);
   }
 }
 
 void DenseGemm::project(const void* weights, Range outputs, const Tile& out) const {
-  const Input rows(weight_type_, weights, depth_);
-  tokens_ <= kFewTokens ? along_depth(rows, outputs, out) : along_tokens(rows, outputs, out);
+  if (tokens_ <= kMostGemvTokens) return gemv(in_, tokens_, depth_, weight_type_, weights, outputs, out);
+  along_tokens(Input(weight_type_, weights, depth_), outputs, out);
 }
 
 Matrix DenseGemm::block(const Input& weights, int64_t row, int64_t rows, int64_t column,
@@ -42,20 +42,6 @@ Matrix DenseGemm::block(const Input& weights, int64_t row, int64_t rows, int64_t
   const int64_t pitch = pitch_for(count);
   weights.read(row, rows, column, count, converted_.data(), pitch);
   return {converted_.data(), pitch};
-}
-
-void DenseGemm::along_depth(const Input& weights, Range outputs, const Tile& out) const {
-  const int64_t apart = ceil_div(outputs.size(), kStreams);
-  for (int64_t first = 0; first < apart; ++first) {
-    const int64_t count = ceil_div(outputs.size() - first, apart);
-    const Input spread(weight_type_, weights.address(outputs.begin + first, 0), apart * depth_);
-    const Matrix rows = block(spread, 0, count, 0, depth_);
-    float sums[kFewTokens][kStreams];
-    dot_rows(tokens_, count, depth_, in_.data, in_.pitch, rows.data, rows.pitch, sums[0], kStreams);
-    for (int64_t t = 0; t < tokens_; ++t) {
-      for (int64_t i = 0; i < count; ++i) out[t][first + i * apart] = sums[t][i];
-    }
-  }
 }
 
 void DenseGemm::along_tokens(const Input& weights, Range outputs, const Tile& out) const {

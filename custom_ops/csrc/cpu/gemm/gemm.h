@@ -22,7 +22,6 @@ class DenseGemm {
  private:
   Matrix block(const Input& weights, int64_t row, int64_t rows, int64_t column,
                int64_t count) const;
-  void along_depth(const Input& weights, Range outputs, const Tile& out) const;
   void along_tokens(const Input& weights, Range outputs, const Tile& out) const;
 
   const DType weight_type_;

@@ -26,7 +26,7 @@ constexpr float kMagic = 12582912.0f;
 constexpr int32_t kMagicBits = 0x4B400000;
 
 constexpr int32_t weight_offset(int bits, ByteProduct product) {
-  return bits == 4 ? 8 : HWY_ARCH_ARM_A64 && product == ByteProduct::kDot ? 0 : 128;
+  return bits == 4 ? 8 : HWY_ARCH_ARM_A64 && product != ByteProduct::kPairs ? 0 : 128;
 }
 
 // This is inline assembly, so that one instruction does not need another build of all the kernels.
@@ -39,7 +39,7 @@ HWY_INLINE Integers add_dot_product(Integers sum, [[maybe_unused]] Bytes weights
 #elif HWY_ARCH_ARM_A64 && defined(__ARM_FEATURE_DOTPROD)
   sum.raw = vdotq_s32(sum.raw, vreinterpretq_s8_u8(weights.raw), vreinterpretq_s8_s32(inputs.raw));
 #elif HWY_ARCH_ARM_A64
-  asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
+  asm(".arch armv8.2-a+dotprod+i8mm\n sdot %0.4s, %1.16b, %2.16b"
       : "+w"(sum.raw)
       : "w"(weights.raw), "w"(inputs.raw));
 #endif
@@ -154,6 +154,67 @@ void add_tile_by_dots(const uint8_t* tile, const QuantizedInputs* runs, int64_t 
   }
 }
 
+#if HWY_ARCH_ARM_A64
+// sums (2 tokens, 2 outputs) += inputs (2 tokens, 8) * weights (2 outputs, 8)^T.
+HWY_INLINE Integers add_matrix_product(Integers sums, Integers inputs, Integers weights) {
+#ifdef __ARM_FEATURE_MATMUL_INT8
+  sums.raw = vmmlaq_s32(sums.raw, vreinterpretq_s8_s32(inputs.raw), vreinterpretq_s8_s32(weights.raw));
+#else
+  asm(".arch armv8.2-a+dotprod+i8mm\n smmla %0.4s, %1.16b, %2.16b"
+      : "+w"(sums.raw)
+      : "w"(inputs.raw), "w"(weights.raw));
+#endif
+  return sums;
+}
+
+// Multiplies eight outputs at a time with each pair of tokens, in half the dot products'
+// instructions. A last token without a partner takes those.
+template <int kBits>
+void add_tile_by_matrices(const uint8_t* tile, const QuantizedInputs* runs, int64_t tokens,
+                          float* sums) {
+  constexpr int kColumns = 2, kEights = kGroups / 2;
+  const int64_t paired = tokens / 2 * 2;
+  for (int64_t output = 0; paired > 0 && output < kSide; output += kColumns * kLanes) {
+    Integers weights[2 * kColumns][kEights];  // of each pair of outputs
+    Vec scales[kColumns];
+    SSMRT_UNROLL
+    for (int i = 0; i < kColumns * kEights; ++i) {
+      const int c = i / kEights, e = i % kEights;
+      const auto group = [&](int g) SSMRT_INLINE_LAMBDA {
+        return hn::BitCast(kIntegers, group_weights<kBits, ByteProduct::kMatrix>(tile, g, output + c * kLanes));
+      };
+      weights[2 * c][e] = hn::InterleaveLower(kIntegers, group(2 * e), group(2 * e + 1));
+      weights[2 * c + 1][e] = hn::InterleaveUpper(kIntegers, group(2 * e), group(2 * e + 1));
+      scales[c] = scales_of(tile, output + c * kLanes);
+    }
+    for (int64_t t = 0; t < paired; t += 2) {
+      const auto of_both = [&](int e) SSMRT_INLINE_LAMBDA {
+        const int8x8_t first = vld1_s8(runs[t].integers + 8 * e);
+        return Integers(vreinterpretq_s32_s8(vcombine_s8(first, vld1_s8(runs[t + 1].integers + 8 * e))));
+      };
+      const Integers start = hn::ConcatLowerLower(kIntegers, hn::Set(kIntegers, runs[t + 1].start),
+                                                  hn::Set(kIntegers, runs[t].start));
+      Integers totals[2 * kColumns] = {start, start, start, start};
+      SSMRT_UNROLL
+      for (int e = 0; e < kEights; ++e) {
+        const Integers inputs = of_both(e);
+        SSMRT_UNROLL
+        for (int o = 0; o < 2 * kColumns; ++o) totals[o] = add_matrix_product(totals[o], inputs, weights[o][e]);
+      }
+      SSMRT_UNROLL
+      for (int i = 0; i < 2 * kColumns; ++i) {
+        const int c = i / 2, own = i % 2;
+        const Integers total = own ? hn::ConcatUpperUpper(kIntegers, totals[2 * c + 1], totals[2 * c])
+                                   : hn::ConcatLowerLower(kIntegers, totals[2 * c + 1], totals[2 * c]);
+        add_scaled(total, splat(runs[t + own].scale), splat(runs[t + own].shift), scales[c],
+                   sums + (t + own) * kSide + output + c * kLanes);
+      }
+    }
+  }
+  if (paired < tokens) add_tile_by_dots<kBits>(tile, runs + paired, 1, sums + paired * kSide);
+}
+#endif
+
 // A tile as nibbles, whose 16-bit sums reach at most 16 * 15 * 127. Sums of pairs of whole bytes
 // would saturate, so an 8-bit weight is two nibbles.
 template <int kBits>
@@ -262,8 +323,11 @@ void add_tile_as_read(const uint8_t* tile, const QuantizedInputs* run, int64_t /
 
 template <int kBits>
 auto tile_kernel([[maybe_unused]] ByteProduct product, int64_t tokens) {
+#if HWY_ARCH_ARM_A64
+  if (product == ByteProduct::kMatrix) return add_tile_by_matrices<kBits>;
+#endif
   if constexpr (HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && kLanes > 4)) {
-    if (product == ByteProduct::kDot) return add_tile_by_dots<kBits>;
+    if (product != ByteProduct::kPairs) return add_tile_by_dots<kBits>;
   }
   return tokens == 1 ? &add_tile_as_read<kBits> : &add_tile_by_pairs<kBits>;
 }
@@ -299,11 +363,14 @@ void round_run(const float* inputs, int32_t weight_offset, QuantizedInputs& run)
 
 QuantizedGemm::QuantizedGemm(const QuantizedMatrix& weight, int64_t tokens, ByteProduct product)
     : weight_(weight),
+      product_(product),
       tokens_(tokens),
       weight_offset_(weight_offset(weight.bits, product)),
       add_tile_(weight.bits == 4 ? tile_kernel<4>(product, tokens)
                                  : tile_kernel<8>(product, tokens)),
-      runs_(new QuantizedInputs[weight.blocks * tokens]) {}
+      runs_(new QuantizedInputs[weight.blocks * tokens + kTokenMultiple]) {
+  std::fill_n(&runs_[weight.blocks * tokens], kTokenMultiple, QuantizedInputs{});
+}
 
 // The hardware's prefetcher stops at the end of each page.
 void QuantizedGemm::prefetch_after(const uint8_t* tile) const {

@@ -1,5 +1,8 @@
-// QuantizedLinear. A task quantises some tokens once, and multiplies them with some bands of the
-// matrix. The quantised tokens stay in the L2 cache, and one band's sums in L1.
+// QuantizedLinear. The tokens are quantised once, and a task multiplies some of them with some bands
+// of the matrix. Its tokens stay in the L2 cache, and one band's sums in L1.
+#include <deque>
+
+#include "cpu/gemm/bf16_gemm.h"
 #include "cpu/gemm/qgemm.h"
 #include "cpu/level.h"
 #include "cpu/simd/convert.h"
@@ -11,17 +14,33 @@ namespace {
 
 constexpr int64_t kBand = QuantizedMatrix::kSide;
 
+// Adds the bias to the sums of some tokens and of one band's features, and stores them.
+void finish_band(const QuantizedLinear& op, Range tokens, Range features, float* sums) {
+  for (int64_t f = 0; op.bias && f < features.size(); f += kLanes) {
+    const Vec bias = load(op.bias + features.begin + f, features.size() - f);
+    for (int64_t i = f; i < tokens.size() * kBand; i += kBand) {
+      store(hn::Add(load(sums + i), bias), sums + i);
+    }
+  }
+  Output(op.type, op.y, op.features)
+      .write(tokens.begin, tokens.size(), features.begin, features.size(), sums, kBand);
+}
+
 class RoundedTokens {
  public:
   RoundedTokens(const QuantizedLinear& op, ByteProduct instructions, Range tokens)
       : op_(op),
         tokens_(tokens),
         y_(op.type, op.y, op.features),
-        product_(op.weight, tokens.size(), instructions) {
-    const Input x(op.type, op.x);
-    const Buffer converted(x.is_fp32() ? 0 : op.inputs);
-    for (int64_t t = 0; t < tokens.size(); ++t) {
-      product_.round(t, x.view(tokens.begin + t, 0, op.inputs, converted.data()), op.inputs);
+        product_(op.weight, tokens.size(), instructions) {}
+
+  // Quantises share number `part` of the tokens. All shares must be done before the projections.
+  void round(int64_t part = 0, int64_t parts = 1) const {
+    const Input x(op_.type, op_.x);
+    const Buffer converted(x.is_fp32() ? 0 : op_.inputs);
+    const Range own = Split{tokens_.size(), parts}[part];
+    for (int64_t t = own.begin; t < own.end; ++t) {
+      product_.round(t, x.view(tokens_.begin + t, 0, op_.inputs, converted.data()), op_.inputs);
     }
   }
 
@@ -46,13 +65,7 @@ class RoundedTokens {
   int64_t features_of(int64_t band) const { return std::min(kBand, op_.features - band * kBand); }
 
   void finish(int64_t band, float* sums) const {
-    const int64_t first = band * kBand, features = features_of(band), count = tokens_.size();
-    for (int64_t f = 0; op_.bias && f < features; f += kLanes) {
-      const Vec bias = load(op_.bias + first + f, features - f);
-      for (int64_t i = f; i < count * kBand; i += kBand)
-        store(hn::Add(load(sums + i), bias), sums + i);
-    }
-    y_.write(tokens_.begin, count, first, features, sums, kBand);
+    finish_band(op_, tokens_, Range{band, band + 1}.scaled(kBand, op_.features), sums);
   }
 
   const QuantizedLinear& op_;
@@ -65,13 +78,12 @@ class RoundedTokens {
 // faster core take more of them. Consecutive tasks read consecutive weights.
 void project_few(const QuantizedLinear& op, ByteProduct instructions, int64_t threads,
                  const Context& context) {
-  std::optional<RoundedTokens> tokens;
-  parallel_for(context, 1, 1,
-               [&](int64_t) { tokens.emplace(op, instructions, Range{0, op.tokens}); });
+  const RoundedTokens tokens(op, instructions, {0, op.tokens});
+  parallel_for(context, 1, 1, [&](int64_t) { tokens.round(); });
   const int64_t bands = op.weight.bands;
   const int64_t tasks =
       std::min(bands, round_up(ceil_div(bands, QuantizedGemm::kStreams), threads));
-  parallel_for(context, threads, tasks, [&](int64_t task) { tokens->project_few(task, tasks); });
+  parallel_for(context, threads, tasks, [&](int64_t task) { tokens.project_few(task, tasks); });
 }
 
 template <ByteProduct kInstructions>
@@ -82,27 +94,70 @@ void project(const QuantizedLinear& op, const Context& context) {
     return project_few(op, kInstructions, threads, context);
   const int64_t most_tokens =
       std::clamp<int64_t>((1 << 19) / sizeof(QuantizedInputs) / op.weight.blocks, 32, 128);
-  // Tasks that share tokens each quantise them again, so threads split the tokens if there are
-  // enough.
-  const Split fours = split_evenly(ceil_div(op.tokens, 4), most_tokens / 4, 1,
+  constexpr int64_t kUnit = QuantizedGemm::kTokenMultiple;
+  // If there are enough tokens, threads split those, and each quantises its own.
+  const Split units = split_evenly(ceil_div(op.tokens, kUnit), most_tokens / kUnit, 1,
                                    op.tokens >= 64 * threads ? threads : 1);
-  const Split bands = split_evenly(op.weight.bands, 256, fours.parts, threads);
-  parallel_for(context, threads, fours.parts * bands.parts, [&](int64_t task) {
-    RoundedTokens(op, kInstructions, fours[task / bands.parts].scaled(4, op.tokens))
-        .project(bands[task % bands.parts]);
+  if (units.parts >= threads && op.tokens >= 64 * threads) {
+    return parallel_for(context, threads, units.parts, [&](int64_t task) {
+      const RoundedTokens tokens(op, kInstructions, units[task].scaled(kUnit, op.tokens));
+      tokens.round();
+      tokens.project({0, op.weight.bands});
+    });
+  }
+  std::deque<RoundedTokens> shared;
+  for (int64_t part = 0; part < units.parts; ++part) {
+    shared.emplace_back(op, kInstructions, units[part].scaled(kUnit, op.tokens));
+  }
+  const Split bands = split_evenly(op.weight.bands, 256, units.parts, threads);
+  const int64_t tasks = units.parts * bands.parts;
+  parallel_for(context, threads, tasks, [&](int64_t task) {
+    shared[task / bands.parts].round(task % bands.parts, bands.parts);
+  });
+  parallel_for(context, threads, tasks, [&](int64_t task) {
+    shared[task / bands.parts].project(bands[task % bands.parts]);
   });
 }
 
-std::optional<Declined> declines_dot_product(const QuantizedLinear&, const Context&) {
-  if (!has_byte_dot_product()) return Declined::kArchitecture;
-  return std::nullopt;
+template <bool (*kHasInstructions)()>
+std::optional<Declined> declines_without(const QuantizedLinear&, const Context&) {
+  return kHasInstructions() ? std::nullopt : std::optional(Declined::kArchitecture);
 }
+
+#if SSMRT_AMX
+template <Bf16Product kProduct>
+void project_dequantized(const QuantizedLinear& op, const Context& context) {
+  const Output y(op.type, op.y, op.features);
+  const auto finish = [&](Range tokens, Range features, float* sums) HWY_ATTR {
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) y.prefetch(t, features.end, kBand);
+    finish_band(op, tokens, features, sums);
+  };
+  const Bf16Gemm product{kProduct, op.inputs, op.type, op.x, 1, DType::kUInt8, nullptr, op.weight};
+  product.run(op.tokens, op.features, finish, context);
+}
+
+template <Bf16Product kProduct>
+constexpr Candidate<QuantizedLinear, Context> quantized_by_blocks() {
+  const auto suits = [](const QuantizedLinear& op, const Context&) {
+    return blocks_suit(kProduct, op.tokens, op.type, DType::kUInt8);
+  };
+  const auto declines = [](const QuantizedLinear& op, const Context& context) -> std::optional<Declined> {
+    if (op.type != DType::kBFloat16) return Declined::kType;
+    if (op.tokens <= QuantizedGemm::kFewTokens) return Declined::kTooSmall;
+    return needs_instructions<kProduct>(op, context);
+  };
+  return {name_of(kProduct), project_dequantized<kProduct>, declines, suits};
+}
+#endif
 
 }  // namespace
 
 void quantized_linear(const QuantizedLinear& op, const Context& context) {
   static constexpr Candidate<QuantizedLinear, Context> kCandidates[] = {
-      {"byte_dot_product", project<ByteProduct::kDot>, declines_dot_product},
+      SSMRT_BF16_CANDIDATES(quantized_by_blocks)
+      {"amx_int8", project<ByteProduct::kAmx>, declines_without<has_amx>},
+      {"byte_matrix_product", project<ByteProduct::kMatrix>, declines_without<has_byte_matrix_product>},
+      {"byte_dot_product", project<ByteProduct::kDot>, declines_without<has_byte_dot_product>},
       {"byte_pairs", project<ByteProduct::kPairs>},
   };
   run_best(kCandidates, op, context);

@@ -2,7 +2,9 @@
 // batch's hidden layer. In the second, a task owns some columns of the output and adds up the
 // batches in order, so the result is deterministic. Weights are read in place, once for each batch.
 // Memory bandwidth bounds decode, and FMA throughput prefill.
+#include "cpu/gemm/bf16_gemm.h"
 #include "cpu/gemm/gemm.h"
+#include "cpu/gemm/gemv.h"
 #include "cpu/gemm/qgemm.h"
 #include "cpu/level.h"
 #include "cpu/moe/routing.h"
@@ -20,24 +22,36 @@ constexpr int64_t kMostOutputs = DenseGemm::kMostOutputs;  // of a task
 constexpr int64_t kUnit = QuantizedMatrix::kSide;          // tasks take whole bands of outputs
 
 // out (tokens, outputs) = in (tokens, depth) * weights[outputs]^T. If `weights` is null, it uses
-// the quantised matrix.
+// the quantised matrix. With `blocks`, all but small batches are multiplied as bf16 blocks.
 class Projection {
  public:
-  Projection(DType type, const void* weights, const QuantizedMatrix& matrix, int64_t depth,
-             int64_t most_tokens, int64_t most_outputs)
-      : weights_(weights), matrix_(matrix), depth_(depth) {
-    if (weights) dense_.emplace(type, depth, most_tokens, most_outputs);
+  Projection(const Moe& op, std::optional<Bf16Product> blocks, const void* weights,
+             const QuantizedMatrix& matrix, int64_t depth, int64_t most_tokens, int64_t most_outputs)
+      : op_(op), blocks_(blocks), weights_(weights), matrix_(matrix), depth_(depth) {
+    if (blocks) most_tokens = std::min(most_tokens, kMostGemvTokens);
+    if (weights) dense_.emplace(op.weight_type, depth, most_tokens, most_outputs);
   }
 
   void take(Matrix in, int64_t tokens) {
+    in_ = in;
     tokens_ = tokens;
+    if (uses_blocks()) return;
     if (dense_) return dense_->take(in, tokens);
-    tiled_.emplace(matrix_, tokens,
-                   has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs);
+    tiled_.emplace(matrix_, tokens, best_byte_product());
     for (int64_t t = 0; t < tokens; ++t) tiled_->round(t, in.data + t * in.pitch, depth_);
   }
 
   void operator()(Range outputs, const Tile& out) const {
+#if SSMRT_AMX
+    if (uses_blocks()) {
+      const Bf16Gemm product{*blocks_, depth_, DType::kFloat32, {in_.data, in_.pitch}, weights_ ? parts_of(op_.type) : 1,
+                             op_.weight_type, weights_, matrix_};
+      return product.run({0, tokens_}, outputs, [&](Range tokens, Range own, float* sums) HWY_ATTR {
+        upcast(DType::kFloat32, sums, kBlockSide, tokens.size(), own.size(),
+               out[tokens.begin] + own.begin - outputs.begin, out.pitch());
+      });
+    }
+#endif
     if (dense_) return dense_->project(weights_, outputs, out);
     tiled_->multiply(
         {outputs.begin / kUnit, outputs.end / kUnit}, [](int64_t, int64_t) {},
@@ -48,9 +62,14 @@ class Projection {
   }
 
  private:
+  bool uses_blocks() const { return blocks_ && tokens_ > kMostGemvTokens; }
+
+  const Moe& op_;
+  const std::optional<Bf16Product> blocks_;
   const void* const weights_;
   const QuantizedMatrix matrix_;
   const int64_t depth_;
+  Matrix in_{};
   int64_t tokens_ = 0;
   std::optional<DenseGemm> dense_;
   std::optional<QuantizedGemm> tiled_;
@@ -58,8 +77,9 @@ class Projection {
 
 class Slab {
  public:
-  Slab(const Moe& op, Range tokens, const Context& context)
+  Slab(const Moe& op, Range tokens, std::optional<Bf16Product> blocks, const Context& context)
       : op_(op),
+        blocks_(blocks),
         tokens_(tokens),
         assignments_(route(op, tokens, context)),
         hidden_(tokens.size() * op.top_k, op.hidden) {
@@ -100,7 +120,7 @@ class Slab {
     for (int64_t i = 0; i < count; ++i)
       x.read(assignments_[batch.begin + i].token, 0, op_.width, in[i]);
 
-    Projection project(op_.weight_type, op_.w_in, op_.quantized_in, op_.width, count, size);
+    Projection project(op_, blocks_, op_.w_in, op_.quantized_in, op_.width, count, size);
     project.take({in[0], in.pitch()}, count);
     const int64_t first =
         assignments_[batch.begin].expert * op_.hidden * (op_.gated ? 2 : 1) + units.begin;
@@ -120,7 +140,7 @@ class Slab {
   void contract(Range columns) const {
     const int64_t size = columns.size();
     const Tile sums(tokens_.size(), size), result(largest_batch_, size);
-    Projection project(op_.weight_type, op_.w_out, op_.quantized_out, op_.hidden, largest_batch_, size);
+    Projection project(op_, blocks_, op_.w_out, op_.quantized_out, op_.hidden, largest_batch_, size);
     fill(sums[0], tokens_.size() * sums.pitch(), 0.0f);
     for (const Range batch : batches_) {
       const int64_t first = assignments_[batch.begin].expert * op_.width + columns.begin;
@@ -139,6 +159,7 @@ class Slab {
   }
 
   const Moe& op_;
+  const std::optional<Bf16Product> blocks_;
   const Range tokens_;
   const std::vector<Assignment> assignments_;
   const Tile hidden_;           // a row for each assignment
@@ -146,11 +167,37 @@ class Slab {
   int64_t largest_batch_ = 0;
 };
 
+void run_slabs(const Moe& op, std::optional<Bf16Product> blocks, const Context& context) {
+  const Split slabs{op.tokens, ceil_div(op.tokens, kSlab)};
+  for (int64_t slab = 0; slab < slabs.parts; ++slab) Slab(op, slabs[slab], blocks, context).run(context);
+}
+
+void run_experts(const Moe& op, const Context& context) { run_slabs(op, std::nullopt, context); }
+
+#if SSMRT_AMX
+template <Bf16Product kProduct>
+constexpr Candidate<Moe, Context> experts_by_blocks() {
+  const auto run = [](const Moe& op, const Context& context) { run_slabs(op, kProduct, context); };
+  const auto declines = [](const Moe& op, const Context& context) -> std::optional<Declined> {
+    if (op.quantized && op.type != DType::kBFloat16) return Declined::kType;
+    if (op.tokens <= kMostGemvTokens) return Declined::kTooSmall;
+    return needs_instructions<kProduct>(op, context);
+  };
+  const auto suits = [](const Moe& op, const Context&) {
+    return blocks_suit(kProduct, op.tokens * op.top_k / op.experts, op.type,
+                       op.quantized ? DType::kUInt8 : op.weight_type);
+  };
+  return {name_of(kProduct), run, declines, suits};
+}
+#endif
+
 }  // namespace
 
 void moe(const Moe& op, const Context& context) {
-  const Split slabs{op.tokens, ceil_div(op.tokens, kSlab)};
-  for (int64_t slab = 0; slab < slabs.parts; ++slab) Slab(op, slabs[slab], context).run(context);
+  static constexpr Candidate<Moe, Context> kCandidates[] = {
+      SSMRT_BF16_CANDIDATES(experts_by_blocks){"general", run_experts},
+  };
+  run_best(kCandidates, op, context);
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

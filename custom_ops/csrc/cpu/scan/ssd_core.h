@@ -71,7 +71,7 @@ class SsdChunk {
   const Tile b, c;  // (tokens * rank, d_state)
   const Tile x, y;  // (tokens * rank, head_dim)
 
- private:
+ protected:
   void weigh_scores(const float* a, const float* w, const float* g);
 
   int64_t rank_, head_dim_, d_state_, tokens_ = 0;

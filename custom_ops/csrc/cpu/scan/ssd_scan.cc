@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/call.h"
+#include "cpu/scan/ssd_bf16_chunk.h"
 #include "cpu/scan/ssd_core.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/math.h"
@@ -31,9 +32,12 @@ class SsdBlock {
         y_(op.type, op.y, op.heads * op.head_dim),
         gate_(op.head_dim) {}
 
-  void scan(int64_t chunk_size) const {
+  // make_chunk() gives an SsdChunk, or its like, for `chunk_size` tokens.
+  template <class MakeChunk>
+  void scan(int64_t chunk_size, const MakeChunk& make_chunk) const {
     if (end_ == start_) return carry_over(before_, heads_.size() * state_size_, after_);
-    chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps() : scan_by_chunks(chunk_size);
+    chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps()
+                                                   : scan_by_chunks(chunk_size, make_chunk());
   }
 
  private:
@@ -63,6 +67,15 @@ class SsdBlock {
     y_.commit(token, column, size, out);
   }
 
+  // A head's columns of consecutive tokens are too far apart for the hardware's prefetcher.
+  void prefetch_head(int64_t first, int64_t tokens, int64_t head) const {
+    const int64_t size = op_.head_dim;
+    for (int64_t t = first; t < std::min(end_, first + tokens); ++t) {
+      x_.prefetch(t, head * size, size);
+      y_.prefetch(t, head * size, size);
+    }
+  }
+
   void scan_by_steps() const {
     const int64_t size = op_.head_dim;
     const Tile x(2, size), y(1, size), b(1, op_.d_state), c(1, op_.d_state);
@@ -83,10 +96,10 @@ class SsdBlock {
     }
   }
 
-  void scan_by_chunks(int64_t capacity) const {
+  template <class Chunk>
+  void scan_by_chunks(int64_t capacity, Chunk chunk) const {
     const int64_t count = heads_.size(), size = op_.head_dim;
     SsdStates states(count, size, op_.d_state);
-    SsdChunk chunk(capacity, 1, size, op_.d_state);
     const Tile steps_by_token(capacity, count), steps(count, capacity);
     const Buffer log_decays(capacity);
 
@@ -103,6 +116,7 @@ class SsdBlock {
       for (int64_t h = 0; h < count; ++h) {
         const int64_t head = heads_.begin + h;
         x_.read(first, tokens, head * size, size, chunk.x);
+        prefetch_head(h + 1 < count ? first : first + capacity, capacity, heads_.begin + (h + 1) % count);
         scale(steps[h], tokens, op_.A[head], log_decays.data());
         chunk.advance(states[h], log_decays.data(), steps[h], steps[h]);
         for (int64_t t = 0; t < tokens; ++t) finish(first + t, head, chunk.x[t], chunk.y[t]);
@@ -121,12 +135,39 @@ class SsdBlock {
   const Buffer gate_;
 };
 
+void scan_in_fp32(const SsdScan& op, int64_t tokens, const Context& context) {
+  const auto make_chunk = [&] { return SsdChunk(tokens, 1, op.head_dim, op.d_state); };
+  for_each_head_block(op, context,
+                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(tokens, make_chunk); });
+}
+
 // Scans in chunks of kTokens, or token by token if that is 0.
 template <int kTokens>
 void run_ssd(const SsdScan& op, const Context& context) {
-  for_each_head_block(op, context,
-                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens); });
+  scan_in_fp32(op, kTokens, context);
 }
+
+#if SSMRT_AMX
+void scan_in_bf16(const SsdScan& op, Bf16Product product, const Context& context) {
+  constexpr int64_t kTokens = 2 * kBlockSide;
+  const auto make_chunk = [&] { return SsdBf16Chunk(kTokens, op.head_dim, op.d_state, product); };
+  for_each_head_block(op, context,
+                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens, make_chunk); });
+}
+
+template <Bf16Product kProduct>
+constexpr Candidate<SsdScan, Context> ssd_by_blocks() {
+  const auto run = [](const SsdScan& op, const Context& context) { scan_in_bf16(op, kProduct, context); };
+  const auto declines = [](const SsdScan& op, const Context& context) -> std::optional<Declined> {
+    if (op.type != DType::kBFloat16) return Declined::kType;
+    if (op.head_dim % kBlockSide || op.d_state % kBlockSide) return Declined::kShape;
+    if (const auto declined = declines_chunks(op, context)) return declined;
+    return needs_instructions<kProduct>(op, context);
+  };
+  const auto suits = [](const SsdScan&, const Context&) { return kProduct == Bf16Product::kAmx; };
+  return {name_of(kProduct), run, declines, suits};
+}
+#endif
 
 }  // namespace
 
@@ -136,6 +177,7 @@ void ssd_scan(const SsdScan& op, const Context& context) {
 
   // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.
   static constexpr Candidate<SsdScan, Context> kCandidates[] = {
+      SSMRT_BF16_CANDIDATES(ssd_by_blocks)
       {"chunks_of_32", run_ssd<32>, declines_chunks},
       {"chunks_of_16", run_ssd<16>, declines_chunks},
       {"chunks_of_64", run_ssd<64>, declines_chunks},

@@ -7,6 +7,29 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
+// Loads the first `count` elements, at most a vector, as fp32, and zeroes the other lanes.
+template <class T>
+HWY_INLINE Vec load_upcast(const T* from, int64_t count) {
+  if constexpr (hwy::IsSame<T, float>()) {
+    return load(from, count);
+  } else {
+    const hn::Rebind<uint16_t, Tag> tag;
+    const auto* elements = reinterpret_cast<const uint16_t*>(from);
+    const auto bits = HWY_LIKELY(count >= kLanes)
+                          ? hn::LoadU(tag, elements)
+                          : hn::LoadN(tag, elements, static_cast<size_t>(count));
+    const Vec wide = hn::PromoteTo(kTag, hn::BitCast(hn::Rebind<T, Tag>(), bits));
+    // On processors without fp16 conversion, Highway's emulation handles neither infinity nor NaN.
+    // We need both: attention biases hold infinities, and an overflow must stay visible.
+    constexpr bool kEmulatedHalf = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128;
+    if constexpr (kEmulatedHalf && hwy::IsSame<T, hwy::float16_t>()) {
+      const Vec special = hn::Or(wide, hn::Inf(kTag));
+      return hn::IfThenElse(hn::Ge(hn::Abs(wide), splat(65536.0f)), special, wide);
+    }
+    return wide;
+  }
+}
+
 // Converts `rows` rows of `count` elements into scratch, filling each last vector with zeros.
 void upcast(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count,
             float* to, int64_t to_pitch);

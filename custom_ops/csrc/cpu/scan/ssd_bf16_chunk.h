@@ -1,0 +1,36 @@
+// A chunk of the SSD scan whose GEMMs run on bf16 blocks.
+#pragma once
+
+#include "cpu/gemm/bf16_blocks.h"
+#include "cpu/scan/ssd_core.h"
+
+#if SSMRT_AMX
+
+HWY_BEFORE_NAMESPACE();
+namespace ssmrt::cpu::HWY_NAMESPACE {
+
+// It is used as SsdChunk is, with a rank of 1 and sizes that are whole blocks. The operands are
+// rounded to bf16, as on a GPU's tensor cores, while the state and the sums stay in fp32.
+class SsdBf16Chunk : public SsdChunk {
+ public:
+  SsdBf16Chunk(int64_t capacity, int64_t head_dim, int64_t d_state, Bf16Product product);
+
+  void correlate(int64_t tokens);
+  void advance(float* state, const float* a, const float* w, const float* g);
+
+ private:
+  Bf16Block* blocks(const Buffer& memory) const {
+    return reinterpret_cast<Bf16Block*>(memory.data());
+  }
+
+  const Bf16Multiplier multiply_;
+  const int64_t state_steps_;
+  int64_t token_steps_ = 0;
+  const Buffer readers_, writers_;  // c and b^T as left operands, which all heads share
+  const Buffer left_, right_;
+};
+
+}  // namespace ssmrt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
