@@ -1,12 +1,38 @@
 """Layers to add to a Graph, each with the same as a function in float64."""
 
+import contextlib
+
 import numpy as np
+import pytest
 import torch
 
 from ssmrt.custom_ops.core.quant_layout import pack, unpack
+from ssmrt.runtime.native.kernel_log import logging_kernels
+from ssmrt.runtime.native.library import native_library
 from tests.runtime.provider.graphs import BF16, FP16, FP32
 
 TOLERANCES = {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2}
+
+
+@contextlib.contextmanager
+def forcing(kernel):
+    """Fails unless every GEMM in the block ran on `kernel`."""
+    native_library().ssmrt_prefer_kernel(kernel.encode())
+    try:
+        with logging_kernels(tune=False) as log:
+            yield
+    finally:
+        native_library().ssmrt_prefer_kernel(None)
+    choices = [choice for choice in log.choices if choice.op == "Gemm"]
+    assert choices
+    names = {each.name for each in choices[0].candidates}
+    if kernel not in names or any(declined(c).get(kernel) == "architecture" for c in choices):
+        pytest.skip(f"this processor lacks the instructions of {kernel}")
+    assert {choice.kernel for choice in choices} == {kernel}, choices
+
+
+def declined(choice):
+    return {each.name: each.declined for each in choice.candidates if each.declined}
 
 
 def silu(u):

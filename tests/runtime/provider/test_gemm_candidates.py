@@ -1,6 +1,5 @@
 """The GPU's GEMM candidates: each one forced, the heuristic's choices, and tuning."""
 
-import contextlib
 import json
 import os
 import subprocess
@@ -12,10 +11,9 @@ import torch
 
 from ssmrt.runtime import Session
 from ssmrt.runtime.native.kernel_log import logging_kernels
-from ssmrt.runtime.native.library import native_library
 from tests.custom_ops.problems import quantized_linear
 from tests.runtime.provider.graphs import BF16, FP16, FP32, Graph, assert_close, onnx_type
-from tests.runtime.provider.layers import TOLERANCES, convolve, project, silu
+from tests.runtime.provider.layers import TOLERANCES, convolve, declined, forcing, project, silu
 
 pytestmark = pytest.mark.cuda
 DENSE_16 = [(FP16, None), (BF16, None)]
@@ -35,25 +33,6 @@ PLAIN = {
     "few": (QUANTIZED, (1, 8, 19)),
     "general": (DENSE, (1, 4, 19)),
 }
-
-
-@contextlib.contextmanager
-def forcing(kernel):
-    """Fails unless every GEMM in the block ran on `kernel`."""
-    native_library().ssmrt_prefer_kernel(kernel.encode())
-    try:
-        with logging_kernels(tune=False) as log:
-            yield
-    finally:
-        native_library().ssmrt_prefer_kernel(None)
-    choices = [choice for choice in log.choices if choice.op == "Gemm"]
-    if any(declined(choice).get(kernel) == "architecture" for choice in choices):
-        pytest.skip(f"{kernel} needs Hopper")
-    assert {choice.kernel for choice in choices} == {kernel}, choices
-
-
-def declined(choice):
-    return {each.name: each.declined for each in choice.candidates if each.declined}
 
 
 def choice_for(path, feeds):
