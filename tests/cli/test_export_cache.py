@@ -132,7 +132,7 @@ def test_the_type_suits_the_device(exports, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(export_cache.gpu_checks, "load_cublaslt", lambda: 13)
     found = [locate(source, device) for device in ("cpu", "portable", "auto", "cuda")]
     found += [locate(source, "cuda", "fp16"), locate(source, quantize="int8")]
-    assert exports == ["fp32", export_cache.FOR_A_GPU, "fp16", "fp32"] and len(set(found)) == 4
+    assert exports == [None, export_cache.FOR_A_GPU, "fp16", None] and len(set(found)) == 4
     assert export_process.gpu_dtype(str(checkpoint("mamba2"))) == "bf16"
     assert export_process.gpu_dtype("timm:resnet18") == "fp32"
 

@@ -183,16 +183,24 @@ void pack_right_transposed(DType type, Rows from, int64_t rows, int64_t depth, B
   }
 }
 
-void pack_right(Matrix from, const float* factors, int64_t depth, Bf16Block* to) {
+void pack_right(Matrix from, const float* factors, int64_t depth, Bf16Blocks to) {
   const auto row = [&](int64_t k, int64_t column) SSMRT_INLINE_LAMBDA {
     if (k >= depth) return zeros();
     const Vec values = load(from.data + k * from.pitch + column);
     return factors ? hn::Mul(values, splat(factors[k])) : values;
   };
   for (int64_t k = 0; k < round_up(depth, kBlockSide); k += 2) {
-    float* pairs = to[k / kBlockSide].words + k % kBlockSide * kPairs;
-    store_pairs(row(k, 0), row(k + 1, 0), pairs);
-    store_pairs(row(k, kLanes), row(k + 1, kLanes), pairs + kLanes);
+    SSMRT_UNROLL
+    for (int64_t column = 0; column < kBlockSide; column += kLanes) {
+      Vec first = row(k, column), second = row(k + 1, column);
+      for (int part = 0;;) {
+        Bf16Block& block = to.from_step(k / kBlockSide).data[part];
+        store_pairs(first, second, block.words + k % kBlockSide * kPairs + column);
+        if (++part == to.parts) break;
+        first = hn::Sub(first, upper_halves(rounded_halves(first)));
+        second = hn::Sub(second, upper_halves(rounded_halves(second)));
+      }
+    }
   }
 }
 

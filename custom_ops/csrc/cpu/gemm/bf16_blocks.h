@@ -71,8 +71,8 @@ constexpr int parts_of(DType type) {
 // `type`, they round. The first two take up to 32 rows that run along K.
 void pack_left(DType type, Rows from, int64_t rows, int64_t depth, Bf16Blocks to);
 void pack_right_transposed(DType type, Rows from, int64_t rows, int64_t depth, Bf16Blocks to);
-// From `depth` rows of 32 floats, each times its element of the optional `factors`, in one part.
-void pack_right(Matrix from, const float* factors, int64_t depth, Bf16Block* to);
+// From `depth` rows of 32 floats, each times its element of the optional `factors`.
+void pack_right(Matrix from, const float* factors, int64_t depth, Bf16Blocks to);
 // From `steps` tiles of a quantised band, in one part.
 void pack_right(const QuantizedMatrix& matrix, const uint8_t* tiles, int64_t steps, Bf16Block* to);
 

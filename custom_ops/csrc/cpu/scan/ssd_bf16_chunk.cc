@@ -12,6 +12,8 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int kStateParts = 2;
+
 // Packs up to 32 of a tile's `rows`, from number `first` on.
 void pack_rows_left(const Tile& tile, int64_t first, int64_t rows, int64_t depth, Bf16Block* to) {
   pack_left(DType::kFloat32, {tile[first], tile.pitch()}, std::min(kBlockSide, rows - first), depth,
@@ -27,7 +29,7 @@ SsdBf16Chunk::SsdBf16Chunk(int64_t capacity, int64_t head_dim, int64_t d_state, 
       readers_(capacity * d_state / 2),
       writers_(capacity * d_state / 2),
       left_(capacity * capacity / 2),
-      right_(std::max(capacity, d_state) * kBlockSide / 2) {}
+      right_(std::max(kStateParts * capacity, d_state) * kBlockSide / 2) {}
 
 void SsdBf16Chunk::correlate(int64_t tokens) {
   tokens_ = tokens;
@@ -51,9 +53,9 @@ void SsdBf16Chunk::correlate(int64_t tokens) {
 
 void SsdBf16Chunk::advance(float* state, const float* a, const float* w, const float* g) {
   const int64_t pitch = x.pitch();
-  const Bf16Blocks right{blocks(right_)};
+  const Bf16Blocks right{blocks(right_)}, weighted{blocks(right_), kStateParts};
   for (int64_t p = 0; p < head_dim_; p += kBlockSide) {
-    pack_right({state + p, pitch}, nullptr, d_state_, right.data);
+    pack_right({state + p, pitch}, nullptr, d_state_, right);
     for (int64_t t = 0; t < token_steps_; ++t) {
       multiply_({blocks(readers_) + t * state_steps_}, right, state_steps_, y[t * kBlockSide] + p,
                 pitch, false);
@@ -70,13 +72,13 @@ void SsdBf16Chunk::advance(float* state, const float* a, const float* w, const f
   for (int64_t n = 0; n < d_state_; ++n) scale(state + n * pitch, head_dim_, decay, state + n * pitch);
 
   for (int64_t p = 0; p < head_dim_; p += kBlockSide) {
-    pack_right({x[0] + p, pitch}, nullptr, tokens_, right.data);
+    pack_right({x[0] + p, pitch}, nullptr, tokens_, right);
     for (int64_t t = 0; t < token_steps_; ++t) {
       multiply_({blocks(left_) + t * token_steps_}, right, t + 1, y[t * kBlockSide] + p, pitch, true);
     }
-    pack_right({x[0] + p, pitch}, until_end_.data(), tokens_, right.data);
+    pack_right({x[0] + p, pitch}, until_end_.data(), tokens_, weighted);
     for (int64_t n = 0; n < state_steps_; ++n) {
-      multiply_({blocks(writers_) + n * token_steps_}, right, token_steps_,
+      multiply_({blocks(writers_) + n * token_steps_}, weighted, token_steps_,
                 state + n * kBlockSide * pitch + p, pitch, true);
     }
   }

@@ -9,8 +9,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-// It is used as SsdChunk is, with a rank of 1 and sizes that are whole blocks. The operands are
-// rounded to bf16, as on a GPU's tensor cores, while the state and the sums stay in fp32.
+// It is used as SsdChunk is, with a rank of 1 and sizes that are whole blocks. b and c must be
+// bf16. The operands of y are rounded to bf16, as y itself will be, but what is added to the state
+// keeps 16 bits.
 class SsdBf16Chunk : public SsdChunk {
  public:
   SsdBf16Chunk(int64_t capacity, int64_t head_dim, int64_t d_state, Bf16Product product);
