@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,8 +18,8 @@ from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES, ModelFile
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
 from ssmrt.runtime.host import release_free_memory
 from ssmrt.runtime.native.cuda_driver import Gpu
-from ssmrt.runtime.native.dlpack import GpuTensor, run_bound
-from ssmrt.runtime.native.handles import Compiled
+from ssmrt.runtime.native.dlpack import GpuRunner, GpuTensor
+from ssmrt.runtime.native.handles import Compiled, CompiledModule
 from ssmrt.runtime.ort import arena, denormals, provider
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 from ssmrt.runtime.ort.feeds import check_conditions, named_sizes
@@ -37,6 +38,7 @@ _SYSTEM_FAILURES = (
 )
 # An exported graph checks a condition in a node that is named after it.
 _GRAPHS_REFUSAL = re.compile(r"'The model needs (.*?)' Status")
+_REGIONS_LIMIT = "more memory than max_run_bytes allows"
 _RUN_ERRORS: tuple[type[Exception], ...] = (*ORT_ERRORS, ValueError, TypeError)
 
 
@@ -86,13 +88,13 @@ class LoadedModel:
             self.run_unchecked(feeds, ["logits"])
 
     @property
-    def compiled(self) -> Compiled | None:
+    def compiled(self) -> Compiled | CompiledModule | None:
         """What our own provider made of the graph."""
         return None if self.native is None else self.native.report()
 
     @property
     def runs_our_kernels(self) -> bool:
-        return self.placement.our_kernels and self.file.uses_our_ops
+        return self.native is not None or (self.placement.our_kernels and self.file.uses_our_ops)
 
     @property
     def session(self) -> ort.InferenceSession:
@@ -134,6 +136,8 @@ class LoadedModel:
             try:
                 results = self._run(feeds, outputs, options)
             except ORT_ERRORS as error:
+                if _REGIONS_LIMIT in str(error):
+                    break
                 if not arena.is_full(error):
                     raise
                 self.release_memory()
@@ -155,32 +159,51 @@ class LoadedModel:
         }
         with contextlib.suppress(*ORT_ERRORS):  # the run stops before its first node
             self._run(feeds, [self.outputs[0].name], arena.shrinking_run())
+        if self.native is not None:
+            self.native.release_memory()
         release_free_memory()
 
     def run_on_gpu(
         self, feeds: Mapping[str, Array | GpuTensor], outputs: Sequence[str]
     ) -> dict[str, GpuTensor]:
-        gpu, specs = Gpu(self.placement.gpu), {spec.name: spec for spec in self.outputs}
-        gpu.wait()  # for the inputs
-        feeds = {  # a language model's indices are checked on the host
-            name: feed.value.numpy()
-            if isinstance(feed, GpuTensor) and self.layout and not name.startswith("past.")
-            else feed
-            for name, feed in feeds.items()
-        }
+        if self.layout is not None:  # a language model's indices are checked on the host
+            self._gpu.wait()
+            feeds = {
+                name: feed.value.numpy()
+                if isinstance(feed, GpuTensor) and not name.startswith("past.")
+                else feed
+                for name, feed in feeds.items()
+            }
         self._check(cast(Mapping[str, Array], feeds))  # which reads no other values
         values = {
             n: v.value if isinstance(v, GpuTensor) else host_value(v) for n, v in feeds.items()
         }
+        return self.run_checked_on_gpu({n: v._ortvalue for n, v in values.items()}, outputs)
+
+    def run_checked_on_gpu(
+        self, feeds: Mapping[str, ort_state.OrtValue], outputs: Sequence[str]
+    ) -> dict[str, GpuTensor]:
+        """For inputs like some that `run_on_gpu` has accepted."""
+        if not self._has_regions:  # which wait for the default stream themselves
+            self._gpu.wait()
         try:
-            results = run_bound(
-                self.session, values, [specs[n] for n in outputs], self.placement.gpu
-            )
+            return self._gpu_runner.run(self.require_open(), feeds, outputs)
         except SsmrtError:
             raise
         except _RUN_ERRORS as error:
             raise _with_its_cause(error) from None
-        return dict(zip(outputs, results, strict=True))
+
+    @functools.cached_property
+    def _has_regions(self) -> bool:
+        return isinstance(self.compiled, CompiledModule)
+
+    @functools.cached_property
+    def _gpu(self) -> Gpu:
+        return Gpu(self.placement.gpu)
+
+    @functools.cached_property
+    def _gpu_runner(self) -> GpuRunner:
+        return GpuRunner(self.outputs, self.placement.gpu)
 
     def _check(self, feeds: Mapping[str, Array]) -> None:
         if self.layout is not None:

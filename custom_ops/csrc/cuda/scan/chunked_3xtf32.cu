@@ -175,8 +175,9 @@ __device__ __forceinline__ void write_outputs(const SsdScan& op, const ChunkWork
     }
   }
   const int64_t column = work.head * op.head_dim + work.channel, width = op.heads * op.head_dim;
-  float* y = static_cast<float*>(op.y) + (work.first + at) * width + column;
-  const float* z = op.z.row<float>(work.first + at) + column;
+  const int step = Recurrence<SsdScan>::token_step(op);
+  float* y = static_cast<float*>(op.y) + (work.first + step * at) * width + column;
+  const float* z = op.z.row<float>(work.first + step * at) + column;
   const auto each = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
@@ -192,11 +193,11 @@ __device__ __forceinline__ void write_outputs(const SsdScan& op, const ChunkWork
   });
   if (op.z.data) {
     each([&](int i, int token, int p, bool exists) {
-      values[i] *= silu(exists ? z[token * op.z.stride + p] : 0.0f);
+      values[i] *= silu(exists ? z[step * token * op.z.stride + p] : 0.0f);
     });
   }
   each([&](int i, int token, int p, bool exists) {
-    if (exists) y[token * width + p] = values[i];
+    if (exists) y[step * token * width + p] = values[i];
   });
 }
 
@@ -208,22 +209,23 @@ __device__ __forceinline__ void scan_segment(const SsdScan& op,
   const ChunkWork& work = job.work;
   const Recurrence<SsdScan> recurrence(op, work.head);
   const bool weighs = threadIdx.x < 32;
+  const int step = recurrence.token_step(op);
   const auto fetch = [&](int at, Chunk<kSlabs>& chunk) {
     if (at >= work.length) return;
-    const int64_t token = work.first + at, group = work.group * op.d_state;
+    const int64_t token = work.first + step * at, group = work.group * op.d_state;
     const int tokens = work.length - at;
     fetch_rows(chunk.x, op.x.row<float>(token) + work.head * op.head_dim + work.channel,
-               op.x.stride, tokens, op.head_dim - work.channel);
-    fetch_rows(chunk.B, op.B.row<float>(token) + group, op.B.stride, tokens, op.d_state);
+               step * op.x.stride, tokens, op.head_dim - work.channel);
+    fetch_rows(chunk.B, op.B.row<float>(token) + group, step * op.B.stride, tokens, op.d_state);
     if (kOutputs) {
-      fetch_rows(chunk.C, op.C.row<float>(token) + group, op.C.stride, tokens, op.d_state);
+      fetch_rows(chunk.C, op.C.row<float>(token) + group, step * op.C.stride, tokens, op.d_state);
     }
     cp_async_commit();
   };
   float dt = 0;
   const auto fetch_dt = [&](int at) {
     const int token = at + threadIdx.x;
-    if (weighs && token < work.length) dt = op.dt.row<float>(work.first + token)[work.head];
+    if (weighs && token < work.length) dt = op.dt.row<float>(work.first + step * token)[work.head];
   };
   const auto weigh_chunk = [&](int at, Chunk<kSlabs>& chunk) {
     const bool exists = at + static_cast<int>(threadIdx.x) < work.length;
