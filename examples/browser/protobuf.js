@@ -42,13 +42,14 @@ export class Message {
     return Object.fromEntries(this.messages(number).map((entry) => [entry.text(1), entry.text(2)]));
   }
 
-  /** Replaces a field by strings, messages, integers or `{float}`s, and returns this message. */
+  /** Replaces a field by strings, bytes, messages, integers or `{float}`s, and returns this message. */
   set(number, values) {
     const writer = Writer.create();
     const key = (type) => writer.uint32(number << 3 | type);
     for (const value of values) {
       if (typeof value === "string") key(DELIMITED).string(value);
       else if (value instanceof Message) key(DELIMITED).bytes(value.encode());
+      else if (value instanceof Uint8Array) key(DELIMITED).bytes(value);
       else if (typeof value === "number") key(VARINT).int64(value);
       else key(FIXED32).float(value.float);
     }

@@ -5,6 +5,7 @@ import { INTEGER_GEMM } from "./integer_gemm.js";
 import { ATTRIBUTE, GRAPH, MODEL, NODE, TENSOR_TYPE } from "./onnx.js";
 import { Message } from "./protobuf.js";
 import { MATMUL_N_BITS, assemble, repack } from "./repacking.js";
+import { upcastWeights } from "./upcasting.js";
 
 const DEVICES = {
   // The build without WebGPU is half the download.
@@ -38,6 +39,7 @@ export async function createSession({ folder, model, graph, weights, size }, dev
     }),
   ]);
   if (device === "webgpu") skipClippingOfIds(graph);
+  upcastWeights(graph, loaded);
   const isQuantised = repack(model, graph, loaded, products);
   const { encoded, externalData } = assemble(model, graph, loaded);
   const session = await ort.InferenceSession.create(encoded, {

@@ -2,7 +2,9 @@
 
 import onnx
 import pytest
+import torch
 from playwright.sync_api import expect
+from safetensors.torch import load_file, save_file
 
 from ssmrt.export import export_checkpoint
 from ssmrt.runtime import Chat, Generator, Sampling
@@ -205,6 +207,19 @@ def test_each_kind_of_model_writes_what_python_does(site, exported, request, nam
         return
     assert site.complete(LONG_PROMPT, 12) == greedy(folder, LONG_PROMPT, 12, "portable")
     assert site.text("model").endswith(device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16], ids=str)
+def test_the_default_export_of_a_16_bit_checkpoint_runs_on_both_devices(site, stored, tmp_path):
+    source = save_chat_model(tmp_path / "in", "bamba")
+    weights = load_file(source / "model.safetensors")
+    save_file({key: w.to(stored) for key, w in weights.items()}, source / "model.safetensors")
+    folder = export_checkpoint(source, tmp_path / "out").path
+    for device in ("WebAssembly", "WebGPU"):
+        site.visit(folder, device)
+        assert_chats_as_python_does(site, folder, ["the cat sat"], 4)
+        assert site.text("model").endswith(device)
 
 
 @pytest.mark.slow
