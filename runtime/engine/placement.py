@@ -11,7 +11,7 @@ from ssmrt.runtime.engine.runners.ort_pools import GpuPool, HostPool
 from ssmrt.runtime.errors import DeviceError, InferenceError, ModelError
 from ssmrt.runtime.format.model_file import BFLOAT16
 from ssmrt.runtime.format.signature import PackedLayout
-from ssmrt.runtime.host import available_memory
+from ssmrt.runtime.host import available_memory, default_threads, physical_cores
 from ssmrt.runtime.native import binding
 from ssmrt.runtime.native.cuda_driver import Gpu
 from ssmrt.runtime.native.library import last_error
@@ -53,8 +53,11 @@ def free_pool_memory(model: LoadedModel) -> int:
 
 def default_step_tokens(model: LoadedModel) -> int:
     # On two CPU cores, chunks of 256 prefill mamba2-130m as fast as chunks of 512, and chunks of
-    # 128 a tenth slower. A GPU needs thousands of tokens to fill its SMs.
-    return 4096 if model.placement.on_cuda else 256
+    # 128 a tenth slower. On sixteen, each core's share of 256 is too small to repay packing its
+    # operands. A GPU needs thousands of tokens to fill its SMs.
+    if model.placement.on_cuda:
+        return 4096
+    return 512 if (model.threads or default_threads() or physical_cores()) >= 8 else 256
 
 
 def stored_layout(model: LoadedModel, state_dtype: str = "fp32") -> PackedLayout:

@@ -19,7 +19,7 @@ class Limits:
     step_tokens: int | None = None
     """Most prompt tokens in one step, which bounds how long a prompt delays running replies.
 
-    None is 256 on a CPU and 4096 on a GPU.
+    None is 256 on a CPU, 512 from eight threads on, and 4096 on a GPU.
     """
     max_waiting: int | None = None
     """Requests that may wait for a slot before `submit` raises `OverloadedError`."""

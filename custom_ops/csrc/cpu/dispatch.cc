@@ -86,8 +86,8 @@ bool find_bf16_dot_product() { return extended_features(1).first & 1 << 5; }
 
 // The system must save the tiles, and Linux does so only for a process that has asked.
 bool enable_amx() {
-  constexpr unsigned kTilesAndTypes = 1 << 24 | 1 << 25 | 1 << 22, kTileData = 18, kTileState = 3 << 17;
-  if ((extended_features(0).second & kTilesAndTypes) != kTilesAndTypes) return false;
+  constexpr unsigned kTilesAndBf16 = 1 << 24 | 1 << 22, kTileData = 18, kTileState = 3 << 17;
+  if ((extended_features(0).second & kTilesAndBf16) != kTilesAndBf16) return false;
   unsigned saved, upper_half;
   asm volatile("xgetbv" : "=a"(saved), "=d"(upper_half) : "c"(0));
   if ((saved & kTileState) != kTileState) return false;

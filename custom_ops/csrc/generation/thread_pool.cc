@@ -80,7 +80,8 @@ void ThreadPool::parallel_for(const void* opaque, size_t count, void (*task)(voi
   for (int64_t i = 0, begin = 0; i < pool.shard_count_; ++i) {
     const int64_t end = static_cast<int64_t>(count) * (i + 1) / pool.shard_count_;
     pool.shards_[i].end = end;
-    pool.shards_[i].unclaimed = end - std::exchange(begin, end);
+    // A sequentially consistent store would wait for each shard's cache line in turn.
+    pool.shards_[i].unclaimed.store(end - std::exchange(begin, end), std::memory_order_release);
   }
   ++pool.loops_;
   if (pool.sleepers_ > 0) {

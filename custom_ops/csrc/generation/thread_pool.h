@@ -39,7 +39,7 @@ class ThreadPool {
     std::atomic<int64_t> unclaimed{0};
     int64_t end = 0;
   };
-  static constexpr int kMaxShards = 8;  // every thread visits every shard in each loop
+  static constexpr int kMaxShards = 32;  // every thread visits every shard in each loop
 
   // A thread reads `tasks_` and a shard's `end` only after it has claimed a task, and the loop does
   // not end before that task does. So a worker that comes late or not at all holds up nobody.

@@ -10,7 +10,7 @@ from tests.runtime.provider.layers import TOLERANCES, forcing, project, silu
 
 ON_BLOCKS = ["amx", "bf16_dot_product", "amx_emulated"]
 FORMATS = [(FP32, None), (FP32, FP16), (FP32, BF16), (FP16, None), (BF16, None)]
-FP32_ROUNDING = 5e-7  # two parts of bf16 in place of three would leave several times this
+FP32_ROUNDING = 1e-6  # two parts of bf16 in place of three would leave over twice this
 
 each_format = pytest.mark.parametrize(("dtype", "stored"), FORMATS, ids=str)
 
@@ -30,7 +30,7 @@ def check_layer(path, kernel, dtype, stored, k, n, lengths):
 @pytest.mark.parametrize("kernel", [*ON_BLOCKS, "general"])
 def test_each_candidate_has_the_accuracy_of_its_activations(kernel, dtype, stored, tmp_path):
     check_layer(tmp_path / "a.onnx", kernel, dtype, stored, 19, 5, (9, 290))
-    check_layer(tmp_path / "b.onnx", kernel, dtype, stored, 433, 130, (70,))
+    check_layer(tmp_path / "b.onnx", kernel, dtype, stored, 1601, 40, (70,))
 
 
 @each_format

@@ -25,9 +25,17 @@ HWY_INLINE Vec upper_halves(hn::Vec<decltype(kHalfWordTag)> halves) {
   return hn::BitCast(kTag, hn::OddEven(halves, hn::Zero(kHalfWordTag)));
 }
 
-HWY_INLINE void store_pairs(Vec first, Vec second, float* to) {
-  const auto low = hn::ShiftRight<16>(hn::BitCast(kWordTag, rounded_halves(first)));
-  store(hn::BitCast(kTag, hn::OddEven(rounded_halves(second), hn::BitCast(kHalfWordTag, low))), to);
+// Stores two neighbours along K as words of a right operand, from word `at` of each part.
+HWY_INLINE void store_pairs(Vec first, Vec second, Bf16Blocks to, int64_t at) {
+  for (int part = 0;;) {
+    const auto first_part = rounded_halves(first), second_part = rounded_halves(second);
+    const auto low = hn::ShiftRight<16>(hn::BitCast(kWordTag, first_part));
+    store(hn::BitCast(kTag, hn::OddEven(second_part, hn::BitCast(kHalfWordTag, low))),
+          to.data[part].words + at);
+    if (++part == to.parts) return;
+    first = hn::Sub(first, upper_halves(first_part));
+    second = hn::Sub(second, upper_halves(second_part));
+  }
 }
 
 // One step of a left operand, of which `count` columns exist.
@@ -57,7 +65,7 @@ void pack_step(const void* data, int64_t stride, int64_t rows, int64_t count, Bf
 
 // A quantised tile has groups of four inputs, in a word for each output.
 template <int kBits>
-void dequantize_tile(const uint8_t* tile, Bf16Block& to) {
+void dequantize_tile(const uint8_t* tile, Bf16Blocks to) {
   for (int64_t output = 0; output < kBlockSide; output += kLanes) {
     const Vec scales = load_upcast(reinterpret_cast<const hwy::float16_t*>(tile) + output, kLanes);
     const auto* groups = reinterpret_cast<const int32_t*>(tile + QuantizedMatrix::kScaleBytes);
@@ -70,8 +78,8 @@ void dequantize_tile(const uint8_t* tile, Bf16Block& to) {
         const auto integers = hn::ShiftRight<32 - kBits>(hn::ShiftLeftSame(word, above));
         return hn::Mul(hn::ConvertTo(kTag, integers), scales);
       };
-      store_pairs(weights(0), weights(1), to.words + 2 * group * kBlockSide + output);
-      store_pairs(weights(2), weights(3), to.words + (2 * group + 1) * kBlockSide + output);
+      store_pairs(weights(0), weights(1), to, 2 * group * kBlockSide + output);
+      store_pairs(weights(2), weights(3), to, (2 * group + 1) * kBlockSide + output);
     }
   }
 }
@@ -81,8 +89,8 @@ HWY_INLINE void prefetch_step(const Upcoming& upcoming, int64_t step) {
   for (int64_t i = upcoming.lines; i > 0; --i, line += upcoming.pitch) prefetch_line(line);
 }
 
-// Tiles 0 to 3 hold the sums, 4 and 5 the left block, and 6 and 7 the right block. Callers keep the
-// right operand in L1, so the left one is loaded with the hint that it need not stay there.
+// Tiles 0 to 3 hold the sums, 4 and 5 the left block, and 6 and 7 the right block. Callers reuse the
+// right operand first, so the left one is loaded with the hint that it need not stay there.
 void multiply_on_amx(Bf16Blocks left, Bf16Blocks right, int64_t steps, float* sums, int64_t pitch,
                      bool adds, const Upcoming upcoming) {
   constexpr int64_t kLeftPitch = kPairs * sizeof(float), kRightPitch = 2 * kLeftPitch;
@@ -103,10 +111,11 @@ void multiply_on_amx(Bf16Blocks left, Bf16Blocks right, int64_t steps, float* su
       amx::load<7>(b + kPairs, kRightPitch);
       for (int i = std::min(left.parts, kPrecision - j) - 1; i >= 0; --i) {
         const float* a = left.from_step(step).data[i].words;
-        amx::stream<4>(a, kLeftPitch);
+        const bool is_loaded = left.parts == 1 && j + 1 < right.parts;
+        if (!is_loaded) amx::stream<4>(a, kLeftPitch);
         amx::add_bf16_product<0, 4, 6>();
         amx::add_bf16_product<1, 4, 7>();
-        amx::stream<5>(a + kPairs * kPairs, kLeftPitch);
+        if (!is_loaded) amx::stream<5>(a + kPairs * kPairs, kLeftPitch);
         amx::add_bf16_product<2, 5, 6>();
         amx::add_bf16_product<3, 5, 7>();
       }
@@ -192,22 +201,16 @@ void pack_right(Matrix from, const float* factors, int64_t depth, Bf16Blocks to)
   for (int64_t k = 0; k < round_up(depth, kBlockSide); k += 2) {
     SSMRT_UNROLL
     for (int64_t column = 0; column < kBlockSide; column += kLanes) {
-      Vec first = row(k, column), second = row(k + 1, column);
-      for (int part = 0;;) {
-        Bf16Block& block = to.from_step(k / kBlockSide).data[part];
-        store_pairs(first, second, block.words + k % kBlockSide * kPairs + column);
-        if (++part == to.parts) break;
-        first = hn::Sub(first, upper_halves(rounded_halves(first)));
-        second = hn::Sub(second, upper_halves(rounded_halves(second)));
-      }
+      store_pairs(row(k, column), row(k + 1, column), to.from_step(k / kBlockSide),
+                  k % kBlockSide * kPairs + column);
     }
   }
 }
 
-void pack_right(const QuantizedMatrix& matrix, const uint8_t* tiles, int64_t steps, Bf16Block* to) {
+void pack_right(const QuantizedMatrix& matrix, const uint8_t* tiles, int64_t steps, Bf16Blocks to) {
   const auto dequantize = matrix.bits == 4 ? dequantize_tile<4> : dequantize_tile<8>;
   for (int64_t step = 0; step < steps; ++step) {
-    dequantize(tiles + step * matrix.tile_bytes(), to[step]);
+    dequantize(tiles + step * matrix.tile_bytes(), to.from_step(step));
   }
 }
 

@@ -73,8 +73,8 @@ void pack_left(DType type, Rows from, int64_t rows, int64_t depth, Bf16Blocks to
 void pack_right_transposed(DType type, Rows from, int64_t rows, int64_t depth, Bf16Blocks to);
 // From `depth` rows of 32 floats, each times its element of the optional `factors`.
 void pack_right(Matrix from, const float* factors, int64_t depth, Bf16Blocks to);
-// From `steps` tiles of a quantised band, in one part.
-void pack_right(const QuantizedMatrix& matrix, const uint8_t* tiles, int64_t steps, Bf16Block* to);
+// From `steps` tiles of a quantised band.
+void pack_right(const QuantizedMatrix& matrix, const uint8_t* tiles, int64_t steps, Bf16Blocks to);
 
 // Memory to prefetch during a product: in step s, the lines at first + s * step + i * pitch.
 struct Upcoming {

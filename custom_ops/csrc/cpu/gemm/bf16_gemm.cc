@@ -1,6 +1,6 @@
 // A task packs a run of K of all its tokens, which then stays in L2. For each 32 features it packs
-// the same run of the weights into L1, and multiplies it by all the tokens while it prefetches the
-// next weights. So the weights are read where they lie, in the type in which they are stored. The
+// the same run of the weights, and multiplies it by all the tokens while it prefetches the next
+// weights. So the weights are read where they lie, in the type in which they are stored. The
 // bandwidth of L2 bounds it.
 #include "cpu/gemm/bf16_gemm.h"
 
@@ -10,10 +10,9 @@ HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
-inline int64_t knob(const char* name, int64_t value) { const char* s = getenv(name); return s ? atoi(s) : value; }
-#define kBlocksInL1 knob("HV_L1", 12)
-#define kMostTokenBlocks knob("HV_TB", 8)
-#define kMostFeatureBlocks knob("HV_FB", 27)
+// The packed tokens take up to 768 KB. Sums of several runs wait in at most as much again.
+constexpr int64_t kMostInputBlocks = 384, kMostSumBlocks = 192;
+constexpr int64_t kMostWeightBlocks = 48;
 
 Range block_of(Range whole, int64_t block) {
   const int64_t begin = whole.begin + block * kBlockSide;
@@ -28,7 +27,7 @@ void Bf16Gemm::pack_weights(Range features, Range inputs, Bf16Blocks to) const {
     return pack_right_transposed(weight_type, {first, depth}, features.size(), inputs.size(), to);
   }
   pack_right(quantized, quantized.tile(features.begin / kBlockSide, inputs.begin / kBlockSide),
-             ceil_div(inputs.size(), kBlockSide), to.data);
+             ceil_div(inputs.size(), kBlockSide), to);
 }
 
 Upcoming Bf16Gemm::weights_at(Range features, int64_t input) const {
@@ -42,20 +41,23 @@ Upcoming Bf16Gemm::weights_at(Range features, int64_t input) const {
   return {reinterpret_cast<uintptr_t>(first), bytes, kLineBytes, bytes / kLineBytes};
 }
 
+int64_t Bf16Gemm::longest_run(int64_t token_blocks) const {
+  return std::min(kMostInputBlocks / (token_blocks * x_parts()), kMostWeightBlocks / weight_parts());
+}
+
 void Bf16Gemm::run(Range tokens, Range features, const Finish& finish) const {
   constexpr int64_t kSums = kBlockSide * kBlockSide;
   const int64_t down = ceil_div(tokens.size(), kBlockSide);
   const int64_t across = ceil_div(features.size(), kBlockSide);
   const int64_t all_steps = ceil_div(depth, kBlockSide);
-  const Split runs{all_steps, ceil_div(all_steps, kBlocksInL1 / weight_parts())};
+  const Split runs{all_steps, ceil_div(all_steps, longest_run(down))};
   const int64_t most_steps = ceil_div(all_steps, runs.parts);
-  const int64_t blocks = most_steps * (weight_parts() + down * x_parts);
+  const int64_t blocks = most_steps * (weight_parts() + down * x_parts());
   const int64_t sums_apart = runs.parts > 1 ? kSums : 0;
   const Buffer memory(blocks * Bf16Block::kWords + kSums + sums_apart * (down * across - 1));
   const Bf16Blocks right{reinterpret_cast<Bf16Block*>(memory.data()), weight_parts()};
-  const Bf16Blocks left{right.from_step(most_steps).data, x_parts};
+  const Bf16Blocks left{right.from_step(most_steps).data, x_parts()};
   const Bf16Multiplier multiply(product);
-  const bool fetches = knob("HV_PF", 1);
 
   for (int64_t run = 0; run < runs.parts; ++run) {
     const int64_t steps = runs[run].size();
@@ -75,7 +77,7 @@ void Bf16Gemm::run(Range tokens, Range features, const Finish& finish) const {
       } else if (!is_last) {
         next = weights_at(block_of(features, 0), inputs.end);
       }
-      int64_t lines_left = fetches ? next.lines : 0;
+      int64_t lines_left = next.lines;
       const int64_t share = ceil_div(lines_left, down);
       for (int64_t t = 0; t < down; ++t, sums += sums_apart) {
         lines_left -= next.lines = std::min(share, lines_left);
@@ -94,10 +96,13 @@ void Bf16Gemm::run(int64_t tokens, int64_t features, const Finish& finish,
   // Square tasks pack the least. Packing a block costs about as much as three products of blocks.
   Split rows{}, columns{};
   int64_t least_cost = INT64_MAX;
-  const int64_t fewest = ceil_div(down, kMostTokenBlocks);
+  const int64_t steps = ceil_div(depth, kBlockSide);
+  const int64_t fewest = ceil_div(down, steps <= longest_run(16) ? 16 : 8);
   for (int64_t parts = fewest; parts <= std::min(down, fewest + threads); ++parts) {
-    const Split split = split_evenly(across, kMostFeatureBlocks, parts, threads);
-    const int64_t height = ceil_div(down, parts), width = ceil_div(across, split.parts);
+    const int64_t height = ceil_div(down, parts);
+    const int64_t widest = steps <= longest_run(height) ? across : kMostSumBlocks / height;
+    const Split split = split_evenly(across, widest, parts, threads);
+    const int64_t width = ceil_div(across, split.parts);
     const int64_t cost =
         ceil_div(parts * split.parts, threads) * (height * width + 3 * (height + width));
     if (cost < least_cost) least_cost = cost, rows = {down, parts}, columns = split;

@@ -10,8 +10,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-// x (tokens, depth) * weights (features, depth)^T. Quantised weights are rounded to bf16, and so are
-// the inputs that meet them, which is finer than the 8 bits of the other quantised kernels.
+// x (tokens, depth) * weights (features, depth)^T, to the precision of `activations`.
+//
+// Quantised weights are dequantised, and keep 8 bits under bf16 activations and 16 under others. The
+// inputs that meet them are rounded to bf16, which is finer than the other quantised kernels' 8-bit
+// integers. AMX's int8 products are no faster than VNNI here, as each must be scaled after 32 inputs.
 struct Bf16Gemm {
   // Gets the sums of up to 32 tokens and 32 features, in rows of 32, and may change them.
   using Finish = std::function<void(Range tokens, Range features, float* sums)>;
@@ -20,18 +23,22 @@ struct Bf16Gemm {
   int64_t depth;
   DType x_type;
   Rows x;
-  int x_parts;
+  DType activations;  // x_type, unless x is a copy in fp32
   DType weight_type;
   const void* weights;  // null if they are quantised
   QuantizedMatrix quantized;
 
-  // On this thread. Quantised features must start at a band.
+  // On this thread. It takes up to 512 tokens, and quantised features must start at a band.
   void run(Range tokens, Range features, const Finish& finish) const;
   // On the context's threads.
   void run(int64_t tokens, int64_t features, const Finish& finish, const Context& context) const;
 
  private:
-  int weight_parts() const { return weights ? parts_of(weight_type) : 1; }
+  int x_parts() const { return weights ? parts_of(activations) : 1; }
+  int weight_parts() const {
+    return weights ? parts_of(weight_type) : std::min(parts_of(activations), 2);
+  }
+  int64_t longest_run(int64_t token_blocks) const;  // in steps of K
   void pack_weights(Range features, Range inputs, Bf16Blocks to) const;
   Upcoming weights_at(Range features, int64_t input) const;
 };
@@ -40,7 +47,8 @@ struct Bf16Gemm {
 // work it is to pack the weights, the more tokens must share it.
 inline bool blocks_suit(Bf16Product product, int64_t tokens, DType x_type, DType weight_type) {
   if (product == Bf16Product::kAmx) {
-    return tokens > (weight_type == DType::kBFloat16 ? 8 : weight_type == DType::kUInt8 ? 24 : 48);
+    if (weight_type == DType::kFloat32) return tokens > 96;
+    return tokens > (weight_type == DType::kBFloat16 ? 8 : 32);
   }
   return product == Bf16Product::kDot && tokens > 24 && x_type == DType::kBFloat16 &&
          weight_type == DType::kBFloat16;

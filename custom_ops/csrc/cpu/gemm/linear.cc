@@ -89,7 +89,7 @@ void project_by_blocks(const Gemm& gemm, const Context& context) {
     }
     y.write(tokens.begin, tokens.size(), first, count, sums, kBlockSide);
   };
-  const Bf16Gemm product{kProduct, gemm.k, type, {gemm.x.data, gemm.x.stride}, parts_of(type),
+  const Bf16Gemm product{kProduct, gemm.k, type, {gemm.x.data, gemm.x.stride}, type,
                          gemm.weight_type(), gemm.projection.weight, {}};
   product.run(gemm.m, gemm.n, finish, context);
 }

@@ -363,14 +363,11 @@ void round_run(const float* inputs, int32_t weight_offset, QuantizedInputs& run)
 
 QuantizedGemm::QuantizedGemm(const QuantizedMatrix& weight, int64_t tokens, ByteProduct product)
     : weight_(weight),
-      product_(product),
       tokens_(tokens),
       weight_offset_(weight_offset(weight.bits, product)),
       add_tile_(weight.bits == 4 ? tile_kernel<4>(product, tokens)
                                  : tile_kernel<8>(product, tokens)),
-      runs_(new QuantizedInputs[weight.blocks * tokens + kTokenMultiple]) {
-  std::fill_n(&runs_[weight.blocks * tokens], kTokenMultiple, QuantizedInputs{});
-}
+      runs_(new QuantizedInputs[weight.blocks * tokens]) {}
 
 // The hardware's prefetcher stops at the end of each page.
 void QuantizedGemm::prefetch_after(const uint8_t* tile) const {

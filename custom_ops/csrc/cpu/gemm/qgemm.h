@@ -5,7 +5,6 @@
 
 #include "core/quantized_matrix.h"
 #include "cpu/level.h"
-#include "cpu/simd/amx.h"
 #include "cpu/simd/simd.h"
 #include "cpu/tasks.h"
 
@@ -14,14 +13,12 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 
 // The instructions that multiply bytes. All give the same integers.
 enum class ByteProduct {
-  kAmx,     // and kDot for few tokens; see has_amx()
   kMatrix,  // Arm's i8mm; see has_byte_matrix_product()
   kDot,    // VNNI or Arm's dot product; see has_byte_dot_product()
   kPairs,  // through 16-bit sums of pairs, which every processor has
 };
 
 inline ByteProduct best_byte_product() {
-  if (has_amx()) return ByteProduct::kAmx;
   if (has_byte_matrix_product()) return ByteProduct::kMatrix;
   return has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs;
 }
@@ -43,8 +40,6 @@ class QuantizedGemm {
   // A core reads four streams up to 40% faster than one. That matters while memory bandwidth is the
   // bound, which is up to kFewTokens. With more tokens, one stream leaves more cache for the sums.
   static constexpr int64_t kStreams = 4, kFewTokens = 8;
-  // AMX multiplies this many tokens at once, so the buffers have room for a multiple of it.
-  static constexpr int64_t kTokenMultiple = 16;
 
   // For each of `bands`, in any order, calls finish(band, sums) with its (tokens, 32) results.
   // Above kFewTokens it also calls meanwhile(band, block) for each tile, in which the caller can
@@ -56,16 +51,8 @@ class QuantizedGemm {
       for (int64_t i = 0; i < apart; ++i) multiply_few({bands.begin + i, bands.end}, apart, finish);
       return;
     }
-    const Buffer sums(round_up(tokens_, kTokenMultiple) * QuantizedMatrix::kSide);
+    const Buffer sums(tokens_ * QuantizedMatrix::kSide);
     for (int64_t band = bands.begin; band < bands.end; ++band) {
-#if SSMRT_AMX
-      if (product_ == ByteProduct::kAmx) {
-        for (int64_t block = 0; block < weight_.blocks; ++block) meanwhile(band, block);
-        multiply_on_amx(band, sums.data());
-        finish(band, sums.data());
-        continue;
-      }
-#endif
       fill(sums.data(), tokens_ * QuantizedMatrix::kSide, 0.0f);
       for (int64_t block = 0; block < weight_.blocks; ++block) {
         prefetch_after(weight_.tile(band, block));
@@ -98,10 +85,8 @@ class QuantizedGemm {
 
  private:
   void prefetch_after(const uint8_t* tile) const;
-  void multiply_on_amx(int64_t band, float* sums) const;
 
   QuantizedMatrix weight_;
-  ByteProduct product_;
   int64_t tokens_;
   int32_t weight_offset_;
   void (*add_tile_)(const uint8_t* tile, const QuantizedInputs* runs, int64_t tokens, float* sums);

@@ -94,7 +94,7 @@ void project(const QuantizedLinear& op, const Context& context) {
     return project_few(op, kInstructions, threads, context);
   const int64_t most_tokens =
       std::clamp<int64_t>((1 << 19) / sizeof(QuantizedInputs) / op.weight.blocks, 32, 128);
-  constexpr int64_t kUnit = QuantizedGemm::kTokenMultiple;
+  constexpr int64_t kUnit = 4;  // tokens, as the kernels take them
   // If there are enough tokens, threads split those, and each quantises its own.
   const Split units = split_evenly(ceil_div(op.tokens, kUnit), most_tokens / kUnit, 1,
                                    op.tokens >= 64 * threads ? threads : 1);
@@ -132,7 +132,7 @@ void project_dequantized(const QuantizedLinear& op, const Context& context) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) y.prefetch(t, features.end, kBand);
     finish_band(op, tokens, features, sums);
   };
-  const Bf16Gemm product{kProduct, op.inputs, op.type, op.x, 1, DType::kUInt8, nullptr, op.weight};
+  const Bf16Gemm product{kProduct, op.inputs, op.type, op.x, op.type, DType::kUInt8, nullptr, op.weight};
   product.run(op.tokens, op.features, finish, context);
 }
 
@@ -142,7 +142,6 @@ constexpr Candidate<QuantizedLinear, Context> quantized_by_blocks() {
     return blocks_suit(kProduct, op.tokens, op.type, DType::kUInt8);
   };
   const auto declines = [](const QuantizedLinear& op, const Context& context) -> std::optional<Declined> {
-    if (op.type != DType::kBFloat16) return Declined::kType;
     if (op.tokens <= QuantizedGemm::kFewTokens) return Declined::kTooSmall;
     return needs_instructions<kProduct>(op, context);
   };
@@ -155,7 +154,6 @@ constexpr Candidate<QuantizedLinear, Context> quantized_by_blocks() {
 void quantized_linear(const QuantizedLinear& op, const Context& context) {
   static constexpr Candidate<QuantizedLinear, Context> kCandidates[] = {
       SSMRT_BF16_CANDIDATES(quantized_by_blocks)
-      {"amx_int8", project<ByteProduct::kAmx>, declines_without<has_amx>},
       {"byte_matrix_product", project<ByteProduct::kMatrix>, declines_without<has_byte_matrix_product>},
       {"byte_dot_product", project<ByteProduct::kDot>, declines_without<has_byte_dot_product>},
       {"byte_pairs", project<ByteProduct::kPairs>},

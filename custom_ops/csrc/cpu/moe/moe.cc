@@ -44,7 +44,7 @@ class Projection {
   void operator()(Range outputs, const Tile& out) const {
 #if SSMRT_AMX
     if (uses_blocks()) {
-      const Bf16Gemm product{*blocks_, depth_, DType::kFloat32, {in_.data, in_.pitch}, weights_ ? parts_of(op_.type) : 1,
+      const Bf16Gemm product{*blocks_, depth_, DType::kFloat32, {in_.data, in_.pitch}, op_.type,
                              op_.weight_type, weights_, matrix_};
       return product.run({0, tokens_}, outputs, [&](Range tokens, Range own, float* sums) HWY_ATTR {
         upcast(DType::kFloat32, sums, kBlockSide, tokens.size(), own.size(),
@@ -179,7 +179,6 @@ template <Bf16Product kProduct>
 constexpr Candidate<Moe, Context> experts_by_blocks() {
   const auto run = [](const Moe& op, const Context& context) { run_slabs(op, kProduct, context); };
   const auto declines = [](const Moe& op, const Context& context) -> std::optional<Declined> {
-    if (op.quantized && op.type != DType::kBFloat16) return Declined::kType;
     if (op.tokens <= kMostGemvTokens) return Declined::kTooSmall;
     return needs_instructions<kProduct>(op, context);
   };

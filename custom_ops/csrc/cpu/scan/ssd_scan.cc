@@ -53,10 +53,14 @@ class SsdBlock {
     const int64_t count = heads_.size();
     Input(op_.type, in_order(op_.dt)).read(token, heads_.begin, count, steps);
     for (int64_t h = 0; h < count; h += kLanes) {
-      Vec step = hn::Add(load(steps + h), load_or(op_.dt_bias, heads_.begin + h, count - h, 0.0f));
-      if (op_.dt_softplus) step = softplus(step);
-      store(at_most(at_least(step, op_.dt_min), op_.dt_max), steps + h);
+      const Vec bias = load_or(op_.dt_bias, heads_.begin + h, count - h, 0.0f);
+      store(time_step(load(steps + h), bias), steps + h);
     }
+  }
+
+  HWY_INLINE Vec time_step(Vec dt, Vec bias) const {
+    const Vec step = op_.dt_softplus ? softplus(hn::Add(dt, bias)) : hn::Add(dt, bias);
+    return at_most(at_least(step, op_.dt_min), op_.dt_max);
   }
 
   // Adds the skip connection to the scan's output, gates it and writes it. Overwrites `scanned`.
@@ -72,15 +76,6 @@ class SsdBlock {
       store(value, out + p, lanes);
     });
     y_.commit(token, column, size, out);
-  }
-
-  // A head's columns of consecutive tokens are too far apart for the hardware's prefetcher.
-  void prefetch_head(int64_t first, int64_t tokens, int64_t head) const {
-    const int64_t size = op_.head_dim;
-    for (int64_t t = first; t < std::min(end_, first + tokens); ++t) {
-      x_.prefetch(t, head * size, size);
-      y_.prefetch(t, head * size, size);
-    }
   }
 
   void scan_by_steps() const {
@@ -116,17 +111,26 @@ class SsdBlock {
       B_.read(first, tokens, group_column_, op_.d_state, chunk.b);
       C_.read(first, tokens, group_column_, op_.d_state, chunk.c);
       chunk.correlate(tokens);
-      for (int64_t t = 0; t < tokens; ++t) read_steps(first + t, steps_by_token[t]);
+      Input(op_.type, in_order(op_.dt)).read(first, tokens, heads_.begin, count, steps_by_token);
       transpose_padded(steps_by_token[0], steps_by_token.pitch(), tokens, count, steps[0],
                        steps.pitch());
 
       for (int64_t h = 0; h < count; ++h) {
         const int64_t head = heads_.begin + h;
         x_.read(first, tokens, head * size, size, chunk.x);
-        prefetch_head(h + 1 < count ? first : first + capacity, capacity, heads_.begin + (h + 1) % count);
+        const Vec bias = splat(op_.dt_bias ? op_.dt_bias[head] : 0.0f);
+        for (int64_t t = 0; t < tokens; t += kLanes) store(time_step(load(steps[h] + t), bias), steps[h] + t);
         scale(steps[h], tokens, op_.A[head], log_decays.data());
         chunk.advance(states[h], log_decays.data(), steps[h], steps[h]);
-        for (int64_t t = 0; t < tokens; ++t) finish(first + t, head, chunk.x[t], chunk.y[t]);
+        // A head's columns of consecutive tokens are too far apart for the hardware's prefetcher.
+        const int64_t next = h + 1 < count ? first : first + capacity;
+        const int64_t next_column = (heads_.begin + (h + 1) % count) * size;
+        for (int64_t t = 0; t < tokens; ++t) {
+          finish(first + t, head, chunk.x[t], chunk.y[t]);
+          if (next + t >= end_) continue;
+          x_.prefetch(next + t, next_column, size);
+          y_.prefetch(next + t, next_column, size);
+        }
       }
     }
     states.write(after_);

@@ -48,15 +48,10 @@ HWY_INLINE void store(void* to, int64_t pitch) {
   asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to), "r"(pitch), "n"(kTile) : "memory");
 }
 
-// sums += left * right. A row of `right` has 4 bytes along K for each column.
+// sums += left * right. A row of `right` has a pair along K for each column.
 template <int kSums, int kLeft, int kRight>
 HWY_INLINE void add_bf16_product() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"n"(kSums), "n"(kLeft), "n"(kRight));
-}
-
-template <int kSums, int kLeft, int kRight>
-HWY_INLINE void add_int8_product() {
-  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"n"(kSums), "n"(kLeft), "n"(kRight));
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE::amx

@@ -102,7 +102,16 @@ class Output {
   }
 
   HWY_INLINE void prefetch(int64_t row, int64_t column, int64_t count) const {
+#if HWY_TARGET == HWY_AVX3
+    // A line that another core has read last would be asked for twice: to read it, then to own it.
+    const auto first = reinterpret_cast<uintptr_t>(address(row, column));
+    const uintptr_t end = first + count * size_of(type_);
+    for (uintptr_t line = first & -kLineBytes; line < end; line += kLineBytes) {
+      asm volatile("prefetchw (%0)" ::"r"(line));
+    }
+#else
     Input(type_, data_, stride_).prefetch(row, column, count);
+#endif
   }
 
  private:

@@ -14,6 +14,12 @@ namespace {
 
 bool has_few_rows(const Gemm& gemm, const Context& context) { return gemm.m <= context.few_tokens; }
 
+// The other kernels for fp32 are slow to start, so it pays to fill one pass of 8 rows.
+bool gemv_suits(const Gemm& gemm, const Context& context) {
+  const bool is_dense_fp32 = gemm.x.type == DType::kFloat32 && !gemm.quantized.data;
+  return has_few_rows(gemm, context) || (is_dense_fp32 && gemm.m <= 8);
+}
+
 // From K = 2560, cuBLASLt and a separate convolution are as fast.
 bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; }
 
@@ -77,7 +83,7 @@ Fused run_dequantize_cublaslt(const Gemm& gemm, const Context& context) {
 }
 
 constexpr Candidate<Gemm, Context, Fused> kCandidates[] = {
-    {"gemv", run_gemv, gemv_declines, has_few_rows},
+    {"gemv", run_gemv, gemv_declines, gemv_suits},
     {"gemm_conv_sm90", run_gemm_conv_sm90, gemm_conv_sm90_declines, gemm_conv_suits},
     {"gemm_gated_sm90", run_gemm_gated_sm90, gemm_gated_sm90_declines, gemm_gated_suits},
     {"gemm_small_m_sm90", run_gemm_small_m_sm90, gemm_small_m_sm90_declines},
