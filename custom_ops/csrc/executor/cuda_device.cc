@@ -8,6 +8,7 @@
 #include "cuda/runtime/cuda_graph.h"
 #include "cuda/runtime/nvtx.h"
 #include "executor/device.h"
+#include "executor/persistent_steps.h"
 #include "ops/module/kernel.h"
 #include "tune/tuner.h"
 
@@ -20,6 +21,7 @@ struct StepGraph final : graph::CapturedGraph {
 
   int64_t scratch_version;
   CudaGraph graph;
+  std::shared_ptr<const persistent::Step> persistent_step;  // if that is what it launches
 };
 
 // Needs its GPU to be current while it is made.
@@ -49,15 +51,18 @@ class CudaQueue final : public graph::Queue {
   }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
+    if (persistent_.planner) return persistent_.planner->add(op.schema, call, indices);
     step(indices, [&](Context& context) { op.run_on_cuda(call, context); });
   }
 
   Fused run(const Gemm& gemm) override {
+    if (persistent_.planner) return persistent_.planner->add(gemm);
     Fused fused;
     step({}, [&](Context& context) { fused = cuda::run(gemm, context); });
     return fused;
   }
   void run(const Pointwise& map) override {
+    if (persistent_.planner) return persistent_.planner->add(map);
     const NvtxRange range("Pointwise");
     step({}, [&](Context& context) { cuda::run(map, context); });
   }
@@ -66,6 +71,9 @@ class CudaQueue final : public graph::Queue {
     cuda::run(upload, stream_.context());
   }
   void run(const Sampling& sampling) override { cuda::run(sampling, stream_.context()); }
+  bool run_as_one(const graph::TokenRun& run) override {
+    return persistent_.run(run, stream_.context());
+  }
 
   void run(const ModuleKernel& kernel) override {
     step({}, [&](Context& context) {
@@ -89,7 +97,9 @@ class CudaQueue final : public graph::Queue {
     constexpr int kMostFailures = 3;
     try {
       follows_a_step_ = false;
+      persistent_.last = nullptr;
       auto captured = std::make_unique<StepGraph>(stream_, enqueue);
+      captured->persistent_step = persistent_.last;
       failures_ = 0;
       return captured;
     } catch (const std::runtime_error& error) {
@@ -125,6 +135,7 @@ class CudaQueue final : public graph::Queue {
   Event events_[2] = {make_event(cudaEventDisableTiming), make_event(cudaEventDisableTiming)};
   Event followed_ = make_event(cudaEventDisableTiming);
   CublasLt cublaslt_;
+  PersistentSteps persistent_;
   bool follows_a_step_ = false;  // and not a copy or an upload
   std::optional<DeviceGuard> guard_;
   int failures_ = 0;

@@ -33,16 +33,25 @@ bool is_as_stored(const Buffer& weight) {
   return weight.parts.size() == 1 && !part.transposed && part.constant->type == weight.type;
 }
 
+std::vector<uint16_t> as_bf16(const WeightPart& part) {
+  const auto* from = static_cast<const float*>(part.constant->data);
+  std::vector<uint16_t> result(part.elements);
+  std::transform(from, from + part.elements, result.begin(), round_to_bf16);
+  return result;
+}
+
 void send(Device& device, const Buffer& weight, char* to) {
   const int64_t size = size_of(weight.type);
   for (const WeightPart& part : weight.parts) {
     if (part.elements == 0) continue;
     if (part.transposed) {
       device.copy(to, transposed(part, size).data(), part.elements * size);
-    } else if (part.constant->type != weight.type) {
+    } else if (part.constant->type == weight.type) {
+      device.copy(to, part.constant->data, part.elements * size);
+    } else if (weight.type == DType::kFloat32) {
       device.copy(to, upcast(part).data(), part.elements * size);
     } else {
-      device.copy(to, part.constant->data, part.elements * size);
+      device.copy(to, as_bf16(part).data(), part.elements * size);
     }
     to += part.elements * size;
   }
