@@ -83,6 +83,7 @@ std::pair<unsigned, unsigned> extended_features(unsigned subleaf) {
 }
 
 bool find_bf16_dot_product() { return extended_features(1).first & 1 << 5; }
+bool is_amd() { return __builtin_cpu_is("amd"); }
 
 // The system must save the tiles, and Linux does so only for a process that has asked.
 bool enable_amx() {
@@ -100,6 +101,7 @@ bool enable_amx() {
 }
 #else
 bool find_bf16_dot_product() { return false; }
+bool is_amd() { return false; }
 bool enable_amx() { return false; }
 #endif
 
@@ -113,6 +115,8 @@ bool has_bf16_dot_product() {
   static const bool kHas = find_bf16_dot_product();
   return kHas;
 }
+
+bool bf16_dot_product_beats_fma() { return has_bf16_dot_product() && is_amd(); }
 
 bool has_amx() {
   static const bool kHas = enable_amx();

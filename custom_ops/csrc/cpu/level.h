@@ -24,5 +24,7 @@ bool has_byte_matrix_product();
 // Whether the AVX-512 level is in use, and may use AVX-512's bf16 instructions or AMX.
 bool has_bf16_dot_product();
 bool has_amx();
+// AMD's processors issue as many bf16 dot products as FMAs, and Intel's half as many or fewer.
+bool bf16_dot_product_beats_fma();
 
 }  // namespace ssmrt::cpu

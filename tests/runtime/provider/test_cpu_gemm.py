@@ -62,12 +62,14 @@ def test_a_nan_stays_in_its_token(kernel, tmp_path):
 
 
 @each_format
-def test_the_heuristic_takes_amx_for_a_prompt_and_never_the_emulation(dtype, stored, tmp_path):
+def test_the_heuristic_takes_amx_for_16_bits_and_never_the_emulation(dtype, stored, tmp_path):
     g = Graph(64, dtype)
     path = g.save(tmp_path / "g.onnx", project(g, g.x, 64, 64, stored)[0])
     with Session(path, "ssmrt:host", 1) as session, logging_kernels(tune=False) as log:
         session.run(g.feeds(128))
     (choice,) = log.choices
     offered = {each.name for each in choice.candidates if not each.declined}
-    preferred = ["amx", *["bf16_dot_product"] * (dtype == BF16), "general"]
-    assert choice.kernel == next(name for name in preferred if name in offered)
+    if "amx" in offered and (dtype != FP32 or stored == BF16):
+        assert choice.kernel == "amx"
+    else:
+        assert choice.kernel == "general" or (choice.kernel, dtype) == ("bf16_dot_product", BF16)

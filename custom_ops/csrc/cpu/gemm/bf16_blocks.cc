@@ -192,6 +192,20 @@ void pack_right_transposed(DType type, Rows from, int64_t rows, int64_t depth, B
   }
 }
 
+void pack_left_transposed(Rows from, int64_t depth, Bf16Block* to) {
+  const auto row = [&](int64_t k) SSMRT_INLINE_LAMBDA {
+    return k < depth ? hn::LoadU(kHalfWordTag, from.row<uint16_t>(k)) : hn::Zero(kHalfWordTag);
+  };
+  Bf16Block as_right;
+  for (int64_t first = 0; first < depth; first += kBlockSide, ++to) {
+    for (int64_t pair = 0; pair < kPairs; ++pair) {
+      hn::StoreInterleaved2(row(first + 2 * pair), row(first + 2 * pair + 1), kHalfWordTag,
+                            reinterpret_cast<uint16_t*>(as_right.words + pair * kBlockSide));
+    }
+    transpose(as_right.words, kBlockSide, kPairs, kBlockSide, to->words, kPairs);
+  }
+}
+
 void pack_right(Matrix from, const float* factors, int64_t depth, Bf16Blocks to) {
   const auto row = [&](int64_t k, int64_t column) SSMRT_INLINE_LAMBDA {
     if (k >= depth) return zeros();

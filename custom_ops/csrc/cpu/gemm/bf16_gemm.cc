@@ -93,7 +93,7 @@ void Bf16Gemm::run(int64_t tokens, int64_t features, const Finish& finish,
                    const Context& context) const {
   const int64_t threads = useful_threads(context, (tokens / 8 + 8.0) * depth * features);
   const int64_t down = ceil_div(tokens, kBlockSide), across = ceil_div(features, kBlockSide);
-  // Square tasks pack the least. Packing a block costs about as much as three products of blocks.
+  // Square tasks pack the least. With every core busy, packing a block costs about two products.
   Split rows{}, columns{};
   int64_t least_cost = INT64_MAX;
   const int64_t steps = ceil_div(depth, kBlockSide);
@@ -104,7 +104,7 @@ void Bf16Gemm::run(int64_t tokens, int64_t features, const Finish& finish,
     const Split split = split_evenly(across, widest, parts, threads);
     const int64_t width = ceil_div(across, split.parts);
     const int64_t cost =
-        ceil_div(parts * split.parts, threads) * (height * width + 3 * (height + width));
+        ceil_div(parts * split.parts, threads) * (height * width + 2 * (height + width));
     if (cost < least_cost) least_cost = cost, rows = {down, parts}, columns = split;
   }
   parallel_for(context, threads, rows.parts * columns.parts, [&](int64_t task) {

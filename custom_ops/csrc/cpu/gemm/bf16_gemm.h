@@ -44,14 +44,15 @@ struct Bf16Gemm {
 };
 
 // Whether blocks beat the kernels on fp32 or bytes. Quantised weights have the type kUInt8. The more
-// work it is to pack the weights, the more tokens must share it.
+// work it is to pack the weights, the more tokens must share it. With five or six products of parts,
+// AMX gains up to 2x on one core, but nothing when all the cores use it.
 inline bool blocks_suit(Bf16Product product, int64_t tokens, DType x_type, DType weight_type) {
   if (product == Bf16Product::kAmx) {
-    if (weight_type == DType::kFloat32) return tokens > 96;
-    return tokens > (weight_type == DType::kBFloat16 ? 8 : 32);
+    if (weight_type == DType::kBFloat16) return tokens > 8;
+    return tokens > 64 && (weight_type == DType::kUInt8 || x_type == DType::kFloat16);
   }
-  return product == Bf16Product::kDot && tokens > 24 && x_type == DType::kBFloat16 &&
-         weight_type == DType::kBFloat16;
+  return product == Bf16Product::kDot && bf16_dot_product_beats_fma() && tokens > 24 &&
+         x_type == DType::kBFloat16 && weight_type == DType::kBFloat16;
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

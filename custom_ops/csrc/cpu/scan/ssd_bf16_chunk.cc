@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "cpu/simd/transpose.h"
-
 #if SSMRT_AMX
 
 HWY_BEFORE_NAMESPACE();
@@ -13,12 +11,6 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int kStateParts = 2;
-
-// Packs up to 32 of a tile's `rows`, from number `first` on.
-void pack_rows_left(const Tile& tile, int64_t first, int64_t rows, int64_t depth, Bf16Block* to) {
-  pack_left(DType::kFloat32, {tile[first], tile.pitch()}, std::min(kBlockSide, rows - first), depth,
-            {to});
-}
 
 }  // namespace
 
@@ -31,23 +23,23 @@ SsdBf16Chunk::SsdBf16Chunk(int64_t capacity, int64_t head_dim, int64_t d_state, 
       left_(capacity * capacity / 2),
       right_(std::max(kStateParts * capacity, d_state) * kBlockSide / 2) {}
 
-void SsdBf16Chunk::correlate(int64_t tokens) {
+void SsdBf16Chunk::correlate(Rows keys, Rows queries, int64_t tokens) {
   tokens_ = tokens;
   token_steps_ = ceil_div(tokens, kBlockSide);
   for (int64_t source = token_steps_ - 1; source >= 0; --source) {
-    const int64_t first = source * kBlockSide;
-    pack_rows_left(c, first, tokens, d_state_, blocks(readers_) + source * state_steps_);
-    pack_right_transposed(DType::kFloat32, {b[first], b.pitch()},
-                          std::min(kBlockSide, tokens - first), d_state_, {blocks(right_)});
+    const int64_t first = source * kBlockSide, count = std::min(kBlockSide, tokens - first);
+    pack_left(DType::kBFloat16, {queries.row<uint16_t>(first), queries.stride}, count, d_state_,
+              {blocks(readers_) + source * state_steps_});
+    pack_right_transposed(DType::kBFloat16, {keys.row<uint16_t>(first), keys.stride}, count, d_state_,
+                          {blocks(right_)});
     for (int64_t reader = source; reader < token_steps_; ++reader) {
       multiply_({blocks(readers_) + reader * state_steps_}, {blocks(right_)}, state_steps_,
                 scores_[reader * kBlockSide] + first, scores_.pitch(), false);
     }
   }
-  transpose_padded(b[0], b.pitch(), tokens, d_state_, b_transposed_[0], b_transposed_.pitch());
   for (int64_t n = 0; n < state_steps_; ++n) {
-    pack_rows_left(b_transposed_, n * kBlockSide, d_state_, tokens,
-                   blocks(writers_) + n * token_steps_);
+    pack_left_transposed({keys.row<uint16_t>(0) + n * kBlockSide, keys.stride}, tokens,
+                         blocks(writers_) + n * token_steps_);
   }
 }
 
@@ -64,8 +56,9 @@ void SsdBf16Chunk::advance(float* state, const float* a, const float* w, const f
 
   weigh_scores(a, w, g);
   for (int64_t t = 0; t < token_steps_; ++t) {
-    pack_rows_left(mixing_, t * kBlockSide, tokens_, std::min(tokens_, (t + 1) * kBlockSide),
-                   blocks(left_) + t * token_steps_);
+    const Range rows = Range{t, t + 1}.scaled(kBlockSide, tokens_);
+    pack_left(DType::kFloat32, {mixing_[rows.begin], mixing_.pitch()}, rows.size(), rows.end,
+              {blocks(left_) + t * token_steps_});
   }
   for (int64_t t = 0; t < tokens_; ++t) scale(y[t], head_dim_, since_start_[t], y[t]);
   const float decay = std::exp(std::accumulate(a, a + tokens_, 0.0f));

@@ -9,14 +9,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-// It is used as SsdChunk is, with a rank of 1 and sizes that are whole blocks. b and c must be
-// bf16. The operands of y are rounded to bf16, as y itself will be, but what is added to the state
+// It is used as SsdChunk is, with a rank of 1 and sizes that are whole blocks. The
+// operands of y are rounded to bf16, as y itself will be, but what is added to the state
 // keeps 16 bits.
 class SsdBf16Chunk : public SsdChunk {
  public:
   SsdBf16Chunk(int64_t capacity, int64_t head_dim, int64_t d_state, Bf16Product product);
 
-  void correlate(int64_t tokens);
+  // It takes the rows of b and c where they lie, and leaves those two tiles unused.
+  void correlate(Rows keys, Rows queries, int64_t tokens);
   void advance(float* state, const float* a, const float* w, const float* g);
 
  private:

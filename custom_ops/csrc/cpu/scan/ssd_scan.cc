@@ -98,6 +98,30 @@ class SsdBlock {
     }
   }
 
+  void correlate(SsdChunk& chunk, int64_t first, int64_t tokens) const {
+    B_.read(first, tokens, group_column_, op_.d_state, chunk.b);
+    C_.read(first, tokens, group_column_, op_.d_state, chunk.c);
+    chunk.correlate(tokens);
+  }
+
+#if SSMRT_AMX
+  void correlate(SsdBf16Chunk& chunk, int64_t first, int64_t tokens) const {
+    chunk.correlate({B_.address(first, group_column_), B_.stride()},
+                    {C_.address(first, group_column_), C_.stride()}, tokens);
+  }
+#endif
+
+  // A head's columns of consecutive tokens are too far apart for the hardware's prefetcher.
+  HWY_INLINE void prefetch(int64_t token, int64_t head) const {
+    if (token >= end_) return;
+    x_.prefetch(token, head * op_.head_dim, op_.head_dim);
+    y_.prefetch(token, head * op_.head_dim, op_.head_dim);
+    if (head > heads_.begin) return;
+    B_.prefetch(token, group_column_, op_.d_state);
+    C_.prefetch(token, group_column_, op_.d_state);
+    Input(op_.type, in_order(op_.dt)).prefetch(token, head, heads_.size());
+  }
+
   template <class Chunk>
   void scan_by_chunks(int64_t capacity, Chunk chunk) const {
     const int64_t count = heads_.size(), size = op_.head_dim;
@@ -108,9 +132,7 @@ class SsdBlock {
     states.read(before_);
     for (int64_t first = start_; first < end_; first += capacity) {
       const int64_t tokens = std::min(capacity, end_ - first);
-      B_.read(first, tokens, group_column_, op_.d_state, chunk.b);
-      C_.read(first, tokens, group_column_, op_.d_state, chunk.c);
-      chunk.correlate(tokens);
+      correlate(chunk, first, tokens);
       Input(op_.type, in_order(op_.dt)).read(first, tokens, heads_.begin, count, steps_by_token);
       transpose_padded(steps_by_token[0], steps_by_token.pitch(), tokens, count, steps[0],
                        steps.pitch());
@@ -122,14 +144,9 @@ class SsdBlock {
         for (int64_t t = 0; t < tokens; t += kLanes) store(time_step(load(steps[h] + t), bias), steps[h] + t);
         scale(steps[h], tokens, op_.A[head], log_decays.data());
         chunk.advance(states[h], log_decays.data(), steps[h], steps[h]);
-        // A head's columns of consecutive tokens are too far apart for the hardware's prefetcher.
-        const int64_t next = h + 1 < count ? first : first + capacity;
-        const int64_t next_column = (heads_.begin + (h + 1) % count) * size;
-        for (int64_t t = 0; t < tokens; ++t) {
-          finish(first + t, head, chunk.x[t], chunk.y[t]);
-          if (next + t >= end_) continue;
-          x_.prefetch(next + t, next_column, size);
-          y_.prefetch(next + t, next_column, size);
+        for (int64_t t = first; t < first + tokens; ++t) {
+          finish(t, head, chunk.x[t - first], chunk.y[t - first]);
+          h + 1 < count ? prefetch(t, head + 1) : prefetch(t + capacity, heads_.begin);
         }
       }
     }

@@ -127,7 +127,7 @@ class Net:
 
 
 def open_module(path, device, **options):
-    options = {"front_end": "module", **options}
+    options = {"front_end": "module", "least_nodes": 1, **options}
     return Session(path, ",".join([device, *(f"{k}={v}" for k, v in options.items())]), 1)
 
 
