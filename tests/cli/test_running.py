@@ -12,8 +12,8 @@ import pytest
 
 from ssmrt.runtime.native.library import describe_library
 from ssmrt.runtime.tools import doctor, tuning
-from tests.runtime.variants import save_graph, with_metadata
 from tests.runtime.provider.modules.nets import Net
+from tests.runtime.variants import save_graph, with_metadata
 
 
 @pytest.fixture
@@ -249,5 +249,7 @@ def test_inspect_shows_a_modules_regions_and_why_a_node_was_left(ssmrt, tmp_path
     assert status == 0 and "LRN 1 CPUExecutionProvider left, as the compiler does not have" in text
     assert "Conv 2 SsmrtExecutionProvider in a compiled region" in text
     assert "region 2" in text and "epilogues 1" in text
-    profile = ssmrt("bench", path, "--input", inputs, "--device", "cpu", "--repeats", 1, "--profile")
+    profile = ssmrt(
+        "bench", path, "--input", inputs, "--device", "cpu", "--repeats", 1, "--profile"
+    )
     assert "(compiled region)" in profile[1] and "LRN" in profile[1]

@@ -16,7 +16,7 @@ from ssmrt.export.checkpoint import check
 from ssmrt.models import load
 from ssmrt.runtime import DeviceError, Generator, Session
 from ssmrt.runtime.native import cuda_driver, library
-from ssmrt.runtime.ort import gpu_checks, selection, provider
+from ssmrt.runtime.ort import gpu_checks, provider, selection
 from ssmrt.runtime.ort.devices import DeviceName
 from ssmrt.runtime.tools import doctor
 from tests.runtime.provider.test_steps import HYBRID

@@ -91,7 +91,9 @@ class Net:
     def save(self, path, *outputs):
         def declare(name, rank=None):
             shape = None if rank is None else [None] * rank
-            return helper.make_tensor_value_info(name, self.types[name].tensor_type.elem_type, shape)
+            return helper.make_tensor_value_info(
+                name, self.types[name].tensor_type.elem_type, shape
+            )
 
         ours = [name for node in self.nodes if node.domain for name in node.output]
         graph = helper.make_graph(
@@ -122,7 +124,9 @@ class Net:
 
     def _tensor(self, name):
         described = self.types[name].tensor_type
-        shape = [size.dim_value if size.HasField("dim_value") else -1 for size in described.shape.dim]
+        shape = [
+            size.dim_value if size.HasField("dim_value") else -1 for size in described.shape.dim
+        ]
         return Tensor(name, shape, helper.tensor_dtype_to_np_dtype(described.elem_type))
 
 

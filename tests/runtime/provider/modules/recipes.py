@@ -76,7 +76,10 @@ def spelled_out(net, x, _):
 
 @recipe(6, filled=False)
 def arithmetic(net, x, others):
-    other, name = partner(net, x, others), pick(net, "Add", "Add", "Mul", "Mul", "Sub", "Max", "Min")
+    other, name = (
+        partner(net, x, others),
+        pick(net, "Add", "Add", "Mul", "Mul", "Sub", "Max", "Min"),
+    )
     return getattr(net, name)(*pick(net, (x, other), (other, x)))
 
 
@@ -85,7 +88,9 @@ def masking(net, x, others):
     a, b = net.input(*x.shape), net.input(*x.shape[-1:])  # inputs compare alike everywhere
     mask = getattr(net, pick(net, "Less", "Greater", "LessOrEqual", "GreaterOrEqual"))(a, b)
     if pick(net, 0, 1):
-        mask = getattr(net, pick(net, "And", "Or", "Xor"))(net.Not(mask), net.Less(a, net.number(0)))
+        mask = getattr(net, pick(net, "And", "Or", "Xor"))(
+            net.Not(mask), net.Less(a, net.number(0))
+        )
     if pick(net, 0, 1):
         return net.Mul(x, net.Cast(mask, to=onnx_type(net.dtype)))
     return net.Where(mask, *pick(net, (x, partner(net, x, others)), (net.number(-2), x)))
@@ -143,7 +148,7 @@ def slicing(net, x, _):
     if size > 1 and pick(net, 0, 1):
         first = between(net, 1, size - 1)
         return pick(net, *net.Split(x, [first, size - first], axis=axis, outputs=2))
-    random = between(net, -size - 1, size + 1, 2) + [pick(net, -2, -1, 1, 3)]
+    random = [*between(net, -size - 1, size + 1, 2), pick(net, -2, -1, 1, 3)]
     start, end, step = pick(net, (-1, -END, -1), (1, END, 1), (0, END, 2), (0, -1, 1), random)
     return net.Slice(x, [start], [end], [axis], [step])
 
@@ -287,7 +292,10 @@ def convolution(net, x, _):
     if pick(net, 0, 1) or not fits(x, taps, attributes):
         return net.conv(x, outputs, pick(net, 1, 1, 3), group)
     if pick(net, 0, 0, 1):
-        attributes = {"strides": attributes["strides"], "auto_pad": "SAME_" + pick(net, "UPPER", "LOWER")}
+        attributes = {
+            "strides": attributes["strides"],
+            "auto_pad": "SAME_" + pick(net, "UPPER", "LOWER"),
+        }
     if pick(net, 0, 0, 1):
         x = net.Pad(x, [0, 0, *between(net, 0, 2, len(taps)), 0, 0, *between(net, 0, 2, len(taps))])
     return net.Conv(x, net.weight(outputs, channels // group, *taps), group=group, **attributes)
@@ -351,7 +359,9 @@ def from_sizes(net, x, _):
     size = net.Gather(net.Shape(x), -1)
     halved = net.Floor(net.Mul(net.Cast(size, to=TensorProto.DOUBLE), np.array(0.5)))
     positions = net.Sub(net.Range(0, size, 1), net.Cast(halved, to=TensorProto.INT64))
-    ones = net.ConstantOfShape(net.Shape(x), value=helper.make_tensor("", TensorProto.INT64, [1], [1]))
+    ones = net.ConstantOfShape(
+        net.Shape(x), value=helper.make_tensor("", TensorProto.INT64, [1], [1])
+    )
     waves = net.Cos(net.Cast(net.Add(positions, ones), to=onnx_type(net.dtype)))
     return net.Reshape(net.Add(x, waves), list(x.shape), allowzero=1)
 
@@ -367,7 +377,9 @@ def block(net, x, others):
         return net.LayerNormalization(y, *net.normal(2, y.shape[-1]), epsilon=0.1)
 
     last = [0, *range(2, x.rank), 1]
-    y = pick(net, lambda: net.linear(x, x.shape[-1]), lambda: net.conv(x, x.shape[1], 3), lambda: x)()
+    y = pick(
+        net, lambda: net.linear(x, x.shape[-1]), lambda: net.conv(x, x.shape[1], 3), lambda: x
+    )()
     for _ in range(4):
         y = pick(
             net,

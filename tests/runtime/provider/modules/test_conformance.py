@@ -47,7 +47,7 @@ def test_every_case_that_is_taken_gives_the_standards_result_or_onnxruntimes(dev
                 assert_same(outputs, map(np.asarray, expected), tolerance)
             except AssertionError:
                 assert_same(outputs, stock(path, feeds), tolerance)
-        except Exception as error:
+        except (AssertionError, SsmrtError) as error:
             wrong.append(f"{case.name}: {' '.join(str(error).split()):.200}")
     assert not wrong, "\n".join(wrong)
     assert taken > 500

@@ -164,7 +164,14 @@ def test_a_cast_down_and_up_again_rounds(device, tmp_path):
     net = Net()
     x = net.input(*TOKENS)
     y = net.Cast(net.Cast(x, to=onnx_type(np.float16)), to=onnx_type(np.float32))
-    check(net, [y], tmp_path / "g.onnx", device, 0, lambda *_: [net.feeds[x].astype("f2").astype("f4")])
+    check(
+        net,
+        [y],
+        tmp_path / "g.onnx",
+        device,
+        0,
+        lambda *_: [net.feeds[x].astype("f2").astype("f4")],
+    )
 
 
 def test_a_query_whose_keys_are_all_masked_weighs_them_equally(device, tmp_path):

@@ -57,7 +57,9 @@ def test_releasing_memory_drops_the_plans(stack, device):
 def test_the_plans_that_are_kept_take_bounded_memory(tmp_path):
     net = Net()
     x = net.input(4)
-    steps = net.Range(0, net.Mul(net.Size(x), 1 << 19), 1)  # a known value of 4 MiB for each element
+    steps = net.Range(
+        0, net.Mul(net.Size(x), 1 << 19), 1
+    )  # a known value of 4 MiB for each element
     y = net.ReduceMax(net.Gather(net.Tile(x, [1 << 19]), net.Mod(steps, 3)), keepdims=0)
     with open_module(net.save(tmp_path / "g.onnx", y), "ssmrt:host") as session:
         for size in (5, 6, 7, 5):
