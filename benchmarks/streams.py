@@ -20,12 +20,14 @@ CALLS = 100
 FRAMES = 32
 
 
-def bare_stream(path, threads):
+def bare_stream(path, threads, *, compiled=False):
     """A function of a signal's pieces: the loop that one would write over onnxruntime itself."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    if compiled:
+        options.add_session_config_entry("ssmrt.provider.device", "host")
     options.register_custom_ops_library(library_path())
-    session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = ort.InferenceSession(path, options, None if compiled else ["CPUExecutionProvider"])
     x, *states = session.get_inputs()
     names, outputs = [state.name for state in states], [y.name for y in session.get_outputs()]
     zeros = [
@@ -74,7 +76,8 @@ def overhead(folder, threads):
         x, path = torch.randn(1, CALLS, 16), folder / f"mamba_{layers}.onnx"
         if not path.exists():
             export(module, x, path, input_names=["x"], dynamic_shapes=shapes, stream=True)
-        streams = {"ours": our_stream(path, threads), "bare": bare_stream(path, threads)}
+        bare = bare_stream(path, threads, compiled=True)
+        streams = {"ours": our_stream(path, threads), "bare": bare}
         ours, bare = microseconds_a_piece(streams, x, 1, module(x)).values()
         print(f"{2 * layers} states: ours {ours:.1f} us, bare {bare:.1f} (+{ours - bare:.1f})")
 

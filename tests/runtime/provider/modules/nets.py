@@ -88,7 +88,7 @@ class Net:
 
         return add
 
-    def save(self, path, *outputs):
+    def save(self, path, *outputs, has_ranks=True):
         def declare(name, rank=None):
             shape = None if rank is None else [None] * rank
             return helper.make_tensor_value_info(
@@ -99,7 +99,7 @@ class Net:
         graph = helper.make_graph(
             self.nodes,
             "net",
-            [declare(name, array.ndim) for name, array in self.feeds.items()],
+            [declare(name, x.ndim if has_ranks else None) for name, x in self.feeds.items()],
             [declare(name) for name in dict.fromkeys(outputs)],
             list(self.constants.values()),
             value_info=[declare(name) for name in ours if name not in outputs],

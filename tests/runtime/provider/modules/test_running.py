@@ -88,7 +88,7 @@ def test_an_index_out_of_range_is_an_error_and_the_next_run_works(index, device,
 
 WRONG_SIZES = {
     "channels": ((1, 4, 6, 5), "has 4 channels"),
-    "no_pixels": ((1, 3, 0, 5), "empty in space"),
+    "no_pixels": ((1, 3, 0, 5), "the padded input has 2"),
 }
 
 
@@ -130,6 +130,20 @@ def test_a_guards_message_reaches_the_caller(device, tmp_path):
         assert_same(session.run(net.feeds), stock(path, net.feeds))
         with pytest.raises(InputError, match=r"^the model needs an even length$"):
             session.run({"x0": np.zeros(3, np.float32)})
+
+
+def test_a_convolution_of_nothing_but_padding_gives_its_bias(device, tmp_path):
+    net = Net()
+    check(net, [net.conv(net.input(2, 8, 0), 4, 3, pads=[2, 2])], tmp_path / "g.onnx", device)
+
+
+def test_nearest_sampling_takes_a_position_that_rounding_moved_for_a_half(device, tmp_path):
+    net = Net()
+    x = net.input(1, 1, 1, 7)
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "round_prefer_ceil"}
+    y = net.Resize(x, "", "", [1, 1, 1, 4], **modes)
+    expected = [net.feeds[x][..., [0, 2, 4, 5]]]
+    check(net, [y], tmp_path / "g.onnx", device, reference=lambda *_: expected)
 
 
 def test_outputs_may_be_constants_inputs_sizes_and_doubles(device, tmp_path):

@@ -11,6 +11,9 @@ bool fuse_sum(Sweep& sweep, int at, NormStep norm) {
   if (norm.residual || operands_of(map, Opcode::kAdd).empty() || !sweep.program.is_whole(norm.x)) {
     return false;
   }
+  for (const View& term : map->inputs) {  // a chain that ends in the sum computes it for nothing
+    if (sweep.step<ElementwiseStep>(sweep.private_writer(term, writer))) return false;
+  }
   const std::optional<View> x = remap(map->y, map->inputs[0], norm.x);
   const std::optional<View> residual = remap(map->y, map->inputs[1], norm.x);
   if (!x || !residual) return false;

@@ -209,13 +209,16 @@ void lower_convolution(const Site& in, Function function) {
   Window windows[] = {layer.filter.rows, layer.filter.columns};
   for (int64_t at = 2 - axes; at < 2; ++at) {
     windows[at].input = padded.shape[1 + at];
-    in.require(x.shape[1 + at] > 0, "its input must not be empty in space");
     const Padding own = padding_of(in, at + axes - 2, axes, windows[at]);
     windows[at].input = x.shape[1 + at];
     windows[at] =
         slide(windows[at], {own.before + margins[at].before, own.after + margins[at].after});
   }
-  const View y = convolve(in, x, windows[0], windows[1], function);
+  // Where there is only padding, one pixel of zeros stands in for the input.
+  const bool is_blank = x.shape[1] == 0 || x.shape[2] == 0;
+  for (Window& window : windows) window.input = is_blank ? 1 : window.input;
+  const View source = is_blank ? in.build.filled(x.type, {x.shape[0], 1, 1, x.shape[3]}, 0) : x;
+  const View y = convolve(in, source, windows[0], windows[1], function);
   define_parts(in, from_image(y, layer.rank, channels_last));
 }
 

@@ -126,9 +126,9 @@ View running_sums(Builder& build, const View& x) {
 
 void lower_cum_sum(const Site& in) {
   in.require(in[1].elements() == 1, "its axis must be a scalar");
-  const int64_t last = in[0].rank() - 1;
+  const int64_t last = in[0].rank() - 1, axis = in.axis(in.integers(1)[0], last + 1);
   Ints axes = iota(last + 1);
-  std::swap(axes[in.axis(in.integers(1)[0], last + 1)], axes.back());
+  std::swap(axes[axis], axes.back());
   if (in[0].elements() == 0) return in.define(in[0]);
   const bool backwards = in.node.integer("reverse", 0);
   View x = in[0].permuted(axes);

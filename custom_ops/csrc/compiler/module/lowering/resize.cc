@@ -23,8 +23,10 @@ float source_position(const std::string& mode, const ResizedAxis& axis, int64_t 
 int64_t nearest_index(const std::string& mode, float position) {
   if (mode == "floor") return static_cast<int64_t>(std::floor(position));
   if (mode == "ceil") return static_cast<int64_t>(std::ceil(position));
-  const bool rounds_down = mode == "round_prefer_floor" && position == std::floor(position) + 0.5f;
-  return static_cast<int64_t>(rounds_down ? std::floor(position) : std::round(position));
+  const float below = std::floor(position);
+  const bool is_half = std::abs(position - below - 0.5f) <= 1e-6f;  // as onnxruntime allows
+  return static_cast<int64_t>(is_half ? below + (mode == "round_prefer_ceil")
+                                      : std::round(position));
 }
 
 // Keys' cubic, at a distance from its centre.
