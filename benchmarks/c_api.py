@@ -42,7 +42,7 @@ def in_python(generator, batch, tokens):
 def compare(program, export, options, batch):
     command = [program, export, options.device, options.threads, batch, options.tokens]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    limits = Limits(max_sequences=batch, cache_bytes=0)
+    limits = Limits(max_sequences=batch, cache_bytes=0, draft_tokens=0)
     with (
         subprocess.Popen(list(map(str, command)), **pipes) as process,
         Generator(export, options.device, options.threads, limits=limits) as generator,

@@ -20,7 +20,7 @@ from benchmarks.cpu_timing import pin_threads
 from ssmrt.runtime import Generator, Limits, Sampling
 
 THREADS = 2
-ONE_SEQUENCE = Limits(max_sequences=1, cache_bytes=0)
+ONE_SEQUENCE = Limits(max_sequences=1, cache_bytes=0, draft_tokens=0)
 
 
 def megabytes(kind="RssAnon"):

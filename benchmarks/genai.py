@@ -58,7 +58,7 @@ def compare(export, threads, prompt_length, repeats):
     options = {"session_options": {"intra_op_num_threads": threads}}
     config.overlay(json.dumps({"model": {"decoder": options}}))
     prompt = np.random.default_rng(0).integers(32, 127, prompt_length, np.int32)
-    limits, best = Limits(max_sequences=1, cache_bytes=0), np.full((2, 2), np.inf)
+    limits, best = Limits(max_sequences=1, cache_bytes=0, draft_tokens=0), np.full((2, 2), np.inf)
     with Generator(export, "cpu", threads, limits=limits) as generator:
         runs = [partial(run_ours, generator), partial(run_genai, genai.Model(config))]
         expected, actual = (run(prompt, STEPS + 1) for run in runs)

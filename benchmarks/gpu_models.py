@@ -47,7 +47,7 @@ STATES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 def time_ours(export, device, state, prompt, steps, repeats):
     """The last logits of `prompt`, and seconds by case."""
-    limits = Limits(max_sequences=max(BATCHES), cache_bytes=0, state_dtype=state)
+    limits = Limits(max_sequences=max(BATCHES), cache_bytes=0, draft_tokens=0, state_dtype=state)
     with Generator(export, device, limits=limits) as generator:
 
         def speed(repeats=repeats, **sizes):

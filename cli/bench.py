@@ -56,7 +56,7 @@ def command(
         )
     phases: list[Phase] = []
     if source is None and (language is not None or is_url(model)):
-        own = Limits(max_sequences=batch, cache_bytes=0, state_dtype=state_dtype)
+        own = Limits(max_sequences=batch, cache_bytes=0, draft_tokens=0, state_dtype=state_dtype)
         limits = own if language else None
         with Generator(model, device, threads, limits=limits) as generator:
             if language and (slots := generator.statistics().slots) < batch:

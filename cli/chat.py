@@ -7,6 +7,7 @@ import typer
 from ssmrt.cli.options import (
     AnyModel,
     Device,
+    DraftTokens,
     Dtype,
     MinP,
     Quantize,
@@ -34,6 +35,7 @@ def command(
     min_p: MinP = None,
     repetition_penalty: RepetitionPenalty = None,
     seed: Seed = None,
+    draft_tokens: DraftTokens = None,
     device: Device = "auto",
     threads: Threads = None,
     dtype: Dtype = None,
@@ -61,7 +63,7 @@ def command(
         repetition_penalty=repetition_penalty,
         seed=seed,
     )
-    limits = Limits(max_sequences=1)
+    limits = Limits(max_sequences=1, draft_tokens=draft_tokens)
     with open_generator(model, device, threads, dtype, quantize, limits) as generator:
         if not is_url(model) and generator.metadata.chat_template is None:
             raise InputError(

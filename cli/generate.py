@@ -10,6 +10,7 @@ import typer
 from ssmrt.cli.options import (
     AnyModel,
     Device,
+    DraftTokens,
     Dtype,
     MinP,
     Quantize,
@@ -38,6 +39,7 @@ def command(
     chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
     json_schema: Annotated[Path | None, typer.Option(help="A schema file to follow.")] = None,
+    draft_tokens: DraftTokens = None,
     device: Device = "auto",
     threads: Threads = None,
     dtype: Dtype = None,
@@ -70,7 +72,7 @@ def command(
     messages = [] if system is None else [{"role": "system", "content": system}]
     as_chat = Chat([*messages, {"role": "user", "content": prompt}]) if chat or messages else None
 
-    limits = Limits(max_sequences=1, cache_bytes=0)
+    limits = Limits(max_sequences=1, cache_bytes=0, draft_tokens=draft_tokens)
     with open_generator(model, device, threads, dtype, quantize, limits) as generator:
         for chunk in generator.stream(as_chat or prompt, sampling):
             print_text(chunk.text)

@@ -19,6 +19,14 @@ Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: one f
 StateDtype = Annotated[
     Literal["fp32", "bf16"], typer.Option(help="How a GPU stores the state of Mamba-2 layers.")
 ]
+DraftTokens = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        help="Most tokens to draft in a step; 0 turns speculative decoding off. Default: the engine "
+        "decides.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 AnyModel = Annotated[

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ssmrt.cli.export_cache import ExportCache
-from ssmrt.runtime import Generator, Limits
+from ssmrt.runtime import Generator, InputError, Limits
 from ssmrt.runtime.backends import is_url
 
 # A terminal would obey these, and could be made to hide or rewrite what it shows.
@@ -25,6 +25,8 @@ def open_generator(
     quantize: str | None,
     limits: Limits,
 ) -> Generator:
+    if is_url(model) and limits.draft_tokens is not None:
+        raise InputError("--draft-tokens is for a local model; give it to 'ssmrt serve' instead")
     cache = ExportCache(device, dtype, quantize, say=functools.partial(typer.echo, err=True))
     cache.check(model)
     return Generator(cache.locate(model), device, threads, limits=None if is_url(model) else limits)

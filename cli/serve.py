@@ -10,6 +10,7 @@ import typer
 from ssmrt.cli.configuration import Config
 from ssmrt.cli.options import (
     Device,
+    DraftTokens,
     Dtype,
     MinP,
     Quantize,
@@ -73,6 +74,7 @@ def command(
         typer.Option(min=1, help="Memory for slots and pages. Default: a share of what is free."),
     ] = None,
     state_dtype: StateDtype = "fp32",
+    draft_tokens: DraftTokens = None,
     cache_mib: Annotated[
         int | None, typer.Option(min=0, help="Memory for the prefix cache; 0 turns it off.")
     ] = None,
@@ -145,6 +147,7 @@ def command(
         state_bytes=None if state_mib is None else state_mib * _MIB,
         cache_bytes=None if cache_mib is None else cache_mib * _MIB,
         state_dtype=state_dtype,
+        draft_tokens=draft_tokens,
         max_waiting=max_queue,
         max_prompt_tokens=max_prompt_tokens,
     )

@@ -137,7 +137,7 @@ def _write_texts(
     unruled = replace(metadata, dtype="fp32", tokenizer=None, rules=GenerationRules())
     draft.metadata_props.update(write_metadata(unruled))
     random = np.random.default_rng(0)
-    limits = Limits(max_sequences=min(len(lengths), 16), cache_bytes=0)
+    limits = Limits(max_sequences=min(len(lengths), 16), cache_bytes=0, draft_tokens=0)
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         save(draft, Path(folder, MODEL_FILE), external_data=True)
         with Generator(folder, device="cpu", limits=limits) as generator:

@@ -1,6 +1,7 @@
 """The packed graph of a language model."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import onnx_ir as ir
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from ssmrt.export.checkpoint.sample import Sample
 from ssmrt.export.errors import ExportError
 from ssmrt.export.tracing.trace import trace
 from ssmrt.models import LanguageModel
+from ssmrt.models.prediction_head import PredictionHead
+from ssmrt.runtime.format.prediction_head import TOKEN_STATES
 
 _AXIS_NAMES = {
     "input_ids": ("tokens",),
@@ -19,12 +22,14 @@ _AXIS_NAMES = {
     "past_lengths": ("sequences",),
     "logit_rows": ("rows",),
     "block_table": ("sequences", "table_width"),
+    TOKEN_STATES: ("tokens",),
 }
 
 
 def step(model: LanguageModel, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """One step in PyTorch, with the graph's names for the inputs and outputs."""
-    logits, present = model.step(
+    run = partial(model.step_after, feeds[TOKEN_STATES]) if isinstance(model, PredictionHead) else model.step
+    logits, present = run(
         feeds["input_ids"],
         feeds["offsets"],
         feeds["slots"],

@@ -14,6 +14,7 @@ from ssmrt.export.checkpoint.description import describe
 from ssmrt.export.checkpoint.faults import blaming_ssmrt
 from ssmrt.export.checkpoint.generation import read_generation_settings
 from ssmrt.export.checkpoint.graph import packed_graph
+from ssmrt.export.checkpoint.prediction_head import HeadExport
 from ssmrt.export.checkpoint.probe import choose_mamba3_decay
 from ssmrt.export.checkpoint.tokenizer import named_tokenizer, own_tokenizer
 from ssmrt.export.checkpoint.tokenizer_check import check_fit, prove_tokenizer
@@ -143,13 +144,18 @@ def export_checkpoint(
                 model, metadata, generation, text, allow_text_differences=allow_text_differences
             )
 
-        with staged_folder(output, tokenizer_file, genai.names if genai else ()) as folder:
+        head = HeadExport(checkpoint, model)
+        others = (*head.names, *(genai.names if genai else ()))
+
+        with staged_folder(output, tokenizer_file, others) as folder:
             announce("Running PyTorch", 0.1 * share)
             references = pytorch_references(model)
 
             announce("Tracing", 0.25 * share)
             graph = packed_graph(model)
             graph.metadata_props.update(write_metadata(metadata) | write_checksums(tokenizer_file))
+            graph.metadata_props.update(head.add_to(folder, metadata))
+            notes += head.notes
 
             def writing(done: int, total: int) -> None:
                 announce("Writing", (0.6 + 0.15 * done / max(total, 1)) * share)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ssmrt.models import LanguageModel, StateSpec
+from ssmrt.models.prediction_head import PredictionHead
+from ssmrt.runtime.format.prediction_head import TOKEN_STATES
 
 LONGEST_TEXT = 256  # the tokens that fit in the four KV cache pages of slot 0
 
@@ -58,6 +60,8 @@ class Sample:
         for new in lengths:
             ids = torch.randint(model.config.token_count, (sum(new.values()),), generator=random)
             steps.append(_feeds(ids, new, consumed, specs))
+            if isinstance(model, PredictionHead):
+                steps[-1][TOKEN_STATES] = torch.randn(len(ids), model.config.d_model, generator=random)
             for slot, length in new.items():
                 consumed[slot] += length
         return cls(tuple(steps), specs)

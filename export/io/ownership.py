@@ -9,6 +9,7 @@ from ssmrt.runtime.errors import ModelError
 from ssmrt.runtime.format.checksums import checksum, read_checksums
 from ssmrt.runtime.format.metadata import TOKENIZER_FILE, read_metadata
 from ssmrt.runtime.format.model_file import MODEL_METADATA
+from ssmrt.runtime.format.prediction_head import HEAD_FILE, HEAD_KEY
 from ssmrt.runtime.format.protobuf import MAX_MESSAGE_BYTES, Message
 from ssmrt.runtime.format.stored_tensors import stored_tensors
 
@@ -24,6 +25,8 @@ class EarlierModel:
     """The names of the files that hold its weights."""
     has_tokenizer: bool = False
     """Whether the tokenizer's file beside it is the one that was exported with it."""
+    has_head: bool = False
+    """Whether a prediction head was exported with it."""
 
 
 def earlier_model(path: Path) -> EarlierModel:
@@ -40,7 +43,14 @@ def earlier_model(path: Path) -> EarlierModel:
         is_export=any(key.startswith("ssmrt.") for key in metadata),
         side_files=side_files,
         has_tokenizer=_is_its_tokenizer(path.with_name(TOKENIZER_FILE), metadata),
+        has_head=HEAD_KEY in metadata,
     )
+
+
+def earlier_head_files(folder: Path) -> set[str]:
+    """The files of the prediction head that an export wrote into `folder`."""
+    head = earlier_model(folder / HEAD_FILE)
+    return {HEAD_FILE, *(head.side_files & {f"{HEAD_FILE}.data"})} if head.is_export else set()
 
 
 def record_genai_files(contents: Mapping[str, bytes]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ssmrt.export.errors import ExportError
-from ssmrt.export.io.ownership import GENAI_GRAPH, earlier_genai_files, earlier_model
+from ssmrt.export.io.ownership import GENAI_GRAPH, earlier_genai_files, earlier_head_files, earlier_model
 from ssmrt.export.io.workspace import Workspace, unwinding_on_sigterm, workspace_in
 from ssmrt.runtime.format.contents import private_folder
 from ssmrt.runtime.format.metadata import MODEL_FILE, TOKENIZER_FILE
@@ -74,6 +74,7 @@ def _claim_folder(model: Path, tokenizer: bytes | None, others: Collection[str])
     if earlier.is_export:
         owned = {model.name, *(earlier.side_files & needed)}
         owned |= {TOKENIZER_FILE} if earlier.has_tokenizer else set()
+        owned |= earlier_head_files(folder) if earlier.has_head else set()
     present = folder / TOKENIZER_FILE
     if tokenizer is not None and not (present.is_file() and present.read_bytes() == tokenizer):
         needed.add(TOKENIZER_FILE)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.checkpoint.weights import Joined, Layout, Names, PerExpert, Rows, layer_names
-from ssmrt.models.config import BlockConfig, DeltaConfig, ExpertsConfig, ModelConfig, NormConfig
+from ssmrt.models.config import AttentionConfig, BlockConfig, DeltaConfig, ExpertsConfig, ModelConfig, NormConfig
 from ssmrt.models.families.names import LLAMA_NAMES, expert_names
 from ssmrt.models.families.rotary import read_rotary
 from ssmrt.models.families.shared_keys import (
@@ -27,8 +27,15 @@ _NAMES: Names = {
     "experts.shared.w_in": PerExpert((_SHARED + "gate_proj.weight", _SHARED + "up_proj.weight")),
     "experts.shared.w_out": PerExpert((_SHARED + "down_proj.weight",)),
 }
-# The vision tower, and the head that drafts the token after the next.
-_UNUSED = ("visual.", "mtp.")
+HEAD_PREFIX = "mtp."
+# The vision tower, and the prediction head, which is read apart.
+_UNUSED = ("visual.", HEAD_PREFIX)
+_HEAD_NAMES: Names = {
+    "embedding_norm": "mtp.pre_fc_norm_embedding",
+    "state_norm": "mtp.pre_fc_norm_hidden",
+    "fc": "mtp.fc",
+    "norm": "mtp.norm",
+}
 
 
 def qwen3_5(settings: Settings, stored: Collection[str]) -> tuple[ModelConfig, Layout]:
@@ -94,14 +101,27 @@ def _model(
         default_vocabulary=151936,
         default_context=32768,
     )
-    q_and_gate = Rows("self_attn.q_proj", (attention.head_dim,) * 2, groups=attention.heads)
     names: Names = {
         **_NAMES,
-        "attention.q_proj": Joined((q_and_gate,)),
+        "attention.q_proj": _q_and_gate(attention),
         "delta.in_proj": _by_key_head(delta) if by_key_head else _in_four_parts(delta),
     }
     layout = Layout({"norm": "norm", **layer_names(range(len(blocks)), names)}, unused=_UNUSED)
     return replace(config, norm=norm), layout
+
+
+def prediction_head(model: ModelConfig) -> tuple[ModelConfig, Layout] | None:
+    """The head is one more layer like the model's last with attention. None for other families."""
+    block = next((block for block in reversed(model.blocks) if block.attention), None)
+    if not model.family.startswith(("qwen3_5", "qwen3_next")) or not (block and block.attention):
+        return None
+    names: Names = {**_NAMES, "attention.q_proj": _q_and_gate(block.attention)}
+    layout = Layout({**_HEAD_NAMES, **layer_names([0], names, HEAD_PREFIX)})
+    return replace(model, blocks=(block,)), layout
+
+
+def _q_and_gate(attention: AttentionConfig) -> Joined:
+    return Joined((Rows("self_attn.q_proj", (attention.head_dim,) * 2, groups=attention.heads),))
 
 
 def _in_four_parts(delta: DeltaConfig) -> Joined:

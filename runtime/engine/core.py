@@ -1,52 +1,58 @@
-"""Continuous batching. Each step is: schedule, run the model and sample, process the outputs.
+"""Continuous batching. A step is: schedule, run the model, sample, and process the outputs.
 
-On a GPU one step stays in flight. While every sequence decodes and none joins, the next step is
-submitted before the last one's tokens have been read, so the GPU never waits for Python. If a
-sequence then hits an end token or a stop string, its state includes that token too.
+On a GPU, steps overlap. The next forward pass is submitted before this step's tokens have been
+read, and takes them from the GPU's memory. While it runs, Python processes those tokens, and only
+then says how to sample the next ones. So penalties and masks, which depend on the last token, never
+leave the GPU idle. If a sequence hits an end token or a stop string, its state includes that token.
+
+Drafts depend on the last token too, and decide where the step after them starts. A step that
+verifies drafts therefore overlaps neither of its neighbours.
 """
 
 import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import cast
 
 import numpy as np
 
 from ssmrt.runtime.engine.cache.capacity import Capacity
 from ssmrt.runtime.engine.cache.prefix_cache import Hit, PrefixCache, Snapshot
-from ssmrt.runtime.engine.cache.saved_state import has_finite_pages, to_state
+from ssmrt.runtime.engine.cache.snapshots import Snapshots
 from ssmrt.runtime.engine.runners.base import ModelRunner, Sample, Step, StepInput
 from ssmrt.runtime.engine.sampling.grammar import wait_for_any
-from ssmrt.runtime.engine.sampling.reference import Floats
 from ssmrt.runtime.engine.scheduler import ScheduledChunk, Scheduler
-from ssmrt.runtime.engine.sequence import Sequence, SequenceGroup
+from ssmrt.runtime.engine.sequence import Outcome, Sequence, SequenceGroup
+from ssmrt.runtime.engine.speculation.speculator import Speculator
+from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 from ssmrt.runtime.errors import InferenceError, SsmrtError
 from ssmrt.runtime.format.signature import PackedLayout
+from ssmrt.runtime.native.binding import NOT_SAMPLED
 from ssmrt.runtime.types.limits import Statistics
 from ssmrt.runtime.types.results import Chunk, Usage
 from ssmrt.runtime.types.state import State
-
-_FetchLogits = Callable[[], Floats | None]
-"""The row that a token was sampled from, if it can still be had."""
 
 # A step is held up for a mask until this long after it was asked for. Most take far less.
 _MASK_GRACE_SECONDS = 0.002
 # With nothing else to run the wait is longer, but new requests must still be noticed.
 _MASK_IDLE_SECONDS = 0.005
+# In a batch this small, a mask comes sooner than a step that forced tokens would make needless.
+_FEW_SEQUENCES = 4
 
 
 @dataclasses.dataclass
 class _Submitted:
-    """A step from when it is submitted until its outputs have been processed."""
+    """A step from when its forward pass is submitted until its outputs have been processed."""
 
-    chunks: list[ScheduledChunk]
-    sampling: dict[Sequence, int]
-    """The sequences that sample a token, each with the number of its chunk."""
-    may_be_followed: bool
+    chunks: list[ScheduledChunk[Sequence]]
+    outputs: set[str]
+    step: Step
+    started: float
+    snapshots: dict[Sequence, Snapshot | None] = dataclasses.field(default_factory=dict)
+    sampled: dict[Sequence, int] = dataclasses.field(default_factory=dict)
+    """The sequences for which it samples, each with the number of its chunk."""
+    may_be_followed: bool = True
     """Whether the next step may be submitted before this one's tokens are known."""
-    step: Step | str
-    """Or why it did not start. The error itself would tie this to the frames that raised it."""
 
 
 class EngineCore:
@@ -59,6 +65,7 @@ class EngineCore:
         capacity: Capacity,
         cache_bytes: int,
         step_tokens: int,
+        speculator: Speculator | None = None,
     ) -> None:
         self.capacity = capacity
         self.on_group_end: Callable[[SequenceGroup], None] = lambda _: None
@@ -66,9 +73,10 @@ class EngineCore:
         self.output_widths = runner.output_widths
         self._runner = runner
         self._in_flight: _Submitted | None = None
-        self._layout = layout
         self._cache = PrefixCache(cache_bytes)
+        self._snapshots = Snapshots(runner, layout, capacity.footprint)
         self._scheduler = Scheduler[Sequence](capacity, self._cache, step_tokens)
+        self._speculator = speculator or Speculator(0, StepCosts(0))
         self._counts: Counter[str] = Counter()
 
     @property
@@ -77,7 +85,8 @@ class EngineCore:
 
     def add(self, group: SequenceGroup) -> None:
         """Queues the first sequence. The others fork from it after its prefill."""
-        self._scheduler.waiting.append(group.unfinished[0])
+        first, *first.forks = group.unfinished
+        self._scheduler.waiting.append(first)
 
     def cancel(self, group: SequenceGroup) -> None:
         for sequence in group.unfinished[:]:
@@ -96,146 +105,188 @@ class EngineCore:
         """Frees the pools and the cache, whoever still refers to this."""
         self._in_flight = None
         self._cache.clear()
-        del self._runner
+        del self._runner, self._snapshots, self._speculator
 
     def step(self) -> None:
-        """With a runner of depth 1, a call either submits a step or finishes the one in flight."""
-        current, self._in_flight = self._in_flight, None
-        if current is None:
-            if not (chunks := self._schedule()):
-                return
-            current = self._submit(chunks)
-            if self._runner.depth:  # requests that arrive meanwhile decide whether to run ahead
-                self._in_flight = current
-                return
-        else:
-            self._in_flight = self._submit_next(current)
-        self._finish(current)
+        """On a GPU, a call starts one step and finishes the one before. Elsewhere it runs one."""
+        last, self._in_flight = self._in_flight, None
+        self._submit(behind=last)
+        if last is not None:
+            self._finish(last)
+        if self._in_flight is not None:
+            self._sample(self._in_flight)
+        if self._in_flight is not None and not self._runner.depth:
+            last, self._in_flight = self._in_flight, None
+            self._finish(last)
 
-    def _schedule(self) -> list[ScheduledChunk]:
+    # ---- Schedule and submit
+
+    def _submit(self, behind: _Submitted | None) -> None:
+        """Starts the next forward pass, unless it has to wait for the tokens of `behind`."""
+        started = time.perf_counter()
+        continuing = {} if behind is None else self._continuing(behind)
+        if continuing is None or not (chunks := self._schedule(continuing, behind)):
+            return
+        if behind is None:
+            chunks = self._speculator.add_drafts(chunks, self._scheduler)
+        outputs = {c.sequence.group.output for c in chunks if c.output_rows}
+        outputs.update(self._speculator.outputs(len(self._scheduler.running)))
+        self._counts["steps"] += 1
+        try:
+            step = self._runner.submit(StepInput(chunks, outputs, behind and continuing))
+            self._in_flight = submitted = _Submitted(chunks, outputs, step, started)
+            for sequence, start, length, _, _ in chunks:
+                sequence.computed = start + length
+                if sequence.snapshot_points or sequence.computed == len(sequence.group.prompt):
+                    self._take_snapshot(sequence, submitted)
+        except InferenceError as error:
+            self._isolate(chunks, error)
+
+    def _continuing(self, last: _Submitted) -> dict[Sequence, int] | None:
+        """The sequences that go on from the tokens that `last` samples. None to wait for those."""
+        if not last.may_be_followed:
+            return None
+        continuing = {
+            sequence: chunk
+            for sequence, chunk in last.sampled.items()
+            if sequence.slot >= 0 and sequence.generated + 1 != sequence.group.max_tokens
+        }
+        is_steady = 0 < len(continuing) == len(self._scheduler.running)
+        return None if is_steady and self._speculator.wants_to_draft(continuing) else continuing
+
+    def _schedule(
+        self, continuing: dict[Sequence, int], behind: _Submitted | None
+    ) -> list[ScheduledChunk[Sequence]]:
         for sequence, hit in self._scheduler.admit():
             self._start(sequence, hit)
-        self._collect_masks()
-        while victim := self._scheduler.grow():
+        self._collect_masks(may_idle=behind is None)
+        while victim := self._scheduler.grow(continuing):
+            if behind is not None:  # the victim's state can be saved only between two tokens
+                return []
             self._counts["preemptions"] += 1
             self._cache_state(victim)
             self._scheduler.preempt(victim)
-        return self._scheduler.schedule()
+        return self._scheduler.schedule(continuing)
 
-    def _submit(self, chunks: list[ScheduledChunk]) -> _Submitted:
-        sequences = [cast(Sequence, chunk.sequence) for chunk in chunks]
-        sampling = {
-            sequence: at
-            for at, sequence in enumerate(sequences)
-            if chunks[at].length == sequence.pending and not sequence.prefill_only
-        }
-        params = [s.sampling_params() if s in sampling else None for s in sequences]
-        outputs = {s.group.output for s in sequences if s.scored is not None}
-        is_steady = self._runner.depth > 0 and len(sampling) == len(self._scheduler.running)
-        is_steady = is_steady and all(map(self._may_run_ahead, sampling))
-        return _Submitted(
-            chunks, sampling, is_steady, self._run(StepInput(chunks, params, outputs))
-        )
+    def _take_snapshot(self, sequence: Sequence, submitted: _Submitted) -> None:
+        """Copies the state that the step leaves, if it is wanted, before the next overwrites it."""
+        length = sequence.computed
+        ends_prompt = length == len(sequence.group.prompt) == len(sequence.tokens)
+        if ends_prompt and not sequence.prefill_only:
+            if self._scheduler.worth_saving(sequence, length, sequence.saved):
+                sequence.snapshot_points.add(length)
+            if length in sequence.snapshot_points or sequence.forks:
+                submitted.snapshots[sequence] = self._snapshots.take(sequence)
+        elif length in sequence.snapshot_points:
+            submitted.snapshots[sequence] = self._snapshots.take_for_cache(sequence)
+        if length in sequence.snapshot_points:
+            sequence.saved = length
 
-    def _may_run_ahead(self, sequence: Sequence) -> bool:
-        """Not if the state after its prompt is to be cached: the next step would overwrite it."""
-        return sequence.may_run_ahead and (
-            sequence.generated > 0
-            or not self._scheduler.worth_saving(sequence, sequence.goal, sequence.saved)
-        )
+    # ---- Sample
 
-    def _submit_next(self, last: _Submitted) -> _Submitted | None:
-        """Submits a decode step on the tokens that `last` is still sampling, if possible."""
-        scheduler = self._scheduler
-        if not last.may_be_followed or isinstance(last.step, str):
-            return None
-        if (scheduler.waiting and scheduler.free_slots) or any(s.paused for s in last.sampling):
-            return None
-        going_on = [
-            s for s in last.sampling if s.slot >= 0 and s.generated + 1 != s.group.max_tokens
-        ]
-        if not going_on or not scheduler.grow_ahead(going_on):
-            return None
-        chunks = [ScheduledChunk(sequence, 1, 1) for sequence in going_on]
-        params = [sequence.sampling_params() for sequence in going_on]
-        step = self._run(StepInput(chunks, params, previous=[last.sampling[s] for s in going_on]))
-        return _Submitted(chunks, {s: at for at, s in enumerate(going_on)}, True, step)
-
-    def _run(self, step: StepInput) -> Step | str:
-        self._counts["steps"] += 1
+    def _sample(self, submitted: _Submitted) -> None:
+        """Every earlier token has been processed by now, so each sequence knows its next rules."""
+        samplings, sampled = [], submitted.sampled
+        is_read = bool(submitted.snapshots or submitted.outputs - {"logits"})
+        is_few = len(submitted.chunks) <= _FEW_SEQUENCES
+        for sequence, start, length, _, drafts in submitted.chunks:
+            params = None
+            if _awaits_token(sequence, start + length):
+                if sequence.paused:  # its mask is late, so it will be sampled from its logits
+                    is_read = True
+                else:
+                    params, sampled[sequence] = sequence.sampling_params(), len(samplings)
+            samplings.append(params)
+            may_force = is_few and sequence.matcher is not None and sequence.matcher.has_forced
+            if drafts or may_force or sequence.scored is not None or sequence.group.keep_state:
+                submitted.may_be_followed = False
         try:
-            return self._runner.submit(step)
+            submitted.step.sample(samplings)
+            if is_read and submitted.may_be_followed:
+                submitted.step.keep()
         except InferenceError as error:
-            return str(error)
+            self._isolate(submitted.chunks, error)
+
+    # ---- Process the outputs
 
     def _finish(self, submitted: _Submitted) -> None:
-        step = submitted.step
+        step, chunks = submitted.step, submitted.chunks
         try:
-            if isinstance(step, str):
-                raise InferenceError(step)
             samples = step.wait()
         except InferenceError as error:
-            self._in_flight = None  # it ran on the same spoilt state
-            self._isolate(submitted.chunks, error)
+            self._cache.clear()  # it may hold copies that were queued behind this step
+            self._isolate(chunks + (self._in_flight.chunks if self._in_flight else []), error)
             return
-        end = 0
-        for (data, length, rows), sample in zip(submitted.chunks, samples, strict=True):
-            sequence, end = cast(Sequence, data), end + rows
-            if sequence.slot < 0:  # it has ended since the step was submitted
-                continue
-            sequence.computed += length
+        row = first = 0
+        for chunk in chunks:
+            sequence, count = chunk.sequence, 1 + len(chunk.drafts)
             try:
-                if rows and sequence.scored is not None:
-                    sequence.group.score(
-                        step.read(sequence.group.output, end - rows, rows), sequence.scored
-                    )
-                    sequence.scored += rows
-                if sequence.paused:  # a grammar took over while this ran ahead, so sample again
-                    sequence.cached_logits = step.read("logits", end - 1, 1)[0]
-                elif sequence in submitted.sampling:
-                    self._take_sample(sequence, sample, step, end - 1)
-                elif not sequence.pending:
-                    self._end_prefill_only(sequence)
-                elif sequence.computed in sequence.snapshot_points:
-                    self._cache_state(sequence)
+                if sequence.slot >= 0:  # or it has ended since the step was submitted
+                    self._process(chunk, submitted, row, samples[first : first + count])
             except SsmrtError as error:
                 self.fail(sequence.group, error)
+            row, first = row + chunk.output_rows, first + count
+        self._counts["draft_tokens"] += first - len(chunks)
+        self._collect_masks(may_idle=False)
+        now = time.perf_counter()
+        self._speculator.observe(chunks, step, submitted.outputs, now - submitted.started)
+        if self._in_flight is not None:
+            self._in_flight.started = now
 
-    def _take_sample(self, sequence: Sequence, sample: Sample, step: Step, row: int) -> None:
-        chunk, ahead = sequence.append(sample), self._in_flight
-        if chunk.finish_reason is not None and ahead is not None and sequence in ahead.sampling:
-            sequence.computed += 1
-            sequence.private |= isinstance(ahead.step, str)  # never cache spoilt state
-        self._emit(sequence, chunk, lambda: None if ahead else step.read("logits", row, 1)[0])
+    def _process(
+        self,
+        chunk: ScheduledChunk[Sequence],
+        submitted: _Submitted,
+        row: int,
+        samples: list[Sample],
+    ) -> None:
+        """`row` is the chunk's first row of the step's outputs."""
+        sequence, start, length, rows, drafts = chunk
+        step, end, last_row = submitted.step, start + length, row + rows - len(samples)
+        if rows and sequence.scored is not None:
+            sequence.group.score(step.read(sequence.group.output, row, rows), sequence.scored)
+            sequence.scored += rows
+        awaits_token = _awaits_token(sequence, end)
+        if sequence in submitted.snapshots:
+            snapshot = submitted.snapshots[sequence]
+            if snapshot is not None and awaits_token and not sequence.generated:
+                snapshot = dataclasses.replace(snapshot, logits=step.read("logits", last_row, 1)[0])
+                self._fork(sequence, snapshot)
+            self._share(sequence, snapshot, end)
+        if awaits_token:
+            outcomes: list[Outcome] = [sample for sample in samples if sample[0] != NOT_SAMPLED]
+            if unmasked := len(samples) - len(outcomes):  # each is sampled when its mask comes
+                outcomes.extend(step.read("logits", last_row + len(outcomes), unmasked))
+            sequence.expect(drafts, outcomes)
+            self._advance(sequence)
+        elif sequence.prefill_only and end == sequence.goal:
+            self._end_prefill_only(sequence)
 
-    def _start(self, sequence: Sequence, hit: Hit | None) -> None:
-        group = sequence.group
-        if group.cached_tokens is None:
-            group.cached_tokens = sequence.computed
-            self._counts.update(prompt_tokens=len(group.prompt), cached_tokens=sequence.computed)
-            if sequence.origin is None and sequence.base is None and self._cache.capacity:
-                self._counts.update(cache_lookups=1, cache_hits=int(hit is not None))
-        if hit is not None:
-            self._load(sequence, hit)
-        if not sequence.private:
-            sequence.origin = None
-        try:
-            sequence.begin()
-        except SsmrtError as error:
-            self.fail(group, error)
-            return
-        if sequence.pending == 0:
-            sequence.cached_logits = hit.snapshot.logits if hit else None
-            if not sequence.paused:
-                self._continue_from_cache(sequence)
+    def _advance(self, sequence: Sequence) -> None:
+        """Gives a sequence and its reader every token that needs no further step."""
+        while not sequence.paused:
+            computed = sequence.computed
+            if (outcome := sequence.next_outcome()) is None:
+                return
+            self._counts["accepted_draft_tokens"] += sequence.computed - computed
+            if not isinstance(outcome, tuple):
+                params = sequence.sampling_params()
+                outcome = self._runner.sample(outcome, params, len(sequence.tokens))
+            chunk = sequence.append(outcome)
+            sequence.scored, sequence.suspect = None, False
+            self._counts["generated_tokens"] += 1
+            if chunk.finish_reason is not None:
+                self._end_reply(sequence, chunk)
+                return
+            sequence.group.producer.put(chunk)
 
-    def _collect_masks(self) -> None:
+    def _collect_masks(self, *, may_idle: bool) -> None:
         """Resumes the paused sequences whose matchers have answered, after a short wait."""
         running = self._scheduler.running
-        while paused := {r.matcher: r for r in running if r.paused and r.matcher is not None}:
-            asked_at = max(matcher.asked_at or 0 for matcher in paused)
+        while paused := {s.matcher: s for s in running if s.paused and s.matcher is not None}:
+            asked_at = max((m.asked_at or 0) if s.generated else 0 for m, s in paused.items())
             seconds = asked_at + _MASK_GRACE_SECONDS - time.monotonic()
-            if len(paused) == len(running):
+            if may_idle and len(paused) == len(running):
                 seconds = _MASK_IDLE_SECONDS
             answered = [paused[matcher] for matcher in wait_for_any(paused, seconds)]
             for sequence in answered:
@@ -246,66 +297,55 @@ class EngineCore:
 
     def _resume(self, sequence: Sequence) -> None:
         try:
-            if (last := sequence.resume()) is not None:
-                self._cache_state(sequence)
-                self._end_sequence(sequence, last, self._state(sequence))
-            elif sequence.pending == 0:
-                self._continue_from_cache(sequence)
+            if (last := sequence.resume()) is None:
+                self._advance(sequence)
+            else:
+                self._fork(sequence, None)
+                self._end_reply(sequence, last)
         except SsmrtError as error:
             self.fail(sequence.group, error)
 
-    def _release(self, sequence: Sequence) -> None:
-        self._scheduler.release(sequence)
-        sequence.stop_matcher()
+    # ---- A sequence's start and end
 
-    def _isolate(self, chunks: list[ScheduledChunk], error: InferenceError) -> None:
-        """A failed step spoils every state in it. Each starts again alone, to find the cause."""
-        sequences = [cast(Sequence, c.sequence) for c in chunks if c.sequence.slot >= 0]
-        if len(chunks) == len(sequences) == 1:
-            self.fail(sequences[0].group, error)
-            return
-        for sequence in reversed(sequences):
-            sequence.suspect = True
-            self._scheduler.preempt(sequence)
-
-    def _continue_from_cache(self, sequence: Sequence) -> None:
-        """For a sequence whose whole prompt was cached, which needs no step for its first token."""
+    def _start(self, sequence: Sequence, hit: Hit | None) -> None:
+        group = sequence.group
+        if group.cached_tokens is None:
+            group.cached_tokens = sequence.computed
+            self._counts.update(prompt_tokens=len(group.prompt), cached_tokens=sequence.computed)
+            if sequence.origin is None and sequence.base is None and self._cache.capacity:
+                self._counts.update(cache_lookups=1, cache_hits=int(hit is not None))
+        if hit is not None:
+            self._snapshots.load(sequence, hit)
+        if not sequence.private:
+            sequence.origin = None
+        sequence.outcomes.clear()
         try:
-            if sequence.prefill_only:
+            sequence.begin()
+            if sequence.pending == 0 and sequence.prefill_only:
                 self._end_prefill_only(sequence)
-                return
-            logits, sequence.cached_logits = sequence.cached_logits, None
-            assert logits is not None
-            sample = self._runner.sample(logits, sequence.sampling_params(), sequence.computed)
-            self._emit(sequence, sequence.append(sample), lambda: logits)
+            elif sequence.pending == 0:  # all of its prompt was cached, with the logits after it
+                assert hit is not None and hit.snapshot.logits is not None
+                self._fork(sequence, hit.snapshot)
+                sequence.expect((), [hit.snapshot.logits])
+                self._advance(sequence)
         except SsmrtError as error:
-            self.fail(sequence.group, error)
+            self.fail(group, error)
+
+    def _fork(self, first: Sequence, origin: Snapshot | None) -> None:
+        while first.forks:
+            sequence = first.forks.pop()
+            sequence.origin, sequence.private = origin, first.private
+            self._scheduler.waiting.appendleft(sequence)
 
     def _end_prefill_only(self, first: Sequence) -> None:
         self._cache_state(first)
-        state = self._state(first)
+        state = self._snapshots.state(first)
         for sequence in first.group.unfinished[:]:
             self._end_sequence(sequence, sequence.end("length"), state)
 
-    def _emit(self, sequence: Sequence, chunk: Chunk, logits: _FetchLogits) -> None:
-        """Gives the reader a sequence's new token, and forks, caches or ends the sequence."""
-        group, is_first = sequence.group, sequence.generated == 1
-        sequence.scored, sequence.suspect = None, False
-        self._counts["generated_tokens"] += 1
-        if chunk.finish_reason is None:
-            group.producer.put(chunk)
-        if is_first and sequence.index == 0 and group.sampling.n > 1:
-            self._fork(sequence, logits)
-        if is_first or sequence.snapshot_points or chunk.finish_reason is not None:
-            self._cache_state(sequence, logits)
-        if chunk.finish_reason is not None:
-            self._end_sequence(sequence, chunk, self._state(sequence))
-
-    def _fork(self, first: Sequence, logits: _FetchLogits) -> None:
-        origin = self._snapshot(first, logits())
-        for sequence in reversed(first.group.unfinished[1:]):
-            sequence.origin, sequence.private = origin, first.private
-            self._scheduler.waiting.appendleft(sequence)
+    def _end_reply(self, sequence: Sequence, last: Chunk) -> None:
+        self._cache_state(sequence)
+        self._end_sequence(sequence, last, self._snapshots.state(sequence))
 
     def _end_sequence(self, sequence: Sequence, chunk: Chunk, state: State | None = None) -> None:
         group, usage = sequence.group, None
@@ -319,54 +359,37 @@ class EngineCore:
         if not group.unfinished:
             group.producer.finish()
 
-    def _cache_state(self, sequence: Sequence, logits: _FetchLogits = lambda: None) -> None:
-        """Puts the state in the prefix cache, if it was asked for here or has come far enough."""
-        is_marked = sequence.computed in sequence.snapshot_points
-        sequence.snapshot_points.discard(sequence.computed)
-        if is_marked or self._scheduler.worth_saving(sequence, sequence.computed, sequence.saved):
-            snapshot = self._snapshot(sequence, logits())
-            # An overflow can spoil the keys of earlier tokens, which other prompts would reuse
-            # from a snapshot that can be cut short. A sampled token shows that there was none.
-            is_unchecked = snapshot.slot is None and not sequence.generated
-            if not is_unchecked or has_finite_pages(snapshot, self._layout):
-                self._cache.add(snapshot)
-            sequence.saved = sequence.computed
+    def _release(self, sequence: Sequence) -> None:
+        self._scheduler.release(sequence)
+        sequence.stop_matcher()
 
-    def _state(self, sequence: Sequence) -> State | None:
-        if not sequence.group.keep_state:
-            return None
-        fingerprint = sequence.group.metadata.fingerprint
-        snapshot = self._snapshot(sequence, on_host=True)
-        state = to_state(snapshot, sequence.tokens[-1], self._layout, fingerprint)
-        if not all(np.isfinite(tensor).all() for tensor in state.tensors.values()):
-            raise InferenceError(
-                "the model's state is not finite; if it is an fp16 export, try bf16 or fp32"
-            )
-        return dataclasses.replace(state, chat=sequence.conversation())
+    def _isolate(self, chunks: list[ScheduledChunk[Sequence]], error: InferenceError) -> None:
+        """A failed step spoils every state in it. Each starts again alone, to find the cause."""
+        self._in_flight = None
+        spoilt = dict.fromkeys(chunk.sequence for chunk in chunks)
+        running = [sequence for sequence in spoilt if sequence.slot >= 0]
+        if len(spoilt) == len(running) == 1:
+            self.fail(running[0].group, error)
+            return
+        for sequence in reversed(running):
+            sequence.suspect = True
+            self._scheduler.preempt(sequence)
 
-    def _snapshot(
-        self, sequence: Sequence, logits: Floats | None = None, *, on_host: bool = False
-    ) -> Snapshot:
-        footprint, length, slot = self.capacity.footprint, sequence.computed, None
-        if footprint.slot_bytes and length:
-            runner = self._runner
-            slot = (
-                runner.slots.read([sequence.slot])[0]
-                if on_host
-                else runner.save_slot(sequence.slot)
-            )
-        unsaved = sequence.pages[len(sequence.saved_pages) : footprint.pages_for(length)]
-        pages = sequence.saved_pages + self._runner.pages.read(unsaved)
-        sequence.saved_pages = pages[: length // footprint.page_size]
-        return Snapshot(sequence.key(length), slot, pages, logits, sequence.scope)
+    # ---- The prefix cache
 
-    def _load(self, sequence: Sequence, hit: Hit) -> None:
-        footprint = self.capacity.footprint
-        if hit.snapshot.slot is not None:
-            self._runner.restore_slot(sequence.slot, hit.snapshot.slot)
-        pages = hit.snapshot.pages[: footprint.pages_for(hit.length)]
-        self._runner.pages.write(sequence.pages[: len(pages)], pages)
-        sequence.saved_pages = pages[: hit.length // footprint.page_size]
+    def _cache_state(self, sequence: Sequence) -> None:
+        """Puts the state in the prefix cache, if it has come far enough since it was last saved."""
+        is_worth_it = self._scheduler.worth_saving(sequence, sequence.computed, sequence.saved)
+        if is_worth_it and (snapshot := self._snapshots.take_for_cache(sequence)):
+            self._cache.add(snapshot)
+
+    def _share(self, sequence: Sequence, snapshot: Snapshot | None, length: int) -> None:
+        """Puts a finished step's snapshot in the prefix cache, if it was taken for that."""
+        if length not in sequence.snapshot_points:
+            return
+        sequence.snapshot_points.remove(length)
+        if snapshot and (snapshot.logits is None or np.isfinite(snapshot.logits.max())):
+            self._cache.add(snapshot)
 
     def statistics(self, open_requests: int) -> Statistics:
         running, counts = tuple(self._scheduler.running), self._counts
@@ -385,4 +408,11 @@ class EngineCore:
             cache_lookups=counts["cache_lookups"],
             cache_hits=counts["cache_hits"],
             preemptions=counts["preemptions"],
+            draft_tokens=counts["draft_tokens"],
+            accepted_draft_tokens=counts["accepted_draft_tokens"],
         )
+
+
+def _awaits_token(sequence: Sequence, end: int) -> bool:
+    """Whether its next token comes from the logits of a chunk that ends at `end`."""
+    return end == len(sequence.tokens) and sequence.slot >= 0 and not sequence.prefill_only

@@ -4,12 +4,13 @@ import itertools
 import threading
 import weakref
 from array import array
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.engine.cache.capacity import default_cache_bytes, plan_capacity
+from ssmrt.runtime.engine.cache.capacity import CACHE_SLACK, default_cache_bytes, plan_capacity
 from ssmrt.runtime.engine.cache.prefix_cache import Snapshot, scope_of
 from ssmrt.runtime.engine.cache.rows import footprint_of
 from ssmrt.runtime.engine.cache.saved_state import from_state
@@ -18,11 +19,13 @@ from ssmrt.runtime.engine.placement import (
     default_step_tokens,
     free_pool_memory,
     make_runner,
+    spare_device_bytes,
     stored_layout,
 )
 from ssmrt.runtime.engine.planning import Planner, ReplyPlan
 from ssmrt.runtime.engine.sampling.grammar import Matchers
 from ssmrt.runtime.engine.sequence import Sequence, SequenceGroup
+from ssmrt.runtime.engine.speculation.setup import head_page_bytes, make_speculator, open_head
 from ssmrt.runtime.engine.thread import EngineThread
 from ssmrt.runtime.errors import ContextLengthError, InferenceError, InputError, ModelError
 from ssmrt.runtime.format.model_file import ModelFile
@@ -76,16 +79,26 @@ class LocalEngine:
         weakref.finalize(self, self._thread.retire)
 
     def _make_core(self) -> EngineCore:
-        layout, limits = self._layout, self._limits
-        footprint = footprint_of(layout)
-        host_bytes = available_memory()
-        free_bytes = free_pool_memory(self.model)
+        model, layout, limits = self.model, self._layout, self._limits
+        info = None if model.native is None else model.native.info()
+        drafts = info.max_drafts if info else 0
+        drafts = drafts if limits.draft_tokens is None else min(drafts, limits.draft_tokens)
+        head = open_head(model) if drafts else None
+        footprint = replace(
+            footprint_of(layout),
+            ring_bytes=info.ring_bytes if info else 0,
+            head_bytes=head_page_bytes(head),
+        )
+        free_bytes = free_pool_memory(model)
         capacity = plan_capacity(footprint, limits, free_bytes, self.metadata.context_limit)
-        cache_bytes = limits.cache_bytes
+        cache_bytes, spare = limits.cache_bytes, spare_device_bytes(model, free_bytes, capacity)
         if cache_bytes is None:
-            cache_bytes = default_cache_bytes(footprint, 4 * layout.vocabulary, host_bytes)
-        runner = make_runner(self.model, layout, capacity)
-        return EngineCore(runner, layout, capacity, cache_bytes, self._step_tokens)
+            logits_bytes = 4 * layout.vocabulary
+            cache_bytes = default_cache_bytes(footprint, logits_bytes, available_memory(), spare)
+        capacity = replace(capacity, device_cache_bytes=min(spare, int(CACHE_SLACK * cache_bytes)))
+        runner = make_runner(model, layout, capacity)
+        speculator = make_speculator(model, head, capacity, drafts, self._step_tokens)
+        return EngineCore(runner, layout, capacity, cache_bytes, self._step_tokens, speculator)
 
     def check(
         self,

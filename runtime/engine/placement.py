@@ -18,6 +18,7 @@ from ssmrt.runtime.native.library import last_error
 from ssmrt.runtime.ort.devices import CPU_PROVIDER
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.ort.provider import HOST
 from ssmrt.runtime.types.tensors import StateSpec
 
 
@@ -26,8 +27,7 @@ def make_runner(model: LoadedModel, layout: PackedLayout, capacity: Capacity) ->
     model.require_open()
     try:
         if model.native is not None:
-            spare_bytes = (free_pool_memory(model) - capacity.nbytes) // 4
-            return NativeRunner(model, layout, capacity, max(spare_bytes, 0))
+            return NativeRunner(model, layout, capacity)
         if (gpu := _pool_gpu(model)) is not None:
             return InPlaceRunner(model, layout, capacity, functools.partial(GpuPool, gpu=gpu))
         if model.placement.provider == CPU_PROVIDER:
@@ -49,6 +49,14 @@ def free_pool_memory(model: LoadedModel) -> int:
     """The free bytes where this model's pools belong."""
     gpu = _pool_gpu(model)
     return gpu.free_memory() if gpu else available_memory()
+
+
+def spare_device_bytes(model: LoadedModel, free_bytes: int, capacity: Capacity) -> int:
+    """The most that the prefix cache may keep on a compiled model's GPU."""
+    target = model.placement.target
+    if model.native is None or target is None or target.place == HOST:
+        return 0
+    return max(free_bytes - capacity.nbytes, 0) // 4
 
 
 def default_step_tokens(model: LoadedModel) -> int:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ from ssmrt.runtime.engine.cache.capacity import BlockAllocator, Capacity
 from ssmrt.runtime.engine.cache.prefix_cache import (
     Hit,
     PrefixCache,
-    Row,
+    SavedRow,
     Snapshot,
     shared_length,
     whole_blocks,
@@ -54,11 +54,12 @@ class SequenceData:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     """Its block table: its pages of the KV cache, in order."""
     computed: int = 0
+    """Its tokens that are in the state, or in a step in flight. Drafts count once accepted."""
     snapshot_points: set[int] = field(default_factory=set)
-    """Positions at which to end a chunk and take a snapshot."""
+    """Positions at which to end a chunk and take a snapshot. One stays until that is cached."""
     saved: int = 0
     """The length of its last snapshot, whose full pages are `saved_pages`."""
-    saved_pages: tuple[Row, ...] = ()
+    saved_pages: tuple[SavedRow, ...] = ()
 
     @property
     def goal(self) -> int:
@@ -78,15 +79,21 @@ class SequenceData:
         return memoryview(self.tokens)[:length].tobytes()
 
 
-class ScheduledChunk(NamedTuple):
-    """A sequence's next `length` tokens, with outputs for the last `output_rows` of them."""
+S = TypeVar("S", bound=SequenceData)
+S_co = TypeVar("S_co", bound=SequenceData, covariant=True)
 
-    sequence: SequenceData
+
+class ScheduledChunk(NamedTuple, Generic[S_co]):
+    """`length` tokens of a sequence and then any drafts, with outputs for the last `output_rows`.
+
+    A chunk that starts past the sequence's tokens has the one that the step in flight samples.
+    """
+
+    sequence: S_co
+    start: int
     length: int
     output_rows: int
-
-
-S = TypeVar("S", bound=SequenceData)
+    drafts: Sequence[int] = ()
 
 
 class Scheduler(Generic[S]):
@@ -163,6 +170,9 @@ class Scheduler(Generic[S]):
                 shared = min(shared, sequence.first_wanted)
             if shared < other.goal:  # where two prompts part must not show, only in which block
                 shared = whole_blocks(shared)
+            is_being_saved = any(point <= other.computed for point in other.snapshot_points)
+            if is_being_saved and shared - start >= MIN_SNAPSHOT_GAIN:
+                return True
             if self.worth_saving(other, shared, max(start, other.computed)) or (
                 shared in other.snapshot_points and shared > start
             ):
@@ -183,38 +193,44 @@ class Scheduler(Generic[S]):
         places += (place for place in sequence.branch_points if place <= sequence.first_wanted)
         return {place for place in places if self.worth_saving(sequence, place, sequence.computed)}
 
-    def grow(self) -> S | None:
+    def grow(self, continuing: Collection[S] = ()) -> S | None:
         """Gives each running sequence the pages that it now needs, or names one to preempt.
 
-        A paused sequence is left alone, because the answer that it awaits may end it.
+        Those in `continuing` are about to get one more token. A paused sequence is left alone,
+        because the answer that it awaits may end it.
         """
         if not self._footprint.page_bytes:
             return None
-        ready = [s for s in self.running if not s.paused]
+        ready, size = [s for s in self.running if not s.paused], self._footprint.page_size
         for sequence in ready:
-            while len(sequence.pages) < self._footprint.pages_for(sequence.goal):
+            while len(sequence.pages) * size < sequence.goal + (sequence in continuing):
                 if not self.free_pages:
                     return ready[-1]
                 sequence.pages.append(self.free_pages.allocate())
         return None
 
-    def grow_ahead(self, sequences: list[S]) -> bool:
-        """Gives each of them room for one token more than it has, if there are enough pages."""
+    def grow_for_drafts(self, sequence: S, count: int) -> int:
+        """How many of `count` drafts it has room for. They get only pages that nobody will miss."""
         if not self._footprint.page_bytes:
-            return True
-        short = [s for s in sequences if len(s.pages) < self._footprint.pages_for(s.goal + 1)]
-        if len(short) > len(self.free_pages):
-            return False
-        for sequence in short:
+            return count
+        while (room := len(sequence.pages) * self._footprint.page_size - sequence.goal) < count:
+            if len(self.free_pages) <= len(self.running):
+                return room
             sequence.pages.append(self.free_pages.allocate())
-        return True
+        return count
 
-    def schedule(self) -> list[ScheduledChunk]:
+    def schedule(self, continuing: Collection[S] = ()) -> list[ScheduledChunk[S]]:
         """A token for every sequence that decodes, and up to `step_tokens` of prefill."""
         ready = [s for s in self.running if not s.paused]
-        sequences = [s for s in ready if s.suspect][:1] or ready
-        lengths = {s: 1 for s in sequences if s.pending == 1}
-        wants = {s: _longest_chunk(s) for s in sequences if s.pending > 1}
+        chunks, wants = [], {}
+        for sequence in [s for s in ready if s.suspect][:1] or ready:
+            if sequence in continuing:
+                chunks.append(ScheduledChunk(sequence, sequence.computed, 1, 1))
+            elif sequence.pending == 1:
+                chunks.append(_chunk(sequence, 1))
+            elif sequence.pending > 1:
+                wants[sequence] = _longest_chunk(sequence)
+        lengths: dict[S, int] = {}
         if wants:
             # The oldest prompt is sure of half the step; then short ones go first.
             oldest = next(iter(wants))
@@ -224,10 +240,7 @@ class Scheduler(Generic[S]):
                 if more := min(wants[sequence] - lengths.get(sequence, 0), budget):
                     lengths[sequence] = lengths.get(sequence, 0) + more
                     budget -= more
-        return [
-            ScheduledChunk(s, length, max(0, s.computed + length - s.first_wanted))
-            for s, length in lengths.items()
-        ]
+        return chunks + [_chunk(sequence, length) for sequence, length in lengths.items()]
 
     def release(self, sequence: S) -> None:
         """Forgets a sequence, running or waiting."""
@@ -247,8 +260,14 @@ class Scheduler(Generic[S]):
         self.waiting.appendleft(sequence)
 
 
+def _chunk(sequence: S, length: int) -> ScheduledChunk[S]:
+    start = sequence.computed
+    return ScheduledChunk(sequence, start, length, max(0, start + length - sequence.first_wanted))
+
+
 def _longest_chunk(sequence: SequenceData) -> int:
-    end = min(sequence.snapshot_points, default=sequence.goal)
+    ahead = (point for point in sequence.snapshot_points if point > sequence.computed)
+    end = min(ahead, default=sequence.goal)
     if sequence.scored is not None:
         end = min(end, sequence.scored + _MAX_SCORED_ROWS)
     return end - sequence.computed

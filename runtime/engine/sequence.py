@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,10 +15,11 @@ from ssmrt.runtime.engine.output import ReplyOutput
 from ssmrt.runtime.engine.planning import ReplyPlan
 from ssmrt.runtime.engine.runners.base import Sample
 from ssmrt.runtime.engine.sampling.grammar import Matcher, Matchers
-from ssmrt.runtime.engine.sampling.params import SamplingParams
-from ssmrt.runtime.engine.sampling.reference import Logprobs, log_probabilities, require_finite
+from ssmrt.runtime.engine.sampling.params import SamplingParams, only
+from ssmrt.runtime.engine.sampling.reference import Floats, Logprobs, log_probabilities, require_finite
 from ssmrt.runtime.engine.sampling.rules import depend_on_tokens, rule_biases
 from ssmrt.runtime.engine.scheduler import SequenceData
+from ssmrt.runtime.engine.speculation.prompt_lookup import PromptLookup
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.native.binding import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED
@@ -28,6 +30,9 @@ from ssmrt.runtime.types.results import Chunk, FinishReason, Logprob, join_chunk
 from ssmrt.runtime.types.sampling import Sampling
 
 _LOWEST_LOGPROB = -1e30  # JSON has no infinity
+
+Outcome = Sample | Floats
+"""What is known of a token before it is appended: its sample, or the logits to sample it from."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,10 +92,14 @@ class Sequence(SequenceData):
         self.group = group
         self.index = index
         self.matcher: Matcher | None = None
-        self.cached_logits: NDArray[np.float32] | None = None
-        """The logits for its next token, kept while it waits for the mask to sample it with."""
+        self.forks: list[Sequence] = []
+        """The request's other sequences, until they start from this one's state after the prompt."""
+        self.outcomes: deque[tuple[int | None, Outcome]] = deque()
+        """Of its next tokens. Each after the first holds only if it follows the draft beside it."""
+        self.lookup = PromptLookup(self.tokens)
         sampling, plan, metadata = group.sampling, group.plan, group.metadata
         self._params = SamplingParams.of(sampling, metadata.defaults, index)
+        self._params.history, self._params.prompt_length = self.tokens, len(group.prompt)
         self._output = ReplyOutput(index, sampling, plan, metadata, group.tokenizer)
         self._chunks: list[Chunk] | None = [] if group.keep_state and plan.chat else None
         ignores_ends = sampling.ignore_end_tokens and not plan.constraints
@@ -111,19 +120,37 @@ class Sequence(SequenceData):
         return len(self.tokens) - len(self.group.prompt)
 
     @property
-    def may_run_ahead(self) -> bool:
-        """Whether the step after its next can be submitted before the next token is known."""
-        sampling = self.group.sampling
-        wants_logits = self.generated == 0 and (sampling.n > 1 or self.scored is not None)
-        needs_this_step = (
-            wants_logits or self.snapshot_points or self.suspect or self.group.keep_state
-        )
-        counts_tokens = self.generated < sampling.min_tokens or (
-            sampling.max_reasoning_tokens is not None
-            and self._output.phase in (Phase.START, Phase.REASONING)
-        )
-        depends_on_token = self.matcher or self._params.penalises or self._rules_vary
-        return not (needs_this_step or counts_tokens or depends_on_token)
+    def forced_tokens(self) -> deque[int]:
+        """Its next tokens, for as long as a constraint or its reasoning's budget dictates them."""
+        return self._forced if self.matcher is None else self.matcher.forced
+
+    def expect(self, drafts: Iterable[int], outcomes: Iterable[Outcome]) -> None:
+        """Takes a step's outcomes: that of its next token, and one for after each draft."""
+        self.outcomes.extend(zip((None, *drafts), outcomes, strict=True))
+
+    def next_outcome(self) -> Outcome | None:
+        """None if its next token needs another step. A draft is accepted if it was sampled too."""
+        if self.outcomes:
+            draft, outcome = self.outcomes.popleft()
+            if draft is None:
+                return outcome
+            if draft == self.tokens[-1]:
+                self.computed += 1
+                return outcome
+            self.outcomes.clear()
+        if (forced := self.forced_tokens) and self._may_skip(forced[0]):
+            return forced[0], None
+        return None
+
+    def _may_skip(self, token: int) -> bool:
+        """Whether a forced token can be appended without the logits before it.
+
+        Otherwise it is verified as a draft. A state to keep must not lag behind the tokens.
+        """
+        group = self.group
+        needs_logits = not self.generated or group.sampling.logprobs is not None or group.keep_state
+        is_banned = token >= group.metadata.token_count or self._params.bias.get(token) == -math.inf
+        return not (needs_logits or is_banned)
 
     def begin(self) -> None:
         """If a grammar holds from the first token, pauses until its first mask arrives."""
@@ -138,31 +165,32 @@ class Sequence(SequenceData):
 
     def resume(self) -> Chunk | None:
         """Takes the matcher's answer, and returns the last chunk if the reply is now over."""
-        matcher, output = self.matcher, self._output
-        assert matcher is not None
-        matcher.receive()
+        assert self.matcher is not None
+        self.matcher.receive()
         self.paused = False
+        reason = self._follow(self.matcher)
+        return reason and self._chunk(reason)
+
+    def _follow(self, matcher: Matcher) -> FinishReason | None:
+        """Acts on what the matcher says of the tokens so far."""
+        output = self._output
         if output.entry is not None:
             output.resume(matcher.accepted)
         if matcher.is_complete:
             output.flush()
-            if output.phase is Phase.REASONING:  # all that it matched was the opening marker
-                self.stop_matcher()
-                self._prepare_next_token()
-        if self.matcher is not None and matcher.is_complete:
-            return self._chunk("stop")
-        return self._chunk("length") if self.generated == self.group.max_tokens else None
+            if output.phase is not Phase.REASONING:
+                return "stop"
+            self.stop_matcher()  # all that it matched was the opening marker
+            self._prepare_next_token()
+        return "length" if self.generated == self.group.max_tokens else None
 
     def sampling_params(self) -> SamplingParams:
         """For its next token."""
         params = self._params
-        if params.penalises:
-            params = replace(params, history=self.tokens[:], prompt_length=len(self.group.prompt))
-        if self.matcher is not None:
-            params = replace(params, forbidden=self.matcher.forbidden())
-        elif self._forced:
-            others = np.arange(self.group.metadata.token_count) != self._forced[0]
-            params = replace(params, forbidden=others, bias={})
+        params.allowed = None if self.matcher is None else self.matcher.allowed()
+        if self._forced and self.matcher is None:
+            allowed = only(self._forced[0], self.group.metadata.token_count)
+            return replace(params, allowed=allowed, bias={})
         return params
 
     def append(self, sample: Sample) -> Chunk:
@@ -175,7 +203,7 @@ class Sequence(SequenceData):
                 "logit_bias, min_tokens, the constraint and the model's rules leave no token to "
                 "choose"
             )
-        group, output = self.group, self._output
+        group, output, params = self.group, self._output, self._params
         prompt_logprobs = self._prompt_logprobs()
         self.tokens.append(token)
         group.generated += 1
@@ -194,13 +222,17 @@ class Sequence(SequenceData):
         reason: FinishReason | None = None
         if self.matcher is not None and not is_over:
             self.matcher.accept(token)
-            self.paused = True  # `resume` decides whether that was the last token
+            self.paused = self.matcher.asked_at is not None
+            reason = None if self.paused else self._follow(self.matcher)
         elif is_over or self.generated == group.max_tokens:
             reason = "stop" if is_over else "length"
         elif output.entry is not None:
             output.flush()
             self._start_matcher(output.entry, output.unread)
         self._prepare_next_token()
+        is_sampled_ahead = self.outcomes and isinstance(self.outcomes[0][1], tuple)
+        if is_sampled_ahead and (self._params is not params or self.matcher or self._forced):
+            self.outcomes.clear()  # they were sampled by rules that no longer hold
         logprobs = () if ranked is None else (group.logprob(ranked),)
         return self._chunk(reason, (token,), logprobs, prompt_logprobs)
 
@@ -257,7 +289,8 @@ class Sequence(SequenceData):
         ruled = rule_biases(self.group.metadata, self.tokens, len(self.group.prompt))
         total = {token: own.get(token, 0) + ruled.get(token, 0) for token in (*own, *ruled)}
         banned = [*self.group.plan.banned, *(self._end_tokens if self._bans_ends else ())]
-        self._params = replace(self._params, bias=total | dict.fromkeys(banned, -math.inf))
+        if (bias := total | dict.fromkeys(banned, -math.inf)) != self._params.bias:
+            self._params = replace(self._params, bias=bias)
 
     def _prompt_logprobs(self) -> tuple[Logprob, ...]:
         return () if self.generated else tuple(self.group.prompt_logprobs)

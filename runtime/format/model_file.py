@@ -21,6 +21,7 @@ from ssmrt.runtime.format.locating import (
 )
 from ssmrt.runtime.format.metadata import TOKENIZER_FILE, LanguageMetadata, read_metadata
 from ssmrt.runtime.format.module_metadata import ModuleMetadata, read_module_metadata
+from ssmrt.runtime.format.prediction_head import HeadMetadata, read_head_metadata
 from ssmrt.runtime.format.protobuf import MAX_MESSAGE_BYTES, Message, bytes_field
 from ssmrt.runtime.format.stored_tensors import StoredTensor, stored_tensors
 from ssmrt.runtime.format.task import Task, read_task
@@ -74,6 +75,7 @@ class ModelFile:
     uses_our_ops: bool
     has_bf16: bool
     language: LanguageMetadata | None
+    head: HeadMetadata | None
     module: ModuleMetadata
     task: Task | None
     checksums: Checksums | None
@@ -150,6 +152,7 @@ def _outline(path: Path, chain: list[Path], found: FoundFile) -> ModelFile:
         has_bf16=ONNX_TYPES[BFLOAT16] in weight_types
         or any(spec.dtype == BFLOAT16 for spec in inputs),
         language=language,
+        head=read_head_metadata(metadata),
         module=read_module_metadata(metadata, inputs),
         task=read_task(metadata, inputs, outputs),
         checksums=checksums,

@@ -13,6 +13,7 @@ import numpy as np
 from ssmrt.runtime.errors import InputError, ModelError
 from ssmrt.runtime.format.metadata import MAX_VOCABULARY
 from ssmrt.runtime.format.model_file import ModelFile
+from ssmrt.runtime.format.prediction_head import TOKEN_STATES
 from ssmrt.runtime.ort.feeds import find_states
 from ssmrt.runtime.types.tensors import Array, StateSpec
 
@@ -45,7 +46,7 @@ class PackedLayout:
         indices = {
             spec.name: (str(spec.dtype), len(spec.shape or ()))
             for spec in file.inputs
-            if spec.name not in pasts
+            if spec.name not in pasts and spec.name != TOKEN_STATES
         }
         if (
             not (isinstance(vocabulary, int) and vocabulary <= MAX_VOCABULARY)

@@ -70,7 +70,8 @@ class SsmrtSampling(ctypes.Structure):
         ("bias_tokens", c_void_p),
         ("bias_values", c_void_p),
         ("bias_count", c_int64),
-        ("forbidden", c_void_p),
+        ("allowed", c_char_p),
+        ("position_offset", c_int32),
     )
 
 
@@ -113,6 +114,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "context_truncate": (_STATUS, [_POINTER, c_int32, c_int32]),
     "context_read": (_STATUS, _COPY),
     "context_write": (_STATUS, _COPY),
+    "context_copy_pages": (_STATUS, [_POINTER, _POINTER, _POINTER, c_int64]),
     "snapshot_create": (_STATUS, [_POINTER, _POINTER]),
     "snapshot_release": (None, [_POINTER]),
     "snapshot_save": (_STATUS, [_POINTER, c_int32]),
@@ -121,6 +123,9 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "batch_create": (_STATUS, [_POINTER, _POINTER]),
     "batch_release": (None, [_POINTER]),
     "batch_submit": (_STATUS, [_POINTER, _POINTER, c_int32, _POINTER]),
+    "batch_set_token_states": (_STATUS, [_POINTER, _POINTER, c_int64]),
+    "batch_sample": (_STATUS, [_POINTER, _POINTER, c_int64]),
+    "batch_keep": (_STATUS, [_POINTER]),
     "batch_wait": (_STATUS, [_POINTER, _POINTER]),
     "batch_read": (_STATUS, [_POINTER, c_char_p, c_int64, c_int64, _POINTER, c_int64]),
     "describe": (c_char_p, []),

@@ -106,6 +106,12 @@ class Context(_Handle):
     def write(self, kind: int, indices: Sequence[int], copies: Sequence[Array]) -> None:
         self._copy(self._library.ssmrt_context_write, kind, indices, copies)
 
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        assert len(sources) == len(targets)
+        if sources:
+            pages = (array("i", each).tobytes() for each in (sources, targets))
+            _check(self._library.ssmrt_context_copy_pages(self, *pages, len(sources)))
+
     def _copy(
         self,
         function: Callable[..., int],
@@ -140,6 +146,17 @@ class Batch(_Handle):
         """Each sequence is a packed `SsmrtChunk`, and `drafts` is the sum of theirs."""
         packed, self._count = b"".join(sequences), len(sequences) + drafts
         _check(self._library.ssmrt_batch_submit(self, packed, len(sequences), _names(*outputs)))
+
+    def set_token_states(self, states: NDArray[np.float32]) -> None:
+        states = np.ascontiguousarray(states, np.float32)
+        _check(self._library.ssmrt_batch_set_token_states(self, states.ctypes.data, states.size))
+
+    def sample(self, samplings: Sequence[int]) -> None:
+        """For each sample, the address of its `SsmrtSampling`, or 0."""
+        _check(self._library.ssmrt_batch_sample(self, array("Q", samplings).tobytes(), len(samplings)))
+
+    def keep(self) -> None:
+        _check(self._library.ssmrt_batch_keep(self))
 
     def wait(self) -> NDArray[np.void]:
         """The samples, of the type `SAMPLE`. Use them only until the next `submit`."""

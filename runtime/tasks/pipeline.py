@@ -61,7 +61,7 @@ class Pipeline:
         """None for a language model, which gives embeddings."""
         self._model: Session | Generator
         if file.language is not None:
-            engine_limits = Limits(max_sequences=CONCURRENT_TEXTS, cache_bytes=0)
+            engine_limits = Limits(max_sequences=CONCURRENT_TEXTS, cache_bytes=0, draft_tokens=0)
             self._model = Generator(model, device, threads, limits=engine_limits)
         elif file.task is not None:
             self._preprocessor = Preprocessor(file.task, limits or MediaLimits())

@@ -71,7 +71,7 @@ def run_arrays(
     ids_name = UNNAMED if arrays.keys() == {UNNAMED} else "input_ids"
     wants_logits = ids_name in arrays and "offsets" not in arrays
     if wants_logits and _is_language_model(model):
-        limits = None if is_url(model) else Limits(max_sequences=1, cache_bytes=0)
+        limits = None if is_url(model) else Limits(max_sequences=1, cache_bytes=0, draft_tokens=0)
         ids = arrays[ids_name]
         with Generator(model, device, threads, limits=limits) as generator:
             is_batch = ids.ndim == 2 and len(ids) > 0

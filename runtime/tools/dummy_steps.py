@@ -84,11 +84,9 @@ def run_dummy_steps(model: LoadedModel, steps: Iterable[StepShape]) -> Iterator[
             for slot, length in enumerate([1] * (count - 1) + [step.length]):
                 tokens = array("i", random.integers(layout.vocabulary, size=context).tolist())
                 own = array("i", range(slot * pages, (slot + 1) * pages))
-                sequence = SequenceData(
-                    tokens=tokens, slot=slot, pages=own, computed=context - length
-                )
-                chunks.append(ScheduledChunk(sequence, length, 1))
-            runner.submit(StepInput(chunks, [None] * count, ["logits"])).wait()
+                sequence = SequenceData(tokens=tokens, slot=slot, pages=own)
+                chunks.append(ScheduledChunk(sequence, context - length, length, 1))
+            runner.submit(StepInput(chunks, ["logits"])).wait()
             yield step
         del runner  # before the next pools are made
 

@@ -57,7 +57,7 @@ def profile_generation(
     batch: int,
 ) -> list[Phase]:
     """Prefills `batch` random prompts, then takes `generate` steps, and writes their trace."""
-    limits = Limits(max_sequences=batch, cache_bytes=0)
+    limits = Limits(max_sequences=batch, cache_bytes=0, draft_tokens=0)
     sampling = Sampling(max_tokens=generate + 1, temperature=0, ignore_end_tokens=True)
     with (
         tempfile.TemporaryDirectory() as folder,

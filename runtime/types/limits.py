@@ -27,12 +27,17 @@ class Limits:
     """Longer prompts are refused. The model's context limit applies as well."""
     state_dtype: Literal["fp32", "bf16"] = "fp32"
     """How a GPU stores Mamba-2's state. bf16 halves its size, but rounds it at every step."""
+    draft_tokens: int | None = None
+    """Most tokens that a step drafts for one sequence; 0 turns speculative decoding off.
+
+    Up to this many, the engine decides from step to step. None is as many as the model can undo.
+    """
 
     def __post_init__(self) -> None:
         if self.state_dtype not in ("fp32", "bf16"):
             raise InputError(f"state_dtype must be fp32 or bf16, not {self.state_dtype!r}")
         for name, value in vars(self).items():
-            least = 0 if name in ("cache_bytes", "max_waiting") else 1
+            least = 0 if name in ("cache_bytes", "max_waiting", "draft_tokens") else 1
             if name == "state_dtype" or (value is None and name != "max_sequences"):
                 continue
             if not isinstance(value, int) or value < least:
@@ -60,3 +65,12 @@ class Statistics:
     cache_lookups: int
     cache_hits: int
     preemptions: int
+    draft_tokens: int
+    """Tokens that speculative decoding put into steps."""
+    accepted_draft_tokens: int
+    """Those of them that were right, each of which saved its sequence a step."""
+
+    @property
+    def draft_acceptance_rate(self) -> float:
+        """The share of the drafts so far that were accepted; 0 before the first."""
+        return self.accepted_draft_tokens / max(self.draft_tokens, 1)

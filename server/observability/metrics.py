@@ -19,6 +19,7 @@ _ENGINE_GAUGES = (
     ("pages_used", "pages_used", "Pages that sequences hold."),
     ("cache_bytes", "cache_bytes", "Size of the prefix cache."),
     ("cache_entries", "cache_entries", "Snapshots in the prefix cache."),
+    ("draft_acceptance_rate", "draft_acceptance_rate", "Share of all drafts that were accepted."),
 )
 _ENGINE_COUNTERS = (
     ("steps", "steps", "Runs of the packed graph."),
@@ -28,6 +29,8 @@ _ENGINE_COUNTERS = (
     ("cache_lookups", "cache_lookups", "Prompts looked up in the prefix cache."),
     ("cache_hits", "cache_hits", "Lookups that found a prefix."),
     ("preemptions", "preemptions", "Sequences set aside because pages ran out."),
+    ("draft_tokens", "draft_tokens", "Tokens drafted for speculative decoding."),
+    ("accepted_draft_tokens", "accepted_draft_tokens", "Drafted tokens that the model accepted."),
 )
 
 

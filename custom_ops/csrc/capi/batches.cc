@@ -20,6 +20,7 @@ struct SsmrtSnapshot {
         memory(context->device(), graph::Block::kDevice, "a snapshot") {
     memory.reserve(context->slots().row_bytes());
   }
+  ~SsmrtSnapshot() { context->drain(); }
 
   std::shared_ptr<generation::Context> context;
   graph::Block memory;
@@ -58,6 +59,28 @@ SsmrtStatus ssmrt_batch_submit(SsmrtBatch* batch, const SsmrtChunk* chunks, int3
   });
 }
 
+SsmrtStatus ssmrt_batch_set_token_states(SsmrtBatch* batch, const float* states, int64_t count) {
+  return status_of([&] {
+    SsmrtBatch& own = required(batch, "batch");
+    own.context->set_token_states(own.batch, &required(states, "states"), count);
+  });
+}
+
+SsmrtStatus ssmrt_batch_sample(SsmrtBatch* batch, const SsmrtSampling* const* samplings,
+                               int64_t count) {
+  return status_of([&] {
+    SsmrtBatch& own = required(batch, "batch");
+    own.context->sample(own.batch, &required(samplings, "samplings"), count);
+  });
+}
+
+SsmrtStatus ssmrt_batch_keep(SsmrtBatch* batch) {
+  return status_of([&] {
+    SsmrtBatch& own = required(batch, "batch");
+    own.context->keep(own.batch);
+  });
+}
+
 SsmrtStatus ssmrt_batch_wait(SsmrtBatch* batch, const SsmrtSample** samples) {
   return produce(samples, [&] {
     SsmrtBatch& own = required(batch, "batch");
@@ -86,6 +109,16 @@ SsmrtStatus ssmrt_context_read(SsmrtContext* context, int32_t kind, const int32_
 SsmrtStatus ssmrt_context_write(SsmrtContext* context, int32_t kind, const int32_t* indices,
                                 int64_t count, const void* const* copies, int64_t bytes_each) {
   return copy_on_host(context, StatePools::kIntoPools, kind, indices, count, copies, bytes_each);
+}
+
+SsmrtStatus ssmrt_context_copy_pages(SsmrtContext* context, const int32_t* from, const int32_t* to,
+                                     int64_t count) {
+  return status_of([&] {
+    if (count < 0 || (count > 0 && !(from && to))) {
+      throw InvalidArgument("from and to must hold count entries");
+    }
+    required(context, "context").for_batches()->copy_pages(from, to, count);
+  });
 }
 
 SsmrtStatus ssmrt_snapshot_create(SsmrtContext* context, SsmrtSnapshot** snapshot) {

@@ -17,6 +17,7 @@ struct SourceTensor {
   DType type = DType::kAbsent;  // absent if it is not a tensor of known rank
   std::vector<int64_t> shape;   // a free size is negative
   const void* data = nullptr;   // of a constant, in host memory
+  std::string rows_of = {};     // of an input: another that always has as many rows, if any
 };
 
 struct SourceNode {

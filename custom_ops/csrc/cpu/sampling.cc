@@ -40,17 +40,21 @@ Ranked largest_logit(const float* logits, int32_t count) {
   return best;
 }
 
-void adjust_logits(const SampleRequest& request, const float* logits, int32_t count, float* to) {
-  std::copy_n(logits, count, to);
-  for (int32_t i = 0; i < request.edit_count; ++i) request.edits()[i].apply(request.repetition, to);
-  if (!request.is_masked) return;
-  const hn::Rebind<uint8_t, Tag> bytes;
-  const hn::RebindToUnsigned<Tag> words;
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const auto mask = hn::LoadN(bytes, request.forbidden() + i, static_cast<size_t>(count - i));
-    const auto is_allowed =
-        hn::RebindMask(kTag, hn::Eq(hn::PromoteTo(words, mask), hn::Zero(words)));
-    store(hn::IfThenElse(is_allowed, load(to + i, count - i), splat(-INFINITY)), to + i);
+void adjust_logits(const Sampling& op, const SampleRequest& request, const float* logits,
+                   float* to) {
+  std::copy_n(logits, op.token_count, to);
+  for (int32_t i = 0; i < request.edits.count; ++i) {
+    const LogitEdit& edit = op[request.edits][i];
+    to[edit.token] = request.penalised(logits[edit.token] + edit.bias, edit.count);
+  }
+  // `to` has whole blocks. Most of a mask's bytes allow all of their tokens, or none.
+  for (int32_t byte = 0; byte < request.allowed.count; ++byte, to += 8) {
+    const uint8_t bits = op[request.allowed][byte];
+    if (bits == 0) {
+      std::fill_n(to, 8, -INFINITY);
+    } else if (bits != 0xff) {
+      for (int i = 0; i < 8; ++i) to[i] = bits >> i & 1 ? to[i] : -INFINITY;
+    }
   }
 }
 
@@ -147,8 +151,8 @@ float least_kept_weight(const SampleRequest& request, const float* weights, int6
 
 int32_t choose_token(const Sampling& op, const SampleRequest& request, const float* logits,
                      Ranked best, float* scratch) {
-  if (request.edit_count || request.is_masked) {
-    adjust_logits(request, logits, op.token_count, scratch);
+  if (request.adjusts()) {
+    adjust_logits(op, request, logits, scratch);
     best = largest_logit(logits = scratch, op.token_count);
     if (!std::isfinite(best.value)) return SSMRT_NO_TOKEN_ALLOWED;
   }
@@ -204,7 +208,7 @@ void sample(const Sampling& op, const Context& context) {
                  const SampleRequest& request = op.request(static_cast<int>(number));
                  const float* const logits = op.logits + request.row * op.stride;
                  float* const scratch = op.scratch + number * op.blocks() * kSampleBlock;
-                 SsmrtSample& result = op.samples[request.sequence];
+                 SsmrtSample& result = op.samples[request.sample];
                  const Ranked best = largest_logit(logits, op.token_count);
                  op.set_token(request, std::isfinite(best.value)
                                            ? choose_token(op, request, logits, best, scratch)

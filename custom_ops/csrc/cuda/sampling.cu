@@ -21,6 +21,8 @@ struct WholeBlock {
   __device__ int rank() const { return threadIdx.x; }
   __device__ int size() const { return kSampleThreads; }
   __device__ void sync() const { __syncthreads(); }
+  __device__ void add(uint32_t* to, uint32_t value) const { atomicAdd(to, value); }
+  __device__ void set_bits(uint32_t* to, uint32_t bits) const { atomicOr(to, bits); }
 
   template <int kCount>
   __device__ void sum(float (&values)[kCount]) const {
@@ -61,10 +63,22 @@ struct WholeBlock {
   }
 };
 
+__global__ void __launch_bounds__(kSampleThreads)
+    count_tokens(const __grid_constant__ Sampling sampling) {
+  update_counts(sampling, blockIdx.x, WholeBlock{});
+}
+
+// The request may lie in host memory, so a block reads it only once.
 __global__ void __launch_bounds__(kSampleThreads, 1)
     sample_tokens(const __grid_constant__ Sampling sampling) {
+  __shared__ SampleRequest request;
+  if (threadIdx.x < sizeof request / sizeof(uint4)) {
+    reinterpret_cast<uint4*>(&request)[threadIdx.x] =
+        reinterpret_cast<const uint4*>(&sampling.request(blockIdx.x))[threadIdx.x];
+  }
+  __syncthreads();
   const WholeBlock team;
-  Sampler<WholeBlock>(sampling, blockIdx.x, team).run();
+  Sampler<WholeBlock>(sampling, blockIdx.x, request, team).run();
 }
 
 }  // namespace
@@ -75,6 +89,9 @@ void run(const BatchUpload& upload, const Context& context) {
 }
 
 void run(const Sampling& sampling, const Context& context) {
+  if (sampling.updates_counts) {
+    launch(count_tokens, int64_t{sampling.count}, kSampleThreads, 0, context, sampling);
+  }
   launch(sample_tokens, int64_t{sampling.count}, kSampleThreads, 0, context, sampling);
 }
 

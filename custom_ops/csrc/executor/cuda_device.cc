@@ -45,6 +45,10 @@ class CudaQueue final : public graph::Queue {
     follows_a_step_ = false;
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
   }
+  void copy(const std::vector<Copy>& copies) override {
+    follows_a_step_ = false;
+    cuda::run(copies, stream_.context());
+  }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     step(indices, [&](Context& context) { op.run_on_cuda(call, context); });

@@ -8,6 +8,7 @@
 
 #include "compiler/memory_plan.h"
 #include "ops/batch_upload.h"
+#include "ops/copies.h"
 #include "ops/gemm.h"
 #include "ops/sampling.h"
 #include "registry.h"
@@ -39,6 +40,7 @@ class Queue {
 
   // In any direction. Host memory must be from `allocate_staging`.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  virtual void copy(const std::vector<Copy>& copies) = 0;
   virtual void run(const RegisteredOp& op, Call& call, const Mirror& indices) = 0;
   virtual Fused run(const Gemm& gemm) = 0;
   virtual void run(const Pointwise& map) = 0;

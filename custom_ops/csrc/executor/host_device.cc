@@ -24,6 +24,8 @@ struct LoneThread {
   int rank() const { return 0; }
   int size() const { return 1; }
   void sync() const {}
+  void add(uint32_t* to, uint32_t value) const { *to += value; }
+  void set_bits(uint32_t* to, uint32_t bits) const { *to |= bits; }
   void sum(float*) const {}
   Ranked best(Ranked own) const { return own; }
 };
@@ -51,6 +53,9 @@ class HostQueue final : public Queue, DeviceMemory {
   void copy(void* to, const void* from, int64_t bytes) override {
     enqueue([=](const cpu::Context&) { std::memcpy(to, from, bytes); });
   }
+  void copy(const std::vector<Copy>& copies) override {
+    for (const Copy& each : copies) copy(each.to, each.from, each.bytes);
+  }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     // A GPU reads its own copy of the indices, in which it may have filled in a sampled token.
@@ -71,7 +76,10 @@ class HostQueue final : public Queue, DeviceMemory {
   void run(const Sampling& sampling) override {
     if (!is_mock_) return cpu::run(sampling, *threads_);
     const LoneThread team;
-    for (int number = 0; number < sampling.count; ++number) Sampler(sampling, number, team).run();
+    for (int number = 0; number < sampling.count; ++number) update_counts(sampling, number, team);
+    for (int number = 0; number < sampling.count; ++number) {
+      Sampler(sampling, number, sampling.request(number), team).run();
+    }
   }
 
   std::unique_ptr<CapturedGraph> capture(const std::function<void()>& enqueue_all) override {

@@ -82,6 +82,12 @@ bool Variant::has_one_sequence(const std::vector<Tensor>& inputs) const {
 }
 
 void Variant::check(const Frame& frame, const std::vector<SourceTensor>& declared) const {
+  for (size_t port = 0; port < declared.size(); ++port) {
+    const int counter = program.buffers[port].counted_by;  // the inputs are the first buffers
+    if (frame.inputs[port].shape[0] != frame.inputs[counter].shape[0]) {
+      throw InvalidArgument(declared[port].name + " must have as many rows as " + declared[counter].name);
+    }
+  }
   for (const auto& [kind, steps] : checks_) {
     for (const Step* step : steps) {
       if (step == steps[0] || !have_equal_pools(frame, *step, *steps[0])) {

@@ -51,6 +51,10 @@ PackingRules packing_rules(const Signature& signature, const graph::Options& opt
           pads && options.replay_prompts};
 }
 
+int64_t bytes_in_row(const SsmrtTensorInfo& info) {
+  return row_elements(info) * size_of(static_cast<DType>(info.element_type));
+}
+
 }  // namespace
 
 Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& options)
@@ -64,9 +68,8 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
       rings_(signature_, max_sequences_, device()),
       pool_inputs_(executor_->compiled().inputs.size()),
       pool_outputs_(executor_->compiled().outputs.size()),
-      requests_(device(), Block::kDevice, "sampling"),
-      scratch_(device(), Block::kDevice, "sampling"),
-      next_ids_(device(), Block::kDevice, "sampling"),
+      token_states_(device(), Block::kDevice, "a step's token states"),
+      sampler_(signature_, max_sequences_, device()),
       inputs_(signature_, rings_,
               packing_rules(signature_, executor_->compiled().options, device())),
       flush_inputs_(signature_, rings_, {}),
@@ -80,7 +83,6 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
   slots_.bind(pool_inputs_, pool_outputs_);
   pages_.bind(pool_inputs_, pool_outputs_);
   for (size_t at = 0; at < signature_.outputs.size(); ++at) outputs_.emplace_back(device());
-  next_ids_.reserve(max_sequences_ * (1 + signature_.info.max_drafts) * sizeof(int32_t));
 }
 
 Context::~Context() { drain(); }
@@ -121,40 +123,57 @@ void Context::submit(Batch& batch, const SsmrtChunk* chunks, int32_t count,
                           " chunks, not " + std::to_string(count));
   }
   inputs_.pack(chunks, count, sampled_);
+  sampler_.prepare(inputs_.places, inputs_.samplings.data());
   choose_outputs(outputs);
+  if (const int64_t needed = inputs_.token_count * signature_.token_state_width;
+      batch.token_state_count != needed) {
+    throw InvalidArgument("the model is a prediction head, and this step needs " +
+                          std::to_string(needed) + " floats from ssmrt_batch_set_token_states");
+  }
   wait_for_step(std::exchange(batch.step, 0));
   sampled_.clear();
-  for (Output& output : outputs_) output.rows = 0;
-  auto* const samples = reinterpret_cast<SsmrtSample*>(
-      batch.samples.reserve(room_for_rows(inputs_.sample_count) * sizeof(SsmrtSample)));
-  for (int32_t at = 0; at < inputs_.sample_count; ++at) samples[at].token = SSMRT_NOT_SAMPLED;
+  record_inputs(batch, chunks, count);
 
   std::vector<Tensor> inputs = pool_inputs_;
   inputs_.bind(inputs);
+  const Tensor& ids = inputs[signature_.index_ports[kInputIds]];
   const uint64_t step = ++submitted_;
   with_queue([&](Queue& queue) {
+    if (signature_.token_states_port >= 0) {
+      inputs[signature_.token_states_port] = send_token_states(batch, ids.shape[0]);
+    }
     execution_.enqueue(
-        inputs, [&](size_t port, const Shape& shape) { return place_output(port, shape); },
-        [&](const Mirror& indices) {
-          upload(batch, indices, inputs[signature_.index_ports[kInputIds]]);
-        },
-        inputs_.packing());
-    sample(samples);
+        inputs, [&](size_t port, const Shape& shape) { return place_output(batch, port, shape); },
+        [&](const Mirror& indices) { upload(batch, indices, ids); }, inputs_.packing());
+    enqueue_sampling(batch, inputs_.samplings.data());
     queue.record_event(step % 2);
   });
   batch.step = step;
   record_step(chunks, count);
 }
 
+void Context::record_inputs(Batch& batch, const SsmrtChunk* chunks, int32_t count) {
+  batch.is_sampled = batch.is_kept = false;
+  batch.token_state_count = 0;
+  batch.outputs.assign(outputs_.size(), {});
+  batch.places = inputs_.places;
+  batch.token_ranges = inputs_.token_ranges;
+  batch.only_samples.clear();
+  for (int32_t number = 0, sample = 0; number < count; sample += 1 + chunks[number++].drafts) {
+    batch.only_samples.push_back(chunks[number].drafts ? -1 : sample);
+  }
+  const auto sample_count = static_cast<int64_t>(batch.places.size());
+  auto* const samples = reinterpret_cast<SsmrtSample*>(
+      batch.samples.reserve(room_for_rows(sample_count) * sizeof(SsmrtSample)));
+  for (int64_t at = 0; at < sample_count; ++at) samples[at].token = SSMRT_NOT_SAMPLED;
+}
+
 void Context::record_step(const SsmrtChunk* chunks, int32_t count) {
-  for (int32_t number = 0, sample = 0; number < count; ++number) {
+  for (int32_t number = 0; number < count; ++number) {
     const SsmrtChunk& chunk = chunks[number];
-    sampled_.push_back(chunk.sampling && chunk.drafts == 0 ? sample : -1);
-    sample += 1 + chunk.drafts;
     const auto length = std::min<int64_t>(int64_t{chunk.past_length} + chunk.length, INT32_MAX);
     rings_.advance(inputs_.cursors[number], static_cast<int32_t>(length), chunk.drafts);
   }
-  token_ranges_ = inputs_.token_ranges;
 }
 
 // There is room for every sequence from the start, as moving an output invalidates captured graphs.
@@ -167,59 +186,129 @@ int64_t Context::room_for_rows(int64_t rows) const {
 void Context::choose_outputs(const char* const* names) {
   for (Output& output : outputs_) output.is_wanted = false;
   for (; names && *names; ++names) outputs_[signature_.find_output(*names)].is_wanted = true;
-  outputs_[signature_.logits].is_wanted |= inputs_.requests.count() > 0;
+  outputs_[signature_.logits].is_wanted |= sampler_.has_requests();
 }
 
 // Null for an output that is not wanted.
-void* Context::place_output(size_t port, const Shape& shape) {
+void* Context::place_output(Batch& batch, size_t port, const Shape& shape) {
   for (size_t at = 0; at < outputs_.size(); ++at) {
     Output& output = outputs_[at];
     if (signature_.output_ports[at].output != static_cast<int>(port)) continue;
     if (!output.is_wanted || shape[0] == 0) return nullptr;
     const SsmrtTensorInfo& info = signature_.outputs[at];
-    output.rows = info.first_axis == SSMRT_TOKENS ? inputs_.token_count : inputs_.output_rows;
-    const int64_t row_bytes = row_elements(info) * size_of(static_cast<DType>(info.element_type));
-    return output.memory.reserve(room_for_rows(shape[0]) * row_bytes, execution_.queue());
+    char* const data =
+        output.memory.reserve(room_for_rows(shape[0]) * bytes_in_row(info), execution_.queue());
+    const bool is_by_token = info.first_axis == SSMRT_TOKENS;
+    batch.outputs[at] = {data, is_by_token ? inputs_.token_count : inputs_.output_rows};
+    return data;
   }
   return pool_outputs_[port];
 }
 
 void Context::upload(Batch& batch, const Mirror& indices, const Tensor& ids) {
   Queue& queue = execution_.queue();
-  const std::vector<char>& requests = inputs_.requests.bytes();
   const std::vector<int32_t>& sources = inputs_.sources;
   BatchUpload upload{};
   upload.index_count = indices.count;
-  upload.request_count = static_cast<int64_t>(requests.size() / sizeof(int32_t));
   upload.first_id = static_cast<const int32_t*>(ids.data) - indices.host;
   upload.source_count = static_cast<int64_t>(sources.size());
   upload.indices = const_cast<int32_t*>(indices.device);
-  upload.requests =
-      reinterpret_cast<int32_t*>(requests_.reserve(graph::room_for(requests.size()), queue));
-  upload.next_ids = reinterpret_cast<int32_t*>(next_ids_.data());
+  upload.next_ids = sampler_.next_ids();
   const int64_t bytes = (upload.words() + upload.source_count) * sizeof(int32_t);
   auto* const from = reinterpret_cast<int32_t*>(batch.upload.reserve(graph::room_for(bytes)));
   std::copy_n(indices.host, indices.count, from);
-  std::copy(requests.begin(), requests.end(), reinterpret_cast<char*>(from + indices.count));
   std::copy(sources.begin(), sources.end(), from + upload.words());
   upload.from = from;
   queue.run(upload);
 }
 
-void Context::sample(SsmrtSample* samples) {
-  Sampling sampling{};
-  sampling.count = inputs_.requests.count();
-  if (sampling.count == 0) return;
+void Context::set_token_states(Batch& batch, const float* states, int64_t count) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (signature_.token_states_port < 0) throw InvalidArgument("the model is no prediction head");
+  if (count < 1 || count / signature_.token_state_width > INT32_MAX) {
+    throw InvalidArgument("count must be the number of floats in the step's token states");
+  }
+  wait_for_step(batch.step);
+  batch.token_state_count = 0;
+  const int64_t bytes = count * sizeof(float);
+  std::memcpy(batch.token_states.reserve(graph::room_for(bytes)), states, bytes);
+  batch.token_state_count = count;
+}
+
+// The step may have put the chunks in another order, and padded them to `rows`.
+Tensor Context::send_token_states(const Batch& batch, int64_t rows) {
   Queue& queue = execution_.queue();
-  sampling.token_count = static_cast<int32_t>(signature_.info.token_count);
-  sampling.requests = requests_.data();
-  sampling.logits = reinterpret_cast<const float*>(outputs_[signature_.logits].memory.data());
-  sampling.stride = signature_.info.vocabulary;
-  const int64_t floats = room_for_rows(sampling.count) * sampling.blocks() * kSampleBlock;
-  sampling.scratch = reinterpret_cast<float*>(scratch_.reserve(floats * sizeof(float), queue));
-  sampling.next_ids = reinterpret_cast<int32_t*>(next_ids_.data());
-  sampling.samples = samples;
-  queue.run(sampling);
+  const int64_t width = signature_.token_state_width, row_bytes = width * sizeof(float);
+  char* const to = token_states_.reserve(graph::room_for(rows * row_bytes), queue);
+  std::vector<Copy> copies;
+  const char* from = batch.token_states.data();
+  for (const auto& [begin, end] : batch.token_ranges) {
+    copies.push_back({to + begin * row_bytes, from, (end - begin) * row_bytes});
+    from += copies.back().bytes;
+  }
+  queue.copy(copies);
+  return {to, DType::kFloat32, Shape{rows, width}};
+}
+
+void Context::enqueue_sampling(Batch& batch, const SsmrtSampling* const* samplings) {
+  sampler_.enqueue(reinterpret_cast<const float*>(batch.outputs[signature_.logits].data),
+                   batch.requests, reinterpret_cast<SsmrtSample*>(batch.samples.data()),
+                   execution_.queue());
+  batch.is_sampled = sampler_.has_requests();
+  sampled_ = batch.only_samples;
+  for (int32_t& sample : sampled_) sample = sample >= 0 && samplings[sample] ? sample : -1;
+}
+
+void Context::require_last_step(const Batch& batch, const char* action) const {
+  if (batch.step != 0 && batch.step == submitted_) return;
+  throw InvalidArgument(std::string("only the outputs of the context's last step can be ") + action);
+}
+
+// Adds work to the last step, which a wait for it then includes.
+template <class Work>
+void Context::extend_step(const Batch& batch, const Work& work) {
+  completed_ = std::min(completed_, batch.step - 1);
+  with_queue([&](Queue& queue) {
+    work(queue);
+    queue.record_event(batch.step % 2);
+  });
+}
+
+void Context::sample(Batch& batch, const SsmrtSampling* const* samplings, int64_t count) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  require_last_step(batch, "sampled");
+  if (batch.is_sampled) throw InvalidArgument("the step has been sampled already");
+  if (count != static_cast<int64_t>(batch.places.size())) {
+    throw InvalidArgument("the step has " + std::to_string(batch.places.size()) + " samples, not " +
+                          std::to_string(count));
+  }
+  sampler_.prepare(batch.places, samplings);
+  if (!sampler_.has_requests()) return;
+  if (!batch.outputs[signature_.logits].data) {
+    throw InvalidArgument("the step computed no logits; name that output when submitting");
+  }
+  extend_step(batch, [&](Queue&) { enqueue_sampling(batch, samplings); });
+}
+
+void Context::keep(Batch& batch) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (batch.is_kept && batch.step != 0) return;
+  require_last_step(batch, "kept");
+  const auto bytes_of = [&](size_t at) {
+    return batch.outputs[at].rows * bytes_in_row(signature_.outputs[at]);
+  };
+  int64_t total = 0;
+  for (size_t at = 0; at < outputs_.size(); ++at) total += graph::aligned_size(bytes_of(at));
+  extend_step(batch, [&](Queue& queue) {
+    char* to = batch.kept.reserve(graph::room_for(total));
+    std::vector<Copy> copies;
+    for (size_t at = 0; at < outputs_.size(); to += graph::aligned_size(bytes_of(at++))) {
+      const char*& data = batch.outputs[at].data;
+      if (data) copies.push_back({to, std::exchange(data, to), bytes_of(at)});
+    }
+    queue.copy(copies);
+  });
+  batch.is_kept = true;
 }
 
 const SsmrtSample* Context::wait(const Batch& batch) {
@@ -232,14 +321,12 @@ const SsmrtSample* Context::wait(const Batch& batch) {
 void Context::read(const Batch& batch, std::string_view name, int64_t first_row, int64_t rows,
                    void* to, int64_t bytes) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  if (batch.step == 0 || batch.step != submitted_) {
-    throw InvalidArgument("only the outputs of the context's last step can be read");
-  }
+  if (!batch.is_kept || batch.step == 0) require_last_step(batch, "read");
   const size_t at = signature_.find_output(name);
   const SsmrtTensorInfo& info = signature_.outputs[at];
-  const int64_t row_bytes = row_elements(info) * size_of(static_cast<DType>(info.element_type));
-  if (first_row < 0 || rows < 1 || rows > outputs_[at].rows - first_row) {
-    throw InvalidArgument("the step computed " + std::to_string(outputs_[at].rows) + " rows of " +
+  const int64_t row_bytes = bytes_in_row(info), computed = batch.outputs[at].rows;
+  if (first_row < 0 || rows < 1 || rows > computed - first_row) {
+    throw InvalidArgument("the step computed " + std::to_string(computed) + " rows of " +
                           info.name + "; name the output, and set output_rows, when submitting");
   }
   if (bytes != rows * row_bytes) {
@@ -247,10 +334,10 @@ void Context::read(const Batch& batch, std::string_view name, int64_t first_row,
                           std::to_string(bytes));
   }
   wait_for_step(batch.step);
-  const char* const from = outputs_[at].memory.data();
+  const char* const from = batch.outputs[at].data;
   if (info.first_axis != SSMRT_TOKENS) return device().copy(to, from + first_row * row_bytes, bytes);
   int64_t row = 0;  // the step may have put the chunks in another order
-  for (const auto& [begin, end] : token_ranges_) {
+  for (const auto& [begin, end] : batch.token_ranges) {
     const int64_t low = std::max(row, first_row), high = std::min(row + end - begin, first_row + rows);
     if (low < high) {
       device().copy(static_cast<char*>(to) + (low - first_row) * row_bytes,
@@ -313,8 +400,13 @@ void Context::copy_on_device(StatePools::Direction direction, int32_t slot, char
     if (direction == StatePools::kOutOfPools) flush(&slot, 1, queue);
     slots_.copy_on_device(direction, slot, copy, queue);
     rings_.clear(slot);
-    queue.wait();
   });
+}
+
+void Context::copy_pages(const int32_t* from, const int32_t* to, int64_t count) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  const std::vector<Copy> copies = pages_.copies_between(from, to, count);
+  with_queue([&](Queue& queue) { queue.copy(copies); });
 }
 
 }  // namespace ssmrt::generation

@@ -10,18 +10,35 @@
 #include "generation/model.h"
 #include "generation/state_pools.h"
 #include "generation/step_inputs.h"
+#include "generation/step_sampler.h"
 #include "generation/thread_pool.h"
 
 namespace ssmrt::generation {
 
-// The pinned host memory of one step in flight, which the device reads and writes directly.
+// One step in flight: the pinned host memory that the device reads and writes directly, and what
+// is needed of the step after it has been submitted.
 struct Batch {
   explicit Batch(graph::Device& device)
       : upload(device, graph::Block::kStaging, "a step's indices"),
-        samples(device, graph::Block::kStaging, "a step's samples") {}
+        token_states(device, graph::Block::kStaging, "a step's token states"),
+        requests(device, graph::Block::kStaging, "a step's sampling options"),
+        samples(device, graph::Block::kStaging, "a step's samples"),
+        kept(device, graph::Block::kDevice, "a step's output") {}
 
-  graph::Block upload, samples;
+  struct Output {
+    const char* data = nullptr;
+    int64_t rows = 0;
+  };
+
+  graph::Block upload, token_states, requests, samples, kept;
   uint64_t step = 0;  // the number of its last step, from 1; 0 if that failed or there was none
+  int64_t token_state_count = 0;  // of floats, for its next step
+  bool is_sampled = false, is_kept = false;
+  std::vector<Output> outputs;  // as in the signature
+  std::vector<SamplePlace> places;
+  // For each chunk: its sample, or -1 if it has drafts; and where its tokens lie.
+  std::vector<int32_t> only_samples;
+  std::vector<std::pair<int32_t, int32_t>> token_ranges;
 };
 
 // include/ssmrt/ssmrt.h documents these methods. Each takes the lock.
@@ -31,6 +48,9 @@ class Context {
   ~Context();
 
   void submit(Batch& batch, const SsmrtChunk* chunks, int32_t count, const char* const* outputs);
+  void set_token_states(Batch& batch, const float* states, int64_t count);
+  void sample(Batch& batch, const SsmrtSampling* const* samplings, int64_t count);
+  void keep(Batch& batch);
   const SsmrtSample* wait(const Batch& batch);
   void read(const Batch& batch, std::string_view output, int64_t first_row, int64_t rows, void* to,
             int64_t bytes);
@@ -41,6 +61,7 @@ class Context {
   void copy_on_host(StatePools::Direction direction, int kind, const int32_t* rows, int64_t count,
                     void* const* copies, int64_t bytes_each);
   void copy_on_device(StatePools::Direction direction, int32_t slot, char* copy);
+  void copy_pages(const int32_t* from, const int32_t* to, int64_t count);
 
   graph::Device& device() const { return executor_->device(); }
   const Signature& signature() const { return signature_; }
@@ -53,16 +74,20 @@ class Context {
         : memory(device, graph::Block::kDevice, "a step's output") {}
     graph::Block memory;
     bool is_wanted = false;
-    int64_t rows = 0;  // in the last step
   };
 
   template <class Work>
   void with_queue(const Work& work);
   void wait_for_step(uint64_t step);
   void choose_outputs(const char* const* names);
-  void* place_output(size_t port, const Shape& shape);
+  void* place_output(Batch& batch, size_t port, const Shape& shape);
   void upload(Batch& batch, const Mirror& indices, const Tensor& ids);
-  void sample(SsmrtSample* samples);
+  Tensor send_token_states(const Batch& batch, int64_t rows);
+  void enqueue_sampling(Batch& batch, const SsmrtSampling* const* samplings);
+  void require_last_step(const Batch& batch, const char* action) const;
+  template <class Work>
+  void extend_step(const Batch& batch, const Work& work);
+  void record_inputs(Batch& batch, const SsmrtChunk* chunks, int32_t count);
   void record_step(const SsmrtChunk* chunks, int32_t count);
   int64_t room_for_rows(int64_t rows) const;
   void flush(const int32_t* slots, int64_t count, graph::Queue& queue);
@@ -77,11 +102,11 @@ class Context {
   std::vector<Tensor> pool_inputs_;  // by the graph's ports, as is the next
   std::vector<void*> pool_outputs_;
   std::deque<Output> outputs_;  // as in the signature
-  graph::Block requests_, scratch_, next_ids_;
+  graph::Block token_states_;
+  StepSampler sampler_;
   StepInputs inputs_, flush_inputs_;
-  // For each chunk of the last step: the sample that continues it or -1, and where its tokens lie.
+  // For each chunk of the last step: the sample that continues it, or -1.
   std::vector<int32_t> sampled_;
-  std::vector<std::pair<int32_t, int32_t>> token_ranges_;
   // The indices of the flushes that may not have run yet, and the last step before them.
   graph::Block flush_uploads_;
   int64_t flush_bytes_ = 0;

@@ -42,7 +42,7 @@ Reply::Reply(SsmrtRequest& request, Sequence& sequence)
   limit_ = std::min(request.max_tokens, room);
   const bool penalises =
       asked_.repetition_penalty != 1 || asked_.presence_penalty || asked_.frequency_penalty;
-  may_run_ahead_ = !(penalises || asked_.forbidden || depend_on_tokens(model_.rules));
+  may_run_ahead_ = !(penalises || asked_.allowed || depend_on_tokens(model_.rules));
   if (limit_ == 0) request.finish_reason = SSMRT_FINISH_LENGTH;
 }
 

@@ -8,6 +8,8 @@ namespace {
 constexpr const char* kIndexNames[kIndexInputs] = {"input_ids",    "offsets",    "slots",
                                                    "past_lengths", "logit_rows", "block_table"};
 constexpr const char* kHiddenStates = "hidden_states";
+// runtime/format/prediction_head.py defines these two.
+constexpr const char *kTokenStates = "token_states", *kHeadKey = "ssmrt.prediction_head";
 
 // -1 if it is not there.
 int position_of(const std::vector<std::string>& names, std::string_view name) {
@@ -34,7 +36,7 @@ int64_t row_elements(const SsmrtTensorInfo& tensor) {
   return Shape(tensor.row_shape, tensor.row_rank).elements();
 }
 
-void expose_hidden_states(graph::Source& source) {
+void expose_hidden_states(graph::Source& source, const files::Metadata& metadata) {
   std::vector<graph::SourceNode>& nodes = source.nodes;
   const auto selects_rows = [](const graph::SourceNode& node) {
     return node.type == "Gather" && node.inputs.size() == 2 && node.inputs[1] == "logit_rows";
@@ -43,8 +45,19 @@ void expose_hidden_states(graph::Source& source) {
   if (std::count_if(nodes.begin(), nodes.end(), selects_rows) != 1) return;
   const auto gather = std::find_if(nodes.begin(), nodes.end(), selects_rows);
   if (position_of(source.outputs, gather->outputs[0]) >= 0) return;
-  nodes.push_back({kHiddenStates, "", "Identity", {gather->outputs[0]}, {kHiddenStates}, {}});
-  source.outputs.push_back(kHiddenStates);
+  const std::string every_row = gather->inputs[0], chosen_rows = gather->outputs[0];
+  const auto expose = [&](const std::string& value, const char* name) {
+    nodes.push_back({name, "", "Identity", {value}, {name}, {}});
+    source.outputs.push_back(name);
+  };
+  expose(chosen_rows, kHiddenStates);
+  if (metadata.count(kHeadKey)) expose(every_row, kTokenStates);
+}
+
+void tie_token_states(graph::Source& source) {
+  for (graph::SourceTensor& input : source.inputs) {
+    if (input.name == kTokenStates) input.rows_of = kIndexNames[kInputIds];
+  }
 }
 
 Signature::Signature(const graph::Compiled& compiled, const graph::Device& device, const files::Metadata& entries)
@@ -59,6 +72,14 @@ Signature::Signature(const graph::Compiled& compiled, const graph::Device& devic
     const graph::SourceTensor& declared = compiled.inputs[port];
     const bool is_integer = declared.type == DType::kInt32 || declared.type == DType::kInt64;
     known_inputs += is_integer && declared.shape.size() == (input == kBlockTable ? 2 : 1);
+  }
+  if (const int port = position_of(input_names_, kTokenStates); port >= 0) {
+    const graph::SourceTensor& declared = compiled.inputs[port];
+    if (declared.type == DType::kFloat32 && declared.shape.size() == 2 && declared.shape[1] > 0) {
+      token_states_port = port;
+      token_state_width = declared.shape[1];
+      ++known_inputs;
+    }
   }
   add_pools(program);
   add_outputs(program);

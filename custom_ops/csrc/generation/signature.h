@@ -21,8 +21,11 @@ enum IndexInput {
   kIndexInputs
 };
 
-// Makes the rows that the head reads a further output. No export has to be changed for this.
-void expose_hidden_states(graph::Source& source);
+// Makes the rows that the LM head reads a further output, and for a model with a prediction head,
+// the same for every token. No export has to be changed for this.
+void expose_hidden_states(graph::Source& source, const files::Metadata& metadata);
+// Tells the compiler that a prediction head's input of states has a row for each token.
+void tie_token_states(graph::Source& source);
 
 class Signature {
  public:
@@ -48,6 +51,8 @@ class Signature {
   std::vector<Ports> pool_ports, output_ports;
   std::array<int, kIndexInputs> index_ports;  // -1 where the graph lacks one
   size_t logits = 0;                          // among `outputs`
+  int token_states_port = -1;  // a prediction head's further input
+  int64_t token_state_width = 0;
   std::map<int, RingLayout> rings;  // by the input that is each op's `state`
   // The largest state of one layer whose writing is worth deferring; 0 if there is none.
   int64_t deferrable_elements = 0;

@@ -1,6 +1,7 @@
 #include "generation/state_pools.h"
 
 #include <cstring>
+#include <set>
 
 namespace ssmrt::generation {
 
@@ -76,11 +77,31 @@ void StatePools::copy_on_host(Direction direction, const int32_t* rows, int64_t 
 void StatePools::copy_on_device(Direction direction, int32_t row, char* copy,
                                 graph::Queue& queue) const {
   check(row);
+  std::vector<Copy> copies;
   for (const Pool& pool : pools_) {
     char *from = pool.memory.get() + row * pool.row_bytes, *to = copy + pool.offset;
     if (direction == kIntoPools) std::swap(from, to);
-    queue.copy(to, from, pool.row_bytes);
+    copies.push_back({to, from, pool.row_bytes});
   }
+  queue.copy(copies);
+}
+
+std::vector<Copy> StatePools::copies_between(const int32_t* from, const int32_t* to,
+                                             int64_t count) const {
+  std::set<int32_t> used(from, from + count);
+  std::vector<Copy> copies;
+  for (int64_t i = 0; i < count; ++i) {
+    check(from[i]);
+    check(to[i]);
+    if (!used.insert(to[i]).second) {
+      throw InvalidArgument(unit_ + (" " + std::to_string(to[i])) + " is written and used again");
+    }
+    for (const Pool& pool : pools_) {
+      char* const first = pool.memory.get();
+      copies.push_back({first + to[i] * pool.row_bytes, first + from[i] * pool.row_bytes, pool.row_bytes});
+    }
+  }
+  return copies;
 }
 
 }  // namespace ssmrt::generation

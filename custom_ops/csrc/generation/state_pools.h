@@ -5,7 +5,7 @@
 
 namespace ssmrt::generation {
 
-// A row is one slot or page of every pool, end to end. No step may be running during a copy.
+// A row is one slot or page of every pool, end to end. No step may run during a copy on the host.
 class StatePools {
  public:
   // `kind` is SSMRT_SLOTS or SSMRT_PAGES. Pools whose op allows it are kept in `state_type`.
@@ -30,6 +30,8 @@ class StatePools {
   void copy_on_host(Direction direction, const int32_t* rows, int64_t count, void* const* copies,
                     int64_t bytes_each) const;
   void copy_on_device(Direction direction, int32_t row, char* copy, graph::Queue& queue) const;
+  // What copies each row of `from` to that of `to`. No row may be both, or be written twice.
+  std::vector<Copy> copies_between(const int32_t* from, const int32_t* to, int64_t count) const;
   // Throws InvalidArgument unless the pools have this row.
   void check(int32_t row) const;
 

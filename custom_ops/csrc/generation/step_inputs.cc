@@ -34,17 +34,15 @@ void check_sizes(const SsmrtChunk& chunk, int32_t number, int32_t max_drafts) {
 }  // namespace
 
 StepInputs::StepInputs(const Signature& signature, const Rings& rings, const PackingRules& rules)
-    : requests(static_cast<int32_t>(signature.info.token_count)),
-      signature_(signature),
-      rings_(rings),
-      rules_(rules) {}
+    : signature_(signature), rings_(rings), rules_(rules) {}
 
 void StepInputs::start() {
   for (std::vector<int32_t>& list : indices_) list.clear();
   indices_[kOffsets].push_back(0);
   sources.clear();
   cursors.clear();
-  sample_count = 0;
+  places.clear();
+  samplings.clear();
   table_width_ = 1;
   packing_ = {};
   packing_.rings = &rings_.by_port();
@@ -54,12 +52,10 @@ void StepInputs::pack(const SsmrtChunk* chunks, int32_t count,
                       const std::vector<int32_t>& samples_before) {
   start();
   int64_t tokens = 0;
-  int32_t sampling = 0;
   for (int32_t number = 0; number < count; ++number) {
     const SsmrtChunk& chunk = chunks[number];
     check_sizes(chunk, number, signature_.info.max_drafts);
     tokens += chunk.length;
-    sampling += chunk.sampling ? 1 + chunk.drafts : 0;
     table_width_ = std::max<int64_t>(table_width_, chunk.page_count);
     cursors.push_back(rings_.resume(chunk));
   }
@@ -79,7 +75,6 @@ void StepInputs::pack(const SsmrtChunk* chunks, int32_t count,
       packing_.cursors.push_back(cursors[number]);
     }
   }
-  requests.reset(sampling);
   for (int32_t at = 0; at < count; ++at) add_outputs(chunks[at], token_ranges[at].second);
   token_count = static_cast<int32_t>(tokens);
   output_rows = static_cast<int32_t>(indices_[kLogitRows].size());
@@ -154,11 +149,10 @@ void StepInputs::add_sequence(int32_t slot, int32_t past_length, const int32_t* 
 void StepInputs::add_outputs(const SsmrtChunk& chunk, int32_t end) {
   std::vector<int32_t>& rows = indices_[kLogitRows];
   for (int32_t row = end - chunk.output_rows; row < end; ++row) rows.push_back(row);
-  for (int32_t later = chunk.drafts; later >= 0; --later, ++sample_count) {
-    if (!chunk.sampling) continue;
-    requests.add(chunk.sampling[chunk.drafts - later], sample_count,
-                 static_cast<int32_t>(rows.size()) - 1 - later,
-                 int64_t{chunk.past_length} + chunk.length - later);
+  for (int32_t later = chunk.drafts; later >= 0; --later) {
+    const auto row = later < chunk.output_rows ? static_cast<int32_t>(rows.size()) - 1 - later : -1;
+    places.push_back({row, chunk.slot, int64_t{chunk.past_length} + chunk.length - later});
+    samplings.push_back(chunk.sampling ? chunk.sampling + (chunk.drafts - later) : nullptr);
   }
 }
 

@@ -1,4 +1,4 @@
-// A batch's sequences, packed into the graph's index inputs and the sampler's requests.
+// A batch's sequences, packed into the graph's index inputs and the places of its samples.
 #pragma once
 
 #include "generation/rings.h"
@@ -26,13 +26,15 @@ class StepInputs {
   // Null if the step neither uses the rings nor is padded. Its chunks then keep their order.
   const Packing* packing() const { return is_packed_ ? &packing_ : nullptr; }
 
-  SampleRequests requests;
+  // For each sample: where it comes from, and its chunk's options for it or null.
+  std::vector<SamplePlace> places;
+  std::vector<const SsmrtSampling*> samplings;
   // For each token, the sample of the last step that it is, or -1. Empty if all are known.
   std::vector<int32_t> sources;
   // For each chunk, in the caller's order.
   std::vector<RingCursor> cursors;
   std::vector<std::pair<int32_t, int32_t>> token_ranges;
-  int32_t token_count = 0, sample_count = 0, output_rows = 0;  // without padding
+  int32_t token_count = 0, output_rows = 0;  // without padding
 
  private:
   void start();

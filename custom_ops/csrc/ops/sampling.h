@@ -24,33 +24,43 @@ SSMRT_INLINE uint64_t mix_bits(uint64_t z) {
   return z ^ z >> 31;
 }
 
-// The bias and the penalties of one token.
-struct LogitEdit {
-  int32_t token, is_repeat;
-  float bias, penalty;
+// How often a token is in the reply, and in the top bit whether it is in the prompt.
+using TokenCount = uint32_t;
+inline constexpr TokenCount kInPrompt = TokenCount{1} << 31;
 
-  SSMRT_INLINE void apply(float repetition, float* logits) const {
-    float logit = logits[token] + bias;
-    if (is_repeat) logit = logit > 0 ? logit / repetition : logit * repetition;
-    logits[token] = logit - penalty;
-  }
+// What one token's logit needs beyond the device's counts.
+struct LogitEdit {
+  int32_t token;
+  float bias;
+  TokenCount count;
 };
 
-// In memory it is followed by its edits, and then by a byte for each token if it is masked.
-struct SampleRequest {
+// An array behind all the requests, so many bytes from the first of them.
+template <class Element>
+struct Payload {
+  int32_t offset, count;
+};
+
+struct alignas(16) SampleRequest {
   uint64_t random_key;
-  int32_t sequence, row;  // its place in the batch, and its row of the logits
-  float temperature;      // 0 is greedy
-  float top_p, min_p, repetition;
+  int32_t sample, row;  // its place in the batch, and its row of the logits
+  float temperature;    // 0 is greedy
+  float top_p, min_p;
+  float repetition, presence, frequency;
   int32_t top_k;     // 0 keeps all
   int32_t logprobs;  // how many of the likeliest tokens to report; -1 for no logprobs at all
-  int32_t edit_count, is_masked;
+  Payload<LogitEdit> edits;  // at most one for a token
+  Payload<uint8_t> allowed;  // a bit for each token
+  int32_t counts_row;        // -1 if the edits have all of its history
+  // Tokens to add to that row before any request samples. The row starts again if none is `counted`.
+  Payload<int32_t> uncounted;
+  int32_t counted, prompt_length;
 
-  SSMRT_INLINE const LogitEdit* edits() const {
-    return reinterpret_cast<const LogitEdit*>(this + 1);
-  }
-  SSMRT_INLINE const uint8_t* forbidden() const {
-    return reinterpret_cast<const uint8_t*>(edits() + edit_count);
+  SSMRT_INLINE bool adjusts() const { return edits.count || allowed.count || counts_row >= 0; }
+  SSMRT_INLINE float penalised(float logit, TokenCount count) const {
+    if (count) logit = logit > 0 ? logit / repetition : logit * repetition;
+    const TokenCount in_reply = count & ~kInPrompt;
+    return in_reply ? logit - (presence + frequency * static_cast<float>(in_reply)) : logit;
   }
   // The weight over the exponential random number `index`. The highest score wins the race.
   SSMRT_INLINE float race_score(float weight, int index) const {
@@ -62,21 +72,29 @@ struct SampleRequest {
 
 struct Sampling {
   int32_t count, token_count;
-  const char* requests;  // an int32 offset for each request, and then the requests
+  const char* requests;  // and then their payloads
   const float* logits;
   int64_t stride;
   float* scratch;        // a row of whole blocks for each request
-  int32_t* next_ids;     // by sequence, for the next step: a valid id even after a failure
-  SsmrtSample* samples;  // by sequence
+  int32_t* next_ids;     // by sample, for the next step: a valid id even after a failure
+  SsmrtSample* samples;
+  TokenCount* counts;  // (slots, token_count), for penalties; only a GPU has them
+  bool updates_counts;
 
   SSMRT_INLINE int blocks() const { return (token_count + kSampleBlock - 1) / kSampleBlock; }
   SSMRT_INLINE const SampleRequest& request(int number) const {
-    const int32_t offset = reinterpret_cast<const int32_t*>(requests)[number];
-    return *reinterpret_cast<const SampleRequest*>(requests + offset);
+    return reinterpret_cast<const SampleRequest*>(requests)[number];
+  }
+  template <class Element>
+  SSMRT_INLINE const Element* operator[](const Payload<Element>& payload) const {
+    return payload.count ? reinterpret_cast<const Element*>(requests + payload.offset) : nullptr;
+  }
+  SSMRT_INLINE TokenCount* counts_of(const SampleRequest& request) const {
+    return request.counts_row < 0 ? nullptr : counts + int64_t{request.counts_row} * token_count;
   }
   SSMRT_INLINE void set_token(const SampleRequest& request, int32_t token) const {
-    samples[request.sequence].token = token;
-    next_ids[request.sequence] = token < 0 ? 0 : token;
+    samples[request.sample].token = token;
+    next_ids[request.sample] = token < 0 ? 0 : token;
   }
 };
 
@@ -90,17 +108,36 @@ struct Ranked {
   }
 };
 
-// The GPU's algorithm, for a team of threads: a thread block, or one thread on the mock GPU. A team
-// has rank(), size(), sync(), and the reductions sum(floats) and best(Ranked), which imply sync().
+// The GPU's algorithms are for a team of threads: a thread block, or one thread on the mock GPU. A
+// team has rank(), size(), sync(), the atomic add() and set_bits(), and the reductions sum(floats)
+// and best(Ranked), which imply sync().
+template <class Team>
+SSMRT_INLINE void update_counts(const Sampling& all, int number, const Team& team) {
+  const SampleRequest& request = all.request(number);
+  if (request.uncounted.count == 0) return;
+  TokenCount* const counts = all.counts_of(request);
+  if (request.counted == 0) {
+    for (int i = team.rank(); i < all.token_count; i += team.size()) counts[i] = 0;
+    team.sync();
+  }
+  for (int i = team.rank(); i < request.uncounted.count; i += team.size()) {
+    const int32_t token = all[request.uncounted][i];
+    if (token < 0 || token >= all.token_count) continue;  // a prompt may hold padding ids
+    request.counted + i < request.prompt_length ? team.set_bits(counts + token, kInPrompt)
+                                                : team.add(counts + token, 1);
+  }
+}
+
 template <class Team>
 class Sampler {
  public:
-  SSMRT_INLINE Sampler(const Sampling& all, int number, const Team& team)
+  // `request` is request `number`, or a copy that is quicker to read.
+  SSMRT_INLINE Sampler(const Sampling& all, int number, const SampleRequest& request,
+                       const Team& team)
       : all_(all),
         team_(team),
         count_(all.token_count),
-        stored_(all.request(number)),
-        request_(stored_),
+        request_(request),
         logits_(all.logits + request_.row * all.stride),
         scratch_(all.scratch + int64_t{number} * all.blocks() * kSampleBlock) {}
 
@@ -158,7 +195,7 @@ class Sampler {
   SSMRT_INLINE int32_t choose(Ranked best) const {
     const bool is_greedy = request_.temperature == 0;
     const float* logits = logits_;
-    if (request_.edit_count || request_.is_masked) {
+    if (request_.adjusts()) {
       adjust();
       best = largest(logits = scratch_);
       if (!is_finite(best.value)) return SSMRT_NO_TOKEN_ALLOWED;
@@ -176,12 +213,21 @@ class Sampler {
   }
 
   SSMRT_INLINE void adjust() const {
-    const uint8_t* const forbidden = stored_.forbidden();
-    each(count_,
-         [&](int i) { scratch_[i] = request_.is_masked && forbidden[i] ? -INFINITY : logits_[i]; });
+    const uint8_t* const __restrict__ allowed = all_[request_.allowed];
+    const TokenCount* const __restrict__ counts = all_.counts_of(request_);
+    const float* const __restrict__ logits = logits_;
+    float* const __restrict__ adjusted = scratch_;
+    const auto adjust_one = [&](int token, float bias, TokenCount more) {
+      const TokenCount count = counts ? counts[token] : 0;
+      const float logit = request_.penalised(logits[token] + bias,
+                                             (count | (more & kInPrompt)) + (more & ~kInPrompt));
+      adjusted[token] = !allowed || allowed[token / 8] >> token % 8 & 1 ? logit : -INFINITY;
+    };
+    each(count_, [&](int token) { adjust_one(token, 0, 0); });
     team_.sync();
-    for (int i = team_.rank(); i < request_.edit_count; i += team_.size()) {
-      stored_.edits()[i].apply(request_.repetition, scratch_);
+    for (int i = team_.rank(); i < request_.edits.count; i += team_.size()) {
+      const LogitEdit edit = all_[request_.edits][i];
+      adjust_one(edit.token, edit.bias, edit.count);
     }
     team_.sync();
   }
@@ -249,7 +295,7 @@ class Sampler {
          [&](int i) { total[0] += expf(fmaxf(logits_[i] - leader.value, kLowestExponent)); });
     team_.sum(total);
     const float log_total = leader.value + logf(total[0]);
-    SsmrtLogprob* found = all_.samples[request_.sequence].logprobs;
+    SsmrtLogprob* found = all_.samples[request_.sample].logprobs;
     if (team_.rank() == 0) found[0] = {token, logits_[token] - log_total};
     for (int place = 0; place < request_.logprobs; ++place) {
       if (place > 0) {
@@ -264,8 +310,7 @@ class Sampler {
   const Sampling& all_;
   const Team& team_;
   int count_;
-  const SampleRequest& stored_;
-  const SampleRequest request_;  // a copy of it, in registers
+  const SampleRequest& request_;
   const float* logits_;
   float* scratch_;
 };

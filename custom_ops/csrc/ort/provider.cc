@@ -138,6 +138,7 @@ void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* supp
       }
       options_.borrow_weights = false;  // genai maps the file, which may be overwritten
     }
+    generation::tie_token_states(source);
     graph::lower(source);
   } catch (const graph::Refusal& refusal) {
     if (!refusal_.empty()) return;
@@ -165,7 +166,8 @@ OrtNodeComputeInfo* ExecutionProvider::compile(const OrtGraph* given, const OrtN
   std::unique_ptr<GenaiAdapter> genai = GenaiAdapter::remove_from(source);
   if (genai) verify_genai_weights(source, metadata_);
   const auto model = model_.lock();
-  if (model) generation::expose_hidden_states(source);
+  generation::tie_token_states(source);
+  if (model) generation::expose_hidden_states(source, metadata_);
   auto node = std::make_unique<CompiledNode>(source, std::move(ports), options_, device_, threads_,
                                              node_outputs, std::move(genai));
   if (model) node->attach_to(model, metadata_);

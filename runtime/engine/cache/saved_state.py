@@ -16,13 +16,13 @@ _SLOT_TYPE: np.dtype[np.generic] = np.dtype(np.float32)  # however the pools sto
 
 
 def to_state(snapshot: Snapshot, last_token: int, layout: PackedLayout, fingerprint: str) -> State:
-    """The slot must be on the host. Keys and values become (heads, tokens, head_dim)."""
+    """The snapshot must be on the host. Keys and values become (heads, tokens, head_dim)."""
     tensors: dict[str, Array] = {}
     if snapshot.slot is not None:
         parts = _split(cast(Row, snapshot.slot), layout.slot_states)
         tensors |= {name: part.astype(_SLOT_TYPE, copy=False) for name, part in parts.items()}
     if snapshot.pages:
-        pages = [_split(page, layout.paged_states) for page in snapshot.pages]
+        pages = [_split(cast(Row, page), layout.paged_states) for page in snapshot.pages]
         for spec in layout.paged_states:
             joined = np.concatenate([page[spec.name] for page in pages], axis=1)
             tensors[spec.name] = np.ascontiguousarray(joined[:, : snapshot.length])
@@ -60,11 +60,11 @@ def from_state(state: State, layout: PackedLayout, fingerprint: str) -> Snapshot
 
 
 def has_finite_pages(snapshot: Snapshot, layout: PackedLayout) -> bool:
-    """Whether the keys and values of the snapshot's tokens are all finite."""
+    """Whether the keys and values of its tokens are all finite. It must be on the host."""
     return all(
         np.isfinite(part[:, : snapshot.length - index * layout.page_size]).all()
         for index, page in enumerate(snapshot.pages)
-        for part in _split(page, layout.paged_states).values()
+        for part in _split(cast(Row, page), layout.paged_states).values()
     )
 
 

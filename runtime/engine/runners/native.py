@@ -2,16 +2,19 @@
 
 import ctypes
 import itertools
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.engine.cache.capacity import Capacity
-from ssmrt.runtime.engine.cache.prefix_cache import TOKEN_BYTES, Row, SavedSlot
+from ssmrt.runtime.engine.cache.capacity import BlockAllocator, Capacity, spare_pages
+from ssmrt.runtime.engine.cache.prefix_cache import TOKEN_BYTES, Row, SavedRow
 from ssmrt.runtime.engine.runners.base import ModelRunner, Sample, Step, StepInput
 from ssmrt.runtime.engine.sampling.params import SamplingParams
 from ssmrt.runtime.engine.sampling.reference import Floats
+from ssmrt.runtime.engine.scheduler import ScheduledChunk, SequenceData
 from ssmrt.runtime.errors import InferenceError
 from ssmrt.runtime.format.model_file import BFLOAT16, ONNX_TYPES
 from ssmrt.runtime.format.signature import PackedLayout
@@ -22,19 +25,24 @@ from ssmrt.runtime.ort.provider import HOST
 
 _DTYPES = {number: dtype for dtype, number in ONNX_TYPES.items()}
 
+_Place = TypeVar("_Place")
+
 
 class NativeRunner(ModelRunner):
-    """On a GPU it runs one step ahead, and saves slots in up to `spare_bytes` of GPU memory."""
+    """On a GPU it runs one step ahead, and keeps saved slots and pages there while it has room.
 
-    def __init__(
-        self, model: LoadedModel, layout: PackedLayout, capacity: Capacity, spare_bytes: int
-    ) -> None:
+    A copy to the host would wait for the step in flight, and then hold up the next for as long as
+    dozens of steps take.
+    """
+
+    def __init__(self, model: LoadedModel, layout: PackedLayout, capacity: Capacity) -> None:
         assert model.native is not None and model.placement.target is not None
         self._session = model.session  # which owns the weights
         is_bf16 = any(spec.dtype == BFLOAT16 for spec in layout.slot_states)
+        spare = spare_pages(capacity)
         options = binding.SsmrtContextOptions(
             slots=min(capacity.slots, 1 << 62),
-            pages=min(capacity.pages, 1 << 62),
+            pages=min(capacity.pages + spare, 1 << 62),
             state_type=ONNX_TYPES[BFLOAT16] if is_bf16 else 0,
             threads=model.threads or default_threads() or physical_cores(),
         )
@@ -45,39 +53,52 @@ class NativeRunner(ModelRunner):
         self.depth = int(model.placement.target.place != HOST)
         self._batches = itertools.cycle([handles.Batch(context) for _ in range(1 + self.depth)])
         self._token_count = info.token_count
+        outputs = [output for output in info.outputs[: info.output_count] if output.row_rank == 1]
         self._row_types = {
             output.name.decode(): np.dtype((_DTYPES[output.element_type], (output.row_shape[0],)))
-            for output in info.outputs[: info.output_count]
-            if output.first_axis == binding.OUTPUT_ROWS and output.row_rank == 1
+            for output in outputs
         }
-        self.output_widths = {name: row.shape[0] for name, row in self._row_types.items()}
-        self._slot_bytes = footprint.slot_bytes
-        self._states_left = spare_bytes // max(footprint.slot_bytes, 1) if self.depth else 0
+        self.output_widths = {
+            output.name.decode(): output.row_shape[0]
+            for output in outputs
+            if output.first_axis == binding.OUTPUT_ROWS
+        }
+        self._footprint = footprint
+        self._spare_pages = BlockAllocator(spare, first=capacity.pages)
         self._spare_states: list[handles.Snapshot] = []
+        state_bytes = capacity.device_cache_bytes - spare * footprint.page_bytes
+        self._states_left = state_bytes // max(footprint.slot_bytes, 1)
 
     def submit(self, step: StepInput) -> Step:
-        sequences, pack = [], binding.CHUNK.pack
-        for at, (data, length, rows) in enumerate(step.chunks):
-            if step.previous is None:
-                previous, past = 0, data.computed
-                tokens = data.tokens.buffer_info()[0] + TOKEN_BYTES * past
+        packed, pack, previous = [], binding.CHUNK.pack, step.previous or {}
+        drafted: list[array[int]] = []  # which the packed chunks point into
+        for data, start, length, rows, drafts in step.chunks:
+            if drafts:
+                drafted.append(data.tokens[start : start + length] + array("i", drafts))
+                tokens, source = drafted[-1].buffer_info()[0], 0
+            elif data in previous:
+                tokens, source = 0, previous[data]
             else:
-                tokens, previous, past = 0, step.previous[at], len(data.tokens)
-            params, (pages, page_count) = step.samplings[at], data.pages.buffer_info()
-            sampling = 0 if params is None else ctypes.addressof(params.struct)
-            sequences.append(
-                pack(tokens, length, previous, past, data.slot, pages, page_count, rows, sampling, 0)
+                tokens, source = data.tokens.buffer_info()[0] + TOKEN_BYTES * start, 0
+            (pages, page_count), count = data.pages.buffer_info(), len(drafts)
+            packed.append(
+                pack(tokens, length + count, source, start, data.slot, pages, page_count, rows, 0, count)
             )
         batch = next(self._batches)
-        batch.submit(sequences, step.outputs)
-        return _NativeStep(batch, step.samplings, self._row_types)
+        if step.token_states is not None:
+            batch.set_token_states(step.token_states)
+        batch.submit(packed, step.outputs, sum(len(chunk.drafts) for chunk in step.chunks) if drafted else 0)
+        return _NativeStep(batch, step.chunks, self._row_types, may_be_followed=self.depth > 0)
 
     def sample(self, logits: Floats, params: SamplingParams, position: int) -> Sample:
         found = handles.sample(logits[: self._token_count], position, params.struct)
         return _to_samples(found, [params])[0]
 
-    def save_slot(self, slot: int) -> SavedSlot:
-        """Copying a large model's slot to the host would hold up decoding for dozens of steps."""
+    def read_slot(self, slot: int, length: int) -> Row:
+        self._context.truncate(slot, length)
+        return super().read_slot(slot, length)
+
+    def save_slot(self, slot: int, length: int) -> SavedRow:
         if not self._spare_states and self._states_left:
             self._states_left -= 1
             try:
@@ -85,26 +106,59 @@ class NativeRunner(ModelRunner):
             except InferenceError:  # there is no room
                 self._states_left = 0
         if not self._spare_states:
-            return super().save_slot(slot)
-        saved = _SavedOnDevice(self._spare_states, self._slot_bytes)
-        saved.state.save(slot)
+            return self.read_slot(slot, length)
+        spares = self._spare_states
+        saved = _OnDevice(spares.pop(), self._footprint.slot_bytes, spares.append)
+        self._context.truncate(slot, length)
+        saved.place.save(slot)
         return saved
 
-    def restore_slot(self, slot: int, saved: SavedSlot) -> None:
-        if isinstance(saved, _SavedOnDevice):
-            saved.state.restore(slot)
+    def restore_slot(self, slot: int, saved: SavedRow) -> None:
+        if isinstance(saved, _OnDevice):
+            saved.place.restore(slot)
         else:
             super().restore_slot(slot, saved)
+
+    def save_pages(self, pages: Sequence[int]) -> tuple[SavedRow, ...]:
+        spare, size = self._spare_pages, self._footprint.page_bytes
+        if len(pages) > len(spare):
+            return super().save_pages(pages)
+        saved = tuple(_OnDevice(spare.allocate(), size, spare.free) for _ in pages)
+        self._context.copy_pages(pages, [copy.place for copy in saved])
+        return saved
+
+    def restore_pages(self, pages: Sequence[int], saved: Sequence[SavedRow]) -> None:
+        copies = dict(zip(pages, saved, strict=True))
+        on_device = {to: copy.place for to, copy in copies.items() if isinstance(copy, _OnDevice)}
+        self._context.copy_pages(list(on_device.values()), list(on_device))
+        others = [page for page in pages if page not in on_device]
+        self.pages.write(others, [cast(Row, copies[page]) for page in others])
 
 
 class _NativeStep:
     def __init__(
         self,
         batch: handles.Batch,
-        samplings: Sequence[SamplingParams | None],
+        chunks: Sequence[ScheduledChunk[SequenceData]],
         row_types: Mapping[str, np.dtype[np.void]],
+        *,
+        may_be_followed: bool,
     ) -> None:
-        self._batch, self._samplings, self._row_types = batch, samplings, row_types
+        self._batch, self._chunks, self._row_types = batch, chunks, row_types
+        self._may_be_followed = may_be_followed
+        self._samplings: list[SamplingParams | None] = []
+
+    def sample(self, samplings: Sequence[SamplingParams | None]) -> None:
+        each = self._samplings
+        for chunk, params in zip(self._chunks, samplings, strict=True):
+            each.append(params)
+            if chunk.drafts:
+                each += params.after_drafts(chunk.drafts) if params else [None] * len(chunk.drafts)
+        self._batch.sample([ctypes.addressof(params.struct) if params else 0 for params in each])
+
+    def keep(self) -> None:
+        if self._may_be_followed:
+            self._batch.keep()
 
     def wait(self) -> Sequence[Sample]:
         return _to_samples(self._batch.wait(), self._samplings)
@@ -139,11 +193,11 @@ class _Pools:
         self._context.write(self._kind, rows, copies)
 
 
-class _SavedOnDevice:
-    """Takes one of `spares`, and returns it when dropped, as freeing GPU memory stalls the GPU."""
+class _OnDevice(Generic[_Place]):
+    """A copy in a spare place, which it gives back when dropped: freeing would stall the GPU."""
 
-    def __init__(self, spares: list[handles.Snapshot], nbytes: int) -> None:
-        self.state, self.nbytes, self._spares = spares.pop(), nbytes, spares
+    def __init__(self, place: _Place, nbytes: int, give_back: Callable[[_Place], None]) -> None:
+        self.place, self.nbytes, self._give_back = place, nbytes, give_back
 
     def __del__(self) -> None:
-        self._spares.append(self.state)
+        self._give_back(self.place)

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ssmrt.runtime.engine.runners.ort_pools import HostPool, Pool, PoolGroup
 from ssmrt.runtime.engine.sampling import reference
 from ssmrt.runtime.engine.sampling.params import SamplingParams
 from ssmrt.runtime.engine.sampling.reference import Floats
-from ssmrt.runtime.engine.scheduler import ScheduledChunk
+from ssmrt.runtime.engine.scheduler import ScheduledChunk, SequenceData
 from ssmrt.runtime.errors import InferenceError
 from ssmrt.runtime.format.signature import PackedLayout
 from ssmrt.runtime.native.binding import NOT_SAMPLED
@@ -23,16 +22,28 @@ from ssmrt.runtime.ort.loaded_model import LoadedModel
 from ssmrt.runtime.types.tensors import Array, StateSpec
 
 
-@dataclass
 class _FinishedStep:
-    logits: Floats
-    samples: list[Sample]
+    def __init__(self, runner: ModelRunner, step: StepInput, logits: Floats) -> None:
+        self._runner, self._chunks, self._logits = runner, step.chunks, logits
+        self._samples: list[Sample] = []
+
+    def sample(self, samplings: Sequence[SamplingParams | None]) -> None:
+        row = -1
+        for chunk, params in zip(self._chunks, samplings, strict=True):
+            row, position = row + chunk.output_rows, chunk.start + chunk.length
+            if params is None:
+                self._samples.append((NOT_SAMPLED, None))
+            else:
+                self._samples.append(self._runner.sample(self._logits[row], params, position))
+
+    def keep(self) -> None:
+        """No step is submitted behind this one."""
 
     def wait(self) -> Sequence[Sample]:
-        return self.samples
+        return self._samples
 
     def read(self, output: str, first_row: int, rows: int) -> Floats:
-        return self.logits[first_row : first_row + rows].copy()
+        return self._logits[first_row : first_row + rows].copy()
 
 
 class FeedingRunner(ModelRunner):
@@ -51,14 +62,7 @@ class FeedingRunner(ModelRunner):
             logits = self.run(_index_feeds(step.chunks, self._has_pages))
         except ORT_ERRORS as error:
             raise InferenceError(f"the model failed to run: {one_line(error)}") from None
-        samples, row = list[Sample](), -1
-        for (data, length, rows), params in zip(step.chunks, step.samplings, strict=True):
-            row += rows
-            if params is None:
-                samples.append((NOT_SAMPLED, None))
-            else:
-                samples.append(self.sample(logits[row], params, data.computed + length))
-        return _FinishedStep(logits, samples)
+        return _FinishedStep(self, step, logits)
 
     def sample(self, logits: Floats, params: SamplingParams, position: int) -> Sample:
         logits = logits[: self._token_count]
@@ -68,18 +72,18 @@ class FeedingRunner(ModelRunner):
         return token, reference.log_probabilities(logits, token, params.logprobs)
 
 
-def _index_feeds(chunks: Sequence[ScheduledChunk], has_pages: bool) -> dict[str, Array]:
+def _index_feeds(chunks: Sequence[ScheduledChunk[SequenceData]], has_pages: bool) -> dict[str, Array]:
     sequences = [chunk.sequence for chunk in chunks]
     tokens, offsets, rows = array("i"), [0], list[int]()
-    for data, length, wanted in chunks:
-        tokens += data.tokens[data.computed : data.computed + length]
+    for data, start, length, wanted, _ in chunks:
+        tokens += data.tokens[start : start + length]
         offsets.append(len(tokens))
         rows += range(len(tokens) - wanted, len(tokens))
     feeds: dict[str, Array] = {
         "input_ids": np.array(tokens, np.int64),
         "offsets": np.array(offsets, np.int32),
         "slots": np.array([data.slot for data in sequences], np.int32),
-        "past_lengths": np.array([data.computed for data in sequences], np.int32),
+        "past_lengths": np.array([chunk.start for chunk in chunks], np.int32),
         "logit_rows": np.array(rows or [0], np.int32),  # not every provider takes empty tensors
     }
     if has_pages:

@@ -1,8 +1,8 @@
 """Keeping a reply inside a constraint, with llguidance in processes of its own.
 
-The engine never waits for a matcher. A reply sits out the steps that start before its next mask has
-arrived, so an expensive grammar slows only its own request. `matcher_process.py` is the other side,
-which `matcher_forks.py` starts on Linux and `matcher_pool.py` elsewhere.
+The engine waits only briefly for a matcher. A reply whose next mask is late sits out the steps until
+it arrives, so an expensive grammar slows only its own request. `matcher_process.py` is the other
+side, which `matcher_forks.py` starts on Linux and `matcher_pool.py` elsewhere.
 """
 
 import contextlib
@@ -12,15 +12,15 @@ import socket
 import sys
 import threading
 import time
-from collections import OrderedDict
+from array import array
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 
-import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from ssmrt.runtime.engine.sampling import matcher_process
 from ssmrt.runtime.engine.sampling.constraints import Constraint
+from ssmrt.runtime.engine.sampling.params import only
 from ssmrt.runtime.errors import InferenceError, InputError
 from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.text.encoding import PromptEncoder
@@ -42,7 +42,7 @@ _CONCURRENT_CHECKS = 4
 _REPLY_NICENESS = 10
 _REMEMBERED_CONSTRAINTS = 1024
 _CANCEL_POLL_SECONDS = 0.02
-_LONGEST_ERROR_BYTES = 2048
+_ANSWER_BYTES_BESIDE_MASK = 2048 + 4 * matcher_process.MOST_FORCED_TOKENS
 _SPARE_END = "<|end of the constraint|>"
 
 
@@ -58,40 +58,51 @@ class Matcher:
         self._is_compiled = False
         self.asked_at: float | None = time.monotonic()
         """When the answer that is awaited was asked for; None once it has been received."""
-        self.is_complete = False
-        """Whether the tokens so far are a whole value, which nothing can follow."""
+        self.forced: deque[int] = deque()
+        """The next tokens, for as long as the constraint leaves no choice."""
+        self.has_forced = False
+        """Whether it has forced any so far."""
         self.accepted = 0
         """How many characters it took of the text that it was started with."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the tokens so far are a whole value, which nothing can follow."""
+        return self._is_compiled and not (self._mask or self.forced)
 
     def fileno(self) -> int:
         return self._connection.fileno()
 
     def receive(self) -> None:
         """Waits for the answer, unless `wait_for_any` saw it. Raises `SsmrtError` on an error."""
-        answer, longest = b"", _LONGEST_ERROR_BYTES + self._token_count // 8
+        answer, longest = b"", _ANSWER_BYTES_BESIDE_MASK + self._token_count // 8
         with contextlib.suppress(ConnectionError):
             while not _is_whole(answer) and (part := self._connection.recv(longest)):
                 answer += part
         if not _is_whole(answer):
             self._host.require_running()
             raise InputError(_over_limits(self._subject, self._is_compiled))
-        kind, self.accepted, _ = matcher_process.HEADER.unpack_from(answer)
+        kind, self.accepted, _, count = matcher_process.HEADER.unpack_from(answer)
         content = answer[matcher_process.HEADER.size :]
         if kind == matcher_process.NOT_STARTED:
             raise _not_started(self._subject, content.decode())
         if kind == matcher_process.ERROR:
             raise InputError(f"{self._subject} {content.decode()}")
-        self._mask, self.is_complete = content, kind == matcher_process.COMPLETE
-        self._is_compiled, self.asked_at = True, None
+        if count:
+            self.forced.extend(array("i", content[: 4 * count]))
+            self.has_forced = True
+        self._mask, self._is_compiled, self.asked_at = content[4 * count :], True, None
 
-    def forbidden(self) -> NDArray[np.bool_]:
-        """Which tokens cannot come next."""
+    def allowed(self) -> bytes:
+        """A bit for each token, which is set if the token may come next."""
         assert self.asked_at is None
-        bits = np.frombuffer(self._mask, np.uint8)
-        return np.logical_not(np.unpackbits(bits, count=self._token_count, bitorder="little"))
+        return only(self.forced[0], self._token_count) if self.forced else self._mask
 
     def accept(self, token: int) -> None:
-        """Sends the token that was sampled, which asks for the next answer."""
+        """Takes the next token. Unless that was forced, this asks for the next answer."""
+        if self.forced:
+            self.forced.popleft()
+            return
         self.asked_at = time.monotonic()
         with contextlib.suppress(ConnectionError):  # `receive` will report it
             self._connection.send(b"%d" % token, _SEND_FLAGS)

@@ -16,7 +16,9 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Generator
+import time
+from array import array
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import NoReturn
 
@@ -34,11 +36,15 @@ TOKEN_SECONDS = 1.0
 """This and `COMPILE_SECONDS` count CPU time, so a busy machine does not turn schemas away."""
 MEMORY_BYTES = 256 << 20
 
-HEADER = struct.Struct("<cII")
-"""Of a matcher's answer: its kind, how many characters it took of the text that it began with,
-and how many bytes follow.
+MOST_FORCED_TOKENS = 1024
+_FORCING_SECONDS = 0.05
 
-It answers once when it has compiled, then once per token.
+HEADER = struct.Struct("<cIII")
+"""Of a matcher's answer: its kind, how many characters it took of the text that it began with,
+how many bytes follow, and how many forced tokens they begin with, as int32.
+
+It answers once when it has compiled, then once for each token that it is sent. It takes the tokens
+that the grammar forces by itself, and the rest of the answer is about what comes after them.
 """
 MASK = b"M"
 """Followed by one bit for each token, which is set if the token may come next."""
@@ -74,8 +80,10 @@ def environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
 
 
-def answer(kind: bytes, accepted: int, content: bytes = b"") -> bytes:
-    return HEADER.pack(kind, accepted, len(content)) + content
+def answer(kind: bytes, accepted: int, content: bytes = b"", forced: Iterable[int] = ()) -> bytes:
+    tokens = array("i", forced)
+    content = tokens.tobytes() + content
+    return HEADER.pack(kind, accepted, len(content), len(tokens)) + content
 
 
 def _index(source: str | list[bytes], size: int, ends: list[int]) -> _Index:
@@ -104,16 +112,30 @@ def _answers(grammar: str, written: str, vocabulary: _Index) -> Generator[bytes,
             break
         matcher.consume_tokens(tokens)
         accepted += 1
-    while not matcher.is_stopped():
-        mask = _next_mask(matcher, vocabulary)
-        if matcher.is_error():
-            break
-        matcher.consume_token((yield answer(MASK, accepted, mask)))
+    forced, mask = _past_forced_tokens(matcher, vocabulary)
+    while mask and not matcher.is_error():
+        matcher.consume_token((yield answer(MASK, accepted, mask, forced)))
+        forced, mask = _past_forced_tokens(matcher, vocabulary)
     if matcher.is_error():
         failure = f"cannot be followed ({_reason(matcher)}); check that a value fits"
         yield answer(ERROR, 0, failure.encode())
     else:
-        yield answer(COMPLETE, accepted)
+        yield answer(COMPLETE, accepted, forced=forced)
+
+
+def _past_forced_tokens(
+    matcher: llguidance.LLMatcher, vocabulary: llguidance.LLTokenizer
+) -> tuple[list[int], bytes]:
+    """Takes each token that is the only one in its mask. The mask after them is empty at the end."""
+    forced, deadline = list[int](), time.monotonic() + _FORCING_SECONDS
+    while not matcher.is_stopped():
+        mask = _next_mask(matcher, vocabulary)
+        bits = int.from_bytes(mask, "little") if mask.count(0) == len(mask) - 1 else 0
+        if bits.bit_count() != 1 or len(forced) == MOST_FORCED_TOKENS or time.monotonic() > deadline:
+            return forced, mask
+        forced.append(bits.bit_length() - 1)
+        matcher.consume_token(forced[-1])
+    return forced, b""
 
 
 def _next_mask(matcher: llguidance.LLMatcher, vocabulary: llguidance.LLTokenizer) -> bytes:

@@ -3,12 +3,9 @@
 import functools
 import secrets
 from array import array
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ssmrt.runtime.format.metadata import GenerationDefaults
 from ssmrt.runtime.native.binding import SsmrtSampling
@@ -18,9 +15,17 @@ GOLDEN_RATIO = 0x9E3779B97F4A7C15
 """SplitMix64's increment, which spreads consecutive numbers over all 64 bits."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+def only(token: int, token_count: int) -> bytes:
+    """The mask that allows no other token."""
+    return (1 << token).to_bytes(max(token, token_count) // 8 + 1, "little")
+
+
+@dataclass(eq=False, kw_only=True)
 class SamplingParams:
-    """The fields of `SsmrtSampling` in csrc/include/ssmrt/ssmrt.h."""
+    """The fields of `SsmrtSampling` in csrc/include/ssmrt/ssmrt.h.
+
+    Only two may change once it is in use: `history` grows, and `allowed` is set for each token.
+    """
 
     seed: int
     temperature: float
@@ -34,7 +39,9 @@ class SamplingParams:
     history: "array[int]" = field(default_factory=lambda: array("i"))
     prompt_length: int = 0
     bias: Mapping[int, float] = field(default_factory=dict)
-    forbidden: NDArray[np.bool_] | None = None
+    allowed: bytes | None = None
+    """A bit for each token, from the lowest of the first byte."""
+    position_offset: int = 0
 
     @classmethod
     def of(cls, sampling: Sampling, defaults: GenerationDefaults, index: int) -> Self:
@@ -58,6 +65,15 @@ class SamplingParams:
             bias=sampling.logit_bias,
         )
 
+    def after_drafts(self, drafts: Sequence[int]) -> list[Self | None]:
+        """For the token after each draft. None under a mask, which holds for one token only."""
+        if self.allowed is not None:
+            return [None] * len(drafts)
+        if not self.penalises:
+            return [self] * len(drafts)
+        histories = (self.history + array("i", drafts[: 1 + at]) for at in range(len(drafts)))
+        return [replace(self, history=history) for history in histories]
+
     @functools.cached_property
     def penalises(self) -> bool:
         """Whether it needs the `history`."""
@@ -67,9 +83,17 @@ class SamplingParams:
     def bias_arrays(self) -> "tuple[array[int], array[float]]":
         return array("i", self.bias), array("f", self.bias.values())
 
-    @functools.cached_property
+    @property
     def struct(self) -> SsmrtSampling:
-        """It points into this object."""
+        """It points into this object, and holds until `history` next grows."""
+        struct = self._struct
+        struct.allowed = self.allowed
+        if self.penalises:
+            struct.history, struct.history_length = self.history.buffer_info()
+        return struct
+
+    @functools.cached_property
+    def _struct(self) -> SsmrtSampling:
         tokens, values = self.bias_arrays
         return SsmrtSampling(
             seed=self.seed,
@@ -81,11 +105,9 @@ class SamplingParams:
             frequency_penalty=self.frequency_penalty,
             top_k=self.top_k,
             logprobs=-1 if self.logprobs is None else self.logprobs,
-            history=self.history.buffer_info()[0],
-            history_length=len(self.history),
             prompt_length=self.prompt_length,
             bias_tokens=tokens.buffer_info()[0],
             bias_values=values.buffer_info()[0],
             bias_count=len(tokens),
-            forbidden=None if self.forbidden is None else self.forbidden.ctypes.data,
+            position_offset=self.position_offset,
         )

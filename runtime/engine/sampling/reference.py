@@ -25,7 +25,7 @@ def sample(logits: Floats, params: SamplingParams, position: int) -> int:
     best = int(logits.argmax())  # which is the first NaN, if there is one
     if not math.isfinite(logits[best]):
         return LOGITS_NOT_FINITE
-    if params.penalises or params.bias or params.forbidden is not None:
+    if params.penalises or params.bias or params.allowed is not None:
         logits = _adjusted(logits, params)
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
@@ -35,13 +35,13 @@ def sample(logits: Floats, params: SamplingParams, position: int) -> int:
     # An exponential race among the blocks, and then within the winner. Unlike a search of the
     # cumulative sum, its outcome almost never changes with the rounding that batching brings.
     blocks = _weights(logits, best, params).reshape(-1, _BLOCK)
-    times = _exponentials(params.seed, position, _BLOCK + len(blocks))
+    times = _exponentials(params.seed, position + params.position_offset, _BLOCK + len(blocks))
     block = int((blocks.sum(axis=1) / times[_BLOCK:]).argmax())
     return block * _BLOCK + int((blocks[block] / times[:_BLOCK]).argmax())
 
 
 def _adjusted(logits: Floats, params: SamplingParams) -> Floats:
-    logits, history = logits.copy(), np.asarray(params.history)
+    logits, history = logits.copy(), np.array(params.history)
     tokens, values = map(np.asarray, params.bias_arrays)
     logits[tokens] += values
     if (repetition := min(params.repetition_penalty, _LARGEST_FLOAT)) != 1:
@@ -51,8 +51,9 @@ def _adjusted(logits: Floats, params: SamplingParams) -> Floats:
     if params.presence_penalty or params.frequency_penalty:
         tokens, counts = np.unique(history[params.prompt_length :], return_counts=True)
         logits[tokens] -= params.presence_penalty + params.frequency_penalty * counts.astype("f")
-    if params.forbidden is not None:
-        logits[params.forbidden] = -np.inf
+    if params.allowed is not None:
+        bits = np.frombuffer(params.allowed, np.uint8)
+        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
     return logits
 
 

@@ -143,16 +143,16 @@ def test_the_checkpoints_settings_and_rules_apply(rules, device, tmp_path):
 
 
 def test_a_mask_may_change_between_tokens(device):
-    forbidden, allowed = np.ones(64, np.uint8), iter([7, 3, 60, 0])
+    mask, allowed = np.zeros(8, np.uint8), iter([7, 3, 60, 0])
 
     def allow_next(_):
-        forbidden[:] = np.arange(64) != next(allowed, -1)
+        mask[:] = np.packbits(np.arange(64) == next(allowed, -1), bitorder="little")
         return 0
 
     allow_next(None)
     sequence = Context(Model(HYBRID, device)).sequence(PROMPT)
     with refused(c_api.FAILED, "leave no token"):
-        sequence.generate(on_token=allow_next, forbidden=forbidden.ctypes.data, ignore_end_tokens=1)
+        sequence.generate(on_token=allow_next, allowed=mask.ctypes.data, ignore_end_tokens=1)
     assert sequence.tokens == [*PROMPT, 7, 3, 60, 0]
 
 

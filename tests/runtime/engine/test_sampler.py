@@ -64,7 +64,7 @@ def test_the_library_samples_what_numpy_does(seed, count, spread, has_ties, is_m
         SamplingParams.of(Sampling(seed=seed, **options), GenerationDefaults(), 0),
         history=array("i", [count + 5, *random.integers(count, size=30)]),
         prompt_length=12,
-        forbidden=random.random(count) < 0.5 if is_masked else None,
+        allowed=random.bytes(count // 8 + 1) if is_masked else None,
     )
     [(token, logprobs)] = handles.sample(logits, 31, params.struct)
     assert token == reference.sample(logits, params, 31)

@@ -195,7 +195,7 @@ def test_a_worker_is_reused_and_then_killed_when_its_reply_is_cancelled(pool, mo
     before = set(hosts())
     with closing(start(pool, {"const": 1})) as matcher:
         matcher.receive()
-        assert (~matcher.forbidden()).nonzero()[0].tolist() == [ord("1")]
+        assert list(matcher.forced) == [ord("1")]
     eventually(lambda: pool._idle)
     [worker] = set(hosts()) - before
     with closing(start(pool, ambiguous(False))) as matcher:

@@ -117,9 +117,11 @@ def test_any_path_that_a_schema_allows_spells_a_value_that_fits_it(pair, seed):
     with contextlib.closing(matchers), contextlib.closing(matchers.start(constraint)) as matcher:
         matcher.receive()
         while not matcher.is_complete:
-            ids.append(int(random.choice(np.flatnonzero(~matcher.forbidden()))))
+            mask = np.unpackbits(np.frombuffer(matcher.allowed(), np.uint8), bitorder="little")
+            ids.append(int(random.choice(np.flatnonzero(mask))))
             matcher.accept(ids[-1])
-            matcher.receive()
+            if matcher.asked_at is not None:
+                matcher.receive()
     value = json.loads(ours.decode(ids))
     assert value.keys() == {"name", "age"}
     assert len(value["name"]) <= 5

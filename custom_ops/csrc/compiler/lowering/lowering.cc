@@ -70,6 +70,12 @@ Program lower(const Source& source) {
     const SourceTensor& input = source.inputs[port];
     scope.views[input.name] = add_input(scope.program, input, static_cast<int>(port));
   }
+  for (const SourceTensor& input : source.inputs) {
+    if (const auto other = scope.views.find(input.rows_of); other != scope.views.end()) {
+      const int counter = scope.program[other->second].counted_by;
+      scope.program.buffers[scope.views[input.name].buffer].counted_by = counter;
+    }
+  }
   for (const SourceNode& node : source.nodes) {
     const NodeReader in(node, scope);
     if (node.domain == "ai.ssmrt") {

@@ -173,11 +173,15 @@ typedef struct {
   const int32_t* bias_tokens;
   const float* bias_values;
   int64_t bias_count;
-  const uint8_t* forbidden;  // NULL, or `token_count` bytes: a token whose byte is not 0 is masked
+  // NULL, or a mask as llguidance and XGrammar write it: token t may be sampled if bit t % 8 of byte
+  // t / 8 is set.
+  const uint8_t* allowed;
+  // Added to the position. With it, a prediction head draws the random numbers that its model will.
+  int32_t position_offset;
 } SsmrtSampling;
 
 // It leaves the logits as they are, and takes the likeliest token.
-#define SSMRT_SAMPLING_GREEDY {0, 0, 1, 0, 1, 0, 0, 0, -1, 0, 0, 0, 0, 0, 0, 0}
+#define SSMRT_SAMPLING_GREEDY {0, 0, 1, 0, 1, 0, 0, 0, -1, 0, 0, 0, 0, 0, 0, 0, 0}
 
 enum { SSMRT_MAX_LOGPROBS = 100 };
 enum { SSMRT_LOGITS_NOT_FINITE = -1, SSMRT_NO_TOKEN_ALLOWED = -2, SSMRT_NOT_SAMPLED = -3 };
@@ -310,12 +314,27 @@ SSMRT_EXPORT void ssmrt_batch_release(SsmrtBatch* batch);
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_submit(SsmrtBatch* batch, const SsmrtChunk* chunks,
                                             int32_t count, const char* const* outputs);
 
+// Samples the context's last step, if its chunks had no `sampling` and it names the output "logits".
+// So the host can work out masks and histories while the forward pass runs. `samplings` has `count`
+// entries, 1 + drafts for each chunk, of which NULL samples nothing.
+SSMRT_EXPORT SsmrtStatus ssmrt_batch_sample(SsmrtBatch* batch,
+                                            const SsmrtSampling* const* samplings, int64_t count);
+
+// Makes the outputs of the context's last step last until its batch is submitted again.
+SSMRT_EXPORT SsmrtStatus ssmrt_batch_keep(SsmrtBatch* batch);
+
+// For a prediction head (prediction_head.onnx), before each step: the state before each of its
+// tokens, in the order of the chunks. That is a row of its model's output "token_states", or of its
+// own "hidden_states". `count` is the number of floats.
+SSMRT_EXPORT SsmrtStatus ssmrt_batch_set_token_states(SsmrtBatch* batch, const float* states,
+                                                      int64_t count);
+
 // Waits for the batch's step. There are 1 + drafts samples for each of its chunks, end to end,
 // until it is submitted again.
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_wait(SsmrtBatch* batch, const SsmrtSample** samples);
 
 // Waits for the batch's step, and copies rows of an output into `bytes` of host memory. The rows
-// are in the order of the chunks. Outputs last only until the context's next step is submitted.
+// are in the order of the chunks. Unless kept, outputs last only until the context's next step.
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_read(SsmrtBatch* batch, const char* output, int64_t first_row,
                                           int64_t rows, void* to, int64_t bytes);
 
@@ -333,8 +352,12 @@ SSMRT_EXPORT SsmrtStatus ssmrt_context_write(SsmrtContext* context, int32_t kind
                                              const int32_t* indices, int64_t count,
                                              const void* const* copies, int64_t bytes_each);
 
+// Copies page from[i] to page to[i] on the device, behind the steps in flight and without waiting.
+SSMRT_EXPORT SsmrtStatus ssmrt_context_copy_pages(SsmrtContext* context, const int32_t* from,
+                                                  const int32_t* to, int64_t count);
+
 // A copy of one slot in the device's memory. Saving one slot and restoring into another forks a
-// recurrent state without a trip to the host. Both wait for the steps in flight.
+// recurrent state without a trip to the host. Both queue behind the steps in flight.
 typedef struct SsmrtSnapshot SsmrtSnapshot;
 
 SSMRT_EXPORT SsmrtStatus ssmrt_snapshot_create(SsmrtContext* context, SsmrtSnapshot** snapshot);
