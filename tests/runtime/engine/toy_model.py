@@ -18,6 +18,7 @@ from ssmrt.runtime.engine.runners.ort_pools import HostPool, PoolGroup
 from ssmrt.runtime.engine.sequence import Sequence, SequenceGroup
 from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.format.signature import PackedLayout, check_packed
+from ssmrt.runtime.native.binding import NOT_SAMPLED
 from ssmrt.runtime.types.request import Producer
 
 KINDS = ["recurrent", "hybrid", "attention"]
@@ -88,18 +89,87 @@ class ToyRunner(FeedingRunner):
         return np.stack([rows[row] for row in feeds["logit_rows"]])
 
 
-class ToyEngine:
-    """An engine's core over the toy model, stepped by the test."""
+class GpuLikeRunner(ToyRunner):
+    """Takes drafts and runs one step ahead, with a GPU's rules on what may be read and when."""
 
-    def __init__(self, kind, *, slots=4, pages=400, cache_bytes=1 << 20, step_tokens=64):
+    depth = 1
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.last, self._hashes = None, {}
+
+    def submit(self, step):
+        rows = []
+        for sequence, start, length, wanted, drafts in step.chunks:
+            tokens = [*sequence.tokens[start : start + length], *drafts]
+            if sequence in (step.previous or ()):
+                assert not any(chunk.drafts for chunk in self.last.chunks)
+                tokens = [max(self.last.samples[step.previous[sequence]][0], 0)]
+            self._undo(sequence.slot, start)
+            own = [self._token(sequence, token, at) for at, token in enumerate(tokens, start)]
+            self._hashes[sequence.slot] = {at: h for at, (_, h) in enumerate(own, start + 1)}
+            rows += [logits for logits, _ in own[len(own) - wanted :]]
+        self.last = _GpuLikeStep(self, step.chunks, rows)
+        return self.last
+
+    def read_slot(self, slot, length):
+        self._undo(slot, length)
+        return super().read_slot(slot, length)
+
+    def restore_slot(self, slot, saved):
+        self._hashes.pop(slot, None)
+        super().restore_slot(slot, saved)
+
+    def _undo(self, slot, length):
+        if (hashes := self._hashes.pop(slot, None)) and length and self.slots.pools:
+            self.slots.pools[0].array[slot] = hashes[length]
+
+    def _token(self, sequence, token, position):
+        indices = {"offsets": [0, 1], "slots": [sequence.slot], "past_lengths": [position]}
+        indices |= {"logit_rows": [0]} | ({"block_table": [sequence.pages]} if sequence.pages else {})
+        feeds = {name: np.array(values, np.int32) for name, values in indices.items()}
+        [logits] = self.run(feeds | {"input_ids": np.array([token])})
+        return logits, self.slots.pools and self.slots.pools[0].array[sequence.slot].copy()
+
+
+class _GpuLikeStep:
+    def __init__(self, runner, chunks, rows):
+        self.runner, self.chunks, self.rows, self.is_kept = runner, chunks, rows, False
+
+    def sample(self, samplings):
+        assert self.runner.last is self
+        self.samples, row = [], 0
+        for (_, start, length, rows, drafts), params in zip(self.chunks, samplings, strict=True):
+            row += rows
+            each = [params, *params.after_drafts(drafts)] if params else [None] * (1 + len(drafts))
+            for at, own in enumerate(each):
+                logits = own and self.rows[row - len(each) + at]
+                sample = own and self.runner.sample(logits, own, start + length + at)
+                self.samples.append(sample or (NOT_SAMPLED, None))
+
+    def keep(self):
+        self.is_kept = self.runner.last is self
+
+    def wait(self):
+        return self.samples
+
+    def read(self, output, first_row, rows):
+        assert self.is_kept or self.runner.last is self
+        return np.stack(self.rows[first_row : first_row + rows])
+
+
+class ToyEngine:
+    """An engine's core over the toy model, stepped by the test. A `speculator` makes it a GPU's."""
+
+    def __init__(self, kind, *, slots=4, pages=400, cache_bytes=1 << 20, step_tokens=64, speculator=None):
         float32 = np.dtype(np.float32)
         slot_states = () if kind == "attention" else (StateSpec("0.ssm", float32, (1,)),)
         paged = () if kind == "recurrent" else (StateSpec("1.key", float32, (1, PAGE_SIZE, 1)),)
         layout = PackedLayout(VOCABULARY, slot_states, paged, PAGE_SIZE)
         sizes = (sum(map(row_bytes, states)) for states in (slot_states, paged))
         capacity = Capacity(Footprint(*sizes, PAGE_SIZE), slots, pages if paged else 0)
-        self.runner = ToyRunner(kind, layout, capacity)
-        self.core = EngineCore(self.runner, layout, capacity, cache_bytes, step_tokens)
+        self.runner = (GpuLikeRunner if speculator else ToyRunner)(kind, layout, capacity)
+        self.core = EngineCore(self.runner, layout, capacity, cache_bytes, step_tokens, speculator)
 
     def submit(self, prompt, max_tokens, tokenizer=None, scope=b"", **options):
         sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0, **options})

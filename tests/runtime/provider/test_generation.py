@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from ssmrt.runtime import DeviceError, Generator, InferenceError, InputError, Limits, Sampling
+from ssmrt.runtime.engine import core
 from ssmrt.runtime.engine.runners.native import NativeRunner
+from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 from ssmrt.runtime.format.metadata import GenerationDefaults, LanguageMetadata, write_metadata
-from ssmrt.runtime.native.handles import Batch
+from ssmrt.runtime.native.handles import Batch, Context
 from ssmrt.runtime.types.sampling import MAX_TOP_LOGPROBS
 from tests.runtime.provider.graphs import Graph, assert_close
 from tests.runtime.provider.test_steps import HYBRID
@@ -25,7 +27,8 @@ def device(request):
 
 @pytest.fixture
 def ahead(monkeypatch):
-    """For each step, whether it was started before its tokens were known."""
+    """For each step, whether it was started before its tokens were known. None has drafts."""
+    monkeypatch.setattr(StepCosts, "seconds", lambda *_: None)
     steps, submit = [], NativeRunner.submit
 
     def noting(self, step):
@@ -100,12 +103,12 @@ def test_every_option_samples_what_numpy_does_alone_or_in_a_batch(ties, device, 
 
 
 @pytest.mark.parametrize(("length", "cached"), [(3, 0), (40, 40)])
-def test_a_prompt_is_followed_at_once_unless_its_state_is_cached(length, cached, device, ahead):
+def test_a_prompt_is_followed_at_once_even_if_its_state_is_cached(length, cached, device, ahead):
     prompt = list(range(length))
     with Generator(HYBRID, "cpu", 1) as host, Generator(HYBRID, device) as gpu:
         expected = host.generate(prompt, GREEDY).token_ids
         assert gpu.generate(prompt, GREEDY).token_ids == expected
-        assert ahead[:3] == [False, not cached, True]
+        assert ahead[:3] == [False, True, True]
         again = gpu.generate(prompt, GREEDY)
     assert (again.token_ids, again.usage.cached_tokens) == (expected, cached)
 
@@ -117,6 +120,51 @@ def test_steady_decoding_runs_ahead_and_fetches_no_logits(device, ahead, monkeyp
     with Generator(HYBRID, "portable", 1) as host, Generator(HYBRID, device, limits=limits) as gpu:
         assert gpu.generate(prompts, samplings) == host.generate(prompts, samplings)
     assert sum(ahead) >= 74 and len(ahead) <= 84
+
+
+def test_penalties_over_long_histories_run_ahead_and_sample_what_numpy_does(device, ahead, tmp_path):
+    """Slots are reused, so the device's counts are dropped as well as extended."""
+    random = np.random.default_rng(0)
+    folder = bigram(tmp_path, random.standard_normal((8, 300)).astype("f"))
+    prompts = [random.integers(300, size=size).tolist() for size in (200, 3, 70, 70, 130)]
+    options = [
+        {"repetition_penalty": 1.5},
+        {"frequency_penalty": 0.3, "logit_bias": {5: 6.0}},
+        {"presence_penalty": 1, "repetition_penalty": 0.8, "temperature": 1, "seed": 0},
+        {"frequency_penalty": 0.1, "min_tokens": 20, "stop_token_ids": [296], "n": 2},
+        {"presence_penalty": -0.2, "frequency_penalty": 0.2},
+    ]
+    samplings = [replace(GREEDY, max_tokens=140, **each) for each in options]
+    with (
+        Generator(folder, "portable", 1) as host,
+        Generator(folder, device, limits=Limits(max_sequences=2, cache_bytes=0)) as gpu,
+    ):
+        assert gpu.generate(prompts, samplings) == host.generate(prompts, samplings)
+    assert sum(ahead) >= len(ahead) - 5
+
+
+def test_the_prefix_cache_stays_on_the_device_and_stops_no_step(device, ahead, monkeypatch):
+    prompts = [[*range(64), *range(first, first + 20)] for first in (1, 2, 3, 1)]
+    with Generator(HYBRID, "cpu", 1) as host:
+        expected = [host.generate(prompt, GREEDY) for prompt in prompts]
+    monkeypatch.setattr(Context, "_copy", lambda *arguments: arguments[-1] and pytest.fail())
+    with Generator(HYBRID, device) as gpu:
+        assert [gpu.generate(prompt, GREEDY) for prompt in prompts] == expected
+    assert [result.usage.cached_tokens for result in expected] == [0, 0, 64, 84]
+    assert ahead.count(False) == len(prompts)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_batch_under_schemas_runs_ahead(is_late, device, ahead, exported, monkeypatch):
+    fields = {"name": {"type": "string", "maxLength": 20}, "size": {"type": "integer"}}
+    schema = {"type": "object", "properties": fields, "required": [*fields]}
+    sampling = Sampling(max_tokens=60, temperature=1, seed=1, json_schema=schema, n=7)
+    with Generator(exported("mamba2"), "cpu", 1) as host:
+        expected = host.generate("x = ", sampling)
+    monkeypatch.setattr(core, "_MASK_GRACE_SECONDS", 0 if is_late else 10)
+    with Generator(exported("mamba2"), device) as gpu:
+        assert gpu.generate("x = ", sampling) == expected
+    assert is_late or sum(ahead) > 10
 
 
 @pytest.mark.parametrize("keep_state", [False, True])

@@ -80,12 +80,22 @@ void cached_attention(const CachedAttention& op, const Context& context) {
                            true,
                            op.page_size,
                            {}};
-  for (int64_t b = 0; b < op.sequences.count; ++b) {
-    const int64_t queries = op.sequences.length(b), past = op.sequences.past_lengths[b];
-    problem.sequences.push_back({op.sequences.begin(b), queries, past + queries, past, 0,
-                                 op.block_table + b * op.table_width});
+  // A chunk that may hold drafts goes token by token, so that each gets the very bits that decoding
+  // would give it. A quantised model rounds its activations, which amplifies any difference.
+  constexpr int64_t kLongestDraftedChunk = 16;
+  for (int64_t round = 0; round < kLongestDraftedChunk; ++round) {
+    problem.sequences.clear();
+    for (int64_t b = 0; b < op.sequences.count; ++b) {
+      const int64_t length = op.sequences.length(b), past = op.sequences.past_lengths[b] + round;
+      const bool is_short = length <= kLongestDraftedChunk;
+      if (round >= (is_short ? length : 1)) continue;
+      const int64_t queries = is_short ? 1 : length;
+      problem.sequences.push_back({op.sequences.begin(b) + round, queries, past + queries, past, 0,
+                                   op.block_table + b * op.table_width});
+    }
+    if (problem.sequences.empty()) return;
+    attend(problem, context);
   }
-  attend(problem, context);
 }
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
