@@ -10,7 +10,8 @@ are inline. Their expected results are those of transformers and of PyTorch. con
 first module metadata: it adds `arange(32).view(8, 4)[:length]` to its input. stream.onnx is the
 first stream that buffers and flushes; test_stream.py runs it. repacked.onnx has the first bodies
 that name their repacked weights, on an int8 linear layer and int4 experts; repacked.npz has the
-references' result.
+references' result. head/ is the first export with a prediction head, a Qwen3.5 with random weights;
+head.npz has the head's weights, and provider/test_prediction_head.py runs it.
 """
 
 from pathlib import Path
