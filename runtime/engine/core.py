@@ -78,6 +78,7 @@ class EngineCore:
         self._scheduler = Scheduler[Sequence](capacity, self._cache, step_tokens)
         self._speculator = speculator or Speculator(0, StepCosts(0))
         self._counts: Counter[str] = Counter()
+        self._generated_tokens = 0
 
     @property
     def is_idle(self) -> bool:
@@ -219,13 +220,17 @@ class EngineCore:
             return
         row = first = 0
         for chunk in chunks:
-            sequence, count = chunk.sequence, 1 + len(chunk.drafts)
+            sequence, _, _, rows, drafts = chunk
             try:
-                if sequence.slot >= 0:  # or it has ended since the step was submitted
-                    self._process(chunk, submitted, row, samples[first : first + count])
+                if sequence.slot < 0:  # it has ended since the step was submitted
+                    pass
+                elif drafts or sequence not in submitted.sampled or not sequence.generated or sequence.snapshot_points:
+                    self._process(chunk, submitted, row, samples[first : first + 1 + len(drafts)])
+                elif self._emit(sequence, samples[first]) and sequence.forced_tokens:
+                    self._advance(sequence)
             except SsmrtError as error:
                 self.fail(sequence.group, error)
-            row, first = row + chunk.output_rows, first + count
+            row, first = row + rows, first + 1 + len(drafts)
         self._counts["draft_tokens"] += first - len(chunks)
         self._collect_masks(may_idle=False)
         now = time.perf_counter()
@@ -240,7 +245,7 @@ class EngineCore:
         row: int,
         samples: list[Sample],
     ) -> None:
-        """`row` is the chunk's first row of the step's outputs."""
+        """For a chunk that gives more, or less, than one sample. `row` is its first output row."""
         sequence, start, length, rows, drafts = chunk
         step, end, last_row = submitted.step, start + length, row + rows - len(samples)
         if rows and sequence.scored is not None:
@@ -263,7 +268,7 @@ class EngineCore:
             self._end_prefill_only(sequence)
 
     def _advance(self, sequence: Sequence) -> None:
-        """Gives a sequence and its reader every token that needs no further step."""
+        """Gives a sequence every token that needs no further step."""
         while not sequence.paused:
             computed = sequence.computed
             if (outcome := sequence.next_outcome()) is None:
@@ -272,13 +277,19 @@ class EngineCore:
             if not isinstance(outcome, tuple):
                 params = sequence.sampling_params()
                 outcome = self._runner.sample(outcome, params, len(sequence.tokens))
-            chunk = sequence.append(outcome)
-            sequence.scored, sequence.suspect = None, False
-            self._counts["generated_tokens"] += 1
-            if chunk.finish_reason is not None:
-                self._end_reply(sequence, chunk)
+            if not self._emit(sequence, outcome):
                 return
-            sequence.group.producer.put(chunk)
+
+    def _emit(self, sequence: Sequence, sample: Sample) -> bool:
+        """Gives the sequence and its reader one token. Returns whether the reply goes on."""
+        chunk = sequence.append(sample)
+        sequence.scored, sequence.suspect = None, False
+        self._generated_tokens += 1
+        if chunk.finish_reason is not None:
+            self._end_reply(sequence, chunk)
+            return False
+        sequence.group.producer.put(chunk)
+        return True
 
     def _collect_masks(self, *, may_idle: bool) -> None:
         """Resumes the paused sequences whose matchers have answered, after a short wait."""
@@ -404,7 +415,7 @@ class EngineCore:
             steps=counts["steps"],
             prompt_tokens=counts["prompt_tokens"],
             cached_tokens=counts["cached_tokens"],
-            generated_tokens=counts["generated_tokens"],
+            generated_tokens=self._generated_tokens,
             cache_lookups=counts["cache_lookups"],
             cache_hits=counts["cache_hits"],
             preemptions=counts["preemptions"],

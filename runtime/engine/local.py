@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.engine.cache.capacity import CACHE_SLACK, default_cache_bytes, plan_capacity
+from ssmrt.runtime.engine.cache.capacity import default_cache_bytes, plan_capacity, with_spare_rows
 from ssmrt.runtime.engine.cache.prefix_cache import Snapshot, scope_of
 from ssmrt.runtime.engine.cache.rows import footprint_of
 from ssmrt.runtime.engine.cache.saved_state import from_state
@@ -95,7 +95,7 @@ class LocalEngine:
         if cache_bytes is None:
             logits_bytes = 4 * layout.vocabulary
             cache_bytes = default_cache_bytes(footprint, logits_bytes, available_memory(), spare)
-        capacity = replace(capacity, device_cache_bytes=min(spare, int(CACHE_SLACK * cache_bytes)))
+        capacity = with_spare_rows(capacity, spare, cache_bytes)
         runner = make_runner(model, layout, capacity)
         speculator = make_speculator(model, head, capacity, drafts, self._step_tokens)
         return EngineCore(runner, layout, capacity, cache_bytes, self._step_tokens, speculator)

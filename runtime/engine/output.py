@@ -1,6 +1,6 @@
 """From one reply's tokens to the text and the parts in its chunks."""
 
-from ssmrt.runtime.chat.parser import Entry, Parts, Phase, ReplyParser
+from ssmrt.runtime.chat.parser import Entry, Phase, ReplyParser
 from ssmrt.runtime.engine.planning import ReplyPlan
 from ssmrt.runtime.format.metadata import LanguageMetadata
 from ssmrt.runtime.text.reply_text import ReplyText
@@ -38,10 +38,7 @@ class ReplyOutput:
                 tokenizer, starts_text=plan.is_chat and not is_exact, markers=shape.markers
             )
         self._unsent = ""
-
-    @property
-    def phase(self) -> Phase:
-        return self._parser.phase if self._parser else Phase.CONTENT
+        self._read_phase()
 
     @property
     def entry(self) -> Entry | None:
@@ -52,21 +49,18 @@ class ReplyOutput:
     def unread(self) -> str:
         return self._parser.unread if self._parser else ""
 
-    @property
-    def is_over(self) -> bool:
-        return bool((self._text and self._text.stopped) or (self._parser and self._parser.is_over))
-
-    def push(self, token: int, *, may_stop: bool) -> None:
-        if (text := self._text) is not None:
-            is_content = self.phase in (Phase.START, Phase.CONTENT)
-            text.stop = (
-                () if not may_stop else self._all_stops if is_content else self._ends_of_turn
-            )
-            self._write(text.push(token))
+    def push(self, token: int, *, may_stop: bool) -> bool:
+        """Returns whether the reply is over."""
+        if (text := self._text) is None:
+            return False
+        text.stop = self._stops if may_stop else ()
+        self._write(text.push(token))
+        return text.stop_string is not None or (self._parser is not None and self._parser.is_over)
 
     def resume(self, accepted: int) -> None:
         assert self._parser is not None
         self._parser.resume(accepted)
+        self._read_phase()
 
     def flush(self) -> None:
         """Gives up waiting for the rest of a character or of a stop string."""
@@ -88,7 +82,7 @@ class ReplyOutput:
                 self._parser.finish()
             stop_string = self._text.stop_string if self._text else None
         text, self._unsent = self._unsent, ""
-        parts = self._parser.drain() if self._parser else Parts("", text * self._is_chat, ())
+        reasoning, content, calls = self._parser.drain() if self._parser else ("", text * self._is_chat, ())
         return Chunk(
             self._index,
             text,
@@ -97,12 +91,20 @@ class ReplyOutput:
             prompt_logprobs,
             "stop" if stop_string and reason == "length" else reason,
             stop_string=stop_string,
-            reasoning=parts.reasoning,
-            content=parts.content,
-            tool_calls=parts.tool_calls,
+            reasoning=reasoning,
+            content=content,
+            tool_calls=calls,
         )
 
     def _write(self, text: str) -> None:
         self._unsent += text
         if text and self._parser is not None:
             self._parser.push(text)
+            self._read_phase()
+
+    def _read_phase(self) -> None:
+        """Each token needs these, and few change them."""
+        phase = self._parser.phase if self._parser else Phase.CONTENT
+        self.is_reasoning = phase is Phase.REASONING
+        is_content = phase in (Phase.START, Phase.CONTENT)
+        self._stops = self._all_stops if is_content else self._ends_of_turn

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.chat.parser import Entry, Phase
+from ssmrt.runtime.chat.parser import Entry
 from ssmrt.runtime.engine.cache.prefix_cache import Snapshot
 from ssmrt.runtime.engine.output import ReplyOutput
 from ssmrt.runtime.engine.planning import ReplyPlan
@@ -91,6 +91,7 @@ class Sequence(SequenceData):
         self.held_back = int(self.prefill_only and group.output_rows is None)
         self.group = group
         self.index = index
+        self.generated = 0
         self.matcher: Matcher | None = None
         self.forks: list[Sequence] = []
         """The request's other sequences, until they start from this one's state after the prompt."""
@@ -114,10 +115,6 @@ class Sequence(SequenceData):
         self._rules_vary = depend_on_tokens(metadata.rules)
         self._bans_ends = False
         self._prepare_next_token(is_first=True)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.group.prompt)
 
     @property
     def forced_tokens(self) -> deque[int]:
@@ -178,7 +175,7 @@ class Sequence(SequenceData):
             output.resume(matcher.accepted)
         if matcher.is_complete:
             output.flush()
-            if output.phase is not Phase.REASONING:
+            if not output.is_reasoning:
                 return "stop"
             self.stop_matcher()  # all that it matched was the opening marker
             self._prepare_next_token()
@@ -204,17 +201,17 @@ class Sequence(SequenceData):
                 "choose"
             )
         group, output, params = self.group, self._output, self._params
-        prompt_logprobs = self._prompt_logprobs()
+        prompt_logprobs = () if self.generated else tuple(group.prompt_logprobs)
         self.tokens.append(token)
+        self.generated += 1
         group.generated += 1
         if self._forced:
             self._forced.popleft()
 
-        was_reasoning, is_over = output.phase is Phase.REASONING, token in self._end_tokens
+        was_reasoning, is_over = output.is_reasoning, token in self._end_tokens
         if not is_over:
-            output.push(token, may_stop=self.generated > group.sampling.min_tokens)
-            is_over = output.is_over
-        if was_reasoning or output.phase is Phase.REASONING:
+            is_over = output.push(token, may_stop=self.generated > group.sampling.min_tokens)
+        if was_reasoning or output.is_reasoning:
             self._reasoning_tokens += 1
             group.reasoning_tokens += 1
             self.stop_matcher()
@@ -229,7 +226,8 @@ class Sequence(SequenceData):
         elif output.entry is not None:
             output.flush()
             self._start_matcher(output.entry, output.unread)
-        self._prepare_next_token()
+        if self._bans_ends or self._rules_vary or was_reasoning or output.is_reasoning:
+            self._prepare_next_token()
         is_sampled_ahead = self.outcomes and isinstance(self.outcomes[0][1], tuple)
         if is_sampled_ahead and (self._params is not params or self.matcher or self._forced):
             self.outcomes.clear()  # they were sampled by rules that no longer hold
@@ -238,7 +236,7 @@ class Sequence(SequenceData):
 
     def end(self, reason: FinishReason) -> Chunk:
         """The last chunk of a reply that ends without another token."""
-        scores = () if reason == "cancelled" else self._prompt_logprobs()
+        scores = () if reason == "cancelled" or self.generated else tuple(self.group.prompt_logprobs)
         return self._chunk(reason, prompt_logprobs=scores)
 
     def conversation(self) -> Chat | None:
@@ -272,7 +270,7 @@ class Sequence(SequenceData):
     def _prepare_next_token(self, *, is_first: bool = False) -> None:
         """A reply that owes a call or a constrained answer may not end in its reasoning."""
         sampling, plan = self.group.sampling, self.group.plan
-        is_reasoning = self._output.phase is Phase.REASONING
+        is_reasoning = self._output.is_reasoning
         bans_ends = self.generated < sampling.min_tokens or (is_reasoning and plan.shape.is_bound)
         if is_first or self._rules_vary or bans_ends != self._bans_ends:
             self._bans_ends = bans_ends
@@ -291,6 +289,3 @@ class Sequence(SequenceData):
         banned = [*self.group.plan.banned, *(self._end_tokens if self._bans_ends else ())]
         if (bias := total | dict.fromkeys(banned, -math.inf)) != self._params.bias:
             self._params = replace(self._params, bias=bias)
-
-    def _prompt_logprobs(self) -> tuple[Logprob, ...]:
-        return () if self.generated else tuple(self.group.prompt_logprobs)

@@ -18,13 +18,19 @@ class _Channel:
     """What the two ends share. The producer holds only this, so a dropped request is collected."""
 
     chunks: deque[Chunk] = field(default_factory=deque)
-    changed: threading.Condition = field(default_factory=threading.Condition)
+    lock: "threading.RLock" = field(default_factory=threading.RLock)
+    changed: threading.Condition = field(init=False)
+    is_awaited: bool = False
+    """Whether a thread waits for `changed`. Notifying nobody is slow enough to show in a batch."""
     finished: threading.Event = field(default_factory=threading.Event)
     """Unlike `changed`, wakes nobody for each token."""
     waiter: asyncio.Future[None] | None = None
     error: SsmrtError | None = None
     cancelled: bool = False
     on_cancel: Callable[[], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.changed = threading.Condition(self.lock)
 
     def cancel(self) -> None:
         """Takes no lock, since garbage collection may call it anywhere."""
@@ -102,8 +108,9 @@ class Request:
 
     def __next__(self) -> Chunk:
         channel = self._channel
-        with channel.changed:
+        with channel.lock:
             while not channel.chunks and not self.done:
+                channel.is_awaited = True
                 channel.changed.wait()
             if channel.chunks:
                 return channel.chunks.popleft()
@@ -122,7 +129,7 @@ class Request:
     def _next_change(self, *, unless_readable: bool) -> asyncio.Future[None] | None:
         """A future for the next chunk or the end; None if there is nothing to wait for."""
         channel = self._channel
-        with channel.changed:
+        with channel.lock:
             if self.done or (unless_readable and channel.chunks):
                 return None
             channel.waiter = asyncio.get_running_loop().create_future()
@@ -150,7 +157,7 @@ class Producer:
 
     def put(self, chunk: Chunk) -> None:
         channel = self._channel
-        with channel.changed:
+        with channel.lock:
             if not channel.finished.is_set():
                 channel.chunks.append(chunk)
                 self._wake_reader()
@@ -158,7 +165,7 @@ class Producer:
     def finish(self, error: SsmrtError | None = None) -> None:
         """Ends the stream. Only the first call counts."""
         channel = self._channel
-        with channel.changed:
+        with channel.lock:
             if not channel.finished.is_set():
                 channel.error, channel.on_cancel = error, None
                 channel.finished.set()
@@ -166,7 +173,9 @@ class Producer:
 
     def _wake_reader(self) -> None:
         channel = self._channel
-        channel.changed.notify_all()
+        if channel.is_awaited:
+            channel.is_awaited = False
+            channel.changed.notify_all()
         waiter, channel.waiter = channel.waiter, None
         if waiter is not None:
             with contextlib.suppress(RuntimeError):  # the reader's loop has closed

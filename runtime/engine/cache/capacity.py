@@ -1,15 +1,14 @@
 """From a memory budget to numbers of slots and pages, and handing those out."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.types.limits import Limits
 
 _TOKENS_WITHOUT_CONTEXT_LIMIT = 1 << 21
-CACHE_SLACK = 1.5
-"""Copies take more than the cache holds: it evicts after it adds, and its mix of sizes varies."""
-
+# Copies take more than the cache holds: it evicts after it adds, and its mix of sizes varies.
+_CACHE_SLACK = 1.5
 _DEFAULT_SNAPSHOTS, _FEW_SNAPSHOTS = 64, 8
 _TYPICAL_TOKENS = 1024
 
@@ -40,8 +39,9 @@ class Capacity:
     footprint: Footprint
     slots: int
     pages: int
-    device_cache_bytes: int = 0
-    """What copies of slots and pages may take of a GPU's memory, beside the pools."""
+    spare_slots: int = 0
+    spare_pages: int = 0
+    """The copies that a GPU may keep beside them. Spare slots take memory only once used."""
 
     @property
     def nbytes(self) -> int:
@@ -92,15 +92,17 @@ def default_cache_bytes(
     """
     each = footprint.bytes_for(_TYPICAL_TOKENS) + logits_bytes
     most = min(_DEFAULT_SNAPSHOTS * each, free_host_bytes // 8)
-    on_device = int(device_bytes / CACHE_SLACK)
+    on_device = int(device_bytes / _CACHE_SLACK)
     return min(most, on_device) if on_device >= _FEW_SNAPSHOTS * each else most
 
 
-def spare_pages(capacity: Capacity) -> int:
-    """The part of `device_cache_bytes` that goes to pages, as in a typical conversation."""
-    footprint = capacity.footprint
-    pages, total = footprint.pages_for(_TYPICAL_TOKENS), footprint.bytes_for(_TYPICAL_TOKENS)
-    return capacity.device_cache_bytes * pages // max(total, 1)
+def with_spare_rows(capacity: Capacity, device_bytes: int, cache_bytes: int) -> Capacity:
+    """Pages get their share of a typical conversation, in as much as the cache can use."""
+    each = capacity.footprint
+    useful = min(device_bytes, int(_CACHE_SLACK * cache_bytes))
+    pages = useful * each.pages_for(_TYPICAL_TOKENS) // max(each.bytes_for(_TYPICAL_TOKENS), 1)
+    slots = (device_bytes - pages * each.page_bytes) // max(each.slot_bytes, 1)
+    return replace(capacity, spare_slots=slots, spare_pages=pages)
 
 
 class BlockAllocator:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ssmrt.runtime.engine.cache.capacity import BlockAllocator, Capacity, spare_pages
+from ssmrt.runtime.engine.cache.capacity import BlockAllocator, Capacity
 from ssmrt.runtime.engine.cache.prefix_cache import TOKEN_BYTES, Row, SavedRow
 from ssmrt.runtime.engine.runners.base import ModelRunner, Sample, Step, StepInput
 from ssmrt.runtime.engine.sampling.params import SamplingParams
@@ -39,10 +39,9 @@ class NativeRunner(ModelRunner):
         assert model.native is not None and model.placement.target is not None
         self._session = model.session  # which owns the weights
         is_bf16 = any(spec.dtype == BFLOAT16 for spec in layout.slot_states)
-        spare = spare_pages(capacity)
         options = binding.SsmrtContextOptions(
             slots=min(capacity.slots, 1 << 62),
-            pages=min(capacity.pages + spare, 1 << 62),
+            pages=min(capacity.pages + capacity.spare_pages, 1 << 62),
             state_type=ONNX_TYPES[BFLOAT16] if is_bf16 else 0,
             threads=model.threads or default_threads() or physical_cores(),
         )
@@ -64,10 +63,9 @@ class NativeRunner(ModelRunner):
             if output.first_axis == binding.OUTPUT_ROWS
         }
         self._footprint = footprint
-        self._spare_pages = BlockAllocator(spare, first=capacity.pages)
+        self._spare_pages = BlockAllocator(capacity.spare_pages, first=capacity.pages)
         self._spare_states: list[handles.Snapshot] = []
-        state_bytes = capacity.device_cache_bytes - spare * footprint.page_bytes
-        self._states_left = state_bytes // max(footprint.slot_bytes, 1)
+        self._states_left = capacity.spare_slots
 
     def submit(self, step: StepInput) -> Step:
         packed, pack, previous = [], binding.CHUNK.pack, step.previous or {}

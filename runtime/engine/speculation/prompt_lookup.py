@@ -17,7 +17,7 @@ _PRIORS = {2: 0.25, 3: 0.4, 4: 0.55, 8: 0.75, 16: 0.88, 32: 0.96}
 _PRIOR_WEIGHT = 3
 _LENGTHS = tuple(_PRIORS)
 _SHORTEST, _LONGEST = _LENGTHS[0], _LENGTHS[-1]
-_LEAST_CHANCE = 0.1
+_LEAST_CHANCE = 0.05
 
 
 class PromptLookup:

@@ -1,7 +1,6 @@
 """Opening a model's prediction head, and making the speculator for its device."""
 
 import logging
-from dataclasses import replace
 
 from ssmrt.runtime.engine.cache.capacity import Capacity
 from ssmrt.runtime.engine.cache.rows import footprint_of
@@ -63,6 +62,6 @@ def make_speculator(
     drafter = None
     if head is not None:
         layout = stored_layout(head)
-        own = replace(capacity, footprint=footprint_of(layout), device_cache_bytes=0)
+        own = Capacity(footprint_of(layout), capacity.slots, capacity.pages)
         drafter = PredictionHead(make_runner(head, layout, own), free_tokens, step_tokens)
     return Speculator(most, StepCosts(free_tokens), drafter)

@@ -21,7 +21,6 @@ from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 _LEAST_GAIN, _LEAST_GAIN_TO_INTERRUPT = 1.05, 1.3
 # A search for drafts that finds none worth verifying is followed by a rest this many times as long.
 _REST_FACTOR = 100
-_SIZES_TRIED = 16
 
 
 class Speculator:
@@ -135,10 +134,10 @@ class Speculator:
         ranked = [(chance, sequence) for sequence, own in chances.items() for chance in own]
         ranked.sort(key=lambda draft: -draft[0])
         best, best_rate, tokens = 0, least_gain * self._rate(sequences, 0, 0), 0.0
-        stride = 1 + len(ranked) // _SIZES_TRIED
         for count, (chance, _) in enumerate(ranked, 1):
             tokens += chance
-            is_tried = (len(ranked) - count) % stride == 0
+            # Each new size costs a GPU the capture of a graph, so few are tried: 1, 3, 7, 15...
+            is_tried = (count + 1).bit_count() == 1 or (count == len(ranked) and chance > 0.25)
             if is_tried and (rate := self._rate(sequences, count, tokens)) > best_rate:
                 best, best_rate = count, rate
         return Counter(sequence for _, sequence in ranked[:best])

@@ -6,11 +6,13 @@ two of sequences and of drafts. They span the engine's own work too, so on a GPU
 idle time around a step that could not be overlapped.
 """
 
-from collections import deque
+from collections import Counter, deque
 
-_WINDOW, _LEAST_SAMPLES = 8, 4
+_WINDOW, _LEAST_SAMPLES = 8, 3
+# The first steps of a size launch their kernels one by one, and capture them as a graph.
+_UNTIMED_STEPS = 2
 # A figure that nothing has renewed for this many steps is dropped, and so is measured again.
-_LIFETIME_STEPS = 2048
+_LIFETIME_STEPS = 512
 _DRAFTING_FACTOR = 1.1
 
 
@@ -21,7 +23,7 @@ class _Scale:
 
     @property
     def value(self) -> float:
-        """The lower quartile. A shape's first steps capture a graph, and any step may stall."""
+        """The lower quartile. Any step may stall, and few are quicker than they should be."""
         return sorted(self.recent)[len(self.recent) // 4]
 
 
@@ -29,10 +31,15 @@ class StepCosts:
     def __init__(self, free_tokens: int) -> None:
         self._free_tokens = free_tokens
         self._scales: dict[tuple[int, int], _Scale] = {}
+        self._sightings: Counter[tuple[int, int]] = Counter()
         self._steps = 0
 
     def record(self, sequences: int, drafts: int, seconds: float) -> None:
         self._steps += 1
+        size = sequences, drafts if drafts < 8 else drafts | 7  # larger steps are padded
+        if self._sightings[size] < _UNTIMED_STEPS:
+            self._sightings[size] += 1
+            return
         bucket = sequences.bit_length(), drafts.bit_length()
         scale = self._scales.get(bucket)
         if scale is None or self._steps - scale.renewed_at > _LIFETIME_STEPS:

@@ -122,13 +122,13 @@ def test_prompt_lookup_finds_a_longest_match_however_it_got_there(text, seen):
 
 def test_step_costs_are_measured_despite_slow_first_steps_and_expire():
     costs = StepCosts(free_tokens=9)
-    for seconds in (50, 80, 1.0):
+    for seconds in (50, 80, 1.0, 9):
         costs.record(1, 0, seconds)
         assert costs.seconds(1) is None
     costs.record(1, 0, 1.0)
     guess = costs.seconds(1, 5)
     assert costs.seconds(1) == 1 < guess < 2
-    for _ in range(4):
+    for _ in range(5):
         costs.record(1, 5, 6.0)
     assert costs.seconds(1, 5) == pytest.approx(6) and costs.seconds(1, 9) > 6
     for _ in range(3000):
