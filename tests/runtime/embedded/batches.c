@@ -47,7 +47,10 @@ static void prefill_and_fork(SsmrtContext* context, SsmrtBatch* batch, const Ssm
   void* pages[2] = {malloc(bytes), malloc(bytes)};
   REFUSED(ssmrt_context_read(context, SSMRT_PAGES, kPagesOf[0], 2, pages, bytes - 1));
   OK(ssmrt_context_read(context, SSMRT_PAGES, kPagesOf[0], 2, pages, bytes));
-  OK(ssmrt_context_write(context, SSMRT_PAGES, kPagesOf[1], 2, (const void**)pages, bytes));
+  OK(ssmrt_context_write(context, SSMRT_PAGES, kPagesOf[1], 1, (const void**)pages, bytes));
+  REFUSED(ssmrt_context_copy_pages(context, kPagesOf[0], kPagesOf[0], 1));
+  REFUSED(ssmrt_context_copy_pages(context, kPagesOf[0], (const int32_t[]){kPages}, 1));
+  OK(ssmrt_context_copy_pages(context, &kPagesOf[0][1], &kPagesOf[1][1], 1));
   free(pages[0]);
   free(pages[1]);
 }
@@ -80,6 +83,10 @@ static void misuse(SsmrtBatch* batch, const SsmrtModelInfo* info) {
   REFUSED(ssmrt_batch_submit(batch, NULL, 1, NULL));
   REFUSED(ssmrt_batch_submit(NULL, &good, 1, NULL));
   REFUSED(ssmrt_batch_read(batch, "logits", 0, 1, &logit, sizeof logit));
+  const SsmrtSampling* const later[] = {&sampling, &sampling};
+  REFUSED(ssmrt_batch_sample(batch, later, 1));  // the last step has no logits
+  REFUSED(ssmrt_batch_sample(batch, later, 2));
+  REFUSED(ssmrt_batch_set_token_states(batch, &logit, 1));
   sampling.top_p = 2;
   REFUSED(ssmrt_batch_submit(batch, &good, 1, NULL));
 }
