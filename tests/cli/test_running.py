@@ -21,11 +21,12 @@ def negate(tmp_path):
     return save_graph(tmp_path / "negate.onnx", graph)
 
 
-def test_generate_prints_upstreams_greedy_text(ssmrt, exported, checkpoint):
+@pytest.mark.parametrize("drafts", [[], ["--draft-tokens", 0]], ids=["drafts", "plain"])
+def test_generate_prints_upstreams_greedy_text(drafts, ssmrt, exported, checkpoint):
     expected = np.load(checkpoint("mamba2") / "expected.npz")
     prompt, reply = (bytes(expected[k][0].tolist()).decode() for k in ("prompt_ids", "greedy_ids"))
     options = ["--max-tokens", 48, "--temperature", 0, "--device", "cpu", "--threads", 1]
-    assert ssmrt("generate", exported("mamba2"), prompt, *options) == (0, reply + "\n", "")
+    assert ssmrt("generate", exported("mamba2"), prompt, *options, *drafts) == (0, reply + "\n", "")
 
 
 def test_generate_follows_a_schema_file_with_a_bom(ssmrt, exported, tmp_path):
@@ -40,6 +41,7 @@ def test_generate_follows_a_schema_file_with_a_bom(ssmrt, exported, tmp_path):
         (["x", "--device", "cuda:99"], "cannot be used"),
         (["x", "--temperature", "-1"], "temperature must be"),
         (["x", "--threads", "0"], "threads must be"),
+        (["x", "--draft-tokens", "-1"], "--draft-tokens"),
         (["x", "--chat"], "no chat template"),
         ([""], "prompt is empty"),
     ],

@@ -268,16 +268,10 @@ OrtNodeComputeInfo* ExecutionProvider::compile_language_model(const OrtGraph* gi
   std::unique_ptr<GenaiAdapter> genai = GenaiAdapter::remove_from(source);
   if (genai) verify_genai_weights(source, metadata_);
   const auto model = model_.lock();
-<<<<<<< HEAD
   generation::tie_token_states(source);
   if (model) generation::expose_hidden_states(source, metadata_);
-  auto node = std::make_unique<CompiledNode>(source, std::move(ports), options_, device_, threads_,
-                                             node_outputs, std::move(genai));
-=======
-  if (model) generation::expose_hidden_states(source);
   auto node = std::make_unique<LanguageModelNode>(source, std::move(ports), options_, device_,
                                                   threads_, node_outputs, std::move(genai));
->>>>>>> replay-6
   if (model) node->attach_to(model, metadata_);
   return node.release();
 }

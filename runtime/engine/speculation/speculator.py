@@ -5,6 +5,7 @@ likeliest drafts of all the sequences go in first, for as long as they raise the
 """
 
 import collections.abc
+import math
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -19,8 +20,9 @@ from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 # Drafts must promise this much over plain steps. Breaking off overlapped steps needs more, as the
 # GPU then idles once more than the cost of the verifying step shows.
 _LEAST_GAIN, _LEAST_GAIN_TO_INTERRUPT = 1.05, 1.3
-# A search for drafts that finds none worth verifying is followed by a rest this many times as long.
-_REST_FACTOR = 100
+# After a search that finds nothing worth verifying, it rests for long enough that such searches take
+# at most this share of the time.
+_SEARCH_SHARE, _MOST_RESTING_STEPS = 0.01, 32
 
 
 class Speculator:
@@ -28,7 +30,7 @@ class Speculator:
 
     def __init__(self, most: int, costs: StepCosts, head: PredictionHead | None = None) -> None:
         self._most, self._costs, self._head = most, costs, head
-        self._resting_until = 0.0
+        self._resting_steps = 0
         self._head_seconds = 0.0
         """Spent on the drafts for the current step. They are no part of its own cost."""
 
@@ -38,12 +40,13 @@ class Speculator:
             return False
         if self._head_depth(len(sequences)):
             return True
-        if (started := time.perf_counter()) < self._resting_until:
+        if self._resting_steps > 0:
             return False
+        started = time.perf_counter()
         chances = {s: s.lookup.propose(self._most + 1).chances[1:] for s in sequences}
         if self._choose(chances, len(sequences), _LEAST_GAIN_TO_INTERRUPT):
             return True
-        self._rest(started)
+        self._rest(started, len(sequences))
         return False
 
     def add_drafts(
@@ -76,6 +79,7 @@ class Speculator:
         """Learns from a step whose tokens the sequences now have."""
         if not self._most:
             return
+        self._resting_steps -= 1
         if self._head is not None:
             self._head.observe(chunks, step if self._head.INPUT in outputs else None)
         seconds, self._head_seconds = seconds - self._head_seconds, 0
@@ -87,7 +91,7 @@ class Speculator:
     ) -> dict[Sequence, collections.abc.Sequence[int]]:
         """None beside a prompt, whose step is bound by arithmetic and has no time to spare."""
         started, depth = time.perf_counter(), self._head_depth(len(chunks))
-        if (not depth and started < self._resting_until) or not self._costs.seconds(len(chunks)):
+        if (not depth and self._resting_steps > 0) or not self._costs.seconds(len(chunks)):
             return {}
         if any(chunk.length > self._most or not chunk.sequence.generated for chunk in chunks):
             return {}
@@ -98,7 +102,7 @@ class Speculator:
             self._head_seconds = time.perf_counter() - started
         chances = {sequence: proposal.chances for sequence, proposal in proposals.items()}
         if not (counts := self._choose(chances, len(chunks), _LEAST_GAIN)) and not depth:
-            self._rest(started)
+            self._rest(started, len(chunks))
         return {sequence: proposals[sequence].tokens[:count] for sequence, count in counts.items()}
 
     def _room(self, chunk: ScheduledChunk[Sequence], scheduler: Scheduler[Sequence]) -> int:
@@ -160,6 +164,6 @@ class Speculator:
     def _seconds(self, sequences: int, drafts: int) -> float:
         return self._costs.seconds(sequences, drafts) or self._costs.shape(sequences, drafts)
 
-    def _rest(self, started: float) -> None:
-        now = time.perf_counter()
-        self._resting_until = now + _REST_FACTOR * (now - started)
+    def _rest(self, started: float, sequences: int) -> None:
+        steps = (time.perf_counter() - started) / _SEARCH_SHARE / self._seconds(sequences, 0)
+        self._resting_steps = min(math.ceil(steps), _MOST_RESTING_STEPS)

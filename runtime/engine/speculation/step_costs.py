@@ -19,12 +19,9 @@ _DRAFTING_FACTOR = 1.1
 class _Scale:
     def __init__(self) -> None:
         self.recent: deque[float] = deque(maxlen=_WINDOW)
-        self.renewed_at = 0
-
-    @property
-    def value(self) -> float:
+        self.value = 0.0
         """The lower quartile. Any step may stall, and few are quicker than they should be."""
-        return sorted(self.recent)[len(self.recent) // 4]
+        self.renewed_at = 0
 
 
 class StepCosts:
@@ -45,6 +42,7 @@ class StepCosts:
         if scale is None or self._steps - scale.renewed_at > _LIFETIME_STEPS:
             scale = self._scales[bucket] = _Scale()
         scale.recent.append(seconds / self.shape(sequences, drafts))
+        scale.value = sorted(scale.recent)[len(scale.recent) // 4]
         scale.renewed_at = self._steps
 
     def seconds(self, sequences: int, drafts: int = 0) -> float | None:

@@ -1,18 +1,15 @@
 """Making the engine's choice of drafts independent of the clock."""
 
 import random
-from unittest import mock
 
 from ssmrt.runtime.engine.speculation.acceptance import Proposal
 from ssmrt.runtime.engine.speculation.prompt_lookup import PromptLookup
-from ssmrt.runtime.engine.speculation.speculator import Speculator
 from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 
 
 def set_costs(patch, each_draft=0.0):
     """A step takes a second, and each of its drafts this much more."""
     patch.setattr(StepCosts, "seconds", lambda _, sequences, drafts=0: 1 + each_draft * drafts)
-    patch.setattr(Speculator, "_rest", mock.Mock())
 
 
 def draft_from(patch, texts, token_count, errors=0.2):
