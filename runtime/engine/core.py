@@ -139,7 +139,7 @@ class EngineCore:
             for sequence, start, length, _, _ in chunks:
                 sequence.computed = start + length
                 if sequence.snapshot_points or sequence.computed == len(sequence.group.prompt):
-                    self._take_snapshot(sequence, submitted)
+                    self._take_snapshot(sequence, submitted, behind)
         except InferenceError as error:
             self._isolate(chunks, error)
 
@@ -169,19 +169,24 @@ class EngineCore:
             self._scheduler.preempt(victim)
         return self._scheduler.schedule(continuing)
 
-    def _take_snapshot(self, sequence: Sequence, submitted: _Submitted) -> None:
+    def _take_snapshot(
+        self, sequence: Sequence, submitted: _Submitted, behind: _Submitted | None
+    ) -> None:
         """Copies the state that the step leaves, if it is wanted, before the next overwrites it."""
-        length = sequence.computed
-        ends_prompt = length == len(sequence.group.prompt) == len(sequence.tokens)
-        if ends_prompt and not sequence.prefill_only:
-            if self._scheduler.worth_saving(sequence, length, sequence.saved):
-                sequence.snapshot_points.add(length)
-            if length in sequence.snapshot_points or sequence.forks:
-                submitted.snapshots[sequence] = self._snapshots.take(sequence)
-        elif length in sequence.snapshot_points:
-            submitted.snapshots[sequence] = self._snapshots.take_for_cache(sequence)
-        if length in sequence.snapshot_points:
-            sequence.saved = length
+        length, taken = sequence.computed, submitted.snapshots
+        ends_prompt = not sequence.generated and _awaits_token(sequence, length)
+        if ends_prompt and self._scheduler.worth_saving(sequence, length, sequence.saved):
+            sequence.snapshot_points.add(length)
+        is_wanted = length in sequence.snapshot_points
+        if is_wanted:
+            # Copies on their way to the cache count against it, so that a GPU has room for them.
+            count = 1 + len(taken) + (len(behind.snapshots) if behind else 0)
+            is_wanted = self._cache.make_room(count * self.capacity.footprint.slot_bytes)
+            sequence.saved, taken[sequence] = length, None
+        if ends_prompt and (is_wanted or sequence.forks):
+            taken[sequence] = self._snapshots.take(sequence)
+        elif is_wanted:
+            taken[sequence] = self._snapshots.take_for_cache(sequence)
 
     # ---- Sample
 

@@ -7,7 +7,7 @@ from ssmrt.runtime.errors import InputError
 from ssmrt.runtime.types.limits import Limits
 
 _TOKENS_WITHOUT_CONTEXT_LIMIT = 1 << 21
-# Copies take more than the cache holds: it evicts after it adds, and its mix of sizes varies.
+# Copies take more than the cache holds: running sequences keep pages, and its mix of sizes varies.
 _CACHE_SLACK = 1.5
 _DEFAULT_SNAPSHOTS, _FEW_SNAPSHOTS = 64, 8
 _TYPICAL_TOKENS = 1024

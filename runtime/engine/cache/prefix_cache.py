@@ -128,8 +128,13 @@ class PrefixCache:
             self._page_holders[id(page)] += 1
             if self._page_holders[id(page)] == 1:
                 self.nbytes += page.nbytes
-        while self.nbytes > self.capacity:
+        self.make_room(0)
+
+    def make_room(self, nbytes: int) -> bool:
+        """Drops snapshots until this many more bytes fit, unless they never would."""
+        while self.capacity - self.nbytes < nbytes <= self.capacity:
             self._remove(*next(iter(self._snapshots)))
+        return nbytes <= self.capacity
 
     def clear(self) -> None:
         for place in list(self._snapshots):

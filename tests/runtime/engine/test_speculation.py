@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -63,6 +64,15 @@ def test_overlapped_and_drafted_steps_give_each_request_its_solo_reply(kind, see
     statistics = engine.statistics
     assert (statistics.running, statistics.pages_used) == (0, 0)
     assert (statistics.accepted_draft_tokens > 0) == (most > 0)
+
+
+def test_snapshots_on_their_way_to_the_cache_count_against_it():
+    """Or a burst of prompts would overflow the room that a GPU has for them."""
+    engine = ToyEngine("recurrent", slots=60, step_tokens=2000, cache_bytes=4 * 10, speculator=Speculator(0, StepCosts(0)))
+    engine.runner.save_slot = mock.Mock(wraps=engine.runner.save_slot)
+    requests = [engine.submit(tokens(17, seed), 2) for seed in range(60)]
+    engine.drain()
+    assert engine.runner.save_slot.call_count == 10 and all(request.done for request in requests)
 
 
 def test_right_drafts_save_their_steps_and_are_counted(monkeypatch):
