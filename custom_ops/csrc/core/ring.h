@@ -50,7 +50,8 @@ struct RingField {
   int32_t start, width;
 };
 
-// What the fields hold is up to an op's kernels. ops/replay.cc gives their sizes.
+// What the fields hold is up to an op's GPU kernels, and ops/replay.cc gives their sizes. The CPU
+// keeps a token's inputs in the same room.
 struct RingLayout {
   RingField keys, values, gates;
   int64_t slot_floats;

@@ -107,6 +107,7 @@ bool StepInputs::choose_packing(const SsmrtChunk* chunks, int32_t count, int64_t
     packing.prefills += !is_short(chunk);
     packing.flushes_prefills |= !is_short(chunk) && cursors[number].held > 0;
     packing.max_length = std::max<int64_t>(packing.max_length, chunk.length);
+    if (is_short(chunk)) packing.short_length = std::max<int64_t>(packing.short_length, chunk.length);
   }
   // One sequence, or one token of each, has few enough sizes as it is.
   packing.is_padded = count > 1 && tokens > count && tokens <= kMostPaddedTokens &&
@@ -166,8 +167,8 @@ void StepInputs::pad() {
   packing_.cursors.resize(sequences);
   ids.resize(padded_count(ids.size()));
   rows.resize(padded_count(rows.size()));
-  const int64_t longest =
-      packing_.prefills ? graph::bucket_of(packing_.max_length) : 1 + signature_.info.max_drafts;
+  if (packing_.short_length > 1) packing_.short_length = 1 + signature_.info.max_drafts;
+  const int64_t longest = packing_.prefills ? graph::bucket_of(packing_.max_length) : packing_.short_length;
   packing_.max_length = std::min<int64_t>(longest, ids.size());
 }
 

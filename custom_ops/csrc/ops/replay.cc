@@ -7,15 +7,15 @@ struct FieldSize {
   int64_t parts, width;
 };
 
-std::optional<RingLayout> lay_out(FieldSize keys, FieldSize values, FieldSize gates) {
+std::optional<RingLayout> lay_out(FieldSize keys, FieldSize values, FieldSize gates, int64_t spare = 0) {
   int64_t floats = 0;
   const auto place = [&](FieldSize size) {
     const RingField field{static_cast<int32_t>(floats), static_cast<int32_t>(size.width)};
     floats += size.parts * kRingEntries * size.width;
     return field;
   };
-  const RingLayout layout{place(keys), place(values), place(gates), floats};
-  return floats <= INT32_MAX ? std::optional(layout) : std::nullopt;
+  const RingLayout layout{place(keys), place(values), place(gates), floats + kRingEntries * spare};
+  return layout.slot_floats <= INT32_MAX ? std::optional(layout) : std::nullopt;
 }
 
 }  // namespace
@@ -30,7 +30,8 @@ std::optional<RingLayout> ring_layout(std::string_view op_type,
   if (op_type == GatedDeltaRule::schema().type) {
     const Shape k = row_shape("k"), v = row_shape("v");
     if (k.rank() != 2 || v.rank() != 2 || !fits(k[1], kMostReplayState)) return std::nullopt;
-    return lay_out({k[0], k[1]}, {v[0], v[1]}, {v[0], row_shape("g").rank() == 2 ? k[1] : 1});
+    const int64_t decays = row_shape("g").rank() == 2 ? k[1] : 1;
+    return lay_out({k[0], k[1]}, {v[0], v[1]}, {v[0], decays}, /*a CPU's betas*/ v[0]);
   }
   const Shape x = row_shape("x"), B = row_shape("B");
   if (op_type == CausalConv1d::schema().type && x.rank() == 1) return lay_out({}, {1, x[0]}, {});

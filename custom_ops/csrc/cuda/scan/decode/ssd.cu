@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     for (int i = 0; i < kChannels; ++i) {
       if (!resumes) continue;
       const auto* at = reinterpret_cast<const uint4*>(from + i * d_state);
-      reinterpret_cast<uint4&>(states[i]) = plan.is_one_wave ? __ldcg(at) : __ldcs(at);
+      reinterpret_cast<uint4&>(states[i]) = __ldcs(at);
     }
     pdl_wait();
     pdl_launch_dependents();
@@ -76,17 +76,20 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     }
     Stored* to = static_cast<Stored*>(op.state.out) + row + n;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      // Streaming saves a large batch 2%. A small state may stay in L2 until the next step.
-      auto* const at = reinterpret_cast<uint4*>(to + i * d_state);
-      const uint4 words = reinterpret_cast<uint4&>(states[i]);
-      plan.is_one_wave ? __stcg(at, words) : __stcs(at, words);
+    for (int i = 0; i < kChannels; ++i) {  // streaming stores save a batch 2%
+      __stcs(reinterpret_cast<uint4*>(to + i * d_state), reinterpret_cast<uint4&>(states[i]));
     }
     if constexpr (kOnePass) break;
   }
 
 #pragma unroll
-  for (float& sum : sums) sum = warp_sum(sum, lanes);
+  for (int distance = 1; distance < 32; distance *= 2) {
+#pragma unroll
+    for (float& sum : sums) {  // without branches, so that the four shuffles overlap
+      const float other = __shfl_xor_sync(kFullMask, sum, distance);
+      sum += distance < lanes ? other : 0;
+    }
+  }
   if (length == 0 || lane > 0 || channel >= head_dim) return;
   float z[kChannels];
   if (op.z.data) load_floats(op.z.row<T>(token) + column, z);

@@ -8,8 +8,7 @@
 #include "cuda/scan/replay/kernels.h"
 #include "cuda/scan/replay/state_tile.cuh"
 
-namespace ssmrt::cuda {
-namespace replay {
+namespace ssmrt::cuda::replay {
 namespace {
 
 constexpr int kChannels = 32, kLanes = 8, kPass = 2 * kLanes;
@@ -110,7 +109,9 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
 }
 
-void run_selective(const Replay<SelectiveScan>& problem, const Context& context) {
+}  // namespace
+
+void run_tokens(const Replay<SelectiveScan>& problem, const Context& context) {
   const SelectiveScan& op = problem.op;
   const int64_t per_group = op.channels / op.groups;
   const size_t shared = sizeof(Staged) + (kRingEntries + kRingTokens) * op.d_state * sizeof(float);
@@ -121,13 +122,4 @@ void run_selective(const Replay<SelectiveScan>& problem, const Context& context)
   });
 }
 
-}  // namespace
-}  // namespace replay
-
-void run(const Replay<SelectiveScan>& problem, const Context& context) {
-  static constexpr Candidate<Replay<SelectiveScan>, Context> kCandidates[] = {
-      {"replay", replay::run_selective}};
-  run_best(kCandidates, problem, context);
-}
-
-}  // namespace ssmrt::cuda
+}  // namespace ssmrt::cuda::replay
