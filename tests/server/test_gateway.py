@@ -19,7 +19,6 @@ from ssmrt.server.http.bodies import _deeper_than
 from ssmrt.server.inference.requests import InferenceRequest
 from ssmrt.server.observability.logs import JsonFormatter
 from tests.runtime.engine.drafting import set_costs
-from tests.runtime.provider.test_steps import HYBRID
 from tests.server.harness import FOR_EVER, PATIENCE, eventually, serving
 from tests.server.toy_models import write_scripted
 
@@ -231,13 +230,13 @@ def test_metrics_count_tokens_and_their_times(toys):
         assert server.metric("ssmrt_requests_total", route="/v1/completions", status="200") == 2
 
 
-def test_metrics_report_the_share_of_drafts_that_were_accepted(monkeypatch):
+def test_metrics_report_the_share_of_drafts_that_were_accepted(exported, monkeypatch):
     set_costs(monkeypatch)
-    with serving({"hybrid": HYBRID}) as server:
-        body = {"prompt": [1, 9, 9, 2], "max_tokens": 40, "logit_bias": {"9": 100}}
+    with serving({"mamba2": exported("mamba2")}) as server:
+        body = {"prompt": "xaay", "max_tokens": 40, "logit_bias": {"97": 100}}
         assert server.post("/v1/completions", json=body).status_code == 200
         drafts, accepted, rate = (
-            server.metric(f"ssmrt_{name}", model="hybrid")
+            server.metric(f"ssmrt_{name}", model="mamba2")
             for name in ("draft_tokens_total", "accepted_draft_tokens_total", "draft_acceptance_rate")
         )
     assert 20 < accepted <= drafts and rate == accepted / drafts

@@ -44,13 +44,19 @@ def test_a_contexts_pools_give_rows_back_as_written_or_saved(device):
     model = LoadedModel(read_model_file(STORED / "0.1" / "fp32"), device, 1)
     layout = stored_layout(model)
     footprint = footprint_of(layout)
-    runner = make_runner(model, layout, Capacity(footprint, 9, 9))
-    check_round_trip(runner.pages, footprint.page_bytes)
+    runner = make_runner(model, layout, Capacity(footprint, 9, 9, *[0 if device == "cpu" else 2] * 2))
+    pages = check_round_trip(runner.pages, footprint.page_bytes)
     expected = check_round_trip(runner.slots, footprint.slot_bytes)
 
-    saved = runner.save_slot(7)
+    saved = runner.save_slot(7, 1)
     runner.slots.write([7], [expected[1]])
     runner.restore_slot(4, saved)
 
     assert isinstance(saved, np.ndarray) == (device == "cpu")
     assert np.array_equal(runner.slots.read([4, 7]), expected[[7, 1]])
+
+    copies = runner.save_pages([2, 5]) + runner.save_pages([3])
+    runner.pages.write([2], [pages[1]])
+    runner.restore_pages([0, 1, 8], copies)
+    assert [isinstance(copy, np.ndarray) for copy in copies] == [device == "cpu"] * 2 + [True]
+    assert np.array_equal(runner.pages.read([0, 1, 8]), pages[[2, 5, 3]])
