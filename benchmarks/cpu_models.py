@@ -113,7 +113,9 @@ def compare(folder, precision, threads, repeats):
     with Generator(prepare(folder, "fp32")[0], "cpu", 1) as exact:
         expected = exact.logits(prompt[:16].tolist())[-1]
 
-    with Generator(export, "cpu", threads, limits=Limits(cache_bytes=0, draft_tokens=0)) as generator:
+    with Generator(
+        export, "cpu", threads, limits=Limits(cache_bytes=0, draft_tokens=0)
+    ) as generator:
         runs = {"ours": lambda: time_ours(generator, prompt)}
         pin_threads()
         logits = {"ours": generator.logits(prompt[:16].tolist())[-1]}

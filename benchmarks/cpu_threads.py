@@ -26,7 +26,9 @@ def main():
     for export in options.exports:
         expected = None
         for threads in options.threads:
-            with Generator(export, "cpu", threads, limits=Limits(cache_bytes=0, draft_tokens=0)) as generator:
+            with Generator(
+                export, "cpu", threads, limits=Limits(cache_bytes=0, draft_tokens=0)
+            ) as generator:
                 logits = generator.logits(list(range(48)))
                 expected = logits if expected is None else expected
                 error = np.linalg.norm(logits - expected) / np.linalg.norm(expected)

@@ -33,7 +33,9 @@ def prepare(folder, shape):
 
 def open_generator(folder, threads, shape="mamba2-130m", **limits):
     prepare(folder, shape)
-    generator = Generator(folder / "export", "cpu", threads, limits=Limits(draft_tokens=0, **limits))
+    generator = Generator(
+        folder / "export", "cpu", threads, limits=Limits(draft_tokens=0, **limits)
+    )
     pin_threads()
     return generator
 

@@ -30,7 +30,9 @@ def megabytes(kind):
 
 def through_generator(folder, device):
     """Functions that give the logits of a prompt's last token, and that generate tokens."""
-    generator = Generator(folder, device, 1, limits=Limits(max_sequences=1, cache_bytes=0, draft_tokens=0))
+    generator = Generator(
+        folder, device, 1, limits=Limits(max_sequences=1, cache_bytes=0, draft_tokens=0)
+    )
 
     def generate(prompt, count):
         sampling = Sampling(max_tokens=count, temperature=0, ignore_end_tokens=True)

@@ -34,7 +34,13 @@ def main():
     parser.add_argument("--state", default="fp32")
     parser.add_argument("--cache", action="store_true", help="leave the server's prefix cache on")
     options = parser.parse_args()
-    flags = ["--state-dtype", options.state, "--draft-tokens", 0, *([] if options.cache else ["--cache-mib", 0])]
+    flags = [
+        "--state-dtype",
+        options.state,
+        "--draft-tokens",
+        0,
+        *([] if options.cache else ["--cache-mib", 0]),
+    ]
     sampling = Sampling(max_tokens=options.tokens, temperature=0, ignore_end_tokens=True)
     body = {"max_tokens": options.tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "return_token_ids": True}
@@ -42,7 +48,9 @@ def main():
     with (
         serve(options.export, "--device", options.device, *flags) as server,
         Generator(
-            options.export, options.device, limits=Limits(cache_bytes=0, draft_tokens=0, state_dtype=options.state)
+            options.export,
+            options.device,
+            limits=Limits(cache_bytes=0, draft_tokens=0, state_dtype=options.state),
         ) as generator,
         ThreadPoolExecutor(options.clients) as pool,
     ):

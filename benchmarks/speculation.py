@@ -19,11 +19,11 @@ from ssmrt.runtime import Chat, Generator, Limits, Sampling
 
 PASSAGE = (
     "The lighthouse at Varde Point was built in 1874, after three ships ran aground there in a "
-    "single winter. Its first keeper, a retired ferry pilot, lit the lamp by hand every evening and "
-    "kept a diary of the weather, the passing boats and the birds that struck the glass. The lamp "
-    "burned whale oil, then paraffin, and has been electric since 1952. Today the tower is run from "
-    "an office on the mainland, and the keeper's cottage is let to visitors in the summer, who must "
-    "carry their own drinking water up the two hundred steps from the jetty."
+    "single winter. Its first keeper, a retired ferry pilot, lit the lamp by hand every evening "
+    "and kept a diary of the weather, the passing boats and the birds that struck the glass. The "
+    "lamp burned whale oil, then paraffin, and has been electric since 1952. Today the tower is "
+    "run from an office on the mainland, and the keeper's cottage is let to visitors in the "
+    "summer, who must carry their own drinking water up the two hundred steps from the jetty."
 )
 GREEDY = Sampling(max_tokens=100, temperature=0, ignore_end_tokens=True)
 SAMPLED = replace(GREEDY, temperature=0.8, top_p=0.95, seed=0)
@@ -33,7 +33,10 @@ STORY = "Write a story about a gardener who finds an old map."
 def cases_for(generator):
     if generator.tokenizer is None:
         noise = replace(SAMPLED, temperature=1, top_p=1)
-        return {"repeat": ([1, 2, 3], replace(GREEDY, logit_bias={7: 100})), "free": ([1, 2, 3], noise)}
+        return {
+            "repeat": ([1, 2, 3], replace(GREEDY, logit_bias={7: 100})),
+            "free": ([1, 2, 3], noise),
+        }
     if generator.metadata.chat_template is None:
         repeat, story = f"{PASSAGE}\n{PASSAGE[:20]}", "def read(self, "
     else:
@@ -91,7 +94,11 @@ def main(arguments=None, timing=contextlib.nullcontext):
     parser.add_argument("--only", nargs="+")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args(arguments)
-    limits = Limits(max_sequences=max(options.batch), state_bytes=(256 << 20) * max(options.batch), cache_bytes=0)
+    limits = Limits(
+        max_sequences=max(options.batch),
+        state_bytes=(256 << 20) * max(options.batch),
+        cache_bytes=0,
+    )
     model = options.export, options.device, options.threads
     with (
         Generator(*model, limits=limits) as drafting,

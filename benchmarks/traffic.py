@@ -67,7 +67,9 @@ def run_clients(generator, case, clients, requests, seed):
     sizes, tokens = np.random.default_rng(0), np.random.default_rng(seed)
 
     def request():
-        prompt = tokens.integers(generator.metadata.token_count, size=sizes.integers(*PROMPT_TOKENS))
+        prompt = tokens.integers(
+            generator.metadata.token_count, size=sizes.integers(*PROMPT_TOKENS)
+        )
         options = {"temperature": 0, "max_tokens": int(sizes.integers(*REPLY_TOKENS))}
         return prompt.tolist(), Sampling(ignore_end_tokens=True, **options | CASES[case])
 
@@ -117,13 +119,18 @@ def main(arguments=None, timing=contextlib.nullcontext):
     parser.add_argument("--state-gib", type=int, default=16)
     options = parser.parse_args(arguments)
     export = with_tokenizer(prepare(options.folder, options.model)[1], options.tokenizer)
-    limits = Limits(max_sequences=options.clients, state_bytes=options.state_gib << 30, draft_tokens=0)
+    limits = Limits(
+        max_sequences=options.clients, state_bytes=options.state_gib << 30, draft_tokens=0
+    )
     with contextlib.ExitStack() as stack:
 
         def opened(limits):
             return stack.enter_context(Generator(export, options.device, limits=limits))
 
-        bare, cases = opened(replace(limits, cache_bytes=0)), dict.fromkeys(["greedy", *options.only])
+        bare, cases = (
+            opened(replace(limits, cache_bytes=0)),
+            dict.fromkeys(["greedy", *options.only]),
+        )
         generators = {case: opened(limits) if case == "cache" else bare for case in cases}
         for case, generator in generators.items():
             check(generator, case)
@@ -137,7 +144,10 @@ def main(arguments=None, timing=contextlib.nullcontext):
                     best[case] = max(best[case], measured)
     for case, (rate, steps) in best.items():
         share = rate / best["greedy"][0]
-        print(f"{options.model} {case:8} {rate:9,.0f} tokens/s {share:5.0%} in {steps} steps", flush=True)
+        print(
+            f"{options.model} {case:8} {rate:9,.0f} tokens/s {share:5.0%} in {steps} steps",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

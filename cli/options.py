@@ -23,8 +23,8 @@ DraftTokens = Annotated[
     int | None,
     typer.Option(
         min=0,
-        help="Most tokens to draft in a step; 0 turns speculative decoding off. Default: the engine "
-        "decides.",
+        help="Most tokens to draft in a step; 0 turns speculative decoding off. Default: the "
+        "engine decides.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -28,7 +28,11 @@ _AXIS_NAMES = {
 
 def step(model: LanguageModel, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """One step in PyTorch, with the graph's names for the inputs and outputs."""
-    run = partial(model.step_after, feeds[TOKEN_STATES]) if isinstance(model, PredictionHead) else model.step
+    run = (
+        partial(model.step_after, feeds[TOKEN_STATES])
+        if isinstance(model, PredictionHead)
+        else model.step
+    )
     logits, present = run(
         feeds["input_ids"],
         feeds["offsets"],

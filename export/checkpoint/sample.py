@@ -61,7 +61,9 @@ class Sample:
             ids = torch.randint(model.config.token_count, (sum(new.values()),), generator=random)
             steps.append(_feeds(ids, new, consumed, specs))
             if isinstance(model, PredictionHead):
-                steps[-1][TOKEN_STATES] = torch.randn(len(ids), model.config.d_model, generator=random)
+                steps[-1][TOKEN_STATES] = torch.randn(
+                    len(ids), model.config.d_model, generator=random
+                )
             for slot, length in new.items():
                 consumed[slot] += length
         return cls(tuple(steps), specs)

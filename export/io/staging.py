@@ -12,7 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ssmrt.export.errors import ExportError
-from ssmrt.export.io.ownership import GENAI_GRAPH, earlier_genai_files, earlier_head_files, earlier_model
+from ssmrt.export.io.ownership import (
+    GENAI_GRAPH,
+    earlier_genai_files,
+    earlier_head_files,
+    earlier_model,
+)
 from ssmrt.export.io.workspace import Workspace, unwinding_on_sigterm, workspace_in
 from ssmrt.runtime.format.contents import private_folder
 from ssmrt.runtime.format.metadata import MODEL_FILE, TOKENIZER_FILE

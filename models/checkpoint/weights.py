@@ -63,10 +63,14 @@ class Layout:
     unused: tuple[str, ...] = ()
 
 
-def layer_names(layers: Iterable[int], names: Names, root: str = "") -> dict[str, tuple[Source, ...]]:
+def layer_names(
+    layers: Iterable[int], names: Names, root: str = ""
+) -> dict[str, tuple[Source, ...]]:
     """Repeat a table whose names are relative to one block and one stored layer."""
     return {
-        f"blocks.{layer}.{ours}": tuple(_affixed(s, f"{root}layers.{layer}.") for s in _options(stored))
+        f"blocks.{layer}.{ours}": tuple(
+            _affixed(s, f"{root}layers.{layer}.") for s in _options(stored)
+        )
         for layer in layers
         for ours, stored in names.items()
     }

@@ -5,7 +5,14 @@ from dataclasses import replace
 
 from ssmrt.models.checkpoint.settings import Settings
 from ssmrt.models.checkpoint.weights import Joined, Layout, Names, PerExpert, Rows, layer_names
-from ssmrt.models.config import AttentionConfig, BlockConfig, DeltaConfig, ExpertsConfig, ModelConfig, NormConfig
+from ssmrt.models.config import (
+    AttentionConfig,
+    BlockConfig,
+    DeltaConfig,
+    ExpertsConfig,
+    ModelConfig,
+    NormConfig,
+)
 from ssmrt.models.families.names import LLAMA_NAMES, expert_names
 from ssmrt.models.families.rotary import read_rotary
 from ssmrt.models.families.shared_keys import (

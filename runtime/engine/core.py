@@ -21,6 +21,7 @@ from ssmrt.runtime.engine.cache.prefix_cache import Hit, PrefixCache, Snapshot
 from ssmrt.runtime.engine.cache.snapshots import Snapshots
 from ssmrt.runtime.engine.runners.base import ModelRunner, Sample, Step, StepInput
 from ssmrt.runtime.engine.sampling.grammar import wait_for_any
+from ssmrt.runtime.engine.sampling.params import SamplingParams
 from ssmrt.runtime.engine.scheduler import ScheduledChunk, Scheduler
 from ssmrt.runtime.engine.sequence import Outcome, Sequence, SequenceGroup
 from ssmrt.runtime.engine.speculation.speculator import Speculator
@@ -134,7 +135,7 @@ class EngineCore:
         outputs.update(self._speculator.outputs(len(self._scheduler.running)))
         self._counts["steps"] += 1
         try:
-            step = self._runner.submit(StepInput(chunks, outputs, behind and continuing))
+            step = self._runner.submit(StepInput(chunks, outputs, continuing if behind else None))
             self._in_flight = submitted = _Submitted(chunks, outputs, step, started)
             for sequence, start, length, _, _ in chunks:
                 sequence.computed = start + length
@@ -192,7 +193,7 @@ class EngineCore:
 
     def _sample(self, submitted: _Submitted) -> None:
         """Every earlier token has been processed by now, so each sequence knows its next rules."""
-        samplings, sampled = [], submitted.sampled
+        samplings, sampled = list[SamplingParams | None](), submitted.sampled
         is_read = bool(submitted.snapshots or submitted.outputs - {"logits"})
         is_few = len(submitted.chunks) <= _FEW_SEQUENCES
         for sequence, start, length, _, drafts in submitted.chunks:
@@ -229,7 +230,12 @@ class EngineCore:
             try:
                 if sequence.slot < 0:  # it has ended since the step was submitted
                     pass
-                elif drafts or sequence not in submitted.sampled or not sequence.generated or sequence.snapshot_points:
+                elif (
+                    drafts
+                    or sequence not in submitted.sampled
+                    or not sequence.generated
+                    or sequence.snapshot_points
+                ):
                     self._process(chunk, submitted, row, samples[first : first + 1 + len(drafts)])
                 elif self._emit(sequence, samples[first]) and sequence.forced_tokens:
                     self._advance(sequence)

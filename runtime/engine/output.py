@@ -82,7 +82,9 @@ class ReplyOutput:
                 self._parser.finish()
             stop_string = self._text.stop_string if self._text else None
         text, self._unsent = self._unsent, ""
-        reasoning, content, calls = self._parser.drain() if self._parser else ("", text * self._is_chat, ())
+        reasoning, content, calls = (
+            self._parser.drain() if self._parser else ("", text * self._is_chat, ())
+        )
         return Chunk(
             self._index,
             text,

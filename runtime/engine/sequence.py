@@ -16,7 +16,12 @@ from ssmrt.runtime.engine.planning import ReplyPlan
 from ssmrt.runtime.engine.runners.base import Sample
 from ssmrt.runtime.engine.sampling.grammar import Matcher, Matchers
 from ssmrt.runtime.engine.sampling.params import SamplingParams, only
-from ssmrt.runtime.engine.sampling.reference import Floats, Logprobs, log_probabilities, require_finite
+from ssmrt.runtime.engine.sampling.reference import (
+    Floats,
+    Logprobs,
+    log_probabilities,
+    require_finite,
+)
 from ssmrt.runtime.engine.sampling.rules import depend_on_tokens, rule_biases
 from ssmrt.runtime.engine.scheduler import SequenceData
 from ssmrt.runtime.engine.speculation.prompt_lookup import PromptLookup
@@ -94,7 +99,7 @@ class Sequence(SequenceData):
         self.generated = 0
         self.matcher: Matcher | None = None
         self.forks: list[Sequence] = []
-        """The request's other sequences, until they start from this one's state after the prompt."""
+        """The request's other sequences, until they start from its state after the prompt."""
         self.outcomes: deque[tuple[int | None, Outcome]] = deque()
         """Of its next tokens. Each after the first holds only if it follows the draft beside it."""
         self.lookup = PromptLookup(self.tokens)
@@ -236,7 +241,9 @@ class Sequence(SequenceData):
 
     def end(self, reason: FinishReason) -> Chunk:
         """The last chunk of a reply that ends without another token."""
-        scores = () if reason == "cancelled" or self.generated else tuple(self.group.prompt_logprobs)
+        scores = (
+            () if reason == "cancelled" or self.generated else tuple(self.group.prompt_logprobs)
+        )
         return self._chunk(reason, prompt_logprobs=scores)
 
     def conversation(self) -> Chat | None:

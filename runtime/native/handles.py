@@ -191,7 +191,9 @@ class Batch(_Handle):
 
     def sample(self, samplings: Sequence[int]) -> None:
         """For each sample, the address of its `SsmrtSampling`, or 0."""
-        _check(self._library.ssmrt_batch_sample(self, array("Q", samplings).tobytes(), len(samplings)))
+        _check(
+            self._library.ssmrt_batch_sample(self, array("Q", samplings).tobytes(), len(samplings))
+        )
 
     def keep(self) -> None:
         _check(self._library.ssmrt_batch_keep(self))

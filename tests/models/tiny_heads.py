@@ -33,7 +33,7 @@ def save(name, folder):
 
 
 def run(weights, states, tokens):
-    """The head's logits and states. `states[t]` is the model's after the token before `tokens[t]`."""
+    """The head's logits and states. `states[t]` is the model's before it reads `tokens[t]`."""
     shared, w = under(weights), under(weights, "mtp.")
     embedded = _norm(w, "pre_fc_norm_embedding", shared["embedding.weight"][tokens])
     x = linear(w, "fc", torch.cat([embedded, _norm(w, "pre_fc_norm_hidden", states.double())], -1))

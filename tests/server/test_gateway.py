@@ -237,7 +237,11 @@ def test_metrics_report_the_share_of_drafts_that_were_accepted(exported, monkeyp
         assert server.post("/v1/completions", json=body).status_code == 200
         drafts, accepted, rate = (
             server.metric(f"ssmrt_{name}", model="mamba2")
-            for name in ("draft_tokens_total", "accepted_draft_tokens_total", "draft_acceptance_rate")
+            for name in (
+                "draft_tokens_total",
+                "accepted_draft_tokens_total",
+                "draft_acceptance_rate",
+            )
         )
     assert 20 < accepted <= drafts and rate == accepted / drafts
 

@@ -85,7 +85,8 @@ void Variant::check(const Frame& frame, const std::vector<SourceTensor>& declare
   for (size_t port = 0; port < declared.size(); ++port) {
     const int counter = program.buffers[port].counted_by;  // the inputs are the first buffers
     if (frame.inputs[port].shape[0] != frame.inputs[counter].shape[0]) {
-      throw InvalidArgument(declared[port].name + " must have as many rows as " + declared[counter].name);
+      throw InvalidArgument(declared[port].name + " must have as many rows as " +
+                            declared[counter].name);
     }
   }
   for (const auto& [kind, steps] : checks_) {

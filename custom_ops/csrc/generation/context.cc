@@ -260,7 +260,8 @@ void Context::enqueue_sampling(Batch& batch, const SsmrtSampling* const* samplin
 
 void Context::require_last_step(const Batch& batch, const char* action) const {
   if (batch.step != 0 && batch.step == submitted_) return;
-  throw InvalidArgument(std::string("only the outputs of the context's last step can be ") + action);
+  throw InvalidArgument(std::string("only the outputs of the context's last step can be ") +
+                        action);
 }
 
 // Adds work to the last step, which a wait for it then includes.
@@ -334,10 +335,12 @@ void Context::read(const Batch& batch, std::string_view name, int64_t first_row,
   }
   wait_for_step(batch.step);
   const char* const from = batch.outputs[at].data;
-  if (info.first_axis != SSMRT_TOKENS) return device().copy(to, from + first_row * row_bytes, bytes);
+  if (info.first_axis != SSMRT_TOKENS)
+    return device().copy(to, from + first_row * row_bytes, bytes);
   int64_t row = 0;  // the step may have put the chunks in another order
   for (const auto& [begin, end] : batch.token_ranges) {
-    const int64_t low = std::max(row, first_row), high = std::min(row + end - begin, first_row + rows);
+    const int64_t low = std::max(row, first_row),
+                  high = std::min(row + end - begin, first_row + rows);
     if (low < high) {
       device().copy(static_cast<char*>(to) + (low - first_row) * row_bytes,
                     from + (begin + low - row) * row_bytes, (high - low) * row_bytes);
@@ -374,8 +377,9 @@ void Context::flush(const int32_t* slots, int64_t count, Queue& queue) {
     flushed_after_ = submitted_;
     queue.copy(const_cast<int32_t*>(indices.device), from, bytes);
   };
-  execution_.enqueue(inputs, [&](size_t port, const Shape&) { return pool_outputs_[port]; }, send,
-                     flush_inputs_.packing());
+  execution_.enqueue(
+      inputs, [&](size_t port, const Shape&) { return pool_outputs_[port]; }, send,
+      flush_inputs_.packing());
   for (const RingCursor& cursor : cursors) rings_.clear(cursor.slot);
 }
 

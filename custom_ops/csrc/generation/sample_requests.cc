@@ -51,9 +51,8 @@ SampleRequest SampleRequests::request_for(const SsmrtSampling& options, const Sa
   request.top_k = options.top_k < token_count_ ? options.top_k : 0;
   request.logprobs = std::min(options.logprobs, token_count_);
   request.counts_row = -1;
-  collect_edits(options, penalises(options)
-                             ? use_counts(options, place.slot, request)
-                             : options.history_length);
+  collect_edits(options, penalises(options) ? use_counts(options, place.slot, request)
+                                            : options.history_length);
   request.edits = {append(edits_.data(), edits_.size() * sizeof(LogitEdit)),
                    static_cast<int32_t>(edits_.size())};
   const int32_t mask_bytes = options.allowed ? (token_count_ + 7) / 8 : 0;
@@ -68,7 +67,8 @@ int32_t SampleRequests::use_counts(const SsmrtSampling& options, int32_t slot,
   if (slot < 0 || slot >= counted_slots_) return 0;
   auto& [tokens, prompt_length, last_pack] = counted_[slot];
   const bool may_update = std::exchange(last_pack, packs_) != packs_;
-  if (prompt_length != options.prompt_length || tokens.size() > static_cast<size_t>(options.history_length) ||
+  if (prompt_length != options.prompt_length ||
+      tokens.size() > static_cast<size_t>(options.history_length) ||
       !std::equal(tokens.begin(), tokens.end(), options.history)) {
     if (!may_update) return 0;
     tokens.clear();
@@ -140,7 +140,8 @@ void SampleRequests::collect_edits(const SsmrtSampling& options, int32_t first_t
 // Returns its offset. It is padded, so that the whole can be copied in wide words.
 int32_t SampleRequests::append(const void* data, size_t size) {
   const size_t offset = bytes_.size();
-  if (offset + size > INT32_MAX) throw InvalidArgument("the batch's sampling options are too large");
+  if (offset + size > INT32_MAX)
+    throw InvalidArgument("the batch's sampling options are too large");
   bytes_.insert(bytes_.end(), static_cast<const char*>(data),
                 static_cast<const char*>(data) + size);
   bytes_.resize(bytes_.size() + -bytes_.size() % alignof(SampleRequest));

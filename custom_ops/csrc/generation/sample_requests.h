@@ -18,7 +18,8 @@ struct SamplePlace {
 class SampleRequests {
  public:
   // With `counted_slots`, the device has a row of token counts for each slot. Most of a history
-  // then crosses the bus once, so a penalty costs a step no more in a long text than in a short one.
+  // then crosses the bus once, so a penalty costs a step no more in a long text than in a short
+  // one.
   explicit SampleRequests(int32_t token_count, int64_t counted_slots = 0)
       : token_count_(token_count), counted_slots_(counted_slots) {}
 

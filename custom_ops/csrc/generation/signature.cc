@@ -60,7 +60,8 @@ void tie_token_states(graph::Source& source) {
   }
 }
 
-Signature::Signature(const graph::Compiled& compiled, const graph::Device& device, const files::Metadata& entries)
+Signature::Signature(const graph::Compiled& compiled, const graph::Device& device,
+                     const files::Metadata& entries)
     : metadata(entries), language(files::read_language(entries)), output_names_(compiled.outputs) {
   const graph::Program& program = compiled.common.program;
   for (const graph::SourceTensor& input : compiled.inputs) input_names_.push_back(input.name);
@@ -158,8 +159,10 @@ void Signature::add_rings(const graph::Program& program, bool is_on_gpu) {
       return;
     }
     found[program[state].port] = *layout;
-    // Mamba-1 pays an exponential for each element of every entry, and MIMO two terms for each rank.
-    replays_cheaply &= !call->is("SelectiveScan") && !(call->is("Mamba3Scan") && row_shape("B")[0] > 1);
+    // Mamba-1 pays an exponential for each element of every entry, and MIMO two terms for each
+    // rank.
+    replays_cheaply &=
+        !call->is("SelectiveScan") && !(call->is("Mamba3Scan") && row_shape("B")[0] > 1);
     if (!call->is("CausalConv1d")) deferrable = std::max(deferrable, state.width());
   }
   rings = std::move(found);

@@ -30,7 +30,8 @@ void tie_token_states(graph::Source& source);
 class Signature {
  public:
   // Throws Unsupported for any other graph.
-  Signature(const graph::Compiled& compiled, const graph::Device& device, const files::Metadata& metadata);
+  Signature(const graph::Compiled& compiled, const graph::Device& device,
+            const files::Metadata& metadata);
   Signature(const Signature&) = delete;
 
   // Throws InvalidArgument for a name that is not among `outputs`.
@@ -51,7 +52,7 @@ class Signature {
   std::vector<Ports> pool_ports, output_ports;
   std::array<int, kIndexInputs> index_ports;  // -1 where the graph lacks one
   size_t logits = 0;                          // among `outputs`
-  int token_states_port = -1;  // a prediction head's further input
+  int token_states_port = -1;                 // a prediction head's further input
   int64_t token_state_width = 0;
   std::map<int, RingLayout> rings;  // by the input that is each op's `state`
   // The largest state of one layer whose writing is worth deferring; 0 if there is none.

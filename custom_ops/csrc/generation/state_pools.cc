@@ -98,7 +98,8 @@ std::vector<Copy> StatePools::copies_between(const int32_t* from, const int32_t*
     }
     for (const Pool& pool : pools_) {
       char* const first = pool.memory.get();
-      copies.push_back({first + to[i] * pool.row_bytes, first + from[i] * pool.row_bytes, pool.row_bytes});
+      copies.push_back(
+          {first + to[i] * pool.row_bytes, first + from[i] * pool.row_bytes, pool.row_bytes});
     }
   }
   return copies;

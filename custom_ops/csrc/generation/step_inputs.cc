@@ -9,7 +9,11 @@ constexpr int64_t kMostPaddedTokens = 2048, kMostPaddedPrefills = 4;
 
 // A GEMV takes up to 8 rows. Beyond that, a GEMM's time rises only with whole tiles of rows.
 int64_t padded_count(int64_t count) {
-  const int64_t step = count <= 8 ? 1 : count <= 64 ? 8 : count <= 256 ? 32 : count <= 1024 ? 64 : 128;
+  const int64_t step = count <= 8      ? 1
+                       : count <= 64   ? 8
+                       : count <= 256  ? 32
+                       : count <= 1024 ? 64
+                                       : 128;
   return (count + step - 1) / step * step;
 }
 
@@ -107,7 +111,8 @@ bool StepInputs::choose_packing(const SsmrtChunk* chunks, int32_t count, int64_t
     packing.prefills += !is_short(chunk);
     packing.flushes_prefills |= !is_short(chunk) && cursors[number].held > 0;
     packing.max_length = std::max<int64_t>(packing.max_length, chunk.length);
-    if (is_short(chunk)) packing.short_length = std::max<int64_t>(packing.short_length, chunk.length);
+    if (is_short(chunk))
+      packing.short_length = std::max<int64_t>(packing.short_length, chunk.length);
   }
   // One sequence, or one token of each, has few enough sizes as it is.
   packing.is_padded = count > 1 && tokens > count && tokens <= kMostPaddedTokens &&
@@ -143,7 +148,8 @@ void StepInputs::add_sequence(int32_t slot, int32_t past_length, const int32_t* 
   indices_[kPastLengths].push_back(past_length);
   std::vector<int32_t>& table = indices_[kBlockTable];
   table.insert(table.end(), pages, pages + page_count);
-  table.resize(indices_[kSlots].size() * table_width_, -1);  // which the op refuses, if it is needed
+  table.resize(indices_[kSlots].size() * table_width_,
+               -1);  // which the op refuses, if it is needed
 }
 
 // `end` is one past the chunk's last token.
@@ -168,7 +174,8 @@ void StepInputs::pad() {
   ids.resize(padded_count(ids.size()));
   rows.resize(padded_count(rows.size()));
   if (packing_.short_length > 1) packing_.short_length = 1 + signature_.info.max_drafts;
-  const int64_t longest = packing_.prefills ? graph::bucket_of(packing_.max_length) : packing_.short_length;
+  const int64_t longest =
+      packing_.prefills ? graph::bucket_of(packing_.max_length) : packing_.short_length;
   packing_.max_length = std::min<int64_t>(longest, ids.size());
 }
 

@@ -6,8 +6,8 @@
 namespace ssmrt {
 
 // `from` holds the indices, and then a source for each of `source_count` token ids, which start at
-// the index `first_id`. A source that is not negative names the sample of the last step that is that
-// token. So a step can be enqueued before the host knows its input.
+// the index `first_id`. A source that is not negative names the sample of the last step that is
+// that token. So a step can be enqueued before the host knows its input.
 struct BatchUpload {
   const int32_t* from;
   int32_t* indices;

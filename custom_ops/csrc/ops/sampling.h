@@ -52,7 +52,8 @@ struct alignas(16) SampleRequest {
   Payload<LogitEdit> edits;  // at most one for a token
   Payload<uint8_t> allowed;  // a bit for each token
   int32_t counts_row;        // -1 if the edits have all of its history
-  // Tokens to add to that row before any request samples. The row starts again if none is `counted`.
+  // Tokens to add to that row before any request samples. The row starts again if none is
+  // `counted`.
   Payload<int32_t> uncounted;
   int32_t counted, prompt_length;
 
@@ -75,8 +76,8 @@ struct Sampling {
   const char* requests;  // and then their payloads
   const float* logits;
   int64_t stride;
-  float* scratch;        // a row of whole blocks for each request
-  int32_t* next_ids;     // by sample, for the next step: a valid id even after a failure
+  float* scratch;     // a row of whole blocks for each request
+  int32_t* next_ids;  // by sample, for the next step: a valid id even after a failure
   SsmrtSample* samples;
   TokenCount* counts;  // (slots, token_count), for penalties; only a GPU has them
   bool updates_counts;

@@ -32,7 +32,7 @@ class Step(Protocol):
     def keep(self) -> None:
         """Makes the outputs last beyond the next step."""
 
-    def wait(self) -> Sequence[Sample]:
+    def wait(self) -> list[Sample]:
         """One for each chunk and each draft. After an `InferenceError`, the state is undefined."""
 
     def read(self, output: str, first_row: int, rows: int) -> Floats:

@@ -80,12 +80,25 @@ class NativeRunner(ModelRunner):
                 tokens, source = data.tokens.buffer_info()[0] + TOKEN_BYTES * start, 0
             (pages, page_count), count = data.pages.buffer_info(), len(drafts)
             packed.append(
-                pack(tokens, length + count, source, start, data.slot, pages, page_count, rows, 0, count)
+                pack(
+                    tokens,
+                    length + count,
+                    source,
+                    start,
+                    data.slot,
+                    pages,
+                    page_count,
+                    rows,
+                    0,
+                    count,
+                )
             )
         batch = next(self._batches)
         if step.token_states is not None:
             batch.set_token_states(step.token_states)
-        batch.submit(packed, step.outputs, sum(len(chunk.drafts) for chunk in step.chunks) if drafted else 0)
+        batch.submit(
+            packed, step.outputs, sum(len(chunk.drafts) for chunk in step.chunks) if drafted else 0
+        )
         return _NativeStep(batch, step.chunks, self._row_types, may_be_followed=self.depth > 0)
 
     def sample(self, logits: Floats, params: SamplingParams, position: int) -> Sample:
@@ -158,7 +171,7 @@ class _NativeStep:
         if self._may_be_followed:
             self._batch.keep()
 
-    def wait(self) -> Sequence[Sample]:
+    def wait(self) -> list[Sample]:
         return _to_samples(self._batch.wait(), self._samplings)
 
     def read(self, output: str, first_row: int, rows: int) -> Floats:

@@ -39,7 +39,7 @@ class _FinishedStep:
     def keep(self) -> None:
         """No step is submitted behind this one."""
 
-    def wait(self) -> Sequence[Sample]:
+    def wait(self) -> list[Sample]:
         return self._samples
 
     def read(self, output: str, first_row: int, rows: int) -> Floats:
@@ -72,7 +72,9 @@ class FeedingRunner(ModelRunner):
         return token, reference.log_probabilities(logits, token, params.logprobs)
 
 
-def _index_feeds(chunks: Sequence[ScheduledChunk[SequenceData]], has_pages: bool) -> dict[str, Array]:
+def _index_feeds(
+    chunks: Sequence[ScheduledChunk[SequenceData]], has_pages: bool
+) -> dict[str, Array]:
     sequences = [chunk.sequence for chunk in chunks]
     tokens, offsets, rows = array("i"), [0], list[int]()
     for data, start, length, wanted, _ in chunks:

@@ -1,8 +1,8 @@
 """Keeping a reply inside a constraint, with llguidance in processes of its own.
 
-The engine waits only briefly for a matcher. A reply whose next mask is late sits out the steps until
-it arrives, so an expensive grammar slows only its own request. `matcher_process.py` is the other
-side, which `matcher_forks.py` starts on Linux and `matcher_pool.py` elsewhere.
+The engine waits only briefly for a matcher. A reply whose next mask is late sits out the steps
+until it arrives, so an expensive grammar slows only its own request. `matcher_process.py` is the
+other side, which `matcher_forks.py` starts on Linux and `matcher_pool.py` elsewhere.
 """
 
 import contextlib

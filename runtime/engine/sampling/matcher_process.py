@@ -126,12 +126,16 @@ def _answers(grammar: str, written: str, vocabulary: _Index) -> Generator[bytes,
 def _past_forced_tokens(
     matcher: llguidance.LLMatcher, vocabulary: llguidance.LLTokenizer
 ) -> tuple[list[int], bytes]:
-    """Takes each token that is the only one in its mask. The mask after them is empty at the end."""
+    """Takes each token that is alone in its mask. The mask after them is empty at the end."""
     forced, deadline = list[int](), time.monotonic() + _FORCING_SECONDS
     while not matcher.is_stopped():
         mask = _next_mask(matcher, vocabulary)
         bits = int.from_bytes(mask, "little") if mask.count(0) == len(mask) - 1 else 0
-        if bits.bit_count() != 1 or len(forced) == MOST_FORCED_TOKENS or time.monotonic() > deadline:
+        if (
+            bits.bit_count() != 1
+            or len(forced) == MOST_FORCED_TOKENS
+            or time.monotonic() > deadline
+        ):
             return forced, mask
         forced.append(bits.bit_length() - 1)
         matcher.consume_token(forced[-1])

@@ -156,7 +156,9 @@ class PredictionHead:
         return drafts
 
     def _submit(self, readers: list[_Reader], states: list[Floats], rows: int) -> Step:
-        chunks = [ScheduledChunk(reader, reader.computed, reader.pending, rows) for reader in readers]
+        chunks = [
+            ScheduledChunk(reader, reader.computed, reader.pending, rows) for reader in readers
+        ]
         outputs = ("logits", "hidden_states") if rows else ()
         step = self._runner.submit(StepInput(chunks, outputs, token_states=np.stack(states)))
         for reader in readers:

@@ -20,8 +20,8 @@ from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 # Drafts must promise this much over plain steps. Breaking off overlapped steps needs more, as the
 # GPU then idles once more than the cost of the verifying step shows.
 _LEAST_GAIN, _LEAST_GAIN_TO_INTERRUPT = 1.05, 1.3
-# After a search that finds nothing worth verifying, it rests for long enough that such searches take
-# at most this share of the time.
+# After a search that finds nothing worth verifying, it rests for long enough that such searches
+# take at most this share of the time.
 _SEARCH_SHARE, _MOST_RESTING_STEPS = 0.01, 32
 
 

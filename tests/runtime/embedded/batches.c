@@ -11,8 +11,8 @@ static int32_t prompt[kPrompt];
 
 static SsmrtChunk chunk(const int32_t* tokens, int32_t length, int32_t past_length, int32_t slot,
                         const SsmrtSampling* sampling) {
-  const SsmrtChunk sequence = {tokens, length,           0,       past_length, slot, kPagesOf[slot],
-                               2,      sampling != NULL, sampling, 0};
+  const SsmrtChunk sequence = {tokens,           length,   0, past_length, slot, kPagesOf[slot], 2,
+                               sampling != NULL, sampling, 0};
   return sequence;
 }
 

@@ -13,7 +13,7 @@ def set_costs(patch, each_draft=0.0):
 
 
 def draft_from(patch, texts, token_count, errors=0.2):
-    """Drafts go on as one of `texts` does, except that some tokens are wrong and some steps have none."""
+    """Drafts go on as one of `texts` does, but some are wrong and some steps have none."""
     dice = random.Random(0)
 
     def propose(lookup, most):

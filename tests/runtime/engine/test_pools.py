@@ -44,7 +44,9 @@ def test_a_contexts_pools_give_rows_back_as_written_or_saved(device):
     model = LoadedModel(read_model_file(STORED / "0.1" / "fp32"), device, 1)
     layout = stored_layout(model)
     footprint = footprint_of(layout)
-    runner = make_runner(model, layout, Capacity(footprint, 9, 9, *[0 if device == "cpu" else 2] * 2))
+    runner = make_runner(
+        model, layout, Capacity(footprint, 9, 9, *[0 if device == "cpu" else 2] * 2)
+    )
     pages = check_round_trip(runner.pages, footprint.page_bytes)
     expected = check_round_trip(runner.slots, footprint.slot_bytes)
 

@@ -68,7 +68,13 @@ def test_overlapped_and_drafted_steps_give_each_request_its_solo_reply(kind, see
 
 def test_snapshots_on_their_way_to_the_cache_count_against_it():
     """Or a burst of prompts would overflow the room that a GPU has for them."""
-    engine = ToyEngine("recurrent", slots=60, step_tokens=2000, cache_bytes=4 * 10, speculator=Speculator(0, StepCosts(0)))
+    engine = ToyEngine(
+        "recurrent",
+        slots=60,
+        step_tokens=2000,
+        cache_bytes=4 * 10,
+        speculator=Speculator(0, StepCosts(0)),
+    )
     engine.runner.save_slot = mock.Mock(wraps=engine.runner.save_slot)
     requests = [engine.submit(tokens(17, seed), 2) for seed in range(60)]
     engine.drain()

@@ -126,7 +126,9 @@ class GpuLikeRunner(ToyRunner):
 
     def _token(self, sequence, token, position):
         indices = {"offsets": [0, 1], "slots": [sequence.slot], "past_lengths": [position]}
-        indices |= {"logit_rows": [0]} | ({"block_table": [sequence.pages]} if sequence.pages else {})
+        indices |= {"logit_rows": [0]} | (
+            {"block_table": [sequence.pages]} if sequence.pages else {}
+        )
         feeds = {name: np.array(values, np.int32) for name, values in indices.items()}
         [logits] = self.run(feeds | {"input_ids": np.array([token])})
         return logits, self.slots.pools and self.slots.pools[0].array[sequence.slot].copy()
@@ -161,7 +163,9 @@ class _GpuLikeStep:
 class ToyEngine:
     """An engine's core over the toy model, stepped by the test. A `speculator` makes it a GPU's."""
 
-    def __init__(self, kind, *, slots=4, pages=400, cache_bytes=1 << 20, step_tokens=64, speculator=None):
+    def __init__(
+        self, kind, *, slots=4, pages=400, cache_bytes=1 << 20, step_tokens=64, speculator=None
+    ):
         float32 = np.dtype(np.float32)
         slot_states = () if kind == "attention" else (StateSpec("0.ssm", float32, (1,)),)
         paged = () if kind == "recurrent" else (StateSpec("1.key", float32, (1, PAGE_SIZE, 1)),)

@@ -122,7 +122,9 @@ def test_steady_decoding_runs_ahead_and_fetches_no_logits(device, ahead, monkeyp
     assert sum(ahead) >= 74 and len(ahead) <= 84
 
 
-def test_penalties_over_long_histories_run_ahead_and_sample_what_numpy_does(device, ahead, tmp_path):
+def test_penalties_over_long_histories_run_ahead_and_sample_what_numpy_does(
+    device, ahead, tmp_path
+):
     """Slots are reused, so the device's counts are dropped as well as extended."""
     random = np.random.default_rng(0)
     folder = bigram(tmp_path, random.standard_normal((8, 300)).astype("f"))

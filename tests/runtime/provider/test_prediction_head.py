@@ -41,7 +41,9 @@ def assert_drafts_follow_the_formula(export, weights, device, tolerance=0.1):
     def noting(head, readers, states, rows):
         step = submit(head, readers, states, rows)
         if rows:
-            steps.append((readers[0].tokens.tolist(), readers[0].drafted[:], step.read("logits", 0, 1)[0]))
+            steps.append(
+                (readers[0].tokens.tolist(), readers[0].drafted[:], step.read("logits", 0, 1)[0])
+            )
         return step
 
     with pytest.MonkeyPatch.context() as patch:
@@ -107,8 +109,14 @@ def _change_metadata(path, old, new):
     [
         (lambda at: (at / "prediction_head.onnx").unlink(), "is missing"),
         (lambda at: (at / "prediction_head.onnx.data").write_bytes(b""), "is truncated"),
-        (lambda at: _change_metadata(at / "prediction_head.onnx", 'print": "', 'print": "0'), "same export"),
-        (lambda at: _change_metadata(at / "model.onnx", 'n": 1, "finger', 'n": 2, "finger'), "version 2"),
+        (
+            lambda at: _change_metadata(at / "prediction_head.onnx", 'print": "', 'print": "0'),
+            "same export",
+        ),
+        (
+            lambda at: _change_metadata(at / "model.onnx", 'n": 1, "finger', 'n": 2, "finger'),
+            "version 2",
+        ),
     ],
 )
 def test_a_model_whose_head_cannot_be_used_warns_and_runs(spoil, reason, tmp_path, caplog):
@@ -121,7 +129,9 @@ def test_a_model_whose_head_cannot_be_used_warns_and_runs(spoil, reason, tmp_pat
 def test_the_compiled_head_refuses_states_that_do_not_match_its_tokens():
     with Session(EXPORT / "prediction_head.onnx", "cpu", 1) as session:
         indices = {"offsets": [0, 3], "slots": [0], "past_lengths": [0], "logit_rows": [2]}
-        feeds = {name: np.int32(value) for name, value in (indices | {"block_table": [[0]]}).items()}
+        feeds = {
+            name: np.int32(value) for name, value in (indices | {"block_table": [[0]]}).items()
+        }
         feeds |= {state.past: np.zeros((1, *state.shape), "f") for state in session.states}
         with pytest.raises(InputError, match="as many rows as input_ids"):
             session.run(feeds | {"input_ids": np.arange(3), "token_states": np.ones((2, 32), "f")})

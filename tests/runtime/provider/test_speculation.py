@@ -26,7 +26,9 @@ def device(request):
 def assert_same(results, expected):
     for result, wanted in zip(results, expected, strict=True):
         for ours, theirs in zip(result.replies, wanted.replies, strict=True):
-            assert replace(ours, logprobs=(), state=None) == replace(theirs, logprobs=(), state=None)
+            assert replace(ours, logprobs=(), state=None) == replace(
+                theirs, logprobs=(), state=None
+            )
             found, logprobs = ([e.logprob for e in each.logprobs] for each in (ours, theirs))
             np.testing.assert_allclose(found, logprobs, atol=2e-3)
 
@@ -72,7 +74,9 @@ def test_every_kind_of_state_undoes_its_drafts(name, device, exported, monkeypat
 
 
 @pytest.mark.parametrize("keep_state", [False, True])
-def test_a_reply_that_stops_among_its_drafts_leaves_the_right_state(keep_state, device, monkeypatch):
+def test_a_reply_that_stops_among_its_drafts_leaves_the_right_state(
+    keep_state, device, monkeypatch
+):
     prompt, long = list(range(20)), replace(SEEDED, ignore_end_tokens=True)
     with Generator(HYBRID, "cpu", 1, limits=PLAIN) as plain:
         reply = plain.generate(prompt, long).token_ids

@@ -173,8 +173,8 @@ typedef struct {
   const int32_t* bias_tokens;
   const float* bias_values;
   int64_t bias_count;
-  // NULL, or a mask as llguidance and XGrammar write it: token t may be sampled if bit t % 8 of byte
-  // t / 8 is set.
+  // NULL, or a mask as llguidance and XGrammar write it: token t may be sampled if bit t % 8 of
+  // byte t / 8 is set.
   const uint8_t* allowed;
   // Added to the position. With it, a prediction head draws the random numbers that its model will.
   int32_t position_offset;
@@ -314,9 +314,9 @@ SSMRT_EXPORT void ssmrt_batch_release(SsmrtBatch* batch);
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_submit(SsmrtBatch* batch, const SsmrtChunk* chunks,
                                             int32_t count, const char* const* outputs);
 
-// Samples the context's last step, if its chunks had no `sampling` and it names the output "logits".
-// So the host can work out masks and histories while the forward pass runs. `samplings` has `count`
-// entries, 1 + drafts for each chunk, of which NULL samples nothing.
+// Samples the context's last step, if its chunks had no `sampling` and it names the output
+// "logits". So the host can work out masks and histories while the forward pass runs. `samplings`
+// has `count` entries, 1 + drafts for each chunk, of which NULL samples nothing.
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_sample(SsmrtBatch* batch,
                                             const SsmrtSampling* const* samplings, int64_t count);
 
