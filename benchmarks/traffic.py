@@ -135,7 +135,7 @@ def main(arguments=None, timing=contextlib.nullcontext):
         for case, generator in generators.items():
             check(generator, case)
             if case in ("greedy", "cache"):  # captures the graphs, and fills the cache
-                run_clients(generator, case, options.clients, 1, seed=0)
+                run_clients(generator, case, options.clients, options.requests, seed=0)
         best = dict.fromkeys(cases, (0, 0))
         with timing():
             for seed in range(1, 1 + options.repeats):

@@ -14,8 +14,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-import numpy as np
-
 from ssmrt.runtime.engine.cache.capacity import Capacity
 from ssmrt.runtime.engine.cache.prefix_cache import Hit, PrefixCache, Snapshot
 from ssmrt.runtime.engine.cache.snapshots import Snapshots
@@ -49,7 +47,8 @@ class _Submitted:
     outputs: set[str]
     step: Step
     started: float
-    snapshots: dict[Sequence, Snapshot | None] = dataclasses.field(default_factory=dict)
+    snapshots: dict[Sequence, Snapshot] = dataclasses.field(default_factory=dict)
+    """Copies of the states that it leaves, made before the next step overwrites them."""
     sampled: dict[Sequence, int] = dataclasses.field(default_factory=dict)
     """The sequences for which it samples, each with the number of its chunk."""
     may_be_followed: bool = True
@@ -75,8 +74,10 @@ class EngineCore:
         self._runner = runner
         self._in_flight: _Submitted | None = None
         self._cache = PrefixCache(cache_bytes)
-        self._snapshots = Snapshots(runner, layout, capacity.footprint)
         self._scheduler = Scheduler[Sequence](capacity, self._cache, step_tokens)
+        self._snapshots = Snapshots(
+            runner, layout, capacity.footprint, self._cache, self._scheduler
+        )
         self._speculator = speculator or Speculator(0, StepCosts(0))
         self._counts: Counter[str] = Counter()
         self._generated_tokens = 0
@@ -140,7 +141,9 @@ class EngineCore:
             for sequence, start, length, _, _ in chunks:
                 sequence.computed = start + length
                 if sequence.snapshot_points or sequence.computed == len(sequence.group.prompt):
-                    self._take_snapshot(sequence, submitted, behind)
+                    taken = len(submitted.snapshots) + (len(behind.snapshots) if behind else 0)
+                    if snapshot := self._snapshots.take_after_step(sequence, taken):
+                        submitted.snapshots[sequence] = snapshot
         except InferenceError as error:
             self._isolate(chunks, error)
 
@@ -166,28 +169,9 @@ class EngineCore:
             if behind is not None:  # the victim's state can be saved only between two tokens
                 return []
             self._counts["preemptions"] += 1
-            self._cache_state(victim)
+            self._snapshots.save(victim)
             self._scheduler.preempt(victim)
         return self._scheduler.schedule(continuing)
-
-    def _take_snapshot(
-        self, sequence: Sequence, submitted: _Submitted, behind: _Submitted | None
-    ) -> None:
-        """Copies the state that the step leaves, if it is wanted, before the next overwrites it."""
-        length, taken = sequence.computed, submitted.snapshots
-        ends_prompt = not sequence.generated and _awaits_token(sequence, length)
-        if ends_prompt and self._scheduler.worth_saving(sequence, length, sequence.saved):
-            sequence.snapshot_points.add(length)
-        is_wanted = length in sequence.snapshot_points
-        if is_wanted:
-            # Copies on their way to the cache count against it, so that a GPU has room for them.
-            count = 1 + len(taken) + (len(behind.snapshots) if behind else 0)
-            is_wanted = self._cache.make_room(count * self.capacity.footprint.slot_bytes)
-            sequence.saved, taken[sequence] = length, None
-        if ends_prompt and (is_wanted or sequence.forks):
-            taken[sequence] = self._snapshots.take(sequence)
-        elif is_wanted:
-            taken[sequence] = self._snapshots.take_for_cache(sequence)
 
     # ---- Sample
 
@@ -198,7 +182,7 @@ class EngineCore:
         is_few = len(submitted.chunks) <= _FEW_SEQUENCES
         for sequence, start, length, _, drafts in submitted.chunks:
             params = None
-            if _awaits_token(sequence, start + length):
+            if sequence.awaits_token(start + length):
                 if sequence.paused:  # its mask is late, so it will be sampled from its logits
                     is_read = True
                 else:
@@ -227,15 +211,11 @@ class EngineCore:
         row = first = 0
         for chunk in chunks:
             sequence, _, _, rows, drafts = chunk
+            only_decodes = sequence.generated and not (drafts or sequence.snapshot_points)
             try:
                 if sequence.slot < 0:  # it has ended since the step was submitted
                     pass
-                elif (
-                    drafts
-                    or sequence not in submitted.sampled
-                    or not sequence.generated
-                    or sequence.snapshot_points
-                ):
+                elif not (only_decodes and sequence in submitted.sampled):
                     self._process(chunk, submitted, row, samples[first : first + 1 + len(drafts)])
                 elif self._emit(sequence, samples[first]) and sequence.forced_tokens:
                     self._advance(sequence)
@@ -262,13 +242,11 @@ class EngineCore:
         if rows and sequence.scored is not None:
             sequence.group.score(step.read(sequence.group.output, row, rows), sequence.scored)
             sequence.scored += rows
-        awaits_token = _awaits_token(sequence, end)
-        if sequence in submitted.snapshots:
-            snapshot = submitted.snapshots[sequence]
-            if snapshot is not None and awaits_token and not sequence.generated:
-                snapshot = dataclasses.replace(snapshot, logits=step.read("logits", last_row, 1)[0])
-                self._fork(sequence, snapshot)
-            self._share(sequence, snapshot, end)
+        awaits_token, snapshot = sequence.awaits_token(end), submitted.snapshots.get(sequence)
+        if snapshot is not None and awaits_token and not sequence.generated:
+            snapshot = dataclasses.replace(snapshot, logits=step.read("logits", last_row, 1)[0])
+            self._fork(sequence, snapshot)
+        self._snapshots.share(sequence, snapshot, end)
         if awaits_token:
             outcomes: list[Outcome] = [sample for sample in samples if sample[0] != NOT_SAMPLED]
             if unmasked := len(samples) - len(outcomes):  # each is sampled when its mask comes
@@ -360,13 +338,13 @@ class EngineCore:
             self._scheduler.waiting.appendleft(sequence)
 
     def _end_prefill_only(self, first: Sequence) -> None:
-        self._cache_state(first)
+        self._snapshots.save(first)
         state = self._snapshots.state(first)
         for sequence in first.group.unfinished[:]:
             self._end_sequence(sequence, sequence.end("length"), state)
 
     def _end_reply(self, sequence: Sequence, last: Chunk) -> None:
-        self._cache_state(sequence)
+        self._snapshots.save(sequence)
         self._end_sequence(sequence, last, self._snapshots.state(sequence))
 
     def _end_sequence(self, sequence: Sequence, chunk: Chunk, state: State | None = None) -> None:
@@ -397,22 +375,6 @@ class EngineCore:
             sequence.suspect = True
             self._scheduler.preempt(sequence)
 
-    # ---- The prefix cache
-
-    def _cache_state(self, sequence: Sequence) -> None:
-        """Puts the state in the prefix cache, if it has come far enough since it was last saved."""
-        is_worth_it = self._scheduler.worth_saving(sequence, sequence.computed, sequence.saved)
-        if is_worth_it and (snapshot := self._snapshots.take_for_cache(sequence)):
-            self._cache.add(snapshot)
-
-    def _share(self, sequence: Sequence, snapshot: Snapshot | None, length: int) -> None:
-        """Puts a finished step's snapshot in the prefix cache, if it was taken for that."""
-        if length not in sequence.snapshot_points:
-            return
-        sequence.snapshot_points.remove(length)
-        if snapshot and (snapshot.logits is None or np.isfinite(snapshot.logits.max())):
-            self._cache.add(snapshot)
-
     def statistics(self, open_requests: int) -> Statistics:
         running, counts = tuple(self._scheduler.running), self._counts
         return Statistics(
@@ -433,8 +395,3 @@ class EngineCore:
             draft_tokens=counts["draft_tokens"],
             accepted_draft_tokens=counts["accepted_draft_tokens"],
         )
-
-
-def _awaits_token(sequence: Sequence, end: int) -> bool:
-    """Whether its next token comes from the logits of a chunk that ends at `end`."""
-    return end == len(sequence.tokens) and sequence.slot >= 0 and not sequence.prefill_only

@@ -126,6 +126,10 @@ class Sequence(SequenceData):
         """Its next tokens, for as long as a constraint or its reasoning's budget dictates them."""
         return self._forced if self.matcher is None else self.matcher.forced
 
+    def awaits_token(self, end: int) -> bool:
+        """Whether its next token comes from the logits of a chunk that ends at `end`."""
+        return end == len(self.tokens) and self.slot >= 0 and not self.prefill_only
+
     def expect(self, drafts: Iterable[int], outcomes: Iterable[Outcome]) -> None:
         """Takes a step's outcomes: that of its next token, and one for after each draft."""
         self.outcomes.extend(zip((None, *drafts), outcomes, strict=True))
