@@ -156,6 +156,15 @@ bool ExecutionContext::replay_or_launch(const Frame& frame, GraphCache& cache) {
 }
 
 void ExecutionContext::launch(const Frame& frame, Trace* trace) {
+  if (compiled_.options.persistent && !trace && !frame.packing &&
+      compiled_.common.most_rows(frame.inputs) == 1) {
+    TokenRun run{key_of(frame), frame.arena, frame.layout.bytes, [&] {
+                   for (size_t at = 0; at < frame.step_count; ++at) {
+                     frame.enqueue(frame.program.steps[at], *queue_);
+                   }
+                 }};
+    if (queue_->run_as_one(run)) return;
+  }
   for (size_t at = 0; at < frame.step_count; ++at) {
     const Step& step = frame.program.steps[at];
     const int64_t begin = trace ? trace->now() : 0;

@@ -11,6 +11,15 @@ Variant fused(Program program, RuleCounts matches, std::initializer_list<Stage> 
   return Variant(std::move(program), std::move(matches));
 }
 
+// Every block of a GPU's GEMV repeats the prologue for every token. On an H200, at five tokens, that
+// beats separate kernels for inputs of 1536, and loses to them for inputs of 3584.
+bool gemv_suits_eight_tokens(const Program& program) {
+  return std::all_of(program.steps.begin(), program.steps.end(), [](const Step& step) {
+    const auto* layer = std::get_if<LinearStep>(&step);
+    return !layer || layer->x.width() <= 2048;
+  });
+}
+
 }  // namespace
 
 Compiled::Compiled(const Source& source, const Options& given, Device& device)
@@ -25,7 +34,10 @@ Compiled::Compiled(const Source& source, const Options& given, Device& device)
               ? fused(common.program, common.matches, {Stage::kFew}, options)
               : fused(common.program, common.matches,
                       {Stage::kGpuFirst, Stage::kFew, Stage::kGpuLast}, options)),
-      weights(device, {&many.program, &few.program}, options.borrow_weights) {}
+      weights(device, {&many.program, &few.program}, options.borrow_weights) {
+  if (options.is_few_tokens_given) return;
+  if (device.is_in_host_memory() || gemv_suits_eight_tokens(few.program)) options.few_tokens = 8;
+}
 
 Executor::Executor(const Source& source, const Options& options, Device& device)
     : device_(device), compiled_(source, options, device) {

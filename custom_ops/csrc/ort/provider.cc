@@ -1,11 +1,15 @@
 #include "ort/provider.h"
 
+#include <atomic>
+#include <chrono>
 #include <cstdlib>
 
 #include "compiler/lowering/lowering.h"
 #include "cpu/kernels.h"
 #include "executor/executor.h"
+#include "generation/thread_pool.h"
 #include "ort/host.h"
+#include "ort/provider_copies.h"
 #include "ort/provider_genai.h"
 #include "ort/provider_graph.h"
 
@@ -75,15 +79,25 @@ class RegionNode final : public FusedNode {
     const auto make_output = [&](size_t port, const Shape& shape) {
       return output_at(node, port, shape);
     };
+    const auto run_on = [&](const cpu::Context& threads) {
+      executor_->run(region_,
+                     {inputs_at(node, ports_), make_output, threads, node.GetGPUComputeStream()});
+    };
     const cpu::Context threads{run_on_session_pool, context, threads_};
-    executor_->run(region_,
-                   {inputs_at(node, ports_), make_output, threads, node.GetGPUComputeStream()});
+    if (threads_ == 1 || !executor_->runs_on_host()) return run_on(threads);
+    const auto start = std::chrono::steady_clock::now();
+    was_long_ ? generation::ThreadPool::run_on_threads_of(threads, run_on) : run_on(threads);
+    was_long_ = std::chrono::steady_clock::now() - start > kLongRun;
   }
+
+  // A run this long borrows onnxruntime's threads once, and not for each of its kernels.
+  static constexpr std::chrono::microseconds kLongRun{300};
 
   std::shared_ptr<module::Executor> executor_;
   size_t region_;
   std::vector<size_t> ports_;
   int threads_;
+  std::atomic<bool> was_long_{false};
 };
 
 class LanguageModelNode final : public FusedNode {
@@ -135,6 +149,13 @@ class LanguageModelNode final : public FusedNode {
   std::once_flag borrowed_;
 };
 
+// Empty for the main graph.
+std::string path_of(const OrtGraph* given) {
+  const Ort::ConstGraph graph(given);
+  const Ort::ConstNode parent = graph.GetParentNode();
+  return parent ? parent.GetOutputs()[0].GetName() + "/" + graph.GetName() : "";
+}
+
 void fuse(const std::vector<const OrtNode*>& nodes, bool drops_constants,
           OrtEpGraphSupportInfo* support) {
   OrtNodeFusionOptions fusion{};
@@ -163,6 +184,11 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
 
   ort_version_supported = ORT_API_VERSION;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
+  if (!device.is_in_host_memory()) copies_ = copy_kernels(device);
+  GetKernelRegistry = [](OrtEp* self, const OrtKernelRegistry** registry) noexcept -> OrtStatus* {
+    *registry = static_cast<ExecutionProvider*>(self)->copies_;
+    return nullptr;
+  };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
     return to_status([&] { static_cast<ExecutionProvider*>(self)->claim(graph, support); });
   };
@@ -186,18 +212,36 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
 
 void ExecutionProvider::claim(const OrtGraph* given, OrtEpGraphSupportInfo* support) {
   const Ort::ConstGraph whole(given);
-  if (whole.GetParentNode()) return;
   metadata_ = entries_of(whole.GetModelMetadata());
+  outer_constants_.clear();
+  if (whole.GetParentNode()) return claim_subgraph(given, support);
   const graph::Source source = read_graph(given);
   if (!claim_language_model(given, source, support)) claim_regions(given, source, support);
+}
+
+// Export puts a whole model in each branch of an If when its code branches on sizes. The body of a
+// loop is left alone: it is usually a few small nodes. Older releases of onnxruntime give the
+// regions of different graphs one name, and then fail.
+void ExecutionProvider::claim_subgraph(const OrtGraph* given, OrtEpGraphSupportInfo* support) {
+  if (Ort::ConstGraph(given).GetParentNode().GetOperatorType() != "If" || !is_at_least(30) ||
+      options_.whole || !refusal_.empty() || is_declared_language_model()) {
+    return;
+  }
+  graph::Source source = read_graph(given);
+  outer_constants_ = read_outer_values(given, source);
+  claim_regions(given, source, support);
+}
+
+bool ExecutionProvider::is_declared_language_model() const {
+  if (options_.front_end == graph::FrontEnd::kAny) return metadata_.count(files::kLanguageKey);
+  return options_.front_end == graph::FrontEnd::kLanguage;
 }
 
 // Export's metadata tells its two kinds of file apart. A graph without any is a language model's if
 // it can be lowered as one.
 bool ExecutionProvider::claim_language_model(const OrtGraph* given, graph::Source source,
                                              OrtEpGraphSupportInfo* support) {
-  bool is_declared =
-      options_.front_end == graph::FrontEnd::kLanguage || metadata_.count(files::kLanguageKey);
+  bool is_declared = is_declared_language_model();
   if (options_.front_end == graph::FrontEnd::kModule || regions_) return false;
   try {
     if (GenaiAdapter::remove_from(source)) {
@@ -224,7 +268,8 @@ void ExecutionProvider::claim_regions(const OrtGraph* given, const graph::Source
                                       OrtEpGraphSupportInfo* support) {
   const auto is_ours = [](const graph::SourceNode& node) { return node.domain == kProviderName; };
   if (std::any_of(source.nodes.begin(), source.nodes.end(), is_ours)) return;
-  module::Partition partition = module::partition(source);
+  module::Partition partition = module::partition(
+      source, {path_of(given).empty(), device_.is_in_host_memory(), options_.least_nodes});
   if (options_.whole && !partition.left.empty()) {
     const auto is_cause = [](const module::LeftNode& node) { return node.is_cause; };
     const module::LeftNode& cause =
@@ -232,7 +277,7 @@ void ExecutionProvider::claim_regions(const OrtGraph* given, const graph::Source
     return refuse("of the " + cause.type + " node '" + cause.name + "': " + cause.reason);
   }
   if (!regions_) regions_ = std::make_shared<module::Executor>(options_, device_);
-  regions_->set_left_nodes(std::move(partition.left));
+  regions_->set_left_nodes(path_of(given), std::move(partition.left));
   if (const auto model = model_.lock()) model->attach(regions_);
   const std::vector<Ort::ConstNode> all = Ort::ConstGraph(given).GetNodes();
   for (const std::vector<size_t>& region : partition.regions) {
@@ -256,6 +301,7 @@ void ExecutionProvider::refuse(const std::string& reason) {
 OrtNodeComputeInfo* ExecutionProvider::compile_region(const OrtGraph* given,
                                                       const OrtNode* fused) const {
   graph::Source source = read_graph(given);
+  for (const OuterConstant& outer : outer_constants_) source.constants.push_back(outer.tensor);
   Ports ports = order_like(fused, source);
   return new RegionNode(regions_, source, std::move(ports), threads_);
 }

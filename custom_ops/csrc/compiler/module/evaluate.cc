@@ -3,12 +3,15 @@
 #include <cmath>
 #include <cstring>
 
+#include "compiler/memory_plan.h"
 #include "compiler/module/arguments.h"
 #include "core/floats.h"
 #include "cpu/module/kernels.h"
 
 namespace ssmrt::module {
 namespace {
+
+constexpr int64_t kMostLoaded = 1 << 28;
 
 char* first_element(const Program& program, const View& view) {
   char* const data = program[view].host.get();
@@ -42,6 +45,8 @@ int64_t to_integer(double value) {
 
 template <class V>
 std::vector<V> load(const Program& program, const View& view) {
+  // A broadcast may have any size without taking memory.
+  if (view.elements() > kMostLoaded) throw graph::OutOfMemory("a constant", 8.0 * view.elements());
   std::vector<V> values(view.elements());
   if (values.empty()) return values;
   const char* const data = first_element(program, view);

@@ -20,7 +20,7 @@ struct RegionReport {
 struct Report {
   std::vector<RegionReport> regions;
   std::vector<LeftNode> left;
-  int64_t packed_bytes, plans, replays, arena_bytes;
+  int64_t packed_bytes, plans, planning_nanoseconds, replays, arena_bytes;
 };
 
 class Executor {
@@ -29,19 +29,22 @@ class Executor {
 
   // These two come before any run. The result is the region's number.
   size_t add_region(const graph::Source& source);
-  void set_left_nodes(std::vector<LeftNode> left) { left_ = std::move(left); }
+  void set_left_nodes(const std::string& graph, std::vector<LeftNode> left) {
+    left_[graph] = std::move(left);
+  }
 
   // Any number of threads may run at once.
   void run(size_t region, const Run& run);
   // Frees the arenas and plans that no run is using.
   void release_memory() { contexts_.release_idle(); }
+  bool runs_on_host() const { return device_.is_in_host_memory(); }
   Report report() const;
 
  private:
   graph::Options options_;
   graph::Device& device_;
   std::deque<CompiledRegion> regions_;
-  std::vector<LeftNode> left_;
+  std::map<std::string, std::vector<LeftNode>> left_;  // by graph or subgraph
   int64_t packed_bytes_ = 0;
   Counters counters_;
   graph::ContextPool<ExecutionContext> contexts_;
