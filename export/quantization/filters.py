@@ -1,7 +1,7 @@
 """Storing the filters of dense convolutions in 8 bits.
 
-onnxruntime dequantises them as it loads the file, so they run on its float kernels as before. A 1x1
-convolution on channels-last data never gets here: it has become a linear layer.
+Our provider multiplies them in 8 bits on a CPU. onnxruntime dequantises them as it loads the file.
+A 1x1 convolution on channels-last data never gets here: it has become a linear layer.
 """
 
 import math

@@ -1,8 +1,11 @@
 // Brings a Conv's input into the one form that its kernels take, and chooses among them.
 #include "cpu/module/conv.h"
 
+#include <utility>
+
 #include "core/bucket.h"
 #include "cpu/level.h"
+#include "cpu/module/microkernel.h"
 #include "cpu/simd/activation.h"
 #include "cpu/simd/convert.h"
 #include "cpu/timer.h"
@@ -137,6 +140,12 @@ ConvProblem::ConvProblem(const Conv& conv)
 void ConvProblem::finish(float* sums, int64_t pitch, Range some, Range channels,
                          bool stores) const {
   const int64_t width = channels.size();
+  Function function = op.function;
+  if (pitch < kBundle * kLanes && !is_applied_in_registers(function)) {
+    // Latency would bound a long function on each narrow row, so it takes them all as one.
+    activate(std::exchange(function, Function::kNone), {sums, 0}, {}, 1, some.size() * pitch, sums,
+             0);
+  }
   const bool converts_residual = residual && op.residual.type != DType::kFloat32;
   const Buffer converted(converts_residual ? some.size() * padded(width) : 0);
   for (int64_t pixel = some.begin, count; pixel < some.end; pixel += count, sums += count * pitch) {
@@ -149,9 +158,9 @@ void ConvProblem::finish(float* sums, int64_t pitch, Range some, Range channels,
     }
     const Plane to = y.at(pixel, channels.begin);
     if (stores && to.has_fp32_rows()) {
-      activate(op.function, {sums, pitch}, addend, count, width, to.floats(), to.row_step);
+      activate(function, {sums, pitch}, addend, count, width, to.floats(), to.row_step);
     } else {
-      activate(op.function, {sums, pitch}, addend, count, width, sums, pitch);
+      activate(function, {sums, pitch}, addend, count, width, sums, pitch);
       if (stores) write_plane(sums, pitch, count, width, to);
     }
   }
