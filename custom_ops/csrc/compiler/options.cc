@@ -52,6 +52,8 @@ void Options::set(const std::string& key, const std::string& value) {
     replay_prompts = read_number(key, value, 1) != 0;
   } else if (key == "overlap") {
     overlap = read_number(key, value, 1) != 0;
+  } else if (key == "persistent") {
+    persistent = read_number(key, value, 1) != 0;
   } else if (key == "front_end") {
     if (value != "language" && value != "module") {
       throw InvalidArgument("front_end must be language or module, not '" + value + "'");
@@ -66,7 +68,7 @@ void Options::set(const std::string& key, const std::string& value) {
   } else {
     throw InvalidArgument("there is no option '" + key +
                           "'; use without, few_tokens, replay, replay_prompts, overlap, trace, "
-                          "front_end, whole or max_run_bytes");
+                          "persistent, front_end, whole or max_run_bytes");
   }
 }
 
