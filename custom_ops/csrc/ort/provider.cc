@@ -9,6 +9,7 @@
 #include "executor/executor.h"
 #include "generation/thread_pool.h"
 #include "ort/host.h"
+#include "ort/provider_copies.h"
 #include "ort/provider_genai.h"
 #include "ort/provider_graph.h"
 
@@ -183,6 +184,11 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
 
   ort_version_supported = ORT_API_VERSION;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
+  if (!device.is_in_host_memory()) copies_ = copy_kernels(device);
+  GetKernelRegistry = [](OrtEp* self, const OrtKernelRegistry** registry) noexcept -> OrtStatus* {
+    *registry = static_cast<ExecutionProvider*>(self)->copies_;
+    return nullptr;
+  };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
     return to_status([&] { static_cast<ExecutionProvider*>(self)->claim(graph, support); });
   };
@@ -261,7 +267,8 @@ void ExecutionProvider::claim_regions(const OrtGraph* given, const graph::Source
                                       OrtEpGraphSupportInfo* support) {
   const auto is_ours = [](const graph::SourceNode& node) { return node.domain == kProviderName; };
   if (std::any_of(source.nodes.begin(), source.nodes.end(), is_ours)) return;
-  module::Partition partition = module::partition(source, path_of(given).empty());
+  module::Partition partition = module::partition(
+      source, {path_of(given).empty(), device_.is_in_host_memory(), options_.least_nodes});
   if (options_.whole && !partition.left.empty()) {
     const auto is_cause = [](const module::LeftNode& node) { return node.is_cause; };
     const module::LeftNode& cause =
