@@ -41,6 +41,11 @@ def pin_threads():
             os.sched_setaffinity(thread, {core})
 
 
+def unpin_caller():
+    """A library that counts the cores as it opens a model must see them all."""
+    os.sched_setaffinity(0, _CORES)
+
+
 class Node:
     """One node in its own session, with its inputs and outputs bound once.
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.cpu_timing import best_seconds, require_close
+from benchmarks.cpu_timing import best_seconds, require_close, unpin_caller
 from ssmrt.custom_ops import references_only
 from ssmrt.export import export, stand_ins
 from ssmrt.models import VisionMamba
@@ -122,6 +122,7 @@ def in_openvino(path, threads):
 
 def contenders(name, model, options):
     """Checked functions that each run the model once."""
+    unpin_caller()
     torch.manual_seed(0)
     module, inputs, threads = model.build().eval(), model.inputs(), options.threads
     example = tuple(inputs.values())
