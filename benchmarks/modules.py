@@ -34,10 +34,13 @@ def tokens(*lengths):
     return lambda: {"input_ids": torch.randint(1, 30000, mask.shape) * mask, "attention_mask": mask}
 
 
+IMAGE = noise(1, 3, 224, 224)
+
+
 @dataclass(frozen=True)
 class Model:
     build: Callable[[], nn.Module]
-    inputs: Callable[[], dict[str, torch.Tensor]] = noise(1, 3, 224, 224)
+    inputs: Callable[[], dict[str, torch.Tensor]] = IMAGE
     has_stock: bool = True
     """torch.onnx.export cannot write a scan, other than by unrolling it."""
 
