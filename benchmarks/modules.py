@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.cpu_timing import best_seconds, require_close
+from benchmarks.cpu_timing import best_seconds, require_close, unpin_caller
 from ssmrt.custom_ops import references_only
 from ssmrt.export import export, stand_ins
 from ssmrt.models import VisionMamba
@@ -34,10 +34,13 @@ def tokens(*lengths):
     return lambda: {"input_ids": torch.randint(1, 30000, mask.shape) * mask, "attention_mask": mask}
 
 
+IMAGE = noise(1, 3, 224, 224)
+
+
 @dataclass(frozen=True)
 class Model:
     build: Callable[[], nn.Module]
-    inputs: Callable[[], dict[str, torch.Tensor]] = noise(1, 3, 224, 224)
+    inputs: Callable[[], dict[str, torch.Tensor]] = IMAGE
     has_stock: bool = True
     """torch.onnx.export cannot write a scan, other than by unrolling it."""
 
@@ -122,6 +125,7 @@ def in_openvino(path, threads):
 
 def contenders(name, model, options):
     """Checked functions that each run the model once."""
+    unpin_caller()
     torch.manual_seed(0)
     module, inputs, threads = model.build().eval(), model.inputs(), options.threads
     example = tuple(inputs.values())

@@ -16,7 +16,11 @@ struct Options {
   int64_t max_run_bytes = INT64_MAX;  // of a module's activations on the host
   std::set<std::string> without;      // fusion rules
   int64_t few_tokens = 4;
+  bool is_few_tokens_given = false;  // otherwise a narrow language model raises it
   bool replay = true, replay_prompts = true, overlap = true, persistent = true;
+  // From this many short sequences in a step on, their states are written once in several tokens.
+  // -1 leaves the number to the context, and 0 means never.
+  int64_t defer_state = -1;
   bool borrow_weights = true;  // the CPU reads them in onnxruntime's memory, and not in a copy
   std::string trace;           // a file that each run appends the times of its steps to
 

@@ -27,6 +27,8 @@ struct LoneThread {
   int rank() const { return 0; }
   int size() const { return 1; }
   void sync() const {}
+  void add(uint32_t* to, uint32_t value) const { *to += value; }
+  void set_bits(uint32_t* to, uint32_t bits) const { *to |= bits; }
   void sum(float*) const {}
   Ranked best(Ranked own) const { return own; }
 };
@@ -61,6 +63,9 @@ class HostQueue final : public Queue, DeviceMemory {
   void copy(void* to, const void* from, int64_t bytes) override {
     enqueue([=](const cpu::Context&) { std::memcpy(to, from, bytes); });
   }
+  void copy(const std::vector<Copy>& copies) override {
+    for (const Copy& each : copies) copy(each.to, each.from, each.bytes);
+  }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     // A GPU reads its own copy of the indices, in which it may have filled in a sampled token.
@@ -81,7 +86,10 @@ class HostQueue final : public Queue, DeviceMemory {
   void run(const Sampling& sampling) override {
     if (!is_mock_) return cpu::run(sampling, *threads_);
     const LoneThread team;
-    for (int number = 0; number < sampling.count; ++number) Sampler(sampling, number, team).run();
+    for (int number = 0; number < sampling.count; ++number) update_counts(sampling, number, team);
+    for (int number = 0; number < sampling.count; ++number) {
+      Sampler(sampling, number, sampling.request(number), team).run();
+    }
   }
 
   void run(const ModuleKernel& kernel) override {

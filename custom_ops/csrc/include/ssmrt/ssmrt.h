@@ -25,7 +25,7 @@
 
 #include <stdint.h>
 
-#define SSMRT_API_VERSION 1
+#define SSMRT_API_VERSION 2
 
 #if !defined(_WIN32)
 #define SSMRT_EXPORT __attribute__((visibility("default")))
@@ -112,6 +112,9 @@ typedef struct {
   // "logits", "hidden_states" (what the head reads), and any other outputs of the graph.
   const SsmrtTensorInfo* outputs;
   int32_t pool_count, output_count;
+  // A context also keeps a ring of each slot's last inputs, which is no part of a copy.
+  int64_t ring_bytes;
+  int32_t max_drafts;  // in a chunk; 0 if the model's state cannot be undone on this device
 } SsmrtModelInfo;
 
 // Opens an exported folder or its model.onnx on "cpu", "cuda" or "cuda:N", and verifies the
@@ -170,11 +173,15 @@ typedef struct {
   const int32_t* bias_tokens;
   const float* bias_values;
   int64_t bias_count;
-  const uint8_t* forbidden;  // NULL, or `token_count` bytes: a token whose byte is not 0 is masked
+  // NULL, or a mask as llguidance and XGrammar write it: token t may be sampled if bit t % 8 of
+  // byte t / 8 is set.
+  const uint8_t* allowed;
+  // Added to the position. With it, a prediction head draws the random numbers that its model will.
+  int32_t position_offset;
 } SsmrtSampling;
 
 // It leaves the logits as they are, and takes the likeliest token.
-#define SSMRT_SAMPLING_GREEDY {0, 0, 1, 0, 1, 0, 0, 0, -1, 0, 0, 0, 0, 0, 0, 0}
+#define SSMRT_SAMPLING_GREEDY {0, 0, 1, 0, 1, 0, 0, 0, -1, 0, 0, 0, 0, 0, 0, 0, 0}
 
 enum { SSMRT_MAX_LOGPROBS = 100 };
 enum { SSMRT_LOGITS_NOT_FINITE = -1, SSMRT_NO_TOKEN_ALLOWED = -2, SSMRT_NOT_SAMPLED = -3 };
@@ -277,18 +284,25 @@ SSMRT_EXPORT SsmrtStatus ssmrt_logits(SsmrtSequence* const* sequences, int32_t c
 
 typedef struct SsmrtBatch SsmrtBatch;
 
-// One sequence's part in a step: any number of prompt tokens (prefill), or one token (decode).
+// One sequence's part in a step: any number of prompt tokens (prefill), or one token (decode), or
+// a few tokens of which the last are drafts (speculative decoding).
 typedef struct {
   // NULL stands for the one token that chunk number `previous` of the context's last step samples.
-  // So a step can be submitted while the last one runs, and a GPU never waits for the host.
+  // So a step can be submitted while the last one runs, and a GPU never waits for the host. That
+  // chunk must have had no drafts.
   const int32_t* tokens;
   int32_t length, previous;
   int32_t past_length;  // the tokens that its slot and pages already hold; 0 starts afresh
   int32_t slot;
   const int32_t* pages;  // enough for past_length + length tokens
   int32_t page_count;
-  int32_t output_rows;            // outputs are computed for this many of its last tokens
-  const SsmrtSampling* sampling;  // NULL samples nothing; otherwise output_rows is at least 1
+  int32_t output_rows;  // outputs are computed for this many of its last tokens
+  // NULL samples nothing. Otherwise it holds 1 + drafts entries, for the token after the last sure
+  // one and after each draft, and output_rows is at least that many.
+  const SsmrtSampling* sampling;
+  // This many of its last tokens can be undone at no cost: the slot's next `past_length` may leave
+  // out any number of them. If it is not 0, drafts < length <= 1 + the model's `max_drafts`.
+  int32_t drafts;
 } SsmrtChunk;
 
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_create(SsmrtContext* context, SsmrtBatch** batch);
@@ -300,14 +314,34 @@ SSMRT_EXPORT void ssmrt_batch_release(SsmrtBatch* batch);
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_submit(SsmrtBatch* batch, const SsmrtChunk* chunks,
                                             int32_t count, const char* const* outputs);
 
-// Waits for the batch's step. There is a sample for each of its chunks, until it is submitted
-// again.
+// Samples the context's last step, if its chunks had no `sampling` and it names the output
+// "logits". So the host can work out masks and histories while the forward pass runs. `samplings`
+// has `count` entries, 1 + drafts for each chunk, of which NULL samples nothing.
+SSMRT_EXPORT SsmrtStatus ssmrt_batch_sample(SsmrtBatch* batch,
+                                            const SsmrtSampling* const* samplings, int64_t count);
+
+// Makes the outputs of the context's last step last until its batch is submitted again.
+SSMRT_EXPORT SsmrtStatus ssmrt_batch_keep(SsmrtBatch* batch);
+
+// For a prediction head (prediction_head.onnx), before each step: the state before each of its
+// tokens, in the order of the chunks. That is a row of its model's output "token_states", or of its
+// own "hidden_states". `count` is the number of floats.
+SSMRT_EXPORT SsmrtStatus ssmrt_batch_set_token_states(SsmrtBatch* batch, const float* states,
+                                                      int64_t count);
+
+// Waits for the batch's step. There are 1 + drafts samples for each of its chunks, end to end,
+// until it is submitted again.
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_wait(SsmrtBatch* batch, const SsmrtSample** samples);
 
 // Waits for the batch's step, and copies rows of an output into `bytes` of host memory. The rows
-// are in the order of the chunks. Outputs last only until the context's next step is submitted.
+// are in the order of the chunks. Unless kept, outputs last only until the context's next step.
 SSMRT_EXPORT SsmrtStatus ssmrt_batch_read(SsmrtBatch* batch, const char* output, int64_t first_row,
                                           int64_t rows, void* to, int64_t bytes);
+
+// Gives a slot's length after a chunk with drafts, as the `past_length` of its next chunk would.
+// Until one of the two has, the slot cannot be copied. It does nothing to a slot without drafts.
+SSMRT_EXPORT SsmrtStatus ssmrt_context_truncate(SsmrtContext* context, int32_t slot,
+                                                int32_t length);
 
 // Copy `count` slots or pages (`kind` is SSMRT_SLOTS or SSMRT_PAGES) to or from host memory, after
 // the steps in flight. Each copy has `bytes_each` bytes.
@@ -318,8 +352,12 @@ SSMRT_EXPORT SsmrtStatus ssmrt_context_write(SsmrtContext* context, int32_t kind
                                              const int32_t* indices, int64_t count,
                                              const void* const* copies, int64_t bytes_each);
 
+// Copies page from[i] to page to[i] on the device, behind the steps in flight and without waiting.
+SSMRT_EXPORT SsmrtStatus ssmrt_context_copy_pages(SsmrtContext* context, const int32_t* from,
+                                                  const int32_t* to, int64_t count);
+
 // A copy of one slot in the device's memory. Saving one slot and restoring into another forks a
-// recurrent state without a trip to the host. Both wait for the steps in flight.
+// recurrent state without a trip to the host. Both queue behind the steps in flight.
 typedef struct SsmrtSnapshot SsmrtSnapshot;
 
 SSMRT_EXPORT SsmrtStatus ssmrt_snapshot_create(SsmrtContext* context, SsmrtSnapshot** snapshot);
