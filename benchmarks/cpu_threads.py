@@ -38,7 +38,8 @@ def products_alone(export, threads, repeats):
 
 
 def time_export(export, threads, repeats):
-    with Generator(export, "cpu", threads, limits=Limits(cache_bytes=0)) as generator:
+    limits = Limits(cache_bytes=0, draft_tokens=0)
+    with Generator(export, "cpu", threads, limits=limits) as generator:
         sizes = {"prompt": PROMPT, "batch": 1, "vocabulary": TOKENS}
         prefill = time_generation(generator, **sizes, generate=1, repeats=repeats)
         decode = time_generation(generator, **sizes | {"prompt": 8}, generate=STEPS, repeats=2)
