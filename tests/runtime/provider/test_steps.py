@@ -201,7 +201,7 @@ def test_any_onnxruntime_program_can_use_it_with_present_fed_back(name, toleranc
 def test_onnxruntime_runs_a_graph_that_is_not_taken_and_logs_why(device, tmp_path, capfd):
     graph = Graph()
     path = graph.save(tmp_path / "g.onnx", graph.Neg(graph.Relu(graph.x)))
-    session, feeds = plain_session(path, device), graph.feeds(2)
+    session, feeds = plain_session(path, device, front_end="language"), graph.feeds(2)
     assert_close(session.run(None, feeds), [-np.maximum(feeds["x"], 0)], 0)
     assert "leaves the graph, as the Neg node" in capfd.readouterr().err
 

@@ -7,10 +7,10 @@
 namespace ssmrt::module {
 namespace {
 
-// About a hundred shapes of a model with 300 steps. The least recently used plan goes first.
+// About a hundred shapes of a model with 150 steps. The least recently used plan goes first.
 constexpr int64_t kMostPlanBytes = 128 << 20;
-// A step with its views, and its node in a CUDA graph.
-constexpr int64_t kBytesPerStep = 4 << 10;
+// A step with its views, and its nodes in CUDA graphs.
+constexpr int64_t kBytesPerStep = 8 << 10;
 
 int64_t bytes_in(const Tensor& tensor) { return tensor.shape.elements() * bytes_of(tensor.type); }
 

@@ -6,6 +6,11 @@ namespace {
 // Launching a graph costs about as much as launching two kernels.
 constexpr size_t kFewestCapturedSteps = 3;
 
+// A whole graph is never replaced by another, so callers with ever new addresses cannot make a plan
+// capture more than this many.
+constexpr size_t kMostPlacements = 4;
+constexpr int kRunsBeforeWholeGraph = 3;
+
 bool is_callers(const Buffer& buffer) {
   return buffer.place == Place::kInput || buffer.place == Place::kOutput;
 }
@@ -52,6 +57,7 @@ Launcher::Launcher(std::shared_ptr<const Plan> plan, graph::Device& device)
 
 void Launcher::forget_graphs() {
   for (Stretch& stretch : stretches_) stretch.graph.reset();
+  placements_.clear();
 }
 
 void Launcher::locate_buffers(const Memory& memory) {
@@ -89,10 +95,38 @@ void Launcher::launch(const Memory& memory, graph::Queue& queue, graph::Trace* t
   }
 }
 
-// A stretch is launched before it is captured, because kernels cannot allocate their scratch memory
-// during a capture.
+// Null if there is no room for another.
+Launcher::Placement* Launcher::current_placement() {
+  std::vector<char*> addresses;
+  addresses.reserve(caller_buffers_.size());
+  for (int index : caller_buffers_) addresses.push_back(addresses_[index]);
+  for (Placement& known : placements_) {
+    if (known.addresses == addresses) return &known;
+  }
+  if (placements_.size() == kMostPlacements) {
+    const auto lacks_graph = [](const Placement& known) { return !known.graph; };
+    const auto oldest = std::find_if(placements_.begin(), placements_.end(), lacks_graph);
+    if (oldest == placements_.end()) return nullptr;
+    placements_.erase(oldest);
+  }
+  return &placements_.emplace_back(Placement{std::move(addresses)});
+}
+
+// Steps run before they are captured, because kernels cannot allocate their scratch memory during a
+// capture.
 bool Launcher::replay_or_launch(const Memory& memory, graph::Queue& queue) {
   locate_buffers(memory);
+  const size_t steps = plan_->program.steps.size();
+  Placement* const placement = steps >= kFewestCapturedSteps ? current_placement() : nullptr;
+  if (placement && placement->graph && queue.replay(*placement->graph)) return true;
+  const bool has_replayed = run_stretches(memory, queue);
+  if (placement && ++placement->runs >= kRunsBeforeWholeGraph) {
+    placement->graph = queue.capture([&] { enqueue(0, steps, memory, queue); });
+  }
+  return has_replayed;
+}
+
+bool Launcher::run_stretches(const Memory& memory, graph::Queue& queue) {
   bool has_replayed = false;
   for (Stretch& stretch : stretches_) {
     if (stretch.graph && queue.replay(*stretch.graph)) {

@@ -1,9 +1,10 @@
 // Runs one plan on a queue.
 //
-// A caller's inputs and outputs are at new addresses in every run, and a captured graph fixes its
-// addresses. So the steps that touch them, which are usually the first and the last, are launched
-// one by one, and only the stretches between them are captured. Nothing is copied, and the first
-// kernel runs while the graph is being launched.
+// A caller's inputs and outputs may be at new addresses in every run, and a captured graph fixes
+// its addresses. So the steps that touch them, which are usually the first and the last, are
+// launched one by one, and the stretches between them are captured. Nothing is copied. A caller
+// with a caching allocator comes back with the same few addresses, and for those the whole plan is
+// captured.
 #pragma once
 
 #include "compiler/module/arguments.h"
@@ -38,6 +39,15 @@ class Launcher {
     std::unique_ptr<graph::CapturedGraph> graph = {};
   };
 
+  // One set of addresses for the caller's tensors.
+  struct Placement {
+    std::vector<char*> addresses;
+    int runs = 0;
+    std::unique_ptr<graph::CapturedGraph> graph = {};  // of the whole plan
+  };
+
+  Placement* current_placement();
+  bool run_stretches(const Memory& memory, graph::Queue& queue);
   void locate_buffers(const Memory& memory);
   void enqueue(size_t first, size_t end, const Memory& memory, graph::Queue& queue);
   void enqueue(const OpStep& step, const Arguments& arguments, graph::Queue& queue) const;
@@ -48,6 +58,7 @@ class Launcher {
   std::vector<int> caller_buffers_;  // the inputs and outputs
   const char* arena_ = nullptr;      // where it was when `addresses_` were worked out
   std::vector<Stretch> stretches_;
+  std::vector<Placement> placements_;  // oldest first
   bool has_run_ = false;
 };
 

@@ -158,7 +158,7 @@ def check(net, outputs, path, device, tolerance=1e-4, reference=stock, **options
     net.save(path, *outputs)
     expected = reference(path, net.feeds)
     with open_module(path, device, **options) as session:
-        for _ in range(3):
+        for _ in range(4):
             feeds = {name: array.copy() for name, array in net.feeds.items()}
             assert_same(session.run(feeds), expected, tolerance)
         return session._backend.compiled

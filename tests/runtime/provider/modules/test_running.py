@@ -36,6 +36,19 @@ def test_each_shape_is_planned_once_and_then_replayed_on_new_inputs(stack, devic
     assert compiled.plans == len(shapes) and compiled.replays >= 4
 
 
+def test_a_plan_whose_every_step_reads_an_input_is_replayed_at_a_recurring_address(tmp_path):
+    net = Net()
+    y = x = net.input(2, 8)
+    for _ in range(4):
+        y = net.Add(net.linear(y, 8), x)
+    path = net.save(tmp_path / "g.onnx", y)
+    with open_module(path, "ssmrt:mock") as session:
+        for _ in range(8):
+            feeds = {x: net.normal(2, 8)}
+            assert_same(session.run(feeds), stock(path, feeds))
+        assert session._backend.compiled.replays == 5
+
+
 def test_threads_run_at_once_on_their_own_shapes(stack, device):
     feeds = [images(1, 3, 8, 4 + turn % 5) for turn in range(60)]
     expected = [stock(stack, each) for each in feeds[:5]]
