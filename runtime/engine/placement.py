@@ -11,13 +11,14 @@ from ssmrt.runtime.engine.runners.ort_pools import GpuPool, HostPool
 from ssmrt.runtime.errors import DeviceError, InferenceError, ModelError
 from ssmrt.runtime.format.model_file import BFLOAT16
 from ssmrt.runtime.format.signature import PackedLayout
-from ssmrt.runtime.host import available_memory
+from ssmrt.runtime.host import available_memory, default_threads, physical_cores
 from ssmrt.runtime.native import binding
 from ssmrt.runtime.native.cuda_driver import Gpu
 from ssmrt.runtime.native.library import last_error
 from ssmrt.runtime.ort.devices import CPU_PROVIDER
 from ssmrt.runtime.ort.errors import ORT_ERRORS, one_line
 from ssmrt.runtime.ort.loaded_model import LoadedModel
+from ssmrt.runtime.ort.provider import HOST
 from ssmrt.runtime.types.tensors import StateSpec
 
 
@@ -26,8 +27,7 @@ def make_runner(model: LoadedModel, layout: PackedLayout, capacity: Capacity) ->
     model.require_open()
     try:
         if model.native is not None:
-            spare_bytes = (free_pool_memory(model) - capacity.nbytes) // 4
-            return NativeRunner(model, layout, capacity, max(spare_bytes, 0))
+            return NativeRunner(model, layout, capacity)
         if (gpu := _pool_gpu(model)) is not None:
             return InPlaceRunner(model, layout, capacity, functools.partial(GpuPool, gpu=gpu))
         if model.placement.provider == CPU_PROVIDER:
@@ -51,10 +51,21 @@ def free_pool_memory(model: LoadedModel) -> int:
     return gpu.free_memory() if gpu else available_memory()
 
 
+def spare_device_bytes(model: LoadedModel, free_bytes: int, capacity: Capacity) -> int:
+    """The most that the prefix cache may keep on a compiled model's GPU."""
+    target = model.placement.target
+    if model.native is None or target is None or target.place == HOST:
+        return 0
+    return max(free_bytes - capacity.nbytes, 0) // 4
+
+
 def default_step_tokens(model: LoadedModel) -> int:
     # On two CPU cores, chunks of 256 prefill mamba2-130m as fast as chunks of 512, and chunks of
-    # 128 a tenth slower. A GPU needs thousands of tokens to fill its SMs.
-    return 4096 if model.placement.on_cuda else 256
+    # 128 a tenth slower. On sixteen, each core's share of 256 is too small to repay packing its
+    # operands. A GPU needs thousands of tokens to fill its SMs.
+    if model.placement.on_cuda:
+        return 4096
+    return 512 if (model.threads or default_threads() or physical_cores()) >= 8 else 256
 
 
 def stored_layout(model: LoadedModel, state_dtype: str = "fp32") -> PackedLayout:

@@ -9,11 +9,13 @@ namespace {
 
 class StepCall final : public Call {
  public:
-  StepCall(const Frame& frame, const OpStep& step) : frame_(frame), step_(step) {}
+  StepCall(const Frame& frame, const OpStep& step) : frame_(frame), step_(step), ring_(frame.ring(step)) {}
 
   const std::vector<Attribute>& attributes() const override { return step_.attributes; }
   Tensor input(size_t index) override { return frame_.tensor(step_.inputs[index]); }
   bool may_be_replayed() const override { return frame_.may_be_replayed; }
+  const Packing* packing() const override { return frame_.packing; }
+  const Ring* ring() const override { return ring_ ? &*ring_ : nullptr; }
 
   void* output(size_t index, DType type, const Shape& shape) override {
     Tensor planned = frame_.tensor(step_.outputs[index]);
@@ -34,6 +36,7 @@ class StepCall final : public Call {
  private:
   const Frame& frame_;
   const OpStep& step_;
+  const std::optional<Ring> ring_;
 };
 
 struct UntouchedMemory final : DeviceMemory {
@@ -61,6 +64,12 @@ Pointwise bind(const Frame& frame, const PointwiseStep& step) {
   return map;
 }
 
+// The type of a 16-bit weight under fp32 activations.
+DType narrow_type(const Program& program, const View& weight, const View& x) {
+  const DType type = program[weight].type;
+  return size_of(type) == 2 && type != program[x].type ? type : DType::kAbsent;
+}
+
 Gemm bind(const Frame& frame, const LinearStep& step) {
   const auto floats = [&](const View& view) { return static_cast<float*>(frame.address(view)); };
   Gemm gemm{};
@@ -75,6 +84,7 @@ Gemm bind(const Frame& frame, const LinearStep& step) {
   gemm.projection = {frame.address(step.weight), frame.address(step.bias)};
   gemm.second = {frame.address(step.second_weight), frame.address(step.second_bias)};
   gemm.epilogue = step.epilogue;
+  gemm.narrow_weights = narrow_type(frame.program, step.weight, step.x);
   if (frame.program[step.weight].type == DType::kUInt8) {
     gemm.quantized = QuantizedMatrix::of(gemm.n, gemm.k, 4);
     if (step.weight.shape[2] != gemm.quantized.tile_bytes()) gemm.quantized.bits = 8;
@@ -93,15 +103,19 @@ void enqueue_gemm(const Frame& frame, const LinearStep& step, Queue& queue) {
       tail.n = step.tail_y.width();
       tail.y = frame.operand(step.tail_y);
       tail.projection = {frame.address(step.tail_weight), frame.address(step.tail_bias)};
+      tail.narrow_weights = narrow_type(frame.program, step.tail_weight, step.x);
       gemm.tail = &tail;
     }
     CausalConv1d convolution;
-    if (step.convolution) {
+    std::optional<Ring> ring;
+    // No GEMM kernel convolves both long sequences and those of a ring.
+    if (step.convolution && !(frame.packing && frame.packing->prefills > 0)) {
       StepCall call(frame, *step.convolution);
       QueuedMemory memory(queue, frame.indices);
       Binder binder(CausalConv1d::schema(), call, memory);
       convolution = CausalConv1d::bind(binder);
       gemm.convolution = &convolution;
+      if ((ring = frame.ring(*step.convolution))) gemm.ring = &*ring;
     }
     Pointwise gating;
     if (step.gating) gemm.gating = &(gating = bind(frame, *step.gating));
@@ -146,6 +160,17 @@ Operand Frame::operand(const View& view) const {
   if (!view) return {};
   const Buffer& buffer = program[view];
   return {address(view), buffer.type, buffer.place == Place::kWeight ? 0 : buffer.width};
+}
+
+std::optional<Ring> Frame::ring(const OpStep& step) const {
+  if (!packing || !step.input("slots")) return std::nullopt;
+  Ring ring = packing->rings->at(program[step.input("state")].port);
+  const int64_t skipped = packing->flushes_prefills ? 0 : packing->prefills;
+  ring.cursors = cursors + skipped;
+  ring.count = static_cast<int32_t>(packing->cursors.size() - skipped);
+  ring.max_length = static_cast<int32_t>(packing->short_length);
+  ring.precedes_prefill = packing->flushes_prefills;
+  return ring;
 }
 
 void Frame::check(const Step& step, const std::vector<SourceTensor>& declared) const {

@@ -8,6 +8,7 @@
 
 #include "compiler/memory_plan.h"
 #include "core/host.h"
+#include "cpu/gemm/tuned_gemm.h"
 #include "cpu/kernels.h"
 #include "cpu/module/kernels.h"
 #include "executor/device.h"
@@ -27,12 +28,13 @@ struct LoneThread {
   int rank() const { return 0; }
   int size() const { return 1; }
   void sync() const {}
+  void add(uint32_t* to, uint32_t value) const { *to += value; }
+  void set_bits(uint32_t* to, uint32_t bits) const { *to |= bits; }
   void sum(float*) const {}
   Ranked best(Ranked own) const { return own; }
 };
 
-void run_gemm(const Gemm& gemm, cpu::Context threads) {
-  if (!gemm.quantized.data) return cpu::run(gemm, threads);
+void run_quantized(const Gemm& gemm, cpu::Context threads) {
   Untuned chooser;
   threads.chooser = &chooser;
   std::list<std::vector<char>> memory;
@@ -78,6 +80,9 @@ class HostQueue final : public Queue, DeviceMemory {
   void copy(void* to, const void* from, int64_t bytes) override {
     enqueue([=](const cpu::Context&) { std::memcpy(to, from, bytes); });
   }
+  void copy(const std::vector<Copy>& copies) override {
+    for (const Copy& each : copies) copy(each.to, each.from, each.bytes);
+  }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     // A GPU reads its own copy of the indices, in which it may have filled in a sampled token.
@@ -86,7 +91,11 @@ class HostQueue final : public Queue, DeviceMemory {
     enqueue(op.bind(call, *this));
   }
   Fused run(const Gemm& gemm) override {
-    enqueue([gemm](const cpu::Context& threads) { run_gemm(gemm, threads); });
+    if (gemm.quantized.data) {
+      enqueue([gemm](const cpu::Context& threads) { run_quantized(gemm, threads); });
+    } else {
+      enqueue(cpu::TunedGemm(gemm));
+    }
     return {};
   }
   void run(const Pointwise& map) override {
@@ -98,7 +107,10 @@ class HostQueue final : public Queue, DeviceMemory {
   void run(const Sampling& sampling) override {
     if (!is_mock_) return cpu::run(sampling, *threads_);
     const LoneThread team;
-    for (int number = 0; number < sampling.count; ++number) Sampler(sampling, number, team).run();
+    for (int number = 0; number < sampling.count; ++number) update_counts(sampling, number, team);
+    for (int number = 0; number < sampling.count; ++number) {
+      Sampler(sampling, number, sampling.request(number), team).run();
+    }
   }
 
   void run(const ModuleKernel& kernel) override {

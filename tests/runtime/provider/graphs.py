@@ -43,11 +43,14 @@ class Graph:
 
     def weight(self, *shape, dtype=None):
         values = self.random.standard_normal(shape) / np.sqrt(shape[-1] if shape[1:] else 1)
-        return np.asarray(values).astype(dtype or self.dtype)
+        return np.asarray(values).astype(self.dtype if dtype is None else dtype)
 
     def linear(self, x, inputs, features, bias=False):
         biases = [self.weight(features)] if bias else []
         return self.Gemm(x, self.weight(features, inputs), *biases, transB=1)
+
+    def upcast(self, x):
+        return self.Cast(x, to=onnx_type(FP32))
 
     def split(self, x, *sizes):
         return self.Split(x, list(sizes), axis=-1, outputs=len(sizes))
@@ -59,7 +62,9 @@ class Graph:
         inputs = x, self.weight(width, dtype=FP32), bias, residual, gate
         return self.RMSNorm(*inputs, domain="ai.ssmrt", outputs=2 if residual else 1, **attributes)
 
-    def save(self, path, *outputs, dtype=None, shape=None, **metadata):
+    def save(self, path, *outputs, dtype=None, shape=None, declared=None, **metadata):
+        """`declared` has further outputs, each with its own type and shape."""
+
         def declare(name, dtype, shape):
             return helper.make_tensor_value_info(name, onnx_type(dtype), shape)
 
@@ -67,7 +72,8 @@ class Graph:
             self.nodes,
             "graph",
             [declare(name, *described) for name, described in self.inputs.items()],
-            [declare(name, dtype or self.dtype, shape) for name in outputs],
+            [declare(name, dtype or self.dtype, shape) for name in outputs]
+            + [declare(name, *described) for name, described in (declared or {}).items()],
             self.constants,
         )
         domains = {node.domain for node in self.nodes} | {""}

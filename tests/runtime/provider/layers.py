@@ -1,12 +1,38 @@
 """Layers to add to a Graph, each with the same as a function in float64."""
 
+import contextlib
+
 import numpy as np
+import pytest
 import torch
 
 from ssmrt.custom_ops.core.quant_layout import pack, unpack
+from ssmrt.runtime.native.kernel_log import logging_kernels
+from ssmrt.runtime.native.library import native_library
 from tests.runtime.provider.graphs import BF16, FP16, FP32
 
 TOLERANCES = {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2}
+
+
+@contextlib.contextmanager
+def forcing(kernel):
+    """Fails unless every GEMM in the block ran on `kernel`."""
+    native_library().ssmrt_prefer_kernel(kernel.encode())
+    try:
+        with logging_kernels(tune=False) as log:
+            yield
+    finally:
+        native_library().ssmrt_prefer_kernel(None)
+    choices = [choice for choice in log.choices if choice.op == "Gemm"]
+    assert choices
+    names = {each.name for each in choices[0].candidates}
+    if kernel not in names or any(declined(c).get(kernel) == "architecture" for c in choices):
+        pytest.skip(f"this processor lacks the instructions of {kernel}")
+    assert {choice.kernel for choice in choices} == {kernel}, choices
+
+
+def declined(choice):
+    return {each.name: each.declined for each in choice.candidates if each.declined}
 
 
 def silu(u):
@@ -14,10 +40,13 @@ def silu(u):
 
 
 def project(g, x, inputs, features, bits, biased=True):
-    """A layer, and the same as a function in float64."""
-    if bits is None:
-        weight, bias = g.weight(features, inputs), g.weight(features)
-        y = g.Gemm(x, weight, *[bias] * biased, transB=1)
+    """A layer, and the same as a function in float64.
+
+    `bits` is 4 or 8 for quantised weights, or the 16-bit type of weights that the graph upcasts.
+    """
+    if bits not in (4, 8):
+        weight, bias = g.weight(features, inputs, dtype=bits), g.weight(features)
+        y = g.Gemm(x, weight if bits is None else g.upcast(weight), *[bias] * biased, transB=1)
     else:
         limit, shape = 2 ** (bits - 1), (-(-features // 32) * 32, -(-inputs // 32) * 32)
         integers = torch.from_numpy(g.random.integers(-limit, limit, shape))

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/call.h"
+#include "cpu/scan/ssd_bf16_chunk.h"
 #include "cpu/scan/ssd_core.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/math.h"
@@ -31,9 +32,12 @@ class SsdBlock {
         y_(op.type, const_cast<void*>(y_in_order().data), y_in_order().stride),
         gate_(op.head_dim) {}
 
-  void scan(int64_t chunk_size) const {
+  // make_chunk() gives an SsdChunk, or its like, for `chunk_size` tokens.
+  template <class MakeChunk>
+  void scan(int64_t chunk_size, const MakeChunk& make_chunk) const {
     if (end_ == start_) return carry_over(before_, heads_.size() * state_size_, after_);
-    chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps() : scan_by_chunks(chunk_size);
+    chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps()
+                                                   : scan_by_chunks(chunk_size, make_chunk());
   }
 
  private:
@@ -49,10 +53,14 @@ class SsdBlock {
     const int64_t count = heads_.size();
     Input(op_.type, in_order(op_.dt)).read(token, heads_.begin, count, steps);
     for (int64_t h = 0; h < count; h += kLanes) {
-      Vec step = hn::Add(load(steps + h), load_or(op_.dt_bias, heads_.begin + h, count - h, 0.0f));
-      if (op_.dt_softplus) step = softplus(step);
-      store(at_most(at_least(step, op_.dt_min), op_.dt_max), steps + h);
+      const Vec bias = load_or(op_.dt_bias, heads_.begin + h, count - h, 0.0f);
+      store(time_step(load(steps + h), bias), steps + h);
     }
+  }
+
+  HWY_INLINE Vec time_step(Vec dt, Vec bias) const {
+    const Vec step = op_.dt_softplus ? softplus(hn::Add(dt, bias)) : hn::Add(dt, bias);
+    return at_most(at_least(step, op_.dt_min), op_.dt_max);
   }
 
   // Adds the skip connection to the scan's output, gates it and writes it. Overwrites `scanned`.
@@ -90,29 +98,56 @@ class SsdBlock {
     }
   }
 
-  void scan_by_chunks(int64_t capacity) const {
+  void correlate(SsdChunk& chunk, int64_t first, int64_t tokens) const {
+    B_.read(first, tokens, group_column_, op_.d_state, chunk.b);
+    C_.read(first, tokens, group_column_, op_.d_state, chunk.c);
+    chunk.correlate(tokens);
+  }
+
+#if SSMRT_AMX
+  void correlate(SsdBf16Chunk& chunk, int64_t first, int64_t tokens) const {
+    chunk.correlate({B_.address(first, group_column_), B_.stride()},
+                    {C_.address(first, group_column_), C_.stride()}, tokens);
+  }
+#endif
+
+  // A head's columns of consecutive tokens are too far apart for the hardware's prefetcher.
+  HWY_INLINE void prefetch(int64_t token, int64_t head) const {
+    if (token >= end_) return;
+    x_.prefetch(token, head * op_.head_dim, op_.head_dim);
+    y_.prefetch(token, head * op_.head_dim, op_.head_dim);
+    if (head > heads_.begin) return;
+    B_.prefetch(token, group_column_, op_.d_state);
+    C_.prefetch(token, group_column_, op_.d_state);
+    Input(op_.type, in_order(op_.dt)).prefetch(token, head, heads_.size());
+  }
+
+  template <class Chunk>
+  void scan_by_chunks(int64_t capacity, Chunk chunk) const {
     const int64_t count = heads_.size(), size = op_.head_dim;
     SsdStates states(count, size, op_.d_state);
-    SsdChunk chunk(capacity, 1, size, op_.d_state);
     const Tile steps_by_token(capacity, count), steps(count, capacity);
     const Buffer log_decays(capacity);
 
     states.read(before_);
     for (int64_t first = start_; first < end_; first += capacity) {
       const int64_t tokens = std::min(capacity, end_ - first);
-      B_.read(first, tokens, group_column_, op_.d_state, chunk.b);
-      C_.read(first, tokens, group_column_, op_.d_state, chunk.c);
-      chunk.correlate(tokens);
-      for (int64_t t = 0; t < tokens; ++t) read_steps(first + t, steps_by_token[t]);
+      correlate(chunk, first, tokens);
+      Input(op_.type, in_order(op_.dt)).read(first, tokens, heads_.begin, count, steps_by_token);
       transpose_padded(steps_by_token[0], steps_by_token.pitch(), tokens, count, steps[0],
                        steps.pitch());
 
       for (int64_t h = 0; h < count; ++h) {
         const int64_t head = heads_.begin + h;
         x_.read(first, tokens, head * size, size, chunk.x);
+        const Vec bias = splat(op_.dt_bias ? op_.dt_bias[head] : 0.0f);
+        for (int64_t t = 0; t < tokens; t += kLanes) store(time_step(load(steps[h] + t), bias), steps[h] + t);
         scale(steps[h], tokens, op_.A[head], log_decays.data());
         chunk.advance(states[h], log_decays.data(), steps[h], steps[h]);
-        for (int64_t t = 0; t < tokens; ++t) finish(first + t, head, chunk.x[t], chunk.y[t]);
+        for (int64_t t = first; t < first + tokens; ++t) {
+          finish(t, head, chunk.x[t - first], chunk.y[t - first]);
+          h + 1 < count ? prefetch(t, head + 1) : prefetch(t + capacity, heads_.begin);
+        }
       }
     }
     states.write(after_);
@@ -128,12 +163,39 @@ class SsdBlock {
   const Buffer gate_;
 };
 
+void scan_in_fp32(const SsdScan& op, int64_t tokens, const Context& context) {
+  const auto make_chunk = [&] { return SsdChunk(tokens, 1, op.head_dim, op.d_state); };
+  for_each_head_block(op, context,
+                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(tokens, make_chunk); });
+}
+
 // Scans in chunks of kTokens, or token by token if that is 0.
 template <int kTokens>
 void run_ssd(const SsdScan& op, const Context& context) {
-  for_each_head_block(op, context,
-                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens); });
+  scan_in_fp32(op, kTokens, context);
 }
+
+#if SSMRT_AMX
+void scan_in_bf16(const SsdScan& op, Bf16Product product, const Context& context) {
+  constexpr int64_t kTokens = 2 * kBlockSide;
+  const auto make_chunk = [&] { return SsdBf16Chunk(kTokens, op.head_dim, op.d_state, product); };
+  for_each_head_block(op, context,
+                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens, make_chunk); });
+}
+
+template <Bf16Product kProduct>
+constexpr Candidate<SsdScan, Context> ssd_by_blocks() {
+  const auto run = [](const SsdScan& op, const Context& context) { scan_in_bf16(op, kProduct, context); };
+  const auto declines = [](const SsdScan& op, const Context& context) -> std::optional<Declined> {
+    if (op.type != DType::kBFloat16) return Declined::kType;
+    if (op.head_dim % kBlockSide || op.d_state % kBlockSide) return Declined::kShape;
+    if (const auto declined = declines_chunks(op, context)) return declined;
+    return needs_instructions<kProduct>(op, context);
+  };
+  const auto suits = [](const SsdScan&, const Context&) { return kProduct == Bf16Product::kAmx; };
+  return {name_of(kProduct), run, declines, suits};
+}
+#endif
 
 }  // namespace
 
@@ -143,6 +205,7 @@ void ssd_scan(const SsdScan& op, const Context& context) {
 
   // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.
   static constexpr Candidate<SsdScan, Context> kCandidates[] = {
+      SSMRT_BF16_CANDIDATES(ssd_by_blocks)
       {"chunks_of_32", run_ssd<32>, declines_chunks},
       {"chunks_of_16", run_ssd<16>, declines_chunks},
       {"chunks_of_64", run_ssd<64>, declines_chunks},

@@ -1,4 +1,4 @@
-// GEMV for decode: up to 8 rows of x at a time, on 16-bit or quantised weights, with the prologue
+// GEMV for decode: up to 8 rows of x at a time, on weights of any format, with the prologue
 // and epilogue fused. Memory bandwidth bounds it, and for small matrices the launch latency.
 //
 // Each block computes the norm for itself and stages x in shared memory. It then takes several
@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "cuda/arch/pdl.cuh"
+#include "cuda/conv/causal_steps.cuh"
 #include "cuda/gemm/gemv_weights.cuh"
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/prologue_epilogue.cuh"
@@ -24,18 +25,39 @@ struct Plan {
   int across, blocks;        // along N, and in all
   int units, steps, chunks;  // along N, and twice along K
   FastDivmod by_chunks;
+  int knob;
   int stages;                                     // in a warp's ring
   int first_channel;                              // the feature at which the convolution starts
   int inputs_at, partials_at, squares_at, bytes;  // in shared memory, which starts with the rings
-
-  SSMRT_INLINE int pitch() const { return chunks * kChunk + 32; }  // of the staged inputs
+  int pitch;                                      // of the staged inputs
 };
 
 struct Params {
   Gemm gemm;
   CausalConv1d convolution;  // it has no channels if absent
   Plan plan;
+  Ring ring;  // the convolution's; without one, each of its sequences has one token
 };
+
+// The thread that finishes a feature of a token also convolves it.
+template <class T>
+__device__ __forceinline__ void load_convolution(const Params& params, int token, int feature,
+                                                 CausalSteps<T, 1>& steps) {
+  const CausalConv1d& op = params.convolution;
+  const Ring& ring = params.ring;
+  const int channel = feature - params.plan.first_channel;
+  if (channel < 0 || channel >= op.channels) return;
+  RingCursor cursor;
+  if (!ring.cursors) {
+    const int slot = op.sequences.slot(token);
+    cursor = {slot, token, 1, 0, 0, 1, !op.state.before(op.sequences, token)};
+  }
+#pragma unroll 1
+  for (int b = ring.max_length == 1 ? token : 0; b < ring.count && cursor.token + cursor.length <= token; ++b) {
+    cursor = ring.cursors[b];
+  }
+  if (token < cursor.token + cursor.length) steps.load(cursor, channel, token - cursor.token);
+}
 
 template <class Weights>
 class WeightRing {
@@ -78,12 +100,11 @@ class WeightRing {
   int unit_, end_, step_ = threadIdx.x / 32, slot_ = 0;
 };
 
-// The block's tokens in shared memory, as (part, token, input).
-template <class T>
+// The block's tokens in shared memory, as (part, token, input). An fp32 input that is staged in 16
+// bits has two parts.
+template <class T, class Staged>
 class StagedInputs {
  public:
-  using Staged = MmaElement<T>;
-
   __device__ __forceinline__ StagedInputs(const Gemm& gemm, const Plan& plan, int group)
       : first(group * plan.tokens),
         count(min(plan.tokens, static_cast<int>(gemm.m) - first)),
@@ -93,10 +114,16 @@ class StagedInputs {
   // The norm's divisor is normally applied to the finished sums. fp16 lacks the range for inputs
   // that are not yet divided, so it takes a second pass that divides them here.
   __device__ __forceinline__ void stage(bool keeps_sum) const {
+    const int warps = blockDim.x / 32, end = count * plan_.chunks;
+#pragma unroll 1
+    for (int chunk = threadIdx.x / 32 + warps; plan_.knob && chunk < end; chunk += warps) {
+      const auto [token, at] = place_of(chunk);
+      if (at < gemm_.k) PrologueInput<T, 8>::prefetch(gemm_, first + token, at);
+    }
 #pragma unroll 1
     for (int pass = 0; pass <= (kIsHalf<T> && gemm_.norm.present); ++pass) {
 #pragma unroll 1
-      for (int chunk = threadIdx.x / 32; chunk < count * plan_.chunks; chunk += blockDim.x / 32) {
+      for (int chunk = threadIdx.x / 32; chunk < end; chunk += warps) {
         stage_chunk(chunk, pass, keeps_sum);
       }
       __syncthreads();
@@ -107,9 +134,9 @@ class StagedInputs {
     return kIsHalf<T> ? 1.0f : factor(token);
   }
   __device__ __forceinline__ Staged* row(int token) const {
-    return reinterpret_cast<Staged*>(shared_memory() + plan_.inputs_at) + token * plan_.pitch();
+    return reinterpret_cast<Staged*>(shared_memory() + plan_.inputs_at) + token * plan_.pitch;
   }
-  __device__ __forceinline__ int parts_apart() const { return plan_.tokens * plan_.pitch(); }
+  __device__ __forceinline__ int parts_apart() const { return plan_.tokens * plan_.pitch; }
 
   const int first, count;
 
@@ -125,9 +152,14 @@ class StagedInputs {
     return norm_factor(gemm_, sum);
   }
 
-  __device__ __forceinline__ void stage_chunk(int chunk, bool divides, bool keeps_sum) const {
+  // A chunk's token, and this lane's first input in it.
+  __device__ __forceinline__ int2 place_of(int chunk) const {
     const int token = plan_.by_chunks.quotient(chunk);
-    const int at = (chunk - token * plan_.chunks) * kChunk + threadIdx.x % 32 * 8;
+    return make_int2(token, (chunk - token * plan_.chunks) * kChunk + threadIdx.x % 32 * 8);
+  }
+
+  __device__ __forceinline__ void stage_chunk(int chunk, bool divides, bool keeps_sum) const {
+    const auto [token, at] = place_of(chunk);
     float values[8] = {}, sum = 0;
     if (at < gemm_.k) {
       PrologueInput<T, 8> input;
@@ -141,7 +173,7 @@ class StagedInputs {
     }
     const auto head = Vector<Staged, 8>::downcast(values);
     head.store(row(token) + at);
-    if constexpr (sizeof(T) == 4) {
+    if constexpr (sizeof(T) > sizeof(Staged)) {
       float kept[8];
       head.upcast(kept);
 #pragma unroll
@@ -167,7 +199,7 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
   const int units = min(plan.block_units, plan.units - first_unit);
   if (Weights::kLaunchesDependentsEarly) pdl_launch_dependents();
   WeightRing<Weights> ring(gemm, plan, first_unit, units);
-  const StagedInputs<T> inputs(gemm, plan, block / plan.across);
+  const StagedInputs<T, typename Weights::Staged> inputs(gemm, plan, block / plan.across);
   for (int at = 32 * threadIdx.x; gemm.norm.weight && at < gemm.k; at += 32 * blockDim.x) {
     prefetch_to_l2(gemm.norm.weight + at);
   }
@@ -180,10 +212,10 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
   const bool finishes =
       own_token < inputs.count && own_row < Weights::unit_features(gemm) && feature < gemm.n;
   OutputElement<T> output;
-  ConvolutionStep<T> convolution;
+  CausalSteps<T, 1> convolution(params.convolution, params.ring);
   if (finishes) {
     output.load_biases(gemm, feature);
-    convolution.load(params.convolution, token, feature - plan.first_channel);
+    load_convolution(params, token, feature, convolution);
   }
 
   pdl_wait();
@@ -211,15 +243,25 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
 
   const float factor = finishes ? inputs.remaining_factor(own_token) : 0;
   __syncthreads();
-  if (!finishes) return;
-  float product = 0, second = 0;
+  float value = 0;
+  if (finishes) {
+    float product = 0, second = 0;
 #pragma unroll
-  for (int other = 0; other < kMaxWarps; ++other) {
-    if (other < warps) product += partials[other * apart + threadIdx.x];
-    if (other < warps && gemm.second.weight) second += partials[other * apart + threadIdx.x + 8];
+    for (int other = 0; other < kMaxWarps; ++other) {
+      if (other < warps) product += partials[other * apart + threadIdx.x];
+      if (other < warps && gemm.second.weight) second += partials[other * apart + threadIdx.x + 8];
+    }
+    // The convolution takes it rounded, as its own kernels would read it.
+    value = to_float(from_float<T>(output.store(gemm, token, feature, product * factor, second * factor)));
   }
-  const float value = output.store(gemm, token, feature, product * factor, second * factor);
-  convolution.store(params.convolution, token, feature - plan.first_channel, value);
+  const int t = token - convolution.cursor.token;
+  if (params.ring.max_length > 1) {  // a sequence's earlier tokens are in other threads
+    if (finishes) partials[threadIdx.x] = value;
+    __syncthreads();
+    if (convolution.cursor.is_idle()) return;
+    convolution.fill_window(t, [&](int earlier) { return partials[static_cast<int>(threadIdx.x) - (t - earlier) * rows]; });
+  }
+  if (!convolution.cursor.is_idle()) convolution.step(t, {value});
 }
 
 // The blocks after those of the main problem compute its tail.
@@ -243,14 +285,16 @@ Plan make_plan(const Gemm& gemm, int warps, const Device& device) {
   plan.units = ceil_div(gemm.n, Weights::unit_features(gemm));
   plan.steps = ceil_div(gemm.k, Weights::kStepInputs);
   plan.chunks = ceil_div(gemm.k, kChunk);
+  plan.pitch = plan.chunks * kChunk + Weights::kPadding;
   plan.by_chunks = FastDivmod(plan.chunks);
+  plan.knob = std::getenv("REPLAY_L1") != nullptr;
   for (plan.tokens = std::min<int64_t>(gemm.m, kMaxTokens); plan.tokens; plan.tokens /= 2) {
     plan.block_units = std::min<int64_t>(ceil_div(plan.units, kBlocksAtOnce * device.sm_count),
                                          32 * warps / (plan.tokens * kRows));
     plan.stages = std::min<int64_t>(kStages, plan.block_units * ceil_div(plan.steps, warps));
     plan.inputs_at = warps * plan.stages * Weights::kStageBytes;
     plan.partials_at =
-        plan.inputs_at + plan.tokens * plan.pitch() * sizeof(typename Weights::Element);
+        plan.inputs_at + plan.tokens * plan.pitch * sizeof(typename Weights::Element);
     plan.squares_at =
         plan.partials_at + warps * plan.tokens * plan.block_units * kRows * sizeof(float);
     plan.bytes = plan.squares_at + plan.tokens * plan.chunks * sizeof(float);
@@ -274,15 +318,24 @@ int warps_for(const Gemm& gemm) {
   return best;
 }
 
+// Whether every block has all the tokens of its sequences.
+bool has_whole_sequences(const Gemm& gemm, const Plan& plan) {
+  const Sequences sequences = gemm.ring ? Sequences{gemm.ring->count, gemm.m, gemm.ring->max_length}
+                                        : gemm.convolution->sequences;
+  if (sequences.max_length == 1) return sequences.count == gemm.m;
+  return gemm.ring && gemm.m <= plan.tokens;
+}
+
 template <class Weights>
 Fused launch_gemv(const Gemm& gemm, const Context& context) {
   using T = typename Weights::Element;
   const int warps = warps_for<Weights>(gemm);
   Params params{gemm, {}, make_plan<Weights>(gemm, warps, context.device())}, tail{};
   const CausalConv1d* op = gemm.convolution;
-  const bool convolves = op && op->sequences.count == gemm.m && op->sequences.max_length == 1 &&
-                         op->width <= ConvolutionStep<T>::kTaps && op->type == gemm.x.type;
+  const bool convolves = op && op->width <= kMostStepTaps && op->type == gemm.x.type &&
+                         has_whole_sequences(gemm, params.plan);
   if (convolves) {
+    if (gemm.ring) params.ring = *gemm.ring;
     params.convolution = *op;
     params.plan.first_channel = gemm.first_channel();
   }
@@ -300,6 +353,11 @@ Fused launch_gemv(const Gemm& gemm, const Context& context) {
 // Calls `use` with a null pointer to the class that reads the problem's weights.
 template <class Use>
 void with_weights(const Gemm& gemm, const Use& use) {
+  if (!gemm.quantized.data && gemm.x.type == DType::kFloat32) {
+    return with_type(gemm.weight_type(), [&](auto type) {
+      use(static_cast<DenseWeights<float, decltype(type)>*>(nullptr));
+    });
+  }
   if (!gemm.quantized.data) {
     return with_16_bit_type(
         gemm.x.type, [&](auto type) { use(static_cast<DenseWeights<decltype(type)>*>(nullptr)); });
@@ -314,7 +372,6 @@ void with_weights(const Gemm& gemm, const Use& use) {
 }  // namespace
 
 std::optional<Declined> gemv_declines(const Gemm& gemm, const Context& context) {
-  if (!gemm.quantized.data && gemm.x.type == DType::kFloat32) return Declined::kType;
   if (gemm.k == 0 || gemm.k % 8) return Declined::kShape;
   if (gemm.k > 1 << 16 || gemm.m * gemm.n > 1 << 30) return Declined::kTooLarge;
   const InputNorm& norm = gemm.norm;

@@ -88,16 +88,18 @@ class Net:
 
         return add
 
-    def save(self, path, *outputs):
+    def save(self, path, *outputs, has_ranks=True):
         def declare(name, rank=None):
             shape = None if rank is None else [None] * rank
-            return helper.make_tensor_value_info(name, self.types[name].tensor_type.elem_type, shape)
+            return helper.make_tensor_value_info(
+                name, self.types[name].tensor_type.elem_type, shape
+            )
 
         ours = [name for node in self.nodes if node.domain for name in node.output]
         graph = helper.make_graph(
             self.nodes,
             "net",
-            [declare(name, array.ndim) for name, array in self.feeds.items()],
+            [declare(name, x.ndim if has_ranks else None) for name, x in self.feeds.items()],
             [declare(name) for name in dict.fromkeys(outputs)],
             list(self.constants.values()),
             value_info=[declare(name) for name in ours if name not in outputs],
@@ -122,7 +124,9 @@ class Net:
 
     def _tensor(self, name):
         described = self.types[name].tensor_type
-        shape = [size.dim_value if size.HasField("dim_value") else -1 for size in described.shape.dim]
+        shape = [
+            size.dim_value if size.HasField("dim_value") else -1 for size in described.shape.dim
+        ]
         return Tensor(name, shape, helper.tensor_dtype_to_np_dtype(described.elem_type))
 
 
@@ -154,7 +158,7 @@ def check(net, outputs, path, device, tolerance=1e-4, reference=stock, **options
     net.save(path, *outputs)
     expected = reference(path, net.feeds)
     with open_module(path, device, **options) as session:
-        for _ in range(3):
+        for _ in range(4):
             feeds = {name: array.copy() for name, array in net.feeds.items()}
             assert_same(session.run(feeds), expected, tolerance)
         return session._backend.compiled

@@ -2,6 +2,7 @@
 //
 // A thread owns 16 bytes of the state in each of four channels, and up to 32 lanes lie across
 // d_state. The state is read and written once, so memory bandwidth bounds the kernel.
+#include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/scan/decode/decode.h"
 #include "cuda/scan/recurrence.cuh"
@@ -15,8 +16,9 @@ constexpr int kBlocksPerSm = 8;  // fewer keep too few loads in flight
 
 struct DecodePlan {
   int lane_shift;  // log2 of the lanes across d_state
-  int slices;      // blocks across a head
+  FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
   bool is_one_wave;
+  bool waits_first;  // the kernel before it may write the state, the weights or the indices
 };
 
 // kOnePass: a warp covers d_state with one load for each lane, which needs fewer registers.
@@ -25,16 +27,17 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     ssd_decode(const __grid_constant__ SsdScan op, DecodePlan plan) {
   constexpr int kWidth = 16 / sizeof(Stored);
   // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
+  if (plan.waits_first) pdl_wait();
   if (plan.is_one_wave) pdl_launch_dependents();
-  const unsigned heads = op.heads, width = heads * plan.slices, sequence = blockIdx.x / width;
-  const int head = blockIdx.x % width / plan.slices, slice = blockIdx.x % width % plan.slices;
+  int sequence = blockIdx.x;
+  const int slice = plan.slices.divmod(sequence), head = plan.heads.divmod(sequence);
   const int64_t token = op.sequences.begin(sequence), length = op.sequences.length(sequence);
   if (length >= kShortestPrefill) return pdl_wait();
   const int lanes = 1 << plan.lane_shift, lane = threadIdx.x & (lanes - 1);
   const int channel = ((slice * kThreads + threadIdx.x) >> plan.lane_shift) * kChannels;
   const int head_dim = op.head_dim, d_state = op.d_state;
   const int64_t column = int64_t{head} * head_dim + channel;
-  const int64_t group = head / (heads / static_cast<unsigned>(op.groups));
+  const int64_t group = plan.heads_per_group.quotient(head);
   const int64_t row = op.sequences.slot(sequence) * op.state.row_size + column * d_state;
   const bool resumes = op.state.before(op.sequences, sequence);
 
@@ -49,8 +52,8 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       if (!resumes) continue;
-      reinterpret_cast<uint4&>(states[i]) =
-          __ldcs(reinterpret_cast<const uint4*>(from + i * d_state));
+      const auto* at = reinterpret_cast<const uint4*>(from + i * d_state);
+      reinterpret_cast<uint4&>(states[i]) = __ldcs(at);
     }
     pdl_wait();
     pdl_launch_dependents();
@@ -82,7 +85,13 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
   }
 
 #pragma unroll
-  for (float& sum : sums) sum = warp_sum(sum, lanes);
+  for (int distance = 1; distance < 32; distance *= 2) {
+#pragma unroll
+    for (float& sum : sums) {  // without branches, so that the four shuffles overlap
+      const float other = __shfl_xor_sync(kFullMask, sum, distance);
+      sum += distance < lanes ? other : 0;
+    }
+  }
   if (length == 0 || lane > 0 || channel >= head_dim) return;
   float z[kChannels];
   if (op.z.data) load_floats(op.z.row<T>(token) + column, z);
@@ -91,13 +100,14 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     sums[i] = fmaf(op.D_per_channel ? recurrence.skip(op, head, channel + i) : skip, x[i], sums[i]);
     if (op.z.data) sums[i] *= silu(z[i]);
   }
-  store_floats(static_cast<T*>(op.y) + token * heads * head_dim + column, sums);
+  store_floats(static_cast<T*>(op.y) + token * op.heads * head_dim + column, sums);
 }
 
 DecodePlan plan_decode(const SsdScan& op) {
   int shift = 0;
   while (shift < 5 && 16 / size_of(op.state.type) << shift < op.d_state) ++shift;
-  return {shift, static_cast<int>(ceil_div(op.head_dim, kChannels * kThreads >> shift))};
+  return {shift, FastDivmod(ceil_div(op.head_dim, kChannels * kThreads >> shift)), FastDivmod(op.heads),
+          FastDivmod(op.heads / op.groups)};
 }
 
 }  // namespace
@@ -112,7 +122,7 @@ std::optional<Declined> decode_declines(const SsdScan& op) {
       !aligned(16, op.state.in, op.state.out)) {
     return Declined::kAlignment;
   }
-  if (op.sequences.count * op.heads * plan_decode(op).slices > INT32_MAX) {
+  if (op.sequences.count * op.heads * op.head_dim > INT32_MAX) {
     return Declined::kTooLarge;
   }
   return std::nullopt;
@@ -120,14 +130,20 @@ std::optional<Declined> decode_declines(const SsdScan& op) {
 
 void run_decode(const SsdScan& op, const Context& context) {
   DecodePlan plan = plan_decode(op);
-  const int64_t blocks = op.sequences.count * op.heads * plan.slices;
+  const int64_t blocks = op.sequences.count * op.heads * plan.slices.value();
   plan.is_one_wave = blocks <= kBlocksPerSm * context.device().sm_count;
+  plan.waits_first = !context.overlaps;
   with_type(op.type, [&](auto type) {
     using T = decltype(type);
     const auto kernel = op.state.type != DType::kFloat32 ? ssd_decode<T, __nv_bfloat16, true>
                         : op.d_state <= 32 * 4           ? ssd_decode<T, float, true>
                                                          : ssd_decode<T, float, false>;
-    launch_pdl(kernel, blocks, kThreads, 0, context, op, plan);
+    if (!context.device().hopper) return launch(kernel, blocks, kThreads, 0, context, op, plan);
+    // Even if it must wait for the kernel before it, its own launch need not.
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = true;
+    const cudaLaunchConfig_t config{row_of(blocks), kThreads, 0, context.stream(), &early, 1};
+    check(cudaLaunchKernelEx(&config, kernel, op, plan), "launching a kernel");
   });
 }
 
