@@ -49,7 +49,8 @@ void run_with_input_norm(Conv conv, const cpu::Context& threads) {
   std::vector<char> normalised(conv.batch * rows * columns * width * size);
   for (int64_t row = 0; row < conv.batch * rows; ++row) {
     const int64_t offset = row / rows * conv.x.strides[0] + row % rows * conv.x.strides[1];
-    const Operand x{static_cast<char*>(conv.x.data) + offset * size, conv.x.type, conv.x.strides[2]};
+    const Operand x{static_cast<char*>(conv.x.data) + offset * size, conv.x.type,
+                    conv.x.strides[2]};
     const Operand y{&normalised[row * columns * width * size], conv.x.type, width};
     cpu::run(conv.input_norm.of(columns, width, x, y), threads);
   }

@@ -17,9 +17,9 @@ struct Fusion {
 };
 
 constexpr Rewrite kRewrites[] = {
-    {"int8_layers", lower_int8_layer}, {"spelled_norms", join_norm}, {"functions", join_function},
-    {"affine", fold_affine},           {"siblings", join_siblings},
-    {"input_norms", fold_input_norm},
+    {"int8_layers", lower_int8_layer}, {"spelled_norms", join_norm},
+    {"functions", join_function},      {"affine", fold_affine},
+    {"siblings", join_siblings},       {"input_norms", fold_input_norm},
 };
 
 // Lowerings apply these themselves.

@@ -17,11 +17,14 @@ using Vector16 = Vector<T, kPerVector<T>>;
 
 // Elementwise, rounded to T.
 template <class T, int kCount>
-__device__ __forceinline__ Vector<T, kCount> multiply(Vector<T, kCount> a, const Vector<T, kCount>& b) {
-  using Word = std::conditional_t<sizeof(T) == 4, float, std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>>;
+__device__ __forceinline__ Vector<T, kCount> multiply(Vector<T, kCount> a,
+                                                      const Vector<T, kCount>& b) {
+  using Word = std::conditional_t<sizeof(T) == 4, float,
+                                  std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>>;
 #pragma unroll
   for (int i = 0; i < a.kWords; ++i) {
-    const Word product = reinterpret_cast<const Word&>(a.words[i]) * reinterpret_cast<const Word&>(b.words[i]);
+    const Word product =
+        reinterpret_cast<const Word&>(a.words[i]) * reinterpret_cast<const Word&>(b.words[i]);
     a.words[i] = reinterpret_cast<const uint32_t&>(product);
   }
   return a;

@@ -23,8 +23,8 @@ inline CUtensorMap make_im2col_tensor_map(void* data, const cuuint64_t (&sizes)[
                                           const cuuint64_t (&strides)[3], const int (&first)[2],
                                           const int (&last)[2], const cuuint32_t (&steps)[4],
                                           unsigned pixels) {
-  static const auto encode =
-      reinterpret_cast<decltype(&cuTensorMapEncodeIm2col)>(driver_function("cuTensorMapEncodeIm2col"));
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeIm2col)>(
+      driver_function("cuTensorMapEncodeIm2col"));
   CUtensorMap map;
   if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides, first, last,
                         kTileSide, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -29,8 +29,9 @@ class MaskBits {
       : words_(reinterpret_cast<uint32_t*>(memory)), stride_(problem.mask.query_stride) {
     const Attention::Broadcast& mask = problem.mask;
     if (!mask.data) return;
-    const uint8_t* first = static_cast<const uint8_t*>(mask.data) + tile.sequence * mask.batch_stride +
-                           tile.kv_head * mask.head_stride + tile.first_row * mask.query_stride;
+    const uint8_t* first = static_cast<const uint8_t*>(mask.data) +
+                           tile.sequence * mask.batch_stride + tile.kv_head * mask.head_stride +
+                           tile.first_row * mask.query_stride;
     lead_ = reinterpret_cast<uintptr_t>(first) % 16;
     const int count = (tile.rows - 1) * stride_ + tile.key_count;
     // The first and the last 16 bytes may lie partly outside the mask, so they go byte by byte.
@@ -49,7 +50,8 @@ class MaskBits {
       for (int j = 0; j < kAhead; ++j) {
         uint32_t all = 0;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) all |= __vsetne4(bytes[j].words[i], 0) * 0x01020408 >> 24 << 4 * i;
+        for (int i = 0; i < 4; ++i)
+          all |= __vsetne4(bytes[j].words[i], 0) * 0x01020408 >> 24 << 4 * i;
         if (start + 128 * j < last) bits[start + 128 * j] = all;
       }
     }
@@ -59,7 +61,8 @@ class MaskBits {
 
   // Sets the hidden scores of this thread's two rows to minus infinity, for the keys from `key` on.
   template <int kBlocks>
-  __device__ __forceinline__ void apply(float (&scores)[kBlocks][4], const int (&rows)[2], int key) const {
+  __device__ __forceinline__ void apply(float (&scores)[kBlocks][4], const int (&rows)[2],
+                                        int key) const {
 #pragma unroll
     for (int first = 0; first < kBlocks; first += 4) {
       uint32_t shown[2];
@@ -93,7 +96,8 @@ __device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i & distance) continue;
-      const uint32_t given = __shfl_xor_sync(kFullMask, upper ? words[i] : words[i + distance], distance);
+      const uint32_t given =
+          __shfl_xor_sync(kFullMask, upper ? words[i] : words[i + distance], distance);
       words[i] = upper ? given : words[i];
       words[i + distance] = upper ? words[i + distance] : given;
     }
@@ -123,12 +127,14 @@ __device__ __forceinline__ void store_rows(const float (&sums)[kBlocks][4], cons
 
 // Starts copying the keys and the values from `first` to `end`, as swizzled rows of 128 bytes.
 template <class T, int kWidth>
-__device__ __forceinline__ void load_keys(const Problem& problem, const QueryTile& tile, int padded_keys,
-                                          int first, int end) {
+__device__ __forceinline__ void load_keys(const Problem& problem, const QueryTile& tile,
+                                          int padded_keys, int first, int end) {
   constexpr int kLanes = kWidth / 8, kPass = 128 / kLanes;
   const int vector = threadIdx.x % kLanes, own = first + threadIdx.x / kLanes;
-  const T* k = problem.k.row<T>(tile.first_key + own) + tile.kv_head * problem.head_dim + 8 * vector;
-  const T* v = problem.v.row<T>(tile.first_key + own) + tile.kv_head * problem.value_dim + 8 * vector;
+  const T* k =
+      problem.k.row<T>(tile.first_key + own) + tile.kv_head * problem.head_dim + 8 * vector;
+  const T* v =
+      problem.v.row<T>(tile.first_key + own) + tile.kv_head * problem.value_dim + 8 * vector;
   uint32_t to = shared_address(shared_memory()) + swizzle_offset(own, vector);
 #pragma unroll 2
   for (int key = own; key < end; key += kPass, to += kPass * 128) {
@@ -141,11 +147,13 @@ __device__ __forceinline__ void load_keys(const Problem& problem, const QueryTil
 }
 
 template <class T, int kSteps>
-__device__ __forceinline__ void load_query_fragments(uint32_t (&queries)[kSteps][4], const Problem& problem,
-                                                     const QueryTile& tile, int first_row) {
+__device__ __forceinline__ void load_query_fragments(uint32_t (&queries)[kSteps][4],
+                                                     const Problem& problem, const QueryTile& tile,
+                                                     int first_row) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const T* row = problem.q.row<T>(0) + tile.q_offset(problem, first_row + threadIdx.x % 32 / 4 + 8 * half);
+    const T* row =
+        problem.q.row<T>(0) + tile.q_offset(problem, first_row + threadIdx.x % 32 / 4 + 8 * half);
 #pragma unroll
     for (int j = 0; j < 2 * kSteps; ++j) {
       const auto* pairs = reinterpret_cast<const uint32_t*>(row) + threadIdx.x % 4;
@@ -165,9 +173,16 @@ __global__ void __launch_bounds__(128, 3)
   int sequence = blockIdx.x;
   const int first_query = plan.parts.divmod(sequence) * plan.tiles * kRows;
   const int head = plan.heads.divmod(sequence), own_rows = threadIdx.x / 32 * 16;
-  const QueryTile tile{sequence,    int64_t{sequence} * length, int64_t{sequence} * key_count, head,
-                       first_query, min(length - first_query, kRows * plan.tiles), key_count, 0,
-                       {0, key_count}, 1};
+  const QueryTile tile{sequence,
+                       int64_t{sequence} * length,
+                       int64_t{sequence} * key_count,
+                       head,
+                       first_query,
+                       min(length - first_query, kRows * plan.tiles),
+                       key_count,
+                       0,
+                       {0, key_count},
+                       1};
   const uint32_t keys = shared_address(shared_memory()), values = keys + plan.padded_keys * 128;
   uint32_t queries[kWidth / 16][4];
   pdl_wait();
@@ -189,7 +204,8 @@ __global__ void __launch_bounds__(128, 3)
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kWidth / 16; ++k) {
-        wgmma<T, false>(scores, queries[k], wgmma_descriptor<1024>(keys + key * 128, 32 * k), k > 0);
+        wgmma<T, false>(scores, queries[k], wgmma_descriptor<1024>(keys + key * 128, 32 * k),
+                        k > 0);
       }
       wgmma_commit();
       wgmma_wait<0>();
@@ -198,7 +214,8 @@ __global__ void __launch_bounds__(128, 3)
       if (key + kKeys == plan.padded_keys && top + kRows < tile.rows) {
         load_query_fragments<T>(queries, problem, tile, top + kRows + own_rows);
       }
-      if (problem.mask.data) mask.apply(scores, {min(row, tile.rows - 1), min(row + 8, tile.rows - 1)}, key);
+      if (problem.mask.data)
+        mask.apply(scores, {min(row, tile.rows - 1), min(row + 8, tile.rows - 1)}, key);
       softmax.update_unmasked(problem.scale, key, scores);
       if (key > 0) softmax.rescale(sums);
       uint32_t weights[kKeys / 16][4];
@@ -208,7 +225,8 @@ __global__ void __launch_bounds__(128, 3)
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) {
-        wgmma<T, true>(sums, weights[k], wgmma_descriptor<1024>(values + key * 128, 2048 * k), true);
+        wgmma<T, true>(sums, weights[k], wgmma_descriptor<1024>(values + key * 128, 2048 * k),
+                       true);
       }
       wgmma_commit();
       wgmma_wait<0>();
@@ -229,7 +247,8 @@ __global__ void __launch_bounds__(128, 3)
         attend(std::integral_constant<int, 96>(), key);
       } else {
 #pragma unroll 1
-        for (int rest = key; rest < plan.padded_keys; rest += 32) attend(std::integral_constant<int, 32>(), rest);
+        for (int rest = key; rest < plan.padded_keys; rest += 32)
+          attend(std::integral_constant<int, 32>(), rest);
       }
     }
     softmax.normalize(sums);
@@ -245,7 +264,8 @@ void run_resident_keys_sm90(const Problem& problem, const Context& context) {
   const int64_t tiles = ceil_div(problem.queries.max_length, kRows);
   const int padded_keys = round_up(problem.max_keys, kKeyStep);
   // Every part reads the keys again, so there are only as many as fill the GPU.
-  const int64_t wanted = std::max(ceil_div(5 * context.device().sm_count / 2, units), ceil_div(tiles, 8));
+  const int64_t wanted =
+      std::max(ceil_div(5 * context.device().sm_count / 2, units), ceil_div(tiles, 8));
   const int in_part = ceil_div(tiles, wanted);
   const int64_t parts = ceil_div(tiles, in_part);
   const int64_t mask_bits =
@@ -253,8 +273,8 @@ void run_resident_keys_sm90(const Problem& problem, const Context& context) {
   const bool is_narrow = std::max(problem.head_dim, problem.value_dim) <= 32;
   with_16_bit_type(problem.type, [&](auto type) {
     using T = decltype(type);
-    launch_pdl(is_narrow ? resident_keys_sm90<T, 32> : resident_keys_sm90<T, 64>, units * parts, 128,
-               256 * padded_keys + mask_bits / 8, context, problem,
+    launch_pdl(is_narrow ? resident_keys_sm90<T, 32> : resident_keys_sm90<T, 64>, units * parts,
+               128, 256 * padded_keys + mask_bits / 8, context, problem,
                Plan{FastDivmod(parts), FastDivmod(problem.heads), in_part, padded_keys});
   });
 }

@@ -3,11 +3,11 @@
 // once, and the block then merges the warps' results through shared memory.
 #include <cfloat>
 
+#include "cuda/arch/math.cuh"
 #include "cuda/arch/mma_step.cuh"
 #include "cuda/arch/warp_reduce.cuh"
 #include "cuda/attention/panels.cuh"
 #include "cuda/attention/short_sequences.h"
-#include "cuda/arch/math.cuh"
 
 namespace ssmrt::cuda::attention {
 namespace {
@@ -28,7 +28,8 @@ __device__ __forceinline__ void merge(const Problem& problem, T* y, int rows) {
     const float* first = reinterpret_cast<float*>(shared_memory()) + row * kPitch;
     float most = -FLT_MAX, total = 0, sums[4] = {};
 #pragma unroll 4
-    for (int warp = 0; warp < warps; ++warp) most = fmaxf(most, first[warp * kRows * kPitch + kWidth]);
+    for (int warp = 0; warp < warps; ++warp)
+      most = fmaxf(most, first[warp * kRows * kPitch + kWidth]);
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) {
       float part[4], statistics[2];
@@ -65,16 +66,19 @@ __global__ void __launch_bounds__(512, 1)
   for (int half = 0; half < 2; ++half) {
     const int row = min(top + down + 8 * half, length - 1);
     q[half] = problem.q.row<T>(first_query + row) + head * problem.head_dim + 8 * across;
-    mask[half] = static_cast<const uint8_t*>(problem.mask.data) + sequence * problem.mask.batch_stride +
-                 head * problem.mask.head_stride + row * problem.mask.query_stride + first_key;
+    mask[half] = static_cast<const uint8_t*>(problem.mask.data) +
+                 sequence * problem.mask.batch_stride + head * problem.mask.head_stride +
+                 row * problem.mask.query_stride + first_key;
   }
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    const int64_t key = int64_t{sequence} * key_count + min(warp * kKeys + 8 * j + down, key_count - 1);
+    const int64_t key =
+        int64_t{sequence} * key_count + min(warp * kKeys + 8 * j + down, key_count - 1);
     k[j] = problem.k.row<T>(key) + head * problem.head_dim + 8 * across;
     v[j] = problem.v.row<T>(key) + head * problem.value_dim + 8 * across;
   }
-  T* y = static_cast<T*>(problem.y) + ((first_query + top) * problem.heads + head) * problem.value_dim;
+  T* y =
+      static_cast<T*>(problem.y) + ((first_query + top) * problem.heads + head) * problem.value_dim;
   pdl_wait();
 
   Vector16<T> queries[kSteps][2] = {}, keys[kSteps][4] = {}, values[kSteps][4] = {};
@@ -83,7 +87,8 @@ __global__ void __launch_bounds__(512, 1)
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int j = 0; j < std::size(rows); ++j) {
-        if (32 * step + 8 * across < size) vectors[step][j] = Vector16<T>::load(rows[j] + 32 * step);
+        if (32 * step + 8 * across < size)
+          vectors[step][j] = Vector16<T>::load(rows[j] + 32 * step);
       }
     }
   };
@@ -116,7 +121,8 @@ __global__ void __launch_bounds__(512, 1)
     most[i % 4 / 2] = fmaxf(most[i % 4 / 2], score);
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) most[i % 2] = fmaxf(most[i % 2], __shfl_xor_sync(kFullMask, most[i % 2], 1 + i / 2));
+  for (int i = 0; i < 4; ++i)
+    most[i % 2] = fmaxf(most[i % 2], __shfl_xor_sync(kFullMask, most[i % 2], 1 + i / 2));
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     float& score = scores[0][i / 4][i % 4];
@@ -158,7 +164,8 @@ __global__ void __launch_bounds__(512, 1)
 
 void run_split_keys(const Problem& problem, const Context& context) {
   const int width = std::max(problem.head_dim, problem.value_dim) <= 32 ? 32 : 64;
-  const int64_t tiles = ceil_div(problem.queries.max_length, kRows), warps = ceil_div(problem.max_keys, kKeys);
+  const int64_t tiles = ceil_div(problem.queries.max_length, kRows),
+                warps = ceil_div(problem.max_keys, kKeys);
   with_16_bit_type(problem.type, [&](auto type) {
     using T = decltype(type);
     launch_pdl(width == 32 ? split_keys<T, 32> : split_keys<T, 64>,

@@ -97,7 +97,7 @@ void run_strips(const DepthwiseConv& op, const Context& context) {
   const StripPlan plan{FastDivmod(runs), FastDivmod(lanes), FastDivmod(strips), FastDivmod(bands),
                        rows};
   launch_pdl(depthwise_conv_channels<T, S>, blocks(bands), kStripThreads,
-         lanes * S::kChannels * S::kTaps * S::kTaps * sizeof(float), context, op, plan);
+             lanes * S::kChannels * S::kTaps * S::kTaps * sizeof(float), context, op, plan);
 }
 
 template <bool kWide>

@@ -2,9 +2,9 @@
 // step's operands pass through registers, which load the next step meanwhile, into shared memory,
 // where their rows run along K whatever their layout was.
 #include "cuda/arch/fast_divmod.cuh"
+#include "cuda/arch/mma_step.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/module/kernels.h"
-#include "cuda/arch/mma_step.cuh"
 #include "cuda/module/strided.h"
 #include "ops/module/batched_gemm.h"
 
@@ -42,7 +42,9 @@ class TileLoader {
     each_run([&](Run& run, int row, int k) {
       k += first_k;
       const T* from = data_ + row * matrix_.row_stride + k * matrix_.k_stride;
-      const int left = row >= rows_ || k >= end_k ? 0 : matrix_.runs_along_k ? end_k - k : rows_ - row;
+      const int left = row >= rows_ || k >= end_k ? 0
+                       : matrix_.runs_along_k     ? end_k - k
+                                                  : rows_ - row;
       if (matrix_.is_aligned && left >= kCount) {
         run = *reinterpret_cast<const Run*>(from);
         return;

@@ -258,9 +258,8 @@ __global__ void __launch_bounds__(kThreads)
 constexpr int kSide = 32;
 
 // A block copies a square: x is contiguous along `axis`, and y along the last axis.
-__global__ void __launch_bounds__(kThreads)
-    transpose(const __grid_constant__ Elementwise map, const __grid_constant__ Grid grid,
-              int axis) {
+__global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Elementwise map,
+                                                      const __grid_constant__ Grid grid, int axis) {
   constexpr int kRows = kThreads / kSide;
   __shared__ float square[kSide][kSide + 1];
   pdl_launch_dependents();

@@ -35,7 +35,8 @@ __device__ __forceinline__ void activate_eight(Function function, float (&values
   if (function == Function::kNone) return;
 #pragma unroll
   for (int i = 0; i < 8; i += 4) {
-    const float4 u = activate_four(function, {values[i], values[i + 1], values[i + 2], values[i + 3]});
+    const float4 u =
+        activate_four(function, {values[i], values[i + 1], values[i + 2], values[i + 3]});
     values[i] = u.x, values[i + 1] = u.y, values[i + 2] = u.z, values[i + 3] = u.w;
   }
 }
@@ -44,7 +45,9 @@ __device__ __forceinline__ void activate_eight(Function function, float (&values
 template <class T>
 __device__ __forceinline__ LayerNorm specialize(LayerNorm norm) {
   if constexpr (!std::is_void_v<T>) {
-    norm.x.type = norm.y.type = sizeof(T) == 4 ? DType::kFloat32 : kIsHalf<T> ? DType::kFloat16 : DType::kBFloat16;
+    norm.x.type = norm.y.type = sizeof(T) == 4 ? DType::kFloat32
+                                : kIsHalf<T>   ? DType::kFloat16
+                                               : DType::kBFloat16;
     norm.residual = norm.sum = norm.gate = {};
     norm.function = Function::kNone;
   }
@@ -177,12 +180,12 @@ void run(const LayerNorm& norm, const Context& context) {
   while (1 << lane_bits < std::min<int64_t>(wanted, kThreads)) ++lane_bits;
   const int threads = std::max(1 << lane_bits, is_small ? 128 : kThreads);
   auto kernel = fits ? layer_norm<void> : layer_norm_general;
-  if (fits && norm.x.type == norm.y.type && !norm.residual.data && !norm.sum.data && !norm.gate.data &&
-      norm.function == Function::kNone) {
+  if (fits && norm.x.type == norm.y.type && !norm.residual.data && !norm.sum.data &&
+      !norm.gate.data && norm.function == Function::kNone) {
     with_type(norm.x.type, [&](auto t) { kernel = layer_norm<decltype(t)>; });
   }
-  launch_pdl(kernel, ceil_div(norm.rows << lane_bits, threads),
-             threads, fits ? 2 * norm.width * sizeof(float) : 0, context, norm, lane_bits,
+  launch_pdl(kernel, ceil_div(norm.rows << lane_bits, threads), threads,
+             fits ? 2 * norm.width * sizeof(float) : 0, context, norm, lane_bits,
              1.0f / norm.width);
 }
 

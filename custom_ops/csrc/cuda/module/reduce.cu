@@ -171,8 +171,13 @@ void run(const Reduce& reduce, const Context& context) {
                      reduction, 1};
   launch_pdl(kernel, dim3(blocks, pieces), kThreads, 0, context, first, lines,
              ceil_div(length, pieces), inner);
-  run(Reduce{outer, pieces, inner, {partial, DType::kFloat32, {pieces * inner, inner, 1}}, y,
-             is_sum ? Reduction::kSum : reduction, scale},
+  run(Reduce{outer,
+             pieces,
+             inner,
+             {partial, DType::kFloat32, {pieces * inner, inner, 1}},
+             y,
+             is_sum ? Reduction::kSum : reduction,
+             scale},
       context);
 }
 

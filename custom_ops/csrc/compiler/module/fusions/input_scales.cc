@@ -6,8 +6,8 @@ namespace ssmrt::module {
 
 bool fuse_input_scale(Sweep& sweep, int at) {
   const ConvStep* conv = sweep.step<ConvStep>(at);
-  if (!conv || conv->input_scale || conv->layer->input_norm.is_present || conv->layer->filter.groups != 1 ||
-      conv->rows.taps * conv->columns.taps != 1) {
+  if (!conv || conv->input_scale || conv->layer->input_norm.is_present ||
+      conv->layer->filter.groups != 1 || conv->rows.taps * conv->columns.taps != 1) {
     return false;
   }
   const int writer = sweep.private_writer(conv->x, at);

@@ -21,7 +21,8 @@ float rounded(double value, DType type) {
 
 bool fold_input_norm(Graph& graph, Node& node) {
   const bool subtracts_mean = node.type == "LayerNormalization";
-  if ((!subtracts_mean && node.type != "RMSNormalization") || node.outputs.size() != 1) return false;
+  if ((!subtracts_mean && node.type != "RMSNormalization") || node.outputs.size() != 1)
+    return false;
   const Value& x = graph.input(node, 0);
   const int64_t axis = node.integer("axis", -1);
   if (axis != -1 && (!x.shape || axis + 1 != static_cast<int64_t>(x.shape->size()))) return false;
@@ -75,7 +76,8 @@ void fold_input_norm(const Layer& layer, float* weights, std::vector<float>& bia
     // smallest weight, whose own rounding matters least, takes up the difference.
     const double mean = sum / inputs;
     sum = 0;
-    for (int64_t at = 0; at < inputs; ++at) sum += weights[at] = rounded(weights[at] - mean, layer.filter.type);
+    for (int64_t at = 0; at < inputs; ++at)
+      sum += weights[at] = rounded(weights[at] - mean, layer.filter.type);
     const auto is_smaller = [](float a, float b) { return std::abs(a) < std::abs(b); };
     *std::min_element(weights, weights + inputs, is_smaller) -= sum;
   }

@@ -61,8 +61,8 @@ inline std::optional<int64_t> matrix_stride(const Conv& conv) {
 inline bool has_output_vectors(const Conv& conv, const Strided& tensor) {
   const Filter& filter = conv.filter;
   return comes_in_vectors(
-      tensor, {conv.batch, filter.rows.output, filter.columns.output, filter.outputs / filter.groups},
-      8);
+      tensor,
+      {conv.batch, filter.rows.output, filter.columns.output, filter.outputs / filter.groups}, 8);
 }
 
 // Each of these prepares x in scratch memory, and returns the same convolution on that copy.

@@ -69,7 +69,8 @@ Conv copy_input(const Conv& conv, const Context& context) {
   result.x = inputs.allocate(filter.type, context);
   result.input_scale = {};
   inputs.map(conv.x, nullptr, Function::kNone, Opcode::kMultiply,
-             {scale.data, scale.type, {scale.strides[0], 0, 0, scale.strides[1]}}, result.x, context);
+             {scale.data, scale.type, {scale.strides[0], 0, 0, scale.strides[1]}}, result.x,
+             context);
   return result;
 }
 
@@ -79,7 +80,8 @@ Conv normalize_input(const Conv& conv, const Context& context) {
   Conv result = conv;
   result.x = inputs.allocate(filter.type, context);
   result.input_norm = {};
-  run(conv.input_norm.of(pixels_of(conv), filter.inputs, {conv.x.data, filter.type, *matrix_stride(conv)},
+  run(conv.input_norm.of(pixels_of(conv), filter.inputs,
+                         {conv.x.data, filter.type, *matrix_stride(conv)},
                          {result.x.data, filter.type, filter.inputs}),
       context);
   return result;
@@ -89,7 +91,8 @@ void run_depthwise_op(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
   const Images inputs{conv.batch, filter.rows.input, filter.columns.input, filter.inputs};
   const Images outputs{conv.batch, filter.rows.output, filter.columns.output, filter.outputs};
-  const bool is_ready = conv.x.type == filter.type && inputs.are_dense(conv.x) && !conv.input_scale.data;
+  const bool is_ready =
+      conv.x.type == filter.type && inputs.are_dense(conv.x) && !conv.input_scale.data;
   const Strided x = is_ready ? conv.x : copy_input(conv, context).x;
   const std::optional<Activation> activation = as_activation(conv.function);
   const bool finishes = activation && !conv.residual.data && outputs.are_dense(conv.y);
@@ -97,12 +100,12 @@ void run_depthwise_op(const Conv& conv, const Context& context) {
   const float* weight = static_cast<const float*>(conv.packed) + filter.outputs * taps_of(filter);
   Untuned heuristic;
   run(DepthwiseConv{filter.type, conv.batch, filter.inputs, filter.outputs / filter.inputs,
-                    as_axis(filter.rows), as_axis(filter.columns), x.data, weight, conv.bias, y.data,
-                    activation.value_or(Activation::kNone), true},
+                    as_axis(filter.rows), as_axis(filter.columns), x.data, weight, conv.bias,
+                    y.data, activation.value_or(Activation::kNone), true},
       heuristic, context);
   if (finishes) return;
-  outputs.map(y, nullptr, activation ? Function::kNone : conv.function, Opcode::kAdd, conv.residual, conv.y,
-              context);
+  outputs.map(y, nullptr, activation ? Function::kNone : conv.function, Opcode::kAdd, conv.residual,
+              conv.y, context);
 }
 
 std::optional<Declined> cublaslt_declines(const Conv& conv, const Context& context) {
@@ -122,7 +125,8 @@ void run_cublaslt(const Conv& conv, const Context& context) {
   gemm.k = filter.inputs;
   gemm.x = {conv.x.data, filter.type, *matrix_stride(conv)};
   gemm.projection.weight = conv.packed;
-  if (conv.input_norm.is_present) gemm.x = {normalize_input(conv, context).x.data, filter.type, gemm.k};
+  if (conv.input_norm.is_present)
+    gemm.x = {normalize_input(conv, context).x.data, filter.type, gemm.k};
   const bool finishes = !conv.bias && conv.function == Function::kNone && !conv.residual.data &&
                         outputs.are_dense(conv.y);
   const Strided y = finishes ? conv.y : outputs.allocate(filter.type, context);
@@ -131,7 +135,8 @@ void run_cublaslt(const Conv& conv, const Context& context) {
   if (!context.cublaslt->matmul(gemm, context.stream())) {
     return run_implicit_gemm(conv, BlockTile::k128x64, context);
   }
-  if (!finishes) outputs.map(y, conv.bias, conv.function, Opcode::kAdd, conv.residual, conv.y, context);
+  if (!finishes)
+    outputs.map(y, conv.bias, conv.function, Opcode::kAdd, conv.residual, conv.y, context);
 }
 
 }  // namespace ssmrt::cuda::conv

@@ -193,7 +193,8 @@ void run_depthwise_patch(const Conv& conv, const Context& context) {
                         conv.function};
     with_type(filter.type, [&](auto type) {
       launch_pdl(depthwise_patch<decltype(type), P>,
-                 ceil_div(conv.batch * down * across * lanes, kThreads), kThreads, 0, context, params);
+                 ceil_div(conv.batch * down * across * lanes, kThreads), kThreads, 0, context,
+                 params);
     });
   });
 }

@@ -37,7 +37,8 @@ bool fills_gpu(const Conv& conv, const Context& context) {
   const Filter& filter = conv.filter;
   const int64_t outputs = filter.outputs / filter.groups, across = (outputs - 1) / kColumns + 1;
   return across * kColumns - outputs < std::max<int64_t>(32, outputs / 4) &&
-         pixels_of(conv) / kRows * across * filter.groups >= kHalves * context.device().sm_count / 2;
+         pixels_of(conv) / kRows * across * filter.groups >=
+             kHalves * context.device().sm_count / 2;
 }
 
 template <Weights kWeights>
@@ -71,11 +72,15 @@ bool cublaslt_suits(const Conv& conv, const Context& context) {
 }
 
 constexpr Candidate<Conv, Context> kDenseCandidates[] = {
-    {"resident_gemm_sm90", run_sm90<Weights::kResident>, sm90_declines<Weights::kResident>, resident_suits},
-    {"streamed_gemm_sm90", run_sm90<Weights::kStreamed>, sm90_declines<Weights::kStreamed>, sm90_suits},
+    {"resident_gemm_sm90", run_sm90<Weights::kResident>, sm90_declines<Weights::kResident>,
+     resident_suits},
+    {"streamed_gemm_sm90", run_sm90<Weights::kStreamed>, sm90_declines<Weights::kStreamed>,
+     sm90_suits},
     {"cublaslt", run_cublaslt, cublaslt_declines, cublaslt_suits},
-    {"implicit_gemm_128x64", run_implicit<BlockTile::k128x64>, implicit_declines<BlockTile::k128x64>, fills_gpu<128, 64, 3>},
-    {"implicit_gemm_64x32", run_implicit<BlockTile::k64x32>, implicit_declines<BlockTile::k64x32>, fills_gpu<64, 32, 1>},
+    {"implicit_gemm_128x64", run_implicit<BlockTile::k128x64>,
+     implicit_declines<BlockTile::k128x64>, fills_gpu<128, 64, 3>},
+    {"implicit_gemm_64x32", run_implicit<BlockTile::k64x32>, implicit_declines<BlockTile::k64x32>,
+     fills_gpu<64, 32, 1>},
     {"implicit_gemm_16x32", run_implicit<BlockTile::k16x32>},
 };
 
@@ -110,7 +115,8 @@ Conv prepare_input(Conv conv, const Context& context) {
       (conv.input_scale.data && !implicit_gemm_scales(conv, BlockTile::k16x32))) {
     conv = copy_input(conv, context);
   }
-  // Every tile of outputs would gather the moments again, which on many pixels costs more than a pass.
+  // Every tile of outputs would gather the moments again, which on many pixels costs more than a
+  // pass.
   if (conv.input_norm.is_present && matrix_stride(conv) && filter.outputs > 1024 &&
       pixels_of(conv) * filter.outputs >= 32768 * context.device().sm_count) {
     return normalize_input(conv, context);

@@ -63,16 +63,17 @@ CUtensorMap x_map(const Conv& conv, int height) {
 // Of every 32 rows, row 8 q + 2 j + i arrives as row 8 j + 2 q + i. The axes are K, i, q, j and the
 // number of the 32.
 CUtensorMap weights_map(const Conv& conv, cuuint32_t width) {
-  static const auto encode =
-      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      driver_function("cuTensorMapEncodeTiled"));
   const cuuint64_t k = conv.filter.inputs * taps_of(conv.filter);
   const cuuint64_t sizes[] = {k, 2, 4, 4, cuuint64_t(ceil_div(conv.filter.outputs, kPackedRows))};
   const cuuint64_t strides[] = {2 * k, 16 * k, 4 * k, 64 * k};
   const cuuint32_t box[] = {kTileSide, 2, 4, 4, width / kPackedRows}, steps[] = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(conv.packed), sizes,
-                        strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(conv.packed),
+                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw std::runtime_error("CUDA, describing a layer's weights: the driver refused their layout");
   }
   return map;
@@ -119,16 +120,19 @@ bool complete(Tiling& tiling, const Conv& conv, bool is_resident, const Device& 
 double expected_cycles(const Tiling& tiling, bool is_resident, const Device& device) {
   const double width = kWidths[tiling.choice], consumers = tiling.consumers;
   const double step = std::max(2 * width, 1.8 * (64 + width)) * tiling.height / 64;
-  const double loop = tiling.steps * std::max(step, tiling.stage_bytes / 112.0), epilogue = 350 + width;
+  const double loop = tiling.steps * std::max(step, tiling.stage_bytes / 112.0),
+               epilogue = 350 + width;
   // For one tile: how long it keeps the SM busy, and how long a block takes on its own.
   const double busy = is_resident ? std::max(loop, epilogue) + 0.4 * std::min(loop, epilogue)
                                   : loop + 1.8 * consumers * epilogue;
   const double latency = (loop + 3.1 * epilogue + 560) / (is_resident ? consumers : 1);
   const double sharing = ceil_div(tiling.blocks(), device.sm_count);
-  const double ends = is_resident ? 1.2 * tiling.steps * width + 3.1 * epilogue * (1 - 1 / consumers) : 0;
+  const double ends =
+      is_resident ? 1.2 * tiling.steps * width + 3.1 * epilogue * (1 - 1 / consumers) : 0;
   // Fewer blocks leave more room for the next kernel to start early.
   const double crowding = 20.5 * std::min<int64_t>(tiling.blocks(), device.sm_count);
-  return tiling.tiles * std::max(sharing * busy, latency) + ends + crowding + (tiling.split_bits ? 330 : 0);
+  return tiling.tiles * std::max(sharing * busy, latency) + ends + crowding +
+         (tiling.split_bits ? 330 : 0);
 }
 
 struct Choice {
@@ -137,7 +141,8 @@ struct Choice {
 };
 
 std::optional<Choice> choose_tiling(const Conv& conv, Weights weights, const Device& device) {
-  const bool is_resident = weights == Weights::kResident, has_vectors = has_output_vectors(conv, conv.y);
+  const bool is_resident = weights == Weights::kResident,
+             has_vectors = has_output_vectors(conv, conv.y);
   std::optional<Choice> best;
   const auto attempt = [&](Tiling tiling) {
     if (!complete(tiling, conv, is_resident, device)) return;
@@ -146,9 +151,11 @@ std::optional<Choice> choose_tiling(const Conv& conv, Weights weights, const Dev
   };
   for (int choice = 0; choice < static_cast<int>(std::size(kWidths)); ++choice) {
     const int width = kWidths[choice];
-    if ((!has_vectors && !can_be_unaligned(width)) || (conv.input_scale.data && !can_scale(width))) break;
+    if ((!has_vectors && !can_be_unaligned(width)) || (conv.input_scale.data && !can_scale(width)))
+      break;
     for (int blocks_on_sm = width <= 64 ? 2 : 1; blocks_on_sm > 0; --blocks_on_sm) {
-      for (int consumers = 1; consumers <= kMaxConsumers; ++consumers) attempt({choice, consumers, blocks_on_sm, 0});
+      for (int consumers = 1; consumers <= kMaxConsumers; ++consumers)
+        attempt({choice, consumers, blocks_on_sm, 0});
       if (!can_split(width) || conv.input_norm.is_present) continue;
       for (int split_bits : {1, 2}) attempt({choice, 1, blocks_on_sm, split_bits});
     }
@@ -195,10 +202,10 @@ void run_gemm_sm90(const Conv& conv, Weights weights, const Context& context) {
                       OutputRows(conv, conv.y),
                       OutputRows(conv, conv.residual),
                       conv.bias,
-conv.input_scale.data,
-conv.input_scale.strides[0],
+                      conv.input_scale.data,
+                      conv.input_scale.strides[0],
                       conv.input_norm,
-1.0f / filter.inputs,
+                      1.0f / filter.inputs,
                       *curve_of(conv.function),
                       TanhGate::of(conv.function),
                       conv.function == Function::kRelu6 ? 6 : INFINITY,
@@ -208,7 +215,7 @@ conv.input_scale.strides[0],
                       narrow(filter.outputs),
                       narrow(filter.inputs),
                       narrow(tiling.steps),
-tiling.split_bits,
+                      tiling.split_bits,
                       FastDivmod(ceil_div(filter.inputs, kTileSide)),
                       FastDivmod(filter.columns.taps),
                       FastDivmod(tiling.column_tiles),
@@ -217,12 +224,13 @@ tiling.split_bits,
                       narrow(tiling.row_tiles),
                       narrow(tiling.row_step),
                       tiling.stages,
-tiling.stage_bytes,
-tiling.sums_offset};
+                      tiling.stage_bytes,
+                      tiling.sums_offset};
   with_16_bit_type(filter.type, [&](auto type) {
-    launch_pdl_clusters(kKernels<decltype(type)>[tiling.choice], row_of(tiling.blocks()), tiling.split_bits ? 1 << tiling.split_bits : 0,
-               128 * tiling.consumers + producer_threads(kWidths[tiling.choice]),
-               tiling.shared_bytes, context, params);
+    launch_pdl_clusters(kKernels<decltype(type)>[tiling.choice], row_of(tiling.blocks()),
+                        tiling.split_bits ? 1 << tiling.split_bits : 0,
+                        128 * tiling.consumers + producer_threads(kWidths[tiling.choice]),
+                        tiling.shared_bytes, context, params);
   });
 }
 

@@ -23,19 +23,22 @@ __device__ __forceinline__ void load_weights(const Params& params, const Block& 
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %3, %3, %4}], [%5];" ::"r"(to),
-      "l"(&params.weights), "r"(tap * params.inputs + channel), "r"(0), "r"(block.left / kPackedRows), "r"(barrier)
+      "l"(&params.weights), "r"(tap * params.inputs + channel), "r"(0),
+      "r"(block.left / kPackedRows), "r"(barrier)
       : "memory");
 }
 
-__device__ __forceinline__ void load_pixels(const Params& params, int top, int step, const Cursor& cursor) {
+__device__ __forceinline__ void load_pixels(const Params& params, int top, int step,
+                                            const Cursor& cursor) {
   char* to = from_shared_address(cursor.data());
   if (!params.is_im2col) return tma_load(to, params.x, {top, 0, step * kTileSide}, cursor.full());
   const Pixel pixel = params.pixels[top];
   const int channel = params.tap_steps.divmod(step) * kTileSide;
   const int across = params.column_taps.divmod(step);
-  tma_load_im2col(to, params.x,
-                  {channel, params.columns.first(pixel.column), params.rows.first(pixel.row), pixel.image},
-                  across * params.columns.dilation, step * params.rows.dilation, cursor.full());
+  tma_load_im2col(
+      to, params.x,
+      {channel, params.columns.first(pixel.column), params.rows.first(pixel.row), pixel.image},
+      across * params.columns.dilation, step * params.rows.dilation, cursor.full());
 }
 
 // The weights of the ring's first round are asked for before the previous kernel ends. So are the
@@ -66,7 +69,8 @@ __device__ __forceinline__ void produce(const Params& params, const Block& block
       cursor.wait_empty();
       mbarrier_arrive_expect_tx(cursor.full(), params.stage_bytes);
       load_pixels(params, tile * params.height, first_step + step, cursor);
-      if (!params.is_resident) load_weights(params, block, step, cursor.weights<kWidth>(step), cursor.full());
+      if (!params.is_resident)
+        load_weights(params, block, step, cursor.weights<kWidth>(step), cursor.full());
     }
   }
 }
@@ -74,7 +78,8 @@ __device__ __forceinline__ void produce(const Params& params, const Block& block
 // With no branch, so that the compiler knows the warp to stay together.
 __device__ __forceinline__ void mbarrier_arrive_if(bool condition, uint32_t barrier) {
   asm volatile(
-      "{ .reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+      "{ .reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
+          "r"(barrier),
       "r"(int{condition})
       : "memory");
 }
@@ -96,17 +101,20 @@ class InputScale {
     }
   }
 
-  __device__ __forceinline__ void apply(const Params& params, const Cursor& cursor, int step, uint32_t own) const {
+  __device__ __forceinline__ void apply(const Params& params, const Cursor& cursor, int step,
+                                        uint32_t own) const {
     const int channel = step * kTileSide + 8 * (threadIdx.x % 8 ^ threadIdx.x % 32 / 4);
     Vector16<T> factors[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      factors[i] = Vector16<T>::load(static_cast<const T*>(params.scale) + images_[i % 2] * params.scale_stride +
+      factors[i] = Vector16<T>::load(static_cast<const T*>(params.scale) +
+                                     images_[i % 2] * params.scale_stride +
                                      min(channel ^ (i / 2 * 32), params.inputs - 8));
     }
     cursor.wait_full();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) factors[i] = multiply(factors[i], Vector16<T>::load(own_vector(own, i)));
+    for (int i = 0; i < 4; ++i)
+      factors[i] = multiply(factors[i], Vector16<T>::load(own_vector(own, i)));
 #pragma unroll
     for (int i = 0; i < 4; ++i) factors[i].store(own_vector(own, i));
     fence_proxy_async();
@@ -123,7 +131,8 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
   const int turn = params.is_resident ? consumer : 0, own_rows = 64 * (consumer - turn);
   // The shuffle keeps the compiler from working this out again in every step.
   const int lane = threadIdx.x % 32;
-  const int own_offset = __shfl_sync(kFullMask, (threadIdx.x % 128 / 32 * 16 + lane / 4) * 128 + lane % 8 * 16, lane);
+  const int own_offset =
+      __shfl_sync(kFullMask, (threadIdx.x % 128 / 32 * 16 + lane / 4) * 128 + lane % 8 * 16, lane);
   const bool releases = own_offset % 2048 == 0;
   Cursor cursor(params, block);
   cursor.skip(turn * params.steps);
@@ -152,12 +161,14 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        wgmma<T, false>(sums.at, wgmma_descriptor<1024>(a, 32 * k), wgmma_descriptor<1024>(b, 32 * k), true);
+        wgmma<T, false>(sums.at, wgmma_descriptor<1024>(a, 32 * k),
+                        wgmma_descriptor<1024>(b, 32 * k), true);
       }
       wgmma_commit();
       if (params.norm.is_present) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) moments[i % 2].add<T>(Vector16<T>::load(own_vector(pixels + own_offset, i)));
+        for (int i = 0; i < 4; ++i)
+          moments[i % 2].add<T>(Vector16<T>::load(own_vector(pixels + own_offset, i)));
       }
       wgmma_wait<1>();
       mbarrier_arrive_if(releases && step > 0, last_stage);
@@ -169,7 +180,8 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
     float scales[2] = {1, 1};
     if (params.norm.is_present) {
       for (int half = 0; half < 2; ++half) {
-        scales[half] = standardizing_scale(params.norm, moments[half].of_row(), params.inverse_inputs);
+        scales[half] =
+            standardizing_scale(params.norm, moments[half].of_row(), params.inverse_inputs);
       }
     }
     wgmma_wait<0>();
@@ -184,7 +196,8 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
 #endif
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(128 * kMaxConsumers + producer_threads(kWidth), kWidth <= 64 ? 2 : 1)
+__global__ void __launch_bounds__(128 * kMaxConsumers + producer_threads(kWidth),
+                                  kWidth <= 64 ? 2 : 1)
     gemm_sm90(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   pdl_launch_dependents();
@@ -206,7 +219,8 @@ __global__ void __launch_bounds__(128 * kMaxConsumers + producer_threads(kWidth)
       mbarrier_init(cursor.empty(), params.is_resident ? 4 : producer);
     }
     mbarrier_init(block.ring_end + kSumsBarrierOffset, 1);
-    mbarrier_arrive_expect_tx(block.ring_end + kSumsBarrierOffset, others * kWidth * 256 >> params.split_bits);
+    mbarrier_arrive_expect_tx(block.ring_end + kSumsBarrierOffset,
+                              others * kWidth * 256 >> params.split_bits);
     fence_mbarrier_init();
   }
   __syncthreads();

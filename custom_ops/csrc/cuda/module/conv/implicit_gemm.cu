@@ -31,8 +31,9 @@ void run_tiles(const Conv& conv, const Context& context) {
   const int rounds = ceil_div(k * size, 64 * S::kSteps);
   const int64_t column_tiles = ceil_div(outputs, S::kColumns);
   const int ring_bytes = std::max(std::min(rounds, S::kStages) * S::kStageBytes, S::kSumsBytes);
-  const int64_t prefetched =
-      rounds < S::kStages ? 0 : std::min<int64_t>(filter.outputs * k * size, context.device().l2_bytes / 4);
+  const int64_t prefetched = rounds < S::kStages ? 0
+                                                 : std::min<int64_t>(filter.outputs * k * size,
+                                                                     context.device().l2_bytes / 4);
   const std::optional<int64_t> stride = matrix_stride(conv);
   const implicit::Params params{
       PixelGrid(conv),
@@ -75,7 +76,8 @@ bool implicit_gemm_scales(const Conv& conv, BlockTile tile) {
   int rows = 0;
   with_tile(tile, [&](auto shape) { rows = shape.kRows; });
   return filter.groups == 1 && taps_of(filter) == 1 && conv.input_scale.type == filter.type &&
-         comes_in_vectors(conv.input_scale, {conv.batch, filter.inputs}, 16 / size_of(filter.type)) &&
+         comes_in_vectors(conv.input_scale, {conv.batch, filter.inputs},
+                          16 / size_of(filter.type)) &&
          scale_bytes(conv, rows) <= kMaxScaleBytes;
 }
 

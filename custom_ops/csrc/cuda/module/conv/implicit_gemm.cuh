@@ -87,8 +87,8 @@ class Loader {
     const int k = first_k_ + round * kLanes * kPerVector<T>;
 #pragma unroll
     for (int row = 0; row < S::kColumns; row += kPass) {
-      cp_async(to_ + stage * S::kStageBytes + (S::kRows + row) * 64, weights_ + (row * params_.k + k),
-               k < params_.k && row < outputs_left_);
+      cp_async(to_ + stage * S::kStageBytes + (S::kRows + row) * 64,
+               weights_ + (row * params_.k + k), k < params_.k && row < outputs_left_);
     }
   }
 
@@ -97,7 +97,8 @@ class Loader {
     const uint32_t to = to_ + stage * S::kStageBytes;
     if (params_.is_matrix) {
 #pragma unroll
-      for (int i = 0; i < kPixels; ++i) cp_async(to + i * kPass * 64, corners_[i] + k, k < params_.k);
+      for (int i = 0; i < kPixels; ++i)
+        cp_async(to + i * kPass * 64, corners_[i] + k, k < params_.k);
       return;
     }
     int down = k;
@@ -130,12 +131,15 @@ class InputScale {
  public:
   __device__ __forceinline__ InputScale(const Params& params, int top, int first_row) {
     if (!params.scale) return;
-    const auto image_of = [&](int row) { return params.pixels[min(top + row, params.pixels.count - 1)].image; };
+    const auto image_of = [&](int row) {
+      return params.pixels[min(top + row, params.pixels.count - 1)].image;
+    };
     first_image_ = image_of(0);
     count_ = (image_of(S::kRows - 1) + 1 - first_image_) * params.k;
 #pragma unroll
     for (int i = 0; i < S::kWarpRows / 8; ++i) {
-      rows_[i] = params.scale_offset + (image_of(first_row + 8 * i) - first_image_) * params.k * sizeof(T);
+      rows_[i] =
+          params.scale_offset + (image_of(first_row + 8 * i) - first_image_) * params.k * sizeof(T);
     }
   }
 
@@ -145,7 +149,8 @@ class InputScale {
       int image = i;
       const int channel = params.inputs.divmod(image);
       cp_async(shared_address(shared_memory()) + params.scale_offset + i * sizeof(T),
-               static_cast<const T*>(params.scale) + (first_image_ + image) * params.scale_stride + channel);
+               static_cast<const T*>(params.scale) + (first_image_ + image) * params.scale_stride +
+                   channel);
     }
   }
 
@@ -296,9 +301,11 @@ __global__ void __launch_bounds__(kThreads, S::kWarpRows == 16 ? 4 : 2)
       const char* rows = shared_memory() + stage * S::kStageBytes + step * S::kStepBytes;
       Vector16<T> a[kDown], b[kAcross];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) a[i] = Vector16<T>::load(rows + (first_row + 8 * i) * 64 + lane % 4 * 16);
+      for (int i = 0; i < kDown; ++i)
+        a[i] = Vector16<T>::load(rows + (first_row + 8 * i) * 64 + lane % 4 * 16);
 #pragma unroll
-      for (int j = 0; j < kAcross; ++j) b[j] = Vector16<T>::load(rows + (S::kRows + 8 * j) * 64 + lane * 16);
+      for (int j = 0; j < kAcross; ++j)
+        b[j] = Vector16<T>::load(rows + (S::kRows + 8 * j) * 64 + lane * 16);
       const int k = ((round * S::kSteps + step) * 4 + lane % 4) * kCount;
       if (params.scale && k < params.k) scale.apply(a, k);
       mma_step<T>(sums, a, b);
@@ -314,7 +321,8 @@ __global__ void __launch_bounds__(kThreads, S::kWarpRows == 16 ? 4 : 2)
   float* partial = reinterpret_cast<float*>(shared_memory());
 #pragma unroll
   for (int i = 0; i < kDown; ++i) {
-    auto* pairs = reinterpret_cast<float2*>(partial + (split * S::kRows + first_row + 8 * i) * S::kPitch);
+    auto* pairs =
+        reinterpret_cast<float2*>(partial + (split * S::kRows + first_row + 8 * i) * S::kPitch);
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) {
       pairs[4 * j + lane % 4] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};

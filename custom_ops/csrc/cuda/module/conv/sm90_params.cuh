@@ -57,7 +57,9 @@ class Cursor {
   __device__ __forceinline__ Cursor(const Params& params, const Block& block)
       : params_(params), block_(block) {}
 
-  __device__ __forceinline__ uint32_t data() const { return block_.memory + slot_ * params_.stage_bytes; }
+  __device__ __forceinline__ uint32_t data() const {
+    return block_.memory + slot_ * params_.stage_bytes;
+  }
   template <int kWidth>
   __device__ __forceinline__ uint32_t weights(int step) const {
     return params_.is_resident ? block_.ring_end + kKeptOffset + step * kWidth * 128

@@ -13,9 +13,11 @@ __device__ __forceinline__ uint32_t address_in(int block, uint32_t address) {
 }
 
 // Stores to another block, and counts the bytes on its mbarrier.
-__device__ __forceinline__ void store_async(uint32_t to, const float (&values)[4], uint32_t barrier) {
+__device__ __forceinline__ void store_async(uint32_t to, const float (&values)[4],
+                                            uint32_t barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(to),
       "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
       : "memory");
 }
@@ -36,13 +38,13 @@ class Sums {
     if (!params.residual.data || !finishes()) return;
     Vector<T, 8> stored[2][kRuns] = {};
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const T* from = params.residual.at<T>(params.pixels, row_ + 8 * half) + column_;
+    for (int half = 0; half < 2; ++half) {
+      const T* from = params.residual.at<T>(params.pixels, row_ + 8 * half) + column_;
 #pragma unroll
-        for (int run = 0; run < kRuns; ++run) {
-          if (is_inside(half, run)) stored[half][run] = Vector<T, 8>::load(from + 32 * run);
-        }
+      for (int run = 0; run < kRuns; ++run) {
+        if (is_inside(half, run)) stored[half][run] = Vector<T, 8>::load(from + 32 * run);
       }
+    }
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
       float values[8];
@@ -53,7 +55,9 @@ class Sums {
   }
 
   // Each warp's rows are finished by one of the splits, to which the others send their sums.
-  __device__ __forceinline__ bool finishes() const { return !can_split(kWidth) || owner() == block_.split; }
+  __device__ __forceinline__ bool finishes() const {
+    return !can_split(kWidth) || owner() == block_.split;
+  }
 
   __device__ __forceinline__ void merge_splits() {
     const int others = (1 << params_.split_bits) - 1;
@@ -63,7 +67,8 @@ class Sums {
     if (!finishes()) {
       const uint32_t to = address_in(owner(), first + ((block_.split ^ owner()) - 1) * kWidth * 64);
 #pragma unroll
-      for (int j = 0; j < kWidth / 8; ++j) store_async(to + 512 * j, at[j], address_in(owner(), barrier));
+      for (int j = 0; j < kWidth / 8; ++j)
+        store_async(to + 512 * j, at[j], address_in(owner(), barrier));
       row_ = params_.pixels.count;  // so that it stores nothing
       return;
     }
@@ -115,7 +120,8 @@ class Sums {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
 #pragma unroll
-        for (int c = 0; c < 8; ++c) values[c] = of(fmaf(sum(half, run, c), scales[half], shifts[c]));
+        for (int c = 0; c < 8; ++c)
+          values[c] = of(fmaf(sum(half, run, c), scales[half], shifts[c]));
         auto vector = Vector<T, 8>::downcast(values);
         // Otherwise the arithmetic moves under a branch for each vector, and loses its overlap.
         for (uint32_t& word : vector.words) asm volatile("" : "+r"(word));

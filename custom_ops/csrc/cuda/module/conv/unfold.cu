@@ -21,7 +21,8 @@ struct Params {
 };
 
 template <class Word>
-__global__ void __launch_bounds__(kThreads, kResident) unfold_input(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kResident)
+    unfold_input(const __grid_constant__ Params params) {
   constexpr int kCount = 16 / sizeof(Word), kAhead = kCount > 2 ? 2 : 4;
   pdl_launch_dependents();
   const int64_t* strides = params.x.strides;
@@ -49,19 +50,22 @@ __global__ void __launch_bounds__(kThreads, kResident) unfold_input(const __grid
     } loaded[kAhead];
 #pragma unroll
     for (int j = 0; j < kAhead; ++j) {
-      const Pixel pixel = params.pixels[min(start + j * params.slots, params.pixels.count - int64_t{1})];
+      const Pixel pixel =
+          params.pixels[min(start + j * params.slots, params.pixels.count - int64_t{1})];
       const int top = params.rows.first(pixel.row), left = params.columns.first(pixel.column);
       const int64_t corner = pixel.image * strides[0] + top * strides[1] + left * strides[2];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const bool is_inside = params.rows.holds(top + down[i]) && params.columns.holds(left + across[i]);
+        const bool is_inside =
+            params.rows.holds(top + down[i]) && params.columns.holds(left + across[i]);
         loaded[j].words[i] = is_inside ? taps[i][corner] : Word{};
       }
     }
 #pragma unroll
     for (int j = 0; j < kAhead; ++j) {
       const int64_t index = start + j * params.slots;
-      if (index < params.pixels.count) params.copy[index * params.vectors.value() + vector] = loaded[j].whole;
+      if (index < params.pixels.count)
+        params.copy[index * params.vectors.value() + vector] = loaded[j].whole;
     }
   }
 }
@@ -72,7 +76,8 @@ Window one_tap(int64_t size) { return {size, size}; }
 bool join_columns(Strided& x, Window& columns, int64_t bytes) {
   const int64_t all = x.strides[0] | x.strides[1] | x.strides[3] | columns.input | columns.taps |
                       columns.stride | columns.pad;
-  if (bytes == 16 || all % 2 || x.strides[2] != 1 || columns.dilation != 1 || !aligned(2 * bytes, x.data)) {
+  if (bytes == 16 || all % 2 || x.strides[2] != 1 || columns.dilation != 1 ||
+      !aligned(2 * bytes, x.data)) {
     return false;
   }
   for (int64_t* count : {&x.strides[0], &x.strides[1], &x.strides[3], &columns.input, &columns.taps,
@@ -103,7 +108,8 @@ Conv unfold(const Conv& conv, const Context& context) {
               {rows.output * columns.output * width, columns.output * width, width, 1}};
   int64_t bytes = size;
   while (join_columns(copying.x, columns, bytes)) bytes *= 2;
-  const int slots = std::clamp<int64_t>(kThreads * kResident * context.device().sm_count / vectors, 1, pixels);
+  const int slots =
+      std::clamp<int64_t>(kThreads * kResident * context.device().sm_count / vectors, 1, pixels);
   const Params params{PixelGrid(copying),
                       Axis(rows),
                       Axis(columns),
