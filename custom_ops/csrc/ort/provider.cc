@@ -172,6 +172,8 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
     : OrtEp{}, device_(device), logger_(logger) {
   const Ort::KeyValuePairs entries = entries_of(session);
   threads_ = stated_threads(entries);
+  // Another program's CUDA provider may work on a stream that our copies do not wait for.
+  options_.whole = !device.is_in_host_memory() && !entries.GetValue("ssmrt.provider.device");
   for (const auto& [key, value] : entries.GetKeyValuePairs()) {
     if (key.rfind(kOptionPrefix, 0) != 0) continue;
     const std::string name = key.substr(kOptionPrefix.size());

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 from ssmrt.runtime import DeviceError, Session, library_path
 from ssmrt.runtime.native.handles import LeftNode
 from tests.runtime.provider.modules.nets import Net, assert_same, check, open_module, stock
+from tests.runtime.provider.test_steps import plain_session
 
 NO_SUCH_OP = "the compiler does not have this op"
 
@@ -157,6 +158,17 @@ def test_a_file_that_is_not_valid_is_refused_when_it_is_opened(device, tmp_path)
     net.nodes[-1].input[2] = net.constant(net.normal(7))
     with pytest.raises(DeviceError, match="one bias for each filter"):
         open_module(net.save(tmp_path / "g.onnx", y), device)
+
+
+@pytest.mark.parametrize(("options", "regions"), [({}, 0), ({"whole": "0"}, 2)])
+def test_a_registered_gpu_shares_a_graph_only_if_asked(options, regions, tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "g.onnx", *around_lrn(net))
+    trace = tmp_path / "trace"
+    trace.touch()
+    session = plain_session(path, "ssmrt:mock", trace=str(trace), **options)
+    np.testing.assert_allclose(session.run(None, net.feeds), stock(path, net.feeds), atol=1e-5)
+    assert len(trace.read_text().splitlines()) == regions
 
 
 def test_any_onnxruntime_program_gets_regions(tmp_path):
