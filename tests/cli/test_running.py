@@ -12,8 +12,8 @@ import pytest
 
 from ssmrt.runtime.native.library import describe_library
 from ssmrt.runtime.tools import doctor, tuning
-from tests.runtime.variants import save_graph, with_metadata
 from tests.runtime.provider.modules.nets import Net
+from tests.runtime.variants import save_graph, with_metadata
 
 
 @pytest.fixture
@@ -22,11 +22,12 @@ def negate(tmp_path):
     return save_graph(tmp_path / "negate.onnx", graph)
 
 
-def test_generate_prints_upstreams_greedy_text(ssmrt, exported, checkpoint):
+@pytest.mark.parametrize("drafts", [[], ["--draft-tokens", 0]], ids=["drafts", "plain"])
+def test_generate_prints_upstreams_greedy_text(drafts, ssmrt, exported, checkpoint):
     expected = np.load(checkpoint("mamba2") / "expected.npz")
     prompt, reply = (bytes(expected[k][0].tolist()).decode() for k in ("prompt_ids", "greedy_ids"))
     options = ["--max-tokens", 48, "--temperature", 0, "--device", "cpu", "--threads", 1]
-    assert ssmrt("generate", exported("mamba2"), prompt, *options) == (0, reply + "\n", "")
+    assert ssmrt("generate", exported("mamba2"), prompt, *options, *drafts) == (0, reply + "\n", "")
 
 
 def test_generate_follows_a_schema_file_with_a_bom(ssmrt, exported, tmp_path):
@@ -41,6 +42,7 @@ def test_generate_follows_a_schema_file_with_a_bom(ssmrt, exported, tmp_path):
         (["x", "--device", "cuda:99"], "cannot be used"),
         (["x", "--temperature", "-1"], "temperature must be"),
         (["x", "--threads", "0"], "threads must be"),
+        (["x", "--draft-tokens", "-1"], "--draft-tokens"),
         (["x", "--chat"], "no chat template"),
         ([""], "prompt is empty"),
     ],
@@ -249,5 +251,7 @@ def test_inspect_shows_a_modules_regions_and_why_a_node_was_left(ssmrt, tmp_path
     assert status == 0 and "LRN 1 CPUExecutionProvider left, as the compiler does not have" in text
     assert "Conv 2 SsmrtExecutionProvider in a compiled region" in text
     assert "region 2" in text and "epilogues 1" in text
-    profile = ssmrt("bench", path, "--input", inputs, "--device", "cpu", "--repeats", 1, "--profile")
+    profile = ssmrt(
+        "bench", path, "--input", inputs, "--device", "cpu", "--repeats", 1, "--profile"
+    )
     assert "(compiled region)" in profile[1] and "LRN" in profile[1]

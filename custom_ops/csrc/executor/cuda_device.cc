@@ -49,6 +49,10 @@ class CudaQueue final : public graph::Queue {
     follows_a_step_ = false;
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
   }
+  void copy(const std::vector<Copy>& copies) override {
+    follows_a_step_ = false;
+    cuda::run(copies, stream_.context());
+  }
 
   void run(const RegisteredOp& op, Call& call, const Mirror& indices) override {
     if (persistent_.planner) return persistent_.planner->add(op.schema, call, indices);
