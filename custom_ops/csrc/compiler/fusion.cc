@@ -350,6 +350,17 @@ bool narrow_router(Sweep& sweep, int at) {
   return true;
 }
 
+// With many tokens, a 16-bit GEMM absorbs the sum of its output and another branch's.
+bool fuse_sum(Sweep& sweep, int at, const PointwiseStep& sum) {
+  const Program& program = sweep.program;
+  const LinearStep* layer = sweep.producer<LinearStep>(sum.x, at);
+  if (!layer || !only_combines(sum, Combine::kAdd) || layer->gating) return false;
+  const DType type = program[layer->x].type;
+  return size_of(type) == 2 && program[sum.y].type == type && program[sum.other].type == type &&
+         program[sum.other].place != Place::kWeight &&
+         fuse_into_producer<LinearStep>(sweep, at, sum);
+}
+
 // Pads the rows of a layer's output to whole 128-byte cache lines, which a GPU moves fastest. It
 // does so only if every reader takes a slice of the row, since those already accept a stride.
 bool pad_rows(Sweep& sweep, int at) {
@@ -387,6 +398,7 @@ constexpr Rule kRules[] = {
     {"norms", Stage::kFew, fuse_norm},
     {"routers", Stage::kGpuMany, narrow_router},
     {"gatings", Stage::kGpuMany, attach_gating},
+    {"sums", Stage::kGpuMany, either_way<fuse_sum>},
     {"padding", Stage::kGpuMany, pad_rows},
     {"convolutions", Stage::kGpuLast, fuse_convolution},
 };

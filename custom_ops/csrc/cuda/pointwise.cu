@@ -19,10 +19,31 @@ __global__ void __launch_bounds__(kThreads)
   pdl_wait();
   if (column >= map.width) return;
   float values[kCount] = {}, others[kCount] = {};
-  read(map.x, map.x_rows ? map.x_rows[row] : row, column, values);
-  read(map.other, row, column, others);
+  const int64_t x_row = map.x_rows ? map.x_rows[row] : row;
+  if (map.other.data && map.other.type == map.x.type) {  // both loads are then in flight together
+    with_type(map.x.type, [&](auto type) {
+      load_floats(element<decltype(type)>(map.x, x_row, column), values);
+      load_floats(element<decltype(type)>(map.other, row, column), others);
+    });
+  } else {
+    read(map.x, x_row, column, values);
+    read(map.other, row, column, others);
+  }
+  // The commonest functions are chosen once, and not for each element.
+  const auto apply = [&](Function function) {
+    const Epilogue epilogue{function, map.epilogue.scale, map.epilogue.combine};
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = evaluate(map.epilogue, values[i], others[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = evaluate(epilogue, values[i], others[i]);
+  };
+  if (map.epilogue.function == Function::kNone) {
+    apply(Function::kNone);
+  } else if (map.epilogue.function == Function::kSilu) {
+    apply(Function::kSilu);
+  } else if (map.epilogue.function == Function::kRelu2) {
+    apply(Function::kRelu2);
+  } else {
+    apply(map.epilogue.function);
+  }
   write(map.y, row, column, values);
 }
 

@@ -180,3 +180,16 @@ def test_a_router_whose_weights_fit_bf16_skips_the_cast_to_fp32(is_exact, device
     assert ("routers" in compiled(path, device).many_tokens.fusions) == is_exact
     for feeds in map(g.feeds, (2, 40, 300)):
         assert_close(run(path, device, feeds), [feeds["x"].astype(float) @ weight.T], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_layer_adds_another_branch_to_its_output(dtype, biased, device, tmp_path):
+    g = Graph(136, dtype)
+    y, layer = project(g, g.Relu(g.x), 136, 72, None, biased)
+    path = g.save(tmp_path / "g.onnx", g.Add(g.split(g.x, 64, 72)[1], y))
+    assert compiled(path, device).many_tokens.fusions["sums"] == 1
+    for feeds in map(g.feeds, (5, 64, 300)):
+        x = feeds["x"].astype(float)
+        expected = layer(np.maximum(x, 0)) + x[:, 64:]
+        assert_close(run(path, device, feeds), [expected], TOLERANCES[dtype])

@@ -1,13 +1,15 @@
-"""Steps of one token, which Hopper runs as one persistent kernel, against the model in PyTorch."""
+"""Steps of one token, which Hopper runs as one persistent kernel, against models in PyTorch."""
 
 import numpy as np
 import pytest
 import torch
 
 from benchmarks import family_shapes, quick_export
-from ssmrt.models import load
+from ssmrt.export import export_checkpoint
 from ssmrt.runtime import Generator, Limits, Sampling
 from ssmrt.runtime.tools.tuning import step_choices
+from tests.models import tiny_transformers
+from tests.models.draws import VOCABULARY
 
 pytestmark = pytest.mark.cuda
 
@@ -48,7 +50,7 @@ SHAPES = {
 
 def decoding_error(export, model, prompt_length, device="ssmrt:cuda", **limits):
     """The largest error of the log-probabilities of greedy decoding, over their spread."""
-    prompt = np.random.default_rng(prompt_length).integers(60, size=prompt_length).tolist()
+    prompt = np.random.default_rng(prompt_length).integers(VOCABULARY, size=prompt_length).tolist()
     sampling = Sampling(max_tokens=12, temperature=0, ignore_end_tokens=True, logprobs=20)
     with Generator(export, device, limits=Limits(max_sequences=3, **limits)) as generator:
         choices = step_choices(generator._backend.model, 1, 2)
@@ -60,7 +62,7 @@ def decoding_error(export, model, prompt_length, device="ssmrt:cuda", **limits):
             other.result()
         result = generator.generate(prompt, sampling)
     with torch.inference_mode():
-        logits = model.float()(torch.tensor([prompt + result.token_ids]))[0, prompt_length - 1 : -1]
+        logits = model(torch.tensor([prompt + result.token_ids]))[0, prompt_length - 1 : -1]
     errors = [
         abs(top.logprob - row[top.token_id])
         for row, found in zip(logits.log_softmax(-1), result.logprobs, strict=True)
@@ -73,14 +75,16 @@ def decoding_error(export, model, prompt_length, device="ssmrt:cuda", **limits):
     "name",
     ["granitemoehybrid", "falcon_h1", "falcon_h1-norm-then-gate", "nemotron_h-latent", "llama"],
 )
-def test_a_family_decodes_as_in_pytorch(name, checkpoint, exported):
+def test_a_family_decodes_as_in_transformers(name, tmp_path):
+    reference = tiny_transformers.save(name, tmp_path / "in")
+    export_checkpoint(tmp_path / "in", tmp_path / "out")
+
+    def model(ids):
+        return reference(ids, use_cache=False).logits
+
     for length in (1, 60, 300):
-        assert decoding_error(exported(name), load(checkpoint(name)), length) < 1e-3
-
-
-def test_the_option_persistent_0_gives_separate_kernels(checkpoint, exported):
-    model = load(checkpoint("llama"))
-    assert decoding_error(exported("llama"), model, 5, "ssmrt:cuda,persistent=0") < 1e-3
+        assert decoding_error(tmp_path / "out", model, length) < 1e-3
+    assert decoding_error(tmp_path / "out", model, 5, "ssmrt:cuda,persistent=0") < 1e-3
 
 
 @pytest.mark.parametrize(("name", "state"), [("gated_experts", "fp32"), ("groups", "bf16")])
@@ -90,4 +94,4 @@ def test_large_layers_in_bf16_decode_as_in_pytorch(name, state, tmp_path, monkey
     quick_export.trace_family(name, tmp_path / "traced.onnx")
     quick_export.write_export(tmp_path / "traced.onnx", model, "", tmp_path / "export")
     for length in (1, 270):
-        assert decoding_error(tmp_path / "export", model, length, state_dtype=state) < 0.05
+        assert decoding_error(tmp_path / "export", model.float(), length, state_dtype=state) < 0.02

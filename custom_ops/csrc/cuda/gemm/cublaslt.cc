@@ -88,12 +88,15 @@ uint32_t alignment_of(const void* data) {
 
 struct Plan {
   std::shared_ptr<cublasLtMatmulDescOpaque_t> matmul;
-  std::shared_ptr<cublasLtMatrixLayoutOpaque_t> weight, x, y;
+  std::shared_ptr<cublasLtMatrixLayoutOpaque_t> weight, x, other, y;
   cublasLtMatmulHeuristicResult_t heuristic;
 };
 
+// cuBLAS's C. It is not read unless the GEMM has a sum.
+const Operand& addend(const Gemm& gemm) { return gemm.other.data ? gemm.other : gemm.y; }
+
 // Everything that a plan depends on.
-using Key = std::array<int64_t, 11>;
+using Key = std::array<int64_t, 14>;
 
 Key key_of(const Gemm& gemm) {
   return {gemm.m,
@@ -106,7 +109,10 @@ Key key_of(const Gemm& gemm) {
           alignment_of(gemm.projection.weight),
           alignment_of(gemm.x.data),
           alignment_of(gemm.y.data),
-          gemm.projection.bias != nullptr};
+          gemm.projection.bias != nullptr,
+          gemm.other.data != nullptr,
+          addend(gemm).stride,
+          alignment_of(addend(gemm).data)};
 }
 
 std::optional<Plan> make_plan(cublasLtHandle_t handle, const Gemm& gemm) {
@@ -115,6 +121,7 @@ std::optional<Plan> make_plan(cublasLtHandle_t handle, const Gemm& gemm) {
       make(SSMRT_LT(MatmulDescCreate), SSMRT_LT(MatmulDescDestroy), CUBLAS_COMPUTE_32F, CUDA_R_32F),
       make_layout(gemm.x.type, gemm.k, gemm.n, gemm.k),
       make_layout(gemm.x.type, gemm.k, gemm.m, gemm.x.stride),
+      make_layout(gemm.y.type, gemm.n, gemm.m, addend(gemm).stride),
       make_layout(gemm.y.type, gemm.n, gemm.m, gemm.y.stride),
       {}};
   set<int32_t>(plan.matmul.get(), CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
@@ -125,16 +132,16 @@ std::optional<Plan> make_plan(cublasLtHandle_t handle, const Gemm& gemm) {
 
   const auto owner = make(SSMRT_LT(MatmulPreferenceCreate), SSMRT_LT(MatmulPreferenceDestroy));
   const cublasLtMatmulPreference_t limits = owner.get();
-  set<uint64_t>(limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+  set<uint64_t>(limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, getenv("X_WS") ? 0 : kWorkspaceBytes);  // TEMP
   set<uint32_t>(limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(gemm.projection.weight));
   set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(gemm.x.data));
-  set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(gemm.y.data));
+  set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(addend(gemm).data));
   set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(gemm.y.data));
   int found = 0;
   const cublasStatus_t status = SSMRT_LT(MatmulAlgoGetHeuristic)(
-      handle, plan.matmul.get(), plan.weight.get(), plan.x.get(), plan.y.get(), plan.y.get(),
+      handle, plan.matmul.get(), plan.weight.get(), plan.x.get(), plan.other.get(), plan.y.get(),
       limits, 1, &plan.heuristic, &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_status(status);
   return found ? std::optional(plan) : std::nullopt;
@@ -169,10 +176,10 @@ bool CublasLt::matmul(const Gemm& gemm, cudaStream_t stream) {
   if (const void* bias = gemm.projection.bias) {
     set(plan->matmul.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
   }
-  const float alpha = 1, beta = 0;
+  const float alpha = 1, beta = gemm.other.data ? 1 : 0;
   check_status(SSMRT_LT(Matmul)(handle.get(), plan->matmul.get(), &alpha, gemm.projection.weight,
-                                plan->weight.get(), gemm.x.data, plan->x.get(), &beta, gemm.y.data,
-                                plan->y.get(), gemm.y.data, plan->y.get(), &plan->heuristic.algo,
+                                plan->weight.get(), gemm.x.data, plan->x.get(), &beta, addend(gemm).data,
+                                plan->other.get(), gemm.y.data, plan->y.get(), &plan->heuristic.algo,
                                 workspace.get(), kWorkspaceBytes, stream));
   return true;
 }

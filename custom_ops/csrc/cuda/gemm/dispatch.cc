@@ -39,7 +39,9 @@ Fused run_sm80(const Gemm& gemm, const Context& context) {
 
 std::optional<Declined> cublaslt_declines(const Gemm& gemm, const Context& context) {
   if (gemm.quantized.data) return Declined::kType;
-  if (!gemm.is_plain()) return Declined::kOption;
+  Gemm product = gemm;
+  if (only_adds(gemm)) product.epilogue = {};
+  if (!product.is_plain()) return Declined::kOption;
   if (!context.cublaslt) return Declined::kLibrary;
   return std::nullopt;
 }

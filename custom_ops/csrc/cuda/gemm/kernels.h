@@ -9,6 +9,14 @@
 
 namespace ssmrt::cuda {
 
+// Whether a problem's whole epilogue is a sum with another matrix that is like y.
+inline bool only_adds(const Gemm& gemm) {
+  const Epilogue& epilogue = gemm.epilogue;
+  return epilogue.function == Function::kNone && epilogue.scale == 1 &&
+         epilogue.combine == Combine::kAdd && gemm.other.type == gemm.y.type &&
+         gemm.other.stride >= gemm.n;
+}
+
 // Weights of any format, with the prologue and epilogue. It reads them once for every 8 rows.
 std::optional<Declined> gemv_declines(const Gemm& gemm, const Context& context);
 Fused run_gemv(const Gemm& gemm, const Context& context);

@@ -17,6 +17,7 @@
 #include "cuda/arch/pdl.cuh"
 #include "cuda/arch/tma.cuh"
 #include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/kernels.h"
 #include "cuda/gemm/tma_pipeline.cuh"
 
 namespace ssmrt::cuda::small_m {
@@ -107,7 +108,11 @@ class Block {
       load_floats(static_cast<const typename Format::Bias*>(gemm.projection.bias) + feature, bias);
     }
     for (int row = threadIdx.x / across; (row << shift_) + split_ < tokens(); row += kRowsAtOnce) {
-      float totals[4] = {bias[0], bias[1], bias[2], bias[3]};
+      const int token = first_token_ + (row << shift_) + split_;
+      float totals[4] = {};
+      read(gemm.other, token, feature, totals);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) totals[i] += bias[i];
       for (int other = 0; other < plan.splits; ++other) {
         float share[4];
         load_floats(own_sums() + (other * (kTokens >> shift_) + row) * plan.pitch() + column,
@@ -115,7 +120,7 @@ class Block {
 #pragma unroll
         for (int i = 0; i < 4; ++i) totals[i] += share[i];
       }
-      write(gemm.y, first_token_ + (row << shift_) + split_, feature, totals);
+      write(gemm.y, token, feature, totals);
     }
   }
 
@@ -167,9 +172,9 @@ __global__ void __launch_bounds__(128 * kMaxGroups + 32, 1)
 
 inline std::optional<Declined> declines(const Gemm& gemm, const Device& device) {
   if (const auto declined = tma_declines(gemm, device)) return declined;
-  if (gemm.norm.present || !gemm.epilogue.is_identity()) return Declined::kOption;
+  if (gemm.norm.present || !(gemm.epilogue.is_identity() || only_adds(gemm))) return Declined::kOption;
   if (gemm.n % 4) return Declined::kShape;
-  if (!rows_start_at(4, gemm.y) || !aligned(16, gemm.projection.bias)) return Declined::kAlignment;
+  if (!rows_start_at(4, gemm.y) || !rows_start_at(4, gemm.other) || !aligned(16, gemm.projection.bias)) return Declined::kAlignment;
   return std::nullopt;
 }
 

@@ -26,7 +26,7 @@ struct Params {
   FastDivmod across;  // work tiles along N
   int max_tiles, steps;
   Ring ring;
-  bool fences;  // TEMP
+  int evict, ahead;  // TEMP
 };
 
 // The neighbouring features that a thread holds. A consumer has 32 times as many.
@@ -74,8 +74,16 @@ __device__ __forceinline__ void produce(const Params& params) {
       if (loads_weights) {
         mbarrier_arrive_expect_tx(stage.full(), consumers * 2 * kTileBytes);
         for (int tile = 0; tile < 2 * consumers; ++tile) {
+          if (params.evict) tma_load_evict_first(stage.data() + tile * kTileBytes, params.weights[tile % 2], {first_warp + tile / 2 * 4, 0, step * kTileSide}, stage.full()); else  // TEMP
           tma_load(stage.data() + tile * kTileBytes, params.weights[tile % 2],
                    {first_warp + tile / 2 * 4, 0, step * kTileSide}, stage.full());
+        }
+      }
+      if (params.ahead && step % 4 == 0 && (step + params.ahead) * 64 < gemm.k) {  // TEMP
+        for (int r = thread; r < consumers * 128; r += 128) {
+          const int64_t row = gemm.gated ? feature + r / 2 + r % 2 * gemm.n : feature + r;
+          if ((gemm.gated ? feature + r / 2 : row) >= gemm.n) continue;
+          asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const uint16_t*>(gemm.weights) + (group.expert * gemm.weight_rows() + row) * gemm.k + (step + params.ahead) * 64), "r"(min(512, 2 * int(gemm.k - (step + params.ahead) * 64))));
         }
       }
       const int vector = 8 * step + thread % 8;
@@ -96,7 +104,7 @@ __device__ __forceinline__ void produce(const Params& params) {
 using Sums = float[2][kSm90GroupRows / 8][4];
 
 template <class T, int kTokens>
-__device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer, int steps, bool fences) {
+__device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer, int steps) {
   using Used = float[kTokens / 8][4];
   Used &first = reinterpret_cast<Used&>(sums[0]), &second = reinterpret_cast<Used&>(sums[1]);
   uint32_t last_stage = 0;
@@ -107,7 +115,7 @@ __device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer,
     const char *weights = stage.data() + consumer * 2 * kTileBytes,
                *tokens = stage.data() + kWeightBytes;
     stage.wait_full();
-    if (fences) fence_proxy_async();  // TEMP
+    fence_proxy_async();
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -154,17 +162,17 @@ __device__ __forceinline__ void consume(const Params& params, int consumer) {
   for_each_tile(params, [&](const ExpertGroup& group, int feature) {
     const int count = group.count, steps = params.steps;
     if (count <= 32) {
-      mainloop<T, 32>(sums, stage, consumer, steps, params.fences);
+      mainloop<T, 32>(sums, stage, consumer, steps);
     } else if (count <= 64) {
-      mainloop<T, 64>(sums, stage, consumer, steps, params.fences);
+      mainloop<T, 64>(sums, stage, consumer, steps);
     } else if (count <= 96) {
-      mainloop<T, 96>(sums, stage, consumer, steps, params.fences);
+      mainloop<T, 96>(sums, stage, consumer, steps);
     } else if (count <= 128) {
-      mainloop<T, 128>(sums, stage, consumer, steps, params.fences);
+      mainloop<T, 128>(sums, stage, consumer, steps);
     } else if (count <= 144) {
-      mainloop<T, 144>(sums, stage, consumer, steps, params.fences);
+      mainloop<T, 144>(sums, stage, consumer, steps);
     } else {
-      mainloop<T, 192>(sums, stage, consumer, steps, params.fences);
+      mainloop<T, 192>(sums, stage, consumer, steps);
     }
     if (gemm.gated) {
       store<T, 2>(gemm, sums, group, feature, [](float (&y)[2], float2 gates, float2 values) {
@@ -222,7 +230,7 @@ CUtensorMap interleaving_map(const GroupedGemm& gemm, int tile) {
   return make_tensor_map(static_cast<const char*>(gemm.weights) + skipped * row,
                          CU_TENSOR_MAP_DATA_TYPE_UINT16, {k, 8, 2, warps},
                          {run * row, row, 8 * run * row}, {kTileSide, 8, 2, 4},
-                         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+                         CU_TENSOR_MAP_SWIZZLE_128B, getenv("X_PROMO") ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 }  // namespace
@@ -242,7 +250,8 @@ void run_grouped_sm90(const GroupedGemm& gemm, DType type, const Context& contex
   Params params{{interleaving_map(gemm, 0), interleaving_map(gemm, 1)}, gemm};
   params.across = FastDivmod(ceil_div(gemm.n, kConsumers * 32 * features_of_thread(gemm)));
   params.max_tiles = gemm.max_groups(kSm90GroupRows) * params.across.value();
-  params.fences = !getenv("X_NOFENCE");  // TEMP
+  params.evict = !!getenv("X_EVICT");  // TEMP
+  params.ahead = getenv("X_AHEAD") ? atoi(getenv("X_AHEAD")) : 0;  // TEMP
   params.steps = ceil_div(gemm.k, kTileSide);
   params.ring = Ring::within(device.shared_memory, kStageBytes);
   with_16_bit_type(type, [&](auto element) {

@@ -174,10 +174,10 @@ __device__ __forceinline__ void attend(const AttentionPart& part, TileConsumer& 
   softmax.store(partials + warp * op.partial_size());
 }
 
-__device__ __noinline__ inline TileConsumer run_attend(int number, TileConsumer ring) {
+__device__ __forceinline__ void run_attend(int number, TileConsumer& ring) {
   const Attention& op = instruction(number).attention;
   const AttentionPart part(op);
-  if (part.head >= op.heads) return ring;
+  if (part.head >= op.heads) return;
   const Mailbox mailbox;
   const int size = op.head_dim;
   float *staged = in_shared(op.scratch), *partials = staged + 3 * size;
@@ -189,7 +189,7 @@ __device__ __noinline__ inline TileConsumer run_attend(int number, TileConsumer 
 
   // Thread `size` + 1 adds up the total weights as the others do the sums.
   const int at = threadIdx.x;
-  if (at > size + 1) return ring;
+  if (at > size + 1) return;
   float tops[kConsumerWarps], top = -INFINITY, sum = 0;
 #pragma unroll
   for (int i = 0; i < kConsumerWarps; ++i) {
@@ -200,11 +200,10 @@ __device__ __noinline__ inline TileConsumer run_attend(int number, TileConsumer 
     sum = fmaf(approx_exp2(tops[i] - top), partials[i * op.partial_size() + at], sum);
   }
   mailbox.post(op.partials.offset + blockIdx.x * op.partial_size() + at, at == size ? top : sum);
-  return ring;
 }
 
 // The last blocks, which are the likeliest to be idle, each take a head.
-__device__ __noinline__ inline void run_merge(int number) {
+__device__ __forceinline__ void run_merge(int number) {
   const Attention& op = instruction(number).attention;
   const Mailbox mailbox;
   const int head = gridDim.x - 1 - blockIdx.x, at = threadIdx.x, lane = at % 32;

@@ -30,6 +30,7 @@ struct GemvTile {
 
 __device__ __forceinline__ void produce_gemv(const Gemv op, TileProducer& ring) {
   const int tiles = tile_count(op), size = size_of(op.weight_type);
+  const int64_t expert_bytes = int64_t{op.n} * op.k * size * op.halves;
   if (op.routes && tiles) wait_for_routes(op.routed_by);
   ring.produce<true>(tiles, [&](int number) {
     const GemvTile tile(op, number);
@@ -37,7 +38,7 @@ __device__ __forceinline__ void produce_gemv(const Gemv op, TileProducer& ring) 
     const int64_t row = min(first + static_cast<int>(threadIdx.x % 32), op.end - 1);
     const char* from = (tile.half ? op.weights[1] : op.weights[0]) + (row * op.k + tile.column) * size;
     if (op.routes) {
-      from += reinterpret_cast<const int*>(in_shared(op.routes))[tile.choice] * op.expert_bytes;
+      from += reinterpret_cast<const int*>(in_shared(op.routes))[tile.choice] * expert_bytes;
     }
     const bool is_one_run = tile.columns == op.k && first + kTileRows <= op.end;
     return TileCopy{from, is_one_run ? 1 : kTileRows,
@@ -73,10 +74,15 @@ template <class W>
 __device__ __forceinline__ float multiply_tile(const W* weights, const float* x, int columns,
                                                int lane) {
   float sums[kTileRows] = {};
-  int at = 4 * lane;
+  weights += 4 * lane;
+  x += 4 * lane;
+  int at = 0;
 #pragma unroll 1
-  for (; at + 128 < columns; at += 256) add_columns<2>(sums, weights + at, x + at, columns);
-  if (at < columns) add_columns<1>(sums, weights + at, x + at, columns);
+  for (; at + 256 <= columns; at += 256) add_columns<2>(sums, weights + at, x + at, columns);
+#pragma unroll 1
+  for (; at < columns; at += 128) {
+    if (at + 4 * lane < columns) add_columns<1>(sums, weights + at, x + at, columns);
+  }
   warp_reduce_scatter<1>(sums);
   return warp_sum(sums[0], 32 / kTileRows);
 }
@@ -163,25 +169,27 @@ class GemvRun {
     const Epilogue epilogue = op.epilogue;
     const int pieces = op.pieces.value, matrix = kTileRows * pieces * op.quads.value;
     const int matrices = op.sums_choices ? op.choices : 1;
+    float factor = 1;
+    if (op.squares && partials_ >= 0) factor = rsqrtf(sum_of_shares(in_shared(op.squares)));
     sync_consumers();
-    mark(18);
     if (partials_ < 0) return;
     const auto sum_of = [&](int offset) {
       const float* partials = in_shared({Space::kShared, offset});
-      float sum = partials[0];
+      float sum = 0;
+#pragma unroll
+      for (int piece = 0; piece < 3; ++piece) sum += piece < pieces ? partials[kTileRows * piece] : 0;
 #pragma unroll 1
-      for (int piece = 1; piece < pieces; piece += 2) {
-        sum += partials[kTileRows * piece] + (piece + 1 < pieces ? partials[kTileRows * (piece + 1)] : 0);
-      }
+      for (int piece = 3; piece < pieces; ++piece) sum += partials[kTileRows * piece];
       return sum;
     };
-    float y = biases_[0];
+    float y = sum_of(partials_);
 #pragma unroll 1
-    for (int i = 0; i < matrices; ++i) y += sum_of(partials_ + i * matrix);
-    if (epilogue.function != Function::kNone) y = activated(epilogue.function, y);
+    for (int i = 1; i < matrices; ++i) y += sum_of(partials_ + i * matrix);
+    y = fmaf(y, factor, biases_[0]);
+    if (epilogue.function != Function::kNone) y = evaluate(epilogue.function, y);
     y *= epilogue.scale;
     if (epilogue.combine != Combine::kNone) {
-      const float second = biases_[1] + sum_of(partials_ + matrix);
+      const float second = fmaf(sum_of(partials_ + matrix), factor, biases_[1]);
       y = epilogue.combine == Combine::kAdd ? y + second : y * second;
     }
     y = convolved_.convolve(op.convolution, y);

@@ -68,6 +68,7 @@ struct Norm {
   int part_size;
   float eps, inverse_size;
   bool norm_before_gate;
+  bool divides;  // or else a Gemv does, with the shares of the mean square in `scratch`
 };
 
 // `routes` gets the chosen experts, and then their weights.
@@ -90,9 +91,9 @@ struct Gemv {
   const char* weights[2];  // the second is optional
   const void* biases[2];
   void* output;  // optional: a tensor of the graph
-  int64_t expert_bytes;
   Convolution convolution;
   Words x, y, routes, partials;
+  Words squares;  // optional: the shares of a Norm that has left its divisor to this
   DType weight_type, bias_type, output_type;
   int n, first, end, k;
   int choices, halves, tiles;
@@ -181,7 +182,6 @@ struct Control {
   int routed;  // one more than the number of the last Route instruction that is done
   int ring_at, slot_bytes;
   Sequence sequence;
-  long long* clocks;  // TEMP
 };
 
 struct Params {

@@ -80,10 +80,4 @@ class Mailbox {
   uint32_t tag_;
 };
 
-// TEMP
-__device__ __forceinline__ void mark(int what) {
-  Control& c = control();
-  if (c.clocks && threadIdx.x == 0) *c.clocks++ = clock64() * 32 + what;
-}
-
 }  // namespace ssmrt::cuda::persistent

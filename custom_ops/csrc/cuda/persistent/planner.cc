@@ -104,7 +104,7 @@ void Planner::add(const RmsNorm& op) {
   if (op.tokens) define(op.y, op.type, add_norm(op));
 }
 
-Slice Planner::add_norm(const RmsNorm& op) {
+Slice Planner::add_norm(const RmsNorm& op, std::optional<Slice>* squares) {
   require(op.tokens == 1 && op.group_size % 4 == 0, Declined::kShape);
   require(!op.bias && !op.subtract_mean, Declined::kOption);
   require(is_aligned(op.weight), Declined::kAlignment);
@@ -126,7 +126,10 @@ Slice Planner::add_norm(const RmsNorm& op) {
   norm.eps = op.eps;
   norm.inverse_size = 1.0f / op.group_size;
   norm.norm_before_gate = op.norm_before_gate;
-  schedule_.writes_new(norm.scratch, Space::kShared, kConsumerWarps * kConsumerWarps / 2);
+  norm.divides = !squares;
+  const Slice shares = schedule_.writes_new(norm.scratch, Space::kShared,
+                                            kConsumerWarps * std::min(norm.groups, kConsumerWarps));
+  if (squares) *squares = shares;
   const Slice y = schedule_.writes_new(norm.y, Space::kShared, op.width);
   if (residual) {
     define(op.sum, DType::kFloat32, schedule_.writes_new(norm.sum, Space::kShared, op.width));
@@ -139,7 +142,8 @@ Fused Planner::add(const Gemm& gemm) {
   require(gemm.m == 1, Declined::kShape);
   require(!gemm.quantized.data, Declined::kType);
   require(std::max(gemm.n, gemm.k) <= kMostWidth, Declined::kTooLarge);
-  const Slice x = gemm.norm.present ? add_norm(gemm.norm_into(nullptr))
+  std::optional<Slice> squares;
+  const Slice x = gemm.norm.present ? add_norm(gemm.norm_into(nullptr), &squares)
                                     : find(gemm.x.data, gemm.x.type, gemm.k);
   const bool combines = gemm.other.data && !gemm.second.weight;
   Gemv gemv{};
@@ -161,7 +165,7 @@ Fused Planner::add(const Gemm& gemm) {
     add_convolution(gemv, gemm);
   }
 
-  Slice y = add_gemv(gemv, x, std::nullopt);
+  Slice y = add_gemv(gemv, x, std::nullopt, squares);
   if (combines) {
     const Slice other = find(gemm.other.data, gemm.other.type, gemm.n);
     y = add_map(y, other, {Function::kNone, 1, gemm.epilogue.combine});
@@ -188,7 +192,8 @@ void Planner::add_convolution(Gemv& gemv, const Gemm& gemm) {
 }
 
 // A thread finishes one output, so a layer with more outputs than that takes several instructions.
-Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes) {
+Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes,
+ const std::optional<Slice>& squares) {
   require(whole.n > 0 && whole.k > 0 && whole.k * size_of(whole.weight_type) % 16 == 0,
           Declined::kShape);
   require(is_aligned(whole.weights[0]) && is_aligned(whole.weights[1]), Declined::kAlignment);
@@ -208,6 +213,7 @@ Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<S
     gemv.quads = Divisor::of(quads);
     schedule_.reads(gemv.x, staged);
     if (routes) schedule_.reads(gemv.routes, *routes);
+    if (squares) schedule_.reads(gemv.squares, *squares);
     schedule_.writes(gemv.y, y);
     schedule_.writes_new(gemv.partials, Space::kShared, 0);  // sized with the tiles
     const Convolution& convolution = gemv.convolution;
@@ -238,7 +244,6 @@ void Planner::add(const Moe& op) {
   Gemv in{};
   in.weight_type = op.weight_type;
   in.choices = op.top_k;
-  in.expert_bytes = matrix_bytes;
   Gemv out = in;
   in.n = out.k = op.hidden;
   in.k = out.n = op.width;
@@ -246,7 +251,6 @@ void Planner::add(const Moe& op) {
   in.epilogue.function = function_of(op.activation);
   if (op.gated) {
     in.weights[1] = in.weights[0] + matrix_bytes;
-    in.expert_bytes *= 2;
     in.epilogue.combine = Combine::kMultiply;
   }
   out.weights[0] = static_cast<const char*>(op.w_out);

@@ -41,8 +41,10 @@ class Planner {
   void add(const Moe& op);
   Slice add_map(Slice x, std::optional<Slice> other, const Epilogue& epilogue);
   Slice add_copy(Slice x, std::optional<Slice> other, const Epilogue& epilogue);
-  Slice add_norm(const RmsNorm& op);
-  Slice add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes);
+  // With `squares`, the result lacks its divisor, and they get what a GEMV needs to apply it.
+  Slice add_norm(const RmsNorm& op, std::optional<Slice>* squares = nullptr);
+  Slice add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes,
+                 const std::optional<Slice>& squares = {});
   void add_convolution(Gemv& gemv, const Gemm& gemm);
   void note_sequence(const Sequences& sequences);
 

@@ -16,19 +16,22 @@ int64_t rounded(int64_t a, int64_t b) { return divided(a, b) * b; }
 Instruction& Schedule::add(Kind kind) {
   // A constant is loaded where the step has got to, and so is not kept for long.
   const int level = kind == Kind::kLoad && !nodes_.empty() ? nodes_.back().level : 0;
-  return nodes_.emplace_back(Node{Instruction(kind), level, false, {}, {}}).instruction;
+  return nodes_.emplace_back(Node{Instruction(kind), level, false, false, {}, {}}).instruction;
 }
 
 void Schedule::reads(Words& field, const Slice& slice) {
   Node& node = nodes_.back();
   node.reads.push_back({&field, slice});
   node.level = std::max(node.level, level(slice));
+  const Node& writer = *values_[slice.value].writers[0];
+  node.follows_route |= writer.level == node.level &&
+                        (writer.follows_route || writer.instruction.kind == Kind::kRoute);
   values_[slice.value].is_read = true;
 }
 
 void Schedule::writes(Words& field, const Slice& slice) {
   nodes_.back().writes.push_back({&field, slice});
-  values_[slice.value].writer = &nodes_.back();
+  values_[slice.value].writers.push_back(&nodes_.back());
 }
 
 Slice Schedule::new_value(Space space, int64_t width) {
@@ -43,7 +46,7 @@ Slice Schedule::writes_new(Words& field, Space space, int64_t width) {
 }
 
 int Schedule::level(const Slice& slice) const {
-  return values_[slice.value].writer->level + (space(slice) == Space::kMailbox);
+  return values_[slice.value].writers[0]->level + (space(slice) == Space::kMailbox);
 }
 
 void Schedule::hurry() { hurry(nodes_.back(), nodes_.back().level - 1); }
@@ -51,7 +54,9 @@ void Schedule::hurry() { hurry(nodes_.back(), nodes_.back().level - 1); }
 void Schedule::hurry(Node& node, int from_level) {
   if (node.level < from_level || node.is_urgent) return;
   node.is_urgent = true;
-  for (const Use& use : node.reads) hurry(*values_[use.slice.value].writer, from_level);
+  for (const Use& use : node.reads) {
+    for (Node* writer : values_[use.slice.value].writers) hurry(*writer, from_level);
+  }
 }
 
 bool Schedule::divide_into_tiles(Node& node, int slot_bytes) {
@@ -130,7 +135,7 @@ Program Schedule::encode(const std::vector<Node*>& order) {
         *field = {is_needed ? value.space : Space::kAbsent,
                   static_cast<int>(value.offset + slice.offset)};
         if (field == &node->instruction.gemv.routes && node->instruction.kind == Kind::kGemv) {
-          node->instruction.gemv.routed_by = numbers.at(value.writer);
+          node->instruction.gemv.routed_by = numbers.at(value.writers[0]);
         }
       }
     }
@@ -144,14 +149,19 @@ Program Schedule::encode(const std::vector<Node*>& order) {
   return program;
 }
 
-// Instructions run in the order of their levels. So independent branches of a layer, such as a
-// shared expert and the router, wait for the mailbox together and not in turn.
+// Instructions run in the order of their levels, so that independent branches of a layer wait for
+// the mailbox together and not in turn. But a router and its routing come before the rest, such as
+// a shared expert, which then runs while the chosen experts' weights are on their way.
+std::pair<int, int> Schedule::Node::rank() const {
+  if (instruction.kind == Kind::kRoute) return {level - 1, 0};
+  return {level, is_urgent ? 0 : follows_route ? 2 : 1};
+}
+
 std::optional<Program> Schedule::finish(int shared_memory) {
   std::vector<Node*> order;
   for (Node& node : nodes_) order.push_back(&node);
-  std::stable_sort(order.begin(), order.end(), [](const Node* a, const Node* b) {
-    return std::pair(a->level, !a->is_urgent) < std::pair(b->level, !b->is_urgent);
-  });
+  std::stable_sort(order.begin(), order.end(),
+                   [](const Node* a, const Node* b) { return a->rank() < b->rank(); });
   for (int slot_bytes = kLargestSlot; slot_bytes >= kSmallestSlot; slot_bytes -= 1024) {
     for (Node& node : nodes_) {
       if (!divide_into_tiles(node, slot_bytes)) return std::nullopt;

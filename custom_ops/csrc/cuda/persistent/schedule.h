@@ -50,12 +50,15 @@ class Schedule {
     Instruction instruction;
     int level = 0;
     bool is_urgent = false;
+    bool follows_route = false;  // within its level
     std::vector<Use> reads, writes;
+
+    std::pair<int, int> rank() const;
   };
   struct Value {
     Space space;
     int64_t width;
-    Node* writer = nullptr;  // the last of them
+    std::vector<Node*> writers = {};  // of its parts, all on one level
     bool is_read = false;
     int64_t offset = 0;
   };

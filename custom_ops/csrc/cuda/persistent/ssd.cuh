@@ -30,7 +30,6 @@ class SsdChannels {
 
     float inputs[3][1];
     mailbox.receive({x_at, op_.dt.offset + head, op_.z ? op_.z.offset + own : x_at}, inputs);
-    mark(19);
     const float dt = inputs[1][0] + dt_bias;
     float delta = op_.dt_softplus ? softplus(dt) : dt;
     delta = delta < op_.dt_min ? op_.dt_min : delta;
@@ -91,8 +90,7 @@ class SsdChannels {
 
 // The last warps, which are the likeliest to have no channels, receive B and C for the block.
 template <class Stored, int kChunks>
-__device__ __noinline__ void run_ssd(int number) {
-  const Ssd& op = instruction(number).ssd;
+__device__ __forceinline__ void run_ssd(const Ssd& op, int warp) {
   int group = blockIdx.x;
   const int first = op.group_blocks.divmod(group) * op.block_quads;
   const int end = min(first + op.block_quads, op.group_quads);
@@ -102,7 +100,7 @@ __device__ __noinline__ void run_ssd(int number) {
     float* B = in_shared(op.scratch);
   bool has_B = false;
 #pragma unroll 1
-  for (int quad = first + threadIdx.x / 32; quad < end || !has_B; quad += kConsumerWarps) {
+  for (int quad = first + warp; quad < end || !has_B; quad += kConsumerWarps) {
     SsdChannels<Stored, kChunks> channels(op);
     if (quad < end) channels.receive(4 * (group * op.group_quads + quad), mailbox);
     if (!has_B) {
@@ -113,17 +111,15 @@ __device__ __noinline__ void run_ssd(int number) {
         store_floats(B + at, four[0]);
       }
       sync_consumers();
-      mark(20);
       has_B = true;
     }
     if (quad < end) channels.advance(B, mailbox);
   }
 }
 
-__device__ __forceinline__ void run_ssd(int number) {
-  const Ssd& op = instruction(number).ssd;
-  if (op.state_type != DType::kFloat32) return run_ssd<__nv_bfloat16, kMostState / 128>(number);
-  op.d_state <= 128 ? run_ssd<float, 1>(number) : run_ssd<float, kMostState / 128>(number);
+__device__ __forceinline__ void run_ssd(const Ssd& op, int warp) {
+  if (op.state_type != DType::kFloat32) return run_ssd<__nv_bfloat16, kMostState / 128>(op, warp);
+  op.d_state <= 128 ? run_ssd<float, 1>(op, warp) : run_ssd<float, kMostState / 128>(op, warp);
 }
 
 }  // namespace ssmrt::cuda::persistent

@@ -55,52 +55,48 @@ __device__ __forceinline__ void produce(const Params& params, int warp) {
 }
 
 // The consumers end instruction `number`. The next two are then in shared memory.
-__device__ __forceinline__ void end_instruction(unsigned number) {
-  const bool fetches = threadIdx.x >= kConsumers - 32;
+__device__ __forceinline__ void end_instruction(unsigned number, int warp) {
+  const bool fetches = warp == kConsumerWarps - 1;
   if (fetches) cp_async_wait<kQueued - 3>();
-  const int was = int(instruction(number).kind);  // TEMP
   sync_consumers();
-  mark(was);  // TEMP
   if (fetches) fetch(0, number + kQueued);
 }
 
 // A Map, a Norm or a Gemv, or one of the first two and the Gemv that it feeds.
-__device__ __noinline__ TileConsumer run_layer(int number, TileConsumer ring) {
+__device__ __forceinline__ void run_layer(int number, int warp, TileConsumer& ring) {
   const Instruction& current = instruction(number);
   const Kind kind = current.kind;
   const bool multiplies = kind == Kind::kGemv || current.feeds_gemv;
   const Gemv& gemv = instruction(number + (kind != Kind::kGemv)).gemv;
   GemvRun run;
   if (multiplies) run.prepare(gemv, ring);
-  mark(21);
-  if (kind == Kind::kNorm) run_norm(current.norm);
+  if (kind == Kind::kNorm) run_norm(current.norm, warp);
   if (kind == Kind::kMap) run_map(current.map);
-  if (!multiplies) return ring;
-  if (kind != Kind::kGemv) end_instruction(number);
+  if (!multiplies) return;
+  if (kind != Kind::kGemv) end_instruction(number, warp);
   run.multiply(gemv, ring);
   run.finish(gemv);
-  return ring;
 }
 
-// The instructions are not inlined, or the compiler would hoist the index arithmetic of all of them
-// out of this loop. They also initialise every variable: ptxas takes one that is set only on some
-// paths to be live around the whole loop, and then spills.
+// The instructions initialise every variable: ptxas takes one that is set only on some paths to be
+// live around this whole loop, and then spills.
 __device__ __forceinline__ void consume(const Params& params, int warp) {
   TileConsumer ring{{warp, warp}};
   if (warp == kConsumerWarps - 1) fetch(0, kQueued - 1);
 #pragma unroll 1
-  for (unsigned number = 0; number < params.count; end_instruction(number++)) {
+  for (unsigned number = 0; number < params.count; end_instruction(number++, warp)) {
     const Kind kind = instruction(number).kind;
+    if (params.clocks && threadIdx.x == 0 && blockIdx.x == 5) params.clocks[number] = clock64() * 32 + int(kind);  // TEMP
     const bool feeds_gemv = instruction(number).feeds_gemv;
     if (kind == Kind::kGemv || kind == Kind::kNorm || kind == Kind::kMap) {
-      ring = run_layer(number, ring);
+      run_layer(number, warp, ring);
       number += feeds_gemv;
     } else if (kind == Kind::kSsd) {
-      run_ssd(number);
+      run_ssd(instruction(number).ssd, warp);
     } else if (kind == Kind::kRoute) {
-      run_route(number);
+      if (warp == 0) run_route(number);
     } else if (kind == Kind::kAttend) {
-      ring = run_attend(number, ring);
+      run_attend(number, ring);
     } else if (kind == Kind::kMerge) {
       run_merge(number);
     } else if (kind == Kind::kLoad) {
@@ -132,7 +128,6 @@ __global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_cons
     own.ring_at = params.ring_at;
     own.slot_bytes = params.slot_bytes;
     own.sequence = {params.slot ? *params.slot : 0, *params.past_length};
-    own.clocks = blockIdx.x == 5 ? params.clocks : nullptr;  // TEMP
   }
   for (int line = threadIdx.x * gridDim.x + blockIdx.x; line < 4 * params.count;
        line += kThreads * gridDim.x) {

@@ -10,7 +10,7 @@
 
 namespace ssmrt::cuda::persistent {
 
-__device__ __noinline__ inline void run_load(int number) {
+__device__ __forceinline__ void run_load(int number) {
   const Transfer& op = instruction(number).transfer;
   const int64_t row = op.row ? *op.row : 0;
 #pragma unroll 1
@@ -21,17 +21,12 @@ __device__ __noinline__ inline void run_load(int number) {
   }
 }
 
-__device__ __noinline__ inline void run_store(int number) {
+__device__ __forceinline__ void run_store(int number) {
   const Transfer& op = instruction(number).transfer;
 #pragma unroll 1
   for (int at = blockIdx.x * kConsumers + threadIdx.x; at < op.width; at += gridDim.x * kConsumers) {
     write(op.tensor, 0, at, {in_shared(op.vector)[at]});
   }
-}
-
-// Out of line, since each function is long and most layers have none.
-__device__ __noinline__ inline float activated(Function function, float u) {
-  return evaluate(function, u);
 }
 
 template <int kFours>
@@ -72,7 +67,7 @@ __device__ __forceinline__ void run_map(const Map& op) {
   for (int first = 4 * threadIdx.x; first < op.width; first += 4 * kConsumers) {
 #pragma unroll 1
     for (float *y = in_shared(op.y) + first, *end = y + 4; y < end; ++y) {
-      *y = activated(op.epilogue.function, *y) * op.epilogue.scale;
+      *y = evaluate(op.epilogue, *y, 0);
     }
   }
 }
@@ -124,32 +119,38 @@ __device__ __forceinline__ float weigh_elements(const Norm& op, int first, int e
   return squares;
 }
 
+__device__ __forceinline__ float sum_of_shares(const float* shares) {
+  float all[kConsumerWarps];
+  load_floats(shares, all);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) all[i] += all[4 + i] + all[8 + i];
+  return (all[0] + all[1]) + (all[2] + all[3]);
+}
+
 // A warp takes one part of a group. With several parts, every warp has at most one group, and the
-// parts of a group leave their sums of squares in a row of 12 words.
-__device__ __forceinline__ void run_norm(const Norm& op) {
-  const int thread = threadIdx.x, lane = thread % 32, parts = op.parts.value;
-  int group = thread / 32;
+// parts of a group leave their shares of the mean square in a row of 12 words.
+__device__ __forceinline__ void run_norm(const Norm& op, int warp) {
+  const int lane = threadIdx.x % 32, parts = op.parts.value;
+  const bool is_shared = parts > 1 || !op.divides;
+  int group = warp;
   const int part = op.parts.divmod(group);
   do {
     const int begin = group * op.group_size + part * op.part_size, first = begin + 4 * lane;
     const int end = group < op.groups ? min(begin + op.part_size, (group + 1) * op.group_size) : 0;
     float* const shares = in_shared(op.scratch) + group * kConsumerWarps;
-    if (parts > 1 && end && part == 0 && lane >= parts && lane < kConsumerWarps) shares[lane] = 0;
+    if (is_shared && end && part == 0 && lane >= parts && lane < kConsumerWarps) shares[lane] = 0;
     float squares = warp_sum(op.part_size <= 128   ? weigh_elements<1>(op, first, end)
                              : op.part_size <= 256 ? weigh_elements<2>(op, first, end)
                                                    : weigh_elements<4>(op, first, end));
-    mark(16);
-    if (parts > 1) {
+    squares = fmaf(squares, op.inverse_size, part == 0 ? op.eps : 0);
+    if (is_shared) {
       if (lane == 0 && end) shares[part] = squares;
+      if (!op.divides) return;
       sync_consumers();
       if (!end) return;
-      float all[kConsumerWarps];
-      load_floats(shares, all);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) all[i] += all[4 + i] + all[8 + i];
-      squares = (all[0] + all[1]) + (all[2] + all[3]);
+      squares = sum_of_shares(shares);
     }
-    const float factor = rsqrtf(squares * op.inverse_size + op.eps);
+    const float factor = rsqrtf(squares);
     float* const ys = in_shared(op.y);
 #pragma unroll 1
     for (int at = first; at < end; at += 128) {
@@ -160,8 +161,7 @@ __device__ __forceinline__ void run_norm(const Norm& op) {
 }
 
 // The producers wait for the routes too, to know which weights to load.
-__device__ __noinline__ inline void run_route(int number) {
-  if (threadIdx.x >= 32) return;
+__device__ __forceinline__ void run_route(int number) {
   const Route& op = instruction(number).route;
   const moe::Router router = op.router;
   const Mailbox mailbox;
@@ -172,7 +172,6 @@ __device__ __noinline__ inline void run_route(int number) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) offsets[i] = op.logits.offset + experts[i];
     mailbox.receive(offsets, reinterpret_cast<float (&)[kCount][1]>(logits));
-    mark(17);
   };
   moe::route_token(router, read_logits, in_shared(op.scratch), reinterpret_cast<int32_t*>(routes),
                    routes + router.top_k);
