@@ -26,6 +26,8 @@ _FIRST_THAT_BORROWS = (1, 31)
 
 _FATAL_ONLY = 4  # onnxruntime would also print every error that it raises
 _MAX_THREADS = 1024
+# A region ends by waiting for the GPU, which takes as long as launching a few nodes does.
+_LEAST_NODES_BESIDE_CUDA = 6
 _CUDA_DEFAULT_STREAM = 1  # cudaStreamLegacy
 # Long enough to bridge the gaps between a graph's nodes. By default an idle thread spins for tens
 # of milliseconds, which on a busy machine it takes from the thread that has the work.
@@ -91,6 +93,8 @@ def _with_settings(target: provider.Target, settings: SessionSettings) -> provid
     options = dict(target.options)
     if settings.trace_folder is not None and not target.is_shared:
         options["trace"] = str(settings.trace_folder / "steps")
+    if _shares_with_cuda(target):
+        options.setdefault("least_nodes", str(_LEAST_NODES_BESIDE_CUDA))
     if settings.max_run_bytes is not None:
         options["max_run_bytes"] = str(min(settings.max_run_bytes, sys.maxsize))
     return replace(target, options=options)
@@ -175,7 +179,7 @@ def _create_on_our_provider(
     try:
         provider.request_provider(options, target, native)
         _register_library(options)
-        if target.is_shared and gpu is not None:
+        if gpu is not None and _shares_with_cuda(target):
             _add_cuda_provider(options, gpu)
         return ort.InferenceSession(graph, options, enable_fallback=False)
     except ORT_ERRORS as error:
@@ -188,13 +192,14 @@ def _create_on_our_provider(
         raise DeviceError(f"{provider.PROVIDER} cannot open the model: {one_line(error)}") from None
 
 
-def _add_cuda_provider(options: ort.SessionOptions, gpu: int) -> None:
-    """For the nodes that our provider leaves. Without it, they run on the CPU.
+def _shares_with_cuda(target: provider.Target) -> bool:
+    """Otherwise the nodes that our provider leaves run on the CPU."""
+    is_installed = CUDA_PROVIDER in ort.get_available_providers()
+    return target.is_shared and target.gpu is not None and is_installed
 
-    It works on CUDA's default stream, which our regions and our copies wait for.
-    """
-    if CUDA_PROVIDER not in ort.get_available_providers():
-        return
+
+def _add_cuda_provider(options: ort.SessionOptions, gpu: int) -> None:
+    """It works on CUDA's default stream, which our regions and our copies wait for."""
     gpu_checks.preload_nvidia_libraries()
     gpu_checks.require_cuda_provider(gpu)
     name, settings = gpu_checks.cuda_provider(gpu)

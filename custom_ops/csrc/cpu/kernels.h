@@ -5,6 +5,7 @@
 
 #include "ops/all_ops.h"
 #include "ops/gemm.h"
+#include "ops/replay.h"
 #include "ops/sampling.h"
 #include "ops/scan_backward.h"
 #include "tune/candidate.h"
@@ -36,6 +37,10 @@ const char* simd_level();
 
 #define SSMRT_DECLARE(Op, kernel) void run(const Op& op, const Context& context);
 SSMRT_CPU_KERNELS(SSMRT_DECLARE)
+#undef SSMRT_DECLARE
+
+#define SSMRT_DECLARE(Op) void run(const Replay<Op>& problem, const Context& context);
+SSMRT_RING_OPS(SSMRT_DECLARE)
 #undef SSMRT_DECLARE
 
 }  // namespace ssmrt::cpu

@@ -51,13 +51,9 @@ std::optional<Site> Site::producer(size_t port, std::string_view type) const {
   return Site(graph, *found, views_, build, rules);
 }
 
-Ints Site::integers(size_t port) const {
-  require((*this)[port].elements() < INT32_MAX, "an input is too large");
-  return read_integers(build.program, (*this)[port]);
-}
+Ints Site::integers(size_t port) const { return read_integers(build.program, (*this)[port]); }
 
 std::vector<double> Site::reals(size_t port) const {
-  require((*this)[port].elements() < INT32_MAX, "an input is too large");
   return read_reals(build.program, (*this)[port]);
 }
 

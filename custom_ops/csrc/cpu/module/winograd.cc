@@ -72,7 +72,8 @@ class WinogradTiles {
         pitch_(padded(op_.filter.inputs)),
         input_size_(pitch_for(tiles.size() * pitch_)),
         sum_size_(pitch_for(tiles.size() * kTileColumns)),
-        inputs_(task_scratch(kComponents * (input_size_ + sum_size_) + pitch_)),
+        inputs_(
+            scratch_of_thread(Scratch::kTask, kComponents * (input_size_ + sum_size_) + pitch_)),
         sums_(inputs_ + kComponents * input_size_),
         zeros_(sums_ + kComponents * sum_size_) {
     fill(zeros_, pitch_, 0.0f);
@@ -127,8 +128,7 @@ class WinogradTiles {
     }
     const int64_t apart = input_size_, channels = op_.filter.inputs;
     for (int64_t channel = 0; channel < channels; channel += kLanes) {
-      // The last vector overlaps the one before it, so that none is partial.
-      const int64_t at = std::min(channel, channels - kLanes);
+      const int64_t at = vector_start(channel, channels);
       Vec half[kInputSide][kInputSide];
       for (int r = 0; r < kInputSide; ++r) {
         transform_inputs([&](int c) SSMRT_INLINE_LAMBDA { return load(pixels[r][c] + at); },

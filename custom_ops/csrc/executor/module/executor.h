@@ -20,7 +20,7 @@ struct RegionReport {
 struct Report {
   std::vector<RegionReport> regions;
   std::vector<LeftNode> left;
-  int64_t packed_bytes, plans, replays, arena_bytes;
+  int64_t packed_bytes, plans, planning_nanoseconds, replays, arena_bytes;
 };
 
 class Executor {
@@ -37,6 +37,7 @@ class Executor {
   void run(size_t region, const Run& run);
   // Frees the arenas and plans that no run is using.
   void release_memory() { contexts_.release_idle(); }
+  bool runs_on_host() const { return device_.is_in_host_memory(); }
   Report report() const;
 
  private:
