@@ -31,6 +31,19 @@ SHAPES = {
         "num_experts_per_tok": 3,  # all, so that rounding cannot change the choice
         "intermediate_size": 1096,
     },
+    "branches": {
+        "model_type": "falcon_h1",
+        "vocab_size": 301,
+        "hidden_size": 200,
+        "num_hidden_layers": 2,
+        "mamba_d_ssm": 96,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 136,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "intermediate_size": 40,
+    },
     "groups": {
         "model_type": "nemotron_h",
         "vocab_size": 52003,
@@ -73,7 +86,7 @@ def decoding_error(export, model, prompt_length, device="ssmrt:cuda", **limits):
 
 @pytest.mark.parametrize(
     "name",
-    ["granitemoehybrid", "falcon_h1", "falcon_h1-norm-then-gate", "nemotron_h-latent", "llama"],
+    ["granitemoehybrid", "falcon_h1-gate-then-norm", "falcon_h1-norm-then-gate", "nemotron_h-latent", "llama"],
 )
 def test_a_family_decodes_as_in_transformers(name, tmp_path):
     reference = tiny_transformers.save(name, tmp_path / "in")
@@ -87,7 +100,7 @@ def test_a_family_decodes_as_in_transformers(name, tmp_path):
     assert decoding_error(tmp_path / "out", model, 5, "ssmrt:cuda,persistent=0") < 1e-3
 
 
-@pytest.mark.parametrize(("name", "state"), [("gated_experts", "fp32"), ("groups", "bf16")])
+@pytest.mark.parametrize(("name", "state"), [("gated_experts", "fp32"), ("branches", "fp32"), ("groups", "bf16")])
 def test_large_layers_in_bf16_decode_as_in_pytorch(name, state, tmp_path, monkeypatch):
     monkeypatch.setitem(family_shapes.FAMILIES, name, SHAPES[name])
     model = family_shapes.random_model(name)

@@ -15,10 +15,10 @@ namespace {
 bool has_few_rows(const Gemm& gemm, const Context& context) { return gemm.m <= context.few_tokens; }
 
 // From K = 2560, cuBLASLt and a separate convolution are as fast.
-bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; }
+bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024 || getenv("X_CONV"); }
 
 // It needs enough rows for large tiles, and its gain shrinks as K grows.
-bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 1024; }
+bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && (gemm.k <= 1024 || getenv("X_GATED")); }
 
 std::optional<Declined> needs_dense(const Gemm& gemm, const Context&) {
   return gemm.quantized.data ? std::optional(Declined::kType) : std::nullopt;

@@ -2,8 +2,8 @@
 //
 // A work tile is 256 rows of one expert's weights by a group of up to 192 tokens. The weights are
 // wgmma's M and the tokens its N, so a small group takes a narrower instruction and is hardly
-// padded. Each of two consumer warpgroups keeps 128 x N sums in registers. The producer warpgroup
-// loads the weights by TMA, and gathers the tokens by cp.async. DRAM bounds the kernel up to about
+// padded. Each of two consumer warpgroups keeps 128 x N sums in registers. In the producer
+// warpgroup, one warp drives TMA, and the others gather the first layer's tokens by cp.async. DRAM bounds the kernel up to about
 // 150 tokens for each expert, and tensor cores from there on.
 //
 // Four stages fill shared memory, so the sums are stored straight from registers. For that, TMA
@@ -18,15 +18,16 @@ namespace ssmrt::cuda::moe {
 namespace {
 
 constexpr int kConsumers = 2, kWeightBytes = 2 * kConsumers * kTileBytes;
+constexpr int kGatherers = 96, kBoxRows = 32;
 constexpr int kStageBytes = kWeightBytes + kSm90GroupRows * 128;
 
 struct Params {
   CUtensorMap weights[2];  // a consumer's two wgmma tiles; in a gated layer, gates and values
+  CUtensorMap inputs;
   GroupedGemm gemm;
   FastDivmod across;  // work tiles along N
   int max_tiles, steps;
   Ring ring;
-  int evict, ahead;  // TEMP
 };
 
 // The neighbouring features that a thread holds. A consumer has 32 times as many.
@@ -45,54 +46,76 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Visit visit)
     const int feature =
         params.across.divmod(number) * kConsumers * 32 * features_of_thread(params.gemm);
     ExpertGroup group = params.gemm.groups[number];
-    group.count = __shfl_sync(kFullMask, group.count, 0);  // or ptxas would serialise wgmma
+    // The shuffles prove to ptxas that the lanes agree. It would serialise wgmma and TMA otherwise.
+    for (int* field : {&group.expert, &group.first, &group.count}) {
+      *field = __shfl_sync(kFullMask, *field, 0);
+    }
     if (group.count == 0) return;
     visit(group, feature);
   }
 }
 
-// A thread copies 16 bytes of every 16th token. Rows past the group's end keep what they held,
-// which reaches only sums that are not stored.
-__device__ __forceinline__ void produce(const Params& params) {
-  constexpr int kCopies = kSm90GroupRows / 16;
+// One warp loads the weights, and the tokens too unless they must be gathered.
+__device__ __forceinline__ void load_by_tma(const Params& params) {
   const GroupedGemm& gemm = params.gemm;
-  const int thread = threadIdx.x % 128, run = features_of_thread(gemm);
-  const bool loads_weights = thread < 32 && elect_one();
+  const int run = features_of_thread(gemm);
   Stage stage(params.ring);
   for_each_tile(params, [&](const ExpertGroup& group, int feature) {
+    const bool has_second = feature + 32 * run < gemm.n;
+    const int first_warp = (group.expert * static_cast<int>(gemm.weight_rows()) + feature) / (8 * run);
+    const int boxes = gemm.sources ? 0 : (group.count + kBoxRows - 1) / kBoxRows;
+    const int bytes = (has_second ? 4 : 2) * kTileBytes + boxes * kBoxRows * 128;
+#pragma unroll 1
+    for (int k = 0; k < params.steps * kTileSide; k += kTileSide, stage.advance()) {
+      stage.wait_empty();
+      if (!elect_one()) continue;
+      mbarrier_arrive_expect_tx(stage.full(), bytes);
+#pragma unroll
+      for (int tile = 0; tile < 4; ++tile) {
+        if (tile == 2 && !has_second) break;
+        tma_load(stage.data() + tile * kTileBytes, params.weights[tile % 2],
+                 {first_warp + tile / 2 * 4, 0, k}, stage.full());
+      }
+#pragma unroll 1
+      for (int row = 0; row < boxes * kBoxRows; row += kBoxRows) {
+        tma_load(stage.data() + kWeightBytes + 128 * row, params.inputs, {group.first + row, 0, k},
+                 stage.full());
+      }
+    }
+  });
+}
+
+// A thread copies 16 bytes of every 12th token. Rows past the group's end keep what they held,
+// which reaches only sums that are not stored.
+__device__ __forceinline__ void gather(const Params& params) {
+  constexpr int kApart = kGatherers / 8, kCopies = kSm90GroupRows / kApart;
+  const GroupedGemm& gemm = params.gemm;
+  const int first = threadIdx.x % 128 / 8, vector = threadIdx.x % 8, depth = gemm.k / 8;
+  const int places[2] = {swizzle_offset(first, vector), swizzle_offset(first + kApart, vector)};
+  Stage stage(params.ring);
+  for_each_tile(params, [&](const ExpertGroup& group, int) {
     uint32_t starts[kCopies];  // in units of 16 bytes
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int source = gemm.source(group.first + min(16 * i + thread / 8, group.count - 1));
-      starts[i] = source * static_cast<uint32_t>(gemm.inputs.stride / 8);
+      starts[i] = gemm.sources[group.first + min(kApart * i + first, group.count - 1)] *
+                  static_cast<uint32_t>(gemm.inputs.stride / 8);
     }
-    const int rows = group.count - thread / 8, consumers = feature + 32 * run < gemm.n ? 2 : 1;
-    const int first_warp = (group.expert * static_cast<int>(gemm.weight_rows()) + feature) / (8 * run);
+    const int rows = group.count - first;
 #pragma unroll 1
     for (int step = 0; step < params.steps; ++step, stage.advance()) {
+      const int at = 8 * step + vector;
+      const uint4* from = static_cast<const uint4*>(gemm.inputs.data) + at;
+      const uint32_t to = shared_address(stage.data()) + kWeightBytes;
       stage.wait_empty();
-      if (loads_weights) {
-        mbarrier_arrive_expect_tx(stage.full(), consumers * 2 * kTileBytes);
-        for (int tile = 0; tile < 2 * consumers; ++tile) {
-          if (params.evict) tma_load_evict_first(stage.data() + tile * kTileBytes, params.weights[tile % 2], {first_warp + tile / 2 * 4, 0, step * kTileSide}, stage.full()); else  // TEMP
-          tma_load(stage.data() + tile * kTileBytes, params.weights[tile % 2],
-                   {first_warp + tile / 2 * 4, 0, step * kTileSide}, stage.full());
-        }
-      }
-      if (params.ahead && step % 4 == 0 && (step + params.ahead) * 64 < gemm.k) {  // TEMP
-        for (int r = thread; r < consumers * 128; r += 128) {
-          const int64_t row = gemm.gated ? feature + r / 2 + r % 2 * gemm.n : feature + r;
-          if ((gemm.gated ? feature + r / 2 : row) >= gemm.n) continue;
-          asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const uint16_t*>(gemm.weights) + (group.expert * gemm.weight_rows() + row) * gemm.k + (step + params.ahead) * 64), "r"(min(512, 2 * int(gemm.k - (step + params.ahead) * 64))));
-        }
-      }
-      const int vector = 8 * step + thread % 8;
-      const uint4* from = static_cast<const uint4*>(gemm.inputs.data) + vector;
-      const uint32_t to =
-          shared_address(stage.data()) + kWeightBytes + swizzle_offset(thread / 8, thread % 8);
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        if (16 * i < rows) cp_async(to + 2048 * i, from + starts[i], 8 * vector < gemm.k);
+        if (i % 4 == 0 && kApart * i >= group.count) break;
+        asm volatile(
+            "{ .reg .pred copies, zeros; setp.gt.s32 copies, %2, %3; setp.ge.s32 zeros, %4, %5;"
+            "@copies cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(
+                to + places[i % 2] + i / 2 * 2 * kApart * 128),
+            "l"(from + starts[i]), "r"(rows), "r"(kApart * i), "r"(at), "r"(depth)
+            : "memory");
       }
       cp_async_mbarrier_arrive(stage.full());
     }
@@ -104,7 +127,7 @@ __device__ __forceinline__ void produce(const Params& params) {
 using Sums = float[2][kSm90GroupRows / 8][4];
 
 template <class T, int kTokens>
-__device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer, int steps) {
+__device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer, int steps, bool is_gathered) {
   using Used = float[kTokens / 8][4];
   Used &first = reinterpret_cast<Used&>(sums[0]), &second = reinterpret_cast<Used&>(sums[1]);
   uint32_t last_stage = 0;
@@ -115,7 +138,7 @@ __device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer,
     const char *weights = stage.data() + consumer * 2 * kTileBytes,
                *tokens = stage.data() + kWeightBytes;
     stage.wait_full();
-    fence_proxy_async();
+    if (is_gathered) fence_proxy_async();
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -125,13 +148,13 @@ __device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer,
     }
     wgmma_commit();
     wgmma_wait<1>();
-    if (step > 0) mbarrier_arrive(last_stage);
+    if (step > 0 && threadIdx.x % 32 == 0) mbarrier_arrive(last_stage);
     last_stage = stage.empty();
   }
   wgmma_wait<0>();
   fence_registers(first);
   fence_registers(second);
-  mbarrier_arrive(last_stage);
+  if (threadIdx.x % 32 == 0) mbarrier_arrive(last_stage);
 }
 
 // finish(a, b) turns two features' sums, one pair from each wgmma tile, into kRun outputs.
@@ -162,17 +185,17 @@ __device__ __forceinline__ void consume(const Params& params, int consumer) {
   for_each_tile(params, [&](const ExpertGroup& group, int feature) {
     const int count = group.count, steps = params.steps;
     if (count <= 32) {
-      mainloop<T, 32>(sums, stage, consumer, steps);
+      mainloop<T, 32>(sums, stage, consumer, steps, gemm.sources);
     } else if (count <= 64) {
-      mainloop<T, 64>(sums, stage, consumer, steps);
+      mainloop<T, 64>(sums, stage, consumer, steps, gemm.sources);
     } else if (count <= 96) {
-      mainloop<T, 96>(sums, stage, consumer, steps);
+      mainloop<T, 96>(sums, stage, consumer, steps, gemm.sources);
     } else if (count <= 128) {
-      mainloop<T, 128>(sums, stage, consumer, steps);
+      mainloop<T, 128>(sums, stage, consumer, steps, gemm.sources);
     } else if (count <= 144) {
-      mainloop<T, 144>(sums, stage, consumer, steps);
+      mainloop<T, 144>(sums, stage, consumer, steps, gemm.sources);
     } else {
-      mainloop<T, 192>(sums, stage, consumer, steps);
+      mainloop<T, 192>(sums, stage, consumer, steps, gemm.sources);
     }
     if (gemm.gated) {
       store<T, 2>(gemm, sums, group, feature, [](float (&y)[2], float2 gates, float2 values) {
@@ -198,13 +221,13 @@ template <class T>
 __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
     moe_grouped_gemm_sm90(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const int warpgroup = __shfl_sync(kFullMask, threadIdx.x / 128, 0);
+  const int warp = __shfl_sync(kFullMask, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (threadIdx.x == 0) {
     for (const CUtensorMap& map : params.weights) prefetch_tensor_map(map);
     Stage stage(params.ring);
     for (int i = 0; i < params.ring.stages; ++i, stage.advance()) {
-      mbarrier_init(stage.full(), 128 + 1);  // every thread's copies, and the TMA's bytes
-      mbarrier_init(stage.empty(), 128 * kConsumers);
+      mbarrier_init(stage.full(), 1 + (params.gemm.sources ? kGatherers : 0));
+      mbarrier_init(stage.empty(), 4 * kConsumers);
     }
     fence_mbarrier_init();
   }
@@ -215,7 +238,11 @@ __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
     consume<T>(params, warpgroup);
   } else {
     setmaxnreg_dec<56>();
-    produce(params);
+    if (warp % 4 == 3) {
+      load_by_tma(params);
+    } else if (params.gemm.sources) {
+      gather(params);
+    }
     pdl_launch_dependents();
   }
 #endif
@@ -230,7 +257,7 @@ CUtensorMap interleaving_map(const GroupedGemm& gemm, int tile) {
   return make_tensor_map(static_cast<const char*>(gemm.weights) + skipped * row,
                          CU_TENSOR_MAP_DATA_TYPE_UINT16, {k, 8, 2, warps},
                          {run * row, row, 8 * run * row}, {kTileSide, 8, 2, 4},
-                         CU_TENSOR_MAP_SWIZZLE_128B, getenv("X_PROMO") ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+                         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 }  // namespace
@@ -247,11 +274,10 @@ std::optional<Declined> grouped_sm90_declines(const Moe& op, const Context& cont
 
 void run_grouped_sm90(const GroupedGemm& gemm, DType type, const Context& context) {
   const Device& device = context.device();
-  Params params{{interleaving_map(gemm, 0), interleaving_map(gemm, 1)}, gemm};
+  Params params{{interleaving_map(gemm, 0), interleaving_map(gemm, 1)}, {}, gemm};
+  if (!gemm.sources) params.inputs = make_matrix_tensor_map(gemm.inputs, gemm.m, gemm.k, kBoxRows);
   params.across = FastDivmod(ceil_div(gemm.n, kConsumers * 32 * features_of_thread(gemm)));
   params.max_tiles = gemm.max_groups(kSm90GroupRows) * params.across.value();
-  params.evict = !!getenv("X_EVICT");  // TEMP
-  params.ahead = getenv("X_AHEAD") ? atoi(getenv("X_AHEAD")) : 0;  // TEMP
   params.steps = ceil_div(gemm.k, kTileSide);
   params.ring = Ring::within(device.shared_memory, kStageBytes);
   with_16_bit_type(type, [&](auto element) {

@@ -129,12 +129,15 @@ class ConvolvedFeature {
 // prepare() does all that needs no x, so that it can run while x is still on its way.
 class GemvRun {
  public:
-  __device__ __forceinline__ void prepare(const Gemv& op, const TileConsumer& ring) {
-    const int thread = threadIdx.x;
-    lane_ = thread % 32;
+  __device__ __forceinline__ void prepare(const Gemv& op, int warp, const TileConsumer& ring) {
+    lane_ = threadIdx.x % 32;
     tiles_ = tile_count(op);
-    locate(op, ring.tile);
+    if (ring.tile < tiles_) locate(op, ring.tile);
 
+    // The last warps finish, since the first are the likeliest to be busy with x.
+    finishes_ = kConsumerWarps - 1 - warp < op.finishers;
+    if (!finishes_) return;
+    const int thread = 32 * (kConsumerWarps - 1 - warp) + lane_;
     int choice = thread / kTileRows;
     const int quad = op.quads.divmod(choice);
     feature_ = first_feature(op) + kTileRows * quad + thread % kTileRows;
@@ -165,12 +168,13 @@ class GemvRun {
   }
 
   __device__ __forceinline__ void finish(const Gemv& op) {
+    if (!finishes_) return sync_consumers();
     const Mailbox mailbox;
     const Epilogue epilogue = op.epilogue;
     const int pieces = op.pieces.value, matrix = kTileRows * pieces * op.quads.value;
     const int matrices = op.sums_choices ? op.choices : 1;
     float factor = 1;
-    if (op.squares && partials_ >= 0) factor = rsqrtf(sum_of_shares(in_shared(op.squares)));
+    if (op.squares) factor = rsqrtf(sum_of_shares(in_shared(op.squares)));
     sync_consumers();
     if (partials_ < 0) return;
     const auto sum_of = [&](int offset) {
@@ -206,6 +210,7 @@ class GemvRun {
     x_ = op.x.offset + (op.sums_choices ? tile.choice * op.k : 0) + tile.column;
   }
 
+  bool finishes_ = false;
   int lane_ = 0, tiles_ = 0;
   int x_ = 0, columns_ = 0, choice_ = 0;  // of the warp's next tile
   int feature_ = 0, partials_ = -1, posted_ = -1;     // of the output that this thread finishes, if any

@@ -62,7 +62,7 @@ struct Map {
 
 struct Norm {
   const float* weight;
-  Words x, residual, gate, y, sum, scratch;
+  Words x, addend, residual, gate, y, sum, scratch;
   int groups, group_size;
   Divisor parts;  // the warps that share a group
   int part_size;
@@ -101,6 +101,7 @@ struct Gemv {
   int piece_size;
   int routed_by;  // the number of the Route instruction
   Epilogue epilogue;
+  uint8_t finishers;  // the warps that have outputs to finish
   bool sums_choices;  // each choice then has its own x, and else its own y
 };
 
@@ -191,7 +192,7 @@ struct Params {
   const int32_t *slot, *past_length;  // of the one sequence; each is optional
   uint32_t* mailbox;
   uint32_t* tags;  // each block's copy of the last step's tag
-  int in_flight, backoff;  // TEMP
+  int in_flight;  // TEMP
   long long* clocks;       // TEMP
 };
 

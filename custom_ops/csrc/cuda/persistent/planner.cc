@@ -1,6 +1,7 @@
 #include "cuda/persistent/planner.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/binder.h"
 
@@ -88,7 +89,9 @@ Slice Planner::add_map(Slice x, std::optional<Slice> other, const Epilogue& epil
   require(other.has_value(), Declined::kOption);
   // The kernel reads `other` first, so that should be the one that is ready first.
   if (schedule_.level(*other) > schedule_.level(x)) std::swap(x, *other);
-  return add_copy(x, other, {Function::kNone, 1, epilogue.combine});
+  const Slice y = add_copy(x, other, {Function::kNone, 1, epilogue.combine});
+  if (epilogue.combine == Combine::kAdd) sums_.emplace(y.value, std::pair(x, *other));
+  return y;
 }
 
 Slice Planner::add_copy(Slice x, std::optional<Slice> other, const Epilogue& epilogue) {
@@ -104,18 +107,23 @@ void Planner::add(const RmsNorm& op) {
   if (op.tokens) define(op.y, op.type, add_norm(op));
 }
 
-Slice Planner::add_norm(const RmsNorm& op, std::optional<Slice>* squares) {
+Slice Planner::add_norm(const RmsNorm& op) {
   require(op.tokens == 1 && op.group_size % 4 == 0, Declined::kShape);
   require(!op.bias && !op.subtract_mean, Declined::kOption);
   require(is_aligned(op.weight), Declined::kAlignment);
-  const Slice x = find(op.x.data, op.type, op.width);
-  std::optional<Slice> residual, gate;
+  Slice x = find(op.x.data, op.type, op.width);
+  std::optional<Slice> addend, residual, gate;
+  // The norm repeats a sum of two branches, whose Map then drops out if nothing else reads it.
+  if (const auto sum = sums_.find(x.value); sum != sums_.end() && sum->second.first.width == x.width) {
+    std::tie(x, addend) = sum->second;
+  }
   if (op.residual) residual = in_shared(find(op.residual, DType::kFloat32, op.width));
   if (op.gate.data) gate = find(op.gate.data, op.type, op.width);
 
   Instruction& instruction = schedule_.add(Kind::kNorm);
   Norm& norm = instruction.norm;
   schedule_.reads(norm.x, in_fours(x));
+  if (addend) schedule_.reads(norm.addend, *addend);
   if (residual) schedule_.reads(norm.residual, *residual);
   if (gate) schedule_.reads(norm.gate, in_fours(*gate));
   prefetch(instruction, norm.weight = op.weight, sizeof(float) * op.width);
@@ -126,10 +134,9 @@ Slice Planner::add_norm(const RmsNorm& op, std::optional<Slice>* squares) {
   norm.eps = op.eps;
   norm.inverse_size = 1.0f / op.group_size;
   norm.norm_before_gate = op.norm_before_gate;
-  norm.divides = !squares;
-  const Slice shares = schedule_.writes_new(norm.scratch, Space::kShared,
+  norm.divides = true;
+  schedule_.writes_new(norm.scratch, Space::kShared,
                                             kConsumerWarps * std::min(norm.groups, kConsumerWarps));
-  if (squares) *squares = shares;
   const Slice y = schedule_.writes_new(norm.y, Space::kShared, op.width);
   if (residual) {
     define(op.sum, DType::kFloat32, schedule_.writes_new(norm.sum, Space::kShared, op.width));
@@ -142,8 +149,7 @@ Fused Planner::add(const Gemm& gemm) {
   require(gemm.m == 1, Declined::kShape);
   require(!gemm.quantized.data, Declined::kType);
   require(std::max(gemm.n, gemm.k) <= kMostWidth, Declined::kTooLarge);
-  std::optional<Slice> squares;
-  const Slice x = gemm.norm.present ? add_norm(gemm.norm_into(nullptr), &squares)
+  const Slice x = gemm.norm.present ? add_norm(gemm.norm_into(nullptr))
                                     : find(gemm.x.data, gemm.x.type, gemm.k);
   const bool combines = gemm.other.data && !gemm.second.weight;
   Gemv gemv{};
@@ -165,7 +171,7 @@ Fused Planner::add(const Gemm& gemm) {
     add_convolution(gemv, gemm);
   }
 
-  Slice y = add_gemv(gemv, x, std::nullopt, squares);
+  Slice y = add_gemv(gemv, x, std::nullopt);
   if (combines) {
     const Slice other = find(gemm.other.data, gemm.other.type, gemm.n);
     y = add_map(y, other, {Function::kNone, 1, gemm.epilogue.combine});
@@ -192,8 +198,7 @@ void Planner::add_convolution(Gemv& gemv, const Gemm& gemm) {
 }
 
 // A thread finishes one output, so a layer with more outputs than that takes several instructions.
-Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes,
- const std::optional<Slice>& squares) {
+Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes) {
   require(whole.n > 0 && whole.k > 0 && whole.k * size_of(whole.weight_type) % 16 == 0,
           Declined::kShape);
   require(is_aligned(whole.weights[0]) && is_aligned(whole.weights[1]), Declined::kAlignment);
@@ -211,9 +216,9 @@ Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<S
     gemv.end = std::min(first + kTileRows * quads * blocks_, whole.n);
     gemv.halves = whole.weights[1] ? 2 : 1;
     gemv.quads = Divisor::of(quads);
+    gemv.finishers = divided(kTileRows * quads * outputs, 32);
     schedule_.reads(gemv.x, staged);
     if (routes) schedule_.reads(gemv.routes, *routes);
-    if (squares) schedule_.reads(gemv.squares, *squares);
     schedule_.writes(gemv.y, y);
     schedule_.writes_new(gemv.partials, Space::kShared, 0);  // sized with the tiles
     const Convolution& convolution = gemv.convolution;

@@ -41,10 +41,8 @@ class Planner {
   void add(const Moe& op);
   Slice add_map(Slice x, std::optional<Slice> other, const Epilogue& epilogue);
   Slice add_copy(Slice x, std::optional<Slice> other, const Epilogue& epilogue);
-  // With `squares`, the result lacks its divisor, and they get what a GEMV needs to apply it.
-  Slice add_norm(const RmsNorm& op, std::optional<Slice>* squares = nullptr);
-  Slice add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes,
-                 const std::optional<Slice>& squares = {});
+  Slice add_norm(const RmsNorm& op);
+  Slice add_gemv(const Gemv& whole, const Slice& x, const std::optional<Slice>& routes);
   void add_convolution(Gemv& gemv, const Gemm& gemm);
   void note_sequence(const Sequences& sequences);
 
@@ -63,6 +61,7 @@ class Planner {
   int64_t arena_bytes_;
   Schedule schedule_;
   std::map<const char*, Written> written_;  // by address
+  std::map<int, std::pair<Slice, Slice>> sums_;  // the operands of each value that is a sum
   std::optional<Sequences> sequence_;
   int64_t gemvs_ = 0, reread_bytes_ = 0;
 };

@@ -16,22 +16,21 @@ int64_t rounded(int64_t a, int64_t b) { return divided(a, b) * b; }
 Instruction& Schedule::add(Kind kind) {
   // A constant is loaded where the step has got to, and so is not kept for long.
   const int level = kind == Kind::kLoad && !nodes_.empty() ? nodes_.back().level : 0;
-  return nodes_.emplace_back(Node{Instruction(kind), level, false, false, {}, {}}).instruction;
+  return nodes_.emplace_back(Node{Instruction(kind), level, false, {}, {}}).instruction;
 }
 
 void Schedule::reads(Words& field, const Slice& slice) {
   Node& node = nodes_.back();
   node.reads.push_back({&field, slice});
   node.level = std::max(node.level, level(slice));
-  const Node& writer = *values_[slice.value].writers[0];
-  node.follows_route |= writer.level == node.level &&
-                        (writer.follows_route || writer.instruction.kind == Kind::kRoute);
-  values_[slice.value].is_read = true;
 }
 
 void Schedule::writes(Words& field, const Slice& slice) {
   nodes_.back().writes.push_back({&field, slice});
-  values_[slice.value].writers.push_back(&nodes_.back());
+  Value& value = values_[slice.value];
+  value.writers.push_back(&nodes_.back());
+  // Only a GEMV can leave a result unposted.
+  value.is_read = value.space == Space::kMailbox && nodes_.back().instruction.kind != Kind::kGemv;
 }
 
 Slice Schedule::new_value(Space space, int64_t width) {
@@ -56,6 +55,36 @@ void Schedule::hurry(Node& node, int from_level) {
   node.is_urgent = true;
   for (const Use& use : node.reads) {
     for (Node* writer : values_[use.slice.value].writers) hurry(*writer, from_level);
+  }
+}
+
+// Marks the values that are read, and leaves out each Map whose result is not.
+std::vector<Schedule::Node*> Schedule::needed_nodes() {
+  std::vector<Node*> needed;
+  for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+    const bool is_map = node->instruction.kind == Kind::kMap;
+    if (is_map && !values_[node->writes[0].slice.value].is_read) continue;
+    for (const Use& use : node->reads) values_[use.slice.value].is_read = true;
+    needed.push_back(&*node);
+  }
+  return {needed.rbegin(), needed.rend()};
+}
+
+// A norm of one group that only GEMVs read leaves its divisor to them, which saves it a barrier and
+// a second pass.
+void Schedule::defer_divisors(const std::vector<Node*>& nodes) {
+  std::map<int, std::vector<Node*>> readers;
+  for (Node* node : nodes) {
+    for (const Use& use : node->reads) readers[use.slice.value].push_back(node);
+  }
+  const auto is_gemv = [](const Node* node) { return node->instruction.kind == Kind::kGemv; };
+  for (Node* node : nodes) {
+    if (node->instruction.kind != Kind::kNorm || node->instruction.norm.groups > 1) continue;
+    const Slice shares = node->writes[0].slice, y = node->writes[1].slice;
+    const std::vector<Node*>& own = readers[y.value];
+    if (!std::all_of(own.begin(), own.end(), is_gemv)) continue;
+    node->instruction.norm.divides = false;
+    for (Node* gemv : own) gemv->reads.push_back({&gemv->instruction.gemv.squares, shares});
   }
 }
 
@@ -154,17 +183,17 @@ Program Schedule::encode(const std::vector<Node*>& order) {
 // a shared expert, which then runs while the chosen experts' weights are on their way.
 std::pair<int, int> Schedule::Node::rank() const {
   if (instruction.kind == Kind::kRoute) return {level - 1, 0};
-  return {level, is_urgent ? 0 : follows_route ? 2 : 1};
+  return {level, !is_urgent};
 }
 
 std::optional<Program> Schedule::finish(int shared_memory) {
-  std::vector<Node*> order;
-  for (Node& node : nodes_) order.push_back(&node);
+  std::vector<Node*> order = needed_nodes();
+  defer_divisors(order);
   std::stable_sort(order.begin(), order.end(),
                    [](const Node* a, const Node* b) { return a->rank() < b->rank(); });
   for (int slot_bytes = kLargestSlot; slot_bytes >= kSmallestSlot; slot_bytes -= 1024) {
-    for (Node& node : nodes_) {
-      if (!divide_into_tiles(node, slot_bytes)) return std::nullopt;
+    for (Node* node : order) {
+      if (!divide_into_tiles(*node, slot_bytes)) return std::nullopt;
     }
     const int64_t ring_at = rounded(sizeof(Control) + sizeof(float) * allocate_shared(order), 128);
     if (ring_at + kSlots * slot_bytes > shared_memory) continue;

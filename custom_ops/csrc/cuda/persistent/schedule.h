@@ -50,7 +50,6 @@ class Schedule {
     Instruction instruction;
     int level = 0;
     bool is_urgent = false;
-    bool follows_route = false;  // within its level
     std::vector<Use> reads, writes;
 
     std::pair<int, int> rank() const;
@@ -64,6 +63,8 @@ class Schedule {
   };
 
   void hurry(Node& node, int from_level);
+  std::vector<Node*> needed_nodes();
+  void defer_divisors(const std::vector<Node*>& nodes);
   bool divide_into_tiles(Node& node, int slot_bytes);
   int64_t allocate_shared(const std::vector<Node*>& order);
   Program encode(const std::vector<Node*>& order);

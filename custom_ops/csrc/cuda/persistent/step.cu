@@ -7,6 +7,7 @@
 // small one. The launch is cooperative, because the blocks wait for each other.
 #include "cuda/persistent/step.h"
 
+#include "cuda/arch/pdl.cuh"
 #include "cuda/persistent/attention.cuh"
 #include "cuda/persistent/gemv.cuh"
 #include "cuda/persistent/ssd.cuh"
@@ -17,6 +18,8 @@ namespace {
 constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int kFetchingWarp = 7;  // of the consumers, one that a small layer leaves idle
 
 // One warp starts the copy of an instruction into a queue.
 __device__ __forceinline__ void fetch(int queue, unsigned number) {
@@ -56,7 +59,7 @@ __device__ __forceinline__ void produce(const Params& params, int warp) {
 
 // The consumers end instruction `number`. The next two are then in shared memory.
 __device__ __forceinline__ void end_instruction(unsigned number, int warp) {
-  const bool fetches = warp == kConsumerWarps - 1;
+  const bool fetches = warp == kFetchingWarp;
   if (fetches) cp_async_wait<kQueued - 3>();
   sync_consumers();
   if (fetches) fetch(0, number + kQueued);
@@ -69,9 +72,9 @@ __device__ __forceinline__ void run_layer(int number, int warp, TileConsumer& ri
   const bool multiplies = kind == Kind::kGemv || current.feeds_gemv;
   const Gemv& gemv = instruction(number + (kind != Kind::kGemv)).gemv;
   GemvRun run;
-  if (multiplies) run.prepare(gemv, ring);
+  if (multiplies) run.prepare(gemv, warp, ring);
   if (kind == Kind::kNorm) run_norm(current.norm, warp);
-  if (kind == Kind::kMap) run_map(current.map);
+  if (kind == Kind::kMap) run_map(current.map, warp);
   if (!multiplies) return;
   if (kind != Kind::kGemv) end_instruction(number, warp);
   run.multiply(gemv, ring);
@@ -82,7 +85,7 @@ __device__ __forceinline__ void run_layer(int number, int warp, TileConsumer& ri
 // live around this whole loop, and then spills.
 __device__ __forceinline__ void consume(const Params& params, int warp) {
   TileConsumer ring{{warp, warp}};
-  if (warp == kConsumerWarps - 1) fetch(0, kQueued - 1);
+  if (warp == kFetchingWarp) fetch(0, kQueued - 1);
 #pragma unroll 1
   for (unsigned number = 0; number < params.count; end_instruction(number++, warp)) {
     const Kind kind = instruction(number).kind;
@@ -123,11 +126,9 @@ __global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_cons
     own.instructions = params.instructions;
     own.count = params.count;
     own.mailbox = params.mailbox;
-    own.tag = params.tags[blockIdx.x] ^ 1;
     own.routed = 0;
     own.ring_at = params.ring_at;
     own.slot_bytes = params.slot_bytes;
-    own.sequence = {params.slot ? *params.slot : 0, *params.past_length};
   }
   for (int line = threadIdx.x * gridDim.x + blockIdx.x; line < 4 * params.count;
        line += kThreads * gridDim.x) {
@@ -138,6 +139,11 @@ __global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_cons
       queue <= kProducerWarps && word * sizeof(uint4) < params.count * sizeof(Instruction)) {
     reinterpret_cast<uint4*>(control().queues[queue])[word] =
         reinterpret_cast<const uint4*>(params.instructions)[word];
+  }
+  pdl_wait();
+  if (threadIdx.x == kThreads - 1) {
+    control().tag = params.tags[blockIdx.x] ^ 1;
+    control().sequence = {params.slot ? *params.slot : 0, *params.past_length};
   }
   __syncthreads();
   if (warp < kConsumerWarps) {
@@ -177,14 +183,14 @@ Step::Step(const Program& program, const Context& context) {
 void Step::launch(const Context& context) const {
   const size_t shared = params_.ring_at + kSlots * params_.slot_bytes;
   allow_shared_memory(persistent_step, shared, context);
-  cudaLaunchAttribute cooperative = {cudaLaunchAttributeCooperative};
-  cooperative.val.cooperative = 1;
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeCooperative},
+                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.cooperative = 1;
+  attributes[1].val.programmaticStreamSerializationAllowed = !!getenv("X_PDL");  // TEMP
   const cudaLaunchConfig_t config{static_cast<unsigned>(context.device().sm_count),
-                                  kThreads, shared, context.stream(), &cooperative, 1};
+                                  kThreads, shared, context.stream(), attributes, 2};
   Params params = params_;  // TEMP
   params.in_flight = getenv("X_FLIGHT") ? atoi(getenv("X_FLIGHT")) : 8;  // TEMP
-  params.backoff = getenv("X_BACKOFF") ? atoi(getenv("X_BACKOFF")) : 0;  // TEMP
-  if (getenv("X_PLAIN") && atoi(getenv("X_PLAIN"))) cooperative.val.cooperative = 0;  // TEMP
   if (getenv("X_CLOCKS")) params.clocks = (long long*)strtoull(getenv("X_CLOCKS"), 0, 10);  // TEMP
   check(cudaLaunchKernelEx(&config, persistent_step, params), "launching a step");
 }

@@ -60,7 +60,8 @@ __device__ __forceinline__ void map_in_fours(const Map& op) {
 }
 
 // The planner asks for a function and a scale, or for a combination, but never for both.
-__device__ __forceinline__ void run_map(const Map& op) {
+__device__ __forceinline__ void run_map(const Map& op, int warp) {
+  if (128 * warp >= op.width) return;
   op.width <= 8 * kConsumers ? map_in_fours<2>(op) : map_in_fours<4>(op);
   if (op.other || op.epilogue.is_identity()) return;
 #pragma unroll 1
@@ -97,6 +98,11 @@ __device__ __forceinline__ float weigh_elements(const Norm& op, int first, int e
         gates[i / 4][i % 4] = op.norm_before_gate ? 1 : gate;
       }
     }
+    if (op.addend) {
+      mailbox.read(op.addend, at, x);
+#pragma unroll
+      for (int i = 0; i < 4 * kFours; ++i) residuals[i / 4][i % 4] += x[i / 4][i % 4];
+    }
     float *const y = in_shared(op.y), *const sum = in_shared(op.sum);
     const bool keeps_sum = static_cast<bool>(op.sum);
     mailbox.read(op.x, at, x);
@@ -132,22 +138,25 @@ __device__ __forceinline__ float sum_of_shares(const float* shares) {
 __device__ __forceinline__ void run_norm(const Norm& op, int warp) {
   const int lane = threadIdx.x % 32, parts = op.parts.value;
   const bool is_shared = parts > 1 || !op.divides;
+  if (warp >= op.groups * parts) {
+    if (parts > 1 && op.divides) sync_consumers();
+    return;
+  }
   int group = warp;
   const int part = op.parts.divmod(group);
   do {
     const int begin = group * op.group_size + part * op.part_size, first = begin + 4 * lane;
-    const int end = group < op.groups ? min(begin + op.part_size, (group + 1) * op.group_size) : 0;
+    const int end = min(begin + op.part_size, (group + 1) * op.group_size);
     float* const shares = in_shared(op.scratch) + group * kConsumerWarps;
-    if (is_shared && end && part == 0 && lane >= parts && lane < kConsumerWarps) shares[lane] = 0;
+    if (is_shared && part == 0 && lane >= parts && lane < kConsumerWarps) shares[lane] = 0;
     float squares = warp_sum(op.part_size <= 128   ? weigh_elements<1>(op, first, end)
                              : op.part_size <= 256 ? weigh_elements<2>(op, first, end)
                                                    : weigh_elements<4>(op, first, end));
     squares = fmaf(squares, op.inverse_size, part == 0 ? op.eps : 0);
     if (is_shared) {
-      if (lane == 0 && end) shares[part] = squares;
+      if (lane == 0) shares[part] = squares;
       if (!op.divides) return;
       sync_consumers();
-      if (!end) return;
       squares = sum_of_shares(shares);
     }
     const float factor = rsqrtf(squares);
