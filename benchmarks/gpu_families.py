@@ -119,7 +119,8 @@ def report(title, seconds, works, card):
 
 
 def open_generator(export, device):
-    return Generator(export, device, limits=Limits(max_sequences=max(BATCHES), cache_bytes=0))
+    limits = Limits(max_sequences=max(BATCHES), cache_bytes=0, draft_tokens=0)
+    return Generator(export, device, limits=limits)
 
 
 def checked_works(name, generator):

@@ -1,6 +1,5 @@
 // The two ends of a step: uploading its indices, and sampling. A thread block samples one token, in
 // passes over a row of logits that lies in L2.
-#include "cuda/arch/pdl.cuh"
 #include "cuda/arch/warp_reduce.cuh"
 #include "cuda/kernels.h"
 #include "cuda/runtime/launch.cuh"
@@ -14,7 +13,6 @@ constexpr int kUploadThreads = 256, kSampleThreads = 1024;
 
 __global__ void __launch_bounds__(kUploadThreads)
     upload_batch(const __grid_constant__ BatchUpload upload) {
-  pdl_launch_dependents();
   const int64_t word = blockIdx.x * int64_t{kUploadThreads} + threadIdx.x;
   if (word < upload.words()) upload.move(word);
 }

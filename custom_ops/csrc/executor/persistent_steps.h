@@ -60,7 +60,6 @@ class PersistentSteps {
       const persistent::Program program = planner->finish(device.shared_memory);
       return {run.key, std::nullopt, std::make_shared<persistent::Step>(program, context)};
     } catch (const persistent::Refusal& refusal) {
-      if (getenv("X_SAY")) printf("persistent: refused %d\n", int(refusal.reason)), fflush(stdout);  // TEMP
       return {run.key, refusal.reason, nullptr};
     }
   }

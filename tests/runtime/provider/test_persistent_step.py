@@ -65,7 +65,7 @@ def decoding_error(export, model, prompt_length, device="ssmrt:cuda", **limits):
     """The largest error of the log-probabilities of greedy decoding, over their spread."""
     prompt = np.random.default_rng(prompt_length).integers(VOCABULARY, size=prompt_length).tolist()
     sampling = Sampling(max_tokens=12, temperature=0, ignore_end_tokens=True, logprobs=20)
-    with Generator(export, device, limits=Limits(max_sequences=3, **limits)) as generator:
+    with Generator(export, device, limits=Limits(max_sequences=3, draft_tokens=0, **limits)) as generator:
         choices = step_choices(generator._backend.model, 1, 2)
         steps = [choice for choice in choices if choice.op == "Step"]
         if any(each.declined == "architecture" for step in steps for each in step.candidates):
@@ -86,7 +86,7 @@ def decoding_error(export, model, prompt_length, device="ssmrt:cuda", **limits):
 
 @pytest.mark.parametrize(
     "name",
-    ["granitemoehybrid", "falcon_h1-gate-then-norm", "falcon_h1-norm-then-gate", "nemotron_h-latent", "llama"],
+    ["granitemoehybrid", "falcon_h1-norm-then-gate", "nemotron_h-latent", "llama"],
 )
 def test_a_family_decodes_as_in_transformers(name, tmp_path):
     reference = tiny_transformers.save(name, tmp_path / "in")

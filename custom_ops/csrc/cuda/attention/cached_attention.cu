@@ -28,7 +28,8 @@ __device__ __forceinline__ void copy_heads(const CachedAttention& op, const Job<
     const int partner = is_apart ? pair + pairs : min(at + 1, size - 1);
     T firsts[kJobs], seconds[kJobs];
 #pragma unroll
-    for (int i = 0; i < kJobs; ++i) firsts[i] = jobs[i].from[at], seconds[i] = jobs[i].from[partner];
+    for (int i = 0; i < kJobs; ++i)
+      firsts[i] = jobs[i].from[at], seconds[i] = jobs[i].from[partner];
     float sine = 0, cosine = 0;
     if (pair < pairs) sincosf(position * op.frequencies[pair], &sine, &cosine);
     sine *= op.rotary_scale;

@@ -132,7 +132,7 @@ std::optional<Plan> make_plan(cublasLtHandle_t handle, const Gemm& gemm) {
 
   const auto owner = make(SSMRT_LT(MatmulPreferenceCreate), SSMRT_LT(MatmulPreferenceDestroy));
   const cublasLtMatmulPreference_t limits = owner.get();
-  set<uint64_t>(limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, getenv("X_WS") ? 0 : kWorkspaceBytes);  // TEMP
+  set<uint64_t>(limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
   set<uint32_t>(limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(gemm.projection.weight));
@@ -178,9 +178,9 @@ bool CublasLt::matmul(const Gemm& gemm, cudaStream_t stream) {
   }
   const float alpha = 1, beta = gemm.other.data ? 1 : 0;
   check_status(SSMRT_LT(Matmul)(handle.get(), plan->matmul.get(), &alpha, gemm.projection.weight,
-                                plan->weight.get(), gemm.x.data, plan->x.get(), &beta, addend(gemm).data,
-                                plan->other.get(), gemm.y.data, plan->y.get(), &plan->heuristic.algo,
-                                workspace.get(), kWorkspaceBytes, stream));
+                                plan->weight.get(), gemm.x.data, plan->x.get(), &beta,
+                                addend(gemm).data, plan->other.get(), gemm.y.data, plan->y.get(),
+                                &plan->heuristic.algo, workspace.get(), kWorkspaceBytes, stream));
   return true;
 }
 

@@ -40,8 +40,9 @@ __global__ void __launch_bounds__(32 * kWarps)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t pair = __byte_perm(groups[i / 2].words[row], 0, i % 2 ? 0x4342 : 0x4140);
-      values.words[i] = scale.apply(kBits == 8 ? Integers<T>::of_bytes(pair)
-                                               : Integers<T>::of_nibbles(pair >> (first_group & 4)));
+      values.words[i] =
+          scale.apply(kBits == 8 ? Integers<T>::of_bytes(pair)
+                                 : Integers<T>::of_nibbles(pair >> (first_group & 4)));
     }
     const int feature = 32 * band + first_row + row;
     if (feature < n) values.store(to + feature * k + column);
@@ -69,8 +70,8 @@ Gemm dequantize(Gemm gemm, const Context& context) {
     using T = decltype(type);
     T* const to = context.scratch<T>(gemm.n * gemm.k);
     launch_pdl(from.bits == 4 ? dequantize_matrix<T, 4> : dequantize_matrix<T, 8>,
-           ceil_div(from.bands * ceil_div(from.blocks, 2), kWarps), 32 * kWarps, 0, context, from,
-           static_cast<int>(gemm.n), static_cast<int>(gemm.k), to);
+               ceil_div(from.bands * ceil_div(from.blocks, 2), kWarps), 32 * kWarps, 0, context,
+               from, static_cast<int>(gemm.n), static_cast<int>(gemm.k), to);
     gemm.projection.weight = to;
   });
   return gemm;

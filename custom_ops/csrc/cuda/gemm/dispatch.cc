@@ -15,10 +15,10 @@ namespace {
 bool has_few_rows(const Gemm& gemm, const Context& context) { return gemm.m <= context.few_tokens; }
 
 // From K = 2560, cuBLASLt and a separate convolution are as fast.
-bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024 || getenv("X_CONV"); }
+bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; }
 
 // It needs enough rows for large tiles, and its gain shrinks as K grows.
-bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && (gemm.k <= 1024 || getenv("X_GATED")); }
+bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 2048; }
 
 std::optional<Declined> needs_dense(const Gemm& gemm, const Context&) {
   return gemm.quantized.data ? std::optional(Declined::kType) : std::nullopt;
@@ -98,8 +98,8 @@ std::string bucket_of(const Gemm& gemm) {
   if (gemm.convolution) {
     const Sequences& sequences = gemm.convolution->sequences;
     bucket.flag(sequences.max_length == 1 || gemm.ring ? "conv=decode"
-                : sequences.count == 1    ? "conv=prefill"
-                                          : "conv=mixed",
+                : sequences.count == 1                 ? "conv=prefill"
+                                                       : "conv=mixed",
                 true);
   }
   return bucket.text();
@@ -116,7 +116,8 @@ Fused run(const Gemm& gemm, const Context& context) {
   Timer timer(context);
   tune::Tuner tuner("Gemm", [&] { return bucket_of(gemm); }, timer);
   // A ring has no scratch copy to time on. It shares the timings of a plain decode step.
-  if (tune::Tuner::tunes() && !gemm.ring) tuner.tune([&] { return measure_candidates(gemm, context); });
+  if (tune::Tuner::tunes() && !gemm.ring)
+    tuner.tune([&] { return measure_candidates(gemm, context); });
   return run_candidate(gemm, tuner, context);
 }
 

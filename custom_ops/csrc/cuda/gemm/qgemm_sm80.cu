@@ -179,7 +179,8 @@ void run_quantized(GroupedGemm gemm, DType type, bool many, const Context& conte
       const int64_t to_fill = ceil_div(16 * context.device().sm_count, blocks);
       const int64_t warps = std::clamp<int64_t>(
           std::min(to_fill, ceil_div(matrix.blocks, kTilesInFlight)), 2, kMaxFewWarps);
-      launch_pdl(qgemm_sm80_few<T>, blocks, 32 * warps, 1024 * warps, context, gemm, groups, in_fours);
+      launch_pdl(qgemm_sm80_few<T>, blocks, 32 * warps, 1024 * warps, context, gemm, groups,
+                 in_fours);
     }
   });
 }

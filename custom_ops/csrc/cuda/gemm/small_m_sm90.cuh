@@ -172,9 +172,12 @@ __global__ void __launch_bounds__(128 * kMaxGroups + 32, 1)
 
 inline std::optional<Declined> declines(const Gemm& gemm, const Device& device) {
   if (const auto declined = tma_declines(gemm, device)) return declined;
-  if (gemm.norm.present || !(gemm.epilogue.is_identity() || only_adds(gemm))) return Declined::kOption;
+  if (gemm.norm.present || !(gemm.epilogue.is_identity() || only_adds(gemm)))
+    return Declined::kOption;
   if (gemm.n % 4) return Declined::kShape;
-  if (!rows_start_at(4, gemm.y) || !rows_start_at(4, gemm.other) || !aligned(16, gemm.projection.bias)) return Declined::kAlignment;
+  if (!rows_start_at(4, gemm.y) || !rows_start_at(4, gemm.other) ||
+      !aligned(16, gemm.projection.bias))
+    return Declined::kAlignment;
   return std::nullopt;
 }
 

@@ -57,7 +57,8 @@ class GroupCopier {
 
 // What ldmatrix would give for 16 rows and 8 columns of weights, had they been stored in fp32.
 template <class W>
-__device__ __forceinline__ void load_upcast(uint32_t (&b)[4], const char* weights, int down, int k) {
+__device__ __forceinline__ void load_upcast(uint32_t (&b)[4], const char* weights, int down,
+                                            int k) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

@@ -3,8 +3,8 @@
 // A work tile is 256 rows of one expert's weights by a group of up to 192 tokens. The weights are
 // wgmma's M and the tokens its N, so a small group takes a narrower instruction and is hardly
 // padded. Each of two consumer warpgroups keeps 128 x N sums in registers. In the producer
-// warpgroup, one warp drives TMA, and the others gather the first layer's tokens by cp.async. DRAM bounds the kernel up to about
-// 150 tokens for each expert, and tensor cores from there on.
+// warpgroup, one warp drives TMA, and the others gather the first layer's tokens by cp.async. DRAM
+// bounds the kernel up to about 150 tokens for each expert, and tensor cores from there on.
 //
 // Four stages fill shared memory, so the sums are stored straight from registers. For that, TMA
 // interleaves the weights' rows so that a thread's features are neighbours.
@@ -62,7 +62,8 @@ __device__ __forceinline__ void load_by_tma(const Params& params) {
   Stage stage(params.ring);
   for_each_tile(params, [&](const ExpertGroup& group, int feature) {
     const bool has_second = feature + 32 * run < gemm.n;
-    const int first_warp = (group.expert * static_cast<int>(gemm.weight_rows()) + feature) / (8 * run);
+    const int first_warp =
+        (group.expert * static_cast<int>(gemm.weight_rows()) + feature) / (8 * run);
     const int boxes = gemm.sources ? 0 : (group.count + kBoxRows - 1) / kBoxRows;
     const int bytes = (has_second ? 4 : 2) * kTileBytes + boxes * kBoxRows * 128;
 #pragma unroll 1
@@ -127,7 +128,8 @@ __device__ __forceinline__ void gather(const Params& params) {
 using Sums = float[2][kSm90GroupRows / 8][4];
 
 template <class T, int kTokens>
-__device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer, int steps, bool is_gathered) {
+__device__ __forceinline__ void mainloop(Sums& sums, Stage& stage, int consumer, int steps,
+                                         bool is_gathered) {
   using Used = float[kTokens / 8][4];
   Used &first = reinterpret_cast<Used&>(sums[0]), &second = reinterpret_cast<Used&>(sums[1]);
   uint32_t last_stage = 0;
@@ -171,7 +173,8 @@ __device__ __forceinline__ void store(const GroupedGemm& gemm, const Sums& sums,
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       float outputs[kRun];
-      finish(outputs, {sums[0][j][odd], sums[0][j][2 + odd]}, {sums[1][j][odd], sums[1][j][2 + odd]});
+      finish(outputs, {sums[0][j][odd], sums[0][j][2 + odd]},
+             {sums[1][j][odd], sums[1][j][2 + odd]});
       if (8 * j + odd < group.count - first_row) store_floats(to + odd * n, outputs);
     }
   }
@@ -253,7 +256,8 @@ __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
 CUtensorMap interleaving_map(const GroupedGemm& gemm, int tile) {
   const cuuint64_t k = gemm.k, run = features_of_thread(gemm), row = 2 * k;
   const cuuint64_t skipped = tile * (gemm.gated ? gemm.n : 2);
-  const cuuint64_t warps = (gemm.experts * gemm.weight_rows() - (gemm.gated ? skipped : 0)) / (8 * run);
+  const cuuint64_t warps =
+      (gemm.experts * gemm.weight_rows() - (gemm.gated ? skipped : 0)) / (8 * run);
   return make_tensor_map(static_cast<const char*>(gemm.weights) + skipped * row,
                          CU_TENSOR_MAP_DATA_TYPE_UINT16, {k, 8, 2, warps},
                          {run * row, row, 8 * run * row}, {kTileSide, 8, 2, 4},
@@ -265,7 +269,8 @@ CUtensorMap interleaving_map(const GroupedGemm& gemm, int tile) {
 std::optional<Declined> grouped_sm90_declines(const Moe& op, const Context& context) {
   if (op.quantized || op.type == DType::kFloat32) return Declined::kType;
   if (!context.device().hopper) return Declined::kArchitecture;
-  if (op.activation != (op.gated ? Activation::kSilu : Activation::kRelu2)) return Declined::kOption;
+  if (op.activation != (op.gated ? Activation::kSilu : Activation::kRelu2))
+    return Declined::kOption;
   if (op.width % 32 || op.hidden % 32 || op.hidden == 0) return Declined::kShape;
   if (std::max(op.width, op.hidden) > 1 << 17) return Declined::kTooLarge;  // for 32-bit offsets
   if (!aligned(16, op.x, op.w_in, op.w_out)) return Declined::kAlignment;
@@ -281,8 +286,9 @@ void run_grouped_sm90(const GroupedGemm& gemm, DType type, const Context& contex
   params.steps = ceil_div(gemm.k, kTileSide);
   params.ring = Ring::within(device.shared_memory, kStageBytes);
   with_16_bit_type(type, [&](auto element) {
-    launch_pdl(moe_grouped_gemm_sm90<decltype(element)>, std::min(params.max_tiles, device.sm_count),
-               128 * (kConsumers + 1), params.ring.bytes(), context, params);
+    launch_pdl(moe_grouped_gemm_sm90<decltype(element)>,
+               std::min(params.max_tiles, device.sm_count), 128 * (kConsumers + 1),
+               params.ring.bytes(), context, params);
   });
 }
 

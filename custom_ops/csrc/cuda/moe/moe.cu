@@ -124,7 +124,7 @@ void run_batch(const Moe& op, Method method, const Routes& routes, T* hidden, T*
   if (routes.groups) {
     const int size = group_size(op, method);
     const Sorting sorting{in.m, in.experts, static_cast<int>(in.max_groups(size)),
-                          FastDivmod(op.top_k), FastDivmod(size), !getenv("X_ORDER")};  // TEMP
+                          FastDivmod(op.top_k), FastDivmod(size)};
     launch_pdl(moe_sort, ceil_div(in.m, kSortThreads) + 1, kSortThreads, 0, context, sorting,
                routes);
   }

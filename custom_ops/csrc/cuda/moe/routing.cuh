@@ -31,7 +31,8 @@ __device__ __forceinline__ void score_experts(const Router& op, float* scores) {
 }
 
 // Ranks the experts outside the best groups last.
-__device__ __forceinline__ void keep_best_groups(const Router& op, float* ranks, uint32_t* strengths) {
+__device__ __forceinline__ void keep_best_groups(const Router& op, float* ranks,
+                                                 uint32_t* strengths) {
   const int lane = threadIdx.x % 32, groups = op.groups;
   const int size = op.experts / groups;
   for (int group = lane; group < groups; group += 32) {
@@ -74,8 +75,8 @@ __device__ __forceinline__ int take_best(uint32_t* keys, int experts) {
 }
 
 // `scratch` starts with the logits.
-__device__ __forceinline__ void route_in_shared(const Router& op, float* scratch,
-                                            int32_t* chosen, float* weights) {
+__device__ __forceinline__ void route_in_shared(const Router& op, float* scratch, int32_t* chosen,
+                                                float* weights) {
   const int lane = threadIdx.x % 32, experts = op.experts;
   float *scores = scratch, *ranks = scores + experts;
   auto* keys = reinterpret_cast<uint32_t*>(ranks);
@@ -150,14 +151,15 @@ __device__ __forceinline__ void route_in_registers(const Router& op, ReadLogits 
     total += score = __shfl_sync(kFullMask, score, taken % 32);
     if (rank == lane) chosen[rank] = taken, weight = score;
   }
-  if (lane < op.top_k) weights[lane] = weight * (op.normalize ? op.scale / (total + 1e-20f) : op.scale);
+  if (lane < op.top_k)
+    weights[lane] = weight * (op.normalize ? op.scale / (total + 1e-20f) : op.scale);
 }
 
 // One warp routes one token. read_logits(experts, logits) fills an array for an array of experts.
 // `scratch` has op.scratch_words() words of shared memory.
 template <class ReadLogits>
-__device__ __forceinline__ void route_token(const Router& op, ReadLogits read_logits, float* scratch,
-                                            int32_t* chosen, float* weights) {
+__device__ __forceinline__ void route_token(const Router& op, ReadLogits read_logits,
+                                            float* scratch, int32_t* chosen, float* weights) {
   constexpr int kOwn = 4;
   if (op.experts <= 32 * kOwn && op.groups == 1 && op.top_k <= 32) {
     return route_in_registers<kOwn>(op, read_logits, chosen, weights);

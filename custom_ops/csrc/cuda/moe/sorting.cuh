@@ -26,7 +26,6 @@ struct Routes {
 struct Sorting {
   int choices, experts, max_groups;
   FastDivmod top_k, group_size;
-  bool by_size;
 };
 
 // An expert's groups are about equal, and all but the last have a multiple of 16 rows.
@@ -51,8 +50,7 @@ __device__ __forceinline__ void list_groups(const Sorting& sorting, ExpertGroup*
 #pragma unroll 8
   for (int other = 0; other < sorting.experts; ++other) {
     const Division theirs = divisions[other];
-    const int larger_by = sorting.by_size ? theirs.rows - own.rows : 0;
-    ahead += larger_by + (other < expert) > 0 ? theirs.groups : 0;
+    ahead += theirs.rows + (other < expert) > own.rows ? theirs.groups : 0;
     total += theirs.groups;
   }
   for (int i = 0; i < own.groups; ++i) {

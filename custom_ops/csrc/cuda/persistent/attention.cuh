@@ -209,7 +209,8 @@ __device__ __forceinline__ void run_merge(int number) {
   const int head = gridDim.x - 1 - blockIdx.x, at = threadIdx.x, lane = at % 32;
   if (head >= op.heads || at - lane >= op.head_dim) return;
   const int first = op.partials.offset + head * op.splits.value * op.partial_size();
-  const int last = min(max(control().sequence.past_length - 1, 0) / op.tile_tokens, op.splits.value - 1);
+  const int last =
+      min(max(control().sequence.past_length - 1, 0) / op.tile_tokens, op.splits.value - 1);
   int offsets[kMostSplits + 2];
   float words[kMostSplits + 2][1];
 #pragma unroll
@@ -224,7 +225,8 @@ __device__ __forceinline__ void run_merge(int number) {
   const float total = warp_sum(weight * words[kMostSplits + 1][0]);
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kMostSplits; ++i) sum = fmaf(__shfl_sync(kFullMask, weight, i), words[i][0], sum);
+  for (int i = 0; i < kMostSplits; ++i)
+    sum = fmaf(__shfl_sync(kFullMask, weight, i), words[i][0], sum);
   if (at < op.head_dim) mailbox.post(op.y.offset + head * op.head_dim + at, sum / total);
 }
 

@@ -36,7 +36,8 @@ __device__ __forceinline__ void produce_gemv(const Gemv op, TileProducer& ring) 
     const GemvTile tile(op, number);
     const int first = first_feature(op) + kTileRows * tile.quad;
     const int64_t row = min(first + static_cast<int>(threadIdx.x % 32), op.end - 1);
-    const char* from = (tile.half ? op.weights[1] : op.weights[0]) + (row * op.k + tile.column) * size;
+    const char* from =
+        (tile.half ? op.weights[1] : op.weights[0]) + (row * op.k + tile.column) * size;
     if (op.routes) {
       from += reinterpret_cast<const int*>(in_shared(op.routes))[tile.choice] * expert_bytes;
     }
@@ -100,7 +101,8 @@ class ConvolvedFeature {
 #pragma unroll
     for (int i = 0; i < kMostTaps; ++i) {
       weights_[i] = i >= absent ? weights[i] : 0;
-      seen_[i] = i >= absent && i < kMostTaps - 1 && sequence.resumes() ? state_[i * op.channels] : 0;
+      seen_[i] =
+          i >= absent && i < kMostTaps - 1 && sequence.resumes() ? state_[i * op.channels] : 0;
     }
   }
 
@@ -181,7 +183,8 @@ class GemvRun {
       const float* partials = in_shared({Space::kShared, offset});
       float sum = 0;
 #pragma unroll
-      for (int piece = 0; piece < 3; ++piece) sum += piece < pieces ? partials[kTileRows * piece] : 0;
+      for (int piece = 0; piece < 3; ++piece)
+        sum += piece < pieces ? partials[kTileRows * piece] : 0;
 #pragma unroll 1
       for (int piece = 3; piece < pieces; ++piece) sum += partials[kTileRows * piece];
       return sum;
@@ -213,7 +216,8 @@ class GemvRun {
   bool finishes_ = false;
   int lane_ = 0, tiles_ = 0;
   int x_ = 0, columns_ = 0, choice_ = 0;  // of the warp's next tile
-  int feature_ = 0, partials_ = -1, posted_ = -1;     // of the output that this thread finishes, if any
+  int feature_ = 0, partials_ = -1,
+      posted_ = -1;  // of the output that this thread finishes, if any
   float biases_[2] = {};
   ConvolvedFeature convolved_;
 };

@@ -192,8 +192,6 @@ struct Params {
   const int32_t *slot, *past_length;  // of the one sequence; each is optional
   uint32_t* mailbox;
   uint32_t* tags;  // each block's copy of the last step's tag
-  int in_flight;  // TEMP
-  long long* clocks;       // TEMP
 };
 
 }  // namespace ssmrt::cuda::persistent

@@ -63,7 +63,8 @@ class Mailbox {
     for (int i = 0; i < kCount; ++i) offsets[i] = vector.offset + at[i];
     if (vector.space == Space::kMailbox) return receive(offsets, values);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) load_floats(in_shared({Space::kShared, offsets[i]}), values[i]);
+    for (int i = 0; i < kCount; ++i)
+      load_floats(in_shared({Space::kShared, offsets[i]}), values[i]);
   }
 
  private:

@@ -114,7 +114,8 @@ Slice Planner::add_norm(const RmsNorm& op) {
   Slice x = find(op.x.data, op.type, op.width);
   std::optional<Slice> addend, residual, gate;
   // The norm repeats a sum of two branches, whose Map then drops out if nothing else reads it.
-  if (const auto sum = sums_.find(x.value); sum != sums_.end() && sum->second.first.width == x.width) {
+  if (const auto sum = sums_.find(x.value);
+      sum != sums_.end() && sum->second.first.width == x.width) {
     std::tie(x, addend) = sum->second;
   }
   if (op.residual) residual = in_shared(find(op.residual, DType::kFloat32, op.width));
@@ -136,7 +137,7 @@ Slice Planner::add_norm(const RmsNorm& op) {
   norm.norm_before_gate = op.norm_before_gate;
   norm.divides = true;
   schedule_.writes_new(norm.scratch, Space::kShared,
-                                            kConsumerWarps * std::min(norm.groups, kConsumerWarps));
+                       kConsumerWarps * std::min(norm.groups, kConsumerWarps));
   const Slice y = schedule_.writes_new(norm.y, Space::kShared, op.width);
   if (residual) {
     define(op.sum, DType::kFloat32, schedule_.writes_new(norm.sum, Space::kShared, op.width));
@@ -226,7 +227,8 @@ Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<S
     prefetch(instruction, convolution.pool, bytes * (convolution.taps - 1), true);
     prefetch(instruction, convolution.weight, bytes * convolution.taps);
     prefetch(instruction, convolution.bias, bytes);
-    for (const void* bias : gemv.biases) prefetch(instruction, bias, gemv.n * size_of(gemv.bias_type));
+    for (const void* bias : gemv.biases)
+      prefetch(instruction, bias, gemv.n * size_of(gemv.bias_type));
   }
   return y;
 }

@@ -19,7 +19,8 @@ struct Refusal {
 
 class Planner {
  public:
-  // What calls write to the arena stays inside the kernel. Anything else is an output, and is stored.
+  // What calls write to the arena stays inside the kernel. Anything else is an output, and is
+  // stored.
   Planner(int blocks, const char* arena, int64_t arena_bytes)
       : blocks_(blocks), arena_(arena), arena_bytes_(arena_bytes) {}
 
@@ -60,7 +61,7 @@ class Planner {
   const char* arena_;
   int64_t arena_bytes_;
   Schedule schedule_;
-  std::map<const char*, Written> written_;  // by address
+  std::map<const char*, Written> written_;       // by address
   std::map<int, std::pair<Slice, Slice>> sums_;  // the operands of each value that is a sum
   std::optional<Sequences> sequence_;
   int64_t gemvs_ = 0, reread_bytes_ = 0;

@@ -97,7 +97,7 @@ __device__ __forceinline__ void run_ssd(const Ssd& op, int warp) {
   if (4 * group * op.group_quads >= op.channels || first >= end) return;
 
   const Mailbox mailbox;
-    float* B = in_shared(op.scratch);
+  float* B = in_shared(op.scratch);
   bool has_B = false;
 #pragma unroll 1
   for (int quad = first + warp; quad < end || !has_B; quad += kConsumerWarps) {

@@ -7,7 +7,6 @@
 // small one. The launch is cooperative, because the blocks wait for each other.
 #include "cuda/persistent/step.h"
 
-#include "cuda/arch/pdl.cuh"
 #include "cuda/persistent/attention.cuh"
 #include "cuda/persistent/gemv.cuh"
 #include "cuda/persistent/ssd.cuh"
@@ -42,7 +41,7 @@ __device__ __forceinline__ void prefetch_share(const Prefetch& range, const Sequ
 }
 
 __device__ __forceinline__ void produce(const Params& params, int warp) {
-  TileProducer ring{{warp, warp}, params.in_flight};
+  TileProducer ring{{warp, warp}};
 #pragma unroll 1
   for (unsigned number = 0; number < params.count; ++number) {
     cp_async_wait<kQueued - 2>();
@@ -89,7 +88,6 @@ __device__ __forceinline__ void consume(const Params& params, int warp) {
 #pragma unroll 1
   for (unsigned number = 0; number < params.count; end_instruction(number++, warp)) {
     const Kind kind = instruction(number).kind;
-    if (params.clocks && threadIdx.x == 0 && blockIdx.x == 5) params.clocks[number] = clock64() * 32 + int(kind);  // TEMP
     const bool feeds_gemv = instruction(number).feeds_gemv;
     if (kind == Kind::kGemv || kind == Kind::kNorm || kind == Kind::kMap) {
       run_layer(number, warp, ring);
@@ -113,7 +111,8 @@ __device__ __forceinline__ void consume(const Params& params, int warp) {
 
 #endif
 
-__global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 1)
+    persistent_step(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const int warp = __shfl_sync(kFullMask, threadIdx.x / 32, 0);
   if (threadIdx.x < kSlots) {
@@ -121,11 +120,13 @@ __global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_cons
     mbarrier_init(shared_address(control().empty + threadIdx.x), 1);
     fence_mbarrier_init();
   }
-  if (threadIdx.x == 32) {
+  if (threadIdx.x == kThreads - 1) {
     Control& own = control();
     own.instructions = params.instructions;
     own.count = params.count;
     own.mailbox = params.mailbox;
+    own.tag = params.tags[blockIdx.x] ^ 1;
+    own.sequence = {params.slot ? *params.slot : 0, *params.past_length};
     own.routed = 0;
     own.ring_at = params.ring_at;
     own.slot_bytes = params.slot_bytes;
@@ -139,11 +140,6 @@ __global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_cons
       queue <= kProducerWarps && word * sizeof(uint4) < params.count * sizeof(Instruction)) {
     reinterpret_cast<uint4*>(control().queues[queue])[word] =
         reinterpret_cast<const uint4*>(params.instructions)[word];
-  }
-  pdl_wait();
-  if (threadIdx.x == kThreads - 1) {
-    control().tag = params.tags[blockIdx.x] ^ 1;
-    control().sequence = {params.slot ? *params.slot : 0, *params.past_length};
   }
   __syncthreads();
   if (warp < kConsumerWarps) {
@@ -176,23 +172,20 @@ Step::Step(const Program& program, const Context& context) {
              program.past_length,
              mailbox,
              mailbox + program.mailbox_words};
-  if (getenv("X_CLOCKS")) params_.clocks = (long long*)strtoull(getenv("X_CLOCKS"), 0, 10);  // TEMP
-  if (getenv("X_SAY")) printf("persistent: %d instructions, slot %d, ring at %d\n", params_.count, params_.slot_bytes, params_.ring_at), fflush(stdout);  // TEMP
 }
 
 void Step::launch(const Context& context) const {
   const size_t shared = params_.ring_at + kSlots * params_.slot_bytes;
   allow_shared_memory(persistent_step, shared, context);
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeCooperative},
-                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
-  attributes[0].val.cooperative = 1;
-  attributes[1].val.programmaticStreamSerializationAllowed = !!getenv("X_PDL");  // TEMP
+  cudaLaunchAttribute cooperative = {cudaLaunchAttributeCooperative};
+  cooperative.val.cooperative = 1;
   const cudaLaunchConfig_t config{static_cast<unsigned>(context.device().sm_count),
-                                  kThreads, shared, context.stream(), attributes, 2};
-  Params params = params_;  // TEMP
-  params.in_flight = getenv("X_FLIGHT") ? atoi(getenv("X_FLIGHT")) : 8;  // TEMP
-  if (getenv("X_CLOCKS")) params.clocks = (long long*)strtoull(getenv("X_CLOCKS"), 0, 10);  // TEMP
-  check(cudaLaunchKernelEx(&config, persistent_step, params), "launching a step");
+                                  kThreads,
+                                  shared,
+                                  context.stream(),
+                                  &cooperative,
+                                  1};
+  check(cudaLaunchKernelEx(&config, persistent_step, params_), "launching a step");
 }
 
 }  // namespace ssmrt::cuda::persistent

@@ -47,7 +47,10 @@ struct TileCopy {
 };
 
 struct TileProducer : TileCursor<kProducerWarps> {
-  int in_flight;  // TEMP
+  // More copies in flight than DRAM needs would only queue, and delay the mailbox's traffic. On an
+  // H200, 4 tiles make a large model's step 5 to 15% slower, and 12 up to 5%.
+  static constexpr int kInFlight = 8;
+
   int issued = 0;
 
   // locate(tile) gives a TileCopy. kReadOnce lets L2 evict the tiles first.
@@ -57,9 +60,8 @@ struct TileProducer : TileCursor<kProducerWarps> {
       const TileCopy copy = locate(tile);
       const int lane = threadIdx.x % 32;
       mbarrier_wait(empty(), parity() ^ 1);
-      // More copies in flight than DRAM needs would only queue, and delay the mailbox's traffic.
-      const TileCursor earlier{0, later(2 * kSlots - in_flight)};
-      if ((issued += kProducerWarps) > in_flight) mbarrier_wait(earlier.full(), earlier.parity());
+      const TileCursor earlier{0, later(2 * kSlots - kInFlight)};
+      if ((issued += kProducerWarps) > kInFlight) mbarrier_wait(earlier.full(), earlier.parity());
       __syncwarp();
       if (lane == 0) mbarrier_arrive_expect_tx(full(), copy.count * copy.bytes);
       __syncwarp();
@@ -73,8 +75,9 @@ struct TileProducer : TileCursor<kProducerWarps> {
             : "memory");
       } else {
         asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-            ::"r"(to), "l"(copy.from), "r"(copy.bytes), "r"(full())
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+            "[%3];" ::"r"(to),
+            "l"(copy.from), "r"(copy.bytes), "r"(full())
             : "memory");
       }
     });

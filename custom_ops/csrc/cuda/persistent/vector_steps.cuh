@@ -24,7 +24,8 @@ __device__ __forceinline__ void run_load(int number) {
 __device__ __forceinline__ void run_store(int number) {
   const Transfer& op = instruction(number).transfer;
 #pragma unroll 1
-  for (int at = blockIdx.x * kConsumers + threadIdx.x; at < op.width; at += gridDim.x * kConsumers) {
+  for (int at = blockIdx.x * kConsumers + threadIdx.x; at < op.width;
+       at += gridDim.x * kConsumers) {
     write(op.tensor, 0, at, {in_shared(op.vector)[at]});
   }
 }

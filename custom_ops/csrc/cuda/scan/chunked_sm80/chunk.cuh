@@ -44,7 +44,7 @@ struct ChunkWork {
   int head, group, channel;
   int64_t first;
   int length;
-  int rest;  // tokens from `first` to the end of the sequence
+  int rest;             // tokens from `first` to the end of the sequence
   int first_state = 0;  // where its part of d_state starts
 };
 
@@ -138,7 +138,7 @@ class ChunkWeigher {
     for (int i = 0; i < kTokens; ++i) {
       for (T& gate : gates_[i]) gate = T{};
       if (chunk_thread() >= kThreads) continue;
-      const int64_t token = 
+      const int64_t token =
           work_.first + R::token_step(op_) * min(at + token_of(i), work_.rest - 1);
 #pragma unroll
       for (int g = 0; g < R::kGates; ++g)
@@ -233,7 +233,8 @@ class ChunkLoader {
     const int token = chunk_thread() % kChunkRows, column = column_ - 8 * vector();
     if (token >= tokens_at(at)) return;
     const auto prefetch = [&](const Rows& rows, int from) {
-      prefetch_to_l2(rows.row<T>(work_.first + Recurrence<Op>::token_step(op_) * (at + token)) + from);
+      prefetch_to_l2(rows.row<T>(work_.first + Recurrence<Op>::token_step(op_) * (at + token)) +
+                     from);
     };
     if (chunk_thread() >= kChunkRows) {
       prefetch(op_.x, column);

@@ -17,7 +17,8 @@ class OutputConsumer {
   using Op = typename V::Op;
 
   // M is triangular, so the two order their rows oppositely, which balances the warp schedulers.
-  __device__ __forceinline__ OutputConsumer(const Op& op, const Plan& plan, const Job& first, int number)
+  __device__ __forceinline__ OutputConsumer(const Op& op, const Plan& plan, const Job& first,
+                                            int number)
       : op_(op),
         plan_(plan),
         memory_(Memory<V>::shared()),
@@ -89,7 +90,8 @@ class OutputConsumer {
     const FragmentA mix = mix_of(scores, weights);
     output.fetch_gate(chunk * V::kTokens);
     decay(y, weights);
-    if (__builtin_expect(skips_by_channel() && !job.half, 0)) add_skip(job.work, y, load_rows(tiles.x, down_));
+    if (__builtin_expect(skips_by_channel() && !job.half, 0))
+      add_skip(job.work, y, load_rows(tiles.x, down_));
     fence_registers(y.at);
     Mma::fence();
     Mma::template gemm<OperandB::kPlain>(y, mix, tiles.x, true);

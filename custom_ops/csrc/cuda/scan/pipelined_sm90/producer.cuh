@@ -82,7 +82,8 @@ class Producer {
     tma_load(memory.loaded_x(stage), plan.x, {token, work.head, work.channel}, full);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(memory.stages[stage].B[slab], plan.B, {token, work.group, work.first_state + slab * kTileSide}, full);
+      tma_load(memory.stages[stage].B[slab], plan.B,
+               {token, work.group, work.first_state + slab * kTileSide}, full);
     }
   }
 
@@ -154,7 +155,8 @@ class Producer {
       if (elect_one()) {
         tma_prefetch(plan_.x, {token, work_.head, work_.channel});
         if (work_.head % 16 < kSlabs) {
-          tma_prefetch(plan_.B, {token, work_.group, work_.first_state + work_.head % 16 * kTileSide});
+          tma_prefetch(plan_.B,
+                       {token, work_.group, work_.first_state + work_.head % 16 * kTileSide});
         }
       }
     }

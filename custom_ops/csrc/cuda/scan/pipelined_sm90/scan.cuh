@@ -78,7 +78,8 @@ int halves_of(const Op& op) {
 
 template <class Op>
 int64_t blocks_of_whole_sequences(const Op& op) {
-  return segment(op.sequences, 1, 1).expected * op.heads * ceil_div(op.head_dim, kTileSide) * halves_of(op);
+  return segment(op.sequences, 1, 1).expected * op.heads * ceil_div(op.head_dim, kTileSide) *
+         halves_of(op);
 }
 
 // A block is alone on its SM, so nothing hides the filling and draining of its pipeline. The limit
@@ -113,7 +114,8 @@ int resident_splits(int splits, int halves, int clusters, const Context& context
     check(cudaOccupancyMaxActiveClusters(&count, pipelined_scan<V>, &config), "sizing clusters");
     return count;
   };
-  while (splits > 1 && context.cached_query(pipelined_scan<V>, splits * halves, resident) < clusters)
+  while (splits > 1 &&
+         context.cached_query(pipelined_scan<V>, splits * halves, resident) < clusters)
     --splits;
   return splits;
 }
