@@ -19,6 +19,14 @@ Threads = Annotated[int | None, typer.Option(help="CPU threads.  [default: one f
 StateDtype = Annotated[
     Literal["fp32", "bf16"], typer.Option(help="How a GPU stores the state of Mamba-2 layers.")
 ]
+DraftTokens = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        help="Most tokens to draft in a step; 0 turns speculative decoding off. Default: the "
+        "engine decides.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 AnyModel = Annotated[
@@ -32,7 +40,7 @@ Dtype = Annotated[
     Literal["fp32", "fp16", "bf16"] | None,
     typer.Option(
         help="The type in which to export a checkpoint. Default: bf16 for a language model on a "
-        "GPU, else fp32."
+        "GPU, else that of 'ssmrt export'."
     ),
 ]
 Quantize = Annotated[

@@ -9,7 +9,11 @@ constexpr int64_t kMostPaddedTokens = 2048, kMostPaddedPrefills = 4;
 
 // A GEMV takes up to 8 rows. Beyond that, a GEMM's time rises only with whole tiles of rows.
 int64_t padded_count(int64_t count) {
-  const int64_t step = count <= 8 ? 1 : count <= 64 ? 8 : count <= 256 ? 32 : count <= 1024 ? 64 : 128;
+  const int64_t step = count <= 8      ? 1
+                       : count <= 64   ? 8
+                       : count <= 256  ? 32
+                       : count <= 1024 ? 64
+                                       : 128;
   return (count + step - 1) / step * step;
 }
 
@@ -34,17 +38,15 @@ void check_sizes(const SsmrtChunk& chunk, int32_t number, int32_t max_drafts) {
 }  // namespace
 
 StepInputs::StepInputs(const Signature& signature, const Rings& rings, const PackingRules& rules)
-    : requests(static_cast<int32_t>(signature.info.token_count)),
-      signature_(signature),
-      rings_(rings),
-      rules_(rules) {}
+    : signature_(signature), rings_(rings), rules_(rules) {}
 
 void StepInputs::start() {
   for (std::vector<int32_t>& list : indices_) list.clear();
   indices_[kOffsets].push_back(0);
   sources.clear();
   cursors.clear();
-  sample_count = 0;
+  places.clear();
+  samplings.clear();
   table_width_ = 1;
   packing_ = {};
   packing_.rings = &rings_.by_port();
@@ -54,12 +56,10 @@ void StepInputs::pack(const SsmrtChunk* chunks, int32_t count,
                       const std::vector<int32_t>& samples_before) {
   start();
   int64_t tokens = 0;
-  int32_t sampling = 0;
   for (int32_t number = 0; number < count; ++number) {
     const SsmrtChunk& chunk = chunks[number];
     check_sizes(chunk, number, signature_.info.max_drafts);
     tokens += chunk.length;
-    sampling += chunk.sampling ? 1 + chunk.drafts : 0;
     table_width_ = std::max<int64_t>(table_width_, chunk.page_count);
     cursors.push_back(rings_.resume(chunk));
   }
@@ -79,7 +79,6 @@ void StepInputs::pack(const SsmrtChunk* chunks, int32_t count,
       packing_.cursors.push_back(cursors[number]);
     }
   }
-  requests.reset(sampling);
   for (int32_t at = 0; at < count; ++at) add_outputs(chunks[at], token_ranges[at].second);
   token_count = static_cast<int32_t>(tokens);
   output_rows = static_cast<int32_t>(indices_[kLogitRows].size());
@@ -112,7 +111,8 @@ bool StepInputs::choose_packing(const SsmrtChunk* chunks, int32_t count, int64_t
     packing.prefills += !is_short(chunk);
     packing.flushes_prefills |= !is_short(chunk) && cursors[number].held > 0;
     packing.max_length = std::max<int64_t>(packing.max_length, chunk.length);
-    if (is_short(chunk)) packing.short_length = std::max<int64_t>(packing.short_length, chunk.length);
+    if (is_short(chunk))
+      packing.short_length = std::max<int64_t>(packing.short_length, chunk.length);
   }
   // One sequence, or one token of each, has few enough sizes as it is.
   packing.is_padded = count > 1 && tokens > count && tokens <= kMostPaddedTokens &&
@@ -148,18 +148,18 @@ void StepInputs::add_sequence(int32_t slot, int32_t past_length, const int32_t* 
   indices_[kPastLengths].push_back(past_length);
   std::vector<int32_t>& table = indices_[kBlockTable];
   table.insert(table.end(), pages, pages + page_count);
-  table.resize(indices_[kSlots].size() * table_width_, -1);  // which the op refuses, if it is needed
+  table.resize(indices_[kSlots].size() * table_width_,
+               -1);  // which the op refuses, if it is needed
 }
 
 // `end` is one past the chunk's last token.
 void StepInputs::add_outputs(const SsmrtChunk& chunk, int32_t end) {
   std::vector<int32_t>& rows = indices_[kLogitRows];
   for (int32_t row = end - chunk.output_rows; row < end; ++row) rows.push_back(row);
-  for (int32_t later = chunk.drafts; later >= 0; --later, ++sample_count) {
-    if (!chunk.sampling) continue;
-    requests.add(chunk.sampling[chunk.drafts - later], sample_count,
-                 static_cast<int32_t>(rows.size()) - 1 - later,
-                 int64_t{chunk.past_length} + chunk.length - later);
+  for (int32_t later = chunk.drafts; later >= 0; --later) {
+    const auto row = later < chunk.output_rows ? static_cast<int32_t>(rows.size()) - 1 - later : -1;
+    places.push_back({row, chunk.slot, int64_t{chunk.past_length} + chunk.length - later});
+    samplings.push_back(chunk.sampling ? chunk.sampling + (chunk.drafts - later) : nullptr);
   }
 }
 
@@ -174,7 +174,8 @@ void StepInputs::pad() {
   ids.resize(padded_count(ids.size()));
   rows.resize(padded_count(rows.size()));
   if (packing_.short_length > 1) packing_.short_length = 1 + signature_.info.max_drafts;
-  const int64_t longest = packing_.prefills ? graph::bucket_of(packing_.max_length) : packing_.short_length;
+  const int64_t longest =
+      packing_.prefills ? graph::bucket_of(packing_.max_length) : packing_.short_length;
   packing_.max_length = std::min<int64_t>(longest, ids.size());
 }
 

@@ -172,6 +172,8 @@ ExecutionProvider::ExecutionProvider(graph::Device& device, const OrtSessionOpti
     : OrtEp{}, device_(device), logger_(logger) {
   const Ort::KeyValuePairs entries = entries_of(session);
   threads_ = stated_threads(entries);
+  // Another program's CUDA provider may work on a stream that our copies do not wait for.
+  options_.whole = !device.is_in_host_memory() && !entries.GetValue("ssmrt.provider.device");
   for (const auto& [key, value] : entries.GetKeyValuePairs()) {
     if (key.rfind(kOptionPrefix, 0) != 0) continue;
     const std::string name = key.substr(kOptionPrefix.size());
@@ -252,6 +254,7 @@ bool ExecutionProvider::claim_language_model(const OrtGraph* given, graph::Sourc
       options_.borrow_weights = false;  // genai maps the file, which may be overwritten
     }
     if (!is_declared && metadata_.count("ssmrt.format_version")) return false;
+    generation::tie_token_states(source);
     graph::lower(source);
   } catch (const graph::Refusal& refusal) {
     if (is_declared) refuse(refusal.what());
@@ -313,7 +316,8 @@ OrtNodeComputeInfo* ExecutionProvider::compile_language_model(const OrtGraph* gi
   std::unique_ptr<GenaiAdapter> genai = GenaiAdapter::remove_from(source);
   if (genai) verify_genai_weights(source, metadata_);
   const auto model = model_.lock();
-  if (model) generation::expose_hidden_states(source);
+  generation::tie_token_states(source);
+  if (model) generation::expose_hidden_states(source, metadata_);
   auto node = std::make_unique<LanguageModelNode>(source, std::move(ports), options_, device_,
                                                   threads_, node_outputs, std::move(genai));
   if (model) node->attach_to(model, metadata_);

@@ -1,22 +1,10 @@
 #include "cpu/simd/convert.h"
 
+#include "cpu/level.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 namespace {
-
-// On processors without fp16 conversion, Highway's emulation handles neither infinity nor NaN. We
-// need both: attention biases hold infinities, and an overflow must stay visible.
-constexpr bool kEmulatedHalf = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128;
-
-template <class T>
-HWY_INLINE Vec widened(hn::Vec<hn::Rebind<uint16_t, Tag>> bits) {
-  const Vec wide = hn::PromoteTo(kTag, hn::BitCast(hn::Rebind<T, Tag>(), bits));
-  if constexpr (kEmulatedHalf && hwy::IsSame<T, hwy::float16_t>()) {
-    const Vec special = hn::Or(wide, hn::Inf(kTag));
-    return hn::IfThenElse(hn::Ge(hn::Abs(wide), splat(65536.0f)), special, wide);
-  }
-  return wide;
-}
 
 template <class T>
 void widen_rows(const void* source, int64_t from_pitch, int64_t rows, int64_t count, float* target,
@@ -25,15 +13,7 @@ void widen_rows(const void* source, int64_t from_pitch, int64_t rows, int64_t co
     const T* from = static_cast<const T*>(source) + r * from_pitch;
     float* to = target + r * to_pitch;
     for_each_vector(count, [&](int64_t i, int64_t lanes) SSMRT_INLINE_LAMBDA {
-      if constexpr (hwy::IsSame<T, float>()) {
-        store(load(from + i, lanes), to + i);
-      } else {
-        const hn::Rebind<uint16_t, Tag> bits;
-        const auto* elements = reinterpret_cast<const uint16_t*>(from + i);
-        store(widened<T>(lanes == kLanes ? hn::LoadU(bits, elements)
-                                         : hn::LoadN(bits, elements, static_cast<size_t>(lanes))),
-              to + i);
-      }
+      store(load_upcast(from + i, lanes), to + i);
     });
   }
 }
@@ -59,6 +39,25 @@ void narrow_rows(const float* source, int64_t from_pitch, int64_t rows, int64_t 
   }
 }
 
+#if HWY_TARGET == HWY_AVX3
+// One instruction of AVX-512's bf16 does the work of a dozen.
+void narrow_rows_natively(const float* from, int64_t from_pitch, int64_t rows, int64_t count,
+                          void* target, int64_t to_pitch) {
+  const hn::Repartition<uint16_t, Tag> bits;
+  auto* to = static_cast<uint16_t*>(target);
+  for (int64_t r = 0; r < rows; ++r, from += from_pitch, to += to_pitch) {
+    for (int64_t i = 0; i < count; i += 2 * kLanes) {
+      const int64_t left = count - i;
+      const Vec low = load(from + i, left);
+      const Vec high = left > kLanes ? load(from + i + kLanes, left - kLanes) : zeros();
+      hn::Vec<decltype(bits)> both;
+      asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both.raw) : "v"(low.raw), "v"(high.raw));
+      left >= 2 * kLanes ? hn::StoreU(both, bits, to + i) : hn::StoreN(both, bits, to + i, left);
+    }
+  }
+}
+#endif
+
 }  // namespace
 
 void upcast(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count,
@@ -71,6 +70,11 @@ void upcast(DType type, const void* from, int64_t from_pitch, int64_t rows, int6
 
 void downcast(const float* from, int64_t from_pitch, int64_t rows, int64_t count, DType type,
               void* to, int64_t to_pitch) {
+#if HWY_TARGET == HWY_AVX3
+  if (type == DType::kBFloat16 && has_bf16_dot_product()) {
+    return narrow_rows_natively(from, from_pitch, rows, count, to, to_pitch);
+  }
+#endif
   const auto convert = type == DType::kFloat32   ? narrow_rows<float>
                        : type == DType::kFloat16 ? narrow_rows<hwy::float16_t>
                                                  : narrow_rows<hwy::bfloat16_t>;

@@ -7,6 +7,29 @@
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
+// Loads the first `count` elements, at most a vector, as fp32, and zeroes the other lanes.
+template <class T>
+HWY_INLINE Vec load_upcast(const T* from, int64_t count) {
+  if constexpr (hwy::IsSame<T, float>()) {
+    return load(from, count);
+  } else {
+    const hn::Rebind<uint16_t, Tag> tag;
+    const auto* elements = reinterpret_cast<const uint16_t*>(from);
+    const auto bits = HWY_LIKELY(count >= kLanes)
+                          ? hn::LoadU(tag, elements)
+                          : hn::LoadN(tag, elements, static_cast<size_t>(count));
+    const Vec wide = hn::PromoteTo(kTag, hn::BitCast(hn::Rebind<T, Tag>(), bits));
+    // On processors without fp16 conversion, Highway's emulation handles neither infinity nor NaN.
+    // We need both: attention biases hold infinities, and an overflow must stay visible.
+    constexpr bool kEmulatedHalf = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128;
+    if constexpr (kEmulatedHalf && hwy::IsSame<T, hwy::float16_t>()) {
+      const Vec special = hn::Or(wide, hn::Inf(kTag));
+      return hn::IfThenElse(hn::Ge(hn::Abs(wide), splat(65536.0f)), special, wide);
+    }
+    return wide;
+  }
+}
+
 // Converts `rows` rows of `count` elements into scratch, filling each last vector with zeros.
 void upcast(DType type, const void* from, int64_t from_pitch, int64_t rows, int64_t count,
             float* to, int64_t to_pitch);
@@ -79,7 +102,16 @@ class Output {
   }
 
   HWY_INLINE void prefetch(int64_t row, int64_t column, int64_t count) const {
+#if HWY_TARGET == HWY_AVX3
+    // A line that another core has read last would be asked for twice: to read it, then to own it.
+    const auto first = reinterpret_cast<uintptr_t>(address(row, column));
+    const uintptr_t end = first + count * size_of(type_);
+    for (uintptr_t line = first & -kLineBytes; line < end; line += kLineBytes) {
+      asm volatile("prefetchw (%0)" ::"r"(line));
+    }
+#else
     Input(type_, data_, stride_).prefetch(row, column, count);
+#endif
   }
 
  private:
