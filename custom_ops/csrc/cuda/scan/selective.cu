@@ -1,7 +1,6 @@
 // The candidates of SelectiveScan and DirectionalScan, the Mamba-1 scans.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "cuda/kernels.h"
 #include "cuda/scan/selective/apart.cuh"
@@ -16,11 +15,6 @@ namespace {
 
 using Op = DirectionalScan;
 
-int knob(const char* name, int usual) {
-  const char* text = getenv(name);
-  return text && *text ? atoi(text) : usual;
-}
-
 // The prefill kernels leave the short sequences of a packed batch.
 void run_decodes(const Op& op, const Context& context) {
   if (!may_have_decodes(op.sequences)) return;
@@ -33,37 +27,16 @@ std::optional<Declined> tiled_declines(const Op& op, const Context&) {
   return prefill_declines(op);
 }
 
-using Solo = Tiling<1, 4, 3, 2, 3>;
-using Relay = Tiling<4, 2, 1, 0, 3>;
-
 template <bool kSplit>
 void run_tiled(const Op& op, const Context& context) {
   const int64_t warps = Solo::kBlocksOnSm * Solo::kWarps * context.device().sm_count;
   const int64_t splits = kSplit ? warps / independent_warps(op, kTile) : 1;
-  with_type(op.type, [&](auto type) {
-    using T = decltype(type);
-    if constexpr (kIsHalf<T>) {
-      if (knob("SCAN_VAR", 0) == 1)
-        return launch_tiled<T, Tiling<1, 2, 5, 2, 3>>(op, splits, context);
-      if (knob("SCAN_VAR", 0) == 2)
-        return launch_tiled<T, Tiling<1, 4, 3, 4, 3>>(op, splits, context);
-    }
-    launch_tiled<T, Solo>(op, splits, context);
-  });
+  with_type(op.type, [&](auto type) { launch_tiled<decltype(type), Solo>(op, splits, context); });
   run_decodes(op, context);
 }
 
 void run_relay(const Op& op, const Context& context) {
-  with_type(op.type, [&](auto type) {
-    using T = decltype(type);
-    if constexpr (kIsHalf<T>) {
-      if (knob("SCAN_VAR", 0) == 1)
-        return launch_tiled<T, Tiling<4, 2, 1, 0, 3, 3>>(op, 1, context);
-      if (knob("SCAN_VAR", 0) == 2)
-        return launch_tiled<T, Tiling<4, 2, 1, 1, 3, 3>>(op, 1, context);
-    }
-    launch_tiled<T, Relay>(op, 1, context);
-  });
+  with_type(op.type, [&](auto type) { launch_tiled<decltype(type), Relay>(op, 1, context); });
   run_decodes(op, context);
 }
 

@@ -115,7 +115,7 @@ class Consumer {
     for (int t = 0; t < kTurn; ++t) {
       // ptxas would do every multiplication before the first exponential. Tying some tokens to an
       // earlier one's result spreads them over the gaps between the exponentials.
-      constexpr int kBack = Tiling::kTie;
+      constexpr int kBack = Tiling::kRelay && !kIsFp32<T> ? 3 : 0;
       float step = steps[t];
       if (kBack && t >= kBack)
         step = fmaf(0, tiles[(t - kBack) / kTile].decays[(t - kBack) % kTile][0], step);
@@ -124,7 +124,8 @@ class Consumer {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const float log2 = step * rates_[e / 2][e % 2];
-        const bool is_shared = !kIsFp32<T> && e == 3 && t % 4 < Tiling::kPolynomials;
+        // One in eight goes to the FMA pipe. A relay has too few warps to gain from that.
+        const bool is_shared = !kIsFp32<T> && !Tiling::kRelay && e == 3 && t % 4 < 2;
         tile.decays[t % kTile][e] = is_shared ? polynomial_exp2(log2) : approx_exp2(log2);
       }
     }

@@ -104,6 +104,7 @@ inline std::optional<Declined> step_declines(const DirectionalScan& op) {
 }
 
 inline void run_step(const DirectionalScan& op, const Context& context) {
+  if (op.sequences.count == 0) return;
   dim3 grid = row_of(op.sequences.count);
   grid.y = ceil_div(op.channels, kStepWarps * channels_in_step_warp(op));
   with_type(op.type, [&](auto type) {

@@ -15,18 +15,19 @@
 namespace ssmrt::cuda::selective {
 
 // A block is (lanes, warps): every team's consumers, and then the producers.
-template <int kTeamCount, int kConsumers, int kBlockCount, int kPolynomialCount, int kStageCount,
-          int kTieCount = 0>
+template <int kTeamCount, int kConsumers, int kBlockCount>
 struct Tiling {
   static constexpr int kTeams = kTeamCount, kWarps = kConsumers, kBlocksOnSm = kBlockCount;
-  static constexpr int kPolynomials = kPolynomialCount, kStages = kStageCount, kTie = kTieCount;
   static constexpr int kAllWarps = kTeams * (kWarps + 1);
   static constexpr bool kRelay = kTeams > 1;
 };
 
+using Solo = Tiling<1, 4, 3>;
+using Relay = Tiling<4, 2, 1>;
+
 template <class T, class Tiling>
 struct TiledMemory {
-  static constexpr int kStages = kIsFp32<T> ? 2 : Tiling::kStages;
+  static constexpr int kStages = kIsFp32<T> ? 2 : 3;
 
   Stage<T, Tiling::kWarps> stages[Tiling::kTeams][kStages];
   float4 batons[Tiling::kWarps][32];
