@@ -2,7 +2,7 @@
 
 python -m benchmarks.cpu_threads EXPORT... [--threads N...] [--products]
 
-With --products, it also gives the prefill rate of a model that did nothing but its layers' products,
+With --products, it also gives the prefill rate of a model that did only its layers' products,
 at the speed of torch's bf16 `linear` on the largest of them.
 """
 

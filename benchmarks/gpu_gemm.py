@@ -42,7 +42,9 @@ def save_layer(path, n, k, dtype, weights):
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     x = helper.make_tensor_value_info("x", element, ["m", k])
     y = helper.make_tensor_value_info("y", element, ["m", n])
-    graph = helper.make_graph([*casts, node], "layer", [x], [y], [numpy_helper.from_array(stored, "w")])
+    graph = helper.make_graph(
+        [*casts, node], "layer", [x], [y], [numpy_helper.from_array(stored, "w")]
+    )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.ssmrt", 1)]
     onnx.save(helper.make_model(graph, ir_version=10, opset_imports=opsets), path)
 

@@ -75,7 +75,8 @@ def to_fp32(graph, *, keeps_weights):
     metadata = replace(read_metadata(graph.metadata_props), dtype="fp32")
     graph.metadata_props.update(write_metadata(metadata))
     if keeps_weights:
-        return narrow_weights(graph, Storage(frozenset({torch.bfloat16})))
+        narrow_weights(graph, Storage(frozenset({torch.bfloat16})))
+        return
     for value, tensor in stored.items():
         if tensor.dtype == ir.DataType.BFLOAT16:  # tensor cores would run faster on its zero bits
             wide = torch.from_numpy(value.const_value.numpy())

@@ -37,7 +37,8 @@ def _narrow(value: ir.Value, dtype: ir.DataType, scale: Scale) -> bool:
     """Stores `value` / `scale` as `dtype`, if that loses nothing. Its readers undo both."""
     assert value.const_value is not None
     wide, readers = value.const_value, list(value.consumers())
-    rows = wide.numpy().reshape(-1, wide.shape.numpy()[-1])
+    shape = wide.shape.numpy()
+    rows = wide.numpy().reshape(-1, shape[-1])
     if scale != 1.0 and not all(_is_linear_layer(node, value) for node in readers):
         return False
     factors = _row_factors(scale, len(rows))
@@ -45,17 +46,17 @@ def _narrow(value: ir.Value, dtype: ir.DataType, scale: Scale) -> bool:
 
     def unscaled(part: slice) -> NDArray[np.generic]:
         with np.errstate(all="ignore"):  # what overflows is not equal to what it was
-            return (rows[part] / factors[part, None]).astype(dtype.numpy())
+            return np.asarray(rows[part] / factors[part, None], dtype.numpy())
 
     def restored(part: slice) -> _Floats:
         return unscaled(part).astype(np.float32) * factors[part, None]
 
-    def whole() -> ir.Tensor:
-        return ir.Tensor(np.concatenate(list(map(unscaled, parts))).reshape(wide.shape.numpy()))
+    def whole() -> ir.TensorProtocol:
+        return ir.Tensor(np.concatenate(list(map(unscaled, parts))).reshape(shape))
 
     if not all(np.array_equal(restored(part), rows[part]) for part in parts):
         return False
-    value.const_value = ir.LazyTensor(whole, dtype=dtype, shape=wide.shape, name=value.name)
+    value.const_value = ir.LazyTensor(whole, dtype=dtype, shape=ir.Shape(shape), name=value.name)
     value.type = ir.TensorType(dtype)
     for node in readers:
         _read_as_fp32(node, value)
@@ -66,7 +67,7 @@ def _narrow(value: ir.Value, dtype: ir.DataType, scale: Scale) -> bool:
 
 def _row_factors(scale: Scale, rows: int) -> _Floats:
     counts, factors = zip(*(scale if isinstance(scale, tuple) else ((rows, scale),)), strict=True)
-    return np.repeat(np.float32(factors), counts)
+    return np.repeat(np.array(factors, np.float32), counts)
 
 
 def _is_linear_layer(node: ir.Node, weight: ir.Value) -> bool:

@@ -105,7 +105,8 @@ void quantized_linear() {
            dot(&tokens[i / features * inputs], &weight.matrix[i % features * inputs], inputs);
   }
   Call{"QuantizedLinear", {x, weight.stored, bias}, {{"features", features}}}.check(
-      {{type, {T, features}, y}}, {"byte_matrix_product", "byte_dot_product", "byte_pairs", "amx_emulated"});
+      {{type, {T, features}, y}},
+      {"byte_matrix_product", "byte_dot_product", "byte_pairs", "amx_emulated"});
 }
 
 void quantized_embedding() {

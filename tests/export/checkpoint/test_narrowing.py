@@ -105,7 +105,9 @@ def test_what_quantising_leaves_keeps_the_checkpoints_type(quantize, tmp_path):
     export_checkpoint(tmp_path / "in", tmp_path / "out", quantize=quantize, tolerance=10)
     assert set(matrix_types(tmp_path / "out").values()) == {BF16, onnx.TensorProto.UINT8}
     for device in ("cpu", "ssmrt:mock", "portable"):
-        assert error(logits(tmp_path / "out", device, 1), expected) < (0.1 if "8" in quantize else 0.6)
+        assert error(logits(tmp_path / "out", device, 1), expected) < (
+            0.1 if "8" in quantize else 0.6
+        )
 
 
 @pytest.mark.slow

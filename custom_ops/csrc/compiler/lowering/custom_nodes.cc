@@ -33,8 +33,9 @@ void read_inputs(const NodeReader& in, OpStep& step) {
   for (size_t port = 0; port < ports.size(); ++port) {
     const bool present = in.has(port) || ports[port].presence == Presence::kRequired;
     const bool is_stored = ports[port].holds == Holds::kWeights && keeps_stored_weights(in, ports);
-    const View view =
-        step.inputs.emplace_back(!present ? View{} : is_stored ? in.as_stored(port) : in.any(port));
+    const View view = step.inputs.emplace_back(!present    ? View{}
+                                               : is_stored ? in.as_stored(port)
+                                                           : in.any(port));
     if (view &&
         (in.program[view].place == Place::kIndices) != (ports[port].holds == Holds::kIndices)) {
       in.refuse("has the wrong kind of tensor as " + std::string(ports[port].name));

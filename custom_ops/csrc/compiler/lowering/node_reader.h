@@ -32,7 +32,9 @@ class NodeReader {
   // Null unless the input is a constant.
   const SourceTensor* constant(size_t input) const;
   // Whether it is a 16-bit constant that the graph casts to fp32.
-  bool is_upcast(size_t input) const { return has(input) && scope_.upcasts.count(node.inputs[input]); }
+  bool is_upcast(size_t input) const {
+    return has(input) && scope_.upcasts.count(node.inputs[input]);
+  }
   // An upcast constant is converted when the weights are packed.
   View any(size_t input) const;
   // As `any`, but an upcast constant keeps its 16 bits, for kernels that convert it as they read.

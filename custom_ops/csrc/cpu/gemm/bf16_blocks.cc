@@ -89,8 +89,8 @@ HWY_INLINE void prefetch_step(const Upcoming& upcoming, int64_t step) {
   for (int64_t i = upcoming.lines; i > 0; --i, line += upcoming.pitch) prefetch_line(line);
 }
 
-// Tiles 0 to 3 hold the sums, 4 and 5 the left block, and 6 and 7 the right block. Callers reuse the
-// right operand first, so the left one is loaded with the hint that it need not stay there.
+// Tiles 0 to 3 hold the sums, 4 and 5 the left block, and 6 and 7 the right block. Callers reuse
+// the right operand first, so the left one is loaded with the hint that it need not stay there.
 void multiply_on_amx(Bf16Blocks left, Bf16Blocks right, int64_t steps, float* sums, int64_t pitch,
                      bool adds, const Upcoming upcoming) {
   constexpr int64_t kLeftPitch = kPairs * sizeof(float), kRightPitch = 2 * kLeftPitch;
@@ -135,7 +135,8 @@ HWY_INLINE Vec add_pair_product(Vec sum, Vec a, Vec b) {
     return sum;
   } else {
     const hn::Repartition<hwy::bfloat16_t, Tag> pairs;
-    return hn::Add(sum, hn::WidenMulPairwiseAdd(kTag, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
+    return hn::Add(sum,
+                   hn::WidenMulPairwiseAdd(kTag, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
   }
 }
 

@@ -54,7 +54,8 @@ struct Bf16Block {
   alignas(kLineBytes) float words[kWords];
 };
 
-// An operand along K, in steps of 32. It has a block for each part of each step, largest part first.
+// An operand along K, in steps of 32. It has a block for each part of each step, largest part
+// first.
 struct Bf16Blocks {
   Bf16Block* data;
   int parts = 1;
@@ -89,8 +90,8 @@ class Bf16Multiplier {
  public:
   explicit Bf16Multiplier(Bf16Product product);
 
-  // sums (32, 32) = left * right, added to what it holds if `adds`. Products of parts that are below
-  // fp32's precision are left out.
+  // sums (32, 32) = left * right, added to what it holds if `adds`. Products of parts that are
+  // below fp32's precision are left out.
   void operator()(Bf16Blocks left, Bf16Blocks right, int64_t steps, float* sums, int64_t pitch,
                   bool adds, const Upcoming& upcoming = {}) const;
 

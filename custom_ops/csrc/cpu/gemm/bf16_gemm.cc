@@ -42,7 +42,8 @@ Upcoming Bf16Gemm::weights_at(Range features, int64_t input) const {
 }
 
 int64_t Bf16Gemm::longest_run(int64_t token_blocks) const {
-  return std::min(kMostInputBlocks / (token_blocks * x_parts()), kMostWeightBlocks / weight_parts());
+  return std::min(kMostInputBlocks / (token_blocks * x_parts()),
+                  kMostWeightBlocks / weight_parts());
 }
 
 void Bf16Gemm::run(Range tokens, Range features, const Finish& finish) const {

@@ -12,9 +12,10 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 
 // x (tokens, depth) * weights (features, depth)^T, to the precision of `activations`.
 //
-// Quantised weights are dequantised, and keep 8 bits under bf16 activations and 16 under others. The
-// inputs that meet them are rounded to bf16, which is finer than the other quantised kernels' 8-bit
-// integers. AMX's int8 products are no faster than VNNI here, as each must be scaled after 32 inputs.
+// Quantised weights are dequantised, and keep 8 bits under bf16 activations and 16 under others.
+// The inputs that meet them are rounded to bf16, which is finer than the other quantised kernels'
+// 8-bit integers. AMX's int8 products are no faster than VNNI here, as each must be scaled after 32
+// inputs.
 struct Bf16Gemm {
   // Gets the sums of up to 32 tokens and 32 features, in rows of 32, and may change them.
   using Finish = std::function<void(Range tokens, Range features, float* sums)>;
@@ -43,9 +44,9 @@ struct Bf16Gemm {
   Upcoming weights_at(Range features, int64_t input) const;
 };
 
-// Whether blocks beat the kernels on fp32 or bytes. Quantised weights have the type kUInt8. The more
-// work it is to pack the weights, the more tokens must share it. With five or six products of parts,
-// AMX gains up to 2x on one core, but nothing when all the cores use it.
+// Whether blocks beat the kernels on fp32 or bytes. Quantised weights have the type kUInt8. The
+// more work it is to pack the weights, the more tokens must share it. With five or six products of
+// parts, AMX gains up to 2x on one core, but nothing when all the cores use it.
 inline bool blocks_suit(Bf16Product product, int64_t tokens, DType x_type, DType weight_type) {
   if (product == Bf16Product::kAmx) {
     if (weight_type == DType::kBFloat16) return tokens > 8;

@@ -18,7 +18,8 @@ DenseGemm::DenseGemm(DType weight_type, int64_t depth, int64_t most_tokens, int6
     : weight_type_(weight_type),
       depth_(depth),
       converted_(weight_type == DType::kFloat32 || most_tokens <= kMostGemvTokens
- ? 0 : 8 * pitch_for(depth)),
+                     ? 0
+                     : 8 * pitch_for(depth)),
       panels_(most_tokens > kMostGemvTokens ? round_up(most_tokens, kPanel) * depth : 0),
       sums_(most_tokens > kMostGemvTokens ? most_outputs : 0, most_tokens) {}
 
@@ -32,7 +33,8 @@ void DenseGemm::take(Matrix in, int64_t tokens) {
 }
 
 void DenseGemm::project(const void* weights, Range outputs, const Tile& out) const {
-  if (tokens_ <= kMostGemvTokens) return gemv(in_, tokens_, depth_, weight_type_, weights, outputs, out);
+  if (tokens_ <= kMostGemvTokens)
+    return gemv(in_, tokens_, depth_, weight_type_, weights, outputs, out);
   along_tokens(Input(weight_type_, weights, depth_), outputs, out);
 }
 

@@ -71,7 +71,8 @@ void gemv(Matrix in, int64_t tokens, int64_t depth, DType weight_type, const voi
   GemvPass pass{in, depth, {}, 0, ceil_div(kLanes * size, passes)};
   for (int64_t first = 0; first < apart; ++first) {
     for (int r = 0; r < kRowStreams; ++r) {  // a stream that has ended repeats the last row
-      pass.rows[r] = matrix.address(std::min(outputs.begin + first + r * apart, outputs.end - 1), 0);
+      pass.rows[r] =
+          matrix.address(std::min(outputs.begin + first + r * apart, outputs.end - 1), 0);
     }
     float sums[kMostGemvTokens][kRowStreams];
     pass.ahead = kAhead + (passes - 1) * share;

@@ -85,12 +85,19 @@ void project_by_blocks(const Gemm& gemm, const Context& context) {
       y.prefetch(t, features.end, kBlockSide);
       if (biases) evaluate({Function::kNone, 1, Combine::kAdd}, row, biases, count);
       if (gemm.epilogue.is_identity()) continue;
-      evaluate(gemm.epilogue, row, other ? other.view(t, first, count, scratch[1]) : nullptr, count);
+      evaluate(gemm.epilogue, row, other ? other.view(t, first, count, scratch[1]) : nullptr,
+               count);
     }
     y.write(tokens.begin, tokens.size(), first, count, sums, kBlockSide);
   };
-  const Bf16Gemm product{kProduct, gemm.k, type, {gemm.x.data, gemm.x.stride}, type,
-                         gemm.weight_type(), gemm.projection.weight, {}};
+  const Bf16Gemm product{kProduct,
+                         gemm.k,
+                         type,
+                         {gemm.x.data, gemm.x.stride},
+                         type,
+                         gemm.weight_type(),
+                         gemm.projection.weight,
+                         {}};
   product.run(gemm.m, gemm.n, finish, context);
 }
 

@@ -158,7 +158,8 @@ void add_tile_by_dots(const uint8_t* tile, const QuantizedInputs* runs, int64_t 
 // sums (2 tokens, 2 outputs) += inputs (2 tokens, 8) * weights (2 outputs, 8)^T.
 HWY_INLINE Integers add_matrix_product(Integers sums, Integers inputs, Integers weights) {
 #ifdef __ARM_FEATURE_MATMUL_INT8
-  sums.raw = vmmlaq_s32(sums.raw, vreinterpretq_s8_s32(inputs.raw), vreinterpretq_s8_s32(weights.raw));
+  sums.raw =
+      vmmlaq_s32(sums.raw, vreinterpretq_s8_s32(inputs.raw), vreinterpretq_s8_s32(weights.raw));
 #else
   asm(".arch armv8.2-a+dotprod+i8mm\n smmla %0.4s, %1.16b, %2.16b"
       : "+w"(sums.raw)
@@ -181,7 +182,8 @@ void add_tile_by_matrices(const uint8_t* tile, const QuantizedInputs* runs, int6
     for (int i = 0; i < kColumns * kEights; ++i) {
       const int c = i / kEights, e = i % kEights;
       const auto group = [&](int g) SSMRT_INLINE_LAMBDA {
-        return hn::BitCast(kIntegers, group_weights<kBits, ByteProduct::kMatrix>(tile, g, output + c * kLanes));
+        return hn::BitCast(
+            kIntegers, group_weights<kBits, ByteProduct::kMatrix>(tile, g, output + c * kLanes));
       };
       weights[2 * c][e] = hn::InterleaveLower(kIntegers, group(2 * e), group(2 * e + 1));
       weights[2 * c + 1][e] = hn::InterleaveUpper(kIntegers, group(2 * e), group(2 * e + 1));
@@ -190,7 +192,8 @@ void add_tile_by_matrices(const uint8_t* tile, const QuantizedInputs* runs, int6
     for (int64_t t = 0; t < paired; t += 2) {
       const auto of_both = [&](int e) SSMRT_INLINE_LAMBDA {
         const int8x8_t first = vld1_s8(runs[t].integers + 8 * e);
-        return Integers(vreinterpretq_s32_s8(vcombine_s8(first, vld1_s8(runs[t + 1].integers + 8 * e))));
+        return Integers(
+            vreinterpretq_s32_s8(vcombine_s8(first, vld1_s8(runs[t + 1].integers + 8 * e))));
       };
       const Integers start = hn::ConcatLowerLower(kIntegers, hn::Set(kIntegers, runs[t + 1].start),
                                                   hn::Set(kIntegers, runs[t].start));
@@ -199,13 +202,15 @@ void add_tile_by_matrices(const uint8_t* tile, const QuantizedInputs* runs, int6
       for (int e = 0; e < kEights; ++e) {
         const Integers inputs = of_both(e);
         SSMRT_UNROLL
-        for (int o = 0; o < 2 * kColumns; ++o) totals[o] = add_matrix_product(totals[o], inputs, weights[o][e]);
+        for (int o = 0; o < 2 * kColumns; ++o)
+          totals[o] = add_matrix_product(totals[o], inputs, weights[o][e]);
       }
       SSMRT_UNROLL
       for (int i = 0; i < 2 * kColumns; ++i) {
         const int c = i / 2, own = i % 2;
-        const Integers total = own ? hn::ConcatUpperUpper(kIntegers, totals[2 * c + 1], totals[2 * c])
-                                   : hn::ConcatLowerLower(kIntegers, totals[2 * c + 1], totals[2 * c]);
+        const Integers total =
+            own ? hn::ConcatUpperUpper(kIntegers, totals[2 * c + 1], totals[2 * c])
+                : hn::ConcatLowerLower(kIntegers, totals[2 * c + 1], totals[2 * c]);
         add_scaled(total, splat(runs[t + own].scale), splat(runs[t + own].shift), scales[c],
                    sums + (t + own) * kSide + output + c * kLanes);
       }

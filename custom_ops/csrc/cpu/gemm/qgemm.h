@@ -14,8 +14,8 @@ namespace ssmrt::cpu::HWY_NAMESPACE {
 // The instructions that multiply bytes. All give the same integers.
 enum class ByteProduct {
   kMatrix,  // Arm's i8mm; see has_byte_matrix_product()
-  kDot,    // VNNI or Arm's dot product; see has_byte_dot_product()
-  kPairs,  // through 16-bit sums of pairs, which every processor has
+  kDot,     // VNNI or Arm's dot product; see has_byte_dot_product()
+  kPairs,   // through 16-bit sums of pairs, which every processor has
 };
 
 inline ByteProduct best_byte_product() {

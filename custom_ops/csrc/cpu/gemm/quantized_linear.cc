@@ -1,5 +1,5 @@
-// QuantizedLinear. The tokens are quantised once, and a task multiplies some of them with some bands
-// of the matrix. Its tokens stay in the L2 cache, and one band's sums in L1.
+// QuantizedLinear. The tokens are quantised once, and a task multiplies some of them with some
+// bands of the matrix. Its tokens stay in the L2 cache, and one band's sums in L1.
 #include <deque>
 
 #include "cpu/gemm/bf16_gemm.h"
@@ -132,7 +132,8 @@ void project_dequantized(const QuantizedLinear& op, const Context& context) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) y.prefetch(t, features.end, kBand);
     finish_band(op, tokens, features, sums);
   };
-  const Bf16Gemm product{kProduct, op.inputs, op.type, op.x, op.type, DType::kUInt8, nullptr, op.weight};
+  const Bf16Gemm product{kProduct, op.inputs,     op.type, op.x,
+                         op.type,  DType::kUInt8, nullptr, op.weight};
   product.run(op.tokens, op.features, finish, context);
 }
 
@@ -141,7 +142,8 @@ constexpr Candidate<QuantizedLinear, Context> quantized_by_blocks() {
   const auto suits = [](const QuantizedLinear& op, const Context&) {
     return blocks_suit(kProduct, op.tokens, op.type, DType::kUInt8);
   };
-  const auto declines = [](const QuantizedLinear& op, const Context& context) -> std::optional<Declined> {
+  const auto declines = [](const QuantizedLinear& op,
+                           const Context& context) -> std::optional<Declined> {
     if (op.tokens <= QuantizedGemm::kFewTokens) return Declined::kTooSmall;
     return needs_instructions<kProduct>(op, context);
   };
@@ -153,8 +155,9 @@ constexpr Candidate<QuantizedLinear, Context> quantized_by_blocks() {
 
 void quantized_linear(const QuantizedLinear& op, const Context& context) {
   static constexpr Candidate<QuantizedLinear, Context> kCandidates[] = {
-      SSMRT_BF16_CANDIDATES(quantized_by_blocks)
-      {"byte_matrix_product", project<ByteProduct::kMatrix>, declines_without<has_byte_matrix_product>},
+      SSMRT_BF16_CANDIDATES(quantized_by_blocks){"byte_matrix_product",
+                                                 project<ByteProduct::kMatrix>,
+                                                 declines_without<has_byte_matrix_product>},
       {"byte_dot_product", project<ByteProduct::kDot>, declines_without<has_byte_dot_product>},
       {"byte_pairs", project<ByteProduct::kPairs>},
   };

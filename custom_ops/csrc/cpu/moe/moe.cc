@@ -26,7 +26,8 @@ constexpr int64_t kUnit = QuantizedMatrix::kSide;          // tasks take whole b
 class Projection {
  public:
   Projection(const Moe& op, std::optional<Bf16Product> blocks, const void* weights,
-             const QuantizedMatrix& matrix, int64_t depth, int64_t most_tokens, int64_t most_outputs)
+             const QuantizedMatrix& matrix, int64_t depth, int64_t most_tokens,
+             int64_t most_outputs)
       : op_(op), blocks_(blocks), weights_(weights), matrix_(matrix), depth_(depth) {
     if (blocks) most_tokens = std::min(most_tokens, kMostGemvTokens);
     if (weights) dense_.emplace(op.weight_type, depth, most_tokens, most_outputs);
@@ -44,8 +45,8 @@ class Projection {
   void operator()(Range outputs, const Tile& out) const {
 #if SSMRT_AMX
     if (uses_blocks()) {
-      const Bf16Gemm product{*blocks_, depth_, DType::kFloat32, {in_.data, in_.pitch}, op_.type,
-                             op_.weight_type, weights_, matrix_};
+      const Bf16Gemm product{*blocks_, depth_,          DType::kFloat32, {in_.data, in_.pitch},
+                             op_.type, op_.weight_type, weights_,        matrix_};
       return product.run({0, tokens_}, outputs, [&](Range tokens, Range own, float* sums) HWY_ATTR {
         upcast(DType::kFloat32, sums, kBlockSide, tokens.size(), own.size(),
                out[tokens.begin] + own.begin - outputs.begin, out.pitch());
@@ -140,7 +141,8 @@ class Slab {
   void contract(Range columns) const {
     const int64_t size = columns.size();
     const Tile sums(tokens_.size(), size), result(largest_batch_, size);
-    Projection project(op_, blocks_, op_.w_out, op_.quantized_out, op_.hidden, largest_batch_, size);
+    Projection project(op_, blocks_, op_.w_out, op_.quantized_out, op_.hidden, largest_batch_,
+                       size);
     fill(sums[0], tokens_.size() * sums.pitch(), 0.0f);
     for (const Range batch : batches_) {
       const int64_t first = assignments_[batch.begin].expert * op_.width + columns.begin;
@@ -169,7 +171,8 @@ class Slab {
 
 void run_slabs(const Moe& op, std::optional<Bf16Product> blocks, const Context& context) {
   const Split slabs{op.tokens, ceil_div(op.tokens, kSlab)};
-  for (int64_t slab = 0; slab < slabs.parts; ++slab) Slab(op, slabs[slab], blocks, context).run(context);
+  for (int64_t slab = 0; slab < slabs.parts; ++slab)
+    Slab(op, slabs[slab], blocks, context).run(context);
 }
 
 void run_experts(const Moe& op, const Context& context) { run_slabs(op, std::nullopt, context); }

@@ -30,8 +30,8 @@ void SsdBf16Chunk::correlate(Rows keys, Rows queries, int64_t tokens) {
     const int64_t first = source * kBlockSide, count = std::min(kBlockSide, tokens - first);
     pack_left(DType::kBFloat16, {queries.row<uint16_t>(first), queries.stride}, count, d_state_,
               {blocks(readers_) + source * state_steps_});
-    pack_right_transposed(DType::kBFloat16, {keys.row<uint16_t>(first), keys.stride}, count, d_state_,
-                          {blocks(right_)});
+    pack_right_transposed(DType::kBFloat16, {keys.row<uint16_t>(first), keys.stride}, count,
+                          d_state_, {blocks(right_)});
     for (int64_t reader = source; reader < token_steps_; ++reader) {
       multiply_({blocks(readers_) + reader * state_steps_}, {blocks(right_)}, state_steps_,
                 scores_[reader * kBlockSide] + first, scores_.pitch(), false);
@@ -62,12 +62,14 @@ void SsdBf16Chunk::advance(float* state, const float* a, const float* w, const f
   }
   for (int64_t t = 0; t < tokens_; ++t) scale(y[t], head_dim_, since_start_[t], y[t]);
   const float decay = std::exp(std::accumulate(a, a + tokens_, 0.0f));
-  for (int64_t n = 0; n < d_state_; ++n) scale(state + n * pitch, head_dim_, decay, state + n * pitch);
+  for (int64_t n = 0; n < d_state_; ++n)
+    scale(state + n * pitch, head_dim_, decay, state + n * pitch);
 
   for (int64_t p = 0; p < head_dim_; p += kBlockSide) {
     pack_right({x[0] + p, pitch}, nullptr, tokens_, right);
     for (int64_t t = 0; t < token_steps_; ++t) {
-      multiply_({blocks(left_) + t * token_steps_}, right, t + 1, y[t * kBlockSide] + p, pitch, true);
+      multiply_({blocks(left_) + t * token_steps_}, right, t + 1, y[t * kBlockSide] + p, pitch,
+                true);
     }
     pack_right({x[0] + p, pitch}, until_end_.data(), tokens_, weighted);
     for (int64_t n = 0; n < state_steps_; ++n) {

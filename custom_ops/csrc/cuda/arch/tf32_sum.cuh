@@ -5,8 +5,8 @@
 
 namespace ssmrt::cuda {
 
-// 16 x 8 sums, laid out as mma_tf32's. Tensor cores truncate as they add, so the small products have
-// their own accumulator, and the large one is truncated only once for each term.
+// 16 x 8 sums, laid out as mma_tf32's. Tensor cores truncate as they add, so the small products
+// have their own accumulator, and the large one is truncated only once for each term.
 class Tf32Sum {
  public:
   __device__ __forceinline__ void add(const Tf32Split<4>& a, const Tf32Split<2>& b) {

@@ -14,10 +14,12 @@ namespace {
 
 bool has_few_rows(const Gemm& gemm, const Context& context) { return gemm.m <= context.few_tokens; }
 
-// The other kernels for fp32 are slow to start, so it pays to fill one pass of 8 rows.
+// The other kernels for fp32 are slow to start, so it pays to fill one pass of 8 rows, or two if
+// the weights stay in L2 between them.
 bool gemv_suits(const Gemm& gemm, const Context& context) {
   const bool is_dense_fp32 = gemm.x.type == DType::kFloat32 && !gemm.quantized.data;
-  return has_few_rows(gemm, context) || (is_dense_fp32 && gemm.m <= 8);
+  const int64_t most_rows = gemm.n * gemm.k <= 1 << 22 ? 16 : 8;
+  return has_few_rows(gemm, context) || (is_dense_fp32 && gemm.m <= most_rows);
 }
 
 // From K = 2560, cuBLASLt and a separate convolution are as fast.

@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(kThreads)
       const int row = first + threadIdx.x / 8;
       const uint32_t to = shared_address(stage(step)) + swizzle_offset(row, vector);
       const __half* parts = x.parts + (first_token + row) * x.pitch() + 2 * kStep * step;
-      const W* weights = static_cast<const W*>(gemm.projection.weight) + (first_feature + row) * gemm.k;
+      const W* weights =
+          static_cast<const W*>(gemm.projection.weight) + (first_feature + row) * gemm.k;
 #pragma unroll
       for (int part = 0; part < 2 && first < kTokens; ++part) {
         cp_async(to + part * kTileBytes, parts + part * kStep + 8 * vector,

@@ -1,8 +1,8 @@
 // The GEMM for fp32 activations on Hopper (see split_fp16.cuh). The tensor cores bound it.
 //
-// A persistent block takes tiles of 128 features by kTokens. A producer warp loads the steps by TMA,
-// and two consumer warpgroups have 64 features each. One splits its weights and adds up its last
-// step while the other's wgmma runs.
+// A persistent block takes tiles of 128 features by kTokens. A producer warp loads the steps by
+// TMA, and two consumer warpgroups have 64 features each. One splits its weights and adds up its
+// last step while the other's wgmma runs.
 #include "cuda/arch/pdl.cuh"
 #include "cuda/arch/tma.cuh"
 #include "cuda/gemm/kernels.h"

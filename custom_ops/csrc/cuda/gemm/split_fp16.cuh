@@ -1,12 +1,13 @@
-// What the GEMMs for fp32 activations share. They run on the fp16 tensor cores, with fp32's accuracy.
+// What the GEMMs for fp32 activations share. They run on the fp16 tensor cores, with fp32's
+// accuracy.
 //
 // An operand is scaled by a power of two that puts its largest element near fp16's largest number,
 // and split into a head and a tail of fp16, which hold 22 of its bits. Three of the four products
 // matter. A 16-bit weight has no tail, which leaves two.
 //
 // A first kernel splits x, with a scale for each token. The weights are operand A, and are split in
-// registers, with a scale for each row and K step. Tensor cores truncate as they add, so each step's
-// sums start from zero, and are added up outside them.
+// registers, with a scale for each row and K step. Tensor cores truncate as they add, so each
+// step's sums start from zero, and are added up outside them.
 #pragma once
 
 #include "cuda/arch/mma_tile.cuh"
@@ -23,7 +24,8 @@ inline constexpr int kPanelBytes = kFeatures * 128;
 template <class W>
 inline constexpr int kPanels = sizeof(W) / 2;
 
-// x, with K padded to whole steps. Within a step it is in the order in which lanes read the weights.
+// x, with K padded to whole steps. Within a step it is in the order in which lanes read the
+// weights.
 struct Inputs {
   __half* parts;   // (m, steps, head or tail, kStep)
   float* factors;  // (m): the inverse of each scale

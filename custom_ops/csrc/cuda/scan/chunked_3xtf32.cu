@@ -1,6 +1,7 @@
 // The chunked SSD scan for fp32, on tensor cores through 3xTF32. It divides the work as
-// chunked_sm80/ does: a block of four warps keeps the state S of 64 channels of a head in registers,
-// over one segment. Chunks have 32 tokens, so that two of them fit in shared memory as fp32:
+// chunked_sm80/ does: a block of four warps keeps the state S of 64 channels of a head in
+// registers, over one segment. Chunks have 32 tokens, so that two of them fit in shared memory as
+// fp32:
 //
 //   M    = (C B^T) . L, where L is the causal mask of decays and time steps
 //   Y^T  = (S C^T) diag(entering) + X^T M^T + D X^T
@@ -157,7 +158,8 @@ __device__ __forceinline__ void advance_state(ChunkState<kSlabs>& state,
   }
 }
 
-// Adds the chunk's own tokens to what was read from the state, and stores y. `at` is its first token.
+// Adds the chunk's own tokens to what was read from the state, and stores y. `at` is its first
+// token.
 template <int kSlabs>
 __device__ __forceinline__ void write_outputs(const SsdScan& op, const ChunkWork& work, int at,
                                               const Chunk<kSlabs>& chunk,
