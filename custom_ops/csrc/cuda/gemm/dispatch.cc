@@ -26,7 +26,7 @@ bool gemv_suits(const Gemm& gemm, const Context& context) {
 bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; }
 
 // It needs enough rows for large tiles, and its gain shrinks as K grows.
-bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 1024; }
+bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 2048; }
 
 // With few rows, their tiles leave most of the GPU idle, and cuBLASLt's fp32 kernels are faster.
 bool gemm_split_suits(const Gemm& gemm, const Context&) {
@@ -52,7 +52,9 @@ Fused run_sm80(const Gemm& gemm, const Context& context) {
 
 std::optional<Declined> cublaslt_declines(const Gemm& gemm, const Context& context) {
   if (gemm.quantized.data || gemm.weight_type() != gemm.x.type) return Declined::kType;
-  if (!gemm.is_plain()) return Declined::kOption;
+  Gemm product = gemm;
+  if (only_adds(gemm)) product.epilogue = {};
+  if (!product.is_plain()) return Declined::kOption;
   if (!context.cublaslt) return Declined::kLibrary;
   return std::nullopt;
 }
@@ -112,8 +114,8 @@ std::string bucket_of(const Gemm& gemm) {
   if (gemm.convolution) {
     const Sequences& sequences = gemm.convolution->sequences;
     bucket.flag(sequences.max_length == 1 || gemm.ring ? "conv=decode"
-                : sequences.count == 1    ? "conv=prefill"
-                                          : "conv=mixed",
+                : sequences.count == 1                 ? "conv=prefill"
+                                                       : "conv=mixed",
                 true);
   }
   return bucket.text();
@@ -130,7 +132,8 @@ Fused run(const Gemm& gemm, const Context& context) {
   Timer timer(context);
   tune::Tuner tuner("Gemm", [&] { return bucket_of(gemm); }, timer);
   // A ring has no scratch copy to time on. It shares the timings of a plain decode step.
-  if (tune::Tuner::tunes() && !gemm.ring) tuner.tune([&] { return measure_candidates(gemm, context); });
+  if (tune::Tuner::tunes() && !gemm.ring)
+    tuner.tune([&] { return measure_candidates(gemm, context); });
   return run_candidate(gemm, tuner, context);
 }
 

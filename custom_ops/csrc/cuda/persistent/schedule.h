@@ -51,16 +51,20 @@ class Schedule {
     int level = 0;
     bool is_urgent = false;
     std::vector<Use> reads, writes;
+
+    std::pair<int, int> rank() const;
   };
   struct Value {
     Space space;
     int64_t width;
-    Node* writer = nullptr;  // the last of them
+    std::vector<Node*> writers = {};  // of its parts, all on one level
     bool is_read = false;
     int64_t offset = 0;
   };
 
   void hurry(Node& node, int from_level);
+  std::vector<Node*> needed_nodes();
+  void defer_divisors(const std::vector<Node*>& nodes);
   bool divide_into_tiles(Node& node, int slot_bytes);
   int64_t allocate_shared(const std::vector<Node*>& order);
   Program encode(const std::vector<Node*>& order);

@@ -10,7 +10,7 @@
 
 namespace ssmrt::cuda::persistent {
 
-__device__ __noinline__ inline void run_load(int number) {
+__device__ __forceinline__ void run_load(int number) {
   const Transfer& op = instruction(number).transfer;
   const int64_t row = op.row ? *op.row : 0;
 #pragma unroll 1
@@ -21,17 +21,13 @@ __device__ __noinline__ inline void run_load(int number) {
   }
 }
 
-__device__ __noinline__ inline void run_store(int number) {
+__device__ __forceinline__ void run_store(int number) {
   const Transfer& op = instruction(number).transfer;
 #pragma unroll 1
-  for (int at = blockIdx.x * kConsumers + threadIdx.x; at < op.width; at += gridDim.x * kConsumers) {
+  for (int at = blockIdx.x * kConsumers + threadIdx.x; at < op.width;
+       at += gridDim.x * kConsumers) {
     write(op.tensor, 0, at, {in_shared(op.vector)[at]});
   }
-}
-
-// Out of line, since each function is long and most layers have none.
-__device__ __noinline__ inline float activated(Function function, float u) {
-  return evaluate(function, u);
 }
 
 template <int kFours>
@@ -65,14 +61,15 @@ __device__ __forceinline__ void map_in_fours(const Map& op) {
 }
 
 // The planner asks for a function and a scale, or for a combination, but never for both.
-__device__ __forceinline__ void run_map(const Map& op) {
+__device__ __forceinline__ void run_map(const Map& op, int warp) {
+  if (128 * warp >= op.width) return;
   op.width <= 8 * kConsumers ? map_in_fours<2>(op) : map_in_fours<4>(op);
   if (op.other || op.epilogue.is_identity()) return;
 #pragma unroll 1
   for (int first = 4 * threadIdx.x; first < op.width; first += 4 * kConsumers) {
 #pragma unroll 1
     for (float *y = in_shared(op.y) + first, *end = y + 4; y < end; ++y) {
-      *y = activated(op.epilogue.function, *y) * op.epilogue.scale;
+      *y = evaluate(op.epilogue, *y, 0);
     }
   }
 }
@@ -102,6 +99,11 @@ __device__ __forceinline__ float weigh_elements(const Norm& op, int first, int e
         gates[i / 4][i % 4] = op.norm_before_gate ? 1 : gate;
       }
     }
+    if (op.addend) {
+      mailbox.read(op.addend, at, x);
+#pragma unroll
+      for (int i = 0; i < 4 * kFours; ++i) residuals[i / 4][i % 4] += x[i / 4][i % 4];
+    }
     float *const y = in_shared(op.y), *const sum = in_shared(op.sum);
     const bool keeps_sum = static_cast<bool>(op.sum);
     mailbox.read(op.x, at, x);
@@ -124,32 +126,41 @@ __device__ __forceinline__ float weigh_elements(const Norm& op, int first, int e
   return squares;
 }
 
+__device__ __forceinline__ float sum_of_shares(const float* shares) {
+  float all[kConsumerWarps];
+  load_floats(shares, all);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) all[i] += all[4 + i] + all[8 + i];
+  return (all[0] + all[1]) + (all[2] + all[3]);
+}
+
 // A warp takes one part of a group. With several parts, every warp has at most one group, and the
-// parts of a group leave their sums of squares in a row of 12 words.
-__device__ __forceinline__ void run_norm(const Norm& op) {
-  const int thread = threadIdx.x, lane = thread % 32, parts = op.parts.value;
-  int group = thread / 32;
+// parts of a group leave their shares of the mean square in a row of 12 words.
+__device__ __forceinline__ void run_norm(const Norm& op, int warp) {
+  const int lane = threadIdx.x % 32, parts = op.parts.value;
+  const bool is_shared = parts > 1 || !op.divides;
+  if (warp >= op.groups * parts) {
+    if (parts > 1 && op.divides) sync_consumers();
+    return;
+  }
+  int group = warp;
   const int part = op.parts.divmod(group);
   do {
     const int begin = group * op.group_size + part * op.part_size, first = begin + 4 * lane;
-    const int end = group < op.groups ? min(begin + op.part_size, (group + 1) * op.group_size) : 0;
+    const int end = min(begin + op.part_size, (group + 1) * op.group_size);
     float* const shares = in_shared(op.scratch) + group * kConsumerWarps;
-    if (parts > 1 && end && part == 0 && lane >= parts && lane < kConsumerWarps) shares[lane] = 0;
+    if (is_shared && part == 0 && lane >= parts && lane < kConsumerWarps) shares[lane] = 0;
     float squares = warp_sum(op.part_size <= 128   ? weigh_elements<1>(op, first, end)
                              : op.part_size <= 256 ? weigh_elements<2>(op, first, end)
                                                    : weigh_elements<4>(op, first, end));
-    mark(16);
-    if (parts > 1) {
-      if (lane == 0 && end) shares[part] = squares;
+    squares = fmaf(squares, op.inverse_size, part == 0 ? op.eps : 0);
+    if (is_shared) {
+      if (lane == 0) shares[part] = squares;
+      if (!op.divides) return;
       sync_consumers();
-      if (!end) return;
-      float all[kConsumerWarps];
-      load_floats(shares, all);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) all[i] += all[4 + i] + all[8 + i];
-      squares = (all[0] + all[1]) + (all[2] + all[3]);
+      squares = sum_of_shares(shares);
     }
-    const float factor = rsqrtf(squares * op.inverse_size + op.eps);
+    const float factor = rsqrtf(squares);
     float* const ys = in_shared(op.y);
 #pragma unroll 1
     for (int at = first; at < end; at += 128) {
@@ -160,8 +171,7 @@ __device__ __forceinline__ void run_norm(const Norm& op) {
 }
 
 // The producers wait for the routes too, to know which weights to load.
-__device__ __noinline__ inline void run_route(int number) {
-  if (threadIdx.x >= 32) return;
+__device__ __forceinline__ void run_route(int number) {
   const Route& op = instruction(number).route;
   const moe::Router router = op.router;
   const Mailbox mailbox;
@@ -172,7 +182,6 @@ __device__ __noinline__ inline void run_route(int number) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) offsets[i] = op.logits.offset + experts[i];
     mailbox.receive(offsets, reinterpret_cast<float (&)[kCount][1]>(logits));
-    mark(17);
   };
   moe::route_token(router, read_logits, in_shared(op.scratch), reinterpret_cast<int32_t*>(routes),
                    routes + router.top_k);
