@@ -5,7 +5,6 @@ likeliest drafts of all the sequences go in first, for as long as they raise the
 """
 
 import collections.abc
-import math
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -20,9 +19,9 @@ from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 # Drafts must promise this much over plain steps. Breaking off overlapped steps needs more, as the
 # GPU then idles once more than the cost of the verifying step shows.
 _LEAST_GAIN, _LEAST_GAIN_TO_INTERRUPT = 1.05, 1.3
-# After a search that finds nothing worth verifying, it rests for long enough that such searches
-# take at most this share of the time.
-_SEARCH_SHARE, _MOST_RESTING_STEPS = 0.01, 32
+# After a search that finds nothing worth verifying, it does nothing for long enough that searching
+# takes at most this share of the time. That matters where a step takes under a millisecond.
+_SEARCH_SHARE, _MOST_RESTING_STEPS = 0.005, 128
 
 
 class Speculator:
@@ -30,19 +29,19 @@ class Speculator:
 
     def __init__(self, most: int, costs: StepCosts, head: PredictionHead | None = None) -> None:
         self._most, self._costs, self._head = most, costs, head
-        self._resting_steps = 0
+        self._resting_steps = self._next_rest = 0
         self._head_seconds = 0.0
         """Spent on the drafts for the current step. They are no part of its own cost."""
 
     def wants_to_draft(self, sequences: Collection[Sequence]) -> bool:
         """Whether to wait for the step in flight, as drafts must follow the tokens it samples."""
-        if not self._most or self._costs.seconds(len(sequences)) is None:
+        if self._resting_steps or not self._most:
+            return False
+        started = time.perf_counter()
+        if self._costs.seconds(len(sequences)) is None:
             return False
         if self._head_depth(len(sequences)):
             return True
-        if self._resting_steps > 0:
-            return False
-        started = time.perf_counter()
         chances = {s: s.lookup.propose(self._most + 1).chances[1:] for s in sequences}
         if self._choose(chances, len(sequences), _LEAST_GAIN_TO_INTERRUPT):
             return True
@@ -55,7 +54,7 @@ class Speculator:
         """For a step that has no other in flight before it."""
         if not self._most:
             return chunks
-        guesses = self._guesses(chunks, scheduler)
+        guesses = {} if self._resting_steps else self._guesses(chunks, scheduler)
         for at, chunk in enumerate(chunks):
             drafts = guesses.get(chunk.sequence, ())
             if forced := chunk.sequence.forced_tokens:
@@ -67,7 +66,9 @@ class Speculator:
 
     def outputs(self, sequences: int) -> tuple[str, ...]:
         """What it needs of the next step, while this many sequences run."""
-        return (self._head.INPUT,) if self._head and self._head_depth(sequences) else ()
+        if self._head is None or self._resting_steps or not self._head_depth(sequences):
+            return ()
+        return (self._head.INPUT,)
 
     def observe(
         self,
@@ -79,9 +80,11 @@ class Speculator:
         """Learns from a step whose tokens the sequences now have."""
         if not self._most:
             return
-        self._resting_steps -= 1
         if self._head is not None:
             self._head.observe(chunks, step if self._head.INPUT in outputs else None)
+        if self._resting_steps:
+            self._resting_steps -= 1
+            return
         seconds, self._head_seconds = seconds - self._head_seconds, 0
         if all(chunk.length == 1 for chunk in chunks) and seconds > 0:
             self._costs.record(len(chunks), sum(len(chunk.drafts) for chunk in chunks), seconds)
@@ -91,7 +94,7 @@ class Speculator:
     ) -> dict[Sequence, collections.abc.Sequence[int]]:
         """None beside a prompt, whose step is bound by arithmetic and has no time to spare."""
         started, depth = time.perf_counter(), self._head_depth(len(chunks))
-        if (not depth and self._resting_steps > 0) or not self._costs.seconds(len(chunks)):
+        if self._costs.seconds(len(chunks)) is None:
             return {}
         if any(chunk.length > self._most or not chunk.sequence.generated for chunk in chunks):
             return {}
@@ -101,7 +104,9 @@ class Speculator:
             proposals |= self._ask_head(self._head, depth, rooms, proposals)
             self._head_seconds = time.perf_counter() - started
         chances = {sequence: proposal.chances for sequence, proposal in proposals.items()}
-        if not (counts := self._choose(chances, len(chunks), _LEAST_GAIN)) and not depth:
+        if counts := self._choose(chances, len(chunks), _LEAST_GAIN):
+            self._next_rest = 0
+        elif not depth:
             self._rest(started, len(chunks))
         return {sequence: proposals[sequence].tokens[:count] for sequence, count in counts.items()}
 
@@ -133,9 +138,11 @@ class Speculator:
         chances: Mapping[Sequence, collections.abc.Sequence[float]],
         sequences: int,
         least_gain: float,
-    ) -> Counter[Sequence]:
+    ) -> Mapping[Sequence, int]:
         """How many drafts to verify for each sequence."""
         ranked = [(chance, sequence) for sequence, own in chances.items() for chance in own]
+        if not ranked:
+            return {}
         ranked.sort(key=lambda draft: -draft[0])
         best, best_rate, tokens = 0, least_gain * self._rate(sequences, 0, 0), 0.0
         for count, (chance, _) in enumerate(ranked, 1):
@@ -165,5 +172,7 @@ class Speculator:
         return self._costs.seconds(sequences, drafts) or self._costs.shape(sequences, drafts)
 
     def _rest(self, started: float, sequences: int) -> None:
+        """Rests double until they are that long, so one slow search does not bring a long one."""
         steps = (time.perf_counter() - started) / _SEARCH_SHARE / self._seconds(sequences, 0)
-        self._resting_steps = min(math.ceil(steps), _MOST_RESTING_STEPS)
+        self._resting_steps = min(int(steps), self._next_rest)
+        self._next_rest = min(2 * self._resting_steps + 1, _MOST_RESTING_STEPS)
