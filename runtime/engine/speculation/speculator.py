@@ -16,9 +16,9 @@ from ssmrt.runtime.engine.speculation.acceptance import Proposal
 from ssmrt.runtime.engine.speculation.head import PredictionHead
 from ssmrt.runtime.engine.speculation.step_costs import StepCosts
 
-# Drafts must promise this much over plain steps. Breaking off overlapped steps needs more, as the
-# GPU then idles once more than the cost of the verifying step shows.
-_LEAST_GAIN, _LEAST_GAIN_TO_INTERRUPT = 1.05, 1.3
+# Drafts must promise this much over plain steps, since estimates flatter what is chosen by them.
+# Breaking off overlapped steps needs more, as the GPU then idles once more than is measured.
+_LEAST_GAIN, _LEAST_GAIN_TO_INTERRUPT = 1.15, 1.4
 # After a search that finds nothing worth verifying, it does nothing for long enough that searching
 # takes at most this share of the time. That matters where a step takes under a millisecond.
 _SEARCH_SHARE, _MOST_RESTING_STEPS = 0.005, 128
@@ -30,8 +30,8 @@ class Speculator:
     def __init__(self, most: int, costs: StepCosts, head: PredictionHead | None = None) -> None:
         self._most, self._costs, self._head = most, costs, head
         self._resting_steps = self._next_rest = 0
-        self._head_seconds = 0.0
-        """Spent on the drafts for the current step. They are no part of its own cost."""
+        self._uncounted_seconds = 0.0
+        """Those of the head or of a vain search, in the current step. Its cost omits them."""
 
     def wants_to_draft(self, sequences: Collection[Sequence]) -> bool:
         """Whether to wait for the step in flight, as drafts must follow the tokens it samples."""
@@ -82,10 +82,11 @@ class Speculator:
             return
         if self._head is not None:
             self._head.observe(chunks, step if self._head.INPUT in outputs else None)
+        self._resting_steps = max(self._resting_steps - 1, 0)
         if self._resting_steps:
-            self._resting_steps -= 1
+            self._uncounted_seconds = 0
             return
-        seconds, self._head_seconds = seconds - self._head_seconds, 0
+        seconds, self._uncounted_seconds = seconds - self._uncounted_seconds, 0
         if all(chunk.length == 1 for chunk in chunks) and seconds > 0:
             self._costs.record(len(chunks), sum(len(chunk.drafts) for chunk in chunks), seconds)
 
@@ -102,11 +103,12 @@ class Speculator:
         proposals = {sequence: sequence.lookup.propose(room) for sequence, room in rooms.items()}
         if self._head is not None and depth:
             proposals |= self._ask_head(self._head, depth, rooms, proposals)
-            self._head_seconds = time.perf_counter() - started
+            self._uncounted_seconds = time.perf_counter() - started
         chances = {sequence: proposal.chances for sequence, proposal in proposals.items()}
         if counts := self._choose(chances, len(chunks), _LEAST_GAIN):
             self._next_rest = 0
         elif not depth:
+            self._uncounted_seconds = time.perf_counter() - started
             self._rest(started, len(chunks))
         return {sequence: proposals[sequence].tokens[:count] for sequence, count in counts.items()}
 
