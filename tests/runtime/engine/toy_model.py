@@ -89,8 +89,8 @@ class ToyRunner(FeedingRunner):
         return np.stack([rows[row] for row in feeds["logit_rows"]])
 
 
-class GpuLikeRunner(ToyRunner):
-    """Takes drafts and runs one step ahead, with a GPU's rules on what may be read and when."""
+class GpuLike:
+    """Lets a runner take drafts and run ahead, by a GPU's rules on what may be read and when."""
 
     depth = 1
 
@@ -132,6 +132,10 @@ class GpuLikeRunner(ToyRunner):
         feeds = {name: np.array(values, np.int32) for name, values in indices.items()}
         [logits] = self.run(feeds | {"input_ids": np.array([token])})
         return logits, self.slots.pools and self.slots.pools[0].array[sequence.slot].copy()
+
+
+class GpuLikeRunner(GpuLike, ToyRunner):
+    pass
 
 
 class _GpuLikeStep:
