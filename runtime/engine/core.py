@@ -31,8 +31,9 @@ from ssmrt.runtime.types.limits import Statistics
 from ssmrt.runtime.types.results import Chunk, Usage
 from ssmrt.runtime.types.state import State
 
-# A step is held up for a mask until this long after it was asked for. Most take far less.
-_MASK_GRACE_SECONDS = 0.002
+# A step is held up for a mask until this long after it was asked for, or this share of a long
+# step. Most take far less, but on a CPU the masks of a large batch queue for its cores.
+_MASK_GRACE_SECONDS, _MASK_GRACE_SHARE = 0.002, 0.15
 # With nothing else to run the wait is longer, but new requests must still be noticed.
 _MASK_IDLE_SECONDS = 0.005
 # In a batch this small, a mask comes sooner than a step that forced tokens would make needless.
@@ -223,7 +224,7 @@ class EngineCore:
                 self.fail(sequence.group, error)
             row, first = row + rows, first + 1 + len(drafts)
         self._counts["draft_tokens"] += first - len(chunks)
-        self._collect_masks(may_idle=False)
+        self._collect_masks(step_seconds=time.perf_counter() - submitted.started)
         now = time.perf_counter()
         self._speculator.observe(chunks, step, submitted.outputs, now - submitted.started)
         if self._in_flight is not None:
@@ -280,12 +281,13 @@ class EngineCore:
         sequence.group.producer.put(chunk)
         return True
 
-    def _collect_masks(self, *, may_idle: bool) -> None:
+    def _collect_masks(self, *, step_seconds: float = 0, may_idle: bool = False) -> None:
         """Resumes the paused sequences whose matchers have answered, after a short wait."""
         running = self._scheduler.running
+        grace = max(_MASK_GRACE_SECONDS, _MASK_GRACE_SHARE * step_seconds)
         while paused := {s.matcher: s for s in running if s.paused and s.matcher is not None}:
             asked_at = max((m.asked_at or 0) if s.generated else 0 for m, s in paused.items())
-            seconds = asked_at + _MASK_GRACE_SECONDS - time.monotonic()
+            seconds = asked_at + grace - time.monotonic()
             if may_idle and len(paused) == len(running):
                 seconds = _MASK_IDLE_SECONDS
             answered = [paused[matcher] for matcher in wait_for_any(paused, seconds)]

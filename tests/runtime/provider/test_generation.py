@@ -163,6 +163,7 @@ def test_a_batch_under_schemas_runs_ahead(is_late, device, ahead, exported, monk
     sampling = Sampling(max_tokens=60, temperature=1, seed=1, json_schema=schema, n=7)
     with Generator(exported("mamba2"), "cpu", 1) as host:
         expected = host.generate("x = ", sampling)
+    monkeypatch.setattr(core, "_MASK_GRACE_SHARE", 0)
     monkeypatch.setattr(core, "_MASK_GRACE_SECONDS", 0 if is_late else 10)
     with Generator(exported("mamba2"), device) as gpu:
         assert gpu.generate("x = ", sampling) == expected
