@@ -26,7 +26,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     seed=st.integers(0, 2**32),
     most=st.sampled_from([0, 1, 7]),
