@@ -9,6 +9,14 @@
 
 namespace ssmrt::cuda {
 
+// Whether a problem's whole epilogue is a sum with another matrix that is like y.
+inline bool only_adds(const Gemm& gemm) {
+  const Epilogue& epilogue = gemm.epilogue;
+  return epilogue.function == Function::kNone && epilogue.scale == 1 &&
+         epilogue.combine == Combine::kAdd && gemm.other.type == gemm.y.type &&
+         gemm.other.stride >= gemm.n;
+}
+
 // Weights of any format, with the prologue and epilogue. It reads them once for every 8 rows.
 std::optional<Declined> gemv_declines(const Gemm& gemm, const Context& context);
 Fused run_gemv(const Gemm& gemm, const Context& context);
@@ -24,6 +32,12 @@ Fused run_gemm_conv_sm90(const Gemm& gemm, const Context& context);
 
 std::optional<Declined> gemm_gated_sm90_declines(const Gemm& gemm, const Context& context);
 Fused run_gemm_gated_sm90(const Gemm& gemm, const Context& context);
+
+// fp32 activations on unquantised weights, through split products.
+std::optional<Declined> gemm_split_sm80_declines(const Gemm& gemm, const Context& context);
+Fused run_gemm_split_sm80(const Gemm& gemm, const Context& context);
+std::optional<Declined> gemm_split_sm90_declines(const Gemm& gemm, const Context& context);
+Fused run_gemm_split_sm90(const Gemm& gemm, const Context& context);
 
 std::optional<Declined> qgemm_sm90_declines(const Gemm& gemm, const Context& context);
 Fused run_qgemm_sm90(const Gemm& gemm, const Context& context);

@@ -62,12 +62,13 @@ struct Map {
 
 struct Norm {
   const float* weight;
-  Words x, residual, gate, y, sum, scratch;
+  Words x, addend, residual, gate, y, sum, scratch;
   int groups, group_size;
   Divisor parts;  // the warps that share a group
   int part_size;
   float eps, inverse_size;
   bool norm_before_gate;
+  bool divides;  // or else a Gemv does, with the shares of the mean square in `scratch`
 };
 
 // `routes` gets the chosen experts, and then their weights.
@@ -90,9 +91,9 @@ struct Gemv {
   const char* weights[2];  // the second is optional
   const void* biases[2];
   void* output;  // optional: a tensor of the graph
-  int64_t expert_bytes;
   Convolution convolution;
   Words x, y, routes, partials;
+  Words squares;  // optional: the shares of a Norm that has left its divisor to this
   DType weight_type, bias_type, output_type;
   int n, first, end, k;
   int choices, halves, tiles;
@@ -100,6 +101,7 @@ struct Gemv {
   int piece_size;
   int routed_by;  // the number of the Route instruction
   Epilogue epilogue;
+  uint8_t finishers;  // the warps that have outputs to finish
   bool sums_choices;  // each choice then has its own x, and else its own y
 };
 
@@ -181,7 +183,6 @@ struct Control {
   int routed;  // one more than the number of the last Route instruction that is done
   int ring_at, slot_bytes;
   Sequence sequence;
-  long long* clocks;  // TEMP
 };
 
 struct Params {
@@ -191,8 +192,6 @@ struct Params {
   const int32_t *slot, *past_length;  // of the one sequence; each is optional
   uint32_t* mailbox;
   uint32_t* tags;  // each block's copy of the last step's tag
-  int in_flight, backoff;  // TEMP
-  long long* clocks;       // TEMP
 };
 
 }  // namespace ssmrt::cuda::persistent

@@ -63,7 +63,8 @@ class Mailbox {
     for (int i = 0; i < kCount; ++i) offsets[i] = vector.offset + at[i];
     if (vector.space == Space::kMailbox) return receive(offsets, values);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) load_floats(in_shared({Space::kShared, offsets[i]}), values[i]);
+    for (int i = 0; i < kCount; ++i)
+      load_floats(in_shared({Space::kShared, offsets[i]}), values[i]);
   }
 
  private:
@@ -79,11 +80,5 @@ class Mailbox {
   uint32_t* words_;
   uint32_t tag_;
 };
-
-// TEMP
-__device__ __forceinline__ void mark(int what) {
-  Control& c = control();
-  if (c.clocks && threadIdx.x == 0) *c.clocks++ = clock64() * 32 + what;
-}
 
 }  // namespace ssmrt::cuda::persistent

@@ -18,6 +18,8 @@ constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+constexpr int kFetchingWarp = 7;  // of the consumers, one that a small layer leaves idle
+
 // One warp starts the copy of an instruction into a queue.
 __device__ __forceinline__ void fetch(int queue, unsigned number) {
   const int lane = threadIdx.x % 32;
@@ -39,7 +41,7 @@ __device__ __forceinline__ void prefetch_share(const Prefetch& range, const Sequ
 }
 
 __device__ __forceinline__ void produce(const Params& params, int warp) {
-  TileProducer ring{{warp, warp}, params.in_flight};
+  TileProducer ring{{warp, warp}};
 #pragma unroll 1
   for (unsigned number = 0; number < params.count; ++number) {
     cp_async_wait<kQueued - 2>();
@@ -55,52 +57,47 @@ __device__ __forceinline__ void produce(const Params& params, int warp) {
 }
 
 // The consumers end instruction `number`. The next two are then in shared memory.
-__device__ __forceinline__ void end_instruction(unsigned number) {
-  const bool fetches = threadIdx.x >= kConsumers - 32;
+__device__ __forceinline__ void end_instruction(unsigned number, int warp) {
+  const bool fetches = warp == kFetchingWarp;
   if (fetches) cp_async_wait<kQueued - 3>();
-  const int was = int(instruction(number).kind);  // TEMP
   sync_consumers();
-  mark(was);  // TEMP
   if (fetches) fetch(0, number + kQueued);
 }
 
 // A Map, a Norm or a Gemv, or one of the first two and the Gemv that it feeds.
-__device__ __noinline__ TileConsumer run_layer(int number, TileConsumer ring) {
+__device__ __forceinline__ void run_layer(int number, int warp, TileConsumer& ring) {
   const Instruction& current = instruction(number);
   const Kind kind = current.kind;
   const bool multiplies = kind == Kind::kGemv || current.feeds_gemv;
   const Gemv& gemv = instruction(number + (kind != Kind::kGemv)).gemv;
   GemvRun run;
-  if (multiplies) run.prepare(gemv, ring);
-  mark(21);
-  if (kind == Kind::kNorm) run_norm(current.norm);
-  if (kind == Kind::kMap) run_map(current.map);
-  if (!multiplies) return ring;
-  if (kind != Kind::kGemv) end_instruction(number);
+  if (multiplies) run.prepare(gemv, warp, ring);
+  if (kind == Kind::kNorm) run_norm(current.norm, warp);
+  if (kind == Kind::kMap) run_map(current.map, warp);
+  if (!multiplies) return;
+  if (kind != Kind::kGemv) end_instruction(number, warp);
   run.multiply(gemv, ring);
   run.finish(gemv);
-  return ring;
 }
 
-// The instructions are not inlined, or the compiler would hoist the index arithmetic of all of them
-// out of this loop. They also initialise every variable: ptxas takes one that is set only on some
-// paths to be live around the whole loop, and then spills.
+// The instructions initialise every variable: ptxas takes one that is set only on some paths to be
+// live around this whole loop, and then spills.
 __device__ __forceinline__ void consume(const Params& params, int warp) {
   TileConsumer ring{{warp, warp}};
-  if (warp == kConsumerWarps - 1) fetch(0, kQueued - 1);
+  if (warp == kFetchingWarp) fetch(0, kQueued - 1);
 #pragma unroll 1
-  for (unsigned number = 0; number < params.count; end_instruction(number++)) {
+  for (unsigned number = 0; number < params.count; end_instruction(number++, warp)) {
     const Kind kind = instruction(number).kind;
     const bool feeds_gemv = instruction(number).feeds_gemv;
     if (kind == Kind::kGemv || kind == Kind::kNorm || kind == Kind::kMap) {
-      ring = run_layer(number, ring);
+      run_layer(number, warp, ring);
       number += feeds_gemv;
     } else if (kind == Kind::kSsd) {
-      run_ssd(number);
+      run_ssd(instruction(number).ssd, warp);
     } else if (kind == Kind::kRoute) {
-      run_route(number);
+      if (warp == 0) run_route(number);
     } else if (kind == Kind::kAttend) {
-      ring = run_attend(number, ring);
+      run_attend(number, ring);
     } else if (kind == Kind::kMerge) {
       run_merge(number);
     } else if (kind == Kind::kLoad) {
@@ -114,7 +111,8 @@ __device__ __forceinline__ void consume(const Params& params, int warp) {
 
 #endif
 
-__global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 1)
+    persistent_step(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const int warp = __shfl_sync(kFullMask, threadIdx.x / 32, 0);
   if (threadIdx.x < kSlots) {
@@ -122,17 +120,16 @@ __global__ void __launch_bounds__(kThreads, 1) persistent_step(const __grid_cons
     mbarrier_init(shared_address(control().empty + threadIdx.x), 1);
     fence_mbarrier_init();
   }
-  if (threadIdx.x == 32) {
+  if (threadIdx.x == kThreads - 1) {
     Control& own = control();
     own.instructions = params.instructions;
     own.count = params.count;
     own.mailbox = params.mailbox;
     own.tag = params.tags[blockIdx.x] ^ 1;
+    own.sequence = {params.slot ? *params.slot : 0, *params.past_length};
     own.routed = 0;
     own.ring_at = params.ring_at;
     own.slot_bytes = params.slot_bytes;
-    own.sequence = {params.slot ? *params.slot : 0, *params.past_length};
-    own.clocks = blockIdx.x == 5 ? params.clocks : nullptr;  // TEMP
   }
   for (int line = threadIdx.x * gridDim.x + blockIdx.x; line < 4 * params.count;
        line += kThreads * gridDim.x) {
@@ -175,8 +172,6 @@ Step::Step(const Program& program, const Context& context) {
              program.past_length,
              mailbox,
              mailbox + program.mailbox_words};
-  if (getenv("X_CLOCKS")) params_.clocks = (long long*)strtoull(getenv("X_CLOCKS"), 0, 10);  // TEMP
-  if (getenv("X_SAY")) printf("persistent: %d instructions, slot %d, ring at %d\n", params_.count, params_.slot_bytes, params_.ring_at), fflush(stdout);  // TEMP
 }
 
 void Step::launch(const Context& context) const {
@@ -185,13 +180,12 @@ void Step::launch(const Context& context) const {
   cudaLaunchAttribute cooperative = {cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = 1;
   const cudaLaunchConfig_t config{static_cast<unsigned>(context.device().sm_count),
-                                  kThreads, shared, context.stream(), &cooperative, 1};
-  Params params = params_;  // TEMP
-  params.in_flight = getenv("X_FLIGHT") ? atoi(getenv("X_FLIGHT")) : 8;  // TEMP
-  params.backoff = getenv("X_BACKOFF") ? atoi(getenv("X_BACKOFF")) : 0;  // TEMP
-  if (getenv("X_PLAIN") && atoi(getenv("X_PLAIN"))) cooperative.val.cooperative = 0;  // TEMP
-  if (getenv("X_CLOCKS")) params.clocks = (long long*)strtoull(getenv("X_CLOCKS"), 0, 10);  // TEMP
-  check(cudaLaunchKernelEx(&config, persistent_step, params), "launching a step");
+                                  kThreads,
+                                  shared,
+                                  context.stream(),
+                                  &cooperative,
+                                  1};
+  check(cudaLaunchKernelEx(&config, persistent_step, params_), "launching a step");
 }
 
 }  // namespace ssmrt::cuda::persistent
