@@ -117,9 +117,23 @@ void Builder::add(Step step) {
     is_result_known |= is_written && program[view].host;
   });
   if (!writes) return;
+  if (auto* map = std::get_if<ElementwiseStep>(&step); map && map->y.rank() > kMaxAxes) {
+    return add_in_slices(*map);
+  }
   if (!is_result_known) return program.steps.push_back(std::move(step));
   if (const auto* lookup = std::get_if<GatherStep>(&step)) return evaluate(program, *lookup);
   evaluate(program, std::get<ElementwiseStep>(std::move(step)));
+}
+
+// Tile and Resize add axes, and may have more than the kernel takes. This removes the shortest.
+void Builder::add_in_slices(const ElementwiseStep& step) {
+  const Ints& shape = step.y.shape;
+  const int64_t axis = std::min_element(shape.begin(), shape.end()) - shape.begin();
+  for (int64_t index = 0; index < shape[axis]; ++index) {
+    Step slice = step;
+    for_each_view(slice, [&](View& view, bool) { view = view.without_axis(axis, index); });
+    add(std::move(slice));
+  }
 }
 
 // Among equals, a computed one: its layout was chosen, where an input's or a weight's was given.

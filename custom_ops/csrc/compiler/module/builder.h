@@ -82,6 +82,7 @@ class Builder {
 
  private:
   View allocate(Place place, DType type, const Ints& shape, const Ints& order);
+  void add_in_slices(const ElementwiseStep& step);
   const View& largest(const std::vector<View>& views) const;
 
   int64_t bytes_left_;

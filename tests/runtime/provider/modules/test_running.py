@@ -159,6 +159,20 @@ def test_nearest_sampling_takes_a_position_that_rounding_moved_for_a_half(device
     check(net, [y], tmp_path / "g.onnx", device, reference=lambda *_: expected)
 
 
+def test_a_tile_may_need_more_axes_than_the_kernels_have(device, tmp_path):
+    net = Net()
+    check(net, [net.Tile(net.input(2, 2, 2, 3, 3), [2] * 5)], tmp_path / "g.onnx", device, 0)
+
+
+@pytest.mark.parametrize(("channels", "pools"), [(1, 0), (16, 2)])
+def test_a_large_maximum_is_taken_one_axis_at_a_time(channels, pools, device, tmp_path):
+    net = Net()
+    window = {"kernel_shape": [5, 7], "pads": [2, 3, 1, 0], "strides": [2, 1]}
+    y = net.MaxPool(net.input(2, channels, 12, 11), **window)
+    (region,) = check(net, [y], tmp_path / "g.onnx", device, 0).regions
+    assert region.steps.get("Pool", 0) == pools
+
+
 def test_outputs_may_be_constants_inputs_sizes_and_doubles(device, tmp_path):
     net = Net()
     x = net.input(2, 3)

@@ -6,6 +6,8 @@
 namespace ssmrt::module {
 namespace {
 
+constexpr int64_t kFewQueries = 16;
+
 // One input of one node.
 struct Edge {
   std::shared_ptr<const Site> site;
@@ -110,6 +112,11 @@ std::optional<View> lower_attention(const Site& in) {
     const Ints by_token{0, 2, 1, 3};
     step.inputs = {q.permuted(by_token), k.permuted({0, 3, 1, 2}), v.permuted(by_token)};
     step.inputs.resize(step.op->schema.inputs.size());
+    // With few queries, copying the keys or the values would take longer than the two GEMMs.
+    if (q.shape[2] < kFewQueries &&
+        !(step.row_stride(1, step.inputs[1]) && step.row_stride(2, step.inputs[2]))) {
+      continue;
+    }
     if (bias) {
       step.inputs[step.op->schema.input_index("bias")] = bounded_bias(in.build, compact(bias));
     }

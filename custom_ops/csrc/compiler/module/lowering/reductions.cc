@@ -111,17 +111,24 @@ View known_running_sums(Builder& build, const View& x) {
   return build.constant(x.type, x.shape, values);
 }
 
-// Along the last axis. Each round adds the elements that lie twice as far back as in the last.
+// Along the last axis. Those at odd positions are the running sums of pairs, and each of the others
+// is one more addition.
 View running_sums(Builder& build, const View& x) {
+  const int64_t axis = x.rank() - 1, size = x.shape.back(), pairs = size / 2, rest = (size - 1) / 2;
+  if (size == 1) return x;
   if (is_integer(x.type) && build.is_known(x)) return known_running_sums(build, x);
-  const int64_t axis = x.rank() - 1, size = x.shape.back();
-  View y = is_real(x.type) ? build.cast(x, DType::kFloat32) : x;
-  for (int64_t back = 1; back < size; back *= 2) {
-    const View sums = build.binary(Opcode::kAdd, y.sliced(axis, back, size - back),
-                                   y.sliced(axis, 0, size - back));
-    y = build.concat({y.sliced(axis, 0, back), sums}, axis);
-  }
-  return build.cast(y, x.type);
+  const DType wide = is_real(x.type) ? DType::kFloat32 : x.type;
+  const auto sum = [&](const View& a, const View& b) {
+    return build.binary(Opcode::kAdd, a, b, wide);
+  };
+  const View odd =
+      running_sums(build, sum(x.sliced(axis, 0, pairs, 2), x.sliced(axis, 1, pairs, 2)));
+  const View even = sum(odd.sliced(axis, 0, rest), x.sliced(axis, 2, rest, 2));
+  const View y = build.result(x.type, x.shape, x.order(), {x, odd, even});
+  build.copy(x.sliced(axis, 0, 1), y.sliced(axis, 0, 1));
+  build.copy(odd, y.sliced(axis, 1, pairs, 2));
+  build.copy(even, y.sliced(axis, 2, rest, 2));
+  return y;
 }
 
 void lower_cum_sum(const Site& in) {

@@ -44,11 +44,24 @@ bool repeats_evenly(const Ints& indices, int64_t size) {
   return factor > 0;
 }
 
-View interpolate(const Site& in, const View& x, int64_t axis, const std::vector<float>& positions) {
+// Each output along the axis is a weighted sum of `taps` inputs.
+View weigh(const Site& in, const View& x, int64_t axis, int64_t taps, const Ints& indices,
+           const std::vector<double>& weights) {
   Builder& build = in.build;
+  in.require(x.shape[axis] < INT32_MAX, "its input is too large");
+  const AlongAxes from = build.along(x, {axis});
+  Ints shape = x.shape, sizes = from.view.shape;
+  const Ints table{shape[axis] = sizes[1] = indices.size() / taps, taps};
+  const View y = build.temporary(x.type, shape, from.order());
+  build.add(InterpolateStep{from.view, y.permuted(from.order()).reshaped(sizes).value(),
+                            build.constant(DType::kInt32, table, indices),
+                            build.constant(DType::kFloat32, table, weights)});
+  return y;
+}
+
+View interpolate(const Site& in, const View& x, int64_t axis, const std::vector<float>& positions) {
   const bool is_cubic = in.node.text("mode", "nearest") == "cubic";
   const double a = in.node.real("cubic_coeff_a", -0.75f);
-  in.require(x.shape[axis] < INT32_MAX, "its input is too large");
   Ints indices;
   std::vector<double> weights;
   for (const float position : positions) {
@@ -59,14 +72,7 @@ View interpolate(const Site& in, const View& x, int64_t axis, const std::vector<
       weights.push_back(is_cubic ? cubic_weight(distance, a) : 1 - std::abs(distance));
     }
   }
-  const AlongAxes from = build.along(x, {axis});
-  Ints shape = x.shape, sizes = from.view.shape;
-  const Ints table{shape[axis] = sizes[1] = positions.size(), is_cubic ? 4 : 2};
-  const View y = build.temporary(x.type, shape, from.order());
-  build.add(InterpolateStep{from.view, y.permuted(from.order()).reshaped(sizes).value(),
-                            build.constant(DType::kInt32, table, indices),
-                            build.constant(DType::kFloat32, table, weights)});
-  return y;
+  return weigh(in, x, axis, is_cubic ? 4 : 2, indices, weights);
 }
 
 std::vector<ResizedAxis> resized_axes(const Site& in) {
@@ -117,7 +123,9 @@ void lower_resize(const Site& in) {
     for (const float position : positions) {
       indices.push_back(std::clamp<int64_t>(nearest_index(rounding, position), 0, axis.input - 1));
     }
-    if (repeats_evenly(indices, axis.input)) {
+    if (y.strides[at] == 1) {  // copies of single elements would be slower
+      y = weigh(in, y, at, 1, indices, std::vector<double>(indices.size(), 1));
+    } else if (repeats_evenly(indices, axis.input)) {
       factors[at] = axis.output / axis.input;
     } else {
       y = in.build.gather(y, at, indices);
