@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.rings import DEFERRED, ENTRIES, TOKENS, RingStep
+from benchmarks.state_accuracy import OPS, errors_after
 from ssmrt.runtime.native.kernel_log import logging_kernels
 from tests.custom_ops import problems
 from tests.custom_ops.batches import dense
@@ -84,7 +85,7 @@ class Scheduled:
         y = RingStep(self.memory, rows).run(self.op, y, self.arguments | packed).cpu()
         self.y.flatten(0, 1)[tokens[tokens >= 0]] = y[tokens >= 0]
 
-    def run_randomly(self, seed):
+    def run_randomly(self, seed, deferring=0.85):
         draw = random.Random(seed)
         while min(self.done) < self.length:
             moves, decodes = [], draw.random() < 0.7
@@ -93,7 +94,7 @@ class Scheduled:
                 sure = min(1 if decodes else draw.choice([0, 1, 1, 2, TOKENS]), left)
                 drafts = draw.choice([0, draw.randint(0, TOKENS - sure)]) if sure > decodes else 0
                 accepted = min(draw.randint(0, drafts), left - sure)
-                moves.append((slot, sure, accepted, drafts - accepted, draw.random() < 0.85))
+                moves.append((slot, sure, accepted, drafts - accepted, draw.random() < deferring))
             self.step(moves)
         return self.results()
 
@@ -133,7 +134,7 @@ def test_the_checkpoint_may_be_bf16(case):
 def test_the_cpu_gives_the_bits_of_plain_steps(case):
     make, sizes = CASES[case]
     call = make(dense(2, 24), **sizes)
-    actual = Scheduled(call, "cpu").run_randomly(case)
+    actual = Scheduled(call, "cpu").run_randomly(case, deferring=0)
     arguments, outputs = dict(call.arguments), []
     for t in range(24):
         token = {name: x[:, t : t + 1] for name, x in call.inputs.items() if name in call.op.row_axes}
@@ -157,3 +158,10 @@ def test_a_deferred_step_leaves_the_state_unwritten(case, torch_device):
     assert error_of(scheduled.y[1], scheduled.expected[0][1]) < TOLERANCES[FP32]
     for name in call.op.states:
         assert torch.equal(scheduled.arguments[name][1].cpu(), call.inputs[name][1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPS)
+def test_deferring_loses_no_accuracy_over_thousands_of_steps(name, torch_device):
+    plain, replayed = (errors_after(4096, name, torch_device, defers) for defers in (False, True))
+    assert replayed.output < 1.5 * plain.output and replayed.state < 1.5 * plain.state

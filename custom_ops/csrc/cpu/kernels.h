@@ -26,9 +26,23 @@ struct Context {
 // The instruction set whose kernels run: "scalar", "avx2", "avx512" or "neon".
 const char* simd_level();
 
+// One token of one sequence, after the entries of its ring. The state is only read, unless
+// `writes`.
+struct DeferredSsdStep {
+  struct Token {
+    Rows x, dt, B;
+  };
+
+  SsdScan op;
+  Token tokens[kRingTokens + 1];  // oldest first, each in its row 0; the last is the op's own
+  int count;
+  bool writes;
+};
+
 // Every op, and the kernels that are not ops of a model file.
 #define SSMRT_CPU_KERNELS(X)                          \
   SSMRT_OPS(X)                                        \
+  X(DeferredSsdStep, deferred_ssd_step)               \
   X(Gemm, linear)                                     \
   X(Pointwise, pointwise)                             \
   X(Sampling, sample)                                 \

@@ -3,10 +3,12 @@
 // away. An entry is a token's inputs as they were given.
 //
 // So the results are those of plain steps, bit for bit. That matters with quantised weights, where
-// the rounding of activations magnifies any difference.
+// the rounding of activations magnifies any difference. The exception is a Mamba-2 step that defers
+// the writing of its state, which has a kernel of its own.
 #include <array>
 #include <memory>
 
+#include "core/call.h"
 #include "cpu/tasks.h"
 
 namespace ssmrt::cpu {
@@ -70,6 +72,10 @@ class SequenceReplay {
   }
 
   void run() {
+    if constexpr (std::is_same_v<Op, SsdScan>) {
+      const bool is_deferring = cursor_.checkpoint == RingCursor::kDeferred || cursor_.held == kRingTokens;
+      if (is_deferring && cursor_.length == 1 && op_.state.in) return run_deferred();
+    }
     const int held = cursor_.held, sure = std::max<int>(cursor_.checkpoint, 0);
     const int before_wrap = std::min(held, kRingEntries - cursor_.first);
     if (cursor_.checkpoint == RingCursor::kDeferred) leave_pool();
@@ -104,17 +110,36 @@ class SequenceReplay {
     for (State* state : states_of(op_)) state->in = state->out;
   }
 
-  void replay_entries(int first, int end) {
-    if (first == end) return;
+  // The op on the ring's entries from `first` on.
+  Op on_entries(int first) const {
     Op op = op_;
     const char* next = entry(first);
     keep_state_inputs(op, [&](Rows& rows, int64_t width) {
       rows = {next, entry_bytes_ / size_of(op.type)};
       next += width * size_of(op.type);
     });
+    return op;
+  }
+
+  void replay_entries(int first, int end) {
+    if (first == end) return;
+    Op op = on_entries(first);
     const std::unique_ptr<char[]> unused(new char[(end - first) * entry_bytes_]);
     op.y = unused.get();
     advance(op, 0, end - first);
+  }
+
+  // The new token goes through the ring too, where it finds room even at a checkpoint.
+  void run_deferred() const {
+    const int32_t offsets[] = {cursor_.token, cursor_.token + 1};
+    DeferredSsdStep step{op_, {}, cursor_.held + 1, cursor_.checkpoint != RingCursor::kDeferred};
+    step.op.sequences = {1, 1, 1, offsets};
+    remember(0);
+    for (int i = 0; i < step.count; ++i) {
+      const Op token = on_entries(i);
+      step.tokens[i] = {token.x, token.dt, token.B};
+    }
+    cpu::run(step, context_);
   }
 
   void remember(int t) const {
@@ -139,6 +164,9 @@ class SequenceReplay {
 // With few sequences, the kernel divides each one among the threads instead.
 template <class Op>
 void replay(const Replay<Op>& problem, const Context& context) {
+  if (problem.op.state.type != DType::kFloat32) {
+    throw InvalidArgument("SSDScan: state must be fp32 on a CPU, but is bf16");
+  }
   const bool is_by_sequence = problem.ring.count >= context.threads;
   const Context inner = is_by_sequence ? Context{nullptr, nullptr, 1} : context;
   parallel_for(context, is_by_sequence ? context.threads : 1, problem.ring.count, [&](int64_t b) {

@@ -39,12 +39,13 @@ int64_t pages_of(const SsmrtContextOptions& options, const Signature& signature)
                   most_each * std::min(slots_of(options), kDefaultTokens));
 }
 
-// Deferring saves most writes of the state, which pays once memory bandwidth bounds a GPU's scan.
+// Deferring saves most writes of the state, which pays once memory bandwidth bounds the scan.
+// A few cores are bound by their loads' latency instead, and their stores cost nothing.
 PackingRules packing_rules(const Signature& signature, const graph::Options& options,
-                           const graph::Device& device) {
+                           const graph::Device& device, int threads) {
   const bool is_on_gpu = !device.is_in_host_memory(), pads = is_on_gpu && options.replay;
   constexpr int64_t kLeastElements = 1 << 22;  // of one layer's states in a step
-  const int64_t each = is_on_gpu ? signature.deferrable_elements : 0;
+  const int64_t each = is_on_gpu || threads >= 8 ? signature.deferrable_elements : 0;
   const int64_t by_size = each ? (kLeastElements + each - 1) / each : 0;
   return {options.defer_state < 0 ? by_size : options.defer_state, pads,
           pads && options.replay_prompts};
@@ -67,7 +68,7 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
       scratch_(device(), Block::kDevice, "sampling"),
       next_ids_(device(), Block::kDevice, "sampling"),
       inputs_(signature_, rings_,
-              packing_rules(signature_, executor_->compiled().options, device())),
+              packing_rules(signature_, executor_->compiled().options, device(), threads_of(options, device()))),
       flush_inputs_(signature_, rings_, {}),
       flush_uploads_(device(), Block::kStaging, "a step's indices"),
       threads_(threads_of(options, device())),

@@ -116,7 +116,9 @@ void Signature::add_rings(const graph::Program& program, bool is_on_gpu) {
   constexpr int32_t kMostDraftsWithoutRings = 15;
   std::map<int, RingLayout> found;
   int64_t deferrable = 0;
-  bool replays_cheaply = true;
+  // Deferring changes the rounding, which a CPU's quantised layers would magnify.
+  const auto is_quantized = [](const graph::Buffer& buffer) { return buffer.type == DType::kUInt8; };
+  bool may_defer = is_on_gpu || std::none_of(program.buffers.begin(), program.buffers.end(), is_quantized);
   for (const graph::Step& step : program.steps) {
     const auto* call = std::get_if<graph::OpStep>(&step);
     if (!call || !call->input("offsets")) continue;
@@ -137,12 +139,14 @@ void Signature::add_rings(const graph::Program& program, bool is_on_gpu) {
       return;
     }
     found[program[state].port] = *layout;
-    // Mamba-1 pays an exponential for each element of every entry, and MIMO two terms for each rank.
-    replays_cheaply &= !call->is("SelectiveScan") && !(call->is("Mamba3Scan") && row_shape("B")[0] > 1);
-    if (!call->is("CausalConv1d")) deferrable = std::max(deferrable, state.width());
+    if (call->is("CausalConv1d")) continue;
+    // Mamba-1 would pay an exponential for each element of every entry, and MIMO two terms a rank.
+    const bool is_siso = call->is("Mamba3Scan") && row_shape("B")[0] == 1;
+    may_defer &= call->is("SSDScan") || (is_on_gpu && (is_siso || call->is("GatedDeltaRule")));
+    deferrable = std::max(deferrable, state.width());
   }
   rings = std::move(found);
-  deferrable_elements = replays_cheaply ? deferrable : 0;
+  deferrable_elements = may_defer ? deferrable : 0;
   for (const auto& [port, layout] : rings) info.ring_bytes += layout.slot_floats * sizeof(float);
   info.max_drafts = rings.empty() ? kMostDraftsWithoutRings : kRingTokens - 1;
 }

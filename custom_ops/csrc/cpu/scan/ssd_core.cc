@@ -170,5 +170,27 @@ void SsdStep::operator()(float decay, const float* from, float* to) const {
     dot_rows(rank - 1, head_dim, d_state, c[1], c.pitch(), to, d_state, y[1], y.pitch());
 }
 
+void SsdStep::read(const float* state) const {
+  const int64_t quarter = ceil_div(head_dim, 4);
+  const float* const reader = c[0];
+  fill(y[0], head_dim, 0.0f);
+  for (int64_t p = 0; p < quarter; ++p) {
+    int64_t rows[4];  // past the end, the last one again
+    for (int r = 0; r < 4; ++r) rows[r] = std::min(p + r * quarter, head_dim - 1);
+    Vec sums[4] = {zeros(), zeros(), zeros(), zeros()};
+    for_each_vector(d_state, [&](int64_t n, int64_t count) SSMRT_INLINE_LAMBDA {
+      SSMRT_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        const float* at = state + rows[r] * d_state + n;
+        prefetch_stream(at);
+        sums[r] = hn::MulAdd(load(at, count), load(reader + n), sums[r]);
+      }
+    });
+    float outputs[4];
+    store_lane_sums(sums, outputs, 4);
+    for (int r = 0; r < 4; ++r) y[0][rows[r]] = outputs[r];
+  }
+}
+
 }  // namespace ssmrt::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

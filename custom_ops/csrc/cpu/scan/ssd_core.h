@@ -90,6 +90,8 @@ struct SsdStep {
 
   // `from` is null for zeros, and may be `to`.
   void operator()(float decay, const float* from, float* to) const;
+  // Only y_0 = state c_0.
+  void read(const float* state) const;
 };
 
 }  // namespace ssmrt::cpu::HWY_NAMESPACE

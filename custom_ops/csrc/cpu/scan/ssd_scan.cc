@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/call.h"
+#include "cpu/gemm/matmul.h"
 #include "cpu/scan/ssd_core.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/math.h"
@@ -36,6 +37,38 @@ class SsdBlock {
     chunk_size == 0 || end_ - start_ <= kMostSteps ? scan_by_steps() : scan_by_chunks(chunk_size);
   }
 
+  // S = decay S0 + sum_i x_i b_i^T, with each x weighted by its time step and its decay since.
+  // Unless S is written, y = decay (S0 c) + sum_i (b_i . c) x_i needs no store to the state.
+  void step_deferred(const DeferredSsdStep& step) const {
+    const int64_t size = op_.head_dim, d_state = op_.d_state, count = step.count;
+    const Tile x(count + 1, size), y(1, size), b(count, d_state), c(1, d_state);
+    const Tile steps(count, heads_.size()), scores(1, count);
+    for (int64_t i = 0; i < count; ++i) {
+      Input(op_.type, step.tokens[i].B).read(0, group_column_, d_state, b[i]);
+      read_steps(step.tokens[i].dt, 0, steps[i]);
+    }
+    C_.read(start_, group_column_, d_state, c[0]);
+    dot_rows(1, count, d_state, c[0], 0, b[0], b.pitch(), scores[0], 0);
+    for (int64_t h = 0; h < heads_.size(); ++h) {
+      const int64_t head = heads_.begin + h;
+      float log_decay = 0, decay = 1;
+      for (int64_t i = count - 1; i >= 0; --i) {
+        Input(op_.type, step.tokens[i].x).read(0, head * size, size, x[i]);
+        scale(x[i], size, steps[i][h] * decay, x[i]);
+        decay = std::exp(log_decay += steps[i][h] * op_.A[head]);
+      }
+      const SsdStep whole{size, d_state, count, 1, x, b, c, y};
+      if (step.writes) {
+        whole(decay, before_ + h * state_size_, after_ + h * state_size_);
+      } else {
+        whole.read(before_ + h * state_size_);
+        multiply(1, size, count, as_is(scores[0], 0), x[0], x.pitch(), y[0], 0, {Onto::kScaled, &decay});
+      }
+      x_.read(start_, head * size, size, x[count]);
+      finish(start_, head, x[count], y[0]);
+    }
+  }
+
  private:
   // In reverse, rows start_ to end_ of the result are the sequence's tokens from last to first.
   Rows in_order(const Rows& rows) const {
@@ -45,9 +78,10 @@ class SsdBlock {
   Rows y_in_order() const { return in_order({op_.y, op_.heads * op_.head_dim}); }
 
   // The time step of each of the block's heads at one token.
-  void read_steps(int64_t token, float* steps) const {
+  void read_steps(int64_t token, float* steps) const { read_steps(in_order(op_.dt), token, steps); }
+  void read_steps(const Rows& dt, int64_t token, float* steps) const {
     const int64_t count = heads_.size();
-    Input(op_.type, in_order(op_.dt)).read(token, heads_.begin, count, steps);
+    Input(op_.type, dt).read(token, heads_.begin, count, steps);
     for (int64_t h = 0; h < count; h += kLanes) {
       Vec step = hn::Add(load(steps + h), load_or(op_.dt_bias, heads_.begin + h, count - h, 0.0f));
       if (op_.dt_softplus) step = softplus(step);
@@ -136,6 +170,11 @@ void run_ssd(const SsdScan& op, const Context& context) {
 }
 
 }  // namespace
+
+void deferred_ssd_step(const DeferredSsdStep& step, const Context& context) {
+  for_each_head_block(step.op, context,
+                      [&](const HeadBlock& block) { SsdBlock(step.op, block).step_deferred(step); });
+}
 
 void ssd_scan(const SsdScan& op, const Context& context) {
   if (op.state.type != DType::kFloat32)
