@@ -26,6 +26,7 @@ _FIRST_THAT_BORROWS = (1, 31)
 
 _FATAL_ONLY = 4  # onnxruntime would also print every error that it raises
 _MAX_THREADS = 1024
+_FOLDING_LIMIT_KEY = "optimization.constant_folding_max_output_size_in_bytes"
 # A region ends by waiting for the GPU, which takes as long as launching a few nodes does.
 _LEAST_NODES_BESIDE_CUDA = 6
 _CUDA_DEFAULT_STREAM = 1  # cudaStreamLegacy
@@ -114,6 +115,9 @@ def _options(file: ModelFile, device: Device, settings: SessionSettings) -> ort.
     if file.language is not None or file.task is not None or device.target is not None:
         # A plan is kept for every set of input shapes, and a server meets new ones for ever.
         options.enable_mem_pattern = False
+    if file.language is not None:
+        # Past its own limit, onnxruntime would cast a 16-bit weight to fp32 again in every run.
+        options.add_session_config_entry(_FOLDING_LIMIT_KEY, str(max(2 * file.size, 1 << 30)))
     if device.flushes_denormals(file):
         options.add_session_config_entry(denormals.SESSION_KEY, "1")
     if settings.record_placement:

@@ -1,6 +1,7 @@
 #include "executor/executor.h"
 
 #include "compiler/lowering/lowering.h"
+#include "ops/gemv_limits.h"
 
 namespace ssmrt::graph {
 namespace {
@@ -11,13 +12,19 @@ Variant fused(Program program, RuleCounts matches, std::initializer_list<Stage> 
   return Variant(std::move(program), std::move(matches));
 }
 
-// Every block of a GPU's GEMV repeats the prologue for every token. On an H200, at five tokens, that
-// beats separate kernels for inputs of 1536, and loses to them for inputs of 3584.
-bool gemv_suits_eight_tokens(const Program& program) {
-  return std::all_of(program.steps.begin(), program.steps.end(), [](const Step& step) {
+// The most tokens, from 4 to 8, that suit the GEMV kernel in every layer that has no other choice.
+// A plain 16-bit layer can leave its norm to a kernel of its own.
+int64_t few_tokens_on_gpu(const Program& program) {
+  int64_t widest = 1;
+  for (const Step& step : program.steps) {
     const auto* layer = std::get_if<LinearStep>(&step);
-    return !layer || layer->x.width() <= 2048;
-  });
+    if (!layer) continue;
+    const DType type = program[layer->x].type;
+    const bool can_separate = layer->normalises && layer->epilogue.is_identity() && !layer->convolution &&
+                              type != DType::kFloat32 && program[layer->weight].type == type;
+    if (!can_separate) widest = std::max(widest, layer->x.width());
+  }
+  return std::clamp<int64_t>(kMostGemvInputs / widest, 4, 8);
 }
 
 }  // namespace
@@ -36,7 +43,7 @@ Compiled::Compiled(const Source& source, const Options& given, Device& device)
                       {Stage::kGpuFirst, Stage::kFew, Stage::kGpuLast}, options)),
       weights(device, {&many.program, &few.program}, options.borrow_weights) {
   if (options.is_few_tokens_given) return;
-  if (device.is_in_host_memory() || gemv_suits_eight_tokens(few.program)) options.few_tokens = 8;
+  options.few_tokens = device.is_in_host_memory() ? 8 : few_tokens_on_gpu(few.program);
 }
 
 Executor::Executor(const Source& source, const Options& options, Device& device)

@@ -23,8 +23,8 @@ Row = NDArray[np.uint8]
 """One slot or page of every pool that has them, end to end."""
 
 
-class SavedSlot(Protocol):
-    """A copy of a slot: a `Row`, or a buffer in a GPU's memory."""
+class SavedRow(Protocol):
+    """A copy of a slot or a page: a `Row`, or a buffer in a GPU's memory."""
 
     @property
     def nbytes(self) -> int: ...
@@ -36,8 +36,8 @@ class Snapshot:
 
     key: bytes
     """Those tokens, as int32."""
-    slot: SavedSlot | None
-    pages: tuple[Row, ...]
+    slot: SavedRow | None
+    pages: tuple[SavedRow, ...]
     logits: NDArray[np.float32] | None = None
     """After the last token, if known. They let a repeated prompt skip the model altogether."""
     scope: bytes = b""
@@ -128,8 +128,13 @@ class PrefixCache:
             self._page_holders[id(page)] += 1
             if self._page_holders[id(page)] == 1:
                 self.nbytes += page.nbytes
-        while self.nbytes > self.capacity:
+        self.make_room(0)
+
+    def make_room(self, nbytes: int) -> bool:
+        """Drops snapshots until this many more bytes fit, unless they never would."""
+        while self.capacity - self.nbytes < nbytes <= self.capacity:
             self._remove(*next(iter(self._snapshots)))
+        return nbytes <= self.capacity
 
     def clear(self) -> None:
         for place in list(self._snapshots):

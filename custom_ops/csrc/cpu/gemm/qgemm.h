@@ -4,17 +4,24 @@
 #include <memory>
 
 #include "core/quantized_matrix.h"
+#include "cpu/level.h"
 #include "cpu/simd/simd.h"
 #include "cpu/tasks.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ssmrt::cpu::HWY_NAMESPACE {
 
-// The instructions that multiply bytes. Both give the same integers.
+// The instructions that multiply bytes. All give the same integers.
 enum class ByteProduct {
+  kMatrix,  // Arm's i8mm; see has_byte_matrix_product()
   kDot,    // VNNI or Arm's dot product; see has_byte_dot_product()
   kPairs,  // through 16-bit sums of pairs, which every processor has
 };
+
+inline ByteProduct best_byte_product() {
+  if (has_byte_matrix_product()) return ByteProduct::kMatrix;
+  return has_byte_dot_product() ? ByteProduct::kDot : ByteProduct::kPairs;
+}
 
 // One token's quantised inputs to one tile.
 struct QuantizedInputs {

@@ -7,6 +7,7 @@
 #include "cuda/runtime/nvtx.h"
 #include "cuda/runtime/timer.h"
 #include "ops/gemm_unfused.h"
+#include "ops/gemv_limits.h"
 #include "tune/tuner.h"
 
 namespace ssmrt::cuda {
@@ -14,11 +15,22 @@ namespace {
 
 bool has_few_rows(const Gemm& gemm, const Context& context) { return gemm.m <= context.few_tokens; }
 
+// The other kernels for fp32 are slow to start, so it pays to fill one pass of 8 rows.
+bool gemv_suits(const Gemm& gemm, const Context& context) {
+  const bool is_dense_fp32 = gemm.x.type == DType::kFloat32 && !gemm.quantized.data;
+  return has_few_rows(gemm, context) || (is_dense_fp32 && gemm.m <= 8);
+}
+
 // From K = 2560, cuBLASLt and a separate convolution are as fast.
 bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; }
 
 // It needs enough rows for large tiles, and its gain shrinks as K grows.
 bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 1024; }
+
+// With few rows, their tiles leave most of the GPU idle, and cuBLASLt's fp32 kernels are faster.
+bool gemm_split_suits(const Gemm& gemm, const Context&) {
+  return gemm.weight_type() != DType::kFloat32 || gemm.m * gemm.n >= 1 << 15;
+}
 
 std::optional<Declined> needs_dense(const Gemm& gemm, const Context&) {
   return gemm.quantized.data ? std::optional(Declined::kType) : std::nullopt;
@@ -38,7 +50,7 @@ Fused run_sm80(const Gemm& gemm, const Context& context) {
 }
 
 std::optional<Declined> cublaslt_declines(const Gemm& gemm, const Context& context) {
-  if (gemm.quantized.data) return Declined::kType;
+  if (gemm.quantized.data || gemm.weight_type() != gemm.x.type) return Declined::kType;
   if (!gemm.is_plain()) return Declined::kOption;
   if (!context.cublaslt) return Declined::kLibrary;
   return std::nullopt;
@@ -71,11 +83,39 @@ Fused run_dequantize_cublaslt(const Gemm& gemm, const Context& context) {
   return run_sm80<RowTile::kMany>(gemm, context);
 }
 
+Gemm after_norm(Gemm gemm, void* normalised) {
+  gemm.x = {normalised, gemm.x.type, gemm.k};
+  gemm.norm = {};
+  return gemm;
+}
+
+std::optional<Declined> separate_norm_declines(const Gemm& gemm, const Context& context) {
+  if (!gemm.norm.present) return Declined::kOption;
+  if (gemm.x.type == DType::kFloat32) return Declined::kType;
+  return cublaslt_declines(after_norm(gemm, nullptr), context);
+}
+
+// At five rows of 5120 on an H200, the GEMV kernel takes 26 us and these two take 12.
+bool separate_norm_suits(const Gemm& gemm, const Context&) {
+  return gemm.m > 4 && gemm.m * gemm.k > kMostGemvInputs;
+}
+
+Fused run_separate_norm(const Gemm& gemm, const Context& context) {
+  void* const normalised = context.scratch<char>(gemm.m * gemm.k * size_of(gemm.x.type));
+  run(gemm.norm_into(normalised), context);
+  const Gemm rest = after_norm(gemm, normalised);
+  if (gemm_small_m_sm90_declines(rest, context)) return run_cublaslt(rest, context);
+  return run_gemm_small_m_sm90(rest, context);
+}
+
 constexpr Candidate<Gemm, Context, Fused> kCandidates[] = {
-    {"gemv", run_gemv, gemv_declines, has_few_rows},
+    {"separate_norm", run_separate_norm, separate_norm_declines, separate_norm_suits},
+    {"gemv", run_gemv, gemv_declines, gemv_suits},
     {"gemm_conv_sm90", run_gemm_conv_sm90, gemm_conv_sm90_declines, gemm_conv_suits},
     {"gemm_gated_sm90", run_gemm_gated_sm90, gemm_gated_sm90_declines, gemm_gated_suits},
     {"gemm_small_m_sm90", run_gemm_small_m_sm90, gemm_small_m_sm90_declines},
+    {"gemm_split_sm90", run_gemm_split_sm90, gemm_split_sm90_declines, gemm_split_suits},
+    {"gemm_split_sm80", run_gemm_split_sm80, gemm_split_sm80_declines, gemm_split_suits},
     {"cublaslt", run_cublaslt, cublaslt_declines, cublaslt_suits},
     {"dequantize_cublaslt", run_dequantize_cublaslt, dequantize_cublaslt_declines,
      dequantize_cublaslt_suits},
@@ -88,6 +128,7 @@ constexpr Candidate<Gemm, Context, Fused> kCandidates[] = {
 std::string bucket_of(const Gemm& gemm) {
   Bucket bucket(gemm.x.type);
   if (gemm.quantized.data) bucket.exact("bits", gemm.quantized.bits);
+  bucket.weights(gemm.weight_type(), gemm.x.type);
   bucket.exact("n", gemm.n).exact("k", gemm.k).rounded("m", gemm.m);
   bucket.flag("norm", gemm.norm.present).flag("bias", gemm.projection.bias);
   bucket.flag("gated", gemm.second.weight).flag("epilogue", !gemm.epilogue.is_identity());

@@ -69,12 +69,13 @@ class RowStream {
  public:
   using Row = Columns<kVectors>;
 
-  // `first` counts the rows of a slot's state, and `rows` is a multiple of kBatchRows.
+  // `first` counts the rows of a slot's state, and `rows` is a multiple of kBatchRows. The first
+  // rows are prefetched at once, and the later ones only if it `looks_ahead`.
   __device__ __forceinline__ RowStream(const State& state, const RingCursor& cursor, int first,
-                                       int rows, int width, int ahead)
-      : state_(state), cursor_(cursor), rows_(rows), width_(width), ahead_(ahead),
+                                       int rows, int width, int looks_ahead)
+      : state_(state), cursor_(cursor), rows_(rows), width_(width), looks_ahead_(looks_ahead == 1 || (looks_ahead == 2 && cursor.checkpoint > 0)),
         at_(cursor.slot * state.row_size + int64_t{first} * width) {
-    if (ahead) prefetch(0, 4096);
+    prefetch(0, kAheadBytes);
   }
 
   // Lane 4 j + b owns row j of batch b, which is where a batch's sums end up.
@@ -106,7 +107,7 @@ class RowStream {
       const int64_t at = at_ + batch * kBatchRows * width_;
       Row S[kBatchRows];
       load(static_cast<const Stored*>(state_.in) + at, S);
-      if (ahead_ > 4096) prefetch(4096 + batch * batch_bytes, batch_bytes);
+      if (looks_ahead_) prefetch(kAheadBytes + batch * batch_bytes, batch_bytes);
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
         float shares[kBatchRows];
@@ -136,6 +137,7 @@ class RowStream {
   }
 
  private:
+  static constexpr int kAheadBytes = 32 * 128;  // a cache line for each lane
   using Words = std::conditional_t<sizeof(Stored) == 4, uint4, uint2>;
 
   __device__ __forceinline__ void prefetch(int first, int bytes) const {
@@ -203,7 +205,8 @@ class RowStream {
 
   const State& state_;
   const RingCursor cursor_;
-  const int rows_, width_, ahead_;
+  const int rows_, width_;
+  const bool looks_ahead_;
   const int64_t at_;
 };
 

@@ -271,7 +271,7 @@ void launch_step(void (*kernel)(Replay<Op>, Plan), const Replay<Op>& problem, in
   const int64_t blocks = int64_t{problem.ring.count} * heads * slices;
   const char* knob = std::getenv("REPLAY_AHEAD");
   const Plan plan{FastDivmod(slices), FastDivmod(heads), FastDivmod(heads / groups), rows, width,
-                  blocks <= kBlocksPerSm * context.device().sm_count, knob && *knob ? std::atoi(knob) : 4096};
+                  blocks <= kBlocksPerSm * context.device().sm_count, blocks <= kBlocksPerSm * context.device().sm_count ? 1 : knob && *knob ? std::atoi(knob) : 0};
   launch_pdl(kernel, blocks, kThreads, 0, context, problem, plan);
 }
 

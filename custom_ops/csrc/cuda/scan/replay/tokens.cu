@@ -2,10 +2,8 @@
 //
 // A block owns up to 64 rows of one head, in registers. While their loads are in flight, its warps
 // stage the ring's entries and the new tokens in shared memory. It then takes the entries in order,
-// with the arithmetic of a plain step, so an fp32 state does not depend on when it is written.
-// Reading the state bounds a step of one token: four entries on average use half of the FMA rate.
-#include <cstdlib>
-
+// as plain steps would. The rate of instructions bounds a large batch. Latency bounds a small one,
+// which therefore gets one row for each thread.
 #include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/scan/delta/gates.cuh"
@@ -253,11 +251,6 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
   }
 }
 
-int knob(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value && *value ? std::atoi(value) : otherwise;
-}
-
 template <class Rule, class Stored>
 void launch_scan(const Replay<typename Rule::Op>& problem, int groups, int rows, int width,
                  const Context& context) {
@@ -280,10 +273,9 @@ void run_scan(const Replay<Op>& problem, int groups, int rows, int width, const 
   auto launch = width <= 128 ? launch_scan<Rule<StateTile<16, 4, Stored>>, Stored>
                              : launch_scan<Rule<StateTile<32, 4, Stored>>, Stored>;
   if constexpr (std::is_same_v<Stored, float>) {
-    const int64_t all_rows = problem.ring.count * problem.op.heads * rows;
-    const int thin = knob("REPLAY_ROWS", all_rows <= 24 * context.device().sm_count ? 1 : all_rows <= 64 * context.device().sm_count ? 2 : 4);
-    if (width <= 128 && thin == 1) launch = launch_scan<Rule<StateTile<16, 1>>, float>;
-    if (width <= 128 && thin == 2) launch = launch_scan<Rule<StateTile<16, 2>>, float>;
+    // On an H200, five tokens of 24 or 80 heads take 5 us this way, and 7 with four rows a thread.
+    const bool is_small = problem.ring.count * problem.op.heads * rows <= 64 * context.device().sm_count;
+    if (width <= 128 && is_small) launch = launch_scan<Rule<StateTile<16, 1>>, float>;
   }
   launch(problem, groups, rows, width, context);
 }
