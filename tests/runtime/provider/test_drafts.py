@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from benchmarks.batch_steps import Chunk, Steps
-from ssmrt.runtime import InferenceError
+from ssmrt.runtime import Generator, InferenceError, Limits, Sampling, State
 from ssmrt.runtime.format.metadata import GenerationDefaults, LanguageMetadata, write_metadata
 from ssmrt.runtime.native import binding, handles
 from tests.runtime.provider.graphs import BF16, FP32, Graph, assert_close, onnx_type
+from tests.runtime.provider.test_steps import HYBRID
 
 WIDTH, HEADS, SIZE, VOCABULARY, PAGE = 64, 4, 16, 96, 16
 SLOTS, LONGEST = 12, 256
@@ -236,3 +237,19 @@ def test_drafts_that_cannot_be_undone_are_refused_and_nothing_changes(device, tm
     with pytest.raises(InferenceError, match="its length cannot be 3"):
         steps.context.truncate(0, 3)
     assert_close(steps.logits([Chunk(0, 13, [13])])[0], verified[3:], 1e-4)
+
+
+def test_the_engine_forks_saves_and_resumes_deferred_states(device, tmp_path):
+    def conversations(options, **limits):
+        greedy = Sampling(max_tokens=13, temperature=0, ignore_end_tokens=True)
+        with Generator(HYBRID, device + options, 1, limits=Limits(**limits)) as generator:
+            requests = [generator.submit([slot + 1] * (3 + 7 * slot), greedy) for slot in range(3)]
+            replies = [request.result().token_ids for request in requests]
+            cached = generator.generate([1] * 3 + replies[0] + list(range(12)), greedy)
+            kept = generator.generate([5, 6, 7], greedy, keep_state=True)
+            kept.state.save(tmp_path / "state")
+            resumed = generator.generate([8, 9], greedy, state=State.load(tmp_path / "state"))
+        return [*replies, cached.token_ids, resumed.token_ids]
+
+    plain = conversations(",defer_state=0", draft_tokens=0, cache_bytes=0)
+    assert conversations(",defer_state=1") == plain

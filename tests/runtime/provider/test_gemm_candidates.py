@@ -102,6 +102,18 @@ def test_candidates_compute_the_prologue_and_epilogue(kernel, dtype, bits, tmp_p
     assert_close(found, [silu(layer(x))], TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(("tokens", "kernel"), [(4, "gemv"), (5, "separate_norm")])
+def test_a_wide_layers_norm_is_separate_from_five_tokens_on(tokens, kernel, tmp_path):
+    g = Graph(5120, BF16)
+    y, layer = project(g, g.RMSNorm(g.x, domain="ai.ssmrt"), 5120, 72, None)
+    path, feeds = g.save(tmp_path / "g.onnx", y), g.feeds(tokens)
+    with Session(path, "ssmrt:cuda", 1) as session:
+        found = session.run(feeds).values()
+    x = feeds["x"].astype(float)
+    assert_close(found, [layer(x / np.sqrt(np.mean(x * x, -1, keepdims=True)))], TOLERANCES[BF16])
+    assert choice_for(path, feeds).kernel == kernel
+
+
 @pytest.mark.parametrize("kernel", ["gemm_conv_sm90", "cublaslt", "gemv", "general"])
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize("k", [136, 2560])
