@@ -3,7 +3,8 @@
 #include "cuda/module/conv/candidates.h"
 #include "cuda/module/kernels.h"
 #include "cuda/runtime/nvtx.h"
-#include "cuda/runtime/tuned.h"
+#include "cuda/runtime/timer.h"
+#include "tune/tuner.h"
 
 namespace ssmrt::cuda {
 namespace conv {
@@ -19,24 +20,78 @@ std::optional<int64_t> pixel_stride(const Strided& tensor, int64_t batch, int64_
 
 namespace {
 
-template <WarpTile kTile>
+template <BlockTile kTile>
 void run_implicit(const Conv& conv, const Context& context) {
   run_implicit_gemm(conv, kTile, context);
 }
 
-// Whether tiles of this size give each SM kWarps warps.
-template <int kRows, int kColumns, int kWarps>
-bool fills_gpu(const Conv& conv, const Context& context) {
-  const Filter& filter = conv.filter;
-  return filter.outputs / filter.groups > kColumns - 32 &&
-         pixels_of(conv) * filter.outputs >=
-             int64_t{kRows} * kColumns * kWarps * context.device().sm_count;
+template <BlockTile kTile>
+std::optional<Declined> implicit_declines(const Conv& conv, const Context&) {
+  if (conv.input_scale.data && !implicit_gemm_scales(conv, kTile)) return Declined::kTooLarge;
+  return std::nullopt;
 }
 
-constexpr Candidate<Conv, Context> kCandidates[] = {
-    {"implicit_gemm_32x64", run_implicit<WarpTile::k32x64>, nullptr, fills_gpu<32, 64, 6>},
-    {"implicit_gemm_32x32", run_implicit<WarpTile::k32x32>, nullptr, fills_gpu<32, 32, 4>},
-    {"implicit_gemm_16x32", run_implicit<WarpTile::k16x32>},
+// Whether tiles of this size are mostly used, and give each SM kHalves / 2 blocks.
+template <int kRows, int kColumns, int kHalves>
+bool fills_gpu(const Conv& conv, const Context& context) {
+  const Filter& filter = conv.filter;
+  const int64_t outputs = filter.outputs / filter.groups, across = (outputs - 1) / kColumns + 1;
+  return across * kColumns - outputs < std::max<int64_t>(32, outputs / 4) &&
+         pixels_of(conv) / kRows * across * filter.groups >=
+             kHalves * context.device().sm_count / 2;
+}
+
+template <Weights kWeights>
+void run_sm90(const Conv& conv, const Context& context) {
+  run_gemm_sm90(conv, kWeights, context);
+}
+
+template <Weights kWeights>
+std::optional<Declined> sm90_declines(const Conv& conv, const Context& context) {
+  return gemm_sm90_declines(conv, kWeights, context.device());
+}
+
+// Each of its steps has more latency than a round of the implicit GEMM, which wins on small layers.
+bool sm90_suits(const Conv& conv, const Context&) {
+  const Filter& filter = conv.filter;
+  const bool is_deep = !conv.input_scale.data && filter.inputs * taps_of(filter) > 1024;
+  return is_deep || pixels_of(conv) * filter.outputs >= 80000;
+}
+
+bool resident_suits(const Conv& conv, const Context& context) {
+  return sm90_suits(conv, context) && resident_weights_suit(conv, context.device());
+}
+
+// Hopper has its own kernels for 16 bits, and TF32 is no faster than fp32 on consumer cards.
+bool cublaslt_suits(const Conv& conv, const Context& context) {
+  const Filter& filter = conv.filter;
+  const Device& device = context.device();
+  const bool has_fast_tf32 = device.architecture % 10 == 0 && device.architecture < 120;
+  if (filter.type == DType::kFloat32 ? has_fast_tf32 : device.hopper) return false;
+  return pixels_of(conv) >= 1024 && std::min(filter.inputs, filter.outputs) >= 256;
+}
+
+constexpr Candidate<Conv, Context> kDenseCandidates[] = {
+    {"resident_gemm_sm90", run_sm90<Weights::kResident>, sm90_declines<Weights::kResident>,
+     resident_suits},
+    {"streamed_gemm_sm90", run_sm90<Weights::kStreamed>, sm90_declines<Weights::kStreamed>,
+     sm90_suits},
+    {"cublaslt", run_cublaslt, cublaslt_declines, cublaslt_suits},
+    {"implicit_gemm_128x64", run_implicit<BlockTile::k128x64>,
+     implicit_declines<BlockTile::k128x64>, fills_gpu<128, 64, 3>},
+    {"implicit_gemm_64x32", run_implicit<BlockTile::k64x32>, implicit_declines<BlockTile::k64x32>,
+     fills_gpu<64, 32, 1>},
+    {"implicit_gemm_16x32", run_implicit<BlockTile::k16x32>},
+};
+
+bool patch_suits(const Conv& conv, const Context& context) {
+  return conv.filter.rows.taps == 1 ||
+         pixels_of(conv) * conv.filter.outputs <= 8192 * context.device().sm_count;
+}
+
+constexpr Candidate<Conv, Context> kDepthwiseCandidates[] = {
+    {"depthwise_patch", run_depthwise_patch, depthwise_patch_declines, patch_suits},
+    {"depthwise_op", run_depthwise_op},
 };
 
 std::string bucket_of(const Conv& conv) {
@@ -48,33 +103,39 @@ std::string bucket_of(const Conv& conv) {
     bucket.exact("taps", taps_of(filter)).exact("stride", filter.columns.stride);
   }
   bucket.rounded("pixels", pixels_of(conv)).flag("function", conv.function != Function::kNone);
+  bucket.flag("norm", conv.input_norm.is_present);
   return bucket.flag("residual", conv.residual.data).flag("scale", conv.input_scale.data).text();
 }
 
-bool is_ready_for_dense_kernels(const Conv& conv) {
+// Launches whatever the dense kernels need done to x first.
+Conv prepare_input(Conv conv, const Context& context) {
   const Filter& filter = conv.filter;
-  return packing_of(filter) == Packing::kDense && conv.x.type == filter.type &&
-         comes_in_vectors(conv.x,
-                          {conv.batch, filter.rows.input, filter.columns.input,
-                           filter.inputs / filter.groups},
-                          16 / size_of(filter.type)) &&
-         (!conv.input_scale.data || implicit_gemm_scales(conv));
-}
-
-void run_dense(const Conv& conv, const Context& context) {
-  const Filter& filter = conv.filter;
-  const auto redirect = [&](tune::ScratchOutputs& outputs) {
-    const int64_t row = filter.columns.output * filter.outputs, image = filter.rows.output * row;
-    Conv problem = conv;
-    problem.y = {outputs.allocate({filter.type, conv.batch * image}),
-                 filter.type,
-                 {image, row, filter.outputs, 1}};
-    return problem;
-  };
-  run_tuned("Conv", kCandidates, conv, filter.type, [&] { return bucket_of(conv); }, redirect, context);
+  if (packing_of(filter) == Packing::kDepthwise) return conv;
+  if (conv.x.type != filter.type ||
+      (conv.input_scale.data && !implicit_gemm_scales(conv, BlockTile::k16x32))) {
+    conv = copy_input(conv, context);
+  }
+  // Every tile of outputs would gather the moments again, which on many pixels costs more than a
+  // pass.
+  if (conv.input_norm.is_present && matrix_stride(conv) && filter.outputs > 1024 &&
+      pixels_of(conv) * filter.outputs >= 32768 * context.device().sm_count) {
+    return normalize_input(conv, context);
+  }
+  const bool has_vectors = comes_in_vectors(
+      conv.x, {conv.batch, filter.rows.input, filter.columns.input, filter.inputs / filter.groups},
+      16 / size_of(filter.type));
+  return packing_of(filter) == Packing::kDense && has_vectors ? conv : unfold(conv, context);
 }
 
 }  // namespace
+
+void run_candidate(const Conv& conv, Chooser& chooser, const Context& context) {
+  if (packing_of(conv.filter) == Packing::kDepthwise) {
+    return run_best(kDepthwiseCandidates, conv, context, chooser);
+  }
+  run_best(kDenseCandidates, conv, context, chooser);
+}
+
 }  // namespace conv
 
 void run(const Conv& conv, const Context& context) {
@@ -83,12 +144,11 @@ void run(const Conv& conv, const Context& context) {
   if (conv.y.type != type || (conv.residual.data && conv.residual.type != type)) {
     throw std::logic_error("a convolution's output and residual must have its filter's type");
   }
-  if (conv::packing_of(conv.filter) == conv::Packing::kDepthwise) {
-    conv::run_depthwise(conv, context);
-  } else {
-    conv::run_dense(conv::is_ready_for_dense_kernels(conv) ? conv : conv::unfold(conv, context),
-                    context);
-  }
+  const Conv ready = conv::prepare_input(conv, context);
+  Timer timer(context);
+  tune::Tuner tuner("Conv", [&] { return conv::bucket_of(ready); }, timer);
+  if (tune::Tuner::tunes()) tuner.tune([&] { return conv::measure_candidates(ready, context); });
+  conv::run_candidate(ready, tuner, context);
   if (conv.norm) run(*conv.norm, context);
 }
 
