@@ -50,7 +50,9 @@ def _vllm(module):
             "vllm.logger": {"init_logger": mock.Mock()},
             "vllm.platforms": {"current_platform": platform},
             "vllm.triton_utils": {"HAS_TRITON": True, "triton": triton, "tl": triton.language},
-            "vllm.utils.platform_utils": {"get_device_name_as_file_name": lambda: gpu.replace(" ", "_")},
+            "vllm.utils.platform_utils": {
+                "get_device_name_as_file_name": lambda: gpu.replace(" ", "_")
+            },
             "vllm.v1.attention.backends.utils": {"NULL_BLOCK_ID": -1},
             ops: {"__path__": [str(folder)]},
         }
@@ -106,7 +108,9 @@ def _step_arguments(x, dt, A, B, C, D, dt_bias, state):
 
 
 def mamba_ssm_step(**ours):
-    return partial(_mamba_ssm("selective_state_update").selective_state_update, **_step_arguments(**ours))
+    return partial(
+        _mamba_ssm("selective_state_update").selective_state_update, **_step_arguments(**ours)
+    )
 
 
 def vllm_step(**ours):

@@ -106,7 +106,9 @@ def replay_window(op, arguments):
     memory = torch.empty(2 * state.numel(), device="cuda")
     y = packed[op.inputs[0]].new_empty(state.shape[:-1])
     steps = [
-        RingStep(memory, [(b, 1, held, 0, DEFERRED if held < TOKENS else 1, 0) for b in range(batch)])
+        RingStep(
+            memory, [(b, 1, held, 0, DEFERRED if held < TOKENS else 1, 0) for b in range(batch)]
+        )
         for held in range(TOKENS + 1)
     ]
     return lambda memory=memory: [step.run(op, y, packed) for step in steps][-1]

@@ -37,14 +37,19 @@ def draw(name, steps):
         return {key: torch.randn(steps, *shape) for key, shape in shapes.items()}
 
     rates = -torch.logspace(-3, 1, HEADS)
-    fixed = {"dt_bias": torch.full((HEADS,), -2.5), "state": torch.zeros(1, HEADS, HEAD_DIM, D_STATE)}
+    fixed = {
+        "dt_bias": torch.full((HEADS,), -2.5),
+        "state": torch.zeros(1, HEADS, HEAD_DIM, D_STATE),
+    }
     values, key = (HEADS, HEAD_DIM), (1, D_STATE)
     if name == "Mamba-2":
         return by_token(x=values, dt=[HEADS], B=key, C=key), fixed | {"A": rates}
     if name == "Gated delta rule":
         inputs = by_token(q=key, k=key, v=values, g=[HEADS], beta=[HEADS])
         return inputs, fixed | {"A": rates, "beta_sigmoid": True}
-    inputs = by_token(x=values, dt=[HEADS], trap=[HEADS], angles=(1, PAIRS), B=(1, *key), C=(1, *key))
+    inputs = by_token(
+        x=values, dt=[HEADS], trap=[HEADS], angles=(1, PAIRS), B=(1, *key), C=(1, *key)
+    )
     shapes = {"angle_state": (HEADS, PAIRS), "k_state": (1, HEADS, D_STATE), "x_state": values}
     fixed |= {state: torch.zeros(1, *shape) for state, shape in shapes.items()}
     fixed |= {bias: torch.randn(HEADS, *key) for bias in ("B_bias", "C_bias")}
@@ -63,7 +68,10 @@ def errors_after(steps, name, device, defers, state_type=torch.float32):
     expected = dict(zip(["y", *op.states], op.reference(**wide), strict=True))
 
     fixed["state"] = fixed["state"].to(state_type)
-    y, memory = torch.empty(steps, 1, HEADS, HEAD_DIM, device=device), torch.empty(1 << 16, device=device)
+    y, memory = (
+        torch.empty(steps, 1, HEADS, HEAD_DIM, device=device),
+        torch.empty(1 << 16, device=device),
+    )
     for t in range(steps):
         if defers:
             held = t % (TOKENS + 1)

@@ -38,7 +38,9 @@ def step_seconds(steps, drafts):
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=(batch, PROMPT)).tolist()
     steps.logits([Chunk(slot, 0, tokens[slot]) for slot in range(batch)])
     runs = [
-        steps.prepare([Chunk(s, PROMPT + at * length, tokens[s][:length], drafts) for s in range(batch)])
+        steps.prepare(
+            [Chunk(s, PROMPT + at * length, tokens[s][:length], drafts) for s in range(batch)]
+        )
         for at in range(WARM_UP + STEPS)
     ]
     times = [time.perf_counter()]

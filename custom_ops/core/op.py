@@ -163,7 +163,9 @@ class Op(Generic[P, R]):
             if (tensor := arguments.get(name)) is not None
         }
 
-    def run_into(self, outputs: Sequence[Tensor], ring: native.Ring | None = None, **arguments: Any) -> None:
+    def run_into(
+        self, outputs: Sequence[Tensor], ring: native.Ring | None = None, **arguments: Any
+    ) -> None:
         """Run the native kernel into `outputs`. A state given as both is updated in place."""
         arguments = self._defaults | arguments
         row_axes = self.row_axes_in(arguments)

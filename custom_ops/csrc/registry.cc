@@ -69,9 +69,8 @@ class BoundOp final : Chooser {
   size_t choose(const Offer* offers, size_t count) override {
     if (!chosen_) {
       cpu::Timer timer(threads_);
-      chosen_ = tune::Tuner(
-                    type_, [this] { return op_.bucket().text(); }, timer)
-                    .choose(offers, count);
+      chosen_ =
+          tune::Tuner(type_, [this] { return op_.bucket().text(); }, timer).choose(offers, count);
     }
     return *chosen_;
   }

@@ -69,7 +69,9 @@ class Scheduled:
             held, done, length = self.held[slot], self.done[slot], sure + accepted + rejected
             is_fresh = slot == 0 and done == 0
             waits = (defers and held + length <= TOKENS and not is_fresh) or held + sure == 0
-            rows.append((slot, length, held, self.first[slot], DEFERRED if waits else sure, is_fresh))
+            rows.append(
+                (slot, length, held, self.first[slot], DEFERRED if waits else sure, is_fresh)
+            )
             start = slot * self.length + done
             tokens += [*range(start, start + sure + accepted), *[-1] * rejected]
             written = 0 if waits else held + sure
@@ -137,7 +139,9 @@ def test_the_cpu_gives_the_bits_of_plain_steps(case):
     actual = Scheduled(call, "cpu").run_randomly(case, deferring=0)
     arguments, outputs = dict(call.arguments), []
     for t in range(24):
-        token = {name: x[:, t : t + 1] for name, x in call.inputs.items() if name in call.op.row_axes}
+        token = {
+            name: x[:, t : t + 1] for name, x in call.inputs.items() if name in call.op.row_axes
+        }
         y, *states = call.op(**arguments | token)
         arguments |= zip(call.op.states, states, strict=True)
         outputs.append(y)

@@ -56,8 +56,12 @@ class PlainCall final : public Call, public ScratchAllocator {
       throw InvalidArgument("the ring is too small");
     }
     packing_.sequences = shape_of("slots")[0];
-    ring_ = Ring{*layout, static_cast<float*>(given.memory), static_cast<const RingCursor*>(given.cursors),
-                 static_cast<int32_t>(packing_.sequences), given.max_length, false};
+    ring_ = Ring{*layout,
+                 static_cast<float*>(given.memory),
+                 static_cast<const RingCursor*>(given.cursors),
+                 static_cast<int32_t>(packing_.sequences),
+                 given.max_length,
+                 false};
   }
 
   const std::vector<Attribute>& attributes() const override { return attributes_; }

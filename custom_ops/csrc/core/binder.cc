@@ -109,9 +109,10 @@ Sequences Binder::sequences(const Shape& tokens) const {
   const int32_t* offsets = data<int32_t>("offsets", {count + 1});
   const Packing* packing = call_.packing();
   const bool is_padded = packing && packing->is_padded;
-  require(offsets[0] == 0 && (is_padded ? offsets[count] <= tokens[0] : offsets[count] == tokens[0]),
-          "offsets must run from 0 to the ", tokens[0], " tokens, but run from ", offsets[0], " to ",
-          offsets[count]);
+  require(
+      offsets[0] == 0 && (is_padded ? offsets[count] <= tokens[0] : offsets[count] == tokens[0]),
+      "offsets must run from 0 to the ", tokens[0], " tokens, but run from ", offsets[0], " to ",
+      offsets[count]);
   const int32_t* past = data<int32_t>("past_lengths", {count});
   int64_t max_length = 0;
   for (int64_t b = 0; b < count; ++b) {
@@ -126,8 +127,13 @@ Sequences Binder::sequences(const Shape& tokens) const {
     const auto twice = std::adjacent_find(sorted.begin(), sorted.end());
     if (twice != sorted.end()) fail("slots must be distinct, but " + text(*twice) + " is repeated");
   }
-  Sequences all{count,           tokens[0],       packing ? packing->max_length : max_length,
-                upload("offsets"), upload("slots"), upload("past_lengths"), is_padded};
+  Sequences all{count,
+                tokens[0],
+                packing ? packing->max_length : max_length,
+                upload("offsets"),
+                upload("slots"),
+                upload("past_lengths"),
+                is_padded};
   if (call_.ring()) {  // the replay kernel takes the short sequences
     all.count = packing->prefills;
     if (!is_padded) all.tokens = offsets[all.count];

@@ -12,9 +12,9 @@
 namespace ssmrt {
 
 struct Packing {
-  int64_t prefills = 0;    // the long sequences
-  int64_t sequences = 0;   // those and the short ones
-  int64_t max_length = 0;  // no sequence is longer
+  int64_t prefills = 0;      // the long sequences
+  int64_t sequences = 0;     // those and the short ones
+  int64_t max_length = 0;    // no sequence is longer
   int64_t short_length = 0;  // and no short one longer than this
   bool is_padded = false;
   bool flushes_prefills = false;    // a long sequence has entries in its ring

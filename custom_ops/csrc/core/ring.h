@@ -9,7 +9,8 @@
 
 namespace ssmrt {
 
-// The most new tokens of a sequence in a step on the ring, and the most entries that it resumes from.
+// The most new tokens of a sequence in a step on the ring, and the most entries that it resumes
+// from.
 inline constexpr int kRingTokens = 8;
 // So a step never overwrites an entry that it reads.
 inline constexpr int kRingEntries = 2 * kRingTokens;
@@ -24,9 +25,9 @@ struct alignas(16) RingCursor {
   int32_t token = 0;  // the first of its new tokens, among all of the step's
   int8_t length = 0;  // of those
   int8_t held = 0;
-  int8_t first = 0;                // where entry 0 lies in the ring
-  int8_t checkpoint = kDeferred;   // the state is written after this many of the new tokens
-  int32_t is_fresh = 0;            // the state starts as zeros, whatever its row holds
+  int8_t first = 0;               // where entry 0 lies in the ring
+  int8_t checkpoint = kDeferred;  // the state is written after this many of the new tokens
+  int32_t is_fresh = 0;           // the state starts as zeros, whatever its row holds
 
   SSMRT_INLINE bool is_idle() const { return length == 0 && checkpoint == kDeferred; }
   SSMRT_INLINE bool keeps(int new_token) const { return new_token >= checkpoint; }
@@ -67,7 +68,8 @@ struct Ring : RingLayout {
 
   SSMRT_INLINE float* entry(const RingCursor& cursor, RingField field, int64_t part,
                             int number) const {
-    const int row = static_cast<int>(part) * kRingEntries + ((cursor.first + number) & (kRingEntries - 1));
+    const int row =
+        static_cast<int>(part) * kRingEntries + ((cursor.first + number) & (kRingEntries - 1));
     return memory + cursor.slot * slot_floats + (field.start + row * field.width);
   }
 };

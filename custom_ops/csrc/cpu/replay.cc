@@ -64,7 +64,8 @@ class SequenceReplay {
       : op_(problem.op),
         cursor_(cursor),
         context_{context.parallel_for, context.pool, context.threads, &chooser_},
-        entries_(reinterpret_cast<char*>(problem.ring.memory + cursor.slot * problem.ring.slot_floats)),
+        entries_(
+            reinterpret_cast<char*>(problem.ring.memory + cursor.slot * problem.ring.slot_floats)),
         entry_bytes_(problem.ring.slot_floats / kRingEntries * sizeof(float)) {
     for (State* state : states_of(op_)) {
       *state = {cursor.before(*state), cursor.after(*state), state->row_size, state->type};
@@ -73,7 +74,8 @@ class SequenceReplay {
 
   void run() {
     if constexpr (std::is_same_v<Op, SsdScan>) {
-      const bool is_deferring = cursor_.checkpoint == RingCursor::kDeferred || cursor_.held == kRingTokens;
+      const bool is_deferring =
+          cursor_.checkpoint == RingCursor::kDeferred || cursor_.held == kRingTokens;
       if (is_deferring && cursor_.length == 1 && op_.state.in) return run_deferred();
     }
     const int held = cursor_.held, sure = std::max<int>(cursor_.checkpoint, 0);
@@ -147,7 +149,8 @@ class SequenceReplay {
     char* next = entry(cursor_.held + t);
     keep_state_inputs(op, [&](const Rows& rows, int64_t width) {
       const int64_t size = size_of(op.type);
-      const char* from = static_cast<const char*>(rows.data) + (cursor_.token + t) * rows.stride * size;
+      const char* from =
+          static_cast<const char*>(rows.data) + (cursor_.token + t) * rows.stride * size;
       next = std::copy_n(from, width * size, next);
     });
   }
@@ -176,10 +179,10 @@ void replay(const Replay<Op>& problem, const Context& context) {
 
 }  // namespace
 
-#define SSMRT_DEFINE(Op)                                                               \
-  void run(const Replay<Op>& problem, const Context& context) {                        \
+#define SSMRT_DEFINE(Op)                                                                      \
+  void run(const Replay<Op>& problem, const Context& context) {                               \
     static constexpr Candidate<Replay<Op>, Context> kCandidates[] = {{"replay", replay<Op>}}; \
-    run_best(kCandidates, problem, context);                                           \
+    run_best(kCandidates, problem, context);                                                  \
   }
 SSMRT_RING_OPS(SSMRT_DEFINE)
 #undef SSMRT_DEFINE

@@ -18,8 +18,8 @@ std::vector<int64_t> key_of(const Frame& frame) {
   }
   for (const void* output : frame.outputs) add(output);
   if (const Packing* packing = frame.packing) {
-    key.insert(key.end(), {packing->prefills, packing->max_length, packing->short_length, packing->is_padded,
-                           packing->flushes_prefills});
+    key.insert(key.end(), {packing->prefills, packing->max_length, packing->short_length,
+                           packing->is_padded, packing->flushes_prefills});
   }
   return key;
 }
@@ -74,8 +74,9 @@ void ExecutionContext::enqueue(std::vector<Tensor>& inputs, const MakeOutput& ma
   GraphCache* const cache =
       options.replay && !trace && !logs_kernels ? cache_for(inputs, packing) : nullptr;
   const auto frame_of = [&](const Program& program, size_t step_count) {
-    return Frame{program, compiled_.weights, layout, arena, inputs, outputs, indices_.mirror(),
-                 cache != nullptr, step_count, packing, indices_.cursors()};
+    return Frame{program,           compiled_.weights, layout,           arena,      inputs,
+                 outputs,           indices_.mirror(), cache != nullptr, step_count, packing,
+                 indices_.cursors()};
   };
   const Frame frame = frame_of(variant.program, steps);
   // Checking reads only indices and sizes, so the least fused program can do it for every variant.

@@ -20,8 +20,9 @@ int64_t few_tokens_on_gpu(const Program& program) {
     const auto* layer = std::get_if<LinearStep>(&step);
     if (!layer) continue;
     const DType type = program[layer->x].type;
-    const bool can_separate = layer->normalises && layer->epilogue.is_identity() && !layer->convolution &&
-                              type != DType::kFloat32 && program[layer->weight].type == type;
+    const bool can_separate = layer->normalises && layer->epilogue.is_identity() &&
+                              !layer->convolution && type != DType::kFloat32 &&
+                              program[layer->weight].type == type;
     if (!can_separate) widest = std::max(widest, layer->x.width());
   }
   return std::clamp<int64_t>(kMostGemvInputs / widest, 4, 8);

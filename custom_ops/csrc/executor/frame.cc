@@ -9,7 +9,8 @@ namespace {
 
 class StepCall final : public Call {
  public:
-  StepCall(const Frame& frame, const OpStep& step) : frame_(frame), step_(step), ring_(frame.ring(step)) {}
+  StepCall(const Frame& frame, const OpStep& step)
+      : frame_(frame), step_(step), ring_(frame.ring(step)) {}
 
   const std::vector<Attribute>& attributes() const override { return step_.attributes; }
   Tensor input(size_t index) override { return frame_.tensor(step_.inputs[index]); }

@@ -17,7 +17,8 @@ class Rings {
   // The cursor of a chunk whose tokens go to the usual kernels. It only writes the state, if the
   // ring holds entries. Throws InvalidArgument if `past_length` is not one that the slot can have.
   RingCursor resume(const SsmrtChunk& chunk) const;
-  // Gives it the chunk's tokens as well. If it `defers`, the state is written once the ring is full.
+  // Gives it the chunk's tokens as well. If it `defers`, the state is written once the ring is
+  // full.
   static void take_tokens(RingCursor& cursor, const SsmrtChunk& chunk, int32_t token, bool defers);
   // Records a step, after which the slot has `length` tokens.
   void advance(const RingCursor& cursor, int32_t length, int32_t drafts);

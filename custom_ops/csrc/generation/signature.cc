@@ -139,8 +139,11 @@ void Signature::add_rings(const graph::Program& program, bool is_on_gpu) {
   std::map<int, RingLayout> found;
   int64_t deferrable = 0;
   // Deferring changes the rounding, which a CPU's quantised layers would magnify.
-  const auto is_quantized = [](const graph::Buffer& buffer) { return buffer.type == DType::kUInt8; };
-  bool may_defer = is_on_gpu || std::none_of(program.buffers.begin(), program.buffers.end(), is_quantized);
+  const auto is_quantized = [](const graph::Buffer& buffer) {
+    return buffer.type == DType::kUInt8;
+  };
+  bool may_defer =
+      is_on_gpu || std::none_of(program.buffers.begin(), program.buffers.end(), is_quantized);
   for (const graph::Step& step : program.steps) {
     const auto* call = std::get_if<graph::OpStep>(&step);
     if (!call || !call->input("offsets")) continue;

@@ -7,7 +7,8 @@ struct FieldSize {
   int64_t parts, width;
 };
 
-std::optional<RingLayout> lay_out(FieldSize keys, FieldSize values, FieldSize gates, int64_t spare = 0) {
+std::optional<RingLayout> lay_out(FieldSize keys, FieldSize values, FieldSize gates,
+                                  int64_t spare = 0) {
   int64_t floats = 0;
   const auto place = [&](FieldSize size) {
     const RingField field{static_cast<int32_t>(floats), static_cast<int32_t>(size.width)};

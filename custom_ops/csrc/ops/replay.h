@@ -32,7 +32,8 @@ struct Replay {
   }
 };
 
-#define SSMRT_RING_OPS(X) X(CausalConv1d) X(GatedDeltaRule) X(Mamba3Scan) X(SelectiveScan) X(SsdScan)
+#define SSMRT_RING_OPS(X) \
+  X(CausalConv1d) X(GatedDeltaRule) X(Mamba3Scan) X(SelectiveScan) X(SsdScan)
 
 template <class Op>
 inline constexpr bool kHasRing = false;

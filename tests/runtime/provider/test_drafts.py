@@ -91,7 +91,9 @@ class Model(Graph):
             "k": (rank, HEADS, SIZE),
             "x": (HEADS, SIZE),
         }
-        return self.stateful("Mamba3Scan", (x, dt, A, trap, angles, B, C, *biases, *[""] * 7), pools)
+        return self.stateful(
+            "Mamba3Scan", (x, dt, A, trap, angles, B, C, *biases, *[""] * 7), pools
+        )
 
     def mimo(self, x):
         return self.mamba3(x, 2)
@@ -160,7 +162,9 @@ def fork(steps, source, target, length, on_device, dtype):
             context.write(kind, targets, rows)
 
 
-@pytest.mark.parametrize(("dtype", "options"), [(FP32, ""), (FP32, ",defer_state=1"), (BF16, ",defer_state=2")])
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(FP32, ""), (FP32, ",defer_state=1"), (BF16, ",defer_state=2")]
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_any_schedule_gives_the_logits_of_a_prefill(name, dtype, options, device, tmp_path):
     steps = open_steps(tmp_path, name, device + options, dtype)

@@ -66,7 +66,8 @@ class SsdBlock {
         whole(decay, before_ + h * state_size_, after_ + h * state_size_);
       } else {
         whole.read(before_ + h * state_size_);
-        multiply(1, size, count, as_is(scores[0], 0), x[0], x.pitch(), y[0], 0, {Onto::kScaled, &decay});
+        multiply(1, size, count, as_is(scores[0], 0), x[0], x.pitch(), y[0], 0,
+                 {Onto::kScaled, &decay});
       }
       x_.read(start_, head * size, size, x[count]);
       finish(start_, head, x[count], y[0]);
@@ -175,7 +176,8 @@ class SsdBlock {
         const int64_t head = heads_.begin + h;
         x_.read(first, tokens, head * size, size, chunk.x);
         const Vec bias = splat(op_.dt_bias ? op_.dt_bias[head] : 0.0f);
-        for (int64_t t = 0; t < tokens; t += kLanes) store(time_step(load(steps[h] + t), bias), steps[h] + t);
+        for (int64_t t = 0; t < tokens; t += kLanes)
+          store(time_step(load(steps[h] + t), bias), steps[h] + t);
         scale(steps[h], tokens, op_.A[head], log_decays.data());
         chunk.advance(states[h], log_decays.data(), steps[h], steps[h]);
         for (int64_t t = first; t < first + tokens; ++t) {
@@ -199,8 +201,8 @@ class SsdBlock {
 
 void scan_in_fp32(const SsdScan& op, int64_t tokens, const Context& context) {
   const auto make_chunk = [&] { return SsdChunk(tokens, 1, op.head_dim, op.d_state); };
-  for_each_head_block(op, context,
-                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(tokens, make_chunk); });
+  for_each_head_block(
+      op, context, [&](const HeadBlock& block) { SsdBlock(op, block).scan(tokens, make_chunk); });
 }
 
 // Scans in chunks of kTokens, or token by token if that is 0.
@@ -213,13 +215,15 @@ void run_ssd(const SsdScan& op, const Context& context) {
 void scan_in_bf16(const SsdScan& op, Bf16Product product, const Context& context) {
   constexpr int64_t kTokens = 2 * kBlockSide;
   const auto make_chunk = [&] { return SsdBf16Chunk(kTokens, op.head_dim, op.d_state, product); };
-  for_each_head_block(op, context,
-                      [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens, make_chunk); });
+  for_each_head_block(
+      op, context, [&](const HeadBlock& block) { SsdBlock(op, block).scan(kTokens, make_chunk); });
 }
 
 template <Bf16Product kProduct>
 constexpr Candidate<SsdScan, Context> ssd_by_blocks() {
-  const auto run = [](const SsdScan& op, const Context& context) { scan_in_bf16(op, kProduct, context); };
+  const auto run = [](const SsdScan& op, const Context& context) {
+    scan_in_bf16(op, kProduct, context);
+  };
   const auto declines = [](const SsdScan& op, const Context& context) -> std::optional<Declined> {
     if (op.type != DType::kBFloat16) return Declined::kType;
     if (op.head_dim % kBlockSide || op.d_state % kBlockSide) return Declined::kShape;
@@ -234,8 +238,9 @@ constexpr Candidate<SsdScan, Context> ssd_by_blocks() {
 }  // namespace
 
 void deferred_ssd_step(const DeferredSsdStep& step, const Context& context) {
-  for_each_head_block(step.op, context,
-                      [&](const HeadBlock& block) { SsdBlock(step.op, block).step_deferred(step); });
+  for_each_head_block(step.op, context, [&](const HeadBlock& block) {
+    SsdBlock(step.op, block).step_deferred(step);
+  });
 }
 
 void ssd_scan(const SsdScan& op, const Context& context) {
@@ -244,8 +249,7 @@ void ssd_scan(const SsdScan& op, const Context& context) {
 
   // Longer chunks spend more on mixing tokens, and shorter ones on rewriting the state.
   static constexpr Candidate<SsdScan, Context> kCandidates[] = {
-      SSMRT_BF16_CANDIDATES(ssd_by_blocks)
-      {"chunks_of_32", run_ssd<32>, declines_chunks},
+      SSMRT_BF16_CANDIDATES(ssd_by_blocks){"chunks_of_32", run_ssd<32>, declines_chunks},
       {"chunks_of_16", run_ssd<16>, declines_chunks},
       {"chunks_of_64", run_ssd<64>, declines_chunks},
       {"steps", run_ssd<0>},

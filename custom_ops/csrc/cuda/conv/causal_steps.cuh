@@ -44,7 +44,8 @@ class CausalSteps {
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
       const int back = kKept - i - t;
-      const float* row = i >= absent && back > 0 ? earlier_inputs(op_, ring_, cursor, back) : nullptr;
+      const float* row =
+          i >= absent && back > 0 ? earlier_inputs(op_, ring_, cursor, back) : nullptr;
 #pragma unroll
       for (float& seen : seen_[i]) seen = 0;
       if (row) load_floats(row + channel, seen_[i]);
@@ -75,7 +76,8 @@ class CausalSteps {
       if (op_.silu) y[c] = silu(y[c]);
     }
     store_floats(static_cast<T*>(op_.y) + (cursor.token + t) * op_.channels + channel_, y);
-    if (cursor.keeps(t)) store_floats(ring_.entry(cursor, ring_.values, 0, cursor.held + t) + channel_, x);
+    if (cursor.keeps(t))
+      store_floats(ring_.entry(cursor, ring_.values, 0, cursor.held + t) + channel_, x);
     if (cursor.writes_after(t)) store_state();
   }
 

@@ -137,8 +137,8 @@ std::string bucket_of(const Gemm& gemm) {
   if (gemm.convolution) {
     const Sequences& sequences = gemm.convolution->sequences;
     bucket.flag(sequences.max_length == 1 || gemm.ring ? "conv=decode"
-                : sequences.count == 1    ? "conv=prefill"
-                                          : "conv=mixed",
+                : sequences.count == 1                 ? "conv=prefill"
+                                                       : "conv=mixed",
                 true);
   }
   return bucket.text();
@@ -155,7 +155,8 @@ Fused run(const Gemm& gemm, const Context& context) {
   Timer timer(context);
   tune::Tuner tuner("Gemm", [&] { return bucket_of(gemm); }, timer);
   // A ring has no scratch copy to time on. It shares the timings of a plain decode step.
-  if (tune::Tuner::tunes() && !gemm.ring) tuner.tune([&] { return measure_candidates(gemm, context); });
+  if (tune::Tuner::tunes() && !gemm.ring)
+    tuner.tune([&] { return measure_candidates(gemm, context); });
   return run_candidate(gemm, tuner, context);
 }
 

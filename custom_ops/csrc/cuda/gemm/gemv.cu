@@ -52,7 +52,8 @@ __device__ __forceinline__ void load_convolution(const Params& params, int token
     cursor = {slot, token, 1, 0, 0, 1, !op.state.before(op.sequences, token)};
   }
 #pragma unroll 1
-  for (int b = ring.max_length == 1 ? token : 0; b < ring.count && cursor.token + cursor.length <= token; ++b) {
+  for (int b = ring.max_length == 1 ? token : 0;
+       b < ring.count && cursor.token + cursor.length <= token; ++b) {
     cursor = ring.cursors[b];
   }
   if (token < cursor.token + cursor.length) steps.load(cursor, channel, token - cursor.token);
@@ -246,14 +247,17 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
       if (other < warps && gemm.second.weight) second += partials[other * apart + threadIdx.x + 8];
     }
     // The convolution takes it rounded, as its own kernels would read it.
-    value = to_float(from_float<T>(output.store(gemm, token, feature, product * factor, second * factor)));
+    value = to_float(
+        from_float<T>(output.store(gemm, token, feature, product * factor, second * factor)));
   }
   const int t = token - convolution.cursor.token;
   if (params.ring.max_length > 1) {  // a sequence's earlier tokens are in other threads
     if (finishes) partials[threadIdx.x] = value;
     __syncthreads();
     if (convolution.cursor.is_idle()) return;
-    convolution.fill_window(t, [&](int earlier) { return partials[static_cast<int>(threadIdx.x) - (t - earlier) * rows]; });
+    convolution.fill_window(t, [&](int earlier) {
+      return partials[static_cast<int>(threadIdx.x) - (t - earlier) * rows];
+    });
   }
   if (!convolution.cursor.is_idle()) convolution.step(t, {value});
 }

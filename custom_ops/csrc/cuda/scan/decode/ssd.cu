@@ -15,7 +15,7 @@ constexpr int kThreads = 128, kChannels = 4;
 constexpr int kBlocksPerSm = 8;  // fewer keep too few loads in flight
 
 struct DecodePlan {
-  int lane_shift;  // log2 of the lanes across d_state
+  int lane_shift;                             // log2 of the lanes across d_state
   FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
   bool is_one_wave;
   bool waits_first;  // the kernel before it may write the state, the weights or the indices
@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
 DecodePlan plan_decode(const SsdScan& op) {
   int shift = 0;
   while (shift < 5 && 16 / size_of(op.state.type) << shift < op.d_state) ++shift;
-  return {shift, FastDivmod(ceil_div(op.head_dim, kChannels * kThreads >> shift)), FastDivmod(op.heads),
-          FastDivmod(op.heads / op.groups)};
+  return {shift, FastDivmod(ceil_div(op.head_dim, kChannels * kThreads >> shift)),
+          FastDivmod(op.heads), FastDivmod(op.heads / op.groups)};
 }
 
 }  // namespace

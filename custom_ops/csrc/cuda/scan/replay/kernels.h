@@ -13,7 +13,7 @@ SSMRT_RING_OPS(SSMRT_DECLARE)
 namespace replay {
 
 // `run_step` takes one token of each sequence, and `run_tokens` any problem.
-#define SSMRT_DECLARE(Op)                                                                  \
+#define SSMRT_DECLARE(Op)                                                                   \
   std::optional<Declined> step_declines(const Replay<Op>& problem, const Context& context); \
   void run_step(const Replay<Op>& problem, const Context& context);                         \
   void run_tokens(const Replay<Op>& problem, const Context& context);

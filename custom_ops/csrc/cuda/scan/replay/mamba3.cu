@@ -38,7 +38,8 @@ SSMRT_INLINE int token_bytes(int rank) { return sizeof(Token) + rank * sizeof(Ra
 template <class T>
 class Mamba3Replay {
  public:
-  __device__ __forceinline__ Mamba3Replay(const Replay<Mamba3Scan>& problem, RingCursor cursor, int head)
+  __device__ __forceinline__ Mamba3Replay(const Replay<Mamba3Scan>& problem, RingCursor cursor,
+                                          int head)
       : op_(problem.op), ring_(problem.ring), cursor_(cursor), head_(head), rank_(op_.rank) {}
 
   __device__ __forceinline__ void run() {
@@ -46,7 +47,8 @@ class Mamba3Replay {
     const int own_token = kWarps - 1 - warp;
     const int64_t at = head_ * op_.head_dim * op_.d_state;
     Tile tile(op_.head_dim, op_.d_state);
-    tile.fetch(static_cast<const float*>(op_.state.in) + cursor_.slot * op_.state.row_size + at, cursor_.is_fresh);
+    tile.fetch(static_cast<const float*>(op_.state.in) + cursor_.slot * op_.state.row_size + at,
+               cursor_.is_fresh);
     if (warp == 0) fetch_small_states();
     if (warp < held) fetch_entry(warp);
     cp_async_commit();
@@ -86,7 +88,8 @@ class Mamba3Replay {
     return *reinterpret_cast<Factors*>(shared_memory());
   }
   __device__ __forceinline__ Entry& entry(int i) const {
-    return *reinterpret_cast<Entry*>(shared_memory() + sizeof(Factors) + (i + 1) * entry_bytes(rank_));
+    return *reinterpret_cast<Entry*>(shared_memory() + sizeof(Factors) +
+                                     (i + 1) * entry_bytes(rank_));
   }
   __device__ __forceinline__ float* key(int i, int r) const {
     return reinterpret_cast<float*>(&entry(i) + 1) + r * kWidth;
@@ -109,7 +112,8 @@ class Mamba3Replay {
     const auto before = [&](const State& state, int64_t at) {
       return cursor_.is_fresh ? nullptr : cursor_.before(state) + at;
     };
-    fetch_floats<kMostPairs>(entry(-1).angles, before(op_.angle_state, head_ * op_.pairs), op_.pairs);
+    fetch_floats<kMostPairs>(entry(-1).angles, before(op_.angle_state, head_ * op_.pairs),
+                             op_.pairs);
     fetch_floats<kRows>(entry(-1).x, before(op_.x_state, head_ * op_.head_dim), op_.head_dim);
 #pragma unroll 1
     for (int r = 0; r < rank_; ++r) {
@@ -145,7 +149,8 @@ class Mamba3Replay {
   }
 
   // All but the rotation.
-  __device__ __forceinline__ void stage_token(int t, const Recurrence<Mamba3Scan>& recurrence) const {
+  __device__ __forceinline__ void stage_token(int t,
+                                              const Recurrence<Mamba3Scan>& recurrence) const {
     const int lane = threadIdx.x % 32, i = cursor_.held + t, d_state = op_.d_state;
     const auto input = [&](const Rows& rows, int64_t column, bool wanted = true) {
       return wanted ? rows.row<T>(cursor_.token + t)[column] : T{};
@@ -156,7 +161,8 @@ class Mamba3Replay {
     for (int half = 0, p = lane; half < 2; ++half, p += 32) {
       x[half] = input(op_.x, head_ * op_.head_dim + p, p < op_.head_dim);
       z[half] = input(op_.z, head_ * op_.head_dim + p, p < op_.head_dim && op_.z.data);
-      rates[half] = input(op_.angles, (op_.angles_per_head ? head_ * op_.pairs : 0) + p, p < op_.pairs);
+      rates[half] =
+          input(op_.angles, (op_.angles_per_head ? head_ * op_.pairs : 0) + p, p < op_.pairs);
     }
     const int groups = op_.groups, group = head_ / (static_cast<int>(op_.heads) / groups);
 #pragma unroll 1
@@ -200,7 +206,8 @@ class Mamba3Replay {
       }
       entry(i).angles[pair] = angle;
       sincospif(angle * (1 / kPi), &sine, &cosine);
-      const int low = op_.interleaved ? 2 * pair : pair, high = low + (op_.interleaved ? 1 : d_state / 2);
+      const int low = op_.interleaved ? 2 * pair : pair,
+                high = low + (op_.interleaved ? 1 : d_state / 2);
 #pragma unroll 1
       for (int row = 0; row < 2 * rank_; ++row) {
         float* const u = row % 2 ? ranks(t)[row / 2].query : key(i, row / 2);
@@ -214,7 +221,8 @@ class Mamba3Replay {
     copy<32>(in_ring(ring_.gates, i), &entry(i).decay_less_1, ring_.gates.width);
     copy<32>(in_ring(ring_.values, i), entry(i).x, op_.head_dim);
 #pragma unroll 1
-    for (int r = 0; r < rank_; ++r) copy<32>(in_ring(ring_.keys, i) + r * d_state, key(i, r), d_state);
+    for (int r = 0; r < rank_; ++r)
+      copy<32>(in_ring(ring_.keys, i) + r * d_state, key(i, r), d_state);
   }
 
   template <int kThreads>
@@ -226,7 +234,8 @@ class Mamba3Replay {
   __device__ __forceinline__ void store_small_states() const {
     constexpr int kThreads = 32 * kWarps;
     const int last = cursor_.held + cursor_.checkpoint - 1;
-    copy<kThreads>(cursor_.after(op_.angle_state) + head_ * op_.pairs, entry(last).angles, op_.pairs);
+    copy<kThreads>(cursor_.after(op_.angle_state) + head_ * op_.pairs, entry(last).angles,
+                   op_.pairs);
     copy<kThreads>(cursor_.after(op_.x_state) + head_ * op_.head_dim, entry(last).x, op_.head_dim);
 #pragma unroll 1
     for (int r = 0; r < rank_; ++r) {

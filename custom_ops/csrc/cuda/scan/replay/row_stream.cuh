@@ -3,8 +3,8 @@
 //     S = decay S0 + sum_i value_i key_i^T        S q = decay (S0 q) + sum_i value_i (key_i . q)
 //
 // A warp streams 32 rows of the checkpoint S0 through its registers, eight at a time, with four
-// columns in each lane. Each lane also owns one of the rows, and has its values. There is no barrier,
-// and one multiply-add for each element, so memory bandwidth bounds it even for bf16.
+// columns in each lane. Each lane also owns one of the rows, and has its values. There is no
+// barrier, and one multiply-add for each element, so memory bandwidth bounds it even for bf16.
 #pragma once
 
 #include "cuda/scan/replay/state_tile.cuh"
@@ -36,7 +36,8 @@ struct Columns {
   __device__ __forceinline__ float times(const Columns& other) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) sum = fmaf(at[i / 4][i % 4], other.at[i / 4][i % 4], sum);
+    for (int i = 0; i < 4 * kVectors; ++i)
+      sum = fmaf(at[i / 4][i % 4], other.at[i / 4][i % 4], sum);
     return sum;
   }
   __device__ __forceinline__ void add(float factor, const Columns& other) {
@@ -73,7 +74,11 @@ class RowStream {
   // rows are prefetched at once, and the later ones only if it `looks_ahead`.
   __device__ __forceinline__ RowStream(const State& state, const RingCursor& cursor, int first,
                                        int rows, int width, int looks_ahead)
-      : state_(state), cursor_(cursor), rows_(rows), width_(width), looks_ahead_(looks_ahead == 1 || (looks_ahead == 2 && cursor.checkpoint > 0)),
+      : state_(state),
+        cursor_(cursor),
+        rows_(rows),
+        width_(width),
+        looks_ahead_(looks_ahead == 1 || (looks_ahead == 2 && cursor.checkpoint > 0)),
         at_(cursor.slot * state.row_size + int64_t{first} * width) {
     prefetch(0, kAheadBytes);
   }
@@ -131,7 +136,8 @@ class RowStream {
       }
       const float new_value = value_of(products);
 #pragma unroll
-      for (int j = 0; j < kBatchRows; ++j) S[j].add(__shfl_sync(kFullMask, new_value, 4 * j + batch), new_key);
+      for (int j = 0; j < kBatchRows; ++j)
+        S[j].add(__shfl_sync(kFullMask, new_value, 4 * j + batch), new_key);
       store(S, static_cast<Stored*>(state_.out) + at);
     }
   }
@@ -151,8 +157,9 @@ class RowStream {
 
   // What the terms add to each product.
   template <int kQueries, int kTerms, class KeyOf>
-  __device__ __forceinline__ void recall(const Row (&queries)[kQueries], const float (&values)[kTerms],
-                                         int terms, KeyOf key_of, float (&recalled)[kQueries]) const {
+  __device__ __forceinline__ void recall(const Row (&queries)[kQueries],
+                                         const float (&values)[kTerms], int terms, KeyOf key_of,
+                                         float (&recalled)[kQueries]) const {
     Row keys[kTerms];
 #pragma unroll
     for (int i = 0; i < kTerms; ++i) keys[i].load(key_of(i), i < terms ? width_ : 0);
@@ -165,7 +172,8 @@ class RowStream {
       recalled[q] = 0;
 #pragma unroll
       for (int i = 0; i < kTerms; ++i) {
-        const float own = i < 8 ? __shfl_sync(kFullMask, score, 4 * i) : warp_sum(keys[i].times(queries[q]));
+        const float own =
+            i < 8 ? __shfl_sync(kFullMask, score, 4 * i) : warp_sum(keys[i].times(queries[q]));
         recalled[q] = fmaf(values[i], own, recalled[q]);
       }
     }

@@ -51,8 +51,10 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int channel = first + min(lane, count - 1);  // the one that this lane stages
   const float dt_bias = op.dt_bias ? op.dt_bias[channel] : 0, skip = op.D ? op.D[channel] : 0;
   if (warp < held) {
-    fetch_floats<kChannels>(staged.steps[warp], ring.entry(cursor, ring.gates, 0, warp) + first, count);
-    fetch_floats<kChannels>(staged.values[warp], ring.entry(cursor, ring.values, 0, warp) + first, count);
+    fetch_floats<kChannels>(staged.steps[warp], ring.entry(cursor, ring.gates, 0, warp) + first,
+                            count);
+    fetch_floats<kChannels>(staged.values[warp], ring.entry(cursor, ring.values, 0, warp) + first,
+                            count);
     const float* key = ring.entry(cursor, ring.keys, group, warp);
     for (int n = lane; n < d_state; n += 32) B[warp * d_state + n] = key[n];
   }
@@ -65,7 +67,8 @@ __global__ void __launch_bounds__(32 * kWarps)
     const T x = op.x.row<T>(token)[channel], dt = op.dt.row<T>(token)[channel];
     const T z = op.z.data ? op.z.row<T>(token)[channel] : T{};
     for (int n = lane; n < d_state; n += 32) {
-      const T b = op.B.row<T>(token)[group * d_state + n], c = op.C.row<T>(token)[group * d_state + n];
+      const T b = op.B.row<T>(token)[group * d_state + n],
+              c = op.C.row<T>(token)[group * d_state + n];
       B[i * d_state + n] = to_float(b), C[t * d_state + n] = to_float(c);
       if (cursor.keeps(t) && within == 0) ring.entry(cursor, ring.keys, group, i)[n] = to_float(b);
     }

@@ -36,7 +36,9 @@ class Entries {
 };
 
 // This warp's number, in a way that lets the compiler see that its lanes agree.
-__device__ __forceinline__ int warp_of_block() { return __shfl_sync(kFullMask, threadIdx.x / 32, 0); }
+__device__ __forceinline__ int warp_of_block() {
+  return __shfl_sync(kFullMask, threadIdx.x / 32, 0);
+}
 
 // A warp starts to copy `count` floats to shared memory, followed by zeros up to kRoom. `from` may
 // be null for all zeros.
@@ -68,7 +70,8 @@ template <int kRoom>
 __device__ __forceinline__ void store_key(float* to, const float* from, int count) {
 #pragma unroll
   for (int i = 4 * (threadIdx.x % 32), pass = 0; pass < kRoom / 128; i += 128, ++pass) {
-    if (i < count) __stwb(reinterpret_cast<float4*>(to + i), *reinterpret_cast<const float4*>(from + i));
+    if (i < count)
+      __stwb(reinterpret_cast<float4*>(to + i), *reinterpret_cast<const float4*>(from + i));
   }
 }
 
@@ -121,14 +124,16 @@ class StateTile {
   // S += values key^T
   __device__ __forceinline__ void add(const float (&values)[kRows], const float* key) {
     const Row k(key);
-    each_element([&](float& s, int r, int half, int e) { s = fmaf(values[r], k.runs[half][e], s); });
+    each_element(
+        [&](float& s, int r, int half, int e) { s = fmaf(values[r], k.runs[half][e], s); });
   }
 
   // The product of `query` and the row own_row().
   __device__ __forceinline__ float read(const float* query) {
     const Row q(query);
     float sums[kRows] = {};
-    each_element([&](float& s, int r, int half, int e) { sums[r] = fmaf(s, q.runs[half][e], sums[r]); });
+    each_element(
+        [&](float& s, int r, int half, int e) { sums[r] = fmaf(s, q.runs[half][e], sums[r]); });
     if constexpr (kRows > 1) warp_reduce_scatter<1, kLanes / 2>(sums);
     return warp_sum(sums[0], kLanes / kRows);
   }

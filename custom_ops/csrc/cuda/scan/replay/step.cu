@@ -1,5 +1,6 @@
 // A step of one token on a ring, for Mamba-2, the gated delta rule and Mamba-3 SISO. Each kernel
-// prepares its recurrence's terms for a RowStream. The entries are those of tokens.cu and mamba3.cu.
+// prepares its recurrence's terms for a RowStream. The entries are those of tokens.cu and
+// mamba3.cu.
 #include <cstdlib>
 
 #include "cuda/arch/fast_divmod.cuh"
@@ -13,7 +14,8 @@ namespace ssmrt::cuda::replay {
 namespace {
 
 // Two warps, so that a block holds a whole head of Mamba-3.
-constexpr int kThreads = 32 * kStreamWarps, kBlockRows = kStreamWarps * kStreamRows, kBlocksPerSm = 12;
+constexpr int kThreads = 32 * kStreamWarps, kBlockRows = kStreamWarps * kStreamRows,
+              kBlocksPerSm = 12;
 
 struct Plan {
   FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
@@ -38,16 +40,27 @@ struct Job {
     cursor = cursor_of(ring, sequence);
   }
 
-  __device__ __forceinline__ bool has_work() const { return cursor.length > 0 && first_row < plan.rows; }
+  __device__ __forceinline__ bool has_work() const {
+    return cursor.length > 0 && first_row < plan.rows;
+  }
   __device__ __forceinline__ bool owns_row() const { return first_row + Stream::own_row() == row; }
   __device__ __forceinline__ int column() const { return head * plan.rows + row; }
   __device__ __forceinline__ Stream stream(const State& state) const {
-    return {state, cursor, head * plan.rows + first_row, min(plan.rows - first_row, kStreamRows), plan.width, plan.ahead};
+    return {state,
+            cursor,
+            head * plan.rows + first_row,
+            min(plan.rows - first_row, kStreamRows),
+            plan.width,
+            plan.ahead};
   }
 
-  __device__ __forceinline__ Entries keys(int part) const { return {ring, cursor, ring.keys, part}; }
+  __device__ __forceinline__ Entries keys(int part) const {
+    return {ring, cursor, ring.keys, part};
+  }
   __device__ __forceinline__ Entries gates() const { return {ring, cursor, ring.gates, head}; }
-  __device__ __forceinline__ Entries values() const { return {ring, cursor, ring.values, head, row}; }
+  __device__ __forceinline__ Entries values() const {
+    return {ring, cursor, ring.values, head, row};
+  }
 
   // Loads the own row's values, and starts the keys on their way.
   __device__ __forceinline__ void load_entries(const Entries& keys, float* to) const {
@@ -65,7 +78,8 @@ struct Job {
     return threadIdx.x % 32 < cursor.held ? gates()[threadIdx.x % 32][which] : 0;
   }
 
-  __device__ __forceinline__ void remember(const Columns<kVectors>& new_key, float new_value, float decay_less_1) const {
+  __device__ __forceinline__ void remember(const Columns<kVectors>& new_key, float new_value,
+                                           float decay_less_1) const {
     if (!cursor.keeps(0)) return;
     if (is_first_of_group) new_key.store(keys(group)[cursor.held], plan.width);
     if (owns_row()) *values()[cursor.held] = new_value;
@@ -96,7 +110,8 @@ __device__ __forceinline__ float decay_values(float* values, float gates, float 
 
 template <class Stored, int kVectors>
 __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
-    ssd_replay_step(const __grid_constant__ Replay<SsdScan> problem, const __grid_constant__ Plan plan) {
+    ssd_replay_step(const __grid_constant__ Replay<SsdScan> problem,
+                    const __grid_constant__ Plan plan) {
   const SsdScan& op = problem.op;
   const Job<Stored, kVectors> job(problem.ring, plan);
   if (!job.has_work()) return pdl_wait();
@@ -125,14 +140,16 @@ __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
   job.remember(B, u, decay_less_1);
   const float own = fmaf(u, warp_sum(B.times(C[0])), skip * x), factor = op.z.data ? silu(z) : 1.0f;
   float read[1] = {};
-  stream.run(C, decay_values(values, gates, decay_less_1), values, job.cursor.held,
-             [&](int i) { return keys[i]; }, B, [&](const auto&) { return u; }, read);
+  stream.run(
+      C, decay_values(values, gates, decay_less_1), values, job.cursor.held,
+      [&](int i) { return keys[i]; }, B, [&](const auto&) { return u; }, read);
   job.write_output(op, (read[0] + own) * factor);
 }
 
 template <int kVectors>
 __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
-    delta_replay_step(const __grid_constant__ Replay<GatedDeltaRule> problem, const __grid_constant__ Plan plan) {
+    delta_replay_step(const __grid_constant__ Replay<GatedDeltaRule> problem,
+                      const __grid_constant__ Plan plan) {
   const GatedDeltaRule& op = problem.op;
   const Job<float, kVectors> job(problem.ring, plan);
   if (!job.has_work()) return pdl_wait();
@@ -161,8 +178,9 @@ __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
   const float decay_less_1 = exp2_minus_one(gate.log2_decay(g));
   const auto corrected = [&](const float (&products)[2]) { return beta * (v - products[1]); };
   float read[2] = {};
-  stream.run(operands, decay_values(values, gates, decay_less_1), values, job.cursor.held,
-             [&](int i) { return keys[i]; }, k, corrected, read);
+  stream.run(
+      operands, decay_values(values, gates, decay_less_1), values, job.cursor.held,
+      [&](int i) { return keys[i]; }, k, corrected, read);
   job.remember(k, corrected(read), decay_less_1);
   job.write_output(op, fmaf(corrected(read), warp_sum(q.times(k)), read[0]));
 }
@@ -170,7 +188,8 @@ __global__ void __launch_bounds__(kThreads, kVectors == 1 ? kBlocksPerSm : 8)
 // A lane's four columns are two pairs. Term 0 is the checkpoint's last token. Each term has its own
 // weight and the one with which the next token adds it again.
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    mamba3_replay_step(const __grid_constant__ Replay<Mamba3Scan> problem, const __grid_constant__ Plan plan) {
+    mamba3_replay_step(const __grid_constant__ Replay<Mamba3Scan> problem,
+                       const __grid_constant__ Plan plan) {
   const Mamba3Scan& op = problem.op;
   const Job<float, 1> job(problem.ring, plan);
   const RingCursor& cursor = job.cursor;
@@ -182,11 +201,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const Entries keys = job.keys(head);
   job.load_entries(keys, values + 1);
   const float decays = job.load_gates(0), owns = job.load_gates(1), carries = job.load_gates(2);
-  const float* const last_key = static_cast<const float*>(op.k_state.in) + cursor.slot * op.k_state.row_size + head * plan.width;
-  const float* const last_angles = held ? job.gates()[held - 1] + kMamba3Angles : cursor.before(op.angle_state) + head * pairs;
+  const float* const last_key = static_cast<const float*>(op.k_state.in) +
+                                cursor.slot * op.k_state.row_size + head * plan.width;
+  const float* const last_angles =
+      held ? job.gates()[held - 1] + kMamba3Angles : cursor.before(op.angle_state) + head * pairs;
   if (32 * lane < plan.width) prefetch_to_l2(last_key + 32 * lane);
 #pragma unroll
-  for (int i = 0; i < 2; ++i) angles[i] = !cursor.is_fresh && 2 * lane + i < pairs ? last_angles[2 * lane + i] : 0;
+  for (int i = 0; i < 2; ++i)
+    angles[i] = !cursor.is_fresh && 2 * lane + i < pairs ? last_angles[2 * lane + i] : 0;
   Columns<1> k, q[1];
   k.load(op.B_bias + head * plan.width, plan.width);
   q[0].load(op.C_bias + head * plan.width, plan.width);
@@ -201,9 +223,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       return exists ? rows.row<T>(cursor.token)[column] : T{};
     };
     const int pair = (op.angles_per_head ? head * pairs : 0) + 2 * lane;
-    const T stored[] = {input(op.dt, head), input(op.A, head), input(op.trap, head),
-                        input(op.x, job.column()), input(op.z, job.column(), op.z.data),
-                        input(op.angles, pair, 2 * lane < pairs), input(op.angles, pair + 1, 2 * lane + 1 < pairs)};
+    const T stored[] = {input(op.dt, head),
+                        input(op.A, head),
+                        input(op.trap, head),
+                        input(op.x, job.column()),
+                        input(op.z, job.column(), op.z.data),
+                        input(op.angles, pair, 2 * lane < pairs),
+                        input(op.angles, pair + 1, 2 * lane + 1 < pairs)};
     Columns<1> B, C;
     B.load(op.B.row<T>(cursor.token) + job.group * plan.width, plan.width);
     C.load(op.C.row<T>(cursor.token) + job.group * plan.width, plan.width);
@@ -234,8 +260,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const float own = fmaf(u, warp_sum(k.times(q[0])), skip * x), factor = op.z.data ? silu(z) : 1.0f;
 
   float read[1] = {};
-  stream.run(q, total, values, cursor.is_fresh ? 0 : 1 + held,
-             [&](int i) { return i ? keys[i - 1] : last_key; }, k, [&](const auto&) { return u; }, read);
+  stream.run(
+      q, total, values, cursor.is_fresh ? 0 : 1 + held,
+      [&](int i) { return i ? keys[i - 1] : last_key; }, k, [&](const auto&) { return u; }, read);
   job.write_output(op, (read[0] + own) * factor);
 
   const bool keeps = cursor.keeps(0);
@@ -243,7 +270,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (job.owns_row()) (keeps ? *job.values()[held] : cursor.after(op.x_state)[job.column()]) = x;
   if (job.first_row > 0) return;
   k.store(keeps ? keys[held] : cursor.after(op.k_state) + head * plan.width, plan.width);
-  float* const new_angles = keeps ? job.gates()[held] + kMamba3Angles : cursor.after(op.angle_state) + head * pairs;
+  float* const new_angles =
+      keeps ? job.gates()[held] + kMamba3Angles : cursor.after(op.angle_state) + head * pairs;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     if (2 * lane + i < pairs) new_angles[2 * lane + i] = angles[i];
@@ -257,21 +285,30 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 // `keys` are the op's inputs of the state's width.
 template <class Op, class... Keys>
-std::optional<Declined> sizes_decline(const Replay<Op>& problem, int64_t rows, const Keys&... keys) {
+std::optional<Declined> sizes_decline(const Replay<Op>& problem, int64_t rows,
+                                      const Keys&... keys) {
   if (problem.ring.max_length != 1 || problem.ring.precedes_prefill) return Declined::kTooLarge;
   if (rows % kBatchRows) return Declined::kShape;
-  if (!rows_aligned(4 * size_of(problem.op.type), problem.op.type, keys...)) return Declined::kAlignment;
+  if (!rows_aligned(4 * size_of(problem.op.type), problem.op.type, keys...))
+    return Declined::kAlignment;
   return std::nullopt;
 }
 
 template <class Op>
-void launch_step(void (*kernel)(Replay<Op>, Plan), const Replay<Op>& problem, int groups, int rows, int width,
-                 const Context& context) {
+void launch_step(void (*kernel)(Replay<Op>, Plan), const Replay<Op>& problem, int groups, int rows,
+                 int width, const Context& context) {
   const int heads = problem.op.heads, slices = ceil_div(rows, kBlockRows);
   const int64_t blocks = int64_t{problem.ring.count} * heads * slices;
   const char* knob = std::getenv("REPLAY_AHEAD");
-  const Plan plan{FastDivmod(slices), FastDivmod(heads), FastDivmod(heads / groups), rows, width,
-                  blocks <= kBlocksPerSm * context.device().sm_count, blocks <= kBlocksPerSm * context.device().sm_count ? 1 : knob && *knob ? std::atoi(knob) : 0};
+  const Plan plan{FastDivmod(slices),
+                  FastDivmod(heads),
+                  FastDivmod(heads / groups),
+                  rows,
+                  width,
+                  blocks <= kBlocksPerSm * context.device().sm_count,
+                  blocks <= kBlocksPerSm * context.device().sm_count ? 1
+                  : knob && *knob                                    ? std::atoi(knob)
+                                                                     : 0};
   launch_pdl(kernel, blocks, kThreads, 0, context, problem, plan);
 }
 

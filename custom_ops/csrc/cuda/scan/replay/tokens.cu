@@ -91,7 +91,8 @@ struct Ssd {
   }
 
   // Advances the state by a new token. Returns the output of the thread's own row, and its value.
-  __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry, const Token& own) const {
+  __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry,
+                                            const Token& own) const {
     const int row = tile.own_row();
     float values[Tile::kRows];
     load_floats(entry.value + tile.first_row(), values);
@@ -150,12 +151,14 @@ struct Delta {
     q.each([&](int i, int) { qq = fmaf(q[i], q[i], qq), kk = fmaf(k[i], k[i], kk); });
     const float q_factor = op.scale * delta::norm_factor(op, warp_sum(qq));
     const float k_factor = delta::norm_factor(op, warp_sum(kk));
-    q.each([&](int i, int at) { own.query[at] = q_factor * q[i], entry.key[at] = k_factor * k[i]; });
+    q.each(
+        [&](int i, int at) { own.query[at] = q_factor * q[i], entry.key[at] = k_factor * k[i]; });
     v.each([&](int i, int at) { entry.value[at] = v[i]; });
     own.beta = delta::beta_of(op, to_float(beta));
   }
 
-  __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry, const Token& own) const {
+  __device__ __forceinline__ float2 advance(Tile& tile, const Entry& entry,
+                                            const Token& own) const {
     decay(tile, entry);
     const float corrected = own.beta * (entry.value[tile.own_row()] - tile.read(entry.key));
     float values[Tile::kRows];
@@ -260,12 +263,17 @@ void launch_scan(const Replay<typename Rule::Op>& problem, int groups, int rows,
   const int slices = ceil_div(rows, Tile::kBlockRows);
   const int warps = ceil_div(ceil_div(rows, slices), Tile::kWarpRows);
   const int64_t blocks = int64_t{problem.ring.count} * heads * slices;
-  const Plan plan{FastDivmod(slices), FastDivmod(heads), FastDivmod(heads / groups),
-                  warps * Tile::kWarpRows, rows, width,
+  const Plan plan{FastDivmod(slices),
+                  FastDivmod(heads),
+                  FastDivmod(heads / groups),
+                  warps * Tile::kWarpRows,
+                  rows,
+                  width,
                   blocks * warps <= kBlocksPerSm * kWarps * context.device().sm_count};
   const size_t shared = (kRingTokens + max_length) * sizeof(typename Rule::Entry) +
                         max_length * sizeof(typename Rule::Token);
-  launch_pdl(replay_scan<Rule, Stored, kBlocksPerSm>, blocks, 32 * warps, shared, context, problem, plan);
+  launch_pdl(replay_scan<Rule, Stored, kBlocksPerSm>, blocks, 32 * warps, shared, context, problem,
+             plan);
 }
 
 template <template <class> class Rule, class Stored, class Op>
@@ -274,7 +282,8 @@ void run_scan(const Replay<Op>& problem, int groups, int rows, int width, const 
                              : launch_scan<Rule<StateTile<32, 4, Stored>>, Stored>;
   if constexpr (std::is_same_v<Stored, float>) {
     // On an H200, five tokens of 24 or 80 heads take 5 us this way, and 7 with four rows a thread.
-    const bool is_small = problem.ring.count * problem.op.heads * rows <= 64 * context.device().sm_count;
+    const bool is_small =
+        problem.ring.count * problem.op.heads * rows <= 64 * context.device().sm_count;
     if (width <= 128 && is_small) launch = launch_scan<Rule<StateTile<16, 1>>, float>;
   }
   launch(problem, groups, rows, width, context);
