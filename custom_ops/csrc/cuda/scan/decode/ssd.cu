@@ -26,18 +26,18 @@ template <class T, class Stored, bool kOnePass>
 __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     ssd_decode(const __grid_constant__ SsdScan op, DecodePlan plan) {
   constexpr int kWidth = 16 / sizeof(Stored);
-  // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
-  if (plan.waits_first) pdl_wait();
-  if (plan.is_one_wave) pdl_launch_dependents();
   int sequence = blockIdx.x;
   const int slice = plan.slices.divmod(sequence), head = plan.heads.divmod(sequence);
-  const int64_t token = op.sequences.begin(sequence), length = op.sequences.length(sequence);
-  if (length >= kShortestPrefill) return pdl_wait();
   const int lanes = 1 << plan.lane_shift, lane = threadIdx.x & (lanes - 1);
   const int channel = ((slice * kThreads + threadIdx.x) >> plan.lane_shift) * kChannels;
   const int head_dim = op.head_dim, d_state = op.d_state;
   const int64_t column = int64_t{head} * head_dim + channel;
   const int64_t group = plan.heads_per_group.quotient(head);
+  if (plan.waits_first) pdl_wait();
+  // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
+  if (plan.is_one_wave) pdl_launch_dependents();
+  const int64_t token = op.sequences.begin(sequence), length = op.sequences.length(sequence);
+  if (length >= kShortestPrefill) return pdl_wait();
   const int64_t row = op.sequences.slot(sequence) * op.state.row_size + column * d_state;
   const bool resumes = op.state.before(op.sequences, sequence);
 

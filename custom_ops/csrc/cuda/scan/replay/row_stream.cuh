@@ -73,12 +73,12 @@ class RowStream {
   // `first` counts the rows of a slot's state, and `rows` is a multiple of kBatchRows. The first
   // rows are prefetched at once, and the later ones only if it `looks_ahead`.
   __device__ __forceinline__ RowStream(const State& state, const RingCursor& cursor, int first,
-                                       int rows, int width, int looks_ahead)
+                                       int rows, int width, bool looks_ahead)
       : state_(state),
         cursor_(cursor),
         rows_(rows),
         width_(width),
-        looks_ahead_(looks_ahead == 1 || (looks_ahead == 2 && cursor.checkpoint > 0)),
+        looks_ahead_(looks_ahead),
         at_(cursor.slot * state.row_size + int64_t{first} * width) {
     prefetch(0, kAheadBytes);
   }

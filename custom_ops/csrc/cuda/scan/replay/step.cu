@@ -1,8 +1,6 @@
 // A step of one token on a ring, for Mamba-2, the gated delta rule and Mamba-3 SISO. Each kernel
 // prepares its recurrence's terms for a RowStream. The entries are those of tokens.cu and
 // mamba3.cu.
-#include <cstdlib>
-
 #include "cuda/arch/fast_divmod.cuh"
 #include "cuda/arch/pdl.cuh"
 #include "cuda/scan/delta/gates.cuh"
@@ -21,7 +19,6 @@ struct Plan {
   FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
   int rows, width;                            // of a head's state
   bool is_one_wave;
-  int ahead;
 };
 
 // What a warp works on.
@@ -45,13 +42,14 @@ struct Job {
   }
   __device__ __forceinline__ bool owns_row() const { return first_row + Stream::own_row() == row; }
   __device__ __forceinline__ int column() const { return head * plan.rows + row; }
+  // On an H200, looking ahead saves one wave 12%, and costs three waves as much.
   __device__ __forceinline__ Stream stream(const State& state) const {
     return {state,
             cursor,
             head * plan.rows + first_row,
             min(plan.rows - first_row, kStreamRows),
             plan.width,
-            plan.ahead};
+            plan.is_one_wave};
   }
 
   __device__ __forceinline__ Entries keys(int part) const {
@@ -299,16 +297,12 @@ void launch_step(void (*kernel)(Replay<Op>, Plan), const Replay<Op>& problem, in
                  int width, const Context& context) {
   const int heads = problem.op.heads, slices = ceil_div(rows, kBlockRows);
   const int64_t blocks = int64_t{problem.ring.count} * heads * slices;
-  const char* knob = std::getenv("REPLAY_AHEAD");
   const Plan plan{FastDivmod(slices),
                   FastDivmod(heads),
                   FastDivmod(heads / groups),
                   rows,
                   width,
-                  blocks <= kBlocksPerSm * context.device().sm_count,
-                  blocks <= kBlocksPerSm * context.device().sm_count ? 1
-                  : knob && *knob                                    ? std::atoi(knob)
-                                                                     : 0};
+                  blocks <= kBlocksPerSm * context.device().sm_count};
   launch_pdl(kernel, blocks, kThreads, 0, context, problem, plan);
 }
 
