@@ -15,17 +15,19 @@ namespace {
 
 bool has_few_rows(const Gemm& gemm, const Context& context) { return gemm.m <= context.few_tokens; }
 
-// The other kernels for fp32 are slow to start, so it pays to fill one pass of 8 rows.
+// The other kernels for fp32 are slow to start, so it pays to fill one pass of 8 rows, or two if
+// the weights stay in L2 between them.
 bool gemv_suits(const Gemm& gemm, const Context& context) {
   const bool is_dense_fp32 = gemm.x.type == DType::kFloat32 && !gemm.quantized.data;
-  return has_few_rows(gemm, context) || (is_dense_fp32 && gemm.m <= 8);
+  const int64_t most_rows = gemm.n * gemm.k <= 1 << 22 ? 16 : 8;
+  return has_few_rows(gemm, context) || (is_dense_fp32 && gemm.m <= most_rows);
 }
 
 // From K = 2560, cuBLASLt and a separate convolution are as fast.
 bool gemm_conv_suits(const Gemm& gemm, const Context&) { return gemm.k <= 1024; }
 
 // It needs enough rows for large tiles, and its gain shrinks as K grows.
-bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 1024; }
+bool gemm_gated_suits(const Gemm& gemm, const Context&) { return gemm.m >= 1024 && gemm.k <= 2048; }
 
 // With few rows, their tiles leave most of the GPU idle, and cuBLASLt's fp32 kernels are faster.
 bool gemm_split_suits(const Gemm& gemm, const Context&) {
@@ -51,7 +53,9 @@ Fused run_sm80(const Gemm& gemm, const Context& context) {
 
 std::optional<Declined> cublaslt_declines(const Gemm& gemm, const Context& context) {
   if (gemm.quantized.data || gemm.weight_type() != gemm.x.type) return Declined::kType;
-  if (!gemm.is_plain()) return Declined::kOption;
+  Gemm product = gemm;
+  if (only_adds(gemm)) product.epilogue = {};
+  if (!product.is_plain()) return Declined::kOption;
   if (!context.cublaslt) return Declined::kLibrary;
   return std::nullopt;
 }

@@ -1,6 +1,7 @@
 #include "cuda/persistent/planner.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/binder.h"
 
@@ -88,7 +89,9 @@ Slice Planner::add_map(Slice x, std::optional<Slice> other, const Epilogue& epil
   require(other.has_value(), Declined::kOption);
   // The kernel reads `other` first, so that should be the one that is ready first.
   if (schedule_.level(*other) > schedule_.level(x)) std::swap(x, *other);
-  return add_copy(x, other, {Function::kNone, 1, epilogue.combine});
+  const Slice y = add_copy(x, other, {Function::kNone, 1, epilogue.combine});
+  if (epilogue.combine == Combine::kAdd) sums_.emplace(y.value, std::pair(x, *other));
+  return y;
 }
 
 Slice Planner::add_copy(Slice x, std::optional<Slice> other, const Epilogue& epilogue) {
@@ -108,14 +111,20 @@ Slice Planner::add_norm(const RmsNorm& op) {
   require(op.tokens == 1 && op.group_size % 4 == 0, Declined::kShape);
   require(!op.bias && !op.subtract_mean, Declined::kOption);
   require(is_aligned(op.weight), Declined::kAlignment);
-  const Slice x = find(op.x.data, op.type, op.width);
-  std::optional<Slice> residual, gate;
+  Slice x = find(op.x.data, op.type, op.width);
+  std::optional<Slice> addend, residual, gate;
+  // The norm repeats a sum of two branches, whose Map then drops out if nothing else reads it.
+  if (const auto sum = sums_.find(x.value);
+      sum != sums_.end() && sum->second.first.width == x.width) {
+    std::tie(x, addend) = sum->second;
+  }
   if (op.residual) residual = in_shared(find(op.residual, DType::kFloat32, op.width));
   if (op.gate.data) gate = find(op.gate.data, op.type, op.width);
 
   Instruction& instruction = schedule_.add(Kind::kNorm);
   Norm& norm = instruction.norm;
   schedule_.reads(norm.x, in_fours(x));
+  if (addend) schedule_.reads(norm.addend, *addend);
   if (residual) schedule_.reads(norm.residual, *residual);
   if (gate) schedule_.reads(norm.gate, in_fours(*gate));
   prefetch(instruction, norm.weight = op.weight, sizeof(float) * op.width);
@@ -126,7 +135,9 @@ Slice Planner::add_norm(const RmsNorm& op) {
   norm.eps = op.eps;
   norm.inverse_size = 1.0f / op.group_size;
   norm.norm_before_gate = op.norm_before_gate;
-  schedule_.writes_new(norm.scratch, Space::kShared, kConsumerWarps * kConsumerWarps / 2);
+  norm.divides = true;
+  schedule_.writes_new(norm.scratch, Space::kShared,
+                       kConsumerWarps * std::min(norm.groups, kConsumerWarps));
   const Slice y = schedule_.writes_new(norm.y, Space::kShared, op.width);
   if (residual) {
     define(op.sum, DType::kFloat32, schedule_.writes_new(norm.sum, Space::kShared, op.width));
@@ -206,6 +217,7 @@ Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<S
     gemv.end = std::min(first + kTileRows * quads * blocks_, whole.n);
     gemv.halves = whole.weights[1] ? 2 : 1;
     gemv.quads = Divisor::of(quads);
+    gemv.finishers = divided(kTileRows * quads * outputs, 32);
     schedule_.reads(gemv.x, staged);
     if (routes) schedule_.reads(gemv.routes, *routes);
     schedule_.writes(gemv.y, y);
@@ -215,7 +227,8 @@ Slice Planner::add_gemv(const Gemv& whole, const Slice& x, const std::optional<S
     prefetch(instruction, convolution.pool, bytes * (convolution.taps - 1), true);
     prefetch(instruction, convolution.weight, bytes * convolution.taps);
     prefetch(instruction, convolution.bias, bytes);
-    for (const void* bias : gemv.biases) prefetch(instruction, bias, gemv.n * size_of(gemv.bias_type));
+    for (const void* bias : gemv.biases)
+      prefetch(instruction, bias, gemv.n * size_of(gemv.bias_type));
   }
   return y;
 }
@@ -238,7 +251,6 @@ void Planner::add(const Moe& op) {
   Gemv in{};
   in.weight_type = op.weight_type;
   in.choices = op.top_k;
-  in.expert_bytes = matrix_bytes;
   Gemv out = in;
   in.n = out.k = op.hidden;
   in.k = out.n = op.width;
@@ -246,7 +258,6 @@ void Planner::add(const Moe& op) {
   in.epilogue.function = function_of(op.activation);
   if (op.gated) {
     in.weights[1] = in.weights[0] + matrix_bytes;
-    in.expert_bytes *= 2;
     in.epilogue.combine = Combine::kMultiply;
   }
   out.weights[0] = static_cast<const char*>(op.w_out);

@@ -23,12 +23,14 @@ void Schedule::reads(Words& field, const Slice& slice) {
   Node& node = nodes_.back();
   node.reads.push_back({&field, slice});
   node.level = std::max(node.level, level(slice));
-  values_[slice.value].is_read = true;
 }
 
 void Schedule::writes(Words& field, const Slice& slice) {
   nodes_.back().writes.push_back({&field, slice});
-  values_[slice.value].writer = &nodes_.back();
+  Value& value = values_[slice.value];
+  value.writers.push_back(&nodes_.back());
+  // Only a GEMV can leave a result unposted.
+  value.is_read = value.space == Space::kMailbox && nodes_.back().instruction.kind != Kind::kGemv;
 }
 
 Slice Schedule::new_value(Space space, int64_t width) {
@@ -43,7 +45,7 @@ Slice Schedule::writes_new(Words& field, Space space, int64_t width) {
 }
 
 int Schedule::level(const Slice& slice) const {
-  return values_[slice.value].writer->level + (space(slice) == Space::kMailbox);
+  return values_[slice.value].writers[0]->level + (space(slice) == Space::kMailbox);
 }
 
 void Schedule::hurry() { hurry(nodes_.back(), nodes_.back().level - 1); }
@@ -51,7 +53,39 @@ void Schedule::hurry() { hurry(nodes_.back(), nodes_.back().level - 1); }
 void Schedule::hurry(Node& node, int from_level) {
   if (node.level < from_level || node.is_urgent) return;
   node.is_urgent = true;
-  for (const Use& use : node.reads) hurry(*values_[use.slice.value].writer, from_level);
+  for (const Use& use : node.reads) {
+    for (Node* writer : values_[use.slice.value].writers) hurry(*writer, from_level);
+  }
+}
+
+// Marks the values that are read, and leaves out each Map whose result is not.
+std::vector<Schedule::Node*> Schedule::needed_nodes() {
+  std::vector<Node*> needed;
+  for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+    const bool is_map = node->instruction.kind == Kind::kMap;
+    if (is_map && !values_[node->writes[0].slice.value].is_read) continue;
+    for (const Use& use : node->reads) values_[use.slice.value].is_read = true;
+    needed.push_back(&*node);
+  }
+  return {needed.rbegin(), needed.rend()};
+}
+
+// A norm of one group that only GEMVs read leaves its divisor to them, which saves it a barrier and
+// a second pass.
+void Schedule::defer_divisors(const std::vector<Node*>& nodes) {
+  std::map<int, std::vector<Node*>> readers;
+  for (Node* node : nodes) {
+    for (const Use& use : node->reads) readers[use.slice.value].push_back(node);
+  }
+  const auto is_gemv = [](const Node* node) { return node->instruction.kind == Kind::kGemv; };
+  for (Node* node : nodes) {
+    if (node->instruction.kind != Kind::kNorm || node->instruction.norm.groups > 1) continue;
+    const Slice shares = node->writes[0].slice, y = node->writes[1].slice;
+    const std::vector<Node*>& own = readers[y.value];
+    if (!std::all_of(own.begin(), own.end(), is_gemv)) continue;
+    node->instruction.norm.divides = false;
+    for (Node* gemv : own) gemv->reads.push_back({&gemv->instruction.gemv.squares, shares});
+  }
 }
 
 bool Schedule::divide_into_tiles(Node& node, int slot_bytes) {
@@ -130,7 +164,7 @@ Program Schedule::encode(const std::vector<Node*>& order) {
         *field = {is_needed ? value.space : Space::kAbsent,
                   static_cast<int>(value.offset + slice.offset)};
         if (field == &node->instruction.gemv.routes && node->instruction.kind == Kind::kGemv) {
-          node->instruction.gemv.routed_by = numbers.at(value.writer);
+          node->instruction.gemv.routed_by = numbers.at(value.writers[0]);
         }
       }
     }
@@ -144,17 +178,22 @@ Program Schedule::encode(const std::vector<Node*>& order) {
   return program;
 }
 
-// Instructions run in the order of their levels. So independent branches of a layer, such as a
-// shared expert and the router, wait for the mailbox together and not in turn.
+// Instructions run in the order of their levels, so that independent branches of a layer wait for
+// the mailbox together and not in turn. But a router and its routing come before the rest, such as
+// a shared expert, which then runs while the chosen experts' weights are on their way.
+std::pair<int, int> Schedule::Node::rank() const {
+  if (instruction.kind == Kind::kRoute) return {level - 1, 0};
+  return {level, !is_urgent};
+}
+
 std::optional<Program> Schedule::finish(int shared_memory) {
-  std::vector<Node*> order;
-  for (Node& node : nodes_) order.push_back(&node);
-  std::stable_sort(order.begin(), order.end(), [](const Node* a, const Node* b) {
-    return std::pair(a->level, !a->is_urgent) < std::pair(b->level, !b->is_urgent);
-  });
+  std::vector<Node*> order = needed_nodes();
+  defer_divisors(order);
+  std::stable_sort(order.begin(), order.end(),
+                   [](const Node* a, const Node* b) { return a->rank() < b->rank(); });
   for (int slot_bytes = kLargestSlot; slot_bytes >= kSmallestSlot; slot_bytes -= 1024) {
-    for (Node& node : nodes_) {
-      if (!divide_into_tiles(node, slot_bytes)) return std::nullopt;
+    for (Node* node : order) {
+      if (!divide_into_tiles(*node, slot_bytes)) return std::nullopt;
     }
     const int64_t ring_at = rounded(sizeof(Control) + sizeof(float) * allocate_shared(order), 128);
     if (ring_at + kSlots * slot_bytes > shared_memory) continue;
