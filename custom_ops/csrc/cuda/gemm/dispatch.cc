@@ -7,6 +7,7 @@
 #include "cuda/runtime/nvtx.h"
 #include "cuda/runtime/timer.h"
 #include "ops/gemm_unfused.h"
+#include "ops/gemv_limits.h"
 #include "tune/tuner.h"
 
 namespace ssmrt::cuda {
@@ -86,7 +87,33 @@ Fused run_dequantize_cublaslt(const Gemm& gemm, const Context& context) {
   return run_sm80<RowTile::kMany>(gemm, context);
 }
 
+Gemm after_norm(Gemm gemm, void* normalised) {
+  gemm.x = {normalised, gemm.x.type, gemm.k};
+  gemm.norm = {};
+  return gemm;
+}
+
+std::optional<Declined> separate_norm_declines(const Gemm& gemm, const Context& context) {
+  if (!gemm.norm.present) return Declined::kOption;
+  if (gemm.x.type == DType::kFloat32) return Declined::kType;
+  return cublaslt_declines(after_norm(gemm, nullptr), context);
+}
+
+// At five rows of 5120 on an H200, the GEMV kernel takes 26 us and these two take 12.
+bool separate_norm_suits(const Gemm& gemm, const Context&) {
+  return gemm.m > 4 && gemm.m * gemm.k > kMostGemvInputs;
+}
+
+Fused run_separate_norm(const Gemm& gemm, const Context& context) {
+  void* const normalised = context.scratch<char>(gemm.m * gemm.k * size_of(gemm.x.type));
+  run(gemm.norm_into(normalised), context);
+  const Gemm rest = after_norm(gemm, normalised);
+  if (gemm_small_m_sm90_declines(rest, context)) return run_cublaslt(rest, context);
+  return run_gemm_small_m_sm90(rest, context);
+}
+
 constexpr Candidate<Gemm, Context, Fused> kCandidates[] = {
+    {"separate_norm", run_separate_norm, separate_norm_declines, separate_norm_suits},
     {"gemv", run_gemv, gemv_declines, gemv_suits},
     {"gemm_conv_sm90", run_gemm_conv_sm90, gemm_conv_sm90_declines, gemm_conv_suits},
     {"gemm_gated_sm90", run_gemm_gated_sm90, gemm_gated_sm90_declines, gemm_gated_suits},

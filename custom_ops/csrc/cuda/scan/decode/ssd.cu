@@ -15,7 +15,7 @@ constexpr int kThreads = 128, kChannels = 4;
 constexpr int kBlocksPerSm = 8;  // fewer keep too few loads in flight
 
 struct DecodePlan {
-  int lane_shift;  // log2 of the lanes across d_state
+  int lane_shift;                             // log2 of the lanes across d_state
   FastDivmod slices, heads, heads_per_group;  // blockIdx.x counts (sequence, head, slice)
   bool is_one_wave;
   bool waits_first;  // the kernel before it may write the state, the weights or the indices
@@ -26,18 +26,18 @@ template <class T, class Stored, bool kOnePass>
 __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
     ssd_decode(const __grid_constant__ SsdScan op, DecodePlan plan) {
   constexpr int kWidth = 16 / sizeof(Stored);
-  // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
-  if (plan.waits_first) pdl_wait();
-  if (plan.is_one_wave) pdl_launch_dependents();
   int sequence = blockIdx.x;
   const int slice = plan.slices.divmod(sequence), head = plan.heads.divmod(sequence);
-  const int64_t token = op.sequences.begin(sequence), length = op.sequences.length(sequence);
-  if (length >= kShortestPrefill) return pdl_wait();
   const int lanes = 1 << plan.lane_shift, lane = threadIdx.x & (lanes - 1);
   const int channel = ((slice * kThreads + threadIdx.x) >> plan.lane_shift) * kChannels;
   const int head_dim = op.head_dim, d_state = op.d_state;
   const int64_t column = int64_t{head} * head_dim + channel;
   const int64_t group = plan.heads_per_group.quotient(head);
+  if (plan.waits_first) pdl_wait();
+  // With more waves, the next kernel's blocks would take the SMs that our last blocks need.
+  if (plan.is_one_wave) pdl_launch_dependents();
+  const int64_t token = op.sequences.begin(sequence), length = op.sequences.length(sequence);
+  if (length >= kShortestPrefill) return pdl_wait();
   const int64_t row = op.sequences.slot(sequence) * op.state.row_size + column * d_state;
   const bool resumes = op.state.before(op.sequences, sequence);
 
@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(kThreads, kOnePass ? kBlocksPerSm : 4)
 DecodePlan plan_decode(const SsdScan& op) {
   int shift = 0;
   while (shift < 5 && 16 / size_of(op.state.type) << shift < op.d_state) ++shift;
-  return {shift, FastDivmod(ceil_div(op.head_dim, kChannels * kThreads >> shift)), FastDivmod(op.heads),
-          FastDivmod(op.heads / op.groups)};
+  return {shift, FastDivmod(ceil_div(op.head_dim, kChannels * kThreads >> shift)),
+          FastDivmod(op.heads), FastDivmod(op.heads / op.groups)};
 }
 
 }  // namespace

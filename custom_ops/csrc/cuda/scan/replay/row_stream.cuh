@@ -3,8 +3,8 @@
 //     S = decay S0 + sum_i value_i key_i^T        S q = decay (S0 q) + sum_i value_i (key_i . q)
 //
 // A warp streams 32 rows of the checkpoint S0 through its registers, eight at a time, with four
-// columns in each lane. Each lane also owns one of the rows, and has its values. There is no barrier,
-// and one multiply-add for each element, so memory bandwidth bounds it even for bf16.
+// columns in each lane. Each lane also owns one of the rows, and has its values. There is no
+// barrier, and one multiply-add for each element, so memory bandwidth bounds it even for bf16.
 #pragma once
 
 #include "cuda/scan/replay/state_tile.cuh"
@@ -36,7 +36,8 @@ struct Columns {
   __device__ __forceinline__ float times(const Columns& other) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) sum = fmaf(at[i / 4][i % 4], other.at[i / 4][i % 4], sum);
+    for (int i = 0; i < 4 * kVectors; ++i)
+      sum = fmaf(at[i / 4][i % 4], other.at[i / 4][i % 4], sum);
     return sum;
   }
   __device__ __forceinline__ void add(float factor, const Columns& other) {
@@ -69,12 +70,17 @@ class RowStream {
  public:
   using Row = Columns<kVectors>;
 
-  // `first` counts the rows of a slot's state, and `rows` is a multiple of kBatchRows.
+  // `first` counts the rows of a slot's state, and `rows` is a multiple of kBatchRows. The first
+  // rows are prefetched at once, and the later ones only if it `looks_ahead`.
   __device__ __forceinline__ RowStream(const State& state, const RingCursor& cursor, int first,
-                                       int rows, int width, int ahead)
-      : state_(state), cursor_(cursor), rows_(rows), width_(width), ahead_(ahead),
+                                       int rows, int width, bool looks_ahead)
+      : state_(state),
+        cursor_(cursor),
+        rows_(rows),
+        width_(width),
+        looks_ahead_(looks_ahead),
         at_(cursor.slot * state.row_size + int64_t{first} * width) {
-    if (ahead) prefetch(0, 4096);
+    prefetch(0, kAheadBytes);
   }
 
   // Lane 4 j + b owns row j of batch b, which is where a batch's sums end up.
@@ -106,7 +112,7 @@ class RowStream {
       const int64_t at = at_ + batch * kBatchRows * width_;
       Row S[kBatchRows];
       load(static_cast<const Stored*>(state_.in) + at, S);
-      if (ahead_ > 4096) prefetch(4096 + batch * batch_bytes, batch_bytes);
+      if (looks_ahead_) prefetch(kAheadBytes + batch * batch_bytes, batch_bytes);
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
         float shares[kBatchRows];
@@ -130,12 +136,14 @@ class RowStream {
       }
       const float new_value = value_of(products);
 #pragma unroll
-      for (int j = 0; j < kBatchRows; ++j) S[j].add(__shfl_sync(kFullMask, new_value, 4 * j + batch), new_key);
+      for (int j = 0; j < kBatchRows; ++j)
+        S[j].add(__shfl_sync(kFullMask, new_value, 4 * j + batch), new_key);
       store(S, static_cast<Stored*>(state_.out) + at);
     }
   }
 
  private:
+  static constexpr int kAheadBytes = 32 * 128;  // a cache line for each lane
   using Words = std::conditional_t<sizeof(Stored) == 4, uint4, uint2>;
 
   __device__ __forceinline__ void prefetch(int first, int bytes) const {
@@ -149,8 +157,9 @@ class RowStream {
 
   // What the terms add to each product.
   template <int kQueries, int kTerms, class KeyOf>
-  __device__ __forceinline__ void recall(const Row (&queries)[kQueries], const float (&values)[kTerms],
-                                         int terms, KeyOf key_of, float (&recalled)[kQueries]) const {
+  __device__ __forceinline__ void recall(const Row (&queries)[kQueries],
+                                         const float (&values)[kTerms], int terms, KeyOf key_of,
+                                         float (&recalled)[kQueries]) const {
     Row keys[kTerms];
 #pragma unroll
     for (int i = 0; i < kTerms; ++i) keys[i].load(key_of(i), i < terms ? width_ : 0);
@@ -163,7 +172,8 @@ class RowStream {
       recalled[q] = 0;
 #pragma unroll
       for (int i = 0; i < kTerms; ++i) {
-        const float own = i < 8 ? __shfl_sync(kFullMask, score, 4 * i) : warp_sum(keys[i].times(queries[q]));
+        const float own =
+            i < 8 ? __shfl_sync(kFullMask, score, 4 * i) : warp_sum(keys[i].times(queries[q]));
         recalled[q] = fmaf(values[i], own, recalled[q]);
       }
     }
@@ -203,7 +213,8 @@ class RowStream {
 
   const State& state_;
   const RingCursor cursor_;
-  const int rows_, width_, ahead_;
+  const int rows_, width_;
+  const bool looks_ahead_;
   const int64_t at_;
 };
 
