@@ -25,7 +25,6 @@ struct Plan {
   int across, blocks;        // along N, and in all
   int units, steps, chunks;  // along N, and twice along K
   FastDivmod by_chunks;
-  int knob;
   int stages;                                     // in a warp's ring
   int first_channel;                              // the feature at which the convolution starts
   int inputs_at, partials_at, squares_at, bytes;  // in shared memory, which starts with the rings
@@ -53,7 +52,8 @@ __device__ __forceinline__ void load_convolution(const Params& params, int token
     cursor = {slot, token, 1, 0, 0, 1, !op.state.before(op.sequences, token)};
   }
 #pragma unroll 1
-  for (int b = ring.max_length == 1 ? token : 0; b < ring.count && cursor.token + cursor.length <= token; ++b) {
+  for (int b = ring.max_length == 1 ? token : 0;
+       b < ring.count && cursor.token + cursor.length <= token; ++b) {
     cursor = ring.cursors[b];
   }
   if (token < cursor.token + cursor.length) steps.load(cursor, channel, token - cursor.token);
@@ -115,11 +115,6 @@ class StagedInputs {
   // that are not yet divided, so it takes a second pass that divides them here.
   __device__ __forceinline__ void stage(bool keeps_sum) const {
     const int warps = blockDim.x / 32, end = count * plan_.chunks;
-#pragma unroll 1
-    for (int chunk = threadIdx.x / 32 + warps; plan_.knob && chunk < end; chunk += warps) {
-      const auto [token, at] = place_of(chunk);
-      if (at < gemm_.k) PrologueInput<T, 8>::prefetch(gemm_, first + token, at);
-    }
 #pragma unroll 1
     for (int pass = 0; pass <= (kIsHalf<T> && gemm_.norm.present); ++pass) {
 #pragma unroll 1
@@ -252,14 +247,17 @@ __device__ __forceinline__ void gemv_block(const Params& params, int block) {
       if (other < warps && gemm.second.weight) second += partials[other * apart + threadIdx.x + 8];
     }
     // The convolution takes it rounded, as its own kernels would read it.
-    value = to_float(from_float<T>(output.store(gemm, token, feature, product * factor, second * factor)));
+    value = to_float(
+        from_float<T>(output.store(gemm, token, feature, product * factor, second * factor)));
   }
   const int t = token - convolution.cursor.token;
   if (params.ring.max_length > 1) {  // a sequence's earlier tokens are in other threads
     if (finishes) partials[threadIdx.x] = value;
     __syncthreads();
     if (convolution.cursor.is_idle()) return;
-    convolution.fill_window(t, [&](int earlier) { return partials[static_cast<int>(threadIdx.x) - (t - earlier) * rows]; });
+    convolution.fill_window(t, [&](int earlier) {
+      return partials[static_cast<int>(threadIdx.x) - (t - earlier) * rows];
+    });
   }
   if (!convolution.cursor.is_idle()) convolution.step(t, {value});
 }
@@ -287,7 +285,6 @@ Plan make_plan(const Gemm& gemm, int warps, const Device& device) {
   plan.chunks = ceil_div(gemm.k, kChunk);
   plan.pitch = plan.chunks * kChunk + Weights::kPadding;
   plan.by_chunks = FastDivmod(plan.chunks);
-  plan.knob = std::getenv("REPLAY_L1") != nullptr;
   for (plan.tokens = std::min<int64_t>(gemm.m, kMaxTokens); plan.tokens; plan.tokens /= 2) {
     plan.block_units = std::min<int64_t>(ceil_div(plan.units, kBlocksAtOnce * device.sm_count),
                                          32 * warps / (plan.tokens * kRows));
