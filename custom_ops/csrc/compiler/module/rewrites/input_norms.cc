@@ -72,14 +72,17 @@ void fold_input_norm(const Layer& layer, float* weights, std::vector<float>& bia
     }
     if (!layer.input_bias.empty()) bias[output] += shift;
     if (!layer.input_norm.subtracts_mean) continue;
-    // They must still sum to zero once they are rounded, or a token's mean would leak through. The
-    // smallest weight, whose own rounding matters least, takes up the difference.
+    // They must still sum to zero once they are rounded, or a token's mean would leak through. So
+    // each passes its rounding error on, and the smallest, which rounds finest, takes the last.
     const double mean = sum / inputs;
-    sum = 0;
-    for (int64_t at = 0; at < inputs; ++at)
-      sum += weights[at] = rounded(weights[at] - mean, layer.filter.type);
+    double error = 0;
+    for (int64_t at = 0; at < inputs; ++at) {
+      const double exact = weights[at] - mean + error;
+      weights[at] = rounded(exact, layer.filter.type);
+      error = exact - weights[at];
+    }
     const auto is_smaller = [](float a, float b) { return std::abs(a) < std::abs(b); };
-    *std::min_element(weights, weights + inputs, is_smaller) -= sum;
+    *std::min_element(weights, weights + inputs, is_smaller) += error;
   }
 }
 

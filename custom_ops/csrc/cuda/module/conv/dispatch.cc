@@ -80,7 +80,7 @@ constexpr Candidate<Conv, Context> kDenseCandidates[] = {
     {"implicit_gemm_128x64", run_implicit<BlockTile::k128x64>,
      implicit_declines<BlockTile::k128x64>, fills_gpu<128, 64, 3>},
     {"implicit_gemm_64x32", run_implicit<BlockTile::k64x32>, implicit_declines<BlockTile::k64x32>,
-     fills_gpu<64, 32, 1>},
+     fills_gpu<64, 32, 4>},
     {"implicit_gemm_16x32", run_implicit<BlockTile::k16x32>},
 };
 
