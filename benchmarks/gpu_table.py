@@ -10,12 +10,9 @@ from benchmarks.gpu_timing import command_line, run_parts
 
 PARTS = [
     gpu_scans.ssd_scan,
-    gpu_scans.ssd_step,
     gpu_scans.ssd_packed,
     gpu_scans.mamba3_scan,
-    gpu_scans.mamba3_step,
     gpu_scans.delta_rule,
-    gpu_scans.delta_step,
     gpu_scans.selective_scan,
     gpu_scans.directional_scan,
     gpu_conv_norm.causal_conv1d,

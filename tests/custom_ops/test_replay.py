@@ -167,5 +167,7 @@ def test_a_deferred_step_leaves_the_state_unwritten(case, torch_device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_deferring_loses_no_accuracy_over_thousands_of_steps(name, torch_device):
+    if torch_device == "cpu" and name != "Mamba-2":
+        pytest.skip("a CPU defers only Mamba-2's state")
     plain, replayed = (errors_after(4096, name, torch_device, defers) for defers in (False, True))
     assert replayed.output < 1.5 * plain.output and replayed.state < 1.5 * plain.state
