@@ -143,8 +143,10 @@ class LoadedModel:
                 self.release_memory()
             else:  # an output that stayed in the arena would keep its whole region there
                 return [r.copy() if isinstance(r, np.ndarray) else r for r in results]
+        most = self._max_run_bytes or 0
+        limit = f"{most >> 20} MiB" if most >> 20 else f"{most} bytes"
         raise MemoryLimitError(
-            f"these inputs need more than the {(self._max_run_bytes or 0) >> 20} MiB that one run "
+            f"these inputs need more than the {limit} that one run "
             "may take; split them, or raise the limit (--max-run-mib, or max_run_bytes)"
         )
 

@@ -1,6 +1,5 @@
 """Choosing the provider for a device's name, and falling back where that name allows it."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -17,7 +16,12 @@ from ssmrt.runtime.native.handles import CompiledModule, Model
 from ssmrt.runtime.ort import gpu_checks, provider
 from ssmrt.runtime.ort.devices import CPU_PROVIDER, CUDA_PROVIDER, Device, DeviceName
 from ssmrt.runtime.ort.provider import HOST, Target
-from ssmrt.runtime.ort.session_factory import SessionSettings, check_version, create_session
+from ssmrt.runtime.ort.session_factory import (
+    NoBf16Error,
+    SessionSettings,
+    check_version,
+    create_session,
+)
 
 _log = logging.getLogger("ssmrt.runtime")
 
@@ -129,7 +133,7 @@ def _open(
     except provider.GraphNotTakenError as error:
         reason = error.reason
     except (DeviceError, ModelError) as error:
-        if file.language is not None:
+        if file.language is not None or isinstance(error, NoBf16Error):
             raise
         reason = str(error)
     opened = on(replace(device, reason=f"{device.reason}; not compiled, as {reason}"))
@@ -145,9 +149,14 @@ def _open_module(on: Callable[[Device], OpenModel], device: Device) -> OpenModel
     target = device.target
     assert target is not None
     whole = replace(target, options={**target.options, "whole": "1"})
-    with contextlib.suppress(provider.GraphNotTakenError):
+    try:
         return on(replace(device, target=whole))
-    return on(replace(device, target=replace(target, is_shared=True)))
+    except provider.GraphNotTakenError as refusal:
+        cause = refusal.reason
+    try:
+        return on(replace(device, target=replace(target, is_shared=True)))
+    except NoBf16Error as error:
+        raise NoBf16Error(f"{error}. That provider is needed because {cause}") from None
 
 
 def _has_regions(opened: OpenModel) -> bool:

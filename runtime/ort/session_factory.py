@@ -35,6 +35,10 @@ _CUDA_DEFAULT_STREAM = 1  # cudaStreamLegacy
 _SPIN_MICROSECONDS = 100
 
 
+class NoBf16Error(ModelError):
+    """Some bf16 node falls to onnxruntime's CPU provider."""
+
+
 @dataclass(frozen=True)
 class SessionSettings:
     threads: int | None = None
@@ -265,7 +269,7 @@ def _cannot_load(file: ModelFile, error: Exception) -> ModelError:
 
 def _no_bf16(file: ModelFile) -> ModelError:
     devices = "'cuda'" if file.language is None else "'cpu' or 'cuda'"
-    return ModelError(
+    return NoBf16Error(
         f"{file.path} is a bf16 model and onnxruntime's CPU provider has no bf16 arithmetic; "
         f"use device {devices}, or export it again with --dtype fp32"
     )

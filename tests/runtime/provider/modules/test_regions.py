@@ -2,12 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 
-from ssmrt.runtime import DeviceError, Session, library_path
+from ssmrt.runtime import DeviceError, ModelError, Session, library_path
 from ssmrt.runtime.native.handles import LeftNode
 from tests.runtime.provider.modules.nets import Net, assert_same, check, open_module, stock
 from tests.runtime.provider.test_steps import plain_session
@@ -150,6 +151,13 @@ def test_the_device_cpu_compiles_a_module(name, is_compiled, tmp_path):
     with Session(path, name) as session:
         assert_same(session.run(net.feeds), stock(path, net.feeds))
         assert (session._backend.compiled is not None) == is_compiled
+
+
+def test_a_bf16_node_that_nothing_on_the_cpu_can_run_is_named(tmp_path):
+    net = Net(dtype=ml_dtypes.bfloat16)
+    path = net.save(tmp_path / "g.onnx", net.ArgMax(net.linear(net.input(3, 8), 4)))
+    with pytest.raises(ModelError, match=r"no bf16 arithmetic.*because of the ArgMax node"):
+        Session(path, "cpu")
 
 
 def test_a_file_that_is_not_valid_is_refused_when_it_is_opened(device, tmp_path):

@@ -81,8 +81,8 @@ def test_the_plans_that_are_kept_take_bounded_memory(tmp_path):
 
 
 def test_the_arena_counts_against_max_run_bytes(stack):
-    with Session(stack, "cpu", max_run_bytes=1 << 20) as session:
-        with pytest.raises(MemoryLimitError):
+    with Session(stack, "cpu", max_run_bytes=10**6) as session:
+        with pytest.raises(MemoryLimitError, match="1000000 bytes"):
             session.run(images(1, 3, 200, 200))
         session.run(images(1, 3, 20, 20))
 
@@ -171,6 +171,13 @@ def test_a_large_maximum_is_taken_one_axis_at_a_time(channels, pools, device, tm
     y = net.MaxPool(net.input(2, channels, 12, 11), **window)
     (region,) = check(net, [y], tmp_path / "g.onnx", device, 0).regions
     assert region.steps.get("Pool", 0) == pools
+
+
+def test_a_slope_that_is_not_finite_leaves_positive_inputs_alone(device, tmp_path):
+    net = Net()
+    x, slope = np.float32([[2], [-2], [np.inf]]).repeat(3, 1), np.float32([np.inf, np.nan, 0.5])
+    outputs = [net.PRelu(net.input(values=x), s) for s in (slope, net.input(values=slope))]
+    check(net, outputs, tmp_path / "g.onnx", device)
 
 
 def test_outputs_may_be_constants_inputs_sizes_and_doubles(device, tmp_path):

@@ -115,9 +115,19 @@ void lower_leaky_relu(const Site& in) {
   lower_as(in, rectifier({scale}));
 }
 
+// The single step multiplies the slope by 0 where x is positive, so it needs a finite one.
 void lower_prelu(const Site& in) {
-  in.define(in.build.map(in[0].type, {in[0], in[1].broadcast(in[0].shape)},
-                         rectifier({with_input(Op::kMultiply, 1)})));
+  Builder& build = in.build;
+  const View &x = in[0], slope = in[1].broadcast(x.shape);
+  const auto is_finite = [](double value) { return std::isfinite(value); };
+  if (build.is_known(in[1])) {
+    const std::vector<double> slopes = in.reals(1);
+    if (std::all_of(slopes.begin(), slopes.end(), is_finite)) {
+      return in.define(build.map(x.type, {x, slope}, rectifier({with_input(Op::kMultiply, 1)})));
+    }
+  }
+  const View is_positive = build.map(DType::kBool, {x}, {with_constant(Op::kLess, 0, true)});
+  in.define(build.select(is_positive, x, build.binary(Op::kMultiply, x, slope)));
 }
 
 // Elu, Selu and Celu.
