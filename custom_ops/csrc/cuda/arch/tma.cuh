@@ -10,23 +10,24 @@
 
 namespace ssmrt::cuda {
 
+// A function of the driver, which the library does not link.
+inline void* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
+  return function;
+}
+
 // Axes go from the innermost outwards. `strides` are in bytes, and leave out the innermost axis.
 inline CUtensorMap make_tensor_map(const void* data, CUtensorMapDataType type,
                                    const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
                                    const cuuint32_t (&box)[4], CUtensorMapSwizzle swizzle,
                                    CUtensorMapL2promotion promotion) {
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "finding cuTensorMapEncodeTiled");
-#else
-    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
-          "finding cuTensorMapEncodeTiled");
-#endif
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      driver_function("cuTensorMapEncodeTiled"));
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   if (!encode || encode(&map, type, 4, const_cast<void*>(data), sizes, strides, box, steps,

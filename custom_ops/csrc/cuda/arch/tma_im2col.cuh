@@ -6,17 +6,6 @@
 
 namespace ssmrt::cuda {
 
-// A function of the driver, which the library does not link.
-inline void* driver_function(const char* name) {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
-#else
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
-#endif
-  return function;
-}
-
 // The 16-bit tensor's axes are channels, columns, rows and images. The corners of the windows run,
 // in `steps`, from `first` to `last` past the last column and row.
 inline CUtensorMap make_im2col_tensor_map(void* data, const cuuint64_t (&sizes)[4],
