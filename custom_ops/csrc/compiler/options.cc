@@ -71,9 +71,10 @@ void Options::set(const std::string& key, const std::string& value) {
   } else if (key == "trace") {
     trace = value;
   } else {
-    throw InvalidArgument("there is no option '" + key +
-                          "'; use without, few_tokens, replay, replay_prompts, defer_state, overlap, "
-                          "trace, persistent, front_end, whole, least_nodes or max_run_bytes");
+    throw InvalidArgument(
+        "there is no option '" + key +
+        "'; use without, few_tokens, replay, replay_prompts, defer_state, overlap, "
+        "trace, persistent, front_end, whole, least_nodes or max_run_bytes");
   }
 }
 
