@@ -1,6 +1,7 @@
 #include "generation/context.h"
 
 #include <cstring>
+#include <utility>
 
 #include "core/host.h"
 
@@ -39,13 +40,13 @@ int64_t pages_of(const SsmrtContextOptions& options, const Signature& signature)
                   most_each * std::min(slots_of(options), kDefaultTokens));
 }
 
-// Deferring saves most writes of the state, which pays once memory bandwidth bounds the scan.
-// A few cores are bound by their loads' latency instead, and their stores cost nothing.
+// Deferring saves most writes of the state, which pays once memory bandwidth bounds a GPU's scan.
+// On the CPUs that were measured, whole models gained nothing that repeated.
 PackingRules packing_rules(const Signature& signature, const graph::Options& options,
-                           const graph::Device& device, int threads) {
+                           const graph::Device& device) {
   const bool is_on_gpu = !device.is_in_host_memory(), pads = is_on_gpu && options.replay;
   constexpr int64_t kLeastElements = 1 << 22;  // of one layer's states in a step
-  const int64_t each = is_on_gpu || threads >= 8 ? signature.deferrable_elements : 0;
+  const int64_t each = is_on_gpu ? signature.deferrable_elements : 0;
   const int64_t by_size = each ? (kLeastElements + each - 1) / each : 0;
   return {options.defer_state < 0 ? by_size : options.defer_state, pads,
           pads && options.replay_prompts};
@@ -71,8 +72,7 @@ Context::Context(std::shared_ptr<Model> model, const SsmrtContextOptions& option
       token_states_(device(), Block::kDevice, "a step's token states"),
       sampler_(signature_, max_sequences_, device()),
       inputs_(signature_, rings_,
-              packing_rules(signature_, executor_->compiled().options, device(),
-                            threads_of(options, device()))),
+              packing_rules(signature_, executor_->compiled().options, device())),
       flush_inputs_(signature_, rings_, {}),
       flush_uploads_(device(), Block::kStaging, "a step's indices"),
       threads_(threads_of(options, device())),

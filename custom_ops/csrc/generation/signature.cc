@@ -138,12 +138,7 @@ void Signature::add_rings(const graph::Program& program, bool is_on_gpu) {
   constexpr int32_t kMostDraftsWithoutRings = 15;
   std::map<int, RingLayout> found;
   int64_t deferrable = 0;
-  // Deferring changes the rounding, which a CPU's quantised layers would magnify.
-  const auto is_quantized = [](const graph::Buffer& buffer) {
-    return buffer.type == DType::kUInt8;
-  };
-  bool may_defer =
-      is_on_gpu || std::none_of(program.buffers.begin(), program.buffers.end(), is_quantized);
+  bool may_defer = true;
   for (const graph::Step& step : program.steps) {
     const auto* call = std::get_if<graph::OpStep>(&step);
     if (!call || !call->input("offsets")) continue;
@@ -167,7 +162,7 @@ void Signature::add_rings(const graph::Program& program, bool is_on_gpu) {
     if (call->is("CausalConv1d")) continue;
     // Mamba-1 would pay an exponential for each element of every entry, and MIMO two terms a rank.
     const bool is_siso = call->is("Mamba3Scan") && row_shape("B")[0] == 1;
-    may_defer &= call->is("SSDScan") || (is_on_gpu && (is_siso || call->is("GatedDeltaRule")));
+    may_defer &= call->is("SSDScan") || is_siso || call->is("GatedDeltaRule");
     deferrable = std::max(deferrable, state.width());
   }
   rings = std::move(found);
