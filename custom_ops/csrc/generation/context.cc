@@ -1,6 +1,7 @@
 #include "generation/context.h"
 
 #include <cstring>
+#include <utility>
 
 #include "core/host.h"
 
@@ -40,6 +41,7 @@ int64_t pages_of(const SsmrtContextOptions& options, const Signature& signature)
 }
 
 // Deferring saves most writes of the state, which pays once memory bandwidth bounds a GPU's scan.
+// On the CPUs that were measured, whole models gained nothing that repeated.
 PackingRules packing_rules(const Signature& signature, const graph::Options& options,
                            const graph::Device& device) {
   const bool is_on_gpu = !device.is_in_host_memory(), pads = is_on_gpu && options.replay;

@@ -81,8 +81,8 @@ def test_the_plans_that_are_kept_take_bounded_memory(tmp_path):
 
 
 def test_the_arena_counts_against_max_run_bytes(stack):
-    with Session(stack, "cpu", max_run_bytes=1 << 20) as session:
-        with pytest.raises(MemoryLimitError):
+    with Session(stack, "cpu", max_run_bytes=10**6) as session:
+        with pytest.raises(MemoryLimitError, match="1000000 bytes"):
             session.run(images(1, 3, 200, 200))
         session.run(images(1, 3, 20, 20))
 
@@ -157,6 +157,27 @@ def test_nearest_sampling_takes_a_position_that_rounding_moved_for_a_half(device
     y = net.Resize(x, "", "", [1, 1, 1, 4], **modes)
     expected = [net.feeds[x][..., [0, 2, 4, 5]]]
     check(net, [y], tmp_path / "g.onnx", device, reference=lambda *_: expected)
+
+
+def test_a_tile_may_need_more_axes_than_the_kernels_have(device, tmp_path):
+    net = Net()
+    check(net, [net.Tile(net.input(2, 2, 2, 3, 3), [2] * 5)], tmp_path / "g.onnx", device, 0)
+
+
+@pytest.mark.parametrize(("channels", "pools"), [(1, 0), (16, 2)])
+def test_a_large_maximum_is_taken_one_axis_at_a_time(channels, pools, device, tmp_path):
+    net = Net()
+    window = {"kernel_shape": [5, 7], "pads": [2, 3, 1, 0], "strides": [2, 1]}
+    y = net.MaxPool(net.input(2, channels, 12, 11), **window)
+    (region,) = check(net, [y], tmp_path / "g.onnx", device, 0).regions
+    assert region.steps.get("Pool", 0) == pools
+
+
+def test_a_slope_that_is_not_finite_leaves_positive_inputs_alone(device, tmp_path):
+    net = Net()
+    x, slope = np.float32([[2], [-2], [np.inf]]).repeat(3, 1), np.float32([np.inf, np.nan, 0.5])
+    outputs = [net.PRelu(net.input(values=x), s) for s in (slope, net.input(values=slope))]
+    check(net, outputs, tmp_path / "g.onnx", device)
 
 
 def test_outputs_may_be_constants_inputs_sizes_and_doubles(device, tmp_path):
