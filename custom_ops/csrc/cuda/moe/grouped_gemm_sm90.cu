@@ -18,7 +18,7 @@ namespace ssmrt::cuda::moe {
 namespace {
 
 constexpr int kConsumers = 2, kWeightBytes = 2 * kConsumers * kTileBytes;
-constexpr int kGatherers = 96, kBoxRows = 32;
+constexpr int kBoxRows = 32;
 constexpr int kStageBytes = kWeightBytes + kSm90GroupRows * 128;
 
 struct Params {
@@ -34,6 +34,8 @@ struct Params {
 SSMRT_INLINE int features_of_thread(const GroupedGemm& gemm) { return gemm.gated ? 2 : 4; }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int kGatherers = 96;  // threads
 
 // Calls visit(group, first feature) for each of this block's work tiles. The groups shrink along
 // the list, so alternate waves go to the blocks in reverse.
