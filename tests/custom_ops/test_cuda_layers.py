@@ -58,7 +58,14 @@ def skewed(tokens, experts):
     deep_experts=lambda: moe((140,), 328, 136, 2, top_k=2),
     every_group_width=lambda: moe((700,), 288, 160, 9, top_k=2, router_logits=skewed(700, 9)),
     squared_relu=lambda: moe(
-        (900,), 160, 416, 70, top_k=6, gated=False, activation="relu2", router_logits=skewed(900, 70)
+        (900,),
+        160,
+        416,
+        70,
+        top_k=6,
+        gated=False,
+        activation="relu2",
+        router_logits=skewed(900, 70),
     ),
     deep_int4=lambda: quantized_linear((9,), 2500, 70, 4),
 )

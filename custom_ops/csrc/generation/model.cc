@@ -87,7 +87,8 @@ std::shared_ptr<graph::Executor> Model::executor() const {
 const Signature& Model::signature() {
   const auto loaded = executor();
   const std::lock_guard<std::mutex> lock(mutex_);
-  if (!signature_) signature_ = std::make_unique<Signature>(loaded->compiled(), loaded->device(), metadata_);
+  if (!signature_)
+    signature_ = std::make_unique<Signature>(loaded->compiled(), loaded->device(), metadata_);
   return *signature_;
 }
 

@@ -153,12 +153,33 @@ def folded_batch(w, x):
 @pytest.mark.parametrize(
     ("source", "exact", "traced_shape", "other_shape", "scan"),
     [
-        pytest.param(BIDIRECTIONAL, bidirectional, (2, 5, 8), (3, 33, 8), "DirectionalScan", id="bidirectional"),
         pytest.param(
-            FOUR_DIRECTIONS, four_directions, (2, 3, 4, 5), (1, 3, 7, 6), "SelectiveScan", id="four directions"
+            BIDIRECTIONAL,
+            bidirectional,
+            (2, 5, 8),
+            (3, 33, 8),
+            "DirectionalScan",
+            id="bidirectional",
         ),
-        pytest.param(SAME_PADDING, same_padding, (2, 5, 8), (1, 20, 8), "SelectiveScan", id="same padding"),
-        pytest.param(FOLDED_BATCH, folded_batch, (2, 3, 5, 8), (3, 4, 11, 8), "SelectiveScan", id="folded batch"),
+        pytest.param(
+            FOUR_DIRECTIONS,
+            four_directions,
+            (2, 3, 4, 5),
+            (1, 3, 7, 6),
+            "SelectiveScan",
+            id="four directions",
+        ),
+        pytest.param(
+            SAME_PADDING, same_padding, (2, 5, 8), (1, 20, 8), "SelectiveScan", id="same padding"
+        ),
+        pytest.param(
+            FOLDED_BATCH,
+            folded_batch,
+            (2, 3, 5, 8),
+            (3, 4, 11, 8),
+            "SelectiveScan",
+            id="folded batch",
+        ),
     ],
 )
 def test_exported_file_follows_the_formula_at_other_sizes(

@@ -65,7 +65,9 @@ def decoding_error(export, model, prompt_length, device="ssmrt:cuda", **limits):
     """The largest error of the log-probabilities of greedy decoding, over their spread."""
     prompt = np.random.default_rng(prompt_length).integers(VOCABULARY, size=prompt_length).tolist()
     sampling = Sampling(max_tokens=12, temperature=0, ignore_end_tokens=True, logprobs=20)
-    with Generator(export, device, limits=Limits(max_sequences=3, draft_tokens=0, **limits)) as generator:
+    with Generator(
+        export, device, limits=Limits(max_sequences=3, draft_tokens=0, **limits)
+    ) as generator:
         choices = step_choices(generator._backend.model, 1, 2)
         steps = [choice for choice in choices if choice.op == "Step"]
         if any(each.declined == "architecture" for step in steps for each in step.candidates):
@@ -100,7 +102,9 @@ def test_a_family_decodes_as_in_transformers(name, tmp_path):
     assert decoding_error(tmp_path / "out", model, 5, "ssmrt:cuda,persistent=0") < 1e-3
 
 
-@pytest.mark.parametrize(("name", "state"), [("gated_experts", "fp32"), ("branches", "fp32"), ("groups", "bf16")])
+@pytest.mark.parametrize(
+    ("name", "state"), [("gated_experts", "fp32"), ("branches", "fp32"), ("groups", "bf16")]
+)
 def test_large_layers_in_bf16_decode_as_in_pytorch(name, state, tmp_path, monkeypatch):
     monkeypatch.setitem(family_shapes.FAMILIES, name, SHAPES[name])
     model = family_shapes.random_model(name)

@@ -321,8 +321,7 @@ class RecurrentScan {
           if (r + 1 < rank) {
             sums[p] = y;
           } else {
-            write(op_.type, op_.y, (token(t) * op_.heads + head_) * op_.head_dim + channel_ + p,
-                  y);
+            write(op_.type, op_.y, (token(t) * op_.heads + head_) * op_.head_dim + channel_ + p, y);
           }
         }
       }
