@@ -35,7 +35,7 @@ def reference(
         )
         return torch.index_select(y, 1, tokens.argsort())
 
-    return torch.cat([convolve(i) for i in range(count)], -1).unflatten(1, x.shape[1:-1])
+    return torch.unflatten(torch.cat([convolve(i) for i in range(count)], -1), 1, x.shape[1:-1])
 
 
 def _outputs(x: Tensor, weight: Tensor, **_: object) -> list[Tensor]:

@@ -54,7 +54,8 @@ def reference(
         )
         return torch.index_select(y, 1, tokens.argsort())
 
-    return torch.stack([scan(i) for i in range(count)]).sum(0).unflatten(1, x.shape[1:-1])
+    total = torch.stack([scan(i) for i in range(count)]).sum(0)
+    return torch.unflatten(total, 1, x.shape[1:-1])
 
 
 def _outputs(x: Tensor, A: Tensor, orders: Sequence[int], **_: object) -> list[Tensor]:

@@ -131,6 +131,7 @@ std::optional<Declined> decode_declines(const SsdScan& op) {
 void run_decode(const SsdScan& op, const Context& context) {
   DecodePlan plan = plan_decode(op);
   const int64_t blocks = op.sequences.count * op.heads * plan.slices.value();
+  if (blocks == 0) return;
   plan.is_one_wave = blocks <= kBlocksPerSm * context.device().sm_count;
   plan.waits_first = !context.overlaps;
   with_type(op.type, [&](auto type) {
