@@ -94,7 +94,7 @@ def draw(name, shape, layers):
 
 
 def random_model(name, largest=math.inf):
-    """As from a bf16 checkpoint. Weights of over `largest` elements are left unset, and free."""
+    """As from a bf16 checkpoint. Weights beyond `largest` elements are left unset."""
     settings = settings_of(name)
     config, _ = find_family(settings)(settings, ())
     model = LanguageModel(config, torch.bfloat16).eval()
