@@ -11,7 +11,9 @@ first module metadata: it adds `arange(32).view(8, 4)[:length]` to its input. st
 first stream that buffers and flushes; test_stream.py runs it. repacked.onnx has the first bodies
 that name their repacked weights, on an int8 linear layer and int4 experts; repacked.npz has the
 references' result. head/ is the first export with a prediction head, a Qwen3.5 with random weights;
-head.npz has the head's weights, and provider/test_prediction_head.py runs it.
+head.npz has the head's weights, and provider/test_prediction_head.py runs it. narrow/ is the first
+default export that keeps bf16 weights, and directions.onnx has the first scans in several
+directions: a VMamba block and a Vim.
 """
 
 from pathlib import Path
@@ -74,6 +76,21 @@ def test_bodies_with_repacked_weights_still_run(device):
     expected = feeds.pop("y")
     y = Session(STORED / "0.2" / "repacked.onnx", device, 1).run(feeds)["y"]
     assert np.linalg.norm(y - expected) < 3e-2 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:nodes", "portable"])
+def test_bf16_weights_under_fp32_arithmetic_still_run(device):
+    stored = np.load(STORED / "0.2" / "narrow.npz")
+    with Generator(STORED / "0.2" / "narrow", device, 1) as generator:
+        logits = generator.logits(stored["input_ids"].tolist())
+    np.testing.assert_allclose(logits, stored["logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:nodes", "portable"])
+def test_scans_in_several_directions_still_run(device):
+    stored = np.load(STORED / "0.2" / "directions.npz")
+    y = Session(STORED / "0.2" / "directions.onnx", device, 1).run({"x": stored["x"]})["y"]
+    np.testing.assert_allclose(y, stored["y"], atol=1e-5)
 
 
 def test_a_stored_module_keeps_its_conditions_and_its_independent_rows():

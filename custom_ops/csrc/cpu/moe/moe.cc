@@ -65,7 +65,7 @@ class Projection {
  private:
   bool uses_blocks() const { return blocks_ && tokens_ > kMostGemvTokens; }
 
-  const Moe& op_;
+  [[maybe_unused]] const Moe& op_;  // only the bf16 products read it
   const std::optional<Bf16Product> blocks_;
   const void* const weights_;
   const QuantizedMatrix matrix_;
