@@ -97,6 +97,30 @@ __device__ __forceinline__ void mbarrier_arrive_remote_relaxed(int block, uint32
       : "memory");
 }
 
+// The same place in another block of the cluster.
+__device__ __forceinline__ uint32_t address_in(int block, uint32_t address) {
+  uint32_t result;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address), "r"(block));
+  return result;
+}
+
+// st.async came with CUDA 12.1. In an older build, the kernels that need it are never chosen.
+inline constexpr bool kHasStoreAsync = CUDART_VERSION >= 12010;
+
+// Stores to another block, and counts the bytes on its mbarrier.
+__device__ __forceinline__ void store_async(uint32_t to, const float (&values)[4],
+                                            uint32_t barrier) {
+  if constexpr (kHasStoreAsync) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(to),
+        "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+        : "memory");
+  } else {
+    __trap();
+  }
+}
+
 __device__ __forceinline__ void mbarrier_wait_cluster(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended;\n"

@@ -156,7 +156,7 @@ std::optional<Choice> choose_tiling(const Conv& conv, Weights weights, const Dev
     for (int blocks_on_sm = width <= 64 ? 2 : 1; blocks_on_sm > 0; --blocks_on_sm) {
       for (int consumers = 1; consumers <= kMaxConsumers; ++consumers)
         attempt({choice, consumers, blocks_on_sm, 0});
-      if (!can_split(width) || conv.input_norm.is_present) continue;
+      if (!kHasStoreAsync || !can_split(width) || conv.input_norm.is_present) continue;
       for (int split_bits : {1, 2}) attempt({choice, 1, blocks_on_sm, split_bits});
     }
   }

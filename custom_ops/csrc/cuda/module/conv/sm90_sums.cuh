@@ -5,23 +5,6 @@
 
 namespace ssmrt::cuda::conv::sm90 {
 
-// The same place in another block of the cluster.
-__device__ __forceinline__ uint32_t address_in(int block, uint32_t address) {
-  uint32_t result;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address), "r"(block));
-  return result;
-}
-
-// Stores to another block, and counts the bytes on its mbarrier.
-__device__ __forceinline__ void store_async(uint32_t to, const float (&values)[4],
-                                            uint32_t barrier) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(to),
-      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
-      : "memory");
-}
-
 // A thread's share of 64 pixels: two rows, and eight of every 32 channels.
 template <class T, int kWidth>
 class Sums {

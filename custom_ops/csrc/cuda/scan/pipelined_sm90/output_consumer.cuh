@@ -132,14 +132,8 @@ class OutputConsumer {
     mbarrier_wait(exchange(), phase_ ^ 1);
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      asm volatile(
-          "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2;"
-          "mapa.shared::cluster.u32 barrier, %1, %2;"
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-          " [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(share(j))),
-          "r"(exchange()), "r"(other_half(job)), "f"(y.at[j][0]), "f"(y.at[j][1]), "f"(y.at[j][2]),
-          "f"(y.at[j][3])
-          : "memory");
+      store_async(address_in(other_half(job), shared_address(share(j))), y.at[j],
+                  address_in(other_half(job), exchange()));
     }
   }
 

@@ -65,7 +65,8 @@ template <class Op>
 std::optional<Declined> declines(const Op& op, const Context& context) {
   if (!context.device().hopper) return Declined::kArchitecture;
   if (Recurrence<Op>::token_step(op) < 0) return Declined::kOption;  // TMA cannot read backwards
-  constexpr int kMostSlabs = Variant<Op, __half, 0>::kHalves ? 2 * kSlabs : kSlabs;
+  constexpr int kMostSlabs =
+      Variant<Op, __half, 0>::kHalves && kHasStoreAsync ? 2 * kSlabs : kSlabs;
   if (const auto declined = chunked_scan_declines<kMostSlabs>(op, context)) return declined;
   if (op.sequences.tokens > INT32_MAX / 2) return Declined::kTooLarge;  // for TMA's coordinates
   return std::nullopt;
